@@ -1,0 +1,106 @@
+"""The catalog: one row an episode, with all that selecting and building windows needs. A cache of the records."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from . import spans
+from .record import Key, Record, bounds
+from .spans import Array
+
+_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
+_MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))
+# Few episodes differ in these, so as a dictionary they cost next to nothing.
+_SHARED_JSON = pa.dictionary(pa.int32(), pa.string())
+
+SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", pa.string()),
+        ("task", pa.string()),
+        ("outcome", pa.string()),
+        ("embodiment", pa.string()),
+        ("is_robot", pa.bool_()),
+        ("sim", pa.bool_()),
+        ("date", pa.string()),
+        ("source_folder", pa.string()),
+        ("recording", pa.string()),
+        ("frames", pa.int64()),
+        ("bad_frames", pa.int64()),
+        ("fps", pa.float64()),
+        ("state_space", pa.string()),
+        ("action_space", pa.string()),
+        ("alignment", pa.string()),
+        ("profile", pa.string()),
+        ("lossy", pa.bool_()),
+        ("bytes", pa.int64()),
+        ("keys", _SHARED_JSON),
+        ("options", _SHARED_JSON),
+        ("segments", _ROWS),
+        ("bad_intervals", _MARKED_ROWS),
+        ("no_action", _ROWS),
+        ("held_out", _MARKED_ROWS),
+        ("keyframes", pa.list_(pa.struct([("stream", pa.string()), ("rows", pa.list_(pa.int32()))]))),
+        ("fingerprint", pa.string()),
+        ("stamp", pa.string()),
+        ("record", pa.string()),
+        ("arrays", pa.string()),
+        ("table", pa.string()),
+    ]
+)
+SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
+_AS_RECORDED = (
+    *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
+    *("alignment", "profile", "lossy", "no_action", "arrays", "table"),
+)
+
+
+def row_of(record: Record, path: str) -> dict[str, Any]:
+    bad = spans.merge(bounds(record.bad_spans))
+    good = spans.as_pairs(spans.gaps(bad, 0, record.frames))
+    return {
+        **{name: getattr(record, name) for name in _AS_RECORDED},
+        "task": record.labelled("task"),
+        "outcome": record.labelled("outcome"),
+        "bad_frames": int((bad[:, 1] - bad[:, 0]).sum()),
+        "state_space": record.state.space,
+        "action_space": record.action.space,
+        "bytes": sum(file.size for file in record.files.values()),
+        "keys": msgspec.json.encode(record.keys).decode(),
+        "options": msgspec.json.encode(record.options).decode(),
+        "segments": good if record.segments is None else record.segments,
+        "bad_intervals": msgspec.to_builtins(record.bad_spans),
+        "held_out": msgspec.to_builtins(record.held_out),
+        "keyframes": [(name, stream.keyframes) for name, stream in record.streams.items() if stream.keyframes],
+        "fingerprint": record.fingerprint.content,
+        "stamp": record.fingerprint.stamp,
+        "record": path,
+    }
+
+
+def parse_keys(text: str) -> dict[str, Key]:
+    return msgspec.json.decode(text, type=dict[str, Key])
+
+
+def updated(catalog: Any, rows: list[dict[str, Any]], dropped_records: Iterable[str] = ()) -> Any:
+    """The catalog with these rows added or replaced, sorted by id."""
+    ids, dropped = {row["id"] for row in rows}, set(dropped_records)
+    pairs = zip(catalog["id"].to_pylist(), catalog["record"].to_pylist(), strict=True)
+    keep = pa.array([episode not in ids and record not in dropped for episode, record in pairs], pa.bool_())
+    joined = pa.concat_tables([catalog.filter(keep), pa.Table.from_pylist(rows, SCHEMA)])
+    return joined.unify_dictionaries().combine_chunks().sort_by("id")
+
+
+def intervals(catalog: Any, column: str, reason: str | None = None) -> tuple[Array, Array]:
+    """All of a column's intervals at once: each one's episode, and its rows."""
+    lists = catalog[column].combine_chunks()
+    items = lists.flatten()
+    episode = np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
+    rows = np.stack([items.field("start").to_numpy(), items.field("stop").to_numpy()], axis=1)
+    if reason is None:
+        return episode, rows
+    chosen = items.field("reason").to_numpy(zero_copy_only=False) == reason
+    return episode[chosen], rows[chosen]

@@ -1,0 +1,123 @@
+"""The columns that every table has, and tables as Parquet bytes and as NumPy arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from . import spans
+from .errors import import_extra
+from .record import Key, Span, bounds
+from .spans import Array
+
+COMMON = pa.schema(
+    [
+        ("episode", pa.string()),
+        ("frame_index", pa.int64()),
+        ("timestamp_ns", pa.int64()),
+        ("state", pa.list_(pa.float32())),
+        ("state_valid", pa.list_(pa.bool_())),
+        ("action", pa.list_(pa.float32())),
+        ("action_valid", pa.bool_()),
+        ("bad", pa.bool_()),
+        ("bad_reasons", pa.list_(pa.string())),
+    ]
+)
+
+
+def source_index(stream: str) -> str:
+    return f"{stream}_source_index"
+
+
+def from_numpy(values: Array, present: Array | None = None) -> Any:
+    """Plain lists, since fixed-size ones of different widths do not read as one dataset."""
+    if values.ndim == 1:
+        return pa.array(values)
+    offsets = pa.array(np.arange(len(values) + 1, dtype=np.int32) * values.shape[1])
+    lists = pa.ListArray.from_arrays(offsets, from_numpy(values.reshape(-1, *values.shape[2:])))
+    return lists if present is None or present.all() else lists.take(pa.array(np.arange(len(values)), mask=~present))
+
+
+def is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def key_of(column: Any, is_time: bool = False) -> Key | None:
+    """How a column reads as an array, or None if it is not numbers of one shape."""
+    shape, values, has_gaps = [], column.combine_chunks(), column.null_count > 0
+    while is_list(values.type):
+        widths = np.unique(values.value_lengths().drop_null().to_numpy())
+        if len(widths) != 1:
+            return None
+        shape.append(int(widths[0]))
+        values = values.flatten()
+        has_gaps |= values.null_count > 0
+    if pa.types.is_floating(values.type):
+        dtype = "float64" if is_time else "float32"
+    elif pa.types.is_integer(values.type):
+        dtype = "float64" if has_gaps else "uint64" if values.type == pa.uint64() else "int64"
+    elif pa.types.is_boolean(values.type):
+        dtype = "float32" if has_gaps else "bool"
+    else:
+        return None
+    return Key("column", tuple(shape), dtype)
+
+
+def to_numpy(column: Any, shape: tuple[int, ...], dtype: str) -> Array:
+    """A null reads as NaN."""
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not shape:
+        if values.null_count:
+            values = values.cast(pa.float64(), safe=False)
+        with np.errstate(over="ignore"):
+            return np.array(values.to_numpy(zero_copy_only=False), dtype)
+    items = to_numpy(values.flatten(), shape[1:], dtype).reshape(len(values) - values.null_count, *shape)
+    if not values.null_count:
+        return items
+    filled = np.full((len(values), *shape), np.nan, dtype)
+    filled[values.is_valid().to_numpy(zero_copy_only=False)] = items
+    return filled
+
+
+def with_mask(table: Any, bad: list[Span]) -> Any:
+    """The table with `bad` and `bad_reasons` derived from these spans."""
+    reasons = sorted({span.reason for span in bad})
+    rows = [np.flatnonzero(spans.to_mask(bounds([s for s in bad if s.reason == r]), len(table))) for r in reasons]
+    marked = np.concatenate([np.empty(0, np.int64), *rows])
+    which = np.repeat(np.arange(len(reasons)), [len(found) for found in rows])[np.argsort(marked, kind="stable")]
+    counts = np.bincount(marked, minlength=len(table))
+    offsets = pa.array(np.concatenate([[0], np.cumsum(counts)]).astype(np.int32))
+    lists = pa.ListArray.from_arrays(offsets, pa.array(reasons, pa.string()).take(pa.array(which)))
+    for name, values in (("bad", pa.array(counts > 0)), ("bad_reasons", lists)):
+        table = table.set_column(table.schema.get_field_index(name), COMMON.field(name), values)
+    return table
+
+
+def encode_table(table: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    leaves = dict(_leaves(table.schema))
+    texts = [path for path, kind in leaves.items() if pa.types.is_string(kind) or pa.types.is_dictionary(kind)]
+    deltas = {path: "DELTA_BINARY_PACKED" for path, kind in leaves.items() if kind == pa.int64()}
+    pq.write_table(table, sink, compression="zstd", use_dictionary=texts, column_encoding=deltas)
+    return bytes(sink.getvalue())
+
+
+def _leaves(fields: Iterable[Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for field in fields:
+        path, kind = prefix + field.name, field.type
+        while is_list(kind):
+            path, kind = path + ".list.element", kind.value_type
+        yield from _leaves(kind, path + ".") if pa.types.is_struct(kind) else [(path, kind)]
+
+
+def decode_table(data: bytes) -> Any:
+    # Arrow's thread pool is of no use for small tables, and a risk across fork.
+    return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
+
+
+def to_frame(table: Any, library: str) -> Any:
+    """As a DataFrame of pandas or of polars."""
+    module = import_extra(library, "notebook")
+    return table.to_pandas() if library == "pandas" else module.from_arrow(table)

@@ -1,0 +1,78 @@
+"""Every error of ours. The type says whose fault it is: the call, a recording, a store or a server."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+from .text import printable
+
+
+class EpireelError(Exception):
+    """The base of every error that epireel raises."""
+
+    def __str__(self) -> str:
+        # Messages quote names from recordings, which must not steer a terminal.
+        return printable(str(self.args[0]) if self.args else "", keep_lines=True)
+
+
+class UsageError(EpireelError, ValueError):
+    """The call asks for something that cannot be done."""
+
+
+class SourceError(EpireelError):
+    """A recording is damaged, incomplete or ambiguous."""
+
+
+class StoreError(EpireelError):
+    """A store is damaged, unreachable or too new."""
+
+
+class ServerError(EpireelError):
+    """The prefix server failed, or could not be reached."""
+
+
+class MissingFileError(StoreError):
+    pass
+
+
+class FileTakenError(StoreError):
+    """An exclusive create met a file of that name."""
+
+
+class DamageError(StoreError):
+    """Bytes are not what was written."""
+
+
+class UnknownKeyError(UsageError, KeyError):
+    pass
+
+
+class OutOfRangeError(UsageError, IndexError):
+    pass
+
+
+def suggest(name: str, choices: Iterable[str], most: int = 40) -> str:
+    """The end of a message about a wrong name: the nearest one, and what exists."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    more = f" and {len(known) - most} more" if len(known) > most else ""
+    return f"{hint}There is: {', '.join(known[:most]) or 'nothing'}{more}."
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """An argument that must be an integer of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value.__index__())
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise EpireelError(
+            f'This needs {package}. Install it with: pip install {package}  (in a checkout: pip install ".[{extra}]")'
+        ) from error

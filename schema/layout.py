@@ -1,0 +1,75 @@
+"""The names of a store's files."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+
+from .text import slug
+
+MARKER = "epireel.json"
+README = "README.md"
+CATALOG = "episodes.parquet"
+LOCK = "epireel.lock"
+LEASES = "epireel.leases"
+RECORDS = "records"
+ARRAYS = "arrays.zarr"
+TABLES = "tables"
+SIGNALS = "signals"
+DATA_FOLDERS = (ARRAYS, TABLES, SIGNALS)
+UNFINISHED_SUFFIX = ".tmp"
+
+_RECORD = re.compile(rf"{RECORDS}/(\w+-[0-9a-f]{{16}})\.(\d{{1,18}})\.json", re.ASCII)
+_REVISION = re.compile(r"\w+-([0-9a-f]{8})[0-9a-f]{8}(?=\.|$)", re.ASCII)
+_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def record_key(episode_id: str) -> str:
+    return f"{slug(episode_id)}-{checksum(episode_id.encode())[:16]}"
+
+
+def record_path(episode_id: str, number: int) -> str:
+    return f"{RECORDS}/{record_key(episode_id)}.{number}.json"
+
+
+def split_record_path(path: str) -> tuple[str, int] | None:
+    match = _RECORD.fullmatch(path)
+    return (match[1], int(match[2])) if match else None
+
+
+def record_number(path: str) -> int:
+    return int(path.rsplit(".", 2)[1])
+
+
+def newest_records(paths: Iterable[str]) -> dict[str, str]:
+    """For each record key, the path with the highest number."""
+    found = sorted((parts, path) for path in paths if (parts := split_record_path(path)))
+    return {key: path for (key, _), path in found}
+
+
+def new_run() -> str:
+    return secrets.token_hex(4)
+
+
+def new_revision(episode_id: str, run: str) -> str:
+    """A name never used before. It carries the run's token, so that a dead run's files can be told."""
+    return f"{slug(episode_id)}-{run}{secrets.token_hex(4)}"
+
+
+def revision_of(path: str) -> tuple[str, str] | None:
+    """The revision that a data file or folder belongs to, and the run that wrote it."""
+    parts = path.split("/")
+    match = _REVISION.match(parts[1]) if len(parts) > 1 and parts[0] in DATA_FOLDERS else None
+    return (match[0], match[1]) if match else None
+
+
+def chunk_path(array: str, number: int, dimensions: int) -> str:
+    return f"{array}/c.{number}" + ".0" * (dimensions - 1)
+
+
+def stays_inside(path: str) -> bool:
+    return _INSIDE.fullmatch(path) is not None

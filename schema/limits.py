@@ -1,0 +1,27 @@
+"""Sizes past which input is refused, far above real use. docs/guarantees.md lists them."""
+
+from typing import Any
+
+from .errors import UsageError, whole_number
+
+PICTURE_SIDE = 8192
+ROWS = 10_000_000
+JPEG_BYTES = 64 << 20
+JSON_BYTES = 256 << 20
+JSON_DEPTH = 64
+MCAP_MESSAGE_BYTES = 16 << 20
+MCAP_CHUNK_BYTES = 256 << 20
+MCAP_CONTENT_BYTES = 32 << 30
+TABLE_BYTES = 4 << 30
+CHUNK_INDEX_BYTES = 64 << 20
+WIRE_MESSAGE_BYTES = 512 << 20
+
+
+def picture_size(name: str, size: Any) -> tuple[int, int]:
+    """An argument that must be (height, width)."""
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise UsageError(f"{name} must be (height, width), not {size!r}.")
+    height, width = (whole_number(f"Each side of {name}", side) for side in size)
+    if max(height, width) > PICTURE_SIDE:
+        raise UsageError(f"{name} is over the limit of {PICTURE_SIDE} pixels a side.")
+    return height, width

@@ -1,0 +1,230 @@
+"""An episode's commit record. The episode exists when this does."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from . import FORMAT_VERSION, jsontext, layout, limits, spans
+from .errors import DamageError, StoreError
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
+Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
+
+PICTURE_KINDS = ("rgb", "tactile", "depth")
+UNDERSTOOD_REQUIREMENTS: frozenset[str] = frozenset()
+
+_OPENING = b'{"checksum":"'
+_BODY_START = len(_OPENING) + 64 + len(b'",')
+
+
+class Span(Struct, frozen=True):
+    """Rows [start, stop), and why they are set apart."""
+
+    start: Row
+    stop: Row
+    reason: str
+
+
+class Key(Struct, frozen=True, omit_defaults=True):
+    """What one row of a stream or a numeric column holds. Values mean the same only within one `space`."""
+
+    kind: str
+    shape: tuple[Count, ...]
+    dtype: str
+    space: str | None = None
+    pixel_format: str | None = None
+
+    @property
+    def is_picture(self) -> bool:
+        return self.kind in PICTURE_KINDS
+
+
+class Vector(Struct, frozen=True):
+    space: str | None
+    names: list[str]
+    units: list[str]
+
+
+class IndexPlace(Struct, frozen=True):
+    offset: Count
+    size: Annotated[int, Meta(ge=0, le=limits.CHUNK_INDEX_BYTES)]
+    crc32: Count
+
+
+class StoredStream(Struct, frozen=True):
+    codec: str
+    lossy: bool
+    chunk_rows: Positive
+    chunks: list[IndexPlace]
+    keyframes: list[Row]
+    source_file: str
+    source_frames: Count
+    clock: str | None = None
+
+
+class FileSum(Struct, frozen=True):
+    size: Count
+    sha256: str
+
+
+class Labels(Struct, frozen=True):
+    """What a user said, kept apart from what the converter found."""
+
+    task: str | None = None
+    outcome: str | None = None
+    marks: list[Span] = []
+    from_convert: dict[str, str] = {}
+
+
+class Request(Struct, frozen=True):
+    """How replay sends the episode unless told otherwise."""
+
+    keys: dict[str, str]
+    gaps: dict[str, str] = {}
+    never_send: list[str] = []
+
+
+class Fingerprint(Struct, frozen=True):
+    content: str
+    stamp: str
+    files: dict[str, FileSum]
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """What a converter says about an episode, beside its rows."""
+
+    source: str
+    recording: str
+    source_folder: str
+    date: str | None = None
+    task: str | None = None
+    outcome: str | None = None
+    embodiment: str | None = None
+    is_robot: bool | None = None
+    sim: bool | None = None
+    alignment: str
+    clock: str
+    fps: float
+    state: Vector
+    action: Vector
+    request: Request
+    findings: list[Span] = []
+    segments: list[tuple[Row, Row]] | None = None
+    held_out: list[Span] | None = None
+    decisions: dict[str, Any] = {}
+    notes: list[str] = []
+    not_kept: list[str] = []
+    calibration: dict[str, Any] = {}
+    source_metadata: dict[str, Any] = {}
+
+
+class Record(Description, frozen=True, kw_only=True):
+    format_version: int
+    writer: str
+    requires: list[str]
+    id: str
+    frames: Positive
+    profile: str
+    options: dict[str, Any]
+    fingerprint: Fingerprint
+    labels: Labels
+    keys: dict[str, Key]
+    streams: dict[str, StoredStream]
+    no_action: list[tuple[Row, Row]]
+    arrays: str
+    table: str
+    signals: dict[str, str]
+    files: dict[str, FileSum]
+
+    @property
+    def bad_spans(self) -> list[Span]:
+        return [*self.findings, *self.labels.marks]
+
+    @property
+    def lossy(self) -> bool:
+        return any(stream.lossy for stream in self.streams.values())
+
+    def labelled(self, name: str) -> str | None:
+        """The task or the outcome: the user's, else the recording's."""
+        label: str | None = getattr(self.labels, name)
+        return getattr(self, name) if label is None else label
+
+    def chunk_path(self, stream: str, number: int) -> str:
+        return layout.chunk_path(f"{self.arrays}/{stream}", number, 1 + len(self.keys[stream].shape))
+
+
+def bounds(marked: list[Span]) -> spans.Array:
+    return spans.as_spans([(span.start, span.stop) for span in marked])
+
+
+def spans_where(mask: spans.Array, reason: str) -> list[Span]:
+    return [Span(start, stop, reason) for start, stop in spans.runs(mask).tolist()]
+
+
+def to_fields(value: Struct) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(msgspec.json.encode(value))
+    return fields
+
+
+def encode_record(fields: Mapping[str, Any]) -> bytes:
+    """Strict JSON whose first member is the SHA-256 of all the bytes after it."""
+    body = json.dumps(fields, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()[1:] + b"\n"
+    return _OPENING + layout.checksum(body).encode() + b'",' + body
+
+
+def decode_fields(data: bytes, where: str) -> dict[str, Any]:
+    """Every field of a record, known or not."""
+    body = data[_BODY_START:]
+    if data[:_BODY_START] != _OPENING + layout.checksum(body).encode() + b'",':
+        raise DamageError(f"{where} does not match its checksum")
+    try:
+        fields: dict[str, Any] = msgspec.json.decode(b"{" + body)
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{where} is not a record: {error}") from None
+    return fields
+
+
+def parse_record(fields: Mapping[str, Any], where: str) -> Record:
+    _require_understood(fields, where)
+    try:
+        record = msgspec.convert(fields, Record)
+    except msgspec.ValidationError as error:
+        raise DamageError(f"{where} is not a valid record: {error}") from None
+    if problem := _inconsistency(record):
+        raise DamageError(f"{where} is not a valid record: {problem}")
+    return record
+
+
+def _require_understood(fields: Mapping[str, Any], where: str) -> None:
+    version, requires = fields.get("format_version"), fields.get("requires")
+    unknown = (
+        [str(name) for name in requires if str(name) not in UNDERSTOOD_REQUIREMENTS] if type(requires) is list else []
+    )
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        unknown.append(f"format version {version}")
+    if unknown:
+        episode = jsontext.strict(fields.get("id"))
+        raise StoreError(f"{episode} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it.")
+
+
+def _inconsistency(record: Record) -> str | None:
+    for path in (record.arrays, record.table, *record.signals.values(), *record.files):
+        if not layout.stays_inside(path) or layout.revision_of(path) is None:
+            return f"{path!r} is not the name of a data file"
+    if not {record.table, *record.signals.values()} <= record.files.keys():
+        return "a table has no checksum"
+    if record.streams.keys() != {name for name, key in record.keys.items() if key.is_picture}:
+        return "its streams and keys disagree"
+    for name, stream in record.streams.items():
+        if len(stream.chunks) != -(-record.frames // stream.chunk_rows):
+            return f"the chunks of {name} do not cover its rows"
+        if any(record.chunk_path(name, number) not in record.files for number in range(len(stream.chunks))):
+            return f"a chunk of {name} has no checksum"
+    pairs = [*bounds(record.bad_spans + (record.held_out or [])).tolist(), *(record.segments or []), *record.no_action]
+    if any(not start < stop <= record.frames for start, stop in pairs):
+        return "an interval lies outside its rows"
+    return None

@@ -1,0 +1,138 @@
+"""What a store holds at one moment: its marker, and its catalog made whole from the records."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from . import FORMAT_VERSION, catalog, columns, jsontext, layout
+from .errors import DamageError, MissingFileError, StoreError
+from .record import Record, decode_fields, parse_record
+from .storage import Storage
+
+_LISTING_ATTEMPTS = 20
+
+
+class NotAStoreError(StoreError):
+    pass
+
+
+class Marker(msgspec.Struct, frozen=True):
+    format: str = "epireel"
+    version: int = FORMAT_VERSION
+    catalog: str | None = None
+    last_catalog: str | None = None
+    unswept_runs: dict[str, int] = {}
+
+    def encode(self) -> bytes:
+        return json.dumps(msgspec.to_builtins(self), indent=1).encode() + b"\n"
+
+
+@dataclass
+class Snapshot:
+    marker: Marker | None
+    """None where it is lost or damaged."""
+    catalog: Any
+    catalog_checksum: str | None
+    """That of the file, where `catalog` is the file's as it stands."""
+    record_paths: list[str] = field(default_factory=list)
+    unreadable: dict[str, StoreError] = field(default_factory=dict)
+    """By path, the records that count but could not be made a row."""
+
+
+def read_marker(storage: Storage) -> Marker | None:
+    try:
+        (fields,) = jsontext.load_edited(storage.get(layout.MARKER))
+        if not isinstance(fields, dict) or fields.get("format") != "epireel" or type(fields.get("version")) is not int:
+            return None
+    except (MissingFileError, ValueError):
+        return None
+    if fields["version"] > FORMAT_VERSION:
+        raise StoreError(
+            f"{storage.name} has format version {fields['version']}, and this epireel reads up to {FORMAT_VERSION}. "
+            "Upgrade epireel."
+        )
+    try:
+        return msgspec.convert(fields, Marker)
+    except msgspec.ValidationError:
+        return None
+
+
+def is_store(storage: Storage) -> bool:
+    return read_marker(storage) is not None
+
+
+def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
+    """A record, and all its fields as they stand, unknown ones too."""
+    where = storage.where(path)
+    parts = layout.split_record_path(path)
+    if parts is None:
+        raise DamageError(f"{where} is not the name of a record")
+    fields = decode_fields(storage.get(path), where)
+    record = parse_record(fields, where)
+    if layout.record_key(record.id) != parts[0]:
+        raise DamageError(f"{where} holds the record of another episode, {record.id}")
+    return record, fields
+
+
+def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:
+    """With `check_records`, even a catalog whose checksum matches is compared with the list of records."""
+    marker = read_marker(storage)
+    table, checksum = _read_catalog(storage, marker)
+    if marker and checksum and checksum == marker.catalog and not check_records:
+        return Snapshot(marker, table, checksum)
+    for _ in range(_LISTING_ATTEMPTS):
+        try:
+            return catch_up(storage, Snapshot(marker, table, checksum, _list_records(storage, marker)))
+        except MissingFileError:
+            continue  # a writer replaced a record between our listing and our reading
+    raise StoreError(f"The records of {storage.name} keep vanishing while they are read. Try again.")
+
+
+def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
+    try:
+        paths = [path for path in storage.names(layout.RECORDS) if layout.split_record_path(path)]
+    except StoreError as error:
+        state = "a catalog that is unfinished or damaged" if marker else f"no readable {layout.MARKER}"
+        raise StoreError(f"{storage.name} has {state}, and its records cannot make up for it. {error}") from None
+    if marker is None and not paths:
+        raise NotAStoreError(
+            f"{storage.name} is not an epireel store: it has no readable {layout.MARKER}. Make one with: "
+            "epireel convert SRC --out STORE"
+        )
+    return paths
+
+
+def _read_catalog(storage: Storage, marker: Marker | None) -> tuple[Any, str | None]:
+    try:
+        data = storage.get(layout.CATALOG)
+    except MissingFileError:
+        return catalog.SCHEMA.empty_table(), None
+    checksum = layout.checksum(data)
+    if marker and checksum in (marker.catalog, marker.last_catalog):
+        table = columns.decode_table(data)
+        if set(catalog.SCHEMA.names) <= set(table.column_names):
+            table = table.select(catalog.SCHEMA.names).cast(catalog.SCHEMA)
+            return table.unify_dictionaries().combine_chunks(), checksum
+    return catalog.SCHEMA.empty_table(), None
+
+
+def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
+    """Bring the snapshot's catalog up to its list of records."""
+    listed = layout.newest_records(snapshot.catalog["record"].to_pylist())
+    rows, outdated = [], []
+    for key, path in layout.newest_records(snapshot.record_paths).items():
+        # A row whose record is lost stays, so that reading it raises and nothing vanishes in silence.
+        if key in listed and layout.record_number(listed[key]) >= layout.record_number(path):
+            continue
+        outdated += [listed[key]] if key in listed else []
+        try:
+            rows.append(catalog.row_of(read_record(storage, path)[0], path))
+        except MissingFileError:
+            raise
+        except StoreError as error:
+            snapshot.unreadable[path] = error
+    if rows or outdated:
+        snapshot.catalog, snapshot.catalog_checksum = catalog.updated(snapshot.catalog, rows, outdated), None
+    return snapshot

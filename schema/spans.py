@@ -1,0 +1,71 @@
+"""Half-open row intervals, as (n, 2) int64 arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+
+
+def as_spans(pairs: ArrayLike) -> Array:
+    return np.asarray(pairs, np.int64).reshape(-1, 2)
+
+
+def as_pairs(spans: Array) -> list[tuple[int, int]]:
+    return [(start, stop) for start, stop in spans.tolist()]
+
+
+def runs(mask: Array) -> Array:
+    """The runs of true values."""
+    return as_spans(np.flatnonzero(np.diff(mask.astype(bool), prepend=False, append=False)))
+
+
+def finite_rows(values: Array) -> Array:
+    return np.asarray(np.isfinite(values).all(axis=1))
+
+
+def to_mask(spans: ArrayLike, length: int) -> Array:
+    mask = np.zeros(length, bool)
+    for start, stop in as_spans(spans).clip(0, length).tolist():
+        mask[start:stop] = True
+    return mask
+
+
+def merge(spans: Array) -> Array:
+    """The same rows as sorted intervals that neither touch nor are empty."""
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    if not len(spans):
+        return spans
+    spans = spans[np.argsort(spans[:, 0], kind="stable")]
+    reach = np.maximum.accumulate(spans[:, 1])
+    opens = np.concatenate([[True], spans[1:, 0] > reach[:-1]])
+    return np.stack([spans[opens, 0], reach[np.roll(opens, -1)]], axis=1)
+
+
+def gaps(spans: Array, start: int, stop: int) -> Array:
+    """What `spans` leave of [start, stop)."""
+    edges = np.concatenate([[start], merge(spans.clip(start, stop)).ravel(), [stop]])
+    free = as_spans(edges)
+    return as_spans(free[free[:, 0] < free[:, 1]])
+
+
+def overlaps(spans: Array, merged: Array) -> tuple[Array, Array]:
+    """Every overlap of a span with one of `merged`: which span it is, and the rows that they share."""
+    first = np.searchsorted(merged[:, 1], spans[:, 0], side="right")
+    counts = np.maximum(np.searchsorted(merged[:, 0], spans[:, 1]) - first, 0) * (spans[:, 0] < spans[:, 1])
+    owner = np.repeat(np.arange(len(spans)), counts)
+    other = merged[first[owner] + positions_within(counts)]
+    return owner, np.stack([np.maximum(spans[owner, 0], other[:, 0]), np.minimum(spans[owner, 1], other[:, 1])], axis=1)
+
+
+def positions_within(counts: Array) -> Array:
+    """0..count-1 for each count, joined."""
+    return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
+
+
+def nearest(sorted_values: Array, wanted: Array) -> Array:
+    """The index of the nearest value for each of `wanted`. A tie takes the later one."""
+    after = np.searchsorted(sorted_values, wanted).clip(0, len(sorted_values) - 1)
+    before = np.maximum(after - 1, 0)
+    return np.where(np.abs(sorted_values[before] - wanted) < np.abs(sorted_values[after] - wanted), before, after)

@@ -1,0 +1,49 @@
+"""The interface through which every file of a store is reached."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    is_folder: bool
+    size: int = 0
+    modified: float = 0.0
+    version: str = ""
+
+
+class Storage(ABC):
+    """Paths are relative, with `/`. Faults are StoreErrors that name the file. Instances pickle."""
+
+    name: str
+    """Where this is, fit to print: it never holds credentials."""
+    remote: bool
+
+    @abstractmethod
+    def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The file or a range of it, shorter if the file ends first. Raises MissingFileError."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes, replace: bool = False) -> None:
+        """Make a file appear whole and durably, or not at all. Raises FileTakenError."""
+
+    @abstractmethod
+    def entries(self, folder: str = "") -> list[Entry]:
+        """What lies directly in a folder; nothing if it does not exist."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, or a folder with all in it. It need not exist."""
+
+    @abstractmethod
+    def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
+        """Be the only writer. The context gives a check that raises once the lock has been lost."""
+
+    def names(self, folder: str) -> list[str]:
+        return [entry.path for entry in self.entries(folder)]
+
+    def where(self, path: str) -> str:
+        return f"{self.name}/{path}"

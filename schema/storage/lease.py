@@ -1,0 +1,126 @@
+"""The writer's lock on an object store, built on exclusive creates alone.
+
+The lease is the highest-numbered object in its folder. Its holder renews it by creating the next number. So does a
+waiter that has watched one number stand still for the whole term, and only one of the two can succeed.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from .. import layout
+from ..errors import FileTakenError, MissingFileError, StoreError
+from .base import Storage
+
+TERM_S = 30.0
+
+_Held = tuple[int, bytes]
+
+
+@contextmanager
+def hold_lease(storage: Storage, on_wait: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    lease = _Lease(storage)
+    lease.acquire(on_wait)
+    done = threading.Event()
+
+    def keep_renewing() -> None:
+        while not done.wait(TERM_S / 6):
+            with suppress(StoreError):  # check() reports it before the next commit
+                lease.renew()
+
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
+    renewer.start()
+    try:
+        lease.require_exclusive_creates()
+        yield lease.check
+    finally:
+        done.set()
+        renewer.join()
+        with suppress(StoreError):  # an unreleased lease runs out by itself
+            lease.release()
+
+
+class _Lease:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._held: _Held | None = None
+        self._renewed = 0.0
+        self._guard = threading.RLock()
+
+    def acquire(self, on_wait: Callable[[], None]) -> None:
+        watched, since, waited = None, 0.0, False
+        while True:
+            current = self._current()
+            if current != watched:
+                watched, since = current, time.monotonic()
+            if (current is None or time.monotonic() - since > TERM_S) and self._succeed(current):
+                return
+            if not waited:
+                on_wait()
+                waited = True
+            time.sleep(TERM_S / 60 * secrets.SystemRandom().uniform(0.5, 1))
+
+    def require_exclusive_creates(self) -> None:
+        with self._guard, suppress(FileTakenError):
+            assert self._held is not None
+            self._storage.create(_path(self._held[0]), b"probe")
+            self._held = (self._held[0], b"probe")
+            raise StoreError(
+                f"The server of {self._storage.name} does not enforce conditional puts, so two writers could damage "
+                "the store. Upgrade it, or convert to a folder and copy that."
+            )
+
+    def renew(self) -> None:
+        with self._guard:
+            if self._held is None or not self._succeed(self._held):
+                self._held = None
+                raise StoreError(f"Another writer took over {self._storage.name}. Run the same command again.")
+
+    def check(self) -> None:
+        with self._guard:
+            # The wall clock, unlike the monotonic one, counts the time that a laptop slept.
+            if self._held is None or abs(time.time() - self._renewed) > TERM_S / 3:
+                self.renew()
+
+    def release(self) -> None:
+        if self._held is not None and self._token(self._held[0]) == self._held[1]:
+            self._storage.delete(_path(self._held[0]))
+
+    def _numbers(self) -> list[int]:
+        names = (path.rpartition("/")[2] for path in self._storage.names(layout.LEASES))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def _token(self, number: int) -> bytes | None:
+        try:
+            return self._storage.get(_path(number))
+        except MissingFileError:
+            return None
+
+    def _current(self) -> _Held | None:
+        while numbers := self._numbers():
+            if (token := self._token(numbers[-1])) is not None:
+                return numbers[-1], token
+        return None
+
+    def _succeed(self, previous: _Held | None) -> bool:
+        began = time.time()
+        number, token = previous[0] + 1 if previous else 0, secrets.token_hex(16).encode()
+        try:
+            self._storage.create(_path(number), token)
+        except FileTakenError:
+            return False
+        # The number may have been free only because others came, went past it and tidied up.
+        numbers = self._numbers()
+        if numbers[-1:] != [number] or (previous and self._token(previous[0]) != previous[1]):
+            self._storage.delete(_path(number))
+            return False
+        self._held, self._renewed = (number, token), began
+        for older in numbers[:-1]:
+            self._storage.delete(_path(older))
+        return True
+
+
+def _path(number: int) -> str:
+    return f"{layout.LEASES}/{number}"

@@ -1,0 +1,191 @@
+"""s3://, gs:// and read-only http(s):// through fsspec, which unlike obstore works in a forked DataLoader worker."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from datetime import datetime
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+import fsspec
+
+from ..errors import EpireelError, FileTakenError, MissingFileError, StoreError, UsageError, import_extra
+from .base import Entry, Storage
+from .lease import hold_lease
+
+T = TypeVar("T")
+
+_ATTEMPTS = 5
+_FIRST_BACKOFF_S = 0.2
+_TIMEOUT_S = 60
+_LASTING = re.compile(r"Credentials|InvalidURL|ParamValidation|Certificate")
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+class RemoteStorage(Storage):
+    remote = True
+
+    def __init__(self, url: str) -> None:
+        scheme, _, rest = url.partition("://")
+        self._scheme = scheme.lower()
+        self._is_web = self._scheme in ("http", "https")
+        if not self._is_web and self._scheme not in ("s3", "gs"):
+            raise UsageError(f"{scheme}:// is not supported. Use a folder, s3://, gs://, http:// or https://.")
+        self._query = ""
+        self._secrets: list[str] = []
+        self._clients: dict[int, Any] = {}
+        host, slash, key = rest.partition("/")
+        if self._is_web:
+            parts = urlsplit(url)
+            host, key, self._query = parts.netloc, parts.path.lstrip("/"), parts.query and f"?{parts.query}"
+            self._secrets = [parts.query, parts.password or "", unquote(parts.password or "")]
+        elif "@" in rest.partition("/")[0] or ":" in host:
+            raise UsageError(f"Credentials do not go in a {scheme}:// URL. Set them in the environment.")
+        self._root = f"{self._scheme}://{host}{slash}{key}".rstrip("/")
+        self.name = f"{self._scheme}://{host.rpartition('@')[2]}{slash}{key}".rstrip("/")
+
+    @property
+    def _files(self) -> Any:
+        # One client for each process, since its connections do not survive a fork.
+        return self._clients.get(os.getpid()) or self._clients.setdefault(os.getpid(), self._connect())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_clients": {}}
+
+    def _connect(self) -> Any:
+        options = {"use_listings_cache": False, "skip_instance_cache": True}
+        if self._is_web:
+            return fsspec.filesystem("http", **options)
+        if self._scheme == "gs":
+            import_extra("gcsfs", "gcs")
+            token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
+            return fsspec.filesystem("gs", **options, token=token)
+        import_extra("s3fs", "s3")
+        settings = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, "read_timeout": _TIMEOUT_S}
+        files = fsspec.filesystem("s3", **options, config_kwargs=settings)
+        files.retries = 1  # _retried does it, the same way for every kind of storage
+        return files
+
+    def _url(self, path: str) -> str:
+        return f"{self._root}/{quote(path)}{self._query}" if self._is_web else f"{self._root}/{path}".rstrip("/")
+
+    def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        if stop is not None and stop <= start:
+            return b""
+        options = {"timeout": _web_timeout()} if self._is_web else {}
+
+        def read() -> bytes:
+            try:
+                first = start if start or stop is not None else None
+                return bytes(self._files.cat_file(self._url(path), start=first, end=stop, **options))
+            except Exception as error:
+                if _status(error) == 416 or "not satisfiable" in str(error).lower():
+                    return b""
+                raise
+
+        data = self._retried("read", path, read)
+        # A simple web server ignores the range, and sends the whole file.
+        return data[start:stop] if stop is not None and len(data) > stop - start else data
+
+    def create(self, path: str, data: bytes, replace: bool = False) -> None:
+        self._require_writable()
+        mode = "overwrite" if replace else "create"
+        try:
+            self._retried("write", path, lambda: self._files.pipe_file(self._url(path), data, mode=mode))
+        except FileTakenError:
+            # A put whose answer was lost meets its own object when it is tried again.
+            with suppress(MissingFileError):
+                if self.get(path) == data:
+                    return
+            raise
+
+    def entries(self, folder: str = "") -> list[Entry]:
+        if self._is_web:
+            raise StoreError(f"{self.name} is a web folder, which cannot be listed")
+        try:
+            listed = self._retried("list", folder, lambda: self._files.ls(self._url(folder), detail=True))
+        except MissingFileError:
+            return []
+        inside = self._url(folder).partition("://")[2] + "/"
+        return [
+            Entry(f"{folder}/{name}".lstrip("/"), item["type"] == "directory", item["size"] or 0, *_age_and_tag(item))
+            for item in listed
+            if item["name"].startswith(inside) and (name := item["name"][len(inside) :].strip("/"))
+        ]
+
+    def delete(self, path: str) -> None:
+        self._require_writable()
+        for entry in self.entries(path):
+            self.delete(entry.path) if entry.is_folder else self._delete_object(entry.path)
+        self._delete_object(path)
+
+    def _delete_object(self, path: str) -> None:
+        with suppress(MissingFileError):
+            self._retried("delete", path, lambda: self._files.rm_file(self._url(path)))
+
+    def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
+        self._require_writable()
+        return hold_lease(self, on_wait)
+
+    def _require_writable(self) -> None:
+        if self._is_web:
+            raise UsageError(f"{self.name} is a web folder, which is read-only. Write to a folder, s3:// or gs://.")
+
+    def _retried(self, action: str, path: str, call: Callable[[], T]) -> T:
+        attempt = 0
+        while True:
+            attempt += 1
+            try:
+                return call()
+            except FileNotFoundError as error:
+                if action == "write":
+                    raise StoreError(f"Cannot write {self.where(path)}: {self._cause(error)}") from None
+                raise MissingFileError(f"{self.where(path)} is missing") from None
+            except FileExistsError:
+                raise FileTakenError(f"{self.where(path)} exists already") from None
+            except EpireelError:
+                raise
+            except Exception as error:
+                if _status(error) == 412:
+                    raise FileTakenError(f"{self.where(path)} exists already") from None
+                if attempt == _ATTEMPTS or _is_lasting(error):
+                    tries = f" after {attempt} tries" if attempt > 1 else ""
+                    # Not chained: the library's own message may quote a key.
+                    raise StoreError(f"Cannot {action} {self.where(path)}{tries}: {self._cause(error)}") from None
+                time.sleep(_FIRST_BACKOFF_S * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1))
+
+    def _cause(self, error: Exception) -> str:
+        text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*", "", f"{type(error).__name__}: {error}")
+        for secret in [*self._secrets, *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]:
+            text = text.replace(secret, "***") if len(secret) > 3 else text
+        return text[:500]
+
+
+def _web_timeout() -> Any:
+    import aiohttp
+
+    return aiohttp.ClientTimeout(sock_connect=_TIMEOUT_S, sock_read=_TIMEOUT_S)
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error of aiohttp, gcsfs or botocore."""
+    response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+    if isinstance(response, dict):
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)) or None
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) else None
+
+
+def _is_lasting(error: Exception) -> bool:
+    status = _status(error)
+    if status is not None:
+        return 400 <= status < 500 and status not in (408, 409, 429)
+    return isinstance(error, PermissionError) or _LASTING.search(type(error).__name__) is not None
+
+
+def _age_and_tag(item: dict[str, Any]) -> tuple[float, str]:
+    moment = item.get("LastModified") or item.get("mtime")
+    return moment.timestamp() if isinstance(moment, datetime) else 0.0, str(item.get("ETag") or item.get("etag") or "")

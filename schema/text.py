@@ -1,0 +1,42 @@
+"""Names and text that come from recordings, made fit for paths, JSON and terminals."""
+
+import re
+import unicodedata
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    """Spell out whatever a terminal would obey instead of showing."""
+
+    def escape(match: re.Match[str]) -> str:
+        return "\n" if keep_lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
+
+    return _CONTROLS.sub(escape, text)
+
+
+def valid_text(text: str) -> str:
+    """Spell out the lone surrogates of undecodable file names, which UTF-8 cannot hold."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def normal_name(text: str) -> str:
+    return unicodedata.normalize("NFC", valid_text(text))
+
+
+def slug(text: str, most: int = 60) -> str:
+    """A file name of letters, digits and `_` alone. It keeps the end, which tells episodes apart."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9]+", "_", plain)[-most:].strip("_") or "unnamed"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,148 @@
+"""The box that ends a chunk: all that is needed to find, check and decode the packets of any row."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+
+from .. import limits
+from ..errors import DamageError
+from ..spans import Array
+
+JPEG = "jpeg"
+BLOSC = "blosc"
+HIDDEN = -1
+
+_BOX_TYPE = b"erix"
+_MAGIC = b"epireel1"
+_TRAILER = struct.Struct("<II8s")
+TRAILER_BYTES = _TRAILER.size
+_COUNTS = struct.Struct("<III")
+_PACKET_FIELDS = ("offsets", "sizes", "crcs", "frames", "starts")
+_Side = Annotated[int, msgspec.Meta(ge=1, le=limits.PICTURE_SIDE)]
+_Tag = Annotated[int, msgspec.Meta(ge=0, le=255)]
+
+
+class Coding(msgspec.Struct, frozen=True):
+    """How a stream's packets decode. Height and width are as coded, before the rotation."""
+
+    codec: str
+    height: _Side
+    width: _Side
+    pixel_format: str
+    extradata: bytes = b""
+    reorder_depth: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
+    color_range: _Tag = 0
+    colorspace: _Tag = 2
+    color_primaries: _Tag = 2
+    color_trc: _Tag = 2
+    rotation: Literal[0, 90, 180, 270] = 0
+    channels: Literal["rgb", "bgr"] = "rgb"
+
+    @property
+    def is_depth(self) -> bool:
+        return self.pixel_format == "gray16le"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides = (self.width, self.height) if self.rotation % 180 else (self.height, self.width)
+        return sides if self.is_depth else (*sides, 3)
+
+    @property
+    def dtype(self) -> str:
+        return "uint16" if self.is_depth else "uint8"
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkIndex:
+    """The arrays have one entry for each packet, in decoding order; `rows` has one for each row."""
+
+    coding: Coding
+    offsets: Array
+    sizes: Array
+    crcs: Array
+    frames: Array
+    """The packet's frame number in the source, or HIDDEN."""
+    starts: Array
+    """The packet from which decoding must start to get this one."""
+    rows: Array
+    """The packet that the row shows."""
+
+    @cached_property
+    def ends(self) -> Array:
+        return np.asarray(self.offsets + self.sizes)
+
+    @cached_property
+    def limits(self) -> Array:
+        """One past the last packet worth feeding for each: reordering delays a frame, but a GOP's end flushes it."""
+        packets = np.arange(len(self.starts))
+        gop_ends = np.append(np.flatnonzero(self.starts == packets), len(packets))
+        delay = 4 * self.coding.reorder_depth
+        return np.asarray(np.minimum(packets + 1 + delay, gop_ends[np.searchsorted(gop_ends, packets, side="right")]))
+
+    @property
+    def nbytes(self) -> int:
+        return 7 * self.offsets.nbytes + self.rows.nbytes + 2000
+
+    def encode(self) -> bytes:
+        header = msgspec.json.encode(self.coding)
+        arrays = [getattr(self, name) for name in (*_PACKET_FIELDS, "rows")]
+        differences = np.concatenate([np.diff(array.astype(np.int64), prepend=0) for array in arrays]).astype("<i8")
+        counts = _COUNTS.pack(len(header), len(self.sizes), len(self.rows))
+        payload = zlib.compress(counts + header + differences.tobytes(), 1)
+        size = 8 + len(payload) + TRAILER_BYTES
+        return struct.pack(">I", size) + _BOX_TYPE + payload + _TRAILER.pack(size, zlib.crc32(payload), _MAGIC)
+
+
+def box_size(tail: bytes) -> int:
+    """The size of the box that these bytes end with."""
+    if len(tail) < TRAILER_BYTES or not tail.endswith(_MAGIC):
+        raise DamageError("its index is missing: the file is cut off or altered")
+    size: int = _TRAILER.unpack(tail[-TRAILER_BYTES:])[0]
+    if not 8 + TRAILER_BYTES < size <= limits.CHUNK_INDEX_BYTES:
+        raise DamageError("its index has an impossible size")
+    return size
+
+
+def payload_crc(box: bytes) -> int:
+    return int(_TRAILER.unpack(box[-TRAILER_BYTES:])[1])
+
+
+def decode_index(box: bytes) -> ChunkIndex:
+    payload = box[8:-TRAILER_BYTES]
+    if box_size(box) != len(box) or box[4:8] != _BOX_TYPE or zlib.crc32(payload) != payload_crc(box):
+        raise DamageError("its index does not match its checksum")
+    try:
+        data = zlib.decompressobj().decompress(payload, limits.CHUNK_INDEX_BYTES)
+        header_size, packets, rows = _COUNTS.unpack_from(data)
+        coding = msgspec.json.decode(data[_COUNTS.size : _COUNTS.size + header_size], type=Coding)
+        numbers = np.frombuffer(data[_COUNTS.size + header_size :], "<i8")
+    except (zlib.error, struct.error, ValueError, RecursionError) as error:
+        raise DamageError(f"its index cannot be read: {error}") from None
+    if not packets or not rows or len(numbers) != len(_PACKET_FIELDS) * packets + rows:
+        raise DamageError("its index has the wrong length")
+    parts = np.split(numbers, packets * np.arange(1, len(_PACKET_FIELDS) + 1))
+    index = ChunkIndex(coding, *(np.cumsum(part) for part in parts))
+    if not _is_consistent(index):
+        raise DamageError("its index contradicts itself")
+    return index
+
+
+def _is_consistent(index: ChunkIndex) -> bool:
+    def within(values: Array, low: int, high: int | Array) -> bool:
+        return bool(((values >= low) & (values < high)).all())
+
+    packets = len(index.sizes)
+    return (
+        within(index.offsets, 0, 1 << 40)
+        and within(index.sizes, 1, 1 << 30)
+        and within(index.frames, HIDDEN, limits.ROWS)
+        and within(index.starts, 0, np.arange(packets) + 1)
+        and within(index.rows, 0, packets)
+        and bool((index.offsets[1:] >= index.ends[:-1]).all())
+        and bool((index.frames[index.rows] != HIDDEN).all())
+    )
