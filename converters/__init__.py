@@ -1,0 +1,1 @@
+"""Recordings in, stores out: a package for each source, and every write to a store."""

@@ -1,0 +1,1 @@
+"""karma: two-arm rollouts, as MCAP and MP4."""

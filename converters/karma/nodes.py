@@ -1,0 +1,114 @@
+"""Which topics are arms and which their commands."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...schema.errors import SourceError
+from .mcap_walk import Channel
+from .topics import Topic, read_topics
+
+SIDES = ("left", "right")
+_KNOWN_TOPIC = re.compile(r"/?[^/]+/(joint_state|joint_pos|left_pos|right_pos|chunk|record)")
+_LEADER = re.compile(r"leader|gello")
+
+
+@dataclass
+class Nodes:
+    topics: list[Topic] = field(default_factory=list)
+    arms: dict[str, Topic] = field(default_factory=dict)
+    commands: dict[str, Topic] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    not_kept: list[str] = field(default_factory=list)
+
+
+def read_nodes(files: dict[str, Path], meta: dict[str, Any]) -> Nodes:
+    subscriptions = _subscriptions(meta)
+    subscribed = {topic for topics in subscriptions.values() for topic in topics}
+    nodes, foreign = Nodes(), []
+    for name, path in files.items():
+        topics, skipped = read_topics(
+            path, lambda topic: bool(_KNOWN_TOPIC.fullmatch(topic)) or _bare(topic) in subscribed
+        )
+        nodes.topics += topics
+        nodes.not_kept += sorted(f"{name}: the topic {channel.topic}" for channel in skipped)
+        nodes.notes += [
+            f"{topic.name} was out of time order, and was sorted." for topic in topics if topic.was_unordered
+        ]
+        foreign += [(path, channel) for channel in skipped if channel.encoding != "json"]
+        if skipped and not topics and side_of(name) and not _LEADER.search(name) and "camera" not in name:
+            _refuse_arm(path, sorted(skipped, key=lambda channel: (channel.encoding == "json", channel.topic))[0])
+    for path, channel in foreign:
+        if channel.topic.endswith(("robot-state", "joint_state")) or not nodes.topics:
+            _refuse_arm(path, channel)
+    _assign_arms(nodes)
+    for side, arm in nodes.arms.items():
+        if command := _command_of(side, subscriptions.get(node_of(arm), []), nodes):
+            nodes.commands[side] = command
+    return nodes
+
+
+def side_of(name: str) -> str | None:
+    sides = [side for side in SIDES if side in name.lower()]
+    return sides[0] if len(sides) == 1 else None
+
+
+def node_of(topic: Topic) -> str:
+    return _bare(topic.name).partition("/")[0]
+
+
+def listed_nodes(meta: dict[str, Any]) -> list[dict[str, Any]]:
+    nodes = meta.get("nodes")
+    return [node for node in nodes if isinstance(node, dict)] if isinstance(nodes, list) else []
+
+
+def _bare(topic: str) -> str:
+    return topic.lstrip("/")
+
+
+def _subscriptions(meta: dict[str, Any]) -> dict[str, list[str]]:
+    return {
+        str(node.get("name")): [_bare(str(topic)) for topic in node["subscribed_topics"]]
+        for node in listed_nodes(meta)
+        if isinstance(node.get("subscribed_topics"), list) and "joint_state" in str(node.get("published_topics"))
+    }
+
+
+def _refuse_arm(path: Path, channel: Channel) -> None:
+    if channel.encoding != "json":
+        raise SourceError(
+            f"{path} holds {channel.encoding} messages ({channel.topic}), and only karma's JSON ones can be read."
+        )
+    raise SourceError(f"{path} has no /<arm>/joint_state topic. It holds {channel.topic}.")
+
+
+def _assign_arms(nodes: Nodes) -> None:
+    arms = [topic for topic in nodes.topics if topic.name.endswith("/joint_state") and not _LEADER.search(topic.name)]
+    for arm in arms:
+        side = side_of(node_of(arm))
+        if side is None and len(arms) == 1:
+            side = "left"
+            nodes.notes.append(f"The only arm, {node_of(arm)}, names no side. It fills the left half of the state.")
+        if side is None or side in nodes.arms:
+            names = ", ".join(f"{each.name} in {each.path}" for each in arms)
+            raise SourceError(f"The arms' names do not tell one left from one right: {names}.")
+        nodes.arms[side] = arm
+
+
+def _command_of(side: str, subscribed: list[str], nodes: Nodes) -> Topic | None:
+    commands = [topic for topic in nodes.topics if "joint_pos" in topic.values.column_names]
+    if subscribed:
+        fitting = [topic for topic in commands if _bare(topic.name) in subscribed]
+    else:
+        fitting = [
+            topic
+            for topic in commands
+            if topic.name.endswith(f"/{side}_pos")
+            or (topic.name.endswith("/joint_pos") and (side_of(node_of(topic)) or "left") == side)
+        ]
+    if len(fitting) == 1:
+        return fitting[0]
+    cause = f"could be any of {', '.join(topic.name for topic in fitting)}" if fitting else "were not recorded"
+    nodes.notes.append(f"The {side} arm's commands {cause}, so there are no actions.")
+    return None

@@ -1,0 +1,1 @@
+"""Where a stream's pictures come from, and how each profile turns them into chunks."""

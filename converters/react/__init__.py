@@ -1,0 +1,1 @@
+"""React: hand-held tactile sensors, RGB-D cameras and tracked poses."""

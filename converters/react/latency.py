@@ -1,0 +1,114 @@
+"""How far the tactile streams lag. Published data is corrected already, and a second shift would ruin it silently."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...schema import columns
+from ...schema.errors import SourceError
+from ..inputs import read_json_object
+from ..options import Options
+from ..place import Place
+from .table import parse_table
+from .task_folder import TaskFolder
+
+LAG = 15
+LAST_LAGGING_DATE = "2026-06-18"
+RIG_FIXED = "2026-06-27"
+_SCALARS = [f"tactile_{side}_{name}" for side in ("left", "right") for name in ("intensity", "area", "mixed")]
+_CUT = re.compile(r"_seg\d+$")
+
+
+@dataclass(frozen=True)
+class Shift:
+    ours: int
+    producers: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    lag: int | None
+    """None where it conflicts or is missing."""
+    producers: int
+    reason: str
+
+
+def uncut_name(episode: str) -> str:
+    return _CUT.sub("", episode)
+
+
+def resolve_shift(task: TaskFolder, date: str, episode: str, options: Options) -> Shift:
+    evidence, asked = _weigh(task, date, episode), options.tactile_latency
+    where = task.table(date, episode)
+    if isinstance(asked, str):
+        if evidence.lag is None:
+            raise SourceError(
+                f"The tactile lag of {where} is unclear: {evidence.reason}. Give --tactile-latency 0 if it is "
+                f"corrected already, or --tactile-latency {LAG} if not."
+            )
+        return Shift(evidence.lag, evidence.producers, evidence.reason)
+    if asked and evidence.lag == 0 and not options.force_latency:
+        raise SourceError(
+            f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Leave the option out, or add "
+            "--force-latency."
+        )
+    producers = 0 if asked and evidence.lag is None else evidence.producers
+    return Shift(asked, producers, f"--tactile-latency {asked} was given; {evidence.reason}")
+
+
+def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
+    if date >= RIG_FIXED:
+        return _Evidence(0, 0, f"it was recorded after the rig was fixed on {RIG_FIXED}")
+    is_old, is_cut = date[:10] <= LAST_LAGGING_DATE, uncut_name(episode) != episode
+    marked = task.once("marker", lambda: _marked_shift(task.place)) if is_old else None
+    repeats = _tail_repeats(task, task.table(date, episode), marked or LAG)
+    if marked:
+        if repeats is False and not is_cut:
+            return _Evidence(None, marked, "tasks.json says that it is corrected, but its last tactile rows differ")
+        padding = 0 if repeats is False else marked  # a cut may end before the padding
+        return _Evidence(0, padding, "tasks.json says that the producer has corrected it")
+    if not is_old:
+        return _Evidence(None, LAG if repeats else 0, f"its date lies between {LAST_LAGGING_DATE} and the rig's fix")
+    if repeats is None or (is_cut and not repeats):
+        return _Evidence(None, 0, "no tasks.json marks it as corrected, and its last rows cannot tell")
+    if not repeats:
+        return _Evidence(LAG, 0, "it predates the rig's fix, has no marker, and its last tactile rows differ")
+    if other := task.once("uncorrected", lambda: _an_uncorrected_table(task)):
+        return _Evidence(None, LAG, f"its last {LAG + 1} tactile rows repeat, but those of {other} do not")
+    return _Evidence(0, LAG, f"the last {LAG + 1} tactile rows of every episode repeat, so the producer corrected it")
+
+
+def _marked_shift(task: Place) -> int | None:
+    place = task.parent.parent / "tasks.json"
+    marker = (read_json_object(place) or {}).get("tactile_latency")
+    if not isinstance(marker, dict) or str(marker.get("status")).strip().upper() != "CORRECTED_IN_DATA":
+        return None
+    shift = marker.get("frames_shifted", LAG)
+    if not isinstance(shift, int | float) or not 0 < shift < 1000 or shift % 1:
+        raise SourceError(f"{place}: frames_shifted must be a whole number, not {shift!r}.")
+    return int(shift)
+
+
+def _tail_repeats(task: TaskFolder, place: Place, shift: int) -> bool | None:
+    """None if the table has no tactile scalars."""
+
+    def look() -> bool | None:
+        table = parse_table(place.read() or b"", place, _SCALARS)
+        tails = [columns.to_numpy(each[-shift - 1 :], (), "float64") for each in table.columns if columns.key_of(each)]
+        return all(len(np.unique(tail)) == 1 for tail in tails) if tails else None
+
+    return task.once(("tail", place.path, shift), look)
+
+
+def _an_uncorrected_table(task: TaskFolder) -> str | None:
+    """Over the whole task folder, so that the answer does not depend on which part of it SRC names."""
+    for date in (task.place / "meta").listing().folders:
+        for episode, place in task.tables(date).items() if date[:10] <= LAST_LAGGING_DATE else ():
+            try:
+                if uncut_name(episode) == episode and _tail_repeats(task, place, LAG) is False:
+                    return f"{date}/{episode}"
+            except SourceError:
+                continue  # it fails in its own turn
+    return None

@@ -1,0 +1,126 @@
+"""The index and calibration files of a task folder, read once and dealt out to its episodes."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ...schema.errors import SourceError
+from ..inputs import read_json_object, read_json_objects
+from ..place import Place
+
+T = TypeVar("T")
+
+TABLE = "table.parquet"
+
+
+@dataclass(frozen=True)
+class Entries:
+    """One episode's share. None where the file, or the episode's entry in it, is missing."""
+
+    bad_frames: dict[str, Any] | None
+    segments: list[Any] | None
+    summary: dict[str, Any] | None
+    split: dict[str, Any] | None
+    calibration: dict[str, Any]
+    calibration_note: str | None
+
+
+class TaskFolder:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._known: dict[object, Any] = {}
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """Remembers a failure too, which then befalls each episode that needs the value."""
+        if key not in self._known:
+            try:
+                self._known[key] = compute()
+            except SourceError as error:
+                self._known[key] = error
+        if isinstance(self._known[key], SourceError):
+            raise SourceError(*self._known[key].args)
+        value: T = self._known[key]
+        return value
+
+    def tables(self, date: str) -> dict[str, Place]:
+        files = self.once(("tables", date), lambda: (self.place / "meta" / date).listing().files)
+        return {name.removesuffix(".parquet"): place for name, place in files.items() if name.endswith(".parquet")}
+
+    def table(self, date: str, episode: str) -> Place:
+        place = self.once(("by name", date), lambda: self.tables(date)).get(episode)
+        if place is None:
+            raise SourceError(f"{self.place / 'meta' / date / episode}.parquet is missing.")
+        return place
+
+    def entries(self, date: str, episode: str) -> Entries:
+        key = f"{date}/{episode}"
+        splits = self.once("splits", lambda: self._by_episode("splits.json"))
+        return Entries(
+            (self.once("bad", lambda: self._by_episode("bad_frames.json")) or {}).get(key),
+            self.once("segments", self._segments).get(key),
+            self.once("summaries", self._summaries).get(key),
+            None if splits is None else splits.get(key, {}),
+            *self.once(("calibration", date), lambda: self._calibration(date)),
+        )
+
+    def _member(self, name: str, member: str, kind: type) -> Any:
+        content = read_json_object(self.place / name)
+        if content is None:
+            return None
+        value = content.get(member)
+        items = value.values() if isinstance(value, dict) else value
+        if not isinstance(value, kind) or not all(isinstance(item, dict) for item in items or ()):
+            raise SourceError(f'{self.place / name} must have "{member}", with an object for each entry.')
+        return value
+
+    def _by_episode(self, name: str) -> dict[str, dict[str, Any]] | None:
+        entries: dict[str, dict[str, Any]] | None = self._member(name, "episodes", dict)
+        return entries
+
+    def _segments(self) -> dict[str, list[Any]]:
+        ranges = defaultdict(list)
+        for segment in self._member("segments.json", "segments", list) or []:
+            if not isinstance(segment.get("source_episode"), str):
+                raise SourceError(f'{self.place / "segments.json"} has a segment without "source_episode".')
+            ranges[segment["source_episode"]].append(segment.get("frame_range"))
+        return dict(ranges)
+
+    def _summaries(self) -> dict[str, dict[str, Any]]:
+        place = self.place / "episodes.jsonl"
+        summaries: dict[str, dict[str, Any]] = {}
+        for line in read_json_objects(place) or []:
+            if not isinstance(line.get("episode"), str):
+                raise SourceError(f'{place} has a line without "episode".')
+            if summaries.setdefault(line["episode"], line) != line:
+                raise SourceError(f"{place} has two different lines for {line['episode']}.")
+        return summaries
+
+    def _calibration(self, date: str) -> tuple[dict[str, Any], str | None]:
+        """The set that names this date; else the latest epoch up to it; else the loose files."""
+        sets = self.once("calibrations", self._calibration_sets)
+        for files in sets.values():
+            if date in _dates_of(files):
+                return files, None
+        earlier = [name for name in sets if name and name <= f"epoch_{date}"]
+        name = max(earlier, default="")
+        if name not in sets:
+            return {}, f"No calibration applies to {date}." if sets else None
+        is_in_doubt = bool(_dates_of(sets[name])) or name not in ("", f"epoch_{date}")
+        return sets[name], f"No calibration names {date}, so calibration/{name} is used." if is_in_doubt else None
+
+    def _calibration_sets(self) -> dict[str, dict[str, Any]]:
+        top = (self.place / "calibration").listing()
+        folders = {"": top} | {
+            name: place.listing() for name, place in top.folders.items() if name.startswith("epoch_")
+        }
+        sets = {
+            name: {file[:-5]: read_json_object(place) for file, place in folder.files.items() if file.endswith(".json")}
+            for name, folder in folders.items()
+        }
+        return {name: files for name, files in reversed(sets.items()) if files}
+
+
+def _dates_of(files: dict[str, Any]) -> list[Any]:
+    dates = (files.get("calibration") or {}).get("applies_to_dates")
+    return dates if isinstance(dates, list) else []
