@@ -1,0 +1,1 @@
+"""Reading stores. Nothing here writes, or knows a source's file layout."""

@@ -1,0 +1,109 @@
+"""One pass through a stream. It serves a list of requests for rows, and decodes each row once."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+
+from ..schema.errors import StoreError
+from ..schema.spans import Array
+from ..schema.video.decoder import Decoder, Picture
+from ..schema.video.index import ChunkIndex
+from ..schema.video.packets import PacketFeed, packet_ranges
+from . import decoders
+from .data import EpisodeData
+
+PIECE_BYTES = 1 << 19
+"""What a long pass holds of a chunk's bytes, twice over when it fetches ahead."""
+
+
+class Cursor:
+    """Not for two threads at once. Close it to hand its decoder back."""
+
+    def __init__(
+        self, data: EpisodeData, stream: str, requests: list[list[int]], fast_color: bool = False, is_long: bool = False
+    ) -> None:
+        self._data, self._stream, self._requests, self._fast_color = data, stream, requests, fast_color
+        self._is_long = is_long
+        self._record = data.record
+        self._chunk_rows = self._record.streams[stream].chunk_rows
+        self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
+        self._rows = sorted(self._last_use)
+        self._served = self._decoded = 0
+        self._held: dict[int, Array] = {}
+        self._chunk, self._path = -1, ""
+        self._decoder: Decoder | None = None
+        self.detour = 0
+        """How many packets had to be decoded only to reach the first row."""
+
+    def fetch_start(self) -> None:
+        self._enter(self._rows[0] // self._chunk_rows)
+        with self._data.blamed(self._path):
+            self._feed.start()
+
+    def verify(self) -> None:
+        """Check every packet that the pass will decode, without decoding any."""
+        for number in sorted({row // self._chunk_rows for row in self._rows}):
+            self._enter(number)
+            with self._data.blamed(self._path):
+                self._feed.verify()
+        self._chunk = -1
+
+    def fill(self, out: Array) -> None:
+        """Serve the next request."""
+        rows, places = self._requests[self._served], defaultdict(list)
+        for place, row in enumerate(rows):
+            places[row].append(place)
+        last = max(rows)
+        while self._decoded < len(self._rows) and (row := self._rows[self._decoded]) <= last:
+            if row in places:
+                self._paint(row, target := out[places[row].pop()])
+                if places[row] or self._last_use[row] > self._served:
+                    self._held[row] = target.copy()
+            else:
+                self._paint(row, self._held.setdefault(row, np.empty_like(out[0])))
+            self._decoded += 1
+        for row, left in places.items():
+            for place in left:
+                out[place] = self._held[row]
+            if self._last_use[row] == self._served:
+                self._held.pop(row, None)
+        self._served += 1
+
+    def picture(self, row: int) -> Picture:
+        """The frame of one of the requested rows, as its decoder gives it."""
+        number, within = divmod(row, self._chunk_rows)
+        if number != self._chunk:
+            self._enter(number)
+        packet = int(self.index.rows[within])
+        if self._decoder is None:
+            self._decoder = decoders.take_decoder(self.index, packet)
+            if self._decoder.packets_to(self.index, packet) is None and row == self._rows[0]:
+                self.detour = packet - int(self.index.starts[packet])
+        try:
+            return self._decoder.picture(self.index, packet, self._feed)
+        except StoreError as error:
+            raise self._data.explained(error, self._path) from None
+
+    def close(self) -> None:
+        if self._decoder is not None:
+            decoders.return_decoder(self._decoder)
+            self._decoder = None
+
+    def _paint(self, row: int, out: Array) -> None:
+        picture, coding = self.picture(row), self.index.coding
+        decoders.painter_for(coding, out.shape).paint(picture, coding, out, self._fast_color)
+
+    def _enter(self, number: int) -> None:
+        self.close()
+        storage, first = self._data.store.storage, number * self._chunk_rows
+        self.index: ChunkIndex = self._data.index(self._stream, number)
+        self._chunk, self._path = number, self._record.chunk_path(self._stream, number)
+        wanted = self.index.rows[[row - first for row in self._rows if first <= row < first + self._chunk_rows]]
+        ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
+        if self._is_long:
+            self._feed = PacketFeed(
+                self.index, ranges, fetch, PIECE_BYTES, decoders.fetch_pool() if storage.remote else None
+            )
+        else:
+            self._feed = PacketFeed(self.index, ranges, fetch)

@@ -1,0 +1,149 @@
+"""Checked, cached access to one episode's files, as they were when the store was opened."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+from ..schema import catalog, columns, files, spans
+from ..schema.errors import DamageError, MissingFileError, StoreError
+from ..schema.record import Key, Record, Span, bounds
+from ..schema.snapshot import read_record, take_snapshot
+from ..schema.spans import Array
+from ..schema.storage import Storage
+from ..schema.video.index import ChunkIndex
+from .cache import Cache
+
+T = TypeVar("T")
+
+_CACHE_BYTES = 128 << 20
+parse_keys = lru_cache(256)(catalog.parse_keys)
+
+
+class OpenStore:
+    """What a store and all its selections share."""
+
+    def __init__(self, storage: Storage, unreadable: dict[str, StoreError]) -> None:
+        self.storage, self.unreadable = storage, unreadable
+        self.cache = Cache(_CACHE_BYTES)
+        self._later_records: dict[str, str] = {}
+
+    def episode(self, table: Any, number: int) -> "EpisodeData":
+        def load() -> EpisodeData:
+            return EpisodeData(self, table.slice(number, 1).to_pylist()[0])
+
+        return self.cache.get(("row", table["record"][number].as_py()), load, lambda data: 8000 + data.frames // 4)
+
+    def later_records(self, episode_id: str) -> Iterator[str]:
+        """Where the episode's record may have moved since: as last seen, then as the store is now."""
+        if episode_id in self._later_records:
+            yield self._later_records[episode_id]
+        table = take_snapshot(self.storage).catalog
+        self._later_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
+        if episode_id in self._later_records:
+            yield self._later_records[episode_id]
+
+
+class EpisodeData:
+    def __init__(self, store: OpenStore, row: dict[str, Any]) -> None:
+        self.store, self.row = store, row
+        self.id: str = row["id"]
+        self.frames: int = row["frames"]
+        self.keys: dict[str, Key] = parse_keys(row["keys"])
+
+    @cached_property
+    def bad(self) -> list[Span]:
+        return [Span(**span) for span in self.row["bad_intervals"]]
+
+    @cached_property
+    def bad_rows(self) -> Array:
+        return spans.merge(bounds(self.bad))
+
+    @property
+    def record(self) -> Record:
+        """Its labels may be newer than the snapshot's, which are in `row` and `bad`."""
+        return self._cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
+
+    def table(self) -> Any:
+        def read(record: Record) -> Any:
+            table = files.read_table(self.store.storage, record, record.table)
+            return table if record.table == self.row["table"] else columns.with_mask(table, self.bad)
+
+        def load() -> Any:
+            try:
+                return read(self.record)
+            except MissingFileError:
+                return self._with_record(read)
+
+        return self._cached(("table",), load, lambda table: int(table.nbytes) + 1000 * table.num_columns)
+
+    def column(self, name: str) -> Array:
+        """Shared with other readers, so not to be changed."""
+        key = self.keys[name]
+        return self._cached(
+            ("column", name),
+            lambda: columns.to_numpy(self.table()[name], key.shape, key.dtype),
+            lambda a: a.nbytes + 500,
+        )
+
+    def signal(self, name: str) -> Any:
+        with self.blamed():
+            return files.read_table(self.store.storage, self.record, self.record.signals[name])
+
+    def index(self, stream: str, number: int) -> ChunkIndex:
+        return self._cached(
+            ("index", stream, number),
+            lambda: files.read_index(self.store.storage, self.record, stream, number),
+            lambda index: index.nbytes,
+        )
+
+    def _cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
+        def blamed_load() -> T:
+            with self.blamed():
+                return load()
+
+        return self.store.cache.get((self.row["record"], *key), blamed_load, weigh)
+
+    def _with_record(self, use: Callable[[Record], T]) -> T:
+        """A relabel replaces the record, and maybe the table, but leaves the arrays."""
+        try:
+            return use(read_record(self.store.storage, self.row["record"])[0])
+        except MissingFileError:
+            for path in self.store.later_records(self.id):
+                try:
+                    if (record := read_record(self.store.storage, path)[0]).arrays == self.row["arrays"]:
+                        return use(record)
+                except MissingFileError:
+                    continue
+            raise
+
+    @contextmanager
+    def blamed(self, path: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            raise self.explained(error, path) from None
+
+    def explained(self, error: StoreError, path: str | None = None) -> StoreError:
+        """The error, naming this episode and saying what to do."""
+        if not isinstance(error, MissingFileError | DamageError):
+            return error if self.id in error.args[0] else StoreError(f"{self.id}: {error.args[0]}")
+        if isinstance(error, MissingFileError) and self._is_replaced():
+            return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.")
+        where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
+        cause = error.args[0] if error.args[0].startswith(self.id) else f"{self.id}: {where}{error.args[0]}. {_ADVICE}"
+        return type(error)(cause)
+
+    def _is_replaced(self) -> bool:
+        try:
+            paths = list(self.store.later_records(self.id))
+            return bool(paths) and read_record(self.store.storage, paths[-1])[0].arrays != self.row["arrays"]
+        except StoreError:
+            return False
+
+
+_ADVICE = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
+
+
+def _weigh_record(record: Record) -> int:
+    return 30_000 + 1000 * len(record.files) + 300 * len(record.findings)

@@ -1,0 +1,98 @@
+"""What decoding keeps for each process: idle decoders, a painter for each thread, and the threads."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+from ..schema.machine import usable_cores
+from ..schema.video.decoder import Decoder
+from ..schema.video.index import ChunkIndex, Coding
+from ..schema.video.painter import Painter
+
+_MOST_IDLE = 16
+_MOST_IDLE_PIXELS = 16 * 640 * 480
+_MOST_THREADS = 8
+_FETCH_THREADS = 16
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.guard = threading.Lock()
+        self.idle: list[Decoder] = []
+        self.painters = threading.local()
+        self.decoding = ThreadPoolExecutor(_MOST_THREADS, "epireel-decode")
+        self.fetching = ThreadPoolExecutor(_FETCH_THREADS, "epireel-fetch")
+
+
+_shared = _Shared()
+
+
+def _start_afresh() -> None:
+    global _shared
+    _shared = _Shared()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
+    """One that can run on to the packet; else, once enough are open, the one that has waited longest."""
+    with _shared.guard:
+        alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
+        ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
+        if not ahead and (not alike or not _is_full(_shared.idle)):
+            return Decoder(index.coding)
+        chosen = min(ahead, key=ahead.__getitem__) if ahead else alike[0]
+        _shared.idle.remove(chosen)
+        return chosen
+
+
+def return_decoder(decoder: Decoder) -> None:
+    with _shared.guard:
+        _shared.idle.append(decoder)
+        while _is_full(_shared.idle[1:]):
+            del _shared.idle[0]
+
+
+def _is_full(idle: list[Decoder]) -> bool:
+    pixels = sum(decoder.coding.height * decoder.coding.width for decoder in idle)
+    return len(idle) >= _MOST_IDLE or (pixels >= _MOST_IDLE_PIXELS and len(idle) >= _MOST_THREADS)
+
+
+def painter_for(coding: Coding, shape: tuple[int, ...]) -> Painter:
+    """A scaler is slow to set up again, so each kind of frame keeps its own."""
+    painters: dict[object, Painter] = _shared.painters.__dict__.setdefault("by_kind", {})
+    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, shape)
+    if kind not in painters:
+        if len(painters) >= _MOST_IDLE:
+            painters.clear()
+        painters[kind] = Painter()
+    return painters[kind]
+
+
+def loader_worker() -> Any:
+    """torch's description of this DataLoader worker, or None. It never imports torch."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data else None
+
+
+def fetch_pool() -> ThreadPoolExecutor:
+    return _shared.fetching
+
+
+def run_all(tasks: Sequence[Callable[[], None]]) -> None:
+    """On threads, except in a DataLoader worker, whose siblings have the other cores."""
+    if len(tasks) < 2 or loader_worker() or usable_cores() < 2:
+        for task in tasks:
+            task()
+        return
+    futures = [_shared.decoding.submit(task) for task in tasks[1:]]
+    try:
+        tasks[0]()
+    finally:
+        wait(futures)  # none may still use its decoder when the caller hands it back
+    for future in futures:
+        future.result()

@@ -1,0 +1,154 @@
+"""What will be sent, settled for every episode before the first connection, since the server has no undo."""
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...schema import spans
+from ...schema.errors import UsageError, suggest
+from ...schema.record import bounds
+from ...schema.spans import Array
+from ...schema.text import counted
+from ..data import EpisodeData
+from ..outputs import Output
+from ..samples import SampleReader
+from ..store import Store
+from ..window_spec import WindowSpec
+from ..windows import Windows
+
+DEFAULT_TASK = "stack the cubes"
+_MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignments"}
+
+
+@dataclass(frozen=True)
+class EpisodePlan:
+    data: EpisodeData
+    spec: WindowSpec
+    names: dict[str, str]
+    """From the request's keys to the sample's."""
+    rows: Array
+    edges: Array
+    has_time_axis: bool
+    task: str | None
+    bad: int = 0
+    """Rows that are due and not sent."""
+
+    def reader(self) -> SampleReader:
+        return SampleReader(self.data, self.spec, self.rows, self.edges, is_long=True)
+
+    def requests(self) -> Generator[dict[str, Any], None, None]:
+        pictures = {output.name for output in self.spec.pictures if output.key.kind != "depth"}
+        with closing(self.reader()) as reader:
+            for _ in self.rows:
+                (sample,) = reader.take(1)
+                request = {}
+                for name, key in self.names.items():
+                    value = np.moveaxis(sample[key], -1, -3) if key in pictures else sample[key]
+                    request[name] = value if self.has_time_axis or not isinstance(value, np.ndarray) else value[0]
+                yield {"task": self.task or DEFAULT_TASK, **request}
+
+
+@dataclass(frozen=True)
+class Choices:
+    stride: int
+    window: int | None
+    task: str | None
+    renames: Mapping[str, str | None]
+    include_bad: bool
+
+
+def plan_episodes(what: Store | Windows, choices: Choices, mix: bool) -> list[EpisodePlan]:
+    store = what._store if isinstance(what, Windows) else what
+    if not len(store):
+        raise UsageError("The selection has no episodes, so there is nothing to replay.")
+    for column, plural in _MUST_AGREE.items():
+        if not mix and len(values := set(store.catalog[column].to_pylist())) > 1:
+            raise UsageError(
+                f"The selection spans {plural} ({', '.join(sorted(value or 'none' for value in values))}), and the "
+                f"server files all that it gets as one. Choose with --where {column}=..., or add --mix."
+            )
+    plans, problems = [], []
+    for number in range(len(store)):
+        try:
+            plans.append(
+                _of_windows(what, number, choices) if isinstance(what, Windows) else _of_rows(store, number, choices)
+            )
+        except UsageError as error:
+            problems.append(str(error))
+    if problems:
+        more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
+        advice = "Nothing was sent. Leave such episodes out with --episodes, or change the request with --map NAME=KEY."
+        raise UsageError("\n".join([*problems[:10], *more, advice]))
+    return plans
+
+
+def _request_keys(data: EpisodeData, defaults: Mapping[str, str], choices: Choices, known: list[str]) -> dict[str, str]:
+    if unknown := [name for name, key in choices.renames.items() if not key and name not in defaults]:
+        raise UsageError(f"The request of {data.id} has no {unknown[0]!r} to drop. {suggest(unknown[0], defaults)}")
+    names = {name: key for name, key in {**defaults, **choices.renames}.items() if key}
+    gaps = data.record.request.gaps
+    if lacking := [gaps.get(key, key) for key in names.values() if key not in known or key in gaps]:
+        raise UsageError(f"{data.id} lacks {', '.join(lacking)}.")
+    return names
+
+
+def _spec_for(store: Store, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
+    row = store.catalog.slice(number, 1)
+    return WindowSpec.checked(row, length, stride, 1, "window", False, keys, None, (), None, None, False)
+
+
+def _never(data: EpisodeData) -> Array:
+    reasons = data.record.request.never_send
+    return spans.to_mask(bounds([span for span in data.record.findings if span.reason in reasons]), data.frames)
+
+
+def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
+    data, length = store._episode(number), choices.window or 1
+    names = _request_keys(data, data.record.request.keys, choices, [*data.keys, "episode", "frame_start", "outcome"])
+    due = np.arange(0, data.frames - length + 1, choices.stride)
+    barred = _never(data) | (store._withheld_mask(number) if choices.include_bad else ~store._good_mask(number))
+    seen = np.concatenate([[0], np.cumsum(barred)])
+    rows = due[seen[due + length] == seen[due]]
+    spec, edges = _spec_for(store, number, list(names.values()), length), np.tile([0, data.frames], (len(rows), 1))
+    task = choices.task or data.row["task"]
+    return EpisodePlan(data, spec, names, rows, edges, choices.window is not None, task, len(due) - len(rows))
+
+
+def _of_windows(windows: Windows, number: int, choices: Choices) -> EpisodePlan:
+    """Each window is a request. Keys that were named are what it holds; otherwise it is the source's own."""
+    data, spec = windows._store._episode(number), windows._spec
+    defaults = data.record.request.keys
+    if spec.names_keys:
+        usual = {key: name for name, key in defaults.items()}
+        own = [key for key in windows.keys() if key not in ("episode", "frame_start", "task")]  # noqa: SIM118
+        names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.keys())
+    else:
+        names = _request_keys(data, defaults, choices, [*data.keys, *windows.keys()])
+        shared: dict[str, Output] = {output.name: output for output in spec.outputs}
+        keys = [key for key in names.values() if key in data.keys]
+        outputs = _spec_for(windows._store, number, keys, spec.length, spec.stride).outputs
+        spec = replace(spec, outputs=tuple(shared.get(output.name, output) for output in outputs))
+    _, due, edges = windows._index.locate(windows._numbers_of(number))
+    sendable = ~_never(data)[due[:, None] + np.array(spec.rows, np.int64)].any(axis=1)
+    task = choices.task or data.row["task"]
+    return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, task, int((~sendable).sum()))
+
+
+def describe_plan(plans: list[EpisodePlan], address: str) -> str:
+    def distinct(column: str) -> str:
+        return ", ".join(sorted({plan.data.row[column] or "none" for plan in plans}))
+
+    requests, bad = sum(len(plan.rows) for plan in plans), sum(plan.bad for plan in plans)
+    lines = [
+        f"Plan: {counted(len(plans), 'episode')}, {counted(requests, 'request')} ({bad} bad skipped), "
+        f"outcome {distinct('outcome')}, alignment {distinct('alignment')}, to {address}"
+    ]
+    if untold := sum(plan.task is None for plan in plans):
+        lines.append(
+            f'Note: {counted(untold, "episode")} without a task will get "{DEFAULT_TASK}". Set it with --task.'
+        )
+    lines += [f"Note: {plan.data.id} has no row to send." for plan in plans if not len(plan.rows)]
+    return "\n".join(lines)

@@ -1,0 +1,162 @@
+"""`epireel.replay`: one connection an episode, one request at a time, and nothing ever sent twice unasked."""
+
+import numbers
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from ...schema.errors import ServerError, StoreError, UsageError, whole_number
+from ...schema.progress import Progress
+from ...schema.storage import Location
+from ...schema.text import counted, printable
+from ..episode import Episode
+from ..store import Store, as_store
+from ..windows import Windows
+from . import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
+from .check import check_report
+from .connection import Connection, public_address
+from .log import BEGUN, FINISHED, ReplayLog
+from .plan import Choices, EpisodePlan, describe_plan, plan_episodes
+from .replies import Replies
+from .summary import ReplayError, ReplaySummary
+from .wire import pack
+
+
+def replay(
+    store: Store | Episode | Windows | Location,
+    uri: str = DEFAULT_URI,
+    *,
+    stride: int | None = None,
+    task: str | None = None,
+    window: int | None = None,
+    map: Mapping[str, str | None] | None = None,
+    include_bad: bool = False,
+    mix: bool = False,
+    timeout: float = DEFAULT_TIMEOUT_S,
+    keep_going: bool = False,
+    save: str | os.PathLike[str] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    again: bool = False,
+    check: bool = False,
+    stats: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> ReplaySummary:
+    """Send every `stride`-th row (30 by default) of each episode to the prefix server, or each of some windows.
+
+    The arguments are the flags of `epireel replay`, except that no log is kept unless `log` names a folder.
+    If an episode fails, ReplayError is raised: at once, or with `keep_going` at the end.
+    """
+    address, reporter = public_address(uri), Progress(progress)
+    if isinstance(store, Windows) and (stride is not None or window is not None or include_bad):
+        raise UsageError("Windows bring their own rows. Set step, length and skip_bad in store.windows().")
+    if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if (resume and (again or log is None)) or (stats is not None and not check):
+        raise UsageError("--resume needs a log and excludes --again, and --stats needs --check.")
+    stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
+    choices = Choices(stride, None if window is None else whole_number("window", window), task, map or {}, include_bad)
+    plans = plan_episodes(store if isinstance(store, Windows) else as_store(store), choices, mix)
+    summary = ReplaySummary(address)
+    if check:
+        print(printable(describe_plan(plans, address), keep_lines=True))
+        print(check_report(plans, None if stats is None else Path(stats)))
+        return summary
+    journal = None if log is None else ReplayLog(Path(log), address)
+    if journal and not again:
+        plans = _not_yet_sent(plans, journal, resume, summary, reporter)
+    if plans:
+        reporter.say(describe_plan(plans, address))
+    replies = Replies(None if save is None else Path(save))
+    try:
+        with reporter.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
+            for plan in plans:
+                _Sender(plan, summary, replies, journal, reporter).send(Connection(uri, timeout))
+                if summary.failed and not keep_going:
+                    break
+    finally:
+        replies.close(summary)
+    if summary.failed:
+        raise ReplayError(summary)
+    return summary
+
+
+def _not_yet_sent(
+    plans: list[EpisodePlan], journal: ReplayLog, resume: bool, summary: ReplaySummary, progress: Progress
+) -> list[EpisodePlan]:
+    states = journal.states()
+    known = [plan.data.id for plan in plans if plan.data.id in states]
+    if known and not resume:
+        raise UsageError(
+            f"{summary.address} has had {counted(len(known), 'episode')} of these, such as {known[0]}, and would "
+            f"file them twice. Add --resume to skip them, or --again to send them anyway. The log is {journal.path}."
+        )
+    summary.skipped = [episode for episode in known if states[episode] == FINISHED]
+    summary.cut_off = [episode for episode in known if states[episode] != FINISHED]
+    for episode in summary.cut_off:
+        progress.say(
+            f"Note: {printable(episode)} was cut off, so the server holds part of it, and it is not sent again. "
+            "Remove that part from the server, then send it with --episodes and --again."
+        )
+    return [plan for plan in plans if plan.data.id not in states]
+
+
+class _Sender:
+    def __init__(
+        self, plan: EpisodePlan, summary: ReplaySummary, replies: Replies, journal: ReplayLog | None, progress: Progress
+    ) -> None:
+        self._plan, self._summary, self._replies, self._journal, self._progress = (
+            plan,
+            summary,
+            replies,
+            journal,
+            progress,
+        )
+        self._acknowledged = 0
+
+    def send(self, connection: Connection) -> None:
+        plan, summary = self._plan, self._summary
+        summary.bad_rows += plan.bad
+        if not len(plan.rows):
+            return
+        try:
+            # Damage found halfway would leave half an episode on the server.
+            with closing(plan.reader()) as reader:
+                reader.verify()
+            with closing(connection):
+                self._stream(connection)
+        except (ServerError, StoreError) as error:
+            row = int(plan.rows[min(self._acknowledged, len(plan.rows) - 1)])
+            summary.failed[plan.data.id] = cause = (
+                f"{summary.address}, {printable(plan.data.id)}, row {row}, after {self._acknowledged} of "
+                f"{len(plan.rows)} requests were acknowledged: {error}"
+            )
+            self._replies.add_failure(plan.data.id, row, cause)
+            self._progress.advance(f"failed {plan.data.id}", len(plan.rows) - self._acknowledged)
+            return
+        summary.finished.append(plan.data.id)
+        self._progress.advance(f"sent {plan.data.id}", 0)
+
+    def _stream(self, connection: Connection) -> None:
+        plan = self._plan
+        with closing(plan.requests()) as requests, ThreadPoolExecutor(1, "epireel-replay") as ahead:
+            coming = ahead.submit(lambda: pack(next(requests)))
+            connection.open()
+            for number, row in enumerate(plan.rows.tolist(), 1):
+                request = coming.result()
+                if number < len(plan.rows):
+                    coming = ahead.submit(lambda: pack(next(requests)))
+                if number == 1 and self._journal:
+                    self._journal.add(plan.data.id, BEGUN)
+                began = time.perf_counter()
+                raw, reply = connection.exchange(request)
+                latency_ms = 1000 * (time.perf_counter() - began)
+                self._acknowledged += 1
+                self._summary.requests += 1
+                self._replies.add(plan.data, row, latency_ms, raw, reply)
+                self._progress.advance()
+        if self._journal:
+            self._journal.add(plan.data.id, FINISHED)

@@ -1,0 +1,1 @@
+"""What training needs beyond windows: shuffling, weights, statistics and splits."""
