@@ -1,0 +1,81 @@
+# Every target sets up .venv by itself.
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= store
+STORE ?= store
+BIN := $(VENV)/bin
+# The recipes read these from the environment, so spaces and quotes in paths are safe.
+export SRC OUT STORE URI
+
+.PHONY: help demo convert replay test test-all test-lerobot lint format bench clean
+
+help:
+	@echo 'make demo                                   samples -> store -> windows -> replay'
+	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
+	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
+	@echo 'make test | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
+
+$(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -e .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	@touch $@
+
+# One torch is pinned for the tests, so that they do not move with its releases.
+$(VENV)/.test-all: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet -e '.[test-all,notebook,s3,gcs,ray]' torch==2.13.0
+	@touch $@
+
+# openpi-client pins an old NumPy, and LeRobot needs Python 3.12, so each has an environment of its own.
+.venv-openpi/.ready:
+	$(PYTHON) -m venv .venv-openpi
+	.venv-openpi/bin/python -m pip install --quiet openpi-client==0.1.2 typing_extensions
+	@touch $@
+
+PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+.venv-lerobot/.ready:
+	$(PYTHON312) -m venv .venv-lerobot
+	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset]==0.6.1'
+	-.venv-lerobot/bin/python -m pip install --quiet lerobot-lancedb lerobot==0.6.1
+	@touch $@
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py demo
+
+convert: $(VENV)/.base
+	@test -n "$$SRC" || { echo 'Say what to convert: make convert SRC=path/to/recordings' >&2; exit 2; }
+	@$(BIN)/epireel convert "$$SRC" --out "$$OUT" $(ARGS)
+
+replay: $(VENV)/.base
+	@$(BIN)/epireel replay "$$STORE" $${URI:+--uri "$$URI"} $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not heavy and not lerobot' $(ARGS)
+
+test-all: $(VENV)/.test-all .venv-openpi/.ready
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-lerobot: $(VENV)/.test .venv-lerobot/.ready
+	$(BIN)/python -m pytest -q -m lerobot $(ARGS)
+
+# mypy cannot follow package-dir, so it gets the installed layout as a tree of links.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf build/mypy && mkdir -p build/mypy/epireel
+	@for part in epireel/* converters readers schema; do ln -s "../../../$$part" build/mypy/epireel/; done
+	cd build/mypy && $(if $(filter /%,$(BIN)),,../../)$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p epireel
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.test-all $(if $(LEROBOT),.venv-lerobot/.ready)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf build dist demo *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,68 @@
+"""The command line. Commands import their work when they run, so that --help stays quick."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from ..schema import VERSION
+from ..schema.errors import EpireelError, UsageError
+from ..schema.machine import skip_pandas_import
+from ..schema.text import printable
+from . import curate, inspect, serving, writing
+
+_EXAMPLES = """\b
+Examples:
+  epireel sample recordings
+  epireel convert recordings --out store
+  epireel info store
+  epireel replay store --where source=karma --check
+
+Exit status: 0 when all was done, 1 when something failed, 2 for a wrong call."""
+
+
+def _set_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
+    context.meta["debug"] = value or context.meta.get("debug", False)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. What was finished is kept.", err=True)
+            context.exit(130)
+        except Exception as error:
+            if context.meta.get("debug"):
+                raise
+            is_expected = isinstance(error, EpireelError | OSError)
+            cause = str(error) if is_expected else f"{type(error).__name__}: {error}. Add --debug for the traceback."
+            click.echo(f"Error: {printable(cause, keep_lines=True)}", err=True)
+            context.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="epireel")
+def cli() -> None:
+    """Convert karma, React and PH2D recordings into one store, look into it, and replay it."""
+
+
+for _command in (
+    *(writing.convert, writing.sample, inspect.info, inspect.verify, inspect.report),
+    *(serving.replay, serving.serve, curate.label, curate.export),
+):
+    cli.add_command(_command)
+for _command in (cli, *cli.commands.values()):
+    click.option("--debug", is_flag=True, expose_value=False, callback=_set_debug, help="Show tracebacks.")(_command)
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads cost start-up time, and nothing here uses them
+    if not any("ray" in argument.split("=") for argument in sys.argv):  # Ray looks for pandas in ways of its own
+        skip_pandas_import()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    cli(prog_name="epireel")

@@ -1,0 +1,48 @@
+"""label and export."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..schema.errors import UsageError
+from ..schema.text import counted
+from .options import Pair, selected, selecting
+
+_ROWS = Pair("START:STOP", ":")
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel label store --episodes 'karma/20260602/*' --set-outcome failure
+  epireel label store --episodes '*/episode_101500_*' --bad 120:150 --reason 'hand in view'
+  epireel label store --episodes '*/episode_101500_*' --unmark 120:150"""
+)
+@click.argument("store")
+@click.option("--set-task", "task", metavar="TEXT")
+@click.option("--set-outcome", "outcome", metavar="TEXT")
+@click.option("--bad", type=_ROWS, help="Mark these rows bad. STOP is not included.")
+@click.option("--reason", metavar="TEXT", help="Why; with --unmark, which marks.")
+@click.option("--unmark", type=_ROWS, help="Take back the marks in these rows.")
+@selecting
+def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
+    """Set the task or outcome of episodes, or mark rows bad. No video is rewritten."""
+    from ..labelling import label
+
+    if not episodes and not where:
+        raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
+    chosen = selected(store, episodes, where)
+    click.echo(f"Changed {len(label(chosen, **change))} of {counted(len(chosen), 'episode')}.")
+
+
+@click.command(epilog="\b\nExample:\n  epireel export store --where source=karma --lerobot dataset")
+@click.argument("store")
+@click.option("--lerobot", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new folder for it.")
+@selecting
+def export(store: str, lerobot: Path, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Write a selection as a LeRobot v3 dataset. Each clean segment becomes an episode."""
+    from ..export.lerobot import export_lerobot
+    from ..schema.progress import Progress
+
+    click.echo(export_lerobot(selected(store, episodes, where), lerobot, Progress()))

@@ -1,0 +1,48 @@
+"""info, verify and report."""
+
+import json
+from pathlib import Path
+
+import click
+
+from ..schema.text import printable
+from .options import selected, selecting
+
+
+@click.command(epilog="\b\nExamples:\n  epireel info store\n  epireel info store --where source=react --json")
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="For programs, with every episode.")
+@selecting
+def info(store: str, as_json: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Show a store's episodes, streams, sizes, and bad frames by reason."""
+    from ..readers.overview import as_text, overview
+
+    facts = overview(selected(store, episodes, where))
+    click.echo(json.dumps(facts, indent=1) if as_json else as_text(facts))
+
+
+@click.command(epilog="\b\nExamples:\n  epireel verify store --deep\n  epireel verify store --against recordings")
+@click.argument("store")
+@click.option("--deep", is_flag=True, help="Also decode every frame.")
+@click.option("--against", multiple=True, metavar="SRC", help="Also compare every row with the originals. Repeatable.")
+@selecting
+def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Check every file against its record, and say whether the originals are safe to delete."""
+    from ..schema.progress import Progress
+    from ..verify.run import verify
+
+    verdict = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
+    click.echo(verdict.text())
+    raise click.exceptions.Exit(1 if verdict.problems else 0)
+
+
+@click.command(epilog="\b\nExample:\n  epireel report store --out report")
+@click.argument("store")
+@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="Where the pages go.")
+@selecting
+def report(store: str, out: Path, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Write static pages that show each episode, its masks and its alignment."""
+    from ..readers.display.report import write_report
+    from ..schema.progress import Progress
+
+    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress())}"))

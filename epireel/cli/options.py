@@ -1,0 +1,69 @@
+"""Arguments that several commands share."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ..schema.errors import UsageError
+
+if TYPE_CHECKING:
+    from ..readers.store import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Pair(click.ParamType[tuple[int, int]]):
+    """Two whole numbers, such as 480x640 or 10:20."""
+
+    def __init__(self, name: str, separator: str) -> None:
+        self.name, self._pattern = name, re.compile(rf"(\d+)[{separator}](\d+)")
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, int]:
+        match = self._pattern.fullmatch(value)
+        if match is None:
+            self.fail(f"{value!r} is not {self.name}.", param, ctx)
+        return int(match[1]), int(match[2])
+
+
+def selecting(command: F) -> F:
+    where = click.option(
+        "--where", multiple=True, metavar="COLUMN=GLOB", help="Only where the catalog matches. Repeatable."
+    )
+    episodes = click.option("--episodes", multiple=True, metavar="GLOB", help="Only these ids. Repeatable.")
+    return episodes(where(command))
+
+
+def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str, str]]:
+    for text in texts:
+        if not text.partition("=")[0] or "=" not in text:
+            raise UsageError(f"{flag} takes {form}, not {text!r}.")
+    return [text.partition("=")[::2] for text in texts]
+
+
+def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Store":
+    """Globs for one column are alternatives, and every column must match."""
+    import warnings
+
+    from ..readers.selection import matching
+    from ..readers.store import open as open_store
+
+    conditions = assignments("--where", "COLUMN=GLOB", where) + [("id", glob) for glob in episodes]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        store = whole = open_store(location)
+    for warning in caught:
+        click.echo(f"Warning: {warning.message}", err=True)
+    for column in dict(conditions):
+        store = store._where(matching(store.catalog, column, [glob for name, glob in conditions if name == column]))
+    if conditions and not len(store):
+        column = conditions[0][0]
+        values = ", ".join(
+            sorted({str(value) if value is not None else "none" for value in whole.catalog[column].to_pylist()})[:5]
+        )
+        raise UsageError(f"None of the {len(whole)} episodes matches. Values of {column} include: {values}.")
+    return store

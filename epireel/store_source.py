@@ -1,0 +1,109 @@
+"""A store as SRC, so that another profile needs no original."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from .converters.discovery import Found
+from .converters.episode import Candidate, EpisodeSpec, Recording, StreamSpec
+from .converters.options import Options
+from .converters.pictures.base import Chunk, Chunks, Pictures
+from .readers.cursor import Cursor
+from .readers.data import EpisodeData, OpenStore
+from .readers.store import Store, as_store
+from .schema import columns
+from .schema.errors import UsageError
+from .schema.files import read_file
+from .schema.record import Description, Labels
+from .schema.spans import Array
+from .schema.storage import Location, Storage
+from .schema.video.decoder import Picture
+from .schema.video.index import BLOSC, JPEG
+
+
+def add_stores(found: Found, sources: list[Store | Location], out: Storage) -> None:
+    for store in map(as_store, sources):
+        storage = store._opened.storage
+        if storage.name == out.name or (
+            not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)
+        ):
+            raise UsageError(f"{storage.name} is both SRC and --out. Convert it into another store.")
+        if not len(store):
+            found.failures[storage.name] = "The selection has no episodes."
+        found.failures |= {storage.where(path): str(error) for path, error in store._opened.unreadable.items()}
+        for number, episode_id in enumerate(store.catalog["id"].to_pylist()):
+            found.candidates.append(
+                Candidate(episode_id, f"{episode_id} of {storage.name}", partial(_prepare, store, number))
+            )
+
+
+def _prepare(store: Store, number: int, options: Options) -> Recording:
+    data = store._episode(number)
+    return Recording(
+        files={},
+        shaped_by={"episode": data.row["fingerprint"]},
+        describe=partial(_describe, data.store.storage, data.row),
+        labels=Labels(
+            data.row["task"], data.row["outcome"], [span for span in data.bad if span not in data.record.findings]
+        ),
+    )
+
+
+def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
+    data = EpisodeData(OpenStore(storage, {}), row)
+    record, table = data.record, data.table()
+    described = {name: getattr(record, name) for name in Description.__struct_fields__}
+    # The first conversion's account of the originals, which `verify --against` needs.
+    origin = record.decisions.get("from_store") or {
+        "options": record.options,
+        "files": msgspec.to_builtins(record.fingerprint.files),
+    }
+    described["decisions"] = record.decisions | {"from_store": origin}
+    ours = {*columns.COMMON.names, *map(columns.source_index, record.streams)}
+    streams = {}
+    for name, stored in record.streams.items():
+        rows = data.column(columns.source_index(name))
+        streams[name] = StreamSpec(record.keys[name].kind, _StoredPictures(data, name, rows), rows, stored.clock)
+    return EpisodeSpec(
+        description=Description(**described),
+        timestamps_ns=data.column("timestamp_ns"),
+        state=data.column("state"),
+        state_valid=data.column("state_valid"),
+        action=data.column("action"),
+        action_valid=data.column("action_valid"),
+        streams=streams,
+        columns={name: table[name] for name in table.column_names if name not in ours},
+        time_columns=frozenset(name for name, key in record.keys.items() if key.dtype == "float64"),
+        column_spaces={name: key.space for name, key in record.keys.items() if key.space},
+        signals={name: data.signal(name) for name in record.signals},
+    )
+
+
+class _StoredPictures(Pictures):
+    def __init__(self, data: EpisodeData, stream: str, frame_of_row: Array) -> None:
+        self._data, self._stream, self._frame_of_row = data, stream, frame_of_row
+        self._stored = stored = data.record.streams[stream]
+        self.name, self.count, self.lossy = stored.source_file, stored.source_frames, stored.lossy
+        self.coding = data.index(stream, 0).coding
+        self.seeks_fast = data.record.profile == "seek" or self.coding.is_depth or stored.codec == JPEG
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        shown, first_rows = np.unique(self._frame_of_row, return_index=True)
+        rows = first_rows[np.searchsorted(shown, frames)].tolist()
+        # Never closed: the encoder retimes these frames, so their decoder must not serve anyone else.
+        return map(Cursor(self._data, self._stream, [rows], is_long=True).picture, rows)
+
+    def copy(self, rows: Array) -> Chunks | None:
+        return None if self._stored.codec == BLOSC else Chunks(self._stored.chunk_rows, self._chunks())
+
+    def _chunks(self) -> Iterator[Chunk]:
+        record = self._data.record
+        for number, place in enumerate(self._stored.chunks):
+            with self._data.blamed():
+                data = read_file(self._data.store.storage, record, record.chunk_path(self._stream, number))
+            yield Chunk(data, self._data.index(self._stream, number), place)

@@ -1,0 +1,47 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.commands import converted
+from support.recordings import mixed_tree
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# No test may look for a cloud's metadata server, or report anywhere.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture(autouse=True)
+def _own_replay_log(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    """All three sources, as support.recordings.mixed_tree describes. Not to be changed."""
+    return mixed_tree(tmp_path_factory.mktemp("recordings"))
+
+
+@pytest.fixture(scope="session")
+def store_path(recordings, tmp_path_factory):
+    """Their `exact` store. Not to be changed."""
+    converted(recordings, path := tmp_path_factory.mktemp("stores") / "exact")
+    return path
+
+
+@pytest.fixture
+def store(store_path):
+    import epireel
+
+    return epireel.open(store_path)
+
+
+@pytest.fixture
+def own_store(store_path, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(store_path, tmp_path / "own store")

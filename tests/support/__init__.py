@@ -1,0 +1,1 @@
+"""What the tests share: numbered recordings, the reference scripts, servers and the command line."""
