@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # The recipes read these from the environment, so spaces and quotes in paths are safe.
 export SRC OUT STORE URI
 
-.PHONY: help demo convert replay test test-all test-lerobot lint format bench clean
+.PHONY: help demo convert replay test test-all test-lerobot lint format bench tools clean
 
 help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
@@ -43,6 +43,12 @@ PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) py
 	-.venv-lerobot/bin/python -m pip install --quiet lerobot-lancedb lerobot==0.6.1
 	@touch $@
 
+# The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.
+tools: build/tools/bin/weed
+build/tools/bin/weed:
+	@command -v micromamba >/dev/null || { echo 'This needs micromamba: https://mamba.readthedocs.io' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/tools" --override-channels -c conda-forge seaweedfs rclone
+
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py demo
 
@@ -56,7 +62,7 @@ replay: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not heavy and not lerobot' $(ARGS)
 
-test-all: $(VENV)/.test-all .venv-openpi/.ready
+test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-lerobot: $(VENV)/.test .venv-lerobot/.ready
@@ -74,7 +80,7 @@ format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.test-all $(if $(LEROBOT),.venv-lerobot/.ready)
+bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

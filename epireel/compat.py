@@ -1,0 +1,126 @@
+"""The React and PH2D loaders' interfaces over a store, for code that was written against them."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .readers.episode import Episode
+from .readers.store import Store, as_store
+from .schema.errors import OutOfRangeError, UsageError
+from .schema.spans import Array
+from .schema.storage import Location
+
+__all__ = ["ReactVideoDataset", "load_ph2d_dataset"]
+
+_STREAMS = ("view_left", "view_middle", "view_right", "tactile_left", "tactile_right")
+_DEPTH = ("depth_left", "depth_middle", "depth_right")
+_COLUMNS = (
+    *("sensor_left_pose", "sensor_right_pose"),
+    *("tactile_left_intensity", "tactile_right_intensity", "tactile_left_mixed", "tactile_right_mixed"),
+)
+
+
+def _of_source(store: Store | Location, source: str) -> Store:
+    chosen = as_store(store).select(source=source)
+    if not len(chosen):
+        raise UsageError(f"The store has no {source} episodes.")
+    return chosen
+
+
+class ReactVideoDataset:
+    """`task_root` is a store or a selection. `which_sensors` has no effect, as in the loader."""
+
+    def __init__(
+        self,
+        task_root: Store | Location,
+        window_length: int = 16,
+        stride: int = 1,
+        window_step: int | None = None,
+        mode: str = "segment",
+        streams: Sequence[str] = _STREAMS,
+        skip_bad: bool = True,
+        which_sensors: str = "any",
+        load_depth: bool = False,
+        tactile_latency: int = 0,
+    ) -> None:
+        store = _of_source(task_root, "react")
+        self.tactile_latency = int(tactile_latency)
+        for episode in store:
+            if (shift := episode.metadata["decisions"]["tactile_shift"])["ours"] != self.tactile_latency:
+                raise UsageError(
+                    f"tactile_latency is {tactile_latency}, but {episode.id} was stored with a shift of {shift['ours']} "
+                    f"({shift['reason']}). A store is shifted once, at conversion. Pass tactile_latency={shift['ours']}, "
+                    "with store.select(date=...) if episodes differ, or convert again with --tactile-latency."
+                )
+        self._names = [_loader_name(episode_id) for episode_id in store.catalog["id"].to_pylist()]
+        if len(set(self._names)) < len(self._names):
+            raise UsageError("Episodes of several task folders share a name. Choose one: store.select(task=...).")
+        self._optional = [name for name in ("object_pose", *_DEPTH * load_depth) if len(store.select(has=name))]
+        self._windows = store.windows(
+            window_length,
+            stride,
+            window_step or None,
+            "segment" if mode == "segment" else "window",
+            skip_bad,
+            [*streams, *_COLUMNS, *self._optional],
+            optional=self._optional,
+        )
+        episodes, starts, _ = self._windows._index.locate(np.arange(len(self._windows)))
+        # The loader has no window over the rows that a shift leaves without tactile frames, bad ones allowed or not.
+        ends = starts + (window_length - 1) * stride + self.tactile_latency
+        self._numbers = np.flatnonzero(ends < store.catalog["frames"].to_numpy()[episodes])
+        self.index = [(self._names[episodes[number]], int(starts[number])) for number in self._numbers]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        if not -len(self) <= number < len(self):
+            raise OutOfRangeError(f"There is no window {number}: there are {len(self)}.")
+        sample = self._windows[self._numbers[number]]
+        for name in self._optional:
+            if not sample.pop(f"{name}_present"):
+                del sample[name]
+        return sample | {"episode": self.index[number][0], "tactile_latency": self.tactile_latency}
+
+
+def _loader_name(episode_id: str) -> str:
+    return "/".join(episode_id.split("/")[-2:])
+
+
+@dataclass(frozen=True)
+class _Frames:
+    episode: Episode
+    stream: str
+
+    def __call__(self) -> Array:
+        if self.episode["bad"].any():
+            rows = np.flatnonzero(self.episode["bad"]).tolist()
+            warnings.warn(f"{self.episode.id!r} has bad rows, which may repeat a neighbour: {rows[:20]}", stacklevel=2)
+        return np.asarray(self.episode[self.stream])
+
+
+def load_ph2d_dataset(dataset_path: Store | Location) -> dict[str, list[dict[str, Any]]]:
+    """By folder, one trajectory for each camera of each episode, right then left. `frames()` decodes it."""
+    store = _of_source(dataset_path, "ph2d")
+    folders: dict[str, list[dict[str, Any]]] = {}
+    for episode in store:
+        row = episode._data.row
+        succeeded = row["outcome"] == "success"
+        folders.setdefault(episode.id.split("/")[-2], []).extend(
+            {
+                "id": f"{episode.id}/{stream}",
+                "task": row["task"],
+                "frames": _Frames(episode, stream),
+                "is_robot": row["is_robot"],
+                "quality_label": "successful" if succeeded else row["outcome"],
+                "partial_success": int(succeeded),
+                "data_source": "ph2d",
+            }
+            for stream in ("image_right", "image_left")
+            if stream in episode
+        )
+    return folders
