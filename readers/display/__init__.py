@@ -1,0 +1,1 @@
+"""What a person looks at: summaries, players and plots for notebooks, and the static report."""
