@@ -1,0 +1,1 @@
+"""`epireel verify`: a store against its own records, and against the originals."""

@@ -1,0 +1,180 @@
+"""A karma episode by way of the `mcap` library, `json.loads` and one lookup a row."""
+
+import json
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mcap import records
+from mcap.stream_reader import StreamReader
+
+from ...schema.errors import SourceError
+from ...schema.text import slug
+from ..inputs import read_json_object
+from ..place import Place
+from ..plain import Original, PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest
+from .finder import META, TIMES_SUFFIX, VIDEO_SUFFIX
+
+_SIDES = ("left", "right")
+_HOLD_NS = 10**9
+
+
+class _Topic:
+    """Payloads stay bytes until they are asked for, since parsed ones take ten times the room."""
+
+    def __init__(self, messages: list[tuple[int, bytes]]) -> None:
+        messages.sort(key=lambda message: message[0])
+        self.times, self._payloads = [time for time, _ in messages], [payload for _, payload in messages]
+
+    def __getitem__(self, number: int) -> Any:
+        return json.loads(self._payloads[number])
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for number, time in enumerate(self.times):
+            values = {f"raw_{key}" if key == "timestamp_ns" else key: value for key, value in self[number].items()}
+            yield {"timestamp_ns": time, **values}
+
+
+def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
+    record, unheld = original.record, list[str]()
+    topics: dict[str, _Topic] = {}
+    for name in [name for name in paths if name.endswith(".mcap")]:
+        topics |= _read_mcap(original, name, paths[name], unheld)
+    meta = _read_meta(original, paths)
+    videos, clocks = {}, {}
+    for name in [name for name in paths if name.endswith(VIDEO_SUFFIX)]:
+        node = name.removesuffix(VIDEO_SUFFIX)
+        camera, stored = slug(node), record.streams.get(slug(node))
+        salvaged = stored.source_frames if stored and original.options.salvage else None
+        videos[camera] = video = PlainVideo(paths[name], name, salvaged)
+        unheld += video.unheld
+        if node + TIMES_SUFFIX in paths:
+            clocks[camera] = [int(float(second) * 1e9) for second in np.load(paths[node + TIMES_SUFFIX])]
+        elif camera in record.decisions.get("salvage", {}).get("estimated_times", ()):
+            start = _start_ns(meta, topics)
+            clocks[camera] = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
+        else:
+            raise SourceError(f"{node}{TIMES_SUFFIX} is missing")
+    unheld += [n for n in paths if n.endswith(TIMES_SUFFIX) and slug(n.removesuffix(TIMES_SUFFIX)) not in videos]
+    leader = record.decisions["alignment"]["rows_from"]
+    if leader not in videos:
+        raise SourceError(f"the video of {leader} is missing")
+    times = clocks[leader][: videos[leader].count]
+    streams = {}
+    for camera, video in videos.items():
+        if camera == leader or original.options.align == "index":
+            rows = [min(row, video.count - 1) for row in range(len(times))]
+        else:
+            frame_times = clocks[camera][: video.count]
+            rows = [closest(frame_times, time) for time in times]
+        streams[camera] = PlainStream(video.frames, rows)
+    arms = _arms(topics)
+    commands = {side: topics.get(name) for side, name in record.decisions["action"]["topics"].items()}
+    states = [_state(arms, time) for time in times]
+    actions = [_action(commands, time) if arms and commands.keys() == arms.keys() else None for time in times]
+    return PlainEpisode(
+        common={
+            "timestamp_ns": times,
+            "state": [values for values, _ in states],
+            "state_valid": [valid for _, valid in states],
+            "action": actions,
+            "action_valid": [action is not None for action in actions],
+        },
+        streams=streams,
+        signals={
+            **{f"{camera}_timestamps": [{"timestamp_ns": t} for t in clock] for camera, clock in clocks.items()},
+            **{slug(name): topic.rows() for name, topic in topics.items()},
+        },
+        metadata=meta,
+        unheld=unheld,
+    )
+
+
+def shared_files(originals: list[Original]) -> list[SharedFile]:
+    """Every file of karma's lies in its episode's folder."""
+    return []
+
+
+def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> dict[str, _Topic]:
+    channels: dict[int, records.Channel] = {}
+    messages, is_kept, others = defaultdict(list), {}, set()
+    faults = original.record.decisions.get("salvage", {}).get("faults", ())
+    with path.open("rb") as file:
+        try:
+            for item in StreamReader(file, validate_crcs=True).records:
+                if isinstance(item, records.Channel):
+                    channels[item.id] = item
+                    is_kept[item.id] = item.message_encoding == "json" and slug(item.topic) in original.record.signals
+                elif isinstance(item, records.Message) and is_kept[item.channel_id]:
+                    messages[channels[item.channel_id].topic].append((item.log_time, item.data))
+                    if item.publish_time != item.log_time:
+                        others.add(f"the publish times of {channels[item.channel_id].topic}")
+                elif isinstance(item, records.Message):
+                    others.add(f"the topic {channels[item.channel_id].topic}")
+                elif isinstance(item, records.Attachment | records.Metadata):
+                    others.add(f"the {type(item).__name__.lower()} {item.name}")
+        except Exception as error:  # a file that ends early fails in many ways
+            if not any(fault.startswith(f"{name} ") for fault in faults):
+                raise SourceError(f"{path} cannot be read to its end ({type(error).__name__}: {error})") from None
+            if path.stat().st_size:
+                others.add("whatever follows its last whole record")
+    unheld += [f"{name}: {other}" for other in sorted(others)]
+    return {topic: _Topic(found) for topic, found in messages.items()}
+
+
+def _read_meta(original: Original, paths: dict[str, Path]) -> dict[str, Any]:
+    if META not in paths or META in original.record.not_kept:
+        return {}
+    return read_json_object(Place(str(paths[META]))) or {}
+
+
+def _start_ns(meta: dict[str, Any], topics: dict[str, _Topic]) -> int:
+    start = meta.get("episode_start_time")
+    if isinstance(start, int | float) and 0 < start < 9e9:
+        return int(start * 1e9)
+    return min(topic.times[0] for topic in topics.values())
+
+
+def _arms(topics: dict[str, _Topic]) -> dict[str, _Topic]:
+    arms = {}
+    for name, topic in topics.items():
+        if name.endswith("/joint_state") and "leader" not in name and "gello" not in name:
+            arms["right" if "right" in name.lower() and "left" not in name.lower() else "left"] = topic
+    return arms
+
+
+def _state(arms: dict[str, _Topic], time: int) -> tuple[list[float], list[bool]]:
+    values: list[Any] = []
+    present = []
+    for side in _SIDES:
+        if side not in arms:
+            values += [0.0] * 7
+            present += [False] * 7
+            continue
+        message = arms[side][closest(arms[side].times, time)]
+        joints, gripper = message.get("joint_pos") or [None] * 6, message.get("gripper_pos")
+        listed = gripper if isinstance(gripper, list) else [gripper]
+        grippers = [value for value in listed[:1] if value is not None] + joints[6:]
+        values += [*joints[:6], grippers[0] if grippers else 0.0]
+        present += [True] * 6 + [bool(grippers)]
+    state = as_float32(values)
+    return state, [is_there and math.isfinite(value) for is_there, value in zip(present, state, strict=True)]
+
+
+def _action(commands: dict[str, _Topic | None], time: int) -> list[float] | None:
+    values: list[Any] = []
+    for side in _SIDES:
+        if side not in commands:
+            values += [0.0] * 7
+            continue
+        topic = commands[side]
+        sent = bisect_right(topic.times, time) if topic else 0
+        if not topic or not sent or time - topic.times[sent - 1] > _HOLD_NS:
+            return None
+        values += topic[sent - 1].get("joint_pos") or [None]
+    action: list[float] = as_float32(values)
+    return action if all(map(math.isfinite, action)) else None

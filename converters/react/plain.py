@@ -1,0 +1,165 @@
+"""A React episode by way of pyarrow and a full decode, with the recorded tactile shift applied row by row."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from ...schema.errors import SourceError
+from ...schema.jsontext import strict
+from ...schema.record import Record
+from ..inputs import read_json_object, read_json_objects
+from ..place import Place
+from ..plain import (
+    Original,
+    PlainEpisode,
+    PlainStream,
+    PlainVideo,
+    SharedFile,
+    action_or_none,
+    as_float32,
+    loses_digits,
+    python_values,
+)
+from .task_folder import TABLE
+
+_NO_POSE = [None] * 7
+# These name a file's format, or follow from a segment's range, so nothing is lost with them.
+_FORMAT_KEYS = {"schema", "format"}
+_SEGMENT_KEYS = {"source_episode", "frame_range", "segment_idx", "n_frames"}
+_MARKER_KEYS = {"status", "frames_shifted"}
+
+
+def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
+    with pq.ParquetFile(paths[TABLE]) as file:
+        table = file.read(use_threads=False)
+    own = {name: python_values(table[name]) for name in table.column_names}
+    count, lag = len(table), original.record.decisions["tactile_shift"]["ours"]
+    later = [min(row + lag, count - 1) for row in range(count)]
+    tactile = {name: values for name, values in own.items() if name.startswith(("tactile_", "force_"))}
+    pushed_out = [
+        {"source_index": row, **{name: values[row] for name, values in tactile.items()}}
+        for row in range(min(lag, count))
+    ]
+    own |= {name: [values[row] for row in later] for name, values in tactile.items()}
+    streams, unheld = {}, []
+    for name in sorted(paths.keys() - {TABLE}):
+        video = PlainVideo(paths[name], name)
+        streams[Path(name).stem] = PlainStream(video.frames, later if name.startswith("tactile_") else range(count))
+        unheld += video.unheld
+    sides = zip(own["sensor_left_pose"], own["sensor_right_pose"], strict=True)
+    poses = [(left or _NO_POSE, right or _NO_POSE) for left, right in sides]
+    actions: list[list[float] | None] = [None] * count
+    valid = [False] * count
+    if original.record.action.space is not None:
+        gap = [None] * len(original.record.action.names)
+        given = [values or gap for values in own.pop("action")]
+        unheld += ["action: its digits beyond float32"] if loses_digits(given) else []
+        flags = own.get("action_valid", [True] * count)
+        valid = [_is_valid(values, flag) for values, flag in zip(as_float32(given), flags, strict=True)]
+        actions = [action_or_none(values) for values in as_float32(given)]
+    if "timestamp" in own:
+        times = [int(float(second) * 1e9) for second in own["timestamp"]]
+    else:
+        times = [round(row * 1e9 / 30) for row in range(count)]
+    described = {key.decode(errors="replace"): value for key, value in (table.schema.metadata or {}).items()}
+    return PlainEpisode(
+        common={
+            "timestamp_ns": times,
+            "state": [as_float32(left + right) for left, right in poses],
+            "state_valid": [[_is_tracked(left)] * 7 + [_is_tracked(right)] * 7 for left, right in poses],
+            "action": actions,
+            "action_valid": valid,
+        },
+        streams=streams,
+        own=dict(own),
+        signals={"tactile_before_shift": pushed_out} if lag else {},
+        metadata={"parquet": {key: value for key, value in described.items() if key != "pandas"}},
+        unheld=unheld,
+    )
+
+
+def _is_tracked(pose: list[Any]) -> bool:
+    return all(value is not None and math.isfinite(value) for value in pose) and any(pose[3:])
+
+
+def _is_valid(action: list[float], flag: Any) -> bool:
+    is_cleared = isinstance(flag, str) or bool((np.array(flag, np.float64) > 0).all())
+    return is_cleared and all(map(math.isfinite, action))
+
+
+def shared_files(originals: list[Original]) -> list[SharedFile]:
+    tasks: dict[str, tuple[Place, dict[str, list[Record]]]] = {}
+    for original in originals:
+        table = original.recording.files[TABLE]
+        task = table.parent.parent.parent
+        records = tasks.setdefault(str(task), (task, defaultdict(list)))[1]
+        records[f"{table.parent.name}/{table.name.removesuffix('.parquet')}"].append(original.record)
+    files = []
+    for task, records in tasks.values():
+        files += _index_files(task, records)
+        files += _calibration_files(task / "calibration", [record for each in records.values() for record in each])
+    roots = {str(task.parent.parent): task.parent.parent for task, _ in tasks.values()}
+    return files + [file for root in roots.values() for file in _marker_file(root / "tasks.json")]
+
+
+def _index_files(task: Place, records: dict[str, list[Record]]) -> Iterator[SharedFile]:
+    def compared(name: str, field: str, entries: dict[str, Any], rest: set[str]) -> SharedFile:
+        file = SharedFile(task / name, [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
+        file.unheld += [f"the entry of {key}" for key in entries if key not in records]
+        for key, kept in records.items():
+            if any(
+                (record.source_metadata.get(field) or None) != (strict(entries.get(key)) or None) for record in kept
+            ):
+                file.differing.append(f"the entry of {key}")
+        return file
+
+    for name, field in (("bad_frames.json", "bad_frames"), ("splits.json", "splits")):
+        if (content := read_json_object(task / name)) is not None:
+            yield compared(name, field, content["episodes"], content.keys() - {"episodes"})
+    if (content := read_json_object(task / "segments.json")) is not None:
+        ranges, rest = defaultdict(list), content.keys() - {"segments"}
+        for segment in content["segments"]:
+            ranges[segment["source_episode"]].append(segment.get("frame_range"))
+            rest |= {f"segments[].{key}" for key in segment.keys() - _SEGMENT_KEYS}
+        yield compared("segments.json", "segments", ranges, rest)
+    if (lines := read_json_objects(task / "episodes.jsonl")) is not None:
+        yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines}, set())
+
+
+def _calibration_files(place: Place, records: list[Record]) -> Iterator[SharedFile]:
+    """Only those that some record has as they stand. The rest count as unknown files."""
+    folder = place.listing()
+    for name, file in folder.files.items():
+        kept = [record.calibration[stem] for record in records if (stem := Path(name).stem) in record.calibration]
+        try:
+            if name.endswith(".json") and strict(read_json_object(file)) in kept:
+                yield SharedFile(file)
+            elif name.endswith(".npy"):
+                matrix = np.load(io.BytesIO(file.read() or b""), allow_pickle=False).tolist()
+                if any(content.get("T_mocap_to_cam") == matrix for content in kept):
+                    yield SharedFile(file)
+        except (SourceError, ValueError, EOFError):
+            continue
+    if place.name == "calibration":
+        for epoch in folder.folders.values():
+            yield from _calibration_files(epoch, records)
+
+
+def _marker_file(place: Place) -> Iterator[SharedFile]:
+    """Of tasks.json, the records keep only what it says about the tactile shift."""
+    try:
+        content = read_json_object(place) or {}
+    except SourceError:
+        return
+    if isinstance(marker := content.get("tactile_latency"), dict):
+        rest = [
+            *(content.keys() - {"tactile_latency"}),
+            *(f"tactile_latency.{k}" for k in marker.keys() - _MARKER_KEYS),
+        ]
+        yield SharedFile(place, [f'"{key}"' for key in sorted(rest)])

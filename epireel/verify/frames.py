@@ -1,0 +1,69 @@
+"""Every frame that a stream's chunks hold, whether a row shows it or not."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from ..readers.cursor import PIECE_BYTES
+from ..readers.data import EpisodeData
+from ..schema.errors import DamageError
+from ..schema.spans import Array
+from ..schema.text import counted
+from ..schema.video.decoder import Decoder
+from ..schema.video.index import HIDDEN
+from ..schema.video.packets import PacketFeed
+from ..schema.video.painter import Painter
+from .verdict import ranges_text
+
+
+def _feed(data: EpisodeData, stream: str, chunk: int) -> PacketFeed:
+    index, fetch = data.index(stream, chunk), partial(data.store.storage.get, data.record.chunk_path(stream, chunk))
+    return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
+
+
+def decode_all(data: EpisodeData, stream: str) -> tuple[int, list[str]]:
+    """How many frames decode, and a problem for each chunk in which some do not."""
+    stored, decoded, problems = data.record.streams[stream], 0, []
+    for chunk in range(len(stored.chunks)):
+        index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
+        decoder, failed, causes = Decoder(index.coding), np.zeros(len(index.sizes), bool), []
+        for packet in np.argsort(index.frames, kind="stable").tolist():
+            if index.frames[packet] == HIDDEN or failed[packet]:
+                continue
+            try:
+                decoder.picture(index, packet, feed)
+                decoded += 1
+            except DamageError as error:
+                causes.append(str(error))
+                failed |= (index.starts == index.starts[packet]) & (index.frames >= index.frames[packet])
+        if causes:
+            rows = np.zeros(data.frames, bool)
+            rows[chunk * stored.chunk_rows + np.flatnonzero(failed[index.rows])] = True
+            where = data.store.storage.where(data.record.chunk_path(stream, chunk))
+            effect = f"That spoils {counted(int(rows.sum()), 'row')} ({ranges_text(rows)})" if rows.any() else None
+            problems.append(
+                f"{data.id}: {where}: {causes[0]}. {effect or 'No row shows it'}. The file is as it was written, so "
+                f"the fault came with {stored.source_file}. Convert a sound copy with --overwrite, or keep the rows "
+                "from training with `epireel label --bad`."
+            )
+    return decoded, problems
+
+
+def unshown_frames(data: EpisodeData, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
+    """The source frames that were kept although no row shows them, in their order, with their pixels."""
+    places: dict[int, tuple[int, int]] = {}
+    for chunk in range(len(data.record.streams[stream].chunks)):
+        for packet, frame in enumerate(data.index(stream, chunk).frames.tolist()):
+            if frame != HIDDEN and frame not in shown:
+                places.setdefault(frame, (chunk, packet))
+    painter = Painter()
+    for chunk, frames in groupby(sorted(places), key=lambda frame: places[frame][0]):
+        index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
+        decoder = Decoder(index.coding)
+        for frame in frames:
+            pixels = np.empty(index.coding.shape, index.coding.dtype)
+            with data.blamed(data.record.chunk_path(stream, chunk)):
+                painter.paint(decoder.picture(index, places[frame][1], feed), index.coding, pixels)
+            yield frame, pixels

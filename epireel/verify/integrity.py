@@ -1,0 +1,86 @@
+"""A store against its own records."""
+
+import pyarrow as pa
+
+from ..converters.sweep import unreferenced
+from ..readers.data import EpisodeData
+from ..schema import catalog, layout
+from ..schema.errors import DamageError, MissingFileError, StoreError
+from ..schema.files import damage_in
+from ..schema.snapshot import Snapshot, read_record, take_snapshot
+from ..schema.storage import Storage
+from ..schema.text import counted
+from .verdict import Verdict
+
+_CONVERT = "`epireel convert SRC --out STORE --repair`"
+_REPAIR = f"Restore it from a copy, or run {_CONVERT}."
+
+
+def check_episode(data: EpisodeData, verdict: Verdict) -> bool:
+    """Whether its record and all its files are sound."""
+    storage, path = data.store.storage, data.row["record"]
+    try:
+        record = data.record
+    except StoreError as error:
+        verdict.problems.append(str(error))
+        return False
+    problems = [f"{data.id}: {damage}. {_REPAIR}" for damage in damage_in(storage, record)]
+    (expected,) = pa.Table.from_pylist([catalog.row_of(record, path)], catalog.SCHEMA).to_pylist()
+    if (wrong := [name for name, value in expected.items() if data.row[name] != value]) and _exists(storage, path):
+        problems.append(
+            f"{data.id}: {storage.where(layout.CATALOG)} disagrees with {path} on {', '.join(wrong)}. "
+            f"Delete the catalog, and run {_CONVERT} to write it again."
+        )
+    verdict.files += len(record.files)
+    verdict.problems += problems
+    return not problems
+
+
+def _exists(storage: Storage, record_path: str) -> bool:
+    """False once a relabel has replaced the record that the catalog row was made from."""
+    try:
+        read_record(storage, record_path)
+    except MissingFileError:
+        return False
+    return True
+
+
+def check_store(storage: Storage, is_whole: bool, verdict: Verdict) -> None:
+    """What belongs to no episode of the catalog: the marker, the catalog itself, and files beside it."""
+    try:
+        snapshot = take_snapshot(storage, check_records=True)
+        strays = unreferenced(storage, snapshot)
+    except StoreError as error:
+        verdict.notices.append(f"Records and files that the catalog lacks were not looked for. {error}")
+        return
+    for error in snapshot.unreadable.values():
+        advice = f". {_REPAIR}" if isinstance(error, DamageError) else ""
+        (verdict.problems if is_whole else verdict.notices).append(f"An episode cannot be read: {error}{advice}")
+    _check_catalog(storage, snapshot, verdict)
+    if strays:
+        verdict.notices.append(
+            f"No episode uses {', '.join(sorted(strays)[:3])}"
+            + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
+            + ". They are from a conversion that is running or was stopped, or from an episode whose record is lost."
+        )
+
+
+def _check_catalog(storage: Storage, snapshot: Snapshot, verdict: Verdict) -> None:
+    made_up = f"The records make up for it, and {_CONVERT} writes it again."
+    if snapshot.marker is None:
+        verdict.notices.append(f"{storage.where(layout.MARKER)} is lost or damaged. {made_up}")
+        return
+    where = storage.where(layout.CATALOG)
+    try:
+        is_trusted = layout.checksum(storage.get(layout.CATALOG)) == snapshot.marker.catalog
+    except MissingFileError:
+        is_trusted = False
+    if not is_trusted:
+        verdict.notices.append(f"{where} is lost, damaged or out of date. {made_up}")
+        return
+    seen = take_snapshot(storage).catalog["record"].to_pylist()
+    if unseen := sorted(set(snapshot.catalog["record"].to_pylist()) - set(seen)):
+        verdict.problems.append(
+            f"{where} passes for current, so readers miss {counted(len(unseen), 'newer record')}, such as "
+            f"{unseen[0]}. Delete the catalog, and run {_CONVERT} to write it again."
+        )

@@ -1,0 +1,117 @@
+"""One stream's pictures against the source's: exactly, or within a tolerance where the store is lossy."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from ..converters.plain import PlainStream
+from ..readers.data import EpisodeData
+from ..readers.stream import Stream
+from ..schema.spans import Array
+from ..schema.text import counted
+from .frames import unshown_frames
+from .verdict import ranges_text
+
+_BLOCK = 4
+_MOST_LEVELS = 12.0
+_CLEARLY_NEARER_LEVELS = 2.0
+TOLERANCE = (
+    f"Lossy pictures were compared as means of {_BLOCK}x{_BLOCK} blocks: within {_MOST_LEVELS:g} of 255 levels (RMS) "
+    "of their source frame, and not clearly nearer to the frame before or after it."
+)
+
+
+@dataclass(frozen=True)
+class StreamResult:
+    differences: list[str]
+    unheld: list[str]
+
+
+class _SourceFrames:
+    """One pass, which keeps the frames around the last one asked for."""
+
+    def __init__(self, frames: Iterator[Array | None]) -> None:
+        self._frames = frames
+        self._held: dict[int, Array | None] = {}
+        self.exists: list[bool] = []
+
+    def around(self, number: int) -> tuple[Array | None, list[Array]]:
+        while len(self.exists) <= number + 1 and self._advance():
+            pass
+        neighbours = [self._held.get(number - 1), self._held.get(number + 1)]
+        return self._held.get(number), [frame for frame in neighbours if frame is not None]
+
+    def finish(self) -> None:
+        while self._advance():
+            pass
+
+    def _advance(self) -> bool:
+        for frame in self._frames:
+            self._held[len(self.exists)] = frame
+            self._held.pop(len(self.exists) - 3, None)
+            self.exists.append(frame is not None)
+            return True
+        return False
+
+
+def compare_stream(data: EpisodeData, name: str, plain: PlainStream) -> StreamResult:
+    stored, source = data.record.streams[name], _SourceFrames(plain.frames())
+    # Rows come through the reader that training uses. A row of -1 is a frame that no row shows.
+    shown = ((plain.rows[row], row, pixels) for row, pixels in enumerate(Stream(data, name)))
+    others = ((frame, -1, pixels) for frame, pixels in unshown_frames(data, name, set(plain.rows)))
+    wrong_rows, wrong_others, kept = np.zeros(data.frames, bool), [], set()
+    for frame, row, pixels in heapq.merge(shown, others, key=lambda item: item[0]):
+        original, neighbours = source.around(frame)
+        kept.add(frame)
+        if original is None:
+            fits = False
+        elif not stored.lossy:
+            fits = np.array_equal(pixels, original)
+        elif pixels.ndim == 2:
+            fits = _is_resized_depth(pixels, original, "from_store" in data.record.decisions)
+        else:
+            fits = _is_close(pixels, original, neighbours)
+        if not fits and row >= 0:
+            wrong_rows[row] = True
+        elif not fits:
+            wrong_others.append(frame)
+    source.finish()
+    differences = []
+    if wrong_rows.any():
+        differences.append(
+            f"the pixels of {name} in {counted(int(wrong_rows.sum()), 'row')} ({ranges_text(wrong_rows)})"
+        )
+    if wrong_others:
+        frames = counted(len(wrong_others), "frame")
+        differences.append(f"the pixels of {name} in {frames} that no row shows, from frame {wrong_others[0]}")
+    if len(source.exists) != stored.source_frames:
+        differences.append(f"{stored.source_file} has {len(source.exists)} frames, and had {stored.source_frames}")
+    dropped = np.array([exists and frame not in kept for frame, exists in enumerate(source.exists)], bool)
+    item = f"{stored.source_file}: {counted(int(dropped.sum()), 'frame')} that no row shows ({ranges_text(dropped)})"
+    return StreamResult(differences, [item] if dropped.any() else [])
+
+
+def _is_close(pixels: Array, original: Array, neighbours: list[Array]) -> bool:
+    size = [max(1, min(ours, theirs) // _BLOCK) for ours, theirs in zip(pixels.shape, original.shape, strict=True)]
+
+    def coarse(picture: Array) -> Array:
+        shrunk = cv2.resize(np.ascontiguousarray(picture), (size[1], size[0]), interpolation=cv2.INTER_AREA)
+        return np.asarray(shrunk, np.float32)
+
+    blocks = coarse(pixels)
+    own, *others = (float(np.sqrt(np.mean((coarse(frame) - blocks) ** 2))) for frame in (original, *neighbours))
+    return own <= _MOST_LEVELS and not any(own > max(2 * other, other + _CLEARLY_NEARER_LEVELS) for other in others)
+
+
+def _is_resized_depth(pixels: Array, original: Array, may_be_resized_twice: bool) -> bool:
+    """Depth is never blended: each pixel is the source's at its centre."""
+    centres = [
+        [(2 * place + 1) * theirs // (2 * ours) for place in range(ours)]
+        for ours, theirs in zip(pixels.shape, original.shape, strict=True)
+    ]
+    if np.array_equal(pixels, original[np.ix_(*centres)]):
+        return True
+    return may_be_resized_twice and bool(np.isin(pixels, original).all())

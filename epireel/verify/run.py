@@ -1,0 +1,42 @@
+"""One verification, from the cheap checks to the dear ones."""
+
+from ..converters.discovery import discover
+from ..readers.data import EpisodeData
+from ..readers.store import Store
+from ..schema.errors import StoreError
+from ..schema.progress import Progress
+from .integrity import check_episode, check_store
+from .verdict import Verdict
+
+
+def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
+    """`is_whole` is false for a selection, which need not have every recording under `against`."""
+    found = discover(against)  # first, so that a mistyped SRC costs no wait
+    storage = store._opened.storage
+    verdict, damaged = Verdict(storage.name, len(store), decoded=0 if deep else None), set()
+    check_store(storage, is_whole, verdict)
+    with progress.counting("Checking", len(store), "episode"):
+        for number in range(len(store)):
+            data = store._episode(number)
+            if not check_episode(data, verdict) or (deep and not _decodes(data, verdict)):
+                damaged.add(number)
+            progress.advance(f"decoded {data.id}" if deep else None)
+    if against:
+        from .originals import Originals
+
+        Originals(store, damaged, is_whole, verdict).compare(against, found, progress)
+    return verdict
+
+
+def _decodes(data: EpisodeData, verdict: Verdict) -> bool:
+    from .frames import decode_all
+
+    before = len(verdict.problems)
+    for stream in data.record.streams:
+        try:
+            count, problems = decode_all(data, stream)
+        except StoreError as error:
+            count, problems = 0, [str(data.explained(error))]
+        verdict.decoded = (verdict.decoded or 0) + count
+        verdict.problems += problems
+    return len(verdict.problems) == before

@@ -1,0 +1,98 @@
+"""An episode's table, signals and metadata against a plain reading of the original, value by value."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from ..converters.plain import PlainEpisode, python_values
+from ..readers.data import EpisodeData
+from ..schema import columns
+from ..schema.jsontext import strict
+from ..schema.text import counted
+
+_BATCH_ROWS = 2048
+_MASK = ("bad", "bad_reasons")
+
+
+def compare_values(data: EpisodeData, plain: PlainEpisode) -> list[str]:
+    table, expected = data.table().drop_columns(list(_MASK)), _expected_columns(data, plain)
+    differences = _unmatched("the column", table.column_names, expected)
+    shared = [name for name in table.column_names if name in expected]
+    rows = (dict(zip(shared, values, strict=False)) for values in zip_longest(*(expected[name] for name in shared)))
+    differences += _compare_rows("", table.select(shared), rows)
+    differences += _unmatched("the signal", data.record.signals, plain.signals)
+    for name in data.record.signals:
+        if name in plain.signals:
+            differences += _compare_rows(f"the signal {name}: ", data.signal(name), plain.signals[name])
+    kept = data.record.source_metadata
+    wrong = [key for key, value in strict(plain.metadata).items() if key not in kept or kept[key] != value]
+    return differences + [f"the metadata's {key}" for key in wrong]
+
+
+def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> list[str]:
+    ours, theirs = set(stored), set(original)
+    lacking = [f"{kind} {name} is not in the store" for name in sorted(theirs - ours)]
+    return lacking + [f"{kind} {name} is not in the original" for name in sorted(ours - theirs)]
+
+
+def _expected_columns(data: EpisodeData, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
+    expected: dict[str, Sequence[Any]] = {"episode": [data.id] * data.frames, "frame_index": range(data.frames)}
+    expected |= plain.common | {columns.source_index(name): stream.rows for name, stream in plain.streams.items()}
+    taken = {*expected, *_MASK, *plain.streams}
+    for own_name, values in plain.own.items():
+        name = own_name
+        if name in taken:
+            while name in expected or name in taken or name in plain.own:
+                name = f"raw_{name}"
+        expected[name] = values
+    return expected
+
+
+def _compare_rows(title: str, table: Any, expected: Iterable[dict[str, Any]]) -> list[str]:
+    """A line for each column that differs, with its first case."""
+    counts: dict[str, int] = {}
+    firsts: dict[str, str] = {}
+    originals = 0
+    for row, (stored, original) in enumerate(zip_longest(_rows_of(table), expected)):
+        originals += original is not None
+        if stored is None or original is None or stored == original:
+            continue
+        for name in stored | original:
+            ours, theirs = stored.get(name), original.get(name)
+            if not _is_same(ours, theirs):
+                counts[name] = counts.get(name, 0) + 1
+                if name not in firsts:
+                    firsts[name] = f"first in row {row}{_contrast(ours, theirs)}"
+    lengths = [f"{title}{originals} rows in the original, {len(table)} in the store"] * (originals != len(table))
+    return lengths + [f"{title}{name} in {counted(counts[name], 'row')}, {firsts[name]}" for name in counts]
+
+
+def _rows_of(table: Any) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches(_BATCH_ROWS):
+        for values in zip(*map(python_values, batch.columns), strict=True):
+            yield dict(zip(table.column_names, values, strict=True))
+
+
+def _is_same(stored: Any, original: Any) -> bool:
+    if stored == original or (stored != stored and original != original):  # NaN
+        return True
+    if isinstance(stored, dict) and isinstance(original, dict):
+        return stored.keys() == original.keys() and all(_is_same(stored[key], original[key]) for key in stored)
+    if isinstance(stored, list | tuple):
+        # Where some messages have a list and others a number, the number is stored as a list of one.
+        items = [original] if isinstance(original, int | float) else original
+        return isinstance(items, list | tuple) and len(stored) == len(items) and all(map(_is_same, stored, items))
+    if isinstance(stored, str) and original is not None:  # values of no one type are stored as JSON text
+        try:
+            return _is_same(json.loads(stored), original)
+        except ValueError:
+            return False
+    return False
+
+
+def _contrast(stored: Any, original: Any) -> str:
+    if isinstance(stored, list) and isinstance(original, list) and len(stored) == len(original):
+        place = next(place for place in range(len(stored)) if not _is_same(stored[place], original[place]))
+        return f"[{place}]{_contrast(stored[place], original[place])}"
+    return f": {original!r:.60} in the original, {stored!r:.60} in the store"
