@@ -1,0 +1,1 @@
+"""`epireel export`: a selection as a LeRobot v3 dataset."""

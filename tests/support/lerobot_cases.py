@@ -1,0 +1,120 @@
+"""Numbered recordings to export, with what each row of the dataset must hold. Both export test files use them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from epireel.converters.pictures import base
+from support import recordings as made
+from support.commands import command, converted
+
+
+@dataclass
+class Case:
+    dataset: Path
+    output: str
+    lengths: list
+    tasks: list
+    """For each episode."""
+    state: np.ndarray
+    action: np.ndarray | None
+    pictures: dict
+    """For each stream, its tag and the frame number of each row."""
+
+
+def exported(source, root, chunk_rows=4096, **options):
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(base, "_MOST_ROWS", chunk_rows)
+        converted(source, root / "store", **options)
+    return root / "dataset", command("export", root / "store", "--lerobot", root / "dataset")
+
+
+def karma_case(root, **options):
+    """The left wrist runs fast and the right one slow. Commands begin at 0.15 s, between rows 4 and 5."""
+    made.karma_episode(root / "src", seconds=2.0, rates=(30, 37, 23), instruction="fold the towel")
+    times = np.arange(5, 60) / 30
+
+    def nearest(moments):
+        return np.abs(moments[None] - times[:, None]).argmin(axis=1).tolist()
+
+    halves = []
+    for side, offset in (("left", 0), ("right", 0.0021)):
+        messages = [made.arm_message(side, n) for n in nearest(offset + np.arange(-0.02, 2.02, 0.005))]
+        halves.append([message["joint_pos"] + message["gripper_pos"] for message in messages])
+    commands = ((times - 0.15) // 0.1).tolist()
+    return Case(
+        *exported(root / "src", root, **options),
+        lengths=[55],
+        tasks=["fold the towel"],
+        state=np.concatenate(halves, axis=1).astype(np.float32),
+        action=np.array([[n, 1, 2, 3, 4, 5, 0.5, n, -1, 2, 3, 4, 5, 0.5] for n in commands], np.float32),
+        pictures={
+            "camera_top": (0, list(range(5, 60))),
+            "camera_left": (1, nearest(0.003 + np.arange(74) / 37)),
+            "camera_right": (2, nearest(0.006 + np.arange(46) / 23)),
+        },
+    )
+
+
+def react_case(root, frames=330, faults=((40, 44), (61, 70)), **options):
+    """Uncorrected, so each segment loses its last 15 rows. By default one is a single row, and one crosses a GOP."""
+    made.react_task(root / "src", {f"{made.OLD}/episode_000": (frames, {"ot_loss_L": [list(f) for f in faults]})})
+    starts, stops = [0, *(last + 1 for _, last in faults)], [*(first for first, _ in faults), frames]
+    segments = [range(start, stop - 15) for start, stop in zip(starts, stops, strict=True)]
+    rows = [row for segment in segments for row in segment]
+    return Case(
+        *exported(root / "src", root, **options),
+        lengths=[len(segment) for segment in segments],
+        tasks=["motherboard"] * len(segments),
+        state=np.array([[n, 0.1, 0.2, 0, 0, 0, 1, 0.3, n / 7, 0.2, 0, 1, 0, 0] for n in rows], np.float32),
+        action=None,
+        pictures={
+            name: (tag, [row + 15 * name.startswith("tactile") for row in rows])
+            for tag, name in enumerate(made.REACT_STREAMS)
+        },
+    )
+
+
+def ph2d_case(root):
+    made.ph2d_file(root / "src", frames=12)
+    made.ph2d_file(root / "src", "002-pour", 3, frames=7, description="verse l'eau, s'il te plaît")
+    rows = [*range(12), *range(7)]
+    state = np.zeros((19, 128), np.float32)
+    state[:, 30], state[12:, 80] = rows, 3
+    return Case(
+        *exported(root / "src", root),
+        lengths=[12, 7],
+        tasks=["grasp the cup", "verse l'eau, s'il te plaît"],
+        state=state,
+        action=state + np.eye(128, dtype=np.float32)[30],
+        pictures={"image_left": (0, rows), "image_right": (1, rows)},
+    )
+
+
+CASES = {
+    "karma": karma_case,
+    "karma, seek": lambda root: karma_case(root, profile="seek", chunk_rows=25),
+    "karma, raw": lambda root: karma_case(root, profile="raw"),
+    "react": lambda root: react_case(root, chunk_rows=100),
+    "ph2d": ph2d_case,
+}
+
+
+def assert_rows(case, loaded):
+    """`loaded` has a value for each row of the dataset, under LeRobot's names."""
+    np.testing.assert_array_equal(loaded["observation.state"], case.state)
+    assert ("action" in loaded) == (case.action is not None)
+    if case.action is not None:
+        np.testing.assert_array_equal(loaded["action"], case.action)
+    assert list(loaded["episode_index"]) == np.repeat(range(len(case.lengths)), case.lengths).tolist()
+    assert list(loaded["frame_index"]) == [row for length in case.lengths for row in range(length)]
+    assert list(loaded["index"]) == list(range(sum(case.lengths)))
+    assert list(loaded["task"]) == np.repeat(case.tasks, case.lengths).tolist()
+    assert {name for name in loaded if "images" in name} == {f"observation.images.{name}" for name in case.pictures}
+    for name, (tag, numbers) in case.pictures.items():
+        frames = loaded[f"observation.images.{name}"]
+        assert made.number_of(frames) == numbers, name
+        assert set(made.tag_of(frames)) == {tag}, name
+        assert np.abs(frames[:, 24:, :, :2].mean(axis=(0, 1, 2)) - (200, 90)).max() < 5, f"the colours of {name}"
