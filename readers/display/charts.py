@@ -39,10 +39,10 @@ class Charts:
         levels = (panel.values - least) / (greatest - least) if greatest > least else panel.values - least + 0.5
         heights = 1 - _MARGIN - (1 - 2 * _MARGIN) * levels
         paths, legend = [], []
-        for place, (label, colour) in enumerate(zip(panel.labels, cycle(LINE_COLOURS))):
+        for place, (name, label, colour) in enumerate(zip(panel.names, panel.labels, cycle(LINE_COLOURS))):
             paths.append(tag("path.line", d=_outline(heights[:, place]), stroke=colour))
             swatch = tag("i", style=f"background:{colour}")
-            legend.append(tag("li", swatch, tag("span", label, title=label), self.reading(panel.values[:, place])))
+            legend.append(tag("li", swatch, tag("span", name, title=label), self.reading(panel.values[:, place])))
         axis = tag("div.axis", tag("span", f"{greatest:.3g}"), tag("span", f"{least:.3g}"))
         return [tag("div.plot", axis, self._area(self._shade, paths)), tag("ul.legend", legend)]
 

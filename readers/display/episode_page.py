@@ -26,6 +26,7 @@ MOST_BYTES = 40_000_000
 _VIDEO_RATE = 30
 _GOP = 15
 _THUMBNAIL = (120, 160)
+_ACROSS = {1: 2, 2: 2, 3: 3, 4: 2, 5: 3, 6: 3, 9: 3}
 
 Neighbours = tuple[str | None, str | None]
 """The ids of the episodes before and after."""
@@ -80,12 +81,14 @@ class _EpisodePage:
     def html(self, neighbours: Neighbours) -> bytes:
         data = self._data
         values = card("Values", [self._charts.chart(panel) for panel in panels_of(data)], name="values")
+        shift, decisions = self._shift_card(), decisions_card(data)
+        left, right = [self._frames_card(), shift, self._offsets_card()], [values]
+        (right if shift else left).append(decisions)  # into the shorter column
         main = tag(
             "main",
             self._transport(),
             tag("p.problem", "This browser cannot play the H.264 video with the frames.", id="no-video", hidden=True),
-            tag("div.columns", tag("div.pictures", self._frames_card(), self._shift_card()), values),
-            tag("div.columns", self._offsets_card(), decisions_card(data)),
+            tag("div.columns", tag("div.stack", left), tag("div.stack", right)),
         )
         video = tag("video", src=f"{page_name(data.id)}.mp4", preload="auto", muted=True, playsinline=True, hidden=True)
         # The script's data comes last, when every chart has added its readings.
@@ -116,9 +119,7 @@ class _EpisodePage:
 
     def _frames_card(self) -> Html:
         count = len(self._streams)
-        tiles = tag(
-            "div.tiles", map(self._tile, range(count)), style=f"--across:{2 if count <= 4 else 3 + (count > 6)}"
-        )
+        tiles = tag("div.tiles", map(self._tile, range(count)), style=f"--across:{_ACROSS.get(count, 4)}")
         return card("Frames", tiles, (tag("p.muted", text) for text in self._mosaic.notices(self._step)), name="frames")
 
     def _shift_card(self) -> Html | None:
@@ -156,9 +157,9 @@ class _EpisodePage:
             figures = ["no stamps", "", ""]
             if not np.isnan(values).all():
                 worst = int(np.nanargmax(np.abs(values)))
-                figures = [f"{np.nanmedian(values):+.1f}", f"{values[worst]:+.1f}", str(worst) if values[worst] else ""]
+                figures = [f"{np.nanmedian(values):.1f}", f"{values[worst]:.1f}", str(worst) if values[worst] else ""]
             clock = "its own" if self._data.record.streams[name].clock else "the table's"
-            rows.append([name, clock, self._charts.reading(values), *figures])
+            rows.append([name, clock, self._charts.reading(values.round(1)), *figures])
         apart = {name: values for name, values in offsets.items() if np.nan_to_num(values).any()}
         panel = Panel("offset", list(apart), ["ms"] * len(apart), np.array(list(apart.values())).T)
         return card(

@@ -17,7 +17,7 @@ from ..data import EpisodeData
 from ..selection import as_list
 from . import previews
 from .markup import Shown, data_uri, notebook_output, tag
-from .mosaic import Mosaic, Tile, shown_rows
+from .mosaic import BACKGROUND, Mosaic, Tile, shown_rows
 from .movie import encode_movie
 from .timeline import bad_lanes, reasons_at, timeline
 
@@ -87,6 +87,7 @@ def _captioned(
     for row, picture in zip(rows.tolist(), pictures, strict=True):
         for tile, place in zip(mosaic.tiles, mosaic.places, strict=True):
             _write(picture[place.top - _CAPTION : place.top, place.left : place.left + mosaic.cell_width], tile.stream)
+            place.within(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
         # On top, since a browser's controls cover the bottom of a paused video.
         reasons, status = reasons_at(lanes, row), picture[_BAR : _BAR + _STATUS]
         if reasons:

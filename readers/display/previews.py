@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import closing
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -59,10 +60,16 @@ def sampled_depth_range(data: EpisodeData, stream: str, rows: Array) -> DepthRan
 
 def depth_in_colour(frame: Array, limits: DepthRange) -> Array:
     """Near is red, far is blue, and no measurement is black."""
+    return np.asarray(_depth_palette(limits).take(frame, axis=0))
+
+
+@lru_cache(16)
+def _depth_palette(limits: DepthRange) -> Array:
     near, far = limits
-    levels = 235 - 215 * ((frame.astype(np.float32) - near) / (far - near)).clip(0, 1)
-    coloured = cv2.applyColorMap(levels.astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]
-    return np.asarray(coloured * (frame > 0)[..., None])
+    levels = 235 - 215 * ((np.arange(1 << 16) - near) / (far - near)).clip(0, 1)
+    palette = cv2.applyColorMap(levels.astype(np.uint8)[:, None], cv2.COLORMAP_TURBO)[:, 0, ::-1].copy()
+    palette[0] = 0
+    return np.asarray(palette)
 
 
 def depth_legend(limits: DepthRange) -> str:
