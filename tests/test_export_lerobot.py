@@ -49,17 +49,19 @@ def check(case, loaded):
         np.testing.assert_allclose(255 * loaded[f"mean/{key}"].ravel(), loaded[key].mean(axis=(0, 1, 2)), atol=1.5)
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [("karma", "torchcodec"), ("karma, seek", "torchcodec"), ("ph2d", "torchcodec"), ("react", "pyav")],
-)
-def test_lerobot_reads_the_same_rows(name, backend, tmp_path):
+@pytest.mark.parametrize("name", ["karma", "karma, seek", "ph2d"])
+def test_lerobot_reads_the_same_rows(name, tmp_path):
     case = CASES[name](tmp_path)
-    check(case, load(case.dataset, tmp_path, backend))
+    check(case, load(case.dataset, tmp_path))
+
+
+def test_lerobots_other_backend_reads_them_too(tmp_path):
+    case = react_case(tmp_path, frames=100)
+    check(case, load(case.dataset, tmp_path, "pyav"))
 
 
 def test_lerobot_reads_copied_react_across_chunks_and_gops(tmp_path):
-    case = react_case(tmp_path, frames=900, faults=((40, 44), (61, 70), (255, 261)), chunk_rows=300)
+    case = react_case(tmp_path, frames=620, faults=((40, 44), (61, 70), (255, 261)), chunk_rows=220)
     assert "re-encoded" not in case.output
     check(case, load(case.dataset, tmp_path))
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 
 import av
 import h5py
@@ -11,10 +13,12 @@ import pytest
 import epireel
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
+from epireel.converters.pictures import base
 from epireel.converters.react import sample as react
+from epireel.converters.sample_video import Encoder
 from epireel.schema import catalog, columns, layout, spans
 from support import recordings as made
-from support.commands import command, converted
+from support.commands import EPIREEL, command, converted, files_of
 
 SAFE, UNSAFE = "The originals are safe to delete", "The originals are not safe to delete"
 KARMA, PH2D = "karma/20260602/episode_101500_0a1b2c3d", "ph2d/001-grasp/processed_episode_0"
@@ -247,8 +251,8 @@ def test_what_the_store_does_not_hold_is_listed(tmp_path):
     listed = output.partition("The store does not hold:\n")[2].partition("No problems")[0].splitlines()
     assert sorted(line.strip().removeprefix(f"{source}/") for line in listed) == [
         ".hidden",
-        "001-grasp/processed_episode_0.hdf5: processed_episode_0.hdf5: short",
-        "001-grasp/processed_episode_0.hdf5: processed_episode_0.hdf5: the digits of action beyond float32",
+        "001-grasp/processed_episode_0.hdf5: short",
+        "001-grasp/processed_episode_0.hdf5: the digits of action beyond float32",
         f"20260602/{folder.name}/notes\\x1b[2J.txt",
         f"20260602/{folder.name}: health.mcap: the topic /arm/health",
         'data/motherboard/bad_frames.json: "thresholds"',
@@ -266,6 +270,15 @@ def test_originals_are_safe_once_the_rest_is_moved_away(tmp_path):
     assert UNSAFE in against(tmp_path / "store", folder)
     (folder / "notes.txt").rename(tmp_path / "notes.txt")
     assert SAFE in against(tmp_path / "store", folder)
+
+
+def test_frames_that_no_row_shows_are_found_across_chunks(tmp_path, monkeypatch):
+    folder = made.karma_episode(tmp_path / "src", seconds=1.0, rates=(30, 70, 30))
+    with_b_frames = Encoder("libx264", "yuv420p", (("g", "12"), ("x264-params", "b-adapt=0:scenecut=0")))
+    with_b_frames.write(folder / "camera_left-images-rgb.mp4", map(made.numbered, range(70)))
+    monkeypatch.setattr(base, "_MOST_ROWS", 4)
+    converted(folder, tmp_path / "store")
+    assert SAFE in against(tmp_path / "store", folder, "--deep")
 
 
 def test_raw_lacks_the_frames_that_no_row_shows(small_pair, tmp_path):
@@ -358,3 +371,25 @@ def test_other_bytes_with_the_same_values_are_a_notice(pair):
     meta.write_text(json.dumps(json.loads(meta.read_text())), encoding="utf-8-sig")
     output = against(store, source / "karma")
     assert "the bytes of session_meta.json are not those" in output and SAFE in output
+
+
+@pytest.mark.heavy
+def test_originals_and_store_on_an_object_store(pair, tmp_path):
+    from support import objectstore
+
+    source, store = pair
+    (source / ".notes").write_text("x")
+    shutil.copytree(store, source / "store")
+    with objectstore.s3_server(tmp_path / "s3") as port:
+        files, url = objectstore.client(port), f"s3://{objectstore.BUCKET}/all"
+
+        def verified():
+            files.pipe({f"{url}/{name}": data for name, data in files_of(source).items()})
+            call = [*EPIREEL, "verify", f"{url}/store", "--deep", "--against", url]
+            return subprocess.run(call, env=os.environ | objectstore.environment(port), capture_output=True, text=True)
+
+        done = verified()
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert f"does not hold:\n  {url}/.notes\nNo problems" in done.stdout and "store lies inside" in done.stdout
+        change_depth_pixel(source)
+        assert "the pixels of depth_left in 1 row (7:8)" in verified().stdout

@@ -100,7 +100,7 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
         task = table.parent.parent.parent
         records = tasks.setdefault(str(task), (task, defaultdict(list)))[1]
         records[f"{table.parent.name}/{table.name.removesuffix('.parquet')}"].append(original.record)
-    files = []
+    files: list[SharedFile] = []
     for task, records in tasks.values():
         files += _index_files(task, records)
         files += _calibration_files(task / "calibration", [record for each in records.values() for record in each])

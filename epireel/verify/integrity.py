@@ -53,9 +53,9 @@ def check_store(storage: Storage, is_whole: bool, verdict: Verdict) -> None:
     except StoreError as error:
         verdict.notices.append(f"Records and files that the catalog lacks were not looked for. {error}")
         return
-    for error in snapshot.unreadable.values():
-        advice = f". {_REPAIR}" if isinstance(error, DamageError) else ""
-        (verdict.problems if is_whole else verdict.notices).append(f"An episode cannot be read: {error}{advice}")
+    for fault in snapshot.unreadable.values():
+        advice = f". {_REPAIR}" if isinstance(fault, DamageError) else ""
+        (verdict.problems if is_whole else verdict.notices).append(f"An episode cannot be read: {fault}{advice}")
     _check_catalog(storage, snapshot, verdict)
     if strays:
         verdict.notices.append(

@@ -99,7 +99,8 @@ class Originals:
                 result = compare_stream(data, name, stream)
                 differences += result.differences
                 unheld += result.unheld
-        self._result.unheld += [f"{origin}: {item}" for item in dict.fromkeys(unheld)]
+        own_name = f"{origin.rpartition('/')[2]}: "
+        self._result.unheld += [f"{origin}: {item.removeprefix(own_name)}" for item in dict.fromkeys(unheld)]
         changed = [original.recording.files[name].name for name in paths if file_sum(paths[name]) != then.get(name)]
         if changed and not differences:
             self._verdict.notices.append(
