@@ -269,7 +269,8 @@ def test_a_wide_state_leaves_out_its_zeros_and_becomes_a_heat_map(store, tmp_pat
     levels = figure.axes[1].images[0].get_array()
     assert np.argwhere(levels.mask).tolist() == [[0, 7]]
     np.testing.assert_allclose(levels[1:], np.tile(np.arange(20) / 19, (27, 1)))
-    assert {"right_wrist", "right_thumb"} <= {label.get_text() for label in figure.axes[1].get_yticklabels()}
+    names = [label.get_text() for label in figure.axes[1].get_yticklabels()]
+    assert names[:3] == ["right_wrist", "right_palm", "right_thumb"]  # the lone unused slot between has no room
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 

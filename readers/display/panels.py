@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -51,13 +52,15 @@ class Panel:
         return np.asarray((self.values - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies)
 
     def groups(self) -> list[tuple[int, str]]:
-        """For a heat map: where each run of like names begins, as far as the labels do not collide."""
+        """For a heat map: where each run of like names begins. Of labels that would collide, the longer run's stays."""
         stems = [name.rpartition("_")[0] or name for name in self.names]
-        found, gap = [(0, stems[0])], max(3, len(stems) // _MOST_LABELS)
-        for place, stem in enumerate(stems):
-            if place - found[-1][0] >= gap and stem != stems[place - 1]:
-                found.append((place, stem))
-        return found
+        lengths = [len(list(run)) for _, run in groupby(stems)]
+        runs = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), key=lambda run: -run[0])
+        places, gap = list[int](), max(3, len(stems) // _MOST_LABELS)
+        for _, start in runs:
+            if all(abs(start - place) >= gap for place in places):
+                places.append(start)
+        return [(place, stems[place]) for place in sorted(places)]
 
 
 def panels_of(data: EpisodeData, keys: Sequence[str] | None = None) -> list[Panel]:
