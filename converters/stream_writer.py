@@ -32,7 +32,7 @@ def write_stream(
         put(layout.chunk_path(path, number, 1 + len(index.coding.shape)), chunk.data)
         places.append(chunk.place)
         gop_of_row.append(index.frames[index.starts[index.rows]])
-        longest_gop = max(longest_gop, int((index.rows - index.starts[index.rows]).max()) + 1)
+        longest_gop = max(longest_gop, index.longest_gop)
     coding = index.coding
     put(f"{path}/zarr.json", json.dumps(_array_metadata(coding, len(spec.rows), chunks.rows, spec.kind)).encode())
     keyframes = np.flatnonzero(np.diff(np.concatenate(gop_of_row), prepend=-2))

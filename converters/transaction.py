@@ -101,6 +101,9 @@ class Transaction:
         before, marker = self.before, self._marker
         is_current = before.catalog_checksum is not None and before.catalog_checksum == marker.catalog
         if not self._begun and is_current and not due_runs(self.storage, marker.unswept_runs):
+            # A run that was killed at its very first write leaves nothing else to tell of it.
+            if layout.MARKER + layout.UNFINISHED_SUFFIX in self.storage.names(""):
+                self.storage.delete(layout.MARKER + layout.UNFINISHED_SUFFIX)
             return
         self.begin()
         # From the records as they lie, since an interrupt may have come between a record and its row.

@@ -15,6 +15,7 @@ from ..schema.video.painter import Painter
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
 _MOST_THREADS = 8
+_CHEAP_GOP = 4
 _FETCH_THREADS = 16
 
 
@@ -39,27 +40,32 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
-    """One that can run on to the packet; else, once enough are open, the one that has waited longest."""
+    """One that can run on to the packet, else one whose place is worth little."""
     with _shared.guard:
         alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
         ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
-        if not ahead and (not alike or not _is_full(_shared.idle)):
+        if ahead:
+            chosen = min(ahead, key=ahead.__getitem__)
+        elif alike and index.longest_gop <= _CHEAP_GOP:
+            chosen = alike[-1]  # it is still in the CPU's cache
+        elif len(alike) >= _MOST_THREADS:
+            chosen = alike[0]
+        else:
             return Decoder(index.coding)
-        chosen = min(ahead, key=ahead.__getitem__) if ahead else alike[0]
         _shared.idle.remove(chosen)
         return chosen
 
 
 def return_decoder(decoder: Decoder) -> None:
     with _shared.guard:
-        _shared.idle.append(decoder)
-        while _is_full(_shared.idle[1:]):
-            del _shared.idle[0]
+        idle = _shared.idle
+        idle.append(decoder)
+        while len(idle) > _MOST_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
+            del idle[0]
 
 
-def _is_full(idle: list[Decoder]) -> bool:
-    pixels = sum(decoder.coding.height * decoder.coding.width for decoder in idle)
-    return len(idle) >= _MOST_IDLE or (pixels >= _MOST_IDLE_PIXELS and len(idle) >= _MOST_THREADS)
+def _pixels_of(idle: list[Decoder]) -> int:
+    return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
 
 
 def painter_for(coding: Coding, shape: tuple[int, ...]) -> Painter:

@@ -19,8 +19,13 @@ from . import mp4
 from .base import Chunk, Chunks, Pictures, rows_per_chunk, split_rows
 from .walk import pictures_by_part
 
-GOP = 4
-H264_OPTIONS = {"crf": "21", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "g": str(GOP), "sc_threshold": "0"}
+# Tuned for the cost of one random frame at a given size and PSNR. A fixed quantiser without psychovisual tricks keeps
+# the most of each pixel, finer chroma is a cheap gain in RGB, and fewer partitions decode faster.
+H264_OPTIONS = {
+    "preset": "veryfast",
+    "tune": "fastdecode",
+    "x264-params": "keyint=3:bframes=0:scenecut=0:qp=26:ipratio=1.1:chroma-qp-offset=-4:psy=0:partitions=none:8x8dct=0",
+}
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
 _ENCODABLE = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
 _BT601, _LIMITED_RANGE = 6, 1

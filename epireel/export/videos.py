@@ -21,7 +21,7 @@ from ..schema.video.index import BLOSC, Coding
 from .packets import PacketRun, find_run
 from .statistics import picture_histograms
 
-_H264_OPTIONS = encode.H264_OPTIONS | {"crf": "18"}
+_H264_OPTIONS = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "g": "4", "sc_threshold": "0"}
 
 
 @dataclass(frozen=True)

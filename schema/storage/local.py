@@ -10,6 +10,8 @@ from .. import layout
 from ..errors import FileTakenError, MissingFileError, StoreError
 from .base import Entry, Storage
 
+_MOST_AT_ONCE = 1 << 28
+
 
 class LocalStorage(Storage):
     remote = False
@@ -19,9 +21,16 @@ class LocalStorage(Storage):
 
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         try:
-            with open(self.where(path), "rb") as file:
-                file.seek(start)
-                return file.read(-1 if stop is None else stop - start)
+            descriptor = os.open(self.where(path), os.O_RDONLY)
+            try:
+                stop = os.fstat(descriptor).st_size if stop is None else stop
+                pieces = []
+                while start < stop and (piece := os.pread(descriptor, min(stop - start, _MOST_AT_ONCE), start)):
+                    pieces.append(piece)
+                    start += len(piece)
+                return b"".join(pieces)
+            finally:
+                os.close(descriptor)
         except (FileNotFoundError, NotADirectoryError):
             raise MissingFileError(f"{self.where(path)} is missing") from None
         except OSError as error:

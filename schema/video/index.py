@@ -84,6 +84,11 @@ class ChunkIndex:
         delay = 4 * self.coding.reorder_depth
         return np.asarray(np.minimum(packets + 1 + delay, gop_ends[np.searchsorted(gop_ends, packets, side="right")]))
 
+    @cached_property
+    def longest_gop(self) -> int:
+        """The most packets that one frame takes to decode from a fresh start."""
+        return int((np.arange(len(self.starts)) - self.starts).max()) + 1
+
     @property
     def nbytes(self) -> int:
         return 7 * self.offsets.nbytes + self.rows.nbytes + 2000

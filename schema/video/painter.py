@@ -1,5 +1,6 @@
 """Decoded frames to output pixels: colour, size and rotation."""
 
+from functools import lru_cache
 from typing import Any
 
 import av
@@ -35,9 +36,12 @@ class Painter:
                 out[...] = picture
                 return
             picture = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture), "rgb24")
-        same_size = (picture.height, picture.width) == (height, width)
-        if fast_color and same_size and out.flags.c_contiguous and _paint_444(picture, out):
-            return
+        if (picture.height, picture.width) == (height, width) and out.flags.c_contiguous:
+            if fast_color and _paint_444(picture, out):
+                return
+            if _planar_is_exact(picture.format.name, height, width, picture.colorspace, picture.color_range):
+                _paint_through_planes(self._scaler, picture, out)
+                return
         out[...] = self._scaler.reformat(picture, width, height, "rgb24", threads=1).to_ndarray()
 
 
@@ -47,6 +51,32 @@ def resize_nearest(pixels: Array, height: int, width: int) -> Array:
     rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
     columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
     return np.asarray(pixels.take(rows, axis=0).take(columns, axis=1))
+
+
+def _planes_of(frame: av.VideoFrame) -> list[Array]:
+    buffers: list[Any] = list(frame.planes)
+    return [np.frombuffer(buffer, np.uint8).reshape(frame.height, -1)[:, : frame.width] for buffer in buffers]
+
+
+def _paint_through_planes(scaler: VideoReformatter, frame: av.VideoFrame, out: Array) -> None:
+    """swscale makes planar RGB twice as fast as packed, and OpenCV interleaves it straight into `out`."""
+    import cv2
+
+    green, blue, red = _planes_of(scaler.reformat(frame, format="gbrp", threads=1))
+    cv2.merge([red, green, blue], out)
+
+
+@lru_cache(64)
+def _planar_is_exact(pixel_format: str, height: int, width: int, colorspace: int, color_range: int) -> bool:
+    """Whether that gives the pixels of rgb24 depends on the CPU and the FFmpeg build, so it is tried on noise."""
+    if pixel_format not in ("yuv420p", "yuv444p"):
+        return False
+    noise, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
+    noise.colorspace, noise.color_range = colorspace, color_range
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    _paint_through_planes(VideoReformatter(), noise, planar := np.empty((height, width, 3), np.uint8))
+    return np.array_equal(planar, VideoReformatter().reformat(noise, format="rgb24", threads=1).to_ndarray())
 
 
 def _paint_444(frame: av.VideoFrame, out: Array) -> bool:
@@ -67,7 +97,5 @@ def _paint_444(frame: av.VideoFrame, out: Array) -> bool:
     black = 0 if frame.color_range == _FULL_RANGE else 16
     if black:
         matrix *= [255 / 219, 255 / 224, 255 / 224]
-    buffers: list[Any] = list(frame.planes)
-    planes = [np.frombuffer(buffer, np.uint8).reshape(frame.height, -1)[:, : frame.width] for buffer in buffers]
-    cv2.transform(cv2.merge(planes), np.column_stack([matrix, -matrix @ [black, 128, 128]]), dst=out)
+    cv2.transform(cv2.merge(_planes_of(frame)), np.column_stack([matrix, -matrix @ [black, 128, 128]]), dst=out)
     return True

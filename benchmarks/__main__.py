@@ -1,0 +1,52 @@
+import argparse
+import compileall
+import json
+import shutil
+import sys
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[1]
+sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading of the reference scripts
+
+
+def main() -> None:
+    from support.shared import SHARED
+
+    from . import converting, plot, reading, replaying, scale
+    from .footage import Footage
+    from .measure import Bench
+
+    parts = [
+        *(converting.startup, converting.copying, converting.against_lerobot),
+        *(reading.shuffling, reading.seeking, reading.react, reading.react_quality, replaying.replay),
+        *(scale.many_episodes, scale.object_store, scale.workers),
+    ]
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
+    parser.add_argument(
+        "--clip", type=Path, default=SHARED / "footage" / "robot_wrist_640x480_av1.mp4", help="any video"
+    )
+    parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep-stores", action="store_true", help="read the stores of the run before")
+    parser.add_argument("--plot", type=Path, help="draw the latest results to this file")
+    options = parser.parse_args()
+    if not options.clip.is_file():
+        parser.error(f"{options.clip} is missing. Name a video with --clip.")
+    for package in ("epireel", "schema", "converters", "readers"):
+        compileall.compile_dir(REPOSITORY / package, quiet=1)
+    bench = Bench(Footage(options.clip, REPOSITORY / "build" / "bench" / options.clip.stem), options.rounds)
+    if not options.keep_stores:
+        shutil.rmtree(bench.footage.root / "stores", ignore_errors=True)
+    saved = bench.footage.root / "results.json"
+    saved.parent.mkdir(parents=True, exist_ok=True)
+    bench.results = json.loads(saved.read_text()) if saved.exists() else {}
+    for part in parts:
+        if options.only is None or part.__name__ in options.only:
+            print(f"\n{part.__name__}", flush=True)
+            part(bench)
+            saved.write_text(json.dumps(bench.results, indent=1))
+    if options.plot:
+        plot.draw(bench.results, options.plot)
+
+
+main()

@@ -1,0 +1,44 @@
+"""A store of one episode with one stream, made by the real writer from any video and any row map."""
+
+from unittest import mock
+
+import numpy as np
+
+import epireel
+from epireel.converters.episode import EpisodeSpec, StreamSpec
+from epireel.converters.options import Options
+from epireel.converters.pictures import base
+from epireel.converters.pictures.videofile import VideoFile
+from epireel.converters.transaction import transaction
+from epireel.converters.writer import write_episode
+from epireel.schema.progress import Progress
+from epireel.schema.record import Description, Fingerprint, Labels, Request, Vector, to_fields
+from epireel.schema.storage import open_storage
+
+
+def stored_video(path, out, rows=None, chunk_rows=4096, **options):
+    """Gives the stream, and the path of its Zarr array."""
+    video = VideoFile(path, path.name)
+    rows = np.arange(video.count) if rows is None else np.asarray(rows)
+    vector = Vector("test", ["x"], [""])
+    words = dict.fromkeys(("source", "recording", "source_folder", "alignment", "clock"), "test")
+    spec = EpisodeSpec(
+        description=Description(**words, fps=30, state=vector, action=vector, request=Request({})),
+        timestamps_ns=np.arange(len(rows)),
+        state=np.zeros((len(rows), 1)),
+        state_valid=np.ones((len(rows), 1), bool),
+        action=None,
+        action_valid=None,
+        streams={"video": StreamSpec("depth" if video.coding.is_depth else "rgb", video, rows)},
+    )
+    storage = open_storage(out)
+    with (
+        transaction(storage, Progress(False), create=True) as writing,
+        mock.patch.object(base, "_MOST_ROWS", chunk_rows),
+    ):
+        writing.begin()
+        record = write_episode(
+            storage, writing.run, "test", spec, Options(**options), Fingerprint("", "", {}), Labels()
+        )
+        writing.commit(to_fields(record))
+    return epireel.open(out)[0]["video"], out / record.arrays / "video"

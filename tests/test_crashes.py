@@ -1,0 +1,203 @@
+"""Kills, interrupts, full disks and rival writers lose nothing."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import epireel
+from epireel.schema.storage import open_storage
+from support.commands import EPIREEL, converted, files_of
+from support.recordings import karma_episode, number_of, ph2d_file
+
+# Forks once for each point, and the child kills itself at its nth change to the disk.
+KILLER = """
+import os, shutil, signal, sys
+import epireel
+os.fsync = lambda descriptor: None  # a kill cannot show its effect, and it takes most of the time
+source, before, work = sys.argv[1:]
+def act(store):
+    epireel.convert(source, store, overwrite=True, workers=1, progress=False)
+    epireel.label(store, episodes="*_0", bad=(1, 2), reason="mark")
+act(f"{work}-warm-up")
+for point in range(1, 1000):
+    if os.path.exists(before):
+        shutil.copytree(before, f"{work}/{point}")
+    if not (child := os.fork()):
+        left = [point]
+        def hook(event, arguments):
+            if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (event == "open" and "w" in str(arguments[1])):
+                left[0] -= 1
+                left[0] or os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(hook)
+        act(f"{work}/{point}")
+        os._exit(0)
+    if not (status := os.waitpid(child, 0)[1]):
+        break
+    assert status == signal.SIGKILL, status
+"""
+
+
+def lengths(path):
+    """Of each episode, having read all of it."""
+    found = {}
+    for episode in epireel.open(path):
+        for name in episode.metadata["streams"]:
+            assert number_of(episode[name]) == episode[f"{name}_source_index"].tolist()
+        found[episode.id[-1]] = len(episode.table)
+    return found
+
+
+def assert_tidy(path):
+    store = epireel.open(path)
+    expected = {"epireel.json", "epireel.lock", "README.md", "episodes.parquet", "arrays.zarr/zarr.json"}
+    expected |= {
+        *store.catalog["record"].to_pylist(),
+        *(file for episode in store for file in episode.metadata["files"]),
+    }
+    assert set(files_of(path)) == expected
+    assert not [folder for folder in path.rglob("*") if folder.is_dir() and not any(folder.iterdir())]
+    marker = json.loads((path / "epireel.json").read_text())
+    assert marker["catalog"] and not marker["unswept_runs"]
+
+
+@pytest.fixture
+def overwrite(tmp_path):
+    """A store of episodes 0 and 1, and a source in which 0 has changed and 2 is new."""
+    source = tmp_path / "in"
+    for number in (0, 1):
+        ph2d_file(source, number=number, frames=5)
+    converted(source, tmp_path / "before")
+    for number in (0, 2):
+        ph2d_file(source, number=number, frames=6)
+    return source, tmp_path / "before"
+
+
+def finish(source, store, was_there):
+    if was_there or (store / "epireel.json").exists():
+        found = lengths(store)
+        assert not was_there or (found["0"] in (5, 6) and found["1"] == 5)
+    converted(source, store, overwrite=True)
+    assert lengths(store) == {"0": 6, "1": 5, "2": 6}
+    assert_tidy(store)
+
+
+@pytest.mark.parametrize("was_there", [True, False])
+def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, was_there):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    source, before = overwrite
+    (work := tmp_path / "work").mkdir()
+    subprocess.run(
+        [sys.executable, "-B", "-c", KILLER, source, before if was_there else tmp_path / "none", work], check=True
+    )
+    assert len(stores := list(work.iterdir())) > 60
+    for store in stores:
+        finish(source, store, was_there)
+
+
+def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path, monkeypatch):
+    source, before = overwrite
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for point in range(1, 1000):
+        for stays_full in (False, True):
+            calls = []
+
+            def fsync(descriptor, calls=calls, point=point, stays_full=stays_full):
+                calls.append(descriptor)
+                if len(calls) == point or (stays_full and len(calls) > point):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+            store = shutil.copytree(before, tmp_path / f"{point}-{stays_full}")
+            with monkeypatch.context() as patch:
+                patch.setattr(os, "fsync", fsync)
+                try:
+                    converted(source, store, overwrite=True)
+                except epireel.EpireelError as error:
+                    assert "No space left on device" in str(error) and str(store) in str(error)
+                else:
+                    assert len(calls) < point and point > 40
+                    return
+            finish(source, store, was_there=True)
+
+
+def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(overwrite, monkeypatch):
+    source, store = overwrite
+    events, real = [], {name: getattr(os, name) for name in ("fsync", "replace", "unlink")}
+    for name in real:
+
+        def spy(*arguments, name=name, **options):
+            events.append(
+                (name, os.readlink(f"/proc/self/fd/{arguments[0]}") if name == "fsync" else str(arguments[-1]))
+            )
+            return real[name](*arguments, **options)
+
+        monkeypatch.setattr(os, name, spy)
+    episode = converted(source / "001-grasp/processed_episode_0.hdf5", store, overwrite=True)[0]
+    commit = next(number for number, (name, path) in enumerate(events) if name == "replace" and "/records/" in path)
+    for path in episode.metadata["files"]:
+        assert {("fsync", f"{store / path}.tmp"), ("fsync", str((store / path).parent))} <= set(events[:commit])
+    assert [name for name, _ in events].index("unlink") > events.index(("fsync", str(store / "records"))) > commit
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    root = tmp_path_factory.mktemp("many")
+    first = karma_episode(root, "episode_000000_0", seconds=8)
+    for name in "123456789abcdef":
+        shutil.copytree(first, first.with_name(f"episode_000000_{name}"))
+    return root
+
+
+def start(source, store, *flags):
+    arguments = [*EPIREEL, "convert", source, "--out", store, "--workers", "2", "--profile", "seek", *flags]
+    return subprocess.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+
+
+def wait_for_an_episode(process):
+    assert "converted" in process.stderr.readline()
+    return psutil.Process(process.pid).children()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_a_run_with_workers(many, tmp_path, number):
+    with start(many, store := tmp_path / "store") as process:
+        workers = wait_for_an_episode(process)
+        process.send_signal(number)
+        rest = process.stderr.read()  # it ends when the workers, which share it, have ended too
+    assert len(workers) == 2 and "Traceback" not in rest and 0 < len(lengths(store)) < 16
+    if number == signal.SIGINT:
+        assert process.returncode == 130 and "Interrupted" in rest
+        assert_tidy(store)
+    assert len(converted(many, store, profile="seek")) == 16
+    assert_tidy(store)
+
+
+def test_a_dead_workers_episode_is_done_again(many, tmp_path):
+    with start(many, store := tmp_path / "store") as process:
+        wait_for_an_episode(process)[0].kill()
+        process.stderr.read()
+    assert process.returncode == 0 and len(lengths(store)) == 16
+    assert_tidy(store)
+
+
+def test_two_writers_take_turns_while_a_reader_reads(many, recordings, tmp_path):
+    converted(recordings / "PH2D", store := tmp_path / "store")
+    with open_storage(store).lock(print):
+        writers = [start(many, store), start(many, store)]
+        assert all("Waiting for another run" in writer.stderr.readline() for writer in writers)
+    counts = set()
+    while any(writer.poll() is None for writer in writers):
+        opened = epireel.open(store)
+        counts.add(len(opened))
+        assert all(len(episode.table) == len(episode) for episode in opened)
+        time.sleep(0.02)
+    assert sorted(writer.communicate()[1].count("converted") for writer in writers) == [0, 16]
+    assert [writer.returncode for writer in writers] == [0, 0] and min(counts) >= 2 and len(counts) > 2
+    assert_tidy(store)

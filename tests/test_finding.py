@@ -1,0 +1,113 @@
+"""Whatever SRC is, the same recordings get the same ids."""
+
+import os
+import shutil
+import unicodedata
+
+import h5py
+import pytest
+
+import epireel
+from support.commands import command, converted, files_of, refusal
+from support.recordings import NEW, OLD, karma_episode, ph2d_file, write_camera
+
+KARMA = "karma/20260602/episode_101500_0a1b2c3d"
+REACT = f"react/motherboard/{OLD}/episode_000"
+PH2D = "ph2d/001-grasp/processed_episode_0"
+
+
+def ids(store):
+    return store.catalog["id"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        ("recordings_fail/20260602/episode_101500_0a1b2c3d/", [KARMA]),
+        ("recordings_fail/20260602", [KARMA, "karma/20260602/episode_102000_0a1b2c3e"]),
+        (f"React/data/motherboard/videos/{OLD}/episode_000", [REACT]),
+        (f"React/data/motherboard/videos/{OLD}", [REACT]),
+        (f"React/data/motherboard/meta/{OLD}/episode_000.parquet", [REACT]),
+        *(
+            (place, [REACT, f"react/motherboard/{NEW}/episode_001"])
+            for place in ("React", "React/data/motherboard/videos")
+        ),
+        ("PH2D/001-grasp/processed_episode_0.hdf5", [PH2D]),
+        ("PH2D/002-pour/../001-grasp", [PH2D]),
+    ],
+)
+def test_any_level_gives_the_same_ids_and_fingerprints(recordings, store, tmp_path, monkeypatch, inside, expected):
+    monkeypatch.chdir(recordings)
+    part = converted(f"./{inside}", tmp_path / "store")
+    assert ids(part) == expected
+    assert part.catalog["fingerprint"] == store.select(episodes=expected).catalog["fingerprint"]
+
+
+def test_links_to_folders_are_followed_and_files_keep_their_links_names(recordings, tmp_path):
+    (tmp_path / "latest").symlink_to(recordings / "recordings_fail/20260602/episode_101500_0a1b2c3d")
+    blobs, snapshot = tmp_path / "blobs", shutil.copytree(recordings, tmp_path / "snapshot")
+    blobs.mkdir()
+    for number, path in enumerate([path for path in snapshot.rglob("*") if path.is_file()]):
+        path.rename(blobs / str(number))
+        path.symlink_to(blobs / str(number))
+    (snapshot / "loop").symlink_to(tmp_path)
+    assert ids(converted(tmp_path / "latest", tmp_path / "a")) == [KARMA]
+    assert ids(converted(snapshot / "PH2D/001-grasp/processed_episode_0.hdf5", tmp_path / "b")) == [PH2D]
+    assert len(converted([snapshot, snapshot / "React"], tmp_path / "c")) == 6
+
+
+def test_an_untidy_read_only_tree_with_the_store_inside(recordings, store, tmp_path):
+    root = shutil.copytree(recordings, tmp_path / "my data [v2] é")
+    for path in list(root.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7")
+        (path.parent / ".DS_Store").write_bytes(b"x")
+    (root / "PH2D" / "001-grasp.pkl").write_bytes(b"never loaded")
+    with h5py.File(root / "weights.hdf5", "w") as file:
+        file["layer"] = [1]
+    for path in root.glob("*/**/*"):
+        path.chmod(0o555)
+    before = files_of(root)
+    assert ids(converted(root, root / "store")) == ids(store)
+    assert len(epireel.convert(root, root / "store").skipped) == 6
+    assert {name: data for name, data in files_of(root).items() if not name.startswith("store/")} == before
+    assert not any(str(tmp_path).encode() in data for data in files_of(root / "store").values())
+
+
+def test_ids_are_nfc_and_select_by_their_own_brackets(tmp_path):
+    ph2d_file(tmp_path / "in", unicodedata.normalize("NFD", "café [1]"))
+    store = converted(tmp_path / "in", tmp_path / "store")
+    assert ids(store) == ["ph2d/caf\u00e9 [1]/processed_episode_0"] and len(store.select(episodes=ids(store))) == 1
+    assert store[unicodedata.normalize("NFD", ids(store)[0])].id == ids(store)[0]
+
+
+def test_nothing_found_says_what_was_looked_for_and_what_came_closest(tmp_path):
+    (tmp_path / "in" / "clips").mkdir(parents=True)
+    (tmp_path / "in" / "clips" / "holiday.mp4").touch()
+    output = command("convert", tmp_path / "in", "--out", tmp_path / "store", status=1)
+    assert all(words in output for words in ("karma: episode_*", "React:", "PH2D:", "clips, with holiday.mp4"))
+    assert not (tmp_path / "store").exists()
+    assert "does not exist" in command("convert", tmp_path / "nowhere", "--out", tmp_path / "store", status=2)
+
+
+def test_two_recordings_with_one_id_are_never_merged(tmp_path):
+    ph2d_file(tmp_path / "a", frames=5)
+    ph2d_file(tmp_path / "b", frames=6)
+    assert "one id" in refusal(tmp_path, tmp_path / "store", overwrite=True)
+    converted(tmp_path / "a", tmp_path / "store")
+    assert "--id-prefix" in refusal(tmp_path / "b", tmp_path / "store")
+    store = converted(tmp_path / "b", tmp_path / "store", id_prefix="lab2")
+    assert {episode.id: len(episode) for episode in store} == {PH2D: 5, f"lab2/{PH2D}": 6}
+
+
+def test_names_stay_inside_the_store_and_stay_text_in_a_terminal(tmp_path):
+    hostile = "\x1b]0;owned\x07\x1b[2J"
+    folder = karma_episode(
+        tmp_path / "in", f"episode_..{hostile}", os.fsdecode(b"\xff.."), instruction=f"{hostile}\ud800\n"
+    )
+    write_camera(folder, f"a..{hostile}", [0, 0.1])
+    store = tmp_path / "deep" / "store"
+    outputs = [command("convert", tmp_path / "in", "--out", store, "--id-prefix", "../../"), command("info", store)]
+    outputs += [command("replay", store, "--check", "--uri", "ws://127.0.0.1:1"), repr(epireel.open(store)[0])]
+    assert all("\x1b" not in output and "\x07" not in output and "\\x1b" in output for output in outputs)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["deep", "in"] and os.listdir(store.parent) == ["store"]
+    assert all(name.isascii() and name.isprintable() and ".." not in name for name in files_of(store))
