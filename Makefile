@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # The recipes read these from the environment, so spaces and quotes in paths are safe.
 export SRC OUT STORE URI
 
-.PHONY: help demo convert replay test test-all test-lerobot lint format bench tools clean
+.PHONY: help demo convert replay test test-all test-lerobot lint format bench tools which-python312 clean
 
 help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
@@ -37,6 +37,9 @@ $(VENV)/.test-all: $(VENV)/.test
 	@touch $@
 
 PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+which-python312:
+	@echo $(PYTHON312)
+
 .venv-lerobot/.ready:
 	$(PYTHON312) -m venv .venv-lerobot
 	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset]==0.6.1'

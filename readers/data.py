@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from ..schema import catalog, columns, files, spans
-from ..schema.errors import DamageError, MissingFileError, StoreError
+from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError
 from ..schema.record import Key, Record, Span, bounds
 from ..schema.snapshot import read_record, take_snapshot
 from ..schema.spans import Array
@@ -17,6 +17,10 @@ from .cache import Cache
 T = TypeVar("T")
 
 _CACHE_BYTES = 128 << 20
+_REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
+_MARK_IT = (
+    "The recording itself is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
+)
 parse_keys = lru_cache(256)(catalog.parse_keys)
 
 
@@ -131,8 +135,9 @@ class EpisodeData:
         if isinstance(error, MissingFileError) and self._is_replaced():
             return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.")
         where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
-        cause = error.args[0] if error.args[0].startswith(self.id) else f"{self.id}: {where}{error.args[0]}. {_ADVICE}"
-        return type(error)(cause)
+        advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
+        is_explained = error.args[0].startswith(self.id)
+        return error if is_explained else type(error)(f"{self.id}: {where}{error.args[0]}. {advice}")
 
     def _is_replaced(self) -> bool:
         try:
@@ -140,9 +145,6 @@ class EpisodeData:
             return bool(paths) and read_record(self.store.storage, paths[-1])[0].arrays != self.row["arrays"]
         except StoreError:
             return False
-
-
-_ADVICE = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
 
 
 def _weigh_record(record: Record) -> int:

@@ -44,6 +44,10 @@ class DamageError(StoreError):
     """Bytes are not what was written."""
 
 
+class UndecodableError(DamageError):
+    """Packets are as they were written, and so as they were recorded, but give no true picture."""
+
+
 class UnknownKeyError(UsageError, KeyError):
     pass
 

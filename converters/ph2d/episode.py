@@ -75,6 +75,8 @@ def _describe(place: Place, shared: dict[str, Any] | None, path: Path, file: Any
             notes.append(f"It has no {name}.")
         else:
             findings += spans_where(~finite_rows(values), f"{name}_not_finite")
+            if not np.array_equal(values, datasets[STATE if name == "state" else ACTION][()], equal_nan=True):
+                lost.append(f"the precision of its {name} beyond float32")
     extra = {name: each for name, each in datasets.items() if name not in lengths and _fits_a_column(each, rows)}
     has_state, state = state is not None, np.zeros((rows, 128)) if state is None else state
     state_vector = slots.vector(embodiment, state.shape[1])

@@ -48,7 +48,9 @@ def describe(
     poses = [_numbers(table, f"sensor_{side}_pose", (len(_POSE),), where) for side in ("left", "right")]
     tracked = [finite_rows(pose) & pose[:, 3:].any(axis=1) for pose in poses]
     action, action_valid = _action(table)
-    own = {name: table[name] for name in table.column_names if name != "action" or action is None}
+    # An action that float32 would round is also kept as it came.
+    is_moved = action is not None and np.array_equal(action, _numbers(table, "action", action.shape[1:], where), True)
+    own = {name: table[name] for name in table.column_names if name != "action" or not is_moved}
     tactile = [name for name in own if name.startswith(FROM_TACTILE)]
     pushed_out = {"source_index": rows[: shift.ours], **{name: own[name][: shift.ours] for name in tactile}}
     task_text = _uniform_text(table, "task") or task.name

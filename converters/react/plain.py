@@ -58,8 +58,9 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     valid = [False] * count
     if original.record.action.space is not None:
         gap = [None] * len(original.record.action.names)
-        given = [values or gap for values in own.pop("action")]
-        unheld += ["action: its digits beyond float32"] if loses_digits(given) else []
+        given = [values or gap for values in own["action"]]
+        if not loses_digits(given):
+            del own["action"]
         flags = own.get("action_valid", [True] * count)
         valid = [_is_valid(values, flag) for values, flag in zip(as_float32(given), flags, strict=True)]
         actions = [action_or_none(values) for values in as_float32(given)]

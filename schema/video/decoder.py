@@ -6,7 +6,7 @@ import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
-from ..errors import DamageError, StoreError
+from ..errors import DamageError, StoreError, UndecodableError
 from ..spans import Array
 from .index import BLOSC, JPEG, ChunkIndex, Coding
 from .packets import PacketFeed
@@ -47,7 +47,7 @@ class Decoder:
         except BaseException as error:
             self._index = None  # its position is unknown now
             if isinstance(error, av.FFmpegError):
-                raise DamageError(f"frame {index.frames[packet]} does not decode ({error.strerror})") from None
+                raise UndecodableError(f"frame {index.frames[packet]} does not decode ({error.strerror})") from None
             raise
 
     def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> av.VideoFrame:
@@ -62,7 +62,7 @@ class Decoder:
         limit = int(index.limits[packet])
         while packet not in ready:
             if self._drained:
-                raise DamageError(f"frame {target} does not decode")
+                raise UndecodableError(f"frame {target} does not decode")
             if self._next < limit:
                 if self.coding.reorder_depth:
                     context.skip_frame = "NONREF" if frames[self._next] < target else "DEFAULT"
@@ -73,12 +73,12 @@ class Decoder:
             for frame in decoded:
                 # A concealed error is a made-up picture, and so is every frame predicted from it.
                 if frame.is_corrupt and index.starts[frame.pts] >= self._began:
-                    raise DamageError(f"frame {frames[frame.pts]} was damaged in the recording")
+                    raise UndecodableError(f"frame {frames[frame.pts]} was damaged in the recording")
                 if frames[frame.pts] >= target and index.starts[frame.pts] >= self._began:
                     ready[cast(int, frame.pts)] = frame
         frame = ready[packet]
         if (frame.height, frame.width) != (self.coding.height, self.coding.width):
-            raise DamageError(f"frame {target} is {frame.height}x{frame.width}, unlike the rest of its video")
+            raise UndecodableError(f"frame {target} is {frame.height}x{frame.width}, unlike the rest of its video")
         return frame
 
 

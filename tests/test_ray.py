@@ -1,0 +1,87 @@
+"""Conversion on a real Ray cluster of two nodes."""
+
+import shutil
+import subprocess
+
+import psutil
+import pytest
+
+import epireel
+from support import objectstore
+from support.cluster import ray_cluster
+from support.commands import EPIREEL, command, converted
+from support.recordings import karma_episode
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    with objectstore.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def cluster(port):
+    with ray_cluster(objectstore.environment(port)) as cluster:
+        yield cluster
+
+
+def start(cluster, *arguments, **options):
+    address, environment, _ = cluster
+    arguments = [*EPIREEL, "convert", *arguments, "--executor", "ray", "--ray-address", address]
+    return subprocess.Popen(
+        arguments, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+
+
+def content(store):
+    """All but the random names of revisions."""
+    rows = store.catalog.drop_columns(["arrays", "table", "stamp"]).to_pylist()
+    return rows, [[file["sha256"] for file in episode.metadata["files"].values()] for episode in store]
+
+
+def test_the_store_equals_the_one_made_by_processes(cluster, recordings, tmp_path):
+    source = shutil.copytree(recordings, tmp_path / "in")
+    (source / "PH2D" / "001-grasp" / "processed_episode_9.hdf5").write_text("not HDF5")
+    process = start(cluster, "in", "--out", "ray", "--profile", "seek", cwd=tmp_path)
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "[7/7]" in output and "6 converted, 0 skipped, 1 failed" in output, output
+    assert "processed_episode_9.hdf5 is not a readable HDF5" in output
+    assert content(epireel.open(tmp_path / "ray")) == content(converted(recordings, tmp_path / "local", profile="seek"))
+
+
+def test_workers_write_to_s3_themselves(cluster, port, recordings, store, monkeypatch):
+    with objectstore.proxy(port) as drivers_way:
+        driver = (cluster[0], cluster[1] | objectstore.environment(drivers_way.port), None)
+        output = start(driver, recordings, "--out", "s3://lab/by-ray").communicate()[0]
+    assert "6 converted" in output and not [path for _, path, _ in drivers_way.seen if "/c." in path]
+    for name, value in objectstore.environment(port).items():
+        monkeypatch.setenv(name, value)
+    assert content(epireel.open("s3://lab/by-ray")) == content(store)
+
+
+def test_a_killed_workers_episode_is_retried_and_committed_once(cluster, tmp_path):
+    first = karma_episode(tmp_path / "in", "episode_0", seconds=20, size=(144, 192))
+    for number in range(1, 6):
+        shutil.copytree(first, first.with_name(f"episode_{number}"))
+    process, killed = start(cluster, tmp_path / "in", "--out", tmp_path / "store", "--profile", "seek"), []
+    assert "converted" in process.stdout.readline()
+    while not killed and process.poll() is None:
+        workers = psutil.Process(cluster[2].pid).children(recursive=True)
+        killed = [worker for worker in workers if "ray::run_job" in " ".join(worker.cmdline())][:1]
+    killed[0].kill()
+    assert "6 converted, 0 skipped, 0 failed" in process.communicate()[0]
+    records = sorted(path.name for path in (tmp_path / "store" / "records").iterdir())
+    assert len(records) == 6 == len(list((tmp_path / "store" / "arrays.zarr").glob("karma*"))) and all(
+        ".1.json" in name for name in records
+    )
+    command("verify", tmp_path / "store", "--deep")
+
+
+def test_an_out_that_the_workers_cannot_see_is_refused_before_the_work(cluster, recordings, tmp_path):
+    with objectstore.s3_server(tmp_path / "other") as only_the_drivers:
+        driver = (cluster[0], cluster[1] | objectstore.environment(only_the_drivers), None)
+        process = start(driver, recordings, "--out", "s3://lab/unseen")
+        output = process.communicate()[0]
+    assert process.returncode == 2 and "cannot see s3://lab/unseen" in output and "[1/" not in output, output

@@ -1,0 +1,74 @@
+"""Windows under a real DataLoader."""
+
+import re
+
+import pytest
+
+from support.commands import python
+from support.recordings import number_of
+from support.shared import REPOSITORY
+
+pytestmark = pytest.mark.heavy
+KEYS = {
+    "image": ["camera_top", "view_middle", "image_left"],
+    "task": "task",
+    "is_robot": "is_robot",
+    "time": "timestamp_ns",
+}
+
+
+def places(batches):
+    batches = list(batches)
+    assert all(number_of(batch["image"][:, 0]) == batch["frame_start"].tolist() for batch in batches)
+    return [list(zip(batch["episode"], batch["frame_start"].tolist(), strict=True)) for batch in batches]
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_both_kinds_of_dataset_with_persistent_workers(store, start_method):
+    from torch.utils.data import DataLoader
+
+    windows = store.windows(4, keys=KEYS)
+    expected = sorted((sample["episode"], sample["frame_start"]) for sample in windows)
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": start_method}
+    assert (
+        sorted(place for batch in places(DataLoader(windows, 8, shuffle=True, **options)) for place in batch)
+        == expected
+    )
+    loader = DataLoader(shuffled := windows.shuffled(7, batch_size=8), 8, **options)
+    epochs = []
+    for epoch in (0, 1, 0):
+        shuffled.set_epoch(epoch)
+        epochs.append(places(loader))
+        assert sorted(place for batch in epochs[-1] for place in batch) == expected and len(epochs[-1]) == len(loader)
+    assert epochs[0] == epochs[2] != epochs[1]
+    shuffled.set_epoch(1, start=5 * 8)
+    assert places(loader) == epochs[1][5:]
+
+
+def test_ranks_get_equal_numbers_of_batches_of_every_default_key(store):
+    from torch.utils.data import DataLoader
+
+    windows = store.select(source="react").windows(3)
+    loaders = [DataLoader(windows.shuffled(0, rank=rank, world_size=3), 5, num_workers=2) for rank in range(3)]
+    sizes = [[len(batch["depth_left"]) for batch in loader] for loader in loaders]
+    assert sizes[0] == sizes[1] == sizes[2] and sum(sizes[0]) == len(windows) // 3
+
+
+def test_torch_may_be_imported_after_shuffled(store_path):
+    code = """
+import sys, epireel
+shuffled = epireel.open(sys.argv[1]).windows(50, keys=["bad"]).shuffled(0)
+assert "torch" not in sys.modules
+from torch.utils.data import DataLoader
+print(len(list(DataLoader(shuffled))) == len(shuffled) > 0)
+"""
+    assert python(code, store_path).strip() == "True"
+
+
+def test_the_example_trains_on_all_three_sources(store_path):
+    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    losses = [
+        float(loss)
+        for loss in re.findall(r"loss (\S+)", python(code, REPOSITORY / "examples/train_all_sources.py", store_path))
+    ]
+    assert len(losses) == 3 and 0 < losses[-1] < losses[0]
