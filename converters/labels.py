@@ -30,8 +30,13 @@ def with_given(labels: Labels, given: Labels) -> Labels:
     news = {
         name: text for name in LABELLED if (text := getattr(given, name)) not in (None, labels.from_convert.get(name))
     }
-    marks = labels.marks + [mark for mark in given.marks if mark not in labels.marks]
-    return msgspec.structs.replace(labels, **news, marks=marks, from_convert=labels.from_convert | news)
+    labels = msgspec.structs.replace(labels, **news, from_convert=labels.from_convert | news)
+    before, now = labels.marks_from_convert or [], given.marks_from_convert
+    if now is None:
+        return labels
+    marks = [mark for mark in labels.marks if mark in now or mark not in before]
+    marks += [mark for mark in now if mark not in before and mark not in marks]
+    return msgspec.structs.replace(labels, marks=marks, marks_from_convert=now)
 
 
 def label_change(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,8 +97,13 @@ class Planner:
         if is_stored:
             return Plan(self._replacing(job, given), given)
         error = self._unreadable.get(layout.record_key(candidate.id)) if self._unreadable else None
-        if error and (type(error) is StoreError or not wishes.repair):
-            raise error if type(error) is StoreError else StoreError(f"{error}. Run again with --repair.")
+        if error and type(error) is StoreError:
+            raise error
+        if error and not wishes.overwrite:
+            raise StoreError(
+                f"{error}, and the catalog lacks it too, so its labels and options are lost. Restore the record from "
+                "a copy, or give them again with --overwrite."
+            )
         return Plan(job, given)
 
     def _replacing(self, job: Job, given: Labels) -> Job:
@@ -107,11 +113,12 @@ class Planner:
             return job
         record, times = self._record(job.id), None
         if isinstance(record, StoreError):
-            # The catalog does not tell marks from findings, so all are kept as marks, and the job drops repeats.
-            labels = Labels(row["task"], row["outcome"], [Span(**span) for span in row["bad_intervals"]])
-        else:
-            labels = record.labels
-        labels = with_given(labels, given)
-        if labels.marks and isinstance(record, Record) and not (job.damaged and not job.overwrite):
-            times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
+            # The catalog's labels are the latest. It does not tell marks from findings; the job drops the repeats.
+            marks = [Span(**span) for span in row["bad_intervals"]]
+            labels = msgspec.structs.replace(job.labels, task=row["task"], outcome=row["outcome"], marks=marks)
+            return replace(job, labels=labels)
+        labels = with_given(record.labels, given)
+        if labels.marks:
+            with suppress(StoreError):  # without its table, only unchanged content can keep the marks
+                times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
         return replace(job, labels=labels, marked_times=times)

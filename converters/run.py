@@ -121,7 +121,7 @@ class _Run:
     def _skip(self, episode_id: str) -> None:
         given, stored = self._given[episode_id], self._planner.stored
         differing = [name for name in LABELLED if getattr(given, name) not in (None, stored(episode_id, name))]
-        if (differing or given.marks) and relabel(
+        if (differing or given.marks_from_convert is not None) and relabel(
             self._writing, stored(episode_id, "record"), lambda record: with_given(record.labels, given)
         ):
             self._summary.relabelled.append(episode_id)

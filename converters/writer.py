@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from ..schema import FORMAT_VERSION, VERSION, columns, jsontext, layout, spans
 from ..schema.errors import SourceError, StoreError
-from ..schema.record import Description, FileSum, Fingerprint, Key, Labels, Record
+from ..schema.record import Description, FileSum, Fingerprint, Key, Labels, Record, StoredStream
 from ..schema.storage import Storage
+from ..schema.video.index import BLOSC
 from .episode import EpisodeSpec
 from .options import Options
 from .stream_writer import write_stream
@@ -65,7 +66,7 @@ def write_episode(
         requires=[],
         id=episode_id,
         frames=len(table),
-        profile=options.profile,
+        profile=_profile(options, [stored for _, stored in streams.values()]),
         options=options.recorded(),
         fingerprint=fingerprint,
         labels=labels,
@@ -77,6 +78,13 @@ def write_episode(
         signals=signals,
         files=files,
     )
+
+
+def _profile(options: Options, streams: list[StoredStream]) -> str:
+    """Copying a lossy store's chunks does not make them exact."""
+    if options.profile != "exact" or not any(stream.lossy for stream in streams):
+        return options.profile
+    return "raw" if all(stream.codec == BLOSC for stream in streams) else "seek"
 
 
 def _table(episode_id: str, spec: EpisodeSpec) -> tuple[Any, dict[str, Key]]:
@@ -98,7 +106,8 @@ def _table(episode_id: str, spec: EpisodeSpec) -> tuple[Any, dict[str, Key]]:
     for name, stream in spec.streams.items():
         table = table.append_column(columns.source_index(name), pa.array(stream.rows, pa.int64()))
     keys = {name: key for name in table.column_names if name != "action" and (key := columns.key_of(table[name]))}
-    keys["state"] = msgspec.structs.replace(keys["state"], space=described.state.space)
+    for name in ("state", "state_valid"):
+        keys[name] = msgspec.structs.replace(keys[name], space=described.state.space)
     keys["action"] = Key("column", action.shape[1:], "float32", described.action.space)
     ours = {*table.column_names, *spec.streams}
     for own_name, values in spec.columns.items():

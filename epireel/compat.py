@@ -51,9 +51,10 @@ class ReactVideoDataset:
         for episode in store:
             if (shift := episode.metadata["decisions"]["tactile_shift"])["ours"] != self.tactile_latency:
                 raise UsageError(
-                    f"tactile_latency is {tactile_latency}, but {episode.id} was stored with a shift of {shift['ours']} "
-                    f"({shift['reason']}). A store is shifted once, at conversion. Pass tactile_latency={shift['ours']}, "
-                    "with store.select(date=...) if episodes differ, or convert again with --tactile-latency."
+                    f"tactile_latency is {tactile_latency}, but {episode.id} was stored with a shift of "
+                    f"{shift['ours']} ({shift['reason']}). A store is shifted once, at conversion. Pass "
+                    f"tactile_latency={shift['ours']}, with store.select(date=...) if episodes differ, or convert "
+                    "again with --tactile-latency."
                 )
         self._names = [_loader_name(episode_id) for episode_id in store.catalog["id"].to_pylist()]
         if len(set(self._names)) < len(self._names):

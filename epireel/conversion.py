@@ -21,11 +21,12 @@ from .schema.snapshot import is_store
 from .schema.storage import Location, open_storage
 
 if TYPE_CHECKING:
+    from .readers.episode import Episode
     from .readers.store import Store
 
 
 def convert(
-    src: "Location | Store | Iterable[Location | Store]",
+    src: "Location | Store | Episode | Iterable[Location | Store | Episode]",
     out: Location,
     *,
     profile: str | None = None,
@@ -55,7 +56,9 @@ def convert(
     wishes = Wishes(options, Labels(label_text("task", task), label_text("outcome", outcome)), overwrite, repair)
     execute, storage = _executor(executor, workers, ray_address), open_storage(out)
     given: Any = src
-    sources = [given] if isinstance(given, str | os.PathLike) or hasattr(given, "catalog") else list(given)
+    # Stores and episodes are iterable too. They are told by their methods, so that the reader is not imported.
+    is_one = not isinstance(given, Iterable) or isinstance(given, str) or hasattr(given, "to_pandas")
+    sources = [given] if is_one else list(given)
     if not sources:
         raise UsageError("Give at least one recording or folder to convert.")
     places = [each for each in sources if isinstance(each, str | os.PathLike) and not is_store(open_storage(each))]
@@ -63,6 +66,8 @@ def convert(
     if stores := [each for each in sources if each not in places]:
         from .store_source import add_stores
 
+        if not places and options != Options(options.profile, options.resize):
+            raise UsageError("A store is aligned and shifted already. Only the originals can be converted that way.")
         add_stores(found, stores, storage)
     prefix = label_text("id_prefix", id_prefix)
     return run_conversion(prefixed(found, prefix), storage, wishes, execute, Progress(progress))

@@ -44,13 +44,12 @@ def add_stores(found: Found, sources: list[Store | Location], out: Storage) -> N
 
 def _prepare(store: Store, number: int, options: Options) -> Recording:
     data = store._episode(number)
+    marks = [span for span in data.bad if span not in data.record.findings]
     return Recording(
         files={},
         shaped_by={"episode": data.row["fingerprint"]},
         describe=partial(_describe, data.store.storage, data.row),
-        labels=Labels(
-            data.row["task"], data.row["outcome"], [span for span in data.bad if span not in data.record.findings]
-        ),
+        labels=Labels(data.row["task"], data.row["outcome"], marks_from_convert=marks),
     )
 
 

@@ -18,9 +18,7 @@ T = TypeVar("T")
 
 _CACHE_BYTES = 128 << 20
 _REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
-_MARK_IT = (
-    "The recording itself is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
-)
+_MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
 parse_keys = lru_cache(256)(catalog.parse_keys)
 
 
@@ -111,7 +109,10 @@ class EpisodeData:
     def _with_record(self, use: Callable[[Record], T]) -> T:
         """A relabel replaces the record, and maybe the table, but leaves the arrays."""
         try:
-            return use(read_record(self.store.storage, self.row["record"])[0])
+            record = read_record(self.store.storage, self.row["record"])[0]
+            if record.arrays != self.row["arrays"]:  # the store was made anew in the same place
+                raise self._replaced()
+            return use(record)
         except MissingFileError:
             for path in self.store.later_records(self.id):
                 try:
@@ -133,11 +134,14 @@ class EpisodeData:
         if not isinstance(error, MissingFileError | DamageError):
             return error if self.id in error.args[0] else StoreError(f"{self.id}: {error.args[0]}")
         if isinstance(error, MissingFileError) and self._is_replaced():
-            return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.")
+            return self._replaced()
         where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
         advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
         is_explained = error.args[0].startswith(self.id)
         return error if is_explained else type(error)(f"{self.id}: {where}{error.args[0]}. {advice}")
+
+    def _replaced(self) -> StoreError:
+        return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.")
 
     def _is_replaced(self) -> bool:
         try:

@@ -1,6 +1,7 @@
 """A store, or a selection of its episodes."""
 
 import operator
+import os
 import warnings
 from bisect import bisect_left
 from collections import Counter
@@ -13,6 +14,7 @@ import pyarrow as pa
 from ..schema import columns, layout, spans
 from ..schema.catalog import SCHEMA
 from ..schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
+from ..schema.record import unmet_requirements
 from ..schema.snapshot import take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import Location, open_storage
@@ -29,14 +31,22 @@ def open(store: Location) -> "Store":
     """Open a folder, or an s3://, gs:// or http(s):// URL, as it is at this moment."""
     storage = open_storage(store)
     snapshot = take_snapshot(storage)
-    for error in snapshot.unreadable.values():
+    table, unreadable = snapshot.catalog, dict(snapshot.unreadable)
+    for number in np.flatnonzero(table["requires"].combine_chunks().value_lengths().to_numpy()).tolist():
+        row = table.slice(number, 1).to_pylist()[0]
+        if error := unmet_requirements(row, storage.where(row["record"])):
+            unreadable[row["record"]] = error
+    for error in unreadable.values():
         warnings.warn(f"An episode is left out: {error}", stacklevel=2)
-    return Store(OpenStore(storage, snapshot.unreadable), snapshot.catalog)
+    whole = Store(OpenStore(storage, unreadable), table)
+    return whole._where(~selection.equal_to(table, "record", list(unreadable))) if unreadable else whole
 
 
 def as_store(store: "Store | Episode | Location") -> "Store":
     if isinstance(store, Episode):
         return Store(store._data.store, pa.Table.from_pylist([store._data.row], SCHEMA))
+    if not isinstance(store, Store | str | os.PathLike):
+        raise UsageError(f"This takes a store, a selection, an episode or a path, not a {type(store).__name__}.")
     return store if isinstance(store, Store) else open(store)
 
 
@@ -67,6 +77,8 @@ class Store:
 
     def __getitem__(self, which: int | str | slice) -> "Episode | Store":
         if isinstance(which, slice):
+            if (which.step or 1) < 0:
+                raise UsageError("A selection is always in the order of its ids, so its step cannot be negative.")
             return self._where(np.isin(np.arange(len(self)), np.arange(len(self))[which]))
         if isinstance(which, str):
             if (number := self._number_of(which)) is not None:
@@ -75,6 +87,8 @@ class Store:
                 raise self._opened.unreadable[path]
             ids = self._catalog["id"].to_pylist()
             raise UnknownKeyError(f"There is no episode {which!r}. {suggest(which, ids[:5000], most=3)}")
+        if not hasattr(which, "__index__") or np.ndim(which):
+            raise UsageError("A store takes a number, an id or a slice. For several ids, use select(episodes=[...]).")
         if not -len(self) <= operator.index(which) < len(self):
             raise OutOfRangeError(f"There is no episode {which}: the selection has {len(self)}.")
         return Episode(self._episode(operator.index(which) % len(self)))

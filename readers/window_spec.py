@@ -41,6 +41,8 @@ class WindowSpec:
     ) -> Self:
         if mode not in ("segment", "window"):
             raise UsageError(f'mode must be "segment" or "window", not {mode!r}.')
+        if not isinstance(offsets or {}, Mapping) or not isinstance(pad_to or {}, Mapping):
+            raise UsageError('offsets and pad_to go by key, as in offsets={"action": range(16)}.')
         length, stride = whole_number("length", length), whole_number("stride", stride)
         step = length if step is None else whole_number("step", step)
         if max(length * stride, step) > limits.ROWS:

@@ -44,6 +44,7 @@ SCHEMA = pa.schema(
         ("no_action", _ROWS),
         ("held_out", _MARKED_ROWS),
         ("keyframes", pa.list_(pa.struct([("stream", pa.string()), ("rows", pa.list_(pa.int32()))]))),
+        ("requires", pa.list_(pa.string())),
         ("fingerprint", pa.string()),
         ("stamp", pa.string()),
         ("record", pa.string()),
@@ -54,7 +55,7 @@ SCHEMA = pa.schema(
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
 _AS_RECORDED = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
-    *("alignment", "profile", "lossy", "no_action", "arrays", "table"),
+    *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table"),
 )
 
 

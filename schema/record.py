@@ -78,6 +78,7 @@ class Labels(Struct, frozen=True):
     outcome: str | None = None
     marks: list[Span] = []
     from_convert: dict[str, str] = {}
+    marks_from_convert: list[Span] | None = None
 
 
 class Request(Struct, frozen=True):
@@ -189,7 +190,8 @@ def decode_fields(data: bytes, where: str) -> dict[str, Any]:
 
 
 def parse_record(fields: Mapping[str, Any], where: str) -> Record:
-    _require_understood(fields, where)
+    if unmet := unmet_requirements(fields, where):
+        raise unmet
     try:
         record = msgspec.convert(fields, Record)
     except msgspec.ValidationError as error:
@@ -199,16 +201,18 @@ def parse_record(fields: Mapping[str, Any], where: str) -> Record:
     return record
 
 
-def _require_understood(fields: Mapping[str, Any], where: str) -> None:
+def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | None:
+    """Of a record's fields, or of a catalog's row."""
     version, requires = fields.get("format_version"), fields.get("requires")
     unknown = (
         [str(name) for name in requires if str(name) not in UNDERSTOOD_REQUIREMENTS] if type(requires) is list else []
     )
     if isinstance(version, int) and version > FORMAT_VERSION:
         unknown.append(f"format version {version}")
-    if unknown:
-        episode = jsontext.strict(fields.get("id"))
-        raise StoreError(f"{episode} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it.")
+    message = (
+        f"{jsontext.strict(fields.get('id'))} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it."
+    )
+    return StoreError(message) if unknown else None
 
 
 def _inconsistency(record: Record) -> str | None:

@@ -173,7 +173,12 @@ def test_a_selection_is_a_source_and_a_lossy_store_stays_lossy(store_path, tmp_p
         "--profile",
         "seek",
     )
-    assert converted(tmp_path / "a", tmp_path / "b").catalog["lossy"].to_pylist() == [True]
+    copy = converted(epireel.open(tmp_path / "a")[0], tmp_path / "b")
+    assert copy.catalog.select(["profile", "lossy"]).to_pylist() == [{"profile": "seek", "lossy": True}]
+    assert "aligned and shifted already" in command(
+        "convert", store_path, "--out", tmp_path / "c", "--align", "index", status=2
+    )
+    assert "select from a store" in command("convert", tmp_path, "--out", tmp_path / "c", "--episodes", "*", status=2)
     assert "both SRC and --out" in command("convert", tmp_path / "a", "--out", tmp_path / "a", status=2)
 
 
@@ -224,3 +229,15 @@ def test_info(store_path):
         )
         == 2
     )
+
+
+def test_a_derived_store_follows_its_sources_marks_and_keeps_its_own(own_store, tmp_path):
+    def bad_rows_after(store, **change):
+        epireel.label(store, episodes=KARMA, **change)
+        return np.flatnonzero(converted(epireel.open(own_store)[:1], tmp_path / "copy")[0]["bad"]).tolist()
+
+    assert bad_rows_after(own_store, bad=(1, 3), reason="a") == [1, 2]
+    assert bad_rows_after(tmp_path / "copy", bad=(9, 10), reason="b") == [1, 2, 9]
+    assert bad_rows_after(own_store, bad=(5, 6), reason="c") == [1, 2, 5, 9]
+    assert bad_rows_after(own_store, unmark=(1, 3)) == [5, 9]
+    assert bad_rows_after(tmp_path / "copy", unmark=(5, 6)) == [9]

@@ -33,7 +33,8 @@ for point in range(1, 1000):
     if not (child := os.fork()):
         left = [point]
         def hook(event, arguments):
-            if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir") or (event == "open" and "w" in str(arguments[1])):
+            writes = event == "open" and "w" in str(arguments[1])
+            if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
                 left[0] -= 1
                 left[0] or os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(hook)
@@ -97,7 +98,8 @@ def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, w
     subprocess.run(
         [sys.executable, "-B", "-c", KILLER, source, before if was_there else tmp_path / "none", work], check=True
     )
-    assert len(stores := list(work.iterdir())) > 60
+    stores = list(work.iterdir())
+    assert len(stores) > 60
     for store in stores:
         finish(source, store, was_there)
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -124,7 +125,9 @@ def test_repair_converts_the_damaged_with_their_recorded_options_and_labels(reco
     (path / second["record"]).write_text("{")
     count = len(files_of(path))
     assert "no SRC has its recording" in refusal(recordings / "recordings_fail" / KARMA[6:], path, repair=True)
-    assert "1 converted, 1 skipped" in command("convert", recordings / "recordings_fail", "--out", path, "--repair")
+    assert "1 converted, 1 skipped" in command(
+        "convert", recordings / "recordings_fail", "--out", path, "--repair", "--overwrite"
+    )
     store = epireel.open(path).select(outcome="failure")
     np.testing.assert_equal(
         [(e.metadata["options"], e.metadata["labels"]["marks"], e["camera_left"][:], e["bad"]) for e in store], expected
@@ -142,7 +145,8 @@ def test_an_unreadable_record_is_announced_and_its_data_is_never_swept(recording
     with pytest.raises(epireel.StoreError, match="does not match its checksum"):
         store[KARMA]
     assert len(store) == 6 and (own_store / row["table"]).exists()
-    assert len(converted(recordings, own_store, repair=True)) == 7 and not (own_store / row["table"]).exists()
+    assert "labels and options are lost" in refusal(recordings, own_store, repair=True)
+    assert len(converted(recordings, own_store, overwrite=True)) == 7 and not (own_store / row["table"]).exists()
 
 
 def _rewrite_record(store, **changes):
@@ -166,3 +170,32 @@ def test_a_record_that_cannot_be_followed_refuses_that_episode_alone(own_store, 
     with pytest.raises(epireel.StoreError, match=cause):
         store[KARMA]["state"]
     assert len(store[0]["state"]) == 296
+
+
+def test_a_newer_writers_episode_is_left_out_up_front_and_survives_our_writes(own_store, tmp_path):
+    _rewrite_record(own_store, requires=["holograms"])
+    (own_store / "episodes.parquet").unlink()
+    with mock.patch("epireel.schema.record.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
+        epireel.label(own_store, task="by a newer writer")
+    epireel.convert(ph2d_file(tmp_path / "in", "new"), own_store)
+    with pytest.warns(UserWarning, match="requires holograms"):
+        assert len(epireel.open(own_store)) == 6
+    with mock.patch("epireel.schema.record.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
+        assert len(epireel.open(own_store)[KARMA]["state"]) == 60
+
+
+def test_repair_of_a_record_keeps_the_label_over_the_converts_own(tmp_path):
+    source, path = ph2d_file(tmp_path / "in"), tmp_path / "store"
+    converted(source, path, outcome="failure")
+    epireel.label(path, outcome="partial")
+    next((path / "records").iterdir()).write_text("{")
+    for _ in range(2):
+        assert converted(source, path, outcome="failure", repair=True).catalog["outcome"].to_pylist() == ["partial"]
+
+
+def test_a_store_made_anew_in_the_same_place_is_not_read_under_the_old_mask(recordings, own_store):
+    old = epireel.open(own_store)
+    shutil.rmtree(own_store)
+    converted(recordings / "recordings_fail", own_store, align="index")
+    with pytest.raises(epireel.StoreError, match="was replaced"):
+        old[KARMA]["camera_left"][0]

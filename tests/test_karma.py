@@ -182,9 +182,13 @@ def test_other_names_teleoperation_and_extras(folder, convert, metadata):
         )
     crossed = {"left": "right", "right": "left"}
     nodes = [
-        {"name": f"yam_{side}", "published_topics": ["joint_state"], "subscribed_topics": [f"gello_{other}/joint_pos"] * (metadata == "subscriptions")}
+        {
+            "name": f"yam_{side}",
+            "published_topics": ["joint_state"],
+            "subscribed_topics": [f"gello_{other}/joint_pos"] * (metadata == "subscriptions"),
+        }
         for side, other in crossed.items()
-    ]  # fmt: skip
+    ]
     if metadata != "none":
         (folder / "session_meta.json").write_text(json.dumps({"nodes": nodes, "instruction": "", "prompt": "wipe"}))
     sample.write_mcap(folder / "monitor.mcap", [("/monitor/health", 1, {"ok": True})])
@@ -272,11 +276,19 @@ FAULTS = {
     "left.mcap is empty": lambda f: (f / "left.mcap").write_bytes(b""),
     "left.mcap is not an MCAP": lambda f: (f / "left.mcap").write_text("hello, this is text"),
     "left.mcap is damaged": lambda f: _flip_a_byte(f / "left.mcap", 900),
-    "left.mcap is a Git LFS pointer": lambda f: (f / "left.mcap").write_text("version https://git-lfs.github.com/spec/v1"),
-    "not nanoseconds": lambda f: sample.write_mcap(f / "left.mcap", [("/left/joint_state", int((START + t) * 1e6), arm_message("left", 0)) for t in TIMES]),
-    "must be 6 or 7 numbers": lambda f: write_arm(f / "left.mcap", "left", TIMES, lambda side, n: {"joint_pos": [0] * 5}),
+    "left.mcap is a Git LFS pointer": lambda f: (f / "left.mcap").write_text(
+        "version https://git-lfs.github.com/spec/v1"
+    ),
+    "not nanoseconds": lambda f: sample.write_mcap(
+        f / "left.mcap", [("/left/joint_state", int((START + t) * 1e6), arm_message("left", 0)) for t in TIMES]
+    ),
+    "must be 6 or 7 numbers": lambda f: write_arm(
+        f / "left.mcap", "left", TIMES, lambda side, n: {"joint_pos": [0] * 5}
+    ),
     "not a valid JSON object": lambda f: write_arm(f / "left.mcap", "left", TIMES, lambda side, n: [1]),
-    "rgb.mp4 is not a readable video": lambda f: (p := f / "camera_top-images-rgb.mp4").write_bytes(p.read_bytes()[:3000]),
+    "rgb.mp4 is not a readable video": lambda f: (p := f / "camera_top-images-rgb.mp4").write_bytes(
+        p.read_bytes()[:3000]
+    ),
     "rgb.mp4 is cut off": _cut_after_moving_the_header_first,
     "rgb.mp4 is damaged at packet": lambda f: _zero_the_middle(f / "camera_top-images-rgb.mp4"),
     "rgb.mp4 is empty": lambda f: (f / "camera_top-images-rgb.mp4").write_bytes(b""),
@@ -285,7 +297,7 @@ FAULTS = {
     "not a number, at frame 0": lambda f: np.save(f / TOP_TIMES, np.full(60, np.nan)),
     "npy is not a whole NumPy array": lambda f: np.save(f / TOP_TIMES, np.array([print], object)),
     "session_meta.json is not valid JSON": lambda f: (f / "session_meta.json").write_text('{"nodes": ['),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", FAULTS)

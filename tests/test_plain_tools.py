@@ -16,7 +16,8 @@ row = next(row for row in pq.read_table(store / "episodes.parquet").to_pylist() 
 arrays, table = zarr.open_group(store / row["arrays"], mode="r"), pq.read_table(store / row["table"])
 assert arrays["depth_left"].metadata.dimension_names[0] == "row" and len(list(arrays.arrays())) == 8
 ours = [name for name in sys.modules if name.startswith(("epireel.readers", "epireel.converters"))]
-print(json.dumps([arrays["tactile_left"][283:287].tolist(), int(arrays["depth_left"][70, 0, 0]), table["bad"].to_pylist(), ours]))
+frames, depth = arrays["tactile_left"][283:287].tolist(), int(arrays["depth_left"][70, 0, 0])
+print(json.dumps([frames, depth, table["bad"].to_pylist(), ours]))
 """
 REACT = f"react/motherboard/{OLD}/episode_000"
 

@@ -172,7 +172,22 @@ def test_conflicting_evidence_asks_for_a_number(tmp_path, case):
     if case == "tails disagree":
         react_episode(task, f"{OLD}/episode_001", 40)
     assert "--tactile-latency 0" in refusal(task / "videos" / key, tmp_path / "store")
-    assert shift_of(converted(task / "videos" / key, tmp_path / "store", tactile_latency=15)[0]) == (15, 0)
+    if case == "tails disagree":
+        assert "--force-latency" in refusal(task / "videos" / key, tmp_path / "store", tactile_latency=15)
+        assert shift_of(converted(task / "videos" / key, tmp_path / "store", tactile_latency=0)[0]) == (0, 15)
+    else:
+        assert shift_of(converted(task / "videos" / key, tmp_path / "store", tactile_latency=15)[0]) == (15, 0)
+
+
+def test_the_tail_of_a_cut_is_no_evidence_whatever_its_name(tmp_path):
+    task = react_task(tmp_path, {KEY: (40, {})}, columns={"source_frame_idx": np.arange(40) + 100})
+    assert "its last rows cannot tell" in refusal(task, tmp_path / "store")
+
+
+def test_an_action_that_float32_would_round_is_also_kept_as_it_came(tmp_path):
+    task = react_task(tmp_path, {f"{NEW}/episode_000": (20, {})}, columns={"action": [[0.1] * 14] * 20})
+    assert converted(task, tmp_path / "store")[0].table["raw_action"][0].as_py() == [0.1] * 14
+    command("verify", tmp_path / "store", "--against", task)
 
 
 def test_later_releases_columns_and_cuts(tmp_path):
@@ -251,18 +266,28 @@ FAULTS = {
     "episode_000.parquet is missing": lambda task: (task / "meta" / f"{KEY}.parquet").unlink(),
     "view_left.mp4 is not a readable video": lambda task: _cut(task / "videos" / KEY / "view_left.mp4"),
     "depth_left.mkv": lambda task: _cut(task / "depth" / KEY / "depth_left.mkv"),
-    "view_right.mp4 has 39 frames": lambda task: sample.ENCODER.write(task / "videos" / KEY / "view_right.mp4", map(numbered, range(39))),
-    "view_left.mp4 is a Git LFS pointer": lambda task: (task / "videos" / KEY / "view_left.mp4").write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "view_right.mp4 has 39 frames": lambda task: sample.ENCODER.write(
+        task / "videos" / KEY / "view_right.mp4", map(numbered, range(39))
+    ),
+    "view_left.mp4 is a Git LFS pointer": lambda task: (task / "videos" / KEY / "view_left.mp4").write_text(
+        "version https://git-lfs.github.com/spec/v1\n"
+    ),
     "episode_000.parquet is empty": lambda task: (task / "meta" / f"{KEY}.parquet").write_bytes(b""),
     "episode_000.parquet is not a readable": lambda task: _cut(task / "meta" / f"{KEY}.parquet"),
     "does not hold seconds": lambda task: _retime(task, 1.7e12 + 33.0 * np.arange(40)),
     "not precisely enough": lambda task: _retime(task, (1.7e9 + np.arange(40) / 30).astype(np.float32)),
     "frame_idx does not run": lambda task: react_episode(task, KEY, 40, columns={"frame_idx": np.arange(40)[::-1]}),
-    "gives this episode 41 frames": lambda task: edit_json(task / "bad_frames.json", lambda c: c["episodes"][KEY].update(n_frames=41)),
-    "ot_loss_L has [9, 3]": lambda task: edit_json(task / "bad_frames.json", lambda c: c["episodes"][KEY].update(ot_loss_L=[[9, 3]])),
+    "gives this episode 41 frames": lambda task: edit_json(
+        task / "bad_frames.json", lambda c: c["episodes"][KEY].update(n_frames=41)
+    ),
+    "ot_loss_L has [9, 3]": lambda task: edit_json(
+        task / "bad_frames.json", lambda c: c["episodes"][KEY].update(ot_loss_L=[[9, 3]])
+    ),
     "segments.json is not valid JSON": lambda task: _cut(task / "segments.json"),
-    "segment outside": lambda task: edit_json(task / "segments.json", lambda c: c["segments"][0].update(frame_range=[0, 40])),
-}  # fmt: skip
+    "segment outside": lambda task: edit_json(
+        task / "segments.json", lambda c: c["segments"][0].update(frame_range=[0, 40])
+    ),
+}
 
 
 @pytest.fixture(scope="module")

@@ -47,6 +47,9 @@ def test_selecting(store):
         (lambda s: s.select(sourse="react"), KeyError, "Did you mean 'source'"),
         (lambda s: s.select(frames="many"), ValueError, "int64"),
         (lambda s: s.select(pc.field("nope") > 1), ValueError, "does not fit"),
+        (lambda s: s[[0, 1]], ValueError, "select"),
+        (lambda s: s[::-1], ValueError, "order of its ids"),
+        (lambda s: s.windows(1, offsets=[0, 1]), ValueError, "go by key"),
         (lambda s: s[6], IndexError, "has 6"),
         (lambda s: s[REACT[:-1]], KeyError, "Did you mean"),
         (lambda s: s[REACT]["tactile_lft"], KeyError, "Did you mean 'tactile_left'"),
@@ -71,7 +74,11 @@ def test_errors_are_ours_and_say_what_to_do(store, call, kind, words):
 
 def test_default_keys_are_what_the_episodes_share(store):
     windows = store.select(source=["karma", "react"]).windows(4)
-    assert "state" not in windows[0] and "timestamp_ns" in windows[0] and list(windows[0]) == windows.keys()
+    assert (
+        not {"state", "state_valid"} & set(windows[0])
+        and "timestamp_ns" in windows[0]
+        and list(windows[0]) == windows.keys()
+    )
     assert "left out" in repr(windows) and "state," in repr(windows).partition("left out")[2]
     assert "no window fits in 4 episodes" in repr(store.windows(80))
     named = store.select(source="karma").windows(2, keys=["action", "task", "is_robot"])[-1]

@@ -10,8 +10,13 @@ import zarr
 
 import epireel
 from epireel.compat import ReactVideoDataset
+from epireel.converters import fingerprint
+from epireel.converters.discovery import discover
+from epireel.converters.options import Options
+from epireel.converters.place import on_disk
 from epireel.readers.cursor import Cursor
 from support.commands import command, converted
+from support.recordings import REACT_STREAMS
 from support.released import digest, planes_digest, surface
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -56,3 +61,20 @@ def test_the_public_names_arguments_and_flags_are_pinned(store):
     pinned, current = set((GOLDEN / "surface.txt").read_text().splitlines()), set(surface(instances))
     assert not pinned - current, "these were released, and must keep working"
     assert not current - pinned, "these are new: add them to surface.txt if they are meant to be kept for ever"
+
+
+def test_fingerprints_stay_so_that_stored_episodes_are_still_skipped(tmp_path):
+    videos = [f"t/videos/2026-09-14/episode_0/{name}.mp4" for name in REACT_STREAMS]
+    texts = dict.fromkeys(
+        [*videos, "t/meta/2026-09-14/episode_0.parquet", "d/episode_0/left.mcap", "f/processed_episode_0.hdf5"], "x"
+    )
+    texts["t/bad_frames.json"] = '{"episodes": {"2026-09-14/episode_0": {"ot_loss_L": [[1, 2]]}}}'
+    texts["t/calibration/T_gel_to_rigid_left.json"] = '{"gel_axis_in_rigid": [0, 0, 1.5]}'
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    found = {}
+    for candidate in discover([tmp_path]).candidates:
+        with on_disk((recording := candidate.prepare(Options())).files) as paths:
+            found[candidate.id] = fingerprint.take(recording, Options(), paths).content
+    assert found == json.loads((GOLDEN / "v1" / "fingerprints.json").read_text())

@@ -211,11 +211,21 @@ def test_the_log_stops_a_second_sending_and_resume_says_what_was_cut_off(store_p
         assert len(server.connections) == 6
 
 
+def test_resume_after_a_cut_off_again_goes_by_that_run(store_path):
+    with prefix_server(lambda c, r, recorder: pack({"error": "x"} if len(recorder.requests) == 13 else {})) as server:
+        replay = ("replay", store_path, *KARMA, "--uri", server.uri)
+        command(*replay)
+        command(*replay, "--again", status=1)
+        command(*replay, "--resume")
+    assert [len(each) for each in server.connections] == [10, 2, 1, 2]
+
+
 def test_a_killed_replay_is_known_to_the_next(store_path):
     arrived = threading.Event()
     with prefix_server(on_the_third(lambda connection: arrived.set())) as server:
         with subprocess.Popen([*EPIREEL, "replay", store_path, *KARMA, "--uri", server.uri]) as process:
             assert arrived.wait(60)
+            assert "Another replay" in command("replay", store_path, *KARMA, "--uri", server.uri, "--resume", status=2)
             process.kill()
         assert f"{FIRST} was cut off" in command("replay", store_path, *KARMA, "--uri", server.uri, "--resume")
     assert [len(each) for each in server.connections] == [3, 2]

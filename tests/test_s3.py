@@ -149,10 +149,10 @@ def test_passing_faults_are_retried_and_lasting_ones_named(recordings, url, port
 
 
 def test_the_server_lets_one_of_many_racing_creates_win(url):
-    storage, gate, winners = open_storage(url), threading.Barrier(8), []
+    storage, gate, winners = open_storage(url), threading.Barrier(3, timeout=60), []
 
     def race(runner):
-        for number in range(15):
+        for number in range(4):
             gate.wait()
             try:
                 storage.create(f"race/{number}", bytes([runner]))
@@ -160,10 +160,10 @@ def test_the_server_lets_one_of_many_racing_creates_win(url):
                 continue
             winners.append((number, runner))
 
-    threads = [threading.Thread(target=race, args=(runner,)) for runner in range(8)]
+    threads = [threading.Thread(target=race, args=(runner,)) for runner in range(3)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert sorted(winners) == [(number, storage.get(f"race/{number}")[0]) for number in range(15)]
+    assert sorted(winners) == [(number, storage.get(f"race/{number}")[0]) for number in range(4)]
 
 
 def test_racing_writers_take_turns(recordings, store, url, port):

@@ -50,5 +50,6 @@ def test_help_has_examples(name):
     ],
 )
 def test_a_missing_extra_gives_the_command_that_installs_it(store_path, module, call, extra):
-    code = f"import sys, epireel; sys.modules[{module!r}] = None\ntry: {call}\nexcept epireel.EpireelError as error: print(error)"
+    code = f"import sys, epireel; sys.modules[{module!r}] = None\n"
+    code += f"try: {call}\nexcept epireel.EpireelError as error: print(error)"
     assert f'pip install {module}  (in a checkout: pip install ".[{extra}]")' in python(code, store_path)

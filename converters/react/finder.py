@@ -69,7 +69,7 @@ def _prepare(task: TaskFolder, date: str, episode: str, options: Options) -> Rec
     entries, shift = task.entries(date, episode), resolve_shift(task, date, episode, options)
     return Recording(
         files=files,
-        shaped_by={"entries": vars(entries), "shift": [shift.ours, shift.producers]},
+        shaped_by={**entries.fingerprinted(), "shift": [shift.ours, shift.producers]},
         describe=partial(_describe, task.place, date, episode, entries, shift),
         ignored=tuple(name for name in listed if name not in files),
     )

@@ -17,6 +17,7 @@ LAG = 15
 LAST_LAGGING_DATE = "2026-06-18"
 RIG_FIXED = "2026-06-27"
 _SCALARS = [f"tactile_{side}_{name}" for side in ("left", "right") for name in ("intensity", "area", "mixed")]
+_CUT_COLUMN = "source_frame_idx"
 _CUT = re.compile(r"_seg\d+$")
 
 
@@ -33,6 +34,7 @@ class _Evidence:
     """None where it conflicts or is missing."""
     producers: int
     reason: str
+    tail_repeats: bool = False
 
 
 def uncut_name(episode: str) -> str:
@@ -49,10 +51,9 @@ def resolve_shift(task: TaskFolder, date: str, episode: str, options: Options) -
                 f"corrected already, or --tactile-latency {LAG} if not."
             )
         return Shift(evidence.lag, evidence.producers, evidence.reason)
-    if asked and evidence.lag == 0 and not options.force_latency:
+    if asked and (evidence.lag == 0 or evidence.tail_repeats) and not options.force_latency:
         raise SourceError(
-            f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Leave the option out, or add "
-            "--force-latency."
+            f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Give 0, or add --force-latency."
         )
     producers = 0 if asked and evidence.lag is None else evidence.producers
     return Shift(asked, producers, f"--tactile-latency {asked} was given; {evidence.reason}")
@@ -61,22 +62,23 @@ def resolve_shift(task: TaskFolder, date: str, episode: str, options: Options) -
 def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
     if date >= RIG_FIXED:
         return _Evidence(0, 0, f"it was recorded after the rig was fixed on {RIG_FIXED}")
-    is_old, is_cut = date[:10] <= LAST_LAGGING_DATE, uncut_name(episode) != episode
+    is_old = date[:10] <= LAST_LAGGING_DATE
     marked = task.once("marker", lambda: _marked_shift(task.place)) if is_old else None
-    repeats = _tail_repeats(task, task.table(date, episode), marked or LAG)
+    repeats, is_cut = _tail(task, task.table(date, episode), marked or LAG)
     if marked:
         if repeats is False and not is_cut:
             return _Evidence(None, marked, "tasks.json says that it is corrected, but its last tactile rows differ")
         padding = 0 if repeats is False else marked  # a cut may end before the padding
         return _Evidence(0, padding, "tasks.json says that the producer has corrected it")
     if not is_old:
-        return _Evidence(None, LAG if repeats else 0, f"its date lies between {LAST_LAGGING_DATE} and the rig's fix")
+        reason = f"its date lies between {LAST_LAGGING_DATE} and the rig's fix"
+        return _Evidence(None, LAG if repeats else 0, reason, bool(repeats))
     if repeats is None or (is_cut and not repeats):
         return _Evidence(None, 0, "no tasks.json marks it as corrected, and its last rows cannot tell")
     if not repeats:
         return _Evidence(LAG, 0, "it predates the rig's fix, has no marker, and its last tactile rows differ")
     if other := task.once("uncorrected", lambda: _an_uncorrected_table(task)):
-        return _Evidence(None, LAG, f"its last {LAG + 1} tactile rows repeat, but those of {other} do not")
+        return _Evidence(None, LAG, f"its last {LAG + 1} tactile rows repeat, but those of {other} do not", True)
     return _Evidence(0, LAG, f"the last {LAG + 1} tactile rows of every episode repeat, so the producer corrected it")
 
 
@@ -91,13 +93,15 @@ def _marked_shift(task: Place) -> int | None:
     return int(shift)
 
 
-def _tail_repeats(task: TaskFolder, place: Place, shift: int) -> bool | None:
-    """None if the table has no tactile scalars."""
+def _tail(task: TaskFolder, place: Place, shift: int) -> tuple[bool | None, bool]:
+    """Whether the last tactile scalars repeat (None without any), and whether it is a cut of a longer recording."""
 
-    def look() -> bool | None:
-        table = parse_table(place.read() or b"", place, _SCALARS)
-        tails = [columns.to_numpy(each[-shift - 1 :], (), "float64") for each in table.columns if columns.key_of(each)]
-        return all(len(np.unique(tail)) == 1 for tail in tails) if tails else None
+    def look() -> tuple[bool | None, bool]:
+        table = parse_table(place.read() or b"", place, [*_SCALARS, _CUT_COLUMN])
+        scalars = [table[name] for name in _SCALARS if name in table.column_names and columns.key_of(table[name])]
+        tails = [columns.to_numpy(each[-shift - 1 :], (), "float64") for each in scalars]
+        is_cut = _CUT_COLUMN in table.column_names or _CUT.search(place.name.removesuffix(".parquet")) is not None
+        return all(len(np.unique(tail)) == 1 for tail in tails) if tails else None, is_cut
 
     return task.once(("tail", place.path, shift), look)
 
@@ -107,7 +111,7 @@ def _an_uncorrected_table(task: TaskFolder) -> str | None:
     for date in (task.place / "meta").listing().folders:
         for episode, place in task.tables(date).items() if date[:10] <= LAST_LAGGING_DATE else ():
             try:
-                if uncut_name(episode) == episode and _tail_repeats(task, place, LAG) is False:
+                if _tail(task, place, LAG) == (False, False):
                     return f"{date}/{episode}"
             except SourceError:
                 continue  # it fails in its own turn

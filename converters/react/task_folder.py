@@ -25,6 +25,11 @@ class Entries:
     calibration: dict[str, Any]
     calibration_note: str | None
 
+    def fingerprinted(self) -> dict[str, Any]:
+        """Stores hold digests of this, so its form is fixed. calibration.json is left out: it lists other dates."""
+        own = {"bad_frames": self.bad_frames, "segments": self.segments, "summary": self.summary, "split": self.split}
+        return own | {"calibration": {name: each for name, each in self.calibration.items() if name != "calibration"}}
+
 
 class TaskFolder:
     def __init__(self, place: Place) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..schema.errors import UsageError
 from ..schema.text import printable
 from .options import Pair, selected, selecting
 
@@ -47,7 +48,11 @@ Examples:
 def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
     """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
     from ..conversion import convert
+    from ..schema.snapshot import is_store
+    from ..schema.storage import open_storage
 
+    if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
+        raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
     click.echo(convert([selected(each, episodes, where) for each in src] if episodes or where else src, **options))
 
 

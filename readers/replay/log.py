@@ -1,16 +1,18 @@
 """Which episodes an address has had. It lives outside the store, which readers never write to."""
 
+import fcntl
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ...schema import layout
-from ...schema.errors import EpireelError
+from ...schema.errors import EpireelError, UsageError
 from ...schema.text import slug
 
-BEGUN, FINISHED = "begun", "finished"
+BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
 
 
 def default_folder() -> Path:
@@ -22,29 +24,40 @@ class ReplayLog:
         same = address.lower().replace("://localhost", "://127.0.0.1")
         self.path = folder / f"{slug(same)}-{layout.checksum(same.encode())[:8]}.jsonl"
 
-    def states(self) -> dict[str, str]:
-        """Each episode's last event."""
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Two runs at once would each find the other's episodes unsent."""
         try:
-            lines = self.path.read_text("utf-8-sig", errors="replace").splitlines()
-        except FileNotFoundError:
-            return {}
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.path.open("a+", encoding="utf-8", errors="replace")
         except OSError as error:
             raise self._fault(error) from error
+        with self._file:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"Another replay to this address is running. Let it end first ({self.path})."
+                ) from None
+            yield
+
+    def states(self) -> dict[str, str]:
+        """Each episode's last event."""
+        self._file.seek(0)
         states = {}
-        for line in lines:
+        for line in self._file:
             with suppress(ValueError, KeyError, TypeError):  # a kill can tear the last line
                 entry = json.loads(line)
                 states[entry["episode"]] = entry["event"]
         return states
 
-    def add(self, episode_id: str, event: str) -> None:
-        entry = {"episode": episode_id, "event": event, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+    def add(self, event: str, *episode_ids: str) -> None:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a") as file:
-                file.write("\n" + json.dumps(entry))
-                file.flush()
-                os.fsync(file.fileno())
+            for episode_id in episode_ids:
+                self._file.write("\n" + json.dumps({"episode": episode_id, "event": event, "time": time}))
+            self._file.flush()
+            os.fsync(self._file.fileno())
         except OSError as error:
             raise self._fault(error) from error
 

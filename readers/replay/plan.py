@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ...schema import spans
+from ...schema.catalog import SCALAR_FIELDS
 from ...schema.errors import UsageError, suggest
 from ...schema.record import bounds
 from ...schema.spans import Array
 from ...schema.text import counted
 from ..data import EpisodeData
-from ..outputs import Output
+from ..outputs import ALWAYS, Output
 from ..samples import SampleReader
 from ..store import Store
 from ..window_spec import WindowSpec
@@ -107,7 +108,7 @@ def _never(data: EpisodeData) -> Array:
 
 def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
     data, length = store._episode(number), choices.window or 1
-    names = _request_keys(data, data.record.request.keys, choices, [*data.keys, "episode", "frame_start", "outcome"])
+    names = _request_keys(data, data.record.request.keys, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
     due = np.arange(0, data.frames - length + 1, choices.stride)
     barred = _never(data) | (store._withheld_mask(number) if choices.include_bad else ~store._good_mask(number))
     seen = np.concatenate([[0], np.cumsum(barred)])
@@ -126,10 +127,9 @@ def _of_windows(windows: Windows, number: int, choices: Choices) -> EpisodePlan:
         own = [key for key in windows.keys() if key not in ("episode", "frame_start", "task")]  # noqa: SIM118
         names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.keys())
     else:
-        names = _request_keys(data, defaults, choices, [*data.keys, *windows.keys()])
+        names = _request_keys(data, defaults, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
         shared: dict[str, Output] = {output.name: output for output in spec.outputs}
-        keys = [key for key in names.values() if key in data.keys]
-        outputs = _spec_for(windows._store, number, keys, spec.length, spec.stride).outputs
+        outputs = _spec_for(windows._store, number, list(names.values()), spec.length, spec.stride).outputs
         spec = replace(spec, outputs=tuple(shared.get(output.name, output) for output in outputs))
     _, due, edges = windows._index.locate(windows._numbers_of(number))
     sendable = ~_never(data)[due[:, None] + np.array(spec.rows, np.int64)].any(axis=1)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from ...schema.errors import ServerError, StoreError, UsageError, whole_number
@@ -18,7 +18,7 @@ from ..windows import Windows
 from . import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from .check import check_report
 from .connection import Connection, public_address
-from .log import BEGUN, FINISHED, ReplayLog
+from .log import BEGUN, DUE_AGAIN, FINISHED, ReplayLog
 from .plan import Choices, EpisodePlan, describe_plan, plan_episodes
 from .replies import Replies
 from .summary import ReplayError, ReplaySummary
@@ -66,19 +66,23 @@ def replay(
         print(check_report(plans, None if stats is None else Path(stats)))
         return summary
     journal = None if log is None else ReplayLog(Path(log), address)
-    if journal and not again:
-        plans = _not_yet_sent(plans, journal, resume, summary, reporter)
-    if plans:
-        reporter.say(describe_plan(plans, address))
-    replies = Replies(None if save is None else Path(save))
-    try:
-        with reporter.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
-            for plan in plans:
-                _Sender(plan, summary, replies, journal, reporter).send(Connection(uri, timeout))
-                if summary.failed and not keep_going:
-                    break
-    finally:
-        replies.close(summary)
+    with journal.held() if journal else nullcontext():
+        if journal and again:
+            # So that --resume, should this run be cut off, does not go by the run before.
+            journal.add(DUE_AGAIN, *(journal.states().keys() & {plan.data.id for plan in plans}))
+        elif journal:
+            plans = _not_yet_sent(plans, journal, resume, summary, reporter)
+        if plans:
+            reporter.say(describe_plan(plans, address))
+        replies = Replies(None if save is None else Path(save))
+        try:
+            with reporter.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
+                for plan in plans:
+                    _Sender(plan, summary, replies, journal, reporter).send(Connection(uri, timeout))
+                    if summary.failed and not keep_going:
+                        break
+        finally:
+            replies.close(summary)
     if summary.failed:
         raise ReplayError(summary)
     return summary
@@ -95,13 +99,13 @@ def _not_yet_sent(
             f"file them twice. Add --resume to skip them, or --again to send them anyway. The log is {journal.path}."
         )
     summary.skipped = [episode for episode in known if states[episode] == FINISHED]
-    summary.cut_off = [episode for episode in known if states[episode] != FINISHED]
+    summary.cut_off = [episode for episode in known if states[episode] == BEGUN]
     for episode in summary.cut_off:
         progress.say(
             f"Note: {printable(episode)} was cut off, so the server holds part of it, and it is not sent again. "
             "Remove that part from the server, then send it with --episodes and --again."
         )
-    return [plan for plan in plans if plan.data.id not in states]
+    return [plan for plan in plans if states.get(plan.data.id, DUE_AGAIN) == DUE_AGAIN]
 
 
 class _Sender:
@@ -150,7 +154,7 @@ class _Sender:
                 if number < len(plan.rows):
                     coming = ahead.submit(lambda: pack(next(requests)))
                 if number == 1 and self._journal:
-                    self._journal.add(plan.data.id, BEGUN)
+                    self._journal.add(BEGUN, plan.data.id)
                 began = time.perf_counter()
                 raw, reply = connection.exchange(request)
                 latency_ms = 1000 * (time.perf_counter() - began)
@@ -159,4 +163,4 @@ class _Sender:
                 self._replies.add(plan.data, row, latency_ms, raw, reply)
                 self._progress.advance()
         if self._journal:
-            self._journal.add(plan.data.id, FINISHED)
+            self._journal.add(FINISHED, plan.data.id)

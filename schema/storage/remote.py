@@ -58,7 +58,10 @@ class RemoteStorage(Storage):
     def _connect(self) -> Any:
         options = {"use_listings_cache": False, "skip_instance_cache": True}
         if self._is_web:
-            return fsspec.filesystem("http", **options)
+            import aiohttp
+
+            timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT_S, sock_read=_TIMEOUT_S)
+            return fsspec.filesystem("http", **options, client_kwargs={"timeout": timeout})
         if self._scheme == "gs":
             import_extra("gcsfs", "gcs")
             token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None
@@ -75,12 +78,11 @@ class RemoteStorage(Storage):
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         if stop is not None and stop <= start:
             return b""
-        options = {"timeout": _web_timeout()} if self._is_web else {}
 
         def read() -> bytes:
             try:
                 first = start if start or stop is not None else None
-                return bytes(self._files.cat_file(self._url(path), start=first, end=stop, **options))
+                return bytes(self._files.cat_file(self._url(path), start=first, end=stop))
             except Exception as error:
                 if _status(error) == 416 or "not satisfiable" in str(error).lower():
                     return b""
@@ -162,12 +164,6 @@ class RemoteStorage(Storage):
         for secret in [*self._secrets, *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]:
             text = text.replace(secret, "***") if len(secret) > 3 else text
         return text[:500]
-
-
-def _web_timeout() -> Any:
-    import aiohttp
-
-    return aiohttp.ClientTimeout(sock_connect=_TIMEOUT_S, sock_read=_TIMEOUT_S)
 
 
 def _status(error: BaseException) -> int | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 _RUN = """
 import sys
 from ray.cluster_utils import Cluster
-node = dict(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20, temp_dir=sys.argv[1])
+node = dict(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
 cluster = Cluster(initialize_head=True, head_node_args=dict(node, include_dashboard=False))
 cluster.add_node(**node)
 print(cluster.address, flush=True)
@@ -25,10 +25,15 @@ def ray_cluster(extra_environment=None):
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:  # short, for socket paths
         # Without this file Ray asks the metadata servers which cloud it is in, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        settings = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        settings = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
         environment = os.environ | settings | (extra_environment or {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", _RUN, home], env=environment, **pipes) as process:
+        with subprocess.Popen([sys.executable, "-c", _RUN], env=environment, **pipes) as process:
             address = process.stdout.readline().strip()
             assert address.startswith("127.0.0.1:"), address
             yield address, environment, process
