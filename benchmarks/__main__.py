@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 REPOSITORY = Path(__file__).parents[1]
 sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading of the reference scripts
@@ -39,14 +40,17 @@ def main() -> None:
         shutil.rmtree(bench.footage.root / "stores", ignore_errors=True)
     saved = bench.footage.root / "results.json"
     saved.parent.mkdir(parents=True, exist_ok=True)
-    bench.results = json.loads(saved.read_text()) if saved.exists() else {}
+
+    def results() -> dict[str, Any]:
+        return (json.loads(saved.read_text()) if saved.exists() else {}) | bench.results
+
     for part in parts:
         if options.only is None or part.__name__ in options.only:
             print(f"\n{part.__name__}", flush=True)
             part(bench)
-            saved.write_text(json.dumps(bench.results, indent=1))
+            saved.write_text(json.dumps(results(), indent=1))
     if options.plot:
-        plot.draw(bench.results, options.plot)
+        plot.draw(results(), options.plot)
 
 
 main()

@@ -56,15 +56,15 @@ def against_lerobot(bench: Bench) -> None:
         print("LeRobot is not installed, so its rows are left out. Use: make bench LEROBOT=1")
         return
     two, short = bench.footage.karma("karma-2", 2, EPISODE_ROWS), bench.footage.karma("karma-30s", 1, 900)
-    times = bench.medians(
-        {
-            "exact": lambda: bench.convert(two, "ours", "--workers", 1).cpu,
-            "seek": lambda: bench.convert(two, "ours", "--workers", 1, "--profile", "seek").cpu,
-            "lerobot": lambda: peers.lerobot("write", two, bench.scratch("theirs")).cpu,
-            "exact, one 30 s episode": lambda: bench.convert(short, "ours").cpu,
-            "lerobot, one": lambda: peers.lerobot("write", short, bench.scratch("theirs")).cpu,
-        }
-    )
+    sides = {
+        "exact": lambda: bench.convert(two, "ours", "--workers", 1).cpu,
+        "seek": lambda: bench.convert(two, "ours", "--workers", 1, "--profile", "seek").cpu,
+        "lerobot": lambda: peers.lerobot("write", two, bench.scratch("theirs")).cpu,
+        "exact, one 30 s episode": lambda: bench.convert(short, "ours").cpu,
+        "lerobot, one": lambda: peers.lerobot("write", short, bench.scratch("theirs")).cpu,
+    }
+    with one_core():
+        times = bench.medians(sides)
     for ours, theirs, least in (
         ("exact", "lerobot", 100),
         ("exact, one 30 s episode", "lerobot, one", 40),

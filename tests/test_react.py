@@ -261,6 +261,9 @@ def _retime(task, times):
 
 
 FAULTS = {
+    "Write dates as YYYY-MM-DD": lambda task: (task / "calibration" / "calibration.json").write_text(
+        '{"applies_to_dates": ["10/05/2026"]}'
+    ),
     "tactile_left.mp4 is missing": lambda task: (task / "videos" / KEY / "tactile_left.mp4").unlink(),
     "view_left.mp4 is missing": lambda task: shutil.rmtree(task / "videos"),
     "episode_000.parquet is missing": lambda task: (task / "meta" / f"{KEY}.parquet").unlink(),

@@ -58,7 +58,7 @@ def describe(
     pose_names = [f"{side}_{part}" for side in ("left", "right") for part in _POSE]
     action_names = [f"action_{number}" for number in range(len(pose_names) if action is None else action.shape[1])]
     space = f"react/{axis}-up"
-    if (entries.summary or {}).get("n_frames", len(rows)) != len(rows):
+    if (entries.summary or {}).get("n_frames") not in (None, len(rows), str(len(rows))):
         notes.append(f"episodes.jsonl gives it another length than its {len(rows)} frames.")
     description = Description(
         source="react",

@@ -1,5 +1,6 @@
 """The index and calibration files of a task folder, read once and dealt out to its episodes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -105,13 +106,13 @@ class TaskFolder:
         """The set that names this date; else the latest epoch up to it; else the loose files."""
         sets = self.once("calibrations", self._calibration_sets)
         for files in sets.values():
-            if date in _dates_of(files):
+            if date in self._dates_of(files):
                 return files, None
         earlier = [name for name in sets if name and name <= f"epoch_{date}"]
         name = max(earlier, default="")
         if name not in sets:
             return {}, f"No calibration applies to {date}." if sets else None
-        is_in_doubt = bool(_dates_of(sets[name])) or name not in ("", f"epoch_{date}")
+        is_in_doubt = bool(self._dates_of(sets[name])) or name not in ("", f"epoch_{date}")
         return sets[name], f"No calibration names {date}, so calibration/{name} is used." if is_in_doubt else None
 
     def _calibration_sets(self) -> dict[str, dict[str, Any]]:
@@ -125,7 +126,10 @@ class TaskFolder:
         }
         return {name: files for name, files in reversed(sets.items()) if files}
 
-
-def _dates_of(files: dict[str, Any]) -> list[Any]:
-    dates = (files.get("calibration") or {}).get("applies_to_dates")
-    return dates if isinstance(dates, list) else []
+    def _dates_of(self, files: dict[str, Any]) -> list[str]:
+        dates = (files.get("calibration") or {}).get("applies_to_dates") or []
+        listed = [str(date) for date in (dates if isinstance(dates, list) else [dates])]
+        # 10/05/2026 could be either of two days, and the wrong one would pick the wrong calibration.
+        if odd := [date for date in listed if not re.match(r"\d{4}-\d\d-\d\d", date)]:
+            raise SourceError(f"A calibration.json of {self.place} applies to {odd[0]!r}. Write dates as YYYY-MM-DD.")
+        return [date[:10] for date in listed]

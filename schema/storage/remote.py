@@ -68,7 +68,8 @@ class RemoteStorage(Storage):
             return fsspec.filesystem("gs", **options, token=token)
         import_extra("s3fs", "s3")
         settings = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, "read_timeout": _TIMEOUT_S}
-        files = fsspec.filesystem("s3", **options, config_kwargs=settings)
+        # With more concurrency, s3fs asks for an object's size before each whole read.
+        files = fsspec.filesystem("s3", **options, config_kwargs=settings, max_concurrency=1)
         files.retries = 1  # _retried does it, the same way for every kind of storage
         return files
 
