@@ -157,9 +157,16 @@ def many(tmp_path_factory):
     return root
 
 
+def hear_ctrl_c():
+    """A test run in the background of a shell hands down an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(source, store, *flags):
     arguments = [*EPIREEL, "convert", source, "--out", store, "--workers", "2", "--profile", "seek", *flags]
-    return subprocess.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    return subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, preexec_fn=hear_ctrl_c
+    )
 
 
 def wait_for_an_episode(process):
