@@ -76,7 +76,7 @@ class PlainVideo:
 
     def _open(self) -> Any:
         # A playlist would send FFmpeg to other files and hosts.
-        return av.open(str(self._path), options={"format_whitelist": "mov,matroska"}, metadata_errors="replace")
+        return av.open(str(self._path), options={"format_whitelist": "mov,matroska"})
 
     def frames(self) -> Iterator[Array]:
         with self._open() as container:

@@ -33,7 +33,8 @@ class VideoFile(Pictures):
         self.notes: list[str] = []
         with self._opened() as (container, stream):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
-            self.rate = Fraction(stream.average_rate or stream.guessed_rate or 30).limit_denominator(1001)
+            rate = stream.average_rate or stream.guessed_rate or 30
+            self.rate = Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
             self._scan(container, stream, salvage)
         self.seeks_fast = self.coding.is_depth
@@ -41,7 +42,7 @@ class VideoFile(Pictures):
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         try:
-            with av.open(str(self.path), options=_OPTIONS, metadata_errors="replace") as container:
+            with av.open(str(self.path), options=_OPTIONS) as container:
                 if not container.streams.video or container.streams.video[0].codec_context is None:
                     raise SourceError(f"{self.path} holds no video that can be decoded.")
                 stream = container.streams.video[0]
