@@ -70,7 +70,9 @@ def test_a_raw_store_reads_where_epireel_is_not_installed(store, tmp_path):
     assert_aligned(run(programs / "python", "-c", READ, "raw", REACT, cwd=tmp_path))
 
 
-def test_make_demo_convert_and_replay_on_a_fresh_checkout(checkout):
+def test_make_demo_convert_and_replay_on_a_fresh_checkout(checkout, monkeypatch):
+    for name in ("MAKEFLAGS", "ARGS", "VENV"):  # those of the make that runs the tests
+        monkeypatch.delenv(name, raising=False)
     assert "2 episodes finished" in run("make", "demo", f"PYTHON={sys.executable}", cwd=checkout)
     source = shutil.copytree(checkout / "demo/recordings/recordings_fail", checkout / "Ann's rollouts (2)")
     assert "2 converted" in run(

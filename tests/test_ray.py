@@ -12,7 +12,7 @@ from support.cluster import ray_cluster
 from support.commands import EPIREEL, command, converted
 from support.recordings import karma_episode
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")

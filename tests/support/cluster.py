@@ -31,6 +31,7 @@ def ray_cluster(extra_environment=None):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
+        settings["RAY_worker_niceness"] = "0"  # or its workers starve beside other tests
         environment = os.environ | settings | (extra_environment or {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", _RUN], env=environment, **pipes) as process:
