@@ -23,8 +23,8 @@ def encode_movie(pictures: Iterable[Array], count: int, size: Size, rate: Fracti
     options = {"crf": "24", "preset": "veryfast", "g": str(gop), "bf": "0", "x264-params": _COLOURS} | limits
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate, options)
-        stream.height, stream.width = size
-        stream.pix_fmt, stream.codec_context.thread_count = "yuv420p", min(usable_cores(), 4)
+        stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.pix_fmt, stream.codec_context.thread_count = "yuv420p", min(usable_cores(), 4)
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(cv2.cvtColor(picture, cv2.COLOR_RGB2YUV_I420), "yuv420p")
             frame.pts = number
