@@ -13,7 +13,7 @@ from epireel.schema.snapshot import Marker
 from support import objectstore
 from support.cluster import ray_cluster
 
-from .footage import CAMERAS, EPISODE_ROWS
+from .footage import CAMERAS, EPISODE_ROWS, EPISODES
 from .measure import EPIREEL, Bench, one_core, probe, run
 from .reading import karma_store
 
@@ -103,7 +103,7 @@ def _gop_bytes(path: Path, frames: range) -> int:
 
 
 def workers(bench: Bench) -> None:
-    source = bench.footage.karma("karma-4", 4, EPISODE_ROWS)
+    source = bench.footage.karma("karma", EPISODES, EPISODE_ROWS)
 
     def wall(*flags: object) -> float:
         return bench.convert(source, "ours", "--profile", "seek", *flags).wall
