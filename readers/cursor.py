@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ..schema import threads
 from ..schema.errors import StoreError
 from ..schema.spans import Array
 from ..schema.video.decoder import Decoder, Picture
@@ -103,7 +104,7 @@ class Cursor:
         ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
         if self._is_long:
             self._feed = PacketFeed(
-                self.index, ranges, fetch, PIECE_BYTES, decoders.fetch_pool() if storage.remote else None
+                self.index, ranges, fetch, PIECE_BYTES, threads.fetching if storage.remote else None
             )
         else:
             self._feed = PacketFeed(self.index, ranges, fetch)

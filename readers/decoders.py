@@ -1,12 +1,13 @@
-"""What decoding keeps for each process: idle decoders, a painter for each thread, and the threads."""
+"""What decoding keeps for each process: idle decoders, and a painter for each thread."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any
 
+from ..schema import threads
 from ..schema.machine import usable_cores
 from ..schema.video.decoder import Decoder
 from ..schema.video.index import ChunkIndex, Coding
@@ -14,9 +15,7 @@ from ..schema.video.painter import Painter
 
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
-_MOST_THREADS = 8
 _CHEAP_GOP = 4
-_FETCH_THREADS = 16
 
 
 class _Shared:
@@ -24,8 +23,6 @@ class _Shared:
         self.guard = threading.Lock()
         self.idle: list[Decoder] = []
         self.painters = threading.local()
-        self.decoding = ThreadPoolExecutor(_MOST_THREADS, "epireel-decode")
-        self.fetching = ThreadPoolExecutor(_FETCH_THREADS, "epireel-fetch")
 
 
 _shared = _Shared()
@@ -48,7 +45,7 @@ def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
             chosen = min(ahead, key=ahead.__getitem__)
         elif alike and index.longest_gop <= _CHEAP_GOP:
             chosen = alike[-1]  # it is still in the CPU's cache
-        elif len(alike) >= _MOST_THREADS:
+        elif len(alike) >= threads.DECODING_THREADS:
             chosen = alike[0]
         else:
             return Decoder(index.coding)
@@ -60,7 +57,7 @@ def return_decoder(decoder: Decoder) -> None:
     with _shared.guard:
         idle = _shared.idle
         idle.append(decoder)
-        while len(idle) > _MOST_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
+        while len(idle) > threads.DECODING_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
             del idle[0]
 
 
@@ -85,17 +82,13 @@ def loader_worker() -> Any:
     return data.get_worker_info() if data else None
 
 
-def fetch_pool() -> ThreadPoolExecutor:
-    return _shared.fetching
-
-
 def run_all(tasks: Sequence[Callable[[], None]]) -> None:
     """On threads, except in a DataLoader worker, whose siblings have the other cores."""
     if len(tasks) < 2 or loader_worker() or usable_cores() < 2:
         for task in tasks:
             task()
         return
-    futures = [_shared.decoding.submit(task) for task in tasks[1:]]
+    futures = [threads.decoding.submit(task) for task in tasks[1:]]
     try:
         tasks[0]()
     finally:

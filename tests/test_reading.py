@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import epireel
 from epireel.readers.store import Store
+from support.commands import python
 from support.recordings import OLD, number_of, tag_of
 
 REACT = f"react/motherboard/{OLD}/episode_000"
@@ -108,6 +109,27 @@ def test_windows_pickle_and_are_safe_across_threads_and_fork(store):
     with multiprocessing.get_context("fork").Pool(2) as processes:
         assert processes.starmap(_numbers, [(windows, pick) for pick in picks]) == expected
     assert number_of(pickle.loads(pickle.dumps(store))[REACT]["tactile_left"][0]) == 15
+
+
+def test_opencv_is_never_called_on_a_thread_that_ends(store_path):
+    """Such a thread takes OpenCV's lock as it exits, and a child that is forked just then hangs."""
+    code = """
+import sys, threading, cv2, epireel
+callers = set()
+for name in ("imdecode", "merge", "transform"):
+    def spy(*arguments, real=getattr(cv2, name), name=name, **options):
+        callers.add((name, threading.current_thread()))
+        return real(*arguments, **options)
+    setattr(cv2, name, spy)
+def read():
+    for episode in (store := epireel.open(sys.argv[1])):
+        for fast in (False, True):
+            store.select(episodes=episode.id).windows(2, fast_color=fast)[0]
+(thread := threading.Thread(target=read)).start()
+thread.join()
+print(*sorted({f"{name}:{thread.is_alive()}" for name, thread in callers}))
+"""
+    assert python(code, store_path).split() == ["imdecode:True", "merge:True", "transform:True"]
 
 
 def test_random_access_to_long_gops_warns_once(store):

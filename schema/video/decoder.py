@@ -9,6 +9,7 @@ from av.video.codeccontext import VideoCodecContext
 from ..errors import DamageError, StoreError, UndecodableError
 from ..spans import Array
 from .index import BLOSC, JPEG, ChunkIndex, Coding
+from .opencv import with_opencv
 from .packets import PacketFeed
 
 Picture = av.VideoFrame | Array
@@ -110,9 +111,7 @@ def tag_colours(target: Any, coding: Coding) -> None:
 
 
 def decode_jpeg(data: Any, coding: Coding) -> Array:
-    import cv2
-
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    pixels = with_opencv(lambda cv2: cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))
     if pixels is None or pixels.shape != coding.shape:
         raise DamageError("a JPEG does not decode")
     # OpenCV reverses the channels, which undoes a swap inside the file.

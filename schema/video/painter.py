@@ -10,6 +10,7 @@ from av.video.reformatter import VideoReformatter
 from ..spans import Array
 from .decoder import Picture
 from .index import Coding
+from .opencv import with_opencv
 
 _FULL_RANGE = 2
 # Kr and Kb by FFmpeg's colorspace number. Untagged video is BT.601, as in swscale.
@@ -59,17 +60,14 @@ def _planes_of(frame: av.VideoFrame) -> list[Array]:
 
 
 def _paint_through_planes(scaler: VideoReformatter, frame: av.VideoFrame, out: Array) -> None:
-    """swscale makes planar RGB twice as fast as packed, and OpenCV interleaves it straight into `out`."""
-    import cv2
-
-    green, blue, red = _planes_of(scaler.reformat(frame, format="gbrp", threads=1))
-    cv2.merge([red, green, blue], out)
+    """From 4:4:4, swscale makes planar RGB so much faster than packed that interleaving it here halves the cost."""
+    out[..., 1], out[..., 2], out[..., 0] = _planes_of(scaler.reformat(frame, format="gbrp", threads=1))
 
 
 @lru_cache(64)
 def _planar_is_exact(pixel_format: str, height: int, width: int, colorspace: int, color_range: int) -> bool:
     """Whether that gives the pixels of rgb24 depends on the CPU and the FFmpeg build, so it is tried on noise."""
-    if pixel_format not in ("yuv420p", "yuv444p"):
+    if pixel_format != "yuv444p":
         return False
     noise, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
     noise.colorspace, noise.color_range = colorspace, color_range
@@ -83,8 +81,6 @@ def _paint_444(frame: av.VideoFrame, out: Array) -> bool:
     """One matrix product, within a level of swscale's result. False if the frame is of another kind."""
     if frame.format.name != "yuv444p" or frame.colorspace not in _LUMA_WEIGHTS:
         return False
-    import cv2
-
     red, blue = _LUMA_WEIGHTS[frame.colorspace]
     green = 1 - red - blue
     matrix = np.array(
@@ -97,5 +93,6 @@ def _paint_444(frame: av.VideoFrame, out: Array) -> bool:
     black = 0 if frame.color_range == _FULL_RANGE else 16
     if black:
         matrix *= [255 / 219, 255 / 224, 255 / 224]
-    cv2.transform(cv2.merge(_planes_of(frame)), np.column_stack([matrix, -matrix @ [black, 128, 128]]), dst=out)
+    affine = np.column_stack([matrix, -matrix @ [black, 128, 128]])
+    with_opencv(lambda cv2: cv2.transform(cv2.merge(_planes_of(frame)), affine, dst=out))
     return True
