@@ -76,7 +76,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@rm -rf build/mypy && mkdir -p build/mypy/epireel
-	@for part in epireel/* converters readers schema; do ln -s "../../../$$part" build/mypy/epireel/; done
+	@for part in epireel/* common converters readers schema; do ln -s "../../../$$part" build/mypy/epireel/; done
 	cd build/mypy && $(if $(filter /%,$(BIN)),,../../)$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p epireel
 
 format: $(VENV)/.lint

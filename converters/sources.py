@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from .episode import Finder
+from .writing.spec import Finder
 
 SOURCES = ("karma", "react", "ph2d")
 
@@ -13,4 +13,4 @@ def part_of(source: str, part: str) -> ModuleType:
 
 
 def new_finders() -> list[Finder]:
-    return [part_of(source, "finder").SourceFinder() for source in SOURCES]
+    return [part_of(source, "source").SourceFinder() for source in SOURCES]

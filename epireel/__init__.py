@@ -14,16 +14,16 @@ from .schema import VERSION
 from .schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
-    from .conversion import convert
-    from .converters.summary import ConvertError, ConvertSummary
-    from .labelling import label
-    from .readers.episode import Episode
-    from .readers.replay.run import replay
+    from .converters.pipeline.summary import ConvertError, ConvertSummary
+    from .public.converting import convert
+    from .public.episodes import Episode
+    from .public.labelling import label
+    from .public.replaying import replay
+    from .public.stores import Store, open
+    from .public.streams import Stream
+    from .public.windows import Windows
     from .readers.replay.summary import ReplayError, ReplaySummary
-    from .readers.store import Store, open
-    from .readers.stream import Stream
     from .readers.training.shuffled import Shuffled
-    from .readers.windows import Windows
 
 __version__ = VERSION
 __all__ = [
@@ -49,16 +49,16 @@ __all__ = [
 
 # Loaded on use, so that `import epireel` needs neither NumPy nor Arrow.
 _MODULES = {
-    "conversion": ("convert",),
-    "converters.summary": ("ConvertError", "ConvertSummary"),
-    "labelling": ("label",),
-    "readers.episode": ("Episode",),
-    "readers.replay.run": ("replay",),
+    "public.converting": ("convert",),
+    "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
+    "public.labelling": ("label",),
+    "public.episodes": ("Episode",),
+    "public.replaying": ("replay",),
     "readers.replay.summary": ("ReplayError", "ReplaySummary"),
-    "readers.store": ("Store", "open"),
-    "readers.stream": ("Stream",),
+    "public.stores": ("Store", "open"),
+    "public.streams": ("Stream",),
     "readers.training.shuffled": ("Shuffled",),
-    "readers.windows": ("Windows",),
+    "public.windows": ("Windows",),
 }
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .readers.episode import Episode
-from .readers.store import Store, as_store
+from .public.episodes import Episode
+from .public.stores import Store, selection_of
+from .public.windows import window_set_of
 from .schema.errors import OutOfRangeError, UsageError
 from .schema.spans import Array
 from .schema.storage import Location
@@ -24,7 +25,7 @@ _COLUMNS = (
 
 
 def _of_source(store: Store | Location, source: str) -> Store:
-    chosen = as_store(store).select(source=source)
+    chosen = Store(selection_of(store)).select(source=source)
     if not len(chosen):
         raise UsageError(f"The store has no {source} episodes.")
     return chosen
@@ -69,7 +70,7 @@ class ReactVideoDataset:
             [*streams, *_COLUMNS, *self._optional],
             optional=self._optional,
         )
-        episodes, starts, _ = self._windows._index.locate(np.arange(len(self._windows)))
+        episodes, starts, _ = window_set_of(self._windows).index.locate(np.arange(len(self._windows)))
         # The loader has no window over the rows that a shift leaves without tactile frames, bad ones allowed or not.
         ends = starts + (window_length - 1) * stride + self.tactile_latency
         self._numbers = np.flatnonzero(ends < store.catalog["frames"].to_numpy()[episodes])
@@ -108,8 +109,7 @@ def load_ph2d_dataset(dataset_path: Store | Location) -> dict[str, list[dict[str
     """By folder, one trajectory for each camera of each episode, right then left. `frames()` decodes it."""
     store = _of_source(dataset_path, "ph2d")
     folders: dict[str, list[dict[str, Any]]] = {}
-    for episode in store:
-        row = episode._data.row
+    for episode, row in zip(store, store.catalog.to_pylist(), strict=True):
         succeeded = row["outcome"] == "success"
         folders.setdefault(episode.id.split("/")[-2], []).extend(
             {

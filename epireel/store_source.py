@@ -9,41 +9,42 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from .converters.discovery import Found
-from .converters.episode import Candidate, EpisodeSpec, Recording, StreamSpec
-from .converters.options import Options
-from .converters.pictures.base import Chunk, Chunks, Pictures
+from .converters.formats.pictures import Chunks, Pictures
+from .converters.pipeline.discovery import Found
+from .converters.writing.options import Options
+from .converters.writing.spec import Candidate, EpisodeSpec, Recording, StreamSpec
 from .readers.cursor import Cursor
-from .readers.data import EpisodeData, OpenStore
-from .readers.store import Store, as_store
+from .readers.episode import EpisodeReader, OpenStore
+from .readers.store import Selection
 from .schema import columns
 from .schema.errors import UsageError
 from .schema.files import read_file
 from .schema.record import Description, Labels
 from .schema.spans import Array
-from .schema.storage import Location, Storage
+from .schema.storage import Storage
 from .schema.video.decoder import Picture
 from .schema.video.index import BLOSC, JPEG
+from .schema.video.remux import Chunk
 
 
-def add_stores(found: Found, sources: list[Store | Location], out: Storage) -> None:
-    for store in map(as_store, sources):
-        storage = store._opened.storage
+def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
+    for store in stores:
+        storage = store.storage
         if storage.name == out.name or (
             not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)
         ):
             raise UsageError(f"{storage.name} is both SRC and --out. Convert it into another store.")
         if not len(store):
             found.failures[storage.name] = "The selection has no episodes."
-        found.failures |= {storage.where(path): str(error) for path, error in store._opened.unreadable.items()}
+        found.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
         for number, episode_id in enumerate(store.catalog["id"].to_pylist()):
             found.candidates.append(
                 Candidate(episode_id, f"{episode_id} of {storage.name}", partial(_prepare, store, number))
             )
 
 
-def _prepare(store: Store, number: int, options: Options) -> Recording:
-    data = store._episode(number)
+def _prepare(store: Selection, number: int, options: Options) -> Recording:
+    data = store.episode(number)
     marks = [span for span in data.bad if span not in data.record.findings]
     return Recording(
         files={},
@@ -54,7 +55,7 @@ def _prepare(store: Store, number: int, options: Options) -> Recording:
 
 
 def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
-    data = EpisodeData(OpenStore(storage, {}), row)
+    data = EpisodeReader(OpenStore(storage, {}), row)
     record, table = data.record, data.table()
     described = {name: getattr(record, name) for name in Description.__struct_fields__}
     # The first conversion's account of the originals, which `verify --against` needs.
@@ -84,7 +85,7 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
 
 
 class _StoredPictures(Pictures):
-    def __init__(self, data: EpisodeData, stream: str, frame_of_row: Array) -> None:
+    def __init__(self, data: EpisodeReader, stream: str, frame_of_row: Array) -> None:
         self._data, self._stream, self._frame_of_row = data, stream, frame_of_row
         self._stored = stored = data.record.streams[stream]
         self.name, self.count, self.lossy = stored.source_file, stored.source_frames, stored.lossy
@@ -103,6 +104,6 @@ class _StoredPictures(Pictures):
     def _chunks(self) -> Iterator[Chunk]:
         record = self._data.record
         for number, place in enumerate(self._stored.chunks):
-            with self._data.blamed():
+            with self._data.explaining_errors():
                 data = read_file(self._data.store.storage, record, record.chunk_path(self._stream, number))
             yield Chunk(data, self._data.index(self._stream, number), place)

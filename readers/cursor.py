@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from ..schema import threads
+from ..common import threads
 from ..schema.errors import StoreError
 from ..schema.spans import Array
 from ..schema.video.decoder import Decoder, Picture
 from ..schema.video.index import ChunkIndex
 from ..schema.video.packets import PacketFeed, packet_ranges
 from . import decoders
-from .data import EpisodeData
+from .episode import EpisodeReader
 
 PIECE_BYTES = 1 << 19
 """What a long pass holds of a chunk's bytes, twice over when it fetches ahead."""
@@ -22,7 +22,12 @@ class Cursor:
     """Not for two threads at once. Close it to hand its decoder back."""
 
     def __init__(
-        self, data: EpisodeData, stream: str, requests: list[list[int]], fast_color: bool = False, is_long: bool = False
+        self,
+        data: EpisodeReader,
+        stream: str,
+        requests: list[list[int]],
+        fast_color: bool = False,
+        is_long: bool = False,
     ) -> None:
         self._data, self._stream, self._requests, self._fast_color = data, stream, requests, fast_color
         self._is_long = is_long
@@ -39,14 +44,14 @@ class Cursor:
 
     def fetch_start(self) -> None:
         self._enter(self._rows[0] // self._chunk_rows)
-        with self._data.blamed(self._path):
+        with self._data.explaining_errors(self._path):
             self._feed.start()
 
     def verify(self) -> None:
         """Check every packet that the pass will decode, without decoding any."""
         for number in sorted({row // self._chunk_rows for row in self._rows}):
             self._enter(number)
-            with self._data.blamed(self._path):
+            with self._data.explaining_errors(self._path):
                 self._feed.verify()
         self._chunk = -1
 
@@ -58,11 +63,11 @@ class Cursor:
         last = max(rows)
         while self._decoded < len(self._rows) and (row := self._rows[self._decoded]) <= last:
             if row in places:
-                self._paint(row, target := out[places[row].pop()])
+                self._convert(row, target := out[places[row].pop()])
                 if places[row] or self._last_use[row] > self._served:
                     self._held[row] = target.copy()
             else:
-                self._paint(row, self._held.setdefault(row, np.empty_like(out[0])))
+                self._convert(row, self._held.setdefault(row, np.empty_like(out[0])))
             self._decoded += 1
         for row, left in places.items():
             for place in left:
@@ -91,9 +96,9 @@ class Cursor:
             decoders.return_decoder(self._decoder)
             self._decoder = None
 
-    def _paint(self, row: int, out: Array) -> None:
+    def _convert(self, row: int, out: Array) -> None:
         picture, coding = self.picture(row), self.index.coding
-        decoders.painter_for(coding, out.shape).paint(picture, coding, out, self._fast_color)
+        decoders.converter_for(coding, out.shape).convert(picture, coding, out, self._fast_color)
 
     def _enter(self, number: int) -> None:
         self.close()

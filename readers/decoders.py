@@ -1,4 +1,4 @@
-"""What decoding keeps for each process: idle decoders, and a painter for each thread."""
+"""What decoding keeps for each process: idle decoders, and a converter for each thread."""
 
 import os
 import sys
@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
 
-from ..schema import threads
-from ..schema.machine import usable_cores
+from ..common import threads
+from ..common.machine import usable_cores
 from ..schema.video.decoder import Decoder
 from ..schema.video.index import ChunkIndex, Coding
-from ..schema.video.painter import Painter
+from ..schema.video.pixels import PixelConverter
 
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
@@ -22,7 +22,7 @@ class _Shared:
     def __init__(self) -> None:
         self.guard = threading.Lock()
         self.idle: list[Decoder] = []
-        self.painters = threading.local()
+        self.converters = threading.local()
 
 
 _shared = _Shared()
@@ -65,15 +65,15 @@ def _pixels_of(idle: list[Decoder]) -> int:
     return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
 
 
-def painter_for(coding: Coding, shape: tuple[int, ...]) -> Painter:
+def converter_for(coding: Coding, shape: tuple[int, ...]) -> PixelConverter:
     """A scaler is slow to set up again, so each kind of frame keeps its own."""
-    painters: dict[object, Painter] = _shared.painters.__dict__.setdefault("by_kind", {})
+    converters: dict[object, PixelConverter] = _shared.converters.__dict__.setdefault("by_kind", {})
     kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, shape)
-    if kind not in painters:
-        if len(painters) >= _MOST_IDLE:
-            painters.clear()
-        painters[kind] = Painter()
-    return painters[kind]
+    if kind not in converters:
+        if len(converters) >= _MOST_IDLE:
+            converters.clear()
+        converters[kind] = PixelConverter()
+    return converters[kind]
 
 
 def loader_worker() -> Any:

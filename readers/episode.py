@@ -1,126 +1,156 @@
-"""One episode of a store."""
+"""Checked, cached access to one episode's files, as they were when the store was opened."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
 
-from ..schema import columns
-from ..schema.errors import UnknownKeyError, suggest
-from ..schema.record import to_fields
-from ..schema.text import counted, printable
-from .data import EpisodeData
-from .stream import Stream
+from ..schema import catalog, columns, files, spans
+from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
+from ..schema.record import Key, Record, Span, bounds
+from ..schema.snapshot import read_record, take_snapshot
+from ..schema.spans import Array
+from ..schema.storage import Storage
+from ..schema.video.index import ChunkIndex
+from .cache import Cache
+
+T = TypeVar("T")
+
+_CACHE_BYTES = 128 << 20
+_REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
+_MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
+parse_keys = lru_cache(256)(catalog.parse_keys)
 
 
-class Episode:
-    """Row i of every key is the same moment."""
+class OpenStore:
+    """What a store and all its selections share."""
 
-    def __init__(self, data: EpisodeData) -> None:
-        self._data = data
+    def __init__(self, storage: Storage, unreadable: dict[str, StoreError]) -> None:
+        self.storage, self.unreadable = storage, unreadable
+        self.cache = Cache(_CACHE_BYTES)
+        self._later_records: dict[str, str] = {}
+
+    def episode(self, table: Any, number: int) -> "EpisodeReader":
+        def load() -> EpisodeReader:
+            return EpisodeReader(self, table.slice(number, 1).to_pylist()[0])
+
+        return self.cache.get(("row", table["record"][number].as_py()), load, lambda data: 8000 + data.frames // 4)
+
+    def later_records(self, episode_id: str) -> Iterator[str]:
+        """Where the episode's record may have moved since: as last seen, then as the store is now."""
+        if episode_id in self._later_records:
+            yield self._later_records[episode_id]
+        table = take_snapshot(self.storage).catalog
+        self._later_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
+        if episode_id in self._later_records:
+            yield self._later_records[episode_id]
+
+
+class EpisodeReader:
+    def __init__(self, store: OpenStore, row: dict[str, Any]) -> None:
+        self.store, self.row = store, row
+        self.id: str = row["id"]
+        self.frames: int = row["frames"]
+        self.keys: dict[str, Key] = parse_keys(row["keys"])
+
+    @cached_property
+    def bad(self) -> list[Span]:
+        return [Span(**span) for span in self.row["bad_intervals"]]
+
+    @cached_property
+    def bad_rows(self) -> Array:
+        return spans.merge(bounds(self.bad))
 
     @property
-    def id(self) -> str:
-        return self._data.id
+    def record(self) -> Record:
+        """Its labels may be newer than the snapshot's, which are in `row` and `bad`."""
+        return self._cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
 
-    def __len__(self) -> int:
-        return self._data.frames
-
-    def keys(self) -> list[str]:
-        """The picture streams and the numeric columns."""
-        return list(self._data.keys)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._data.keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __getitem__(self, key: str) -> Any:
-        """A Stream for pictures, and a NumPy array for a column of the table."""
-        if not isinstance(key, str):
-            raise UnknownKeyError(f'An episode takes a key first and rows then, as in ep["state"][{key!r}].')
-        if key in self._data.keys:
-            return Stream(self._data, key) if self._data.keys[key].is_picture else self._data.column(key).copy()
-        if key in self.table.column_names:
-            return self.table[key].to_numpy()
-        raise UnknownKeyError(f"{self.id} has no key {key!r}. {suggest(key, self.keys())}")
-
-    @property
     def table(self) -> Any:
-        """A pyarrow.Table with a row for each frame."""
-        return self._data.table()
+        def read(record: Record) -> Any:
+            table = files.read_table(self.store.storage, record, record.table)
+            return table if record.table == self.row["table"] else columns.with_mask(table, self.bad)
 
-    @property
-    def signals(self) -> Mapping[str, Any]:
-        """Whatever has a rate of its own, by name, each a pyarrow.Table."""
-        return _Signals(self._data)
+        def load() -> Any:
+            try:
+                return read(self.record)
+            except MissingFileError:
+                return self._with_record(read)
 
-    @property
-    def segments(self) -> list[tuple[int, int]]:
-        """(start, stop), half-open like a slice."""
-        return [(span["start"], span["stop"]) for span in self._data.row["segments"]]
+        return self._cached(("table",), load, lambda table: int(table.nbytes) + 1000 * table.num_columns)
 
-    @property
-    def metadata(self) -> dict[str, Any]:
-        """The episode's record, with the task and the outcome as labelled."""
-        return to_fields(self._data.record) | {name: self._data.row[name] for name in ("task", "outcome")}
+    def column(self, name: str) -> Array:
+        """Shared with other readers, so not to be changed."""
+        key = self.keys[name]
+        return self._cached(
+            ("column", name),
+            lambda: columns.to_numpy(self.table()[name], key.shape, key.dtype),
+            lambda a: a.nbytes + 500,
+        )
 
-    def to_pandas(self) -> Any:
-        return columns.to_frame(self.table, "pandas")
+    def signal(self, name: str) -> Any:
+        with self.explaining_errors():
+            return files.read_table(self.store.storage, self.record, self.record.signals[name])
 
-    def to_polars(self) -> Any:
-        return columns.to_frame(self.table, "polars")
+    def index(self, stream: str, number: int) -> ChunkIndex:
+        return self._cached(
+            ("index", stream, number),
+            lambda: files.read_index(self.store.storage, self.record, stream, number),
+            lambda index: index.nbytes,
+        )
 
-    def show(self, keys: Sequence[str] | None = None, *, start: int = 0, stop: int | None = None) -> Any:
-        """Play the streams side by side in a notebook, with the bad rows marked."""
-        from .display.player import play
+    def _cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
+        def explained_load() -> T:
+            with self.explaining_errors():
+                return load()
 
-        return play(self, keys, start, stop)
+        return self.store.cache.get((self.row["record"], *key), explained_load, weigh)
 
-    def plot(self, keys: Sequence[str] | None = None) -> Any:
-        """A matplotlib Figure of state, action and tactile scalars, with the bad spans shaded and named."""
-        from .display.plots import plot_episode
+    def _with_record(self, use: Callable[[Record], T]) -> T:
+        """A relabel replaces the record, and maybe the table, but leaves the arrays."""
+        try:
+            record = read_record(self.store.storage, self.row["record"])[0]
+            if record.arrays != self.row["arrays"]:  # the store was made anew in the same place
+                raise self._replaced()
+            return use(record)
+        except MissingFileError:
+            for path in self.store.later_records(self.id):
+                try:
+                    if (record := read_record(self.store.storage, path)[0]).arrays == self.row["arrays"]:
+                        return use(record)
+                except MissingFileError:
+                    continue
+            raise
 
-        return plot_episode(self, keys)
+    @contextmanager
+    def explaining_errors(self, path: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            raise self.explained(error, path) from None
 
-    def _ipython_key_completions_(self) -> list[str]:
-        return self.keys()
+    def explained(self, error: StoreError, path: str | None = None) -> StoreError:
+        """The error, naming this episode and saying what to do."""
+        if episode_named_by(error) == self.id:
+            return error
+        if not isinstance(error, MissingFileError | DamageError):
+            return StoreError(f"{self.id}: {error.args[0]}", episode=self.id)
+        if isinstance(error, MissingFileError) and self._is_replaced():
+            return self._replaced()
+        where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
+        advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
+        return type(error)(f"{self.id}: {where}{error.args[0]}. {advice}", episode=self.id)
 
-    def __repr__(self) -> str:
-        row, keys = self._data.row, self._data.keys
-        lines = [
-            f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
-            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}",
-            f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture)}",
-            f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
-        ]
-        return "\n".join(map(printable, lines))
+    def _replaced(self) -> StoreError:
+        return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.", episode=self.id)
 
-    def _repr_html_(self) -> str:
-        from .display import summaries
-
-        return summaries.episode_html(self)
+    def _is_replaced(self) -> bool:
+        try:
+            paths = list(self.store.later_records(self.id))
+            return bool(paths) and read_record(self.store.storage, paths[-1])[0].arrays != self.row["arrays"]
+        except StoreError:
+            return False
 
 
-class _Signals(Mapping[str, Any]):
-    def __init__(self, data: EpisodeData) -> None:
-        self._data = data
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise UnknownKeyError(f"{self._data.id} has no signal {name!r}. {suggest(str(name), self)}")
-        return self._data.signal(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._data.record.signals
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._data.record.signals)
-
-    def __len__(self) -> int:
-        return len(self._data.record.signals)
-
-    def _ipython_key_completions_(self) -> list[str]:
-        return list(self)
-
-    def __repr__(self) -> str:
-        return f"<Signals: {', '.join(self) or 'none'}>"
+def _weigh_record(record: Record) -> int:
+    return 30_000 + 1000 * len(record.files) + 300 * len(record.findings)

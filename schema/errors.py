@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
-from .text import printable
+from ..common.text import printable
 
 
 class EpireelError(Exception):
@@ -26,6 +26,14 @@ class SourceError(EpireelError):
 
 class StoreError(EpireelError):
     """A store is damaged, unreachable or too new."""
+
+    def __init__(self, message: str = "", *details: object, episode: str | None = None) -> None:
+        super().__init__(message, *details)
+        self._episode = episode
+
+
+def episode_named_by(error: StoreError) -> str | None:
+    return error._episode
 
 
 class ServerError(EpireelError):

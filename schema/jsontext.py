@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..common.text import valid_text
 from . import limits
-from .text import valid_text
 
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 # Strings come first in each pattern, so that nothing inside one is touched.

@@ -212,7 +212,7 @@ def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | No
     message = (
         f"{jsontext.strict(fields.get('id'))} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it."
     )
-    return StoreError(message) if unknown else None
+    return StoreError(message, episode=fields.get("id")) if unknown else None
 
 
 def _inconsistency(record: Record) -> str | None:

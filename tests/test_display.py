@@ -13,8 +13,9 @@ import pyarrow as pa
 import pytest
 
 import epireel
-from epireel.readers.display import player
-from epireel.readers.store import Store
+from epireel.display import player
+from epireel.public.stores import Store, selection_of
+from epireel.readers.store import Selection
 from support.commands import converted, python
 from support.recordings import OLD, karma_episode, number_of, ph2d_file, tag_of
 
@@ -75,8 +76,8 @@ def test_a_store_lists_its_episodes_streams_and_bad_rows(store):
 
 
 def test_a_huge_store_is_summarised_from_its_catalog_in_a_few_lines(store, monkeypatch):
-    huge = Store(store._opened, store.catalog.take(pa.array(np.arange(100_000) % 6)))
-    monkeypatch.setattr(store._opened, "storage", type("Unreachable", (), {"name": "huge"}))
+    huge = Store(Selection(selection_of(store).opened, store.catalog.take(pa.array(np.arange(100_000) % 6))))
+    monkeypatch.setattr(selection_of(store).opened, "storage", type("Unreachable", (), {"name": "huge"}))
     assert "and 99,990 more episodes" in Page(huge).text
     assert len(huge._repr_html_()) < 12_000
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.converters.sample_video import Encoder
+from epireel.converters.formats.sample_video import Encoder
 from epireel.export import dataset as dataset_module
 from support import recordings as made
 from support.commands import EPIREEL, command, converted

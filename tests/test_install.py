@@ -13,7 +13,7 @@ from support.servers import prefix_server
 from support.shared import REPOSITORY
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
-PACKAGES = {"epireel": "epireel", **{name: f"epireel/{name}" for name in ("schema", "converters", "readers")}}
+PACKAGES = {"epireel": "epireel", **{name: f"epireel/{name}" for name in ("common", "schema", "converters", "readers")}}
 
 
 def run(*arguments, **options):

@@ -11,7 +11,8 @@ from mcap.reader import make_reader
 from mcap.writer import CompressionType, Writer
 
 import epireel
-from epireel.converters.karma import mcap_walk, sample, topics
+from epireel.converters.formats import mcap, topics
+from epireel.converters.karma import sample
 from support.commands import command, converted, refusal
 from support.recordings import (
     START,
@@ -138,7 +139,7 @@ def test_the_fast_path_gives_what_the_mcap_reader_gives(folder, convert, monkeyp
 def test_the_walk_gives_the_messages_of_public_files(name):
     with shared(f"formats/{name}").open("rb") as file:
         theirs = [(c.topic, m.log_time, m.data) for _, c, m in make_reader(file).iter_messages(log_time_order=False)]
-    ours = [(channel.topic, time, data) for channel, time, data in mcap_walk.messages(shared(f"formats/{name}"))]
+    ours = [(channel.topic, time, data) for channel, time, data in mcap.messages(shared(f"formats/{name}"))]
     assert sorted(ours) == sorted(theirs) and ours
 
 

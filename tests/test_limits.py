@@ -16,7 +16,8 @@ import pytest
 import zstandard
 
 import epireel
-from epireel.converters.karma import mcap_walk, sample, topics
+from epireel.converters.formats import mcap, topics
+from epireel.converters.karma import sample
 from epireel.converters.ph2d.sample import padded_jpegs
 from epireel.readers.replay import wire
 from epireel.schema import catalog, jsontext, layout
@@ -58,9 +59,7 @@ def _endless_parquet(root):
 def _mcap_bomb(root):
     data = zstandard.compress(bytes(1 << 20)) * 5000
     chunk = struct.pack("<QQQII", 0, 0, 5000 << 20, 0, 4) + b"zstd" + struct.pack("<Q", len(data)) + data
-    content = (
-        mcap_walk.MAGIC + struct.pack("<BQ", 6, len(chunk)) + chunk + struct.pack("<BQ20x", 2, 20) + mcap_walk.MAGIC
-    )
+    content = mcap.MAGIC + struct.pack("<BQ", 6, len(chunk)) + chunk + struct.pack("<BQ20x", 2, 20) + mcap.MAGIC
     (karma_episode(root) / "left.mcap").write_bytes(content)
 
 

@@ -10,10 +10,10 @@ import zarr
 
 import epireel
 from epireel.compat import ReactVideoDataset
-from epireel.converters import fingerprint
-from epireel.converters.discovery import discover
-from epireel.converters.options import Options
-from epireel.converters.place import on_disk
+from epireel.converters.formats.paths import on_disk
+from epireel.converters.pipeline import fingerprint
+from epireel.converters.pipeline.discovery import discover
+from epireel.converters.writing.options import Options
 from epireel.readers.cursor import Cursor
 from support.commands import command, converted
 from support.recordings import REACT_STREAMS

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 import epireel
-from epireel.readers.display import episode_page
-from epireel.readers.display.overview_page import overview_page
-from epireel.readers.display.pages import page_name
+from epireel.display import episode_page
+from epireel.display.overview_page import overview_page
+from epireel.display.pages import page_name
 from support.commands import command, converted, files_of
 from support.recordings import NEW, OLD, karma_episode, number_of, ph2d_file, react_task, tag_of
 

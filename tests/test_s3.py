@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import epireel
-from epireel.converters import sweep
+from epireel.converters.writing import sweep
 from epireel.schema.storage import lease, open_storage, remote
 from support import objectstore
 from support.commands import EPIREEL, command, converted, refusal

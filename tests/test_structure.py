@@ -8,7 +8,7 @@ import pytest
 from support.commands import command, python
 from support.shared import REPOSITORY
 
-MAY_IMPORT = {"schema": {"schema"}, "converters": {"schema", "converters"}, "readers": {"schema", "readers"}}
+MAY_IMPORT = {folder: {"common", "schema", folder} for folder in ("schema", "converters", "readers")}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
+from epireel.converters.formats import pictures
+from epireel.converters.formats.sample_video import Encoder
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
-from epireel.converters.pictures import base
 from epireel.converters.react import sample as react
-from epireel.converters.sample_video import Encoder
 from epireel.schema import catalog, columns, layout, spans
 from support import recordings as made
 from support.commands import EPIREEL, command, converted, files_of
@@ -276,7 +276,7 @@ def test_frames_that_no_row_shows_are_found_across_chunks(tmp_path, monkeypatch)
     folder = made.karma_episode(tmp_path / "src", seconds=1.0, rates=(30, 70, 30))
     with_b_frames = Encoder("libx264", "yuv420p", (("g", "12"), ("x264-params", "b-adapt=0:scenecut=0")))
     with_b_frames.write(folder / "camera_left-images-rgb.mp4", map(made.numbered, range(70)))
-    monkeypatch.setattr(base, "_MOST_ROWS", 4)
+    monkeypatch.setattr(pictures, "_MOST_ROWS", 4)
     converted(folder, tmp_path / "store")
     assert SAFE in against(tmp_path / "store", folder, "--deep")
 

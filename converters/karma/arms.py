@@ -10,8 +10,8 @@ from ...schema import columns, spans
 from ...schema.errors import SourceError
 from ...schema.record import Span, Vector, spans_where
 from ...schema.spans import Array, finite_rows
+from ..formats.topics import Topic
 from .nodes import SIDES, Nodes
-from .topics import Topic
 
 JOINTS = 6
 WIDTH = JOINTS + 1

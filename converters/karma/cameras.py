@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ...common.text import slug
 from ...schema import limits, spans
 from ...schema.errors import SourceError
 from ...schema.record import Span, spans_where
 from ...schema.spans import Array
-from ...schema.text import slug
-from ..inputs import first_out_of_order, require_file, require_rows, seconds_to_ns, times_from_rate
-from ..pictures.videofile import VideoFile
-from .finder import TIMES_SUFFIX, VIDEO_SUFFIX
+from ..formats.inputs import first_out_of_order, require_file, require_rows, seconds_to_ns, times_from_rate
+from ..formats.video_file import VideoFile
 from .nodes import side_of
+from .source import TIMES_SUFFIX, VIDEO_SUFFIX
 
 GAP_PERIODS = 2
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...schema.errors import SourceError
-from .mcap_walk import Channel
-from .topics import Topic, read_topics
+from ..formats.mcap import Channel
+from ..formats.topics import Topic, read_topics
 
 SIDES = ("left", "right")
 _KNOWN_TOPIC = re.compile(r"/?[^/]+/(joint_state|joint_pos|left_pos|right_pos|chunk|record)")

@@ -12,12 +12,12 @@ import numpy as np
 from mcap import records
 from mcap.stream_reader import StreamReader
 
+from ...common.text import slug
 from ...schema.errors import SourceError
-from ...schema.text import slug
-from ..inputs import read_json_object
-from ..place import Place
-from ..plain import Original, PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest
-from .finder import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from ..formats.inputs import read_json_object
+from ..formats.paths import SourcePath
+from ..formats.plain import Original, PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest
+from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 _SIDES = ("left", "right")
 _HOLD_NS = 10**9
@@ -129,7 +129,7 @@ def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> 
 def _read_meta(original: Original, paths: dict[str, Path]) -> dict[str, Any]:
     if META not in paths or META in original.record.not_kept:
         return {}
-    return read_json_object(Place(str(paths[META]))) or {}
+    return read_json_object(SourcePath(str(paths[META]))) or {}
 
 
 def _start_ns(meta: dict[str, Any], topics: dict[str, _Topic]) -> int:

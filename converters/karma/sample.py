@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from mcap.writer import Writer
 
-from .. import scene
-from ..sample_video import Encoder
-from .finder import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from ..formats import scene
+from ..formats.sample_video import Encoder
+from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 ENCODER = Encoder("libx264", "yuv420p", (("crf", "18"), ("profile", "baseline")))
 START_S = 1_780_394_400.0

@@ -11,13 +11,22 @@ import cv2
 import h5py
 import numpy as np
 
+from ...common.text import normal_name
 from ...schema.errors import SourceError
 from ...schema.jsontext import strict
 from ...schema.spans import Array
-from ...schema.text import normal_name
-from ..inputs import read_json_object
-from ..plain import Original, PlainEpisode, PlainStream, SharedFile, action_or_none, as_float32, closest, loses_digits
-from .finder import CAMERAS, FILE, METADATA
+from ..formats.inputs import read_json_object
+from ..formats.plain import (
+    Original,
+    PlainEpisode,
+    PlainStream,
+    SharedFile,
+    action_or_none,
+    as_float32,
+    closest,
+    loses_digits,
+)
+from .source import CAMERAS, FILE, METADATA
 
 _STATE, _ACTION = "observation.state", "action"
 

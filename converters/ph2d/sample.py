@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from ...schema.spans import Array
-from .. import scene
-from .finder import CAMERAS, METADATA
+from ..formats import scene
+from .source import CAMERAS, METADATA
 
 
 def padded_jpegs(frames: Iterable[Array]) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 from ...schema import spans
 from ...schema.errors import SourceError
 from ...schema.record import Span, bounds
-from ..place import Place
+from ..formats.paths import SourcePath
 from .latency import Shift
 from .task_folder import Entries
 
@@ -15,7 +15,7 @@ _SHORTEST_SEGMENT = 16
 
 
 class Intervals:
-    def __init__(self, task: Place, entries: Entries, shift: Shift, rows: int) -> None:
+    def __init__(self, task: SourcePath, entries: Entries, shift: Shift, rows: int) -> None:
         self._task, self._entries, self._lag, self._rows = task, entries, shift.ours, rows
         self.notes: list[str] = []
         for name, entry in (("bad_frames.json", entries.bad_frames), ("splits.json", entries.split)):

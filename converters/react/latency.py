@@ -7,10 +7,10 @@ import numpy as np
 
 from ...schema import columns
 from ...schema.errors import SourceError
-from ..inputs import read_json_object
-from ..options import Options
-from ..place import Place
-from .table import parse_table
+from ..formats.inputs import read_json_object
+from ..formats.parquet import parse_table
+from ..formats.paths import SourcePath
+from ..writing.options import Options
 from .task_folder import TaskFolder
 
 LAG = 15
@@ -82,7 +82,7 @@ def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
     return _Evidence(0, LAG, f"the last {LAG + 1} tactile rows of every episode repeat, so the producer corrected it")
 
 
-def _marked_shift(task: Place) -> int | None:
+def _marked_shift(task: SourcePath) -> int | None:
     place = task.parent.parent / "tasks.json"
     marker = (read_json_object(place) or {}).get("tactile_latency")
     if not isinstance(marker, dict) or str(marker.get("status")).strip().upper() != "CORRECTED_IN_DATA":
@@ -93,7 +93,7 @@ def _marked_shift(task: Place) -> int | None:
     return int(shift)
 
 
-def _tail(task: TaskFolder, place: Place, shift: int) -> tuple[bool | None, bool]:
+def _tail(task: TaskFolder, place: SourcePath, shift: int) -> tuple[bool | None, bool]:
     """Whether the last tactile scalars repeat (None without any), and whether it is a cut of a longer recording."""
 
     def look() -> tuple[bool | None, bool]:

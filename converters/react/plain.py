@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from ...schema.errors import SourceError
 from ...schema.jsontext import strict
 from ...schema.record import Record
-from ..inputs import read_json_object, read_json_objects
-from ..place import Place
-from ..plain import (
+from ..formats.inputs import read_json_object, read_json_objects
+from ..formats.paths import SourcePath
+from ..formats.plain import (
     Original,
     PlainEpisode,
     PlainStream,
@@ -95,7 +95,7 @@ def _is_valid(action: list[float], flag: Any) -> bool:
 
 
 def shared_files(originals: list[Original]) -> list[SharedFile]:
-    tasks: dict[str, tuple[Place, dict[str, list[Record]]]] = {}
+    tasks: dict[str, tuple[SourcePath, dict[str, list[Record]]]] = {}
     for original in originals:
         table = original.recording.files[TABLE]
         task = table.parent.parent.parent
@@ -109,7 +109,7 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
     return files + [file for root in roots.values() for file in _marker_file(root / "tasks.json")]
 
 
-def _index_files(task: Place, records: dict[str, list[Record]]) -> Iterator[SharedFile]:
+def _index_files(task: SourcePath, records: dict[str, list[Record]]) -> Iterator[SharedFile]:
     def compared(name: str, field: str, entries: dict[str, Any], rest: set[str]) -> SharedFile:
         file = SharedFile(task / name, [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
         file.unheld += [f"the entry of {key}" for key in entries if key not in records]
@@ -133,7 +133,7 @@ def _index_files(task: Place, records: dict[str, list[Record]]) -> Iterator[Shar
         yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines}, set())
 
 
-def _calibration_files(place: Place, records: list[Record]) -> Iterator[SharedFile]:
+def _calibration_files(place: SourcePath, records: list[Record]) -> Iterator[SharedFile]:
     """Only those that some record has as they stand. The rest count as unknown files."""
     folder = place.listing()
     for name, file in folder.files.items():
@@ -152,7 +152,7 @@ def _calibration_files(place: Place, records: list[Record]) -> Iterator[SharedFi
             yield from _calibration_files(epoch, records)
 
 
-def _marker_file(place: Place) -> Iterator[SharedFile]:
+def _marker_file(place: SourcePath) -> Iterator[SharedFile]:
     """Of tasks.json, the records keep only what it says about the tactile shift."""
     try:
         content = read_json_object(place) or {}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...schema.errors import SourceError
-from ..inputs import read_json_object, read_json_objects
-from ..place import Place
+from ..formats.inputs import read_json_object, read_json_objects
+from ..formats.paths import SourcePath
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Entries:
 
 
 class TaskFolder:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: SourcePath) -> None:
         self.place = place
         self._known: dict[object, Any] = {}
 
@@ -49,11 +49,11 @@ class TaskFolder:
         value: T = self._known[key]
         return value
 
-    def tables(self, date: str) -> dict[str, Place]:
+    def tables(self, date: str) -> dict[str, SourcePath]:
         files = self.once(("tables", date), lambda: (self.place / "meta" / date).listing().files)
         return {name.removesuffix(".parquet"): place for name, place in files.items() if name.endswith(".parquet")}
 
-    def table(self, date: str, episode: str) -> Place:
+    def table(self, date: str, episode: str) -> SourcePath:
         place = self.once(("by name", date), lambda: self.tables(date)).get(episode)
         if place is None:
             raise SourceError(f"{self.place / 'meta' / date / episode}.parquet is missing.")

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from ..common.machine import skip_pandas_import
+from ..common.text import printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
-from ..schema.machine import skip_pandas_import
-from ..schema.text import printable
 from . import curate, inspect, serving, writing
 
 _EXAMPLES = """\b

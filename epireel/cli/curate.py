@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from ..common.text import counted
 from ..schema.errors import UsageError
-from ..schema.text import counted
 from .options import Pair, selected, selecting
 
 _ROWS = Pair("START:STOP", ":")
@@ -28,12 +28,13 @@ Examples:
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Set the task or outcome of episodes, or mark rows bad. No video is rewritten."""
-    from ..labelling import label
+    from ..public.labelling import label
+    from ..public.stores import Store
 
     if not episodes and not where:
         raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
     chosen = selected(store, episodes, where)
-    click.echo(f"Changed {len(label(chosen, **change))} of {counted(len(chosen), 'episode')}.")
+    click.echo(f"Changed {len(label(Store(chosen), **change))} of {counted(len(chosen), 'episode')}.")
 
 
 @click.command(epilog="\b\nExample:\n  epireel export store --where source=karma --lerobot dataset")
@@ -42,7 +43,7 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
 @selecting
 def export(store: str, lerobot: Path, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Write a selection as a LeRobot v3 dataset. Each clean segment becomes an episode."""
+    from ..common.progress import Progress
     from ..export.lerobot import export_lerobot
-    from ..schema.progress import Progress
 
     click.echo(export_lerobot(selected(store, episodes, where), lerobot, Progress()))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..schema.text import printable
+from ..common.text import printable
 from .options import selected, selecting
 
 
@@ -15,7 +15,7 @@ from .options import selected, selecting
 @selecting
 def info(store: str, as_json: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Show a store's episodes, streams, sizes, and bad frames by reason."""
-    from ..readers.overview import as_text, overview
+    from ..display.overview import as_text, overview
 
     facts = overview(selected(store, episodes, where))
     click.echo(json.dumps(facts, indent=1) if as_json else as_text(facts))
@@ -28,7 +28,7 @@ def info(store: str, as_json: bool, episodes: tuple[str, ...], where: tuple[str,
 @selecting
 def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Check every file against its record, and say whether the originals are safe to delete."""
-    from ..schema.progress import Progress
+    from ..common.progress import Progress
     from ..verify.run import verify
 
     verdict = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
@@ -42,7 +42,7 @@ def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str
 @selecting
 def report(store: str, out: Path, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Write static pages that show each episode, its masks and its alignment."""
-    from ..readers.display.report import write_report
-    from ..schema.progress import Progress
+    from ..common.progress import Progress
+    from ..display.report import write_report
 
     click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress())}"))

@@ -9,7 +9,7 @@ import click
 from ..schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from ..readers.store import Store
+    from ..readers.store import Selection
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,21 +45,21 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
     return [text.partition("=")[::2] for text in texts]
 
 
-def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Store":
+def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
     """Globs for one column are alternatives, and every column must match."""
     import warnings
 
-    from ..readers.selection import matching
-    from ..readers.store import open as open_store
+    from ..readers.filters import matching
+    from ..readers.store import open_selection
 
     conditions = assignments("--where", "COLUMN=GLOB", where) + [("id", glob) for glob in episodes]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        store = whole = open_store(location)
+        store = whole = open_selection(location)
     for warning in caught:
         click.echo(f"Warning: {warning.message}", err=True)
     for column in dict(conditions):
-        store = store._where(matching(store.catalog, column, [glob for name, glob in conditions if name == column]))
+        store = store.where(matching(store.catalog, column, [glob for name, glob in conditions if name == column]))
     if conditions and not len(store):
         column = conditions[0][0]
         values = ", ".join(

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from ..common.text import printable
 from ..readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
-from ..schema.text import printable
 from .options import assignments, selected, selecting
 
 
@@ -51,11 +51,12 @@ def replay(
     **options: Any,
 ) -> None:
     """Stream episodes to the prefix server, one connection each."""
+    from ..public.replaying import replay
+    from ..public.stores import Store
     from ..readers.replay.log import default_folder
-    from ..readers.replay.run import replay
 
     names = dict(assignments("--map", "NAME=KEY", renames))
-    summary = replay(selected(store, episodes, where), map=names, log=log or default_folder(), **options)
+    summary = replay(Store(selected(store, episodes, where)), map=names, log=log or default_folder(), **options)
     if not options["check"]:
         click.echo(summary)
 

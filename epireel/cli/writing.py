@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from ..common.text import printable
 from ..schema.errors import UsageError
-from ..schema.text import printable
 from .options import Pair, selected, selecting
 
 
@@ -47,20 +47,22 @@ Examples:
 @selecting
 def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
     """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
-    from ..conversion import convert
+    from ..public.converting import convert
+    from ..public.stores import Store
     from ..schema.snapshot import is_store
     from ..schema.storage import open_storage
 
     if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
         raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
-    click.echo(convert([selected(each, episodes, where) for each in src] if episodes or where else src, **options))
+    chosen = [Store(selected(each, episodes, where)) for each in src] if episodes or where else src
+    click.echo(convert(chosen, **options))
 
 
 @click.command(epilog="\b\nExample:\n  epireel sample recordings")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 def sample(folder: Path) -> None:
     """Write small synthetic recordings of all three sources, in their real formats."""
-    from ..converters.samples import write_samples
+    from ..converters.pipeline.samples import write_samples
 
     write_samples(folder)
     click.echo(printable(f"Wrote karma, React and PH2D samples to {folder}"))

@@ -5,8 +5,8 @@ from collections import Counter
 from statistics import median
 from typing import Any
 
+from ..common.text import counted
 from ..schema.errors import UsageError
-from ..schema.text import counted
 
 _ONE_RATE = 1.06
 """The fastest episode may be this much faster than the slowest."""

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..readers.data import EpisodeData
+from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
 from .plan import NO_TASK, Plan, feature_name
 from .statistics import PooledValues, picture_figures, value_figures
@@ -69,7 +69,7 @@ class Dataset:
         """For the episode that is added next."""
         return self._root / _VIDEO_PATH.format(video_key=self._pictures[stream], **_place(self.episodes))
 
-    def add(self, data: EpisodeData, start: int, stop: int, videos: dict[str, Video]) -> None:
+    def add(self, data: EpisodeReader, start: int, stop: int, videos: dict[str, Video]) -> None:
         task, count, fps = data.row["task"] or NO_TASK, stop - start, self._plan.fps
         values = self._values(data, start, stop, self._tasks.setdefault(task, len(self._tasks)))
         if self._data_file.size > _DATA_FILE_MB << 20:
@@ -97,7 +97,7 @@ class Dataset:
             self._flush_episodes()
         self.episodes, self.frames = self.episodes + 1, self.frames + count
 
-    def _values(self, data: EpisodeData, start: int, stop: int, task: int) -> dict[str, Array]:
+    def _values(self, data: EpisodeReader, start: int, stop: int, task: int) -> dict[str, Array]:
         rows = np.arange(stop - start)
         counters = (rows, np.full_like(rows, self.episodes), self.frames + rows, np.full_like(rows, task))
         return {

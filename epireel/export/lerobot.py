@@ -5,10 +5,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..readers.store import Store
-from ..schema.machine import usable_cores
-from ..schema.progress import Progress
-from ..schema.text import counted, printable
+from ..common.machine import usable_cores
+from ..common.progress import Progress
+from ..common.text import counted, printable
+from ..readers.store import Selection
 from .dataset import Dataset, new_dataset
 from .plan import Plan, make_plan
 from .staging import require_free, staged
@@ -35,7 +35,7 @@ class ExportSummary:
         return f"{printable(f'Wrote {size}, to {self.out}.')}\n{self.account()}"
 
 
-def export_lerobot(store: Store, out: Path, progress: Progress) -> ExportSummary:
+def export_lerobot(store: Selection, out: Path, progress: Progress) -> ExportSummary:
     out = out.expanduser()
     require_free(out)
     plan = make_plan(store)
@@ -53,13 +53,13 @@ def export_lerobot(store: Store, out: Path, progress: Progress) -> ExportSummary
 
 
 def _write_episodes(
-    store: Store, plan: Plan, dataset: Dataset, threads: Executor, progress: Progress
+    store: Selection, plan: Plan, dataset: Dataset, threads: Executor, progress: Progress
 ) -> Counter[tuple[str, str]]:
     """Gives how many videos were encoded again, by stream and reason."""
     encoded = Counter[tuple[str, str]]()
     with progress.counting("Exporting", sum(map(len, plan.segments.values())), "segment"):
         for number, segments in plan.segments.items():
-            data = store._episode(number)
+            data = store.episode(number)
             streams = {name: StreamVideos(data, name, plan.fps) for name in plan.streams}
             for start, stop in segments:
                 jobs = {

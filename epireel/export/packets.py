@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from ..converters.pictures.mp4 import showing_order
-from ..readers.data import EpisodeData
+from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
 from ..schema.video.index import HIDDEN, ChunkIndex
 from ..schema.video.packets import PacketFeed
+from ..schema.video.remux import showing_order
 
 _PIECE_BYTES = 8 << 20
 _LONGEST_OFFSET_VIDEO_S = 1024
@@ -26,16 +26,16 @@ class PacketRun:
     lead: int
     """How many frames come before the first row's, back to its keyframe."""
 
-    def packets(self, data: EpisodeData, stream: str) -> Iterator[memoryview]:
+    def packets(self, data: EpisodeReader, stream: str) -> Iterator[memoryview]:
         for chunk, first, stop in self.ranges:
             path = data.record.chunk_path(stream, chunk)
             fetch = partial(data.store.storage.get, path)
             feed = PacketFeed(data.index(stream, chunk), [(first, stop)], fetch, _PIECE_BYTES)
-            with data.blamed(path):
+            with data.explaining_errors(path):
                 yield from (feed[packet] for packet in range(first, stop))
 
 
-def find_run(data: EpisodeData, stream: str, start: int, stop: int, fps: int) -> PacketRun | str:
+def find_run(data: EpisodeReader, stream: str, start: int, stop: int, fps: int) -> PacketRun | str:
     """The packets to copy, or why these rows must be encoded again."""
     coding, length = data.index(stream, 0).coding, data.record.streams[stream].chunk_rows
     if coding.codec != "h264":

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..readers.data import EpisodeData
-from ..readers.selection import layouts
-from ..readers.store import Store
+from ..common.text import counted
+from ..readers.episode import EpisodeReader
+from ..readers.filters import layouts
+from ..readers.store import Selection
 from ..schema import columns, spans
 from ..schema.errors import UsageError
 from ..schema.record import Key
 from ..schema.spans import Array, finite_rows
-from ..schema.text import counted
 from .agreement import common_rate, rate_text, require_one_space
 
 STATE, ACTION = "observation.state", "action"
@@ -41,10 +41,10 @@ def feature_name(name: str, key: Key) -> str:
     return {"state": STATE, "action": ACTION, "state_valid": "state_valid"}.get(name, f"source.{name}")
 
 
-def make_plan(store: Store) -> Plan:
+def make_plan(store: Selection) -> Plan:
     if not len(store):
         raise UsageError("The selection has no episodes to export.")
-    catalog, first = store.catalog, store._episode(0).record
+    catalog, first = store.catalog, store.episode(0).record
     require_one_space(catalog, "state_space")
     require_one_space(catalog, "action_space")
     robots = set(catalog["embodiment"].to_pylist())
@@ -95,10 +95,10 @@ def _is_misread(name: str) -> bool:
     return "/" in name or "image" in name
 
 
-def _choose_rows(plan: Plan, store: Store) -> None:
+def _choose_rows(plan: Plan, store: Selection) -> None:
     dropped, with_gaps, invalid_states = Counter[str](), set[str](), 0
     for number in range(len(store)):
-        data = store._episode(number)
+        data = store.episode(number)
         listed = [(span["start"], span["stop"]) for span in data.row["segments"]]
         usable = np.ones(data.frames, bool)
         for reason, passes in _conditions(store, number, listed, "action" in plan.columns).items():
@@ -126,12 +126,12 @@ def _choose_rows(plan: Plan, store: Store) -> None:
         )
 
 
-def _conditions(store: Store, number: int, listed: list[tuple[int, int]], has_action: bool) -> dict[str, Array]:
+def _conditions(store: Selection, number: int, listed: list[tuple[int, int]], has_action: bool) -> dict[str, Array]:
     """What a row must pass, by what it is called if it does not."""
-    data = store._episode(number)
+    data = store.episode(number)
     conditions = {
-        "on the other side of the split": ~store._withheld_mask(number),
-        "bad": store._good_mask(number),
+        "on the other side of the split": ~store.withheld_mask(number),
+        "bad": store.good_mask(number),
         "outside the segments": spans.to_mask(listed, data.frames),
         "whose state is not finite": finite_rows(data.column("state")),
     }
@@ -140,17 +140,17 @@ def _conditions(store: Store, number: int, listed: list[tuple[int, int]], has_ac
     return conditions
 
 
-def _list_the_rest(plan: Plan, store: Store) -> None:
+def _list_the_rest(plan: Plan, store: Selection) -> None:
     signals, others, rates, outcomes = set[str](), set[str](), list[float](), Counter[str]()
     has_calibration, taskless, with_test_rows = False, 0, 0
-    for data in map(store._episode, plan.segments):
+    for data in map(store.episode, plan.segments):
         signals |= data.record.signals.keys()
         others |= _columns_of_no_key(data)
         has_calibration |= bool(data.record.calibration)
         rates.append(data.row["fps"])
         outcomes[data.row["outcome"] or "none"] += 1
         taskless += not data.row["task"]
-        with_test_rows += bool(data.row["held_out"]) and store._part is None
+        with_test_rows += bool(data.row["held_out"]) and store.part is None
     plan.left_out += [f"columns that are not numbers of one shape: {', '.join(sorted(others))}"] if others else []
     plan.left_out += [f"signals: {', '.join(sorted(signals))}"] if signals else []
     plan.left_out += [
@@ -172,5 +172,5 @@ def _list_the_rest(plan: Plan, store: Store) -> None:
         )
 
 
-def _columns_of_no_key(data: EpisodeData) -> set[str]:
+def _columns_of_no_key(data: EpisodeReader) -> set[str]:
     return set(data.table().column_names) - data.keys.keys() - set(columns.COMMON.names)

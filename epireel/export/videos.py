@@ -10,12 +10,13 @@ from typing import Any
 
 import av
 
-from ..converters.pictures import encode, mp4
+from ..converters.writing import seek_profile
 from ..readers.cursor import Cursor
-from ..readers.data import EpisodeData
-from ..readers.stream import Stream
+from ..readers.episode import EpisodeReader
+from ..readers.stream import each_frame
 from ..schema.files import read_file
 from ..schema.spans import Array
+from ..schema.video import remux
 from ..schema.video.decoder import Picture
 from ..schema.video.index import BLOSC, Coding
 from .packets import PacketRun, find_run
@@ -34,7 +35,7 @@ class Video:
 
 
 class StreamVideos:
-    def __init__(self, data: EpisodeData, stream: str, fps: int) -> None:
+    def __init__(self, data: EpisodeReader, stream: str, fps: int) -> None:
         self._data, self._stream, self._fps = data, stream, fps
 
     def write(self, path: Path, start: int, stop: int) -> Video:
@@ -49,7 +50,7 @@ class StreamVideos:
 
     @cached_property
     def _first_chunk(self) -> bytes:
-        with self._data.blamed():
+        with self._data.explaining_errors():
             return read_file(self._data.store.storage, self._data.record, self._data.record.chunk_path(self._stream, 0))
 
     def _copy(self, path: Path, run: PacketRun) -> Coding:
@@ -59,18 +60,18 @@ class StreamVideos:
                 return container.add_stream_from_template(template.streams.video[0], opaque=True)
 
             packets = run.packets(self._data, self._stream)
-            mp4.mux(str(path), add_stream, Fraction(self._fps), packets, run.order, run.keys)
+            remux.mux(str(path), add_stream, Fraction(self._fps), packets, run.order, run.keys)
         return self._data.index(self._stream, 0).coding
 
     def _encode(self, path: Path, rows: list[int]) -> Coding:
         source = self._data.index(self._stream, 0).coding
         pictures: Iterator[Picture]
         if source.rotation:  # not every decoder of LeRobot's obeys a rotation tag, so the pixels are turned
-            pictures = Stream(self._data, self._stream)._each(rows)
+            pictures = each_frame(self._data, self._stream, rows)
             source = Coding(BLOSC, source.shape[0], source.shape[1], source.pixel_format)
         else:
             # Never closed: the encoder retimes these frames, so their decoder must not serve anyone else.
             pictures = map(Cursor(self._data, self._stream, [rows], is_long=True).picture, rows)
-        coding = encode.encoded_coding(source, None)
-        encode.write_video(str(path), pictures, coding, Fraction(self._fps), _H264_OPTIONS)
+        coding = seek_profile.encoded_coding(source, None)
+        seek_profile.write_video(str(path), pictures, coding, Fraction(self._fps), _H264_OPTIONS)
         return coding

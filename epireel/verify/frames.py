@@ -6,24 +6,24 @@ from itertools import groupby
 
 import numpy as np
 
+from ..common.text import counted
 from ..readers.cursor import PIECE_BYTES
-from ..readers.data import EpisodeData
+from ..readers.episode import EpisodeReader
 from ..schema.errors import DamageError
 from ..schema.spans import Array
-from ..schema.text import counted
 from ..schema.video.decoder import Decoder
 from ..schema.video.index import HIDDEN
 from ..schema.video.packets import PacketFeed
-from ..schema.video.painter import Painter
+from ..schema.video.pixels import PixelConverter
 from .verdict import ranges_text
 
 
-def _feed(data: EpisodeData, stream: str, chunk: int) -> PacketFeed:
+def _feed(data: EpisodeReader, stream: str, chunk: int) -> PacketFeed:
     index, fetch = data.index(stream, chunk), partial(data.store.storage.get, data.record.chunk_path(stream, chunk))
     return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
 
 
-def decode_all(data: EpisodeData, stream: str) -> tuple[int, list[str]]:
+def decode_all(data: EpisodeReader, stream: str) -> tuple[int, list[str]]:
     """How many frames decode, and a problem for each chunk in which some do not."""
     stored, decoded, problems = data.record.streams[stream], 0, []
     for chunk in range(len(stored.chunks)):
@@ -51,19 +51,19 @@ def decode_all(data: EpisodeData, stream: str) -> tuple[int, list[str]]:
     return decoded, problems
 
 
-def unshown_frames(data: EpisodeData, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
+def unshown_frames(data: EpisodeReader, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
     """The source frames that were kept although no row shows them, in their order, with their pixels."""
     places: dict[int, tuple[int, int]] = {}
     for chunk in range(len(data.record.streams[stream].chunks)):
         for packet, frame in enumerate(data.index(stream, chunk).frames.tolist()):
             if frame != HIDDEN and frame not in shown:
                 places.setdefault(frame, (chunk, packet))
-    painter = Painter()
+    converter = PixelConverter()
     for chunk, frames in groupby(sorted(places), key=lambda frame: places[frame][0]):
         index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
         decoder = Decoder(index.coding)
         for frame in frames:
             pixels = np.empty(index.coding.shape, index.coding.dtype)
-            with data.blamed(data.record.chunk_path(stream, chunk)):
-                painter.paint(decoder.picture(index, places[frame][1], feed), index.coding, pixels)
+            with data.explaining_errors(data.record.chunk_path(stream, chunk)):
+                converter.convert(decoder.picture(index, places[frame][1], feed), index.coding, pixels)
             yield frame, pixels

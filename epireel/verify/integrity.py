@@ -2,21 +2,21 @@
 
 import pyarrow as pa
 
-from ..converters.sweep import unreferenced
-from ..readers.data import EpisodeData
+from ..common.text import counted
+from ..converters.writing.sweep import unreferenced
+from ..readers.episode import EpisodeReader
 from ..schema import catalog, layout
 from ..schema.errors import DamageError, MissingFileError, StoreError
 from ..schema.files import damage_in
 from ..schema.snapshot import Snapshot, read_record, take_snapshot
 from ..schema.storage import Storage
-from ..schema.text import counted
 from .verdict import Verdict
 
 _CONVERT = "`epireel convert SRC --out STORE --repair`"
 _REPAIR = f"Restore it from a copy, or run {_CONVERT}."
 
 
-def check_episode(data: EpisodeData, verdict: Verdict) -> bool:
+def check_episode(data: EpisodeReader, verdict: Verdict) -> bool:
     """Whether its record and all its files are sound."""
     storage, path = data.store.storage, data.row["record"]
     try:

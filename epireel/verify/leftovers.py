@@ -3,12 +3,12 @@
 import os
 import posixpath
 
-from ..converters.place import Place, locate
+from ..common.text import counted
+from ..converters.formats.paths import SourcePath, locate
 from ..schema.storage import Storage
-from ..schema.text import counted
 
 
-def identity(place: Place) -> str:
+def identity(place: SourcePath) -> str:
     """The same for every way to a file, but for a link to the file itself, which is a thing of its own."""
     return str(place.parent.resolved() / posixpath.basename(place.path))
 
@@ -26,7 +26,7 @@ class Leftovers:
         else:
             self.unknown = self._walk(root.place)[0]
 
-    def _walk(self, folder: Place) -> tuple[list[str], int, bool]:
+    def _walk(self, folder: SourcePath) -> tuple[list[str], int, bool]:
         """What is unknown, how many files that is, and whether anything else lies there."""
         unknown, count, has_known = [], 0, False
         try:
@@ -55,9 +55,11 @@ class Leftovers:
         return unknown, count, has_known
 
 
-def _entries(folder: Place) -> list[tuple[Place, bool]]:
+def _entries(folder: SourcePath) -> list[tuple[SourcePath, bool]]:
     if folder.bucket:
-        found = [(Place(entry.path, folder.bucket), entry.is_folder) for entry in folder.bucket.entries(folder.path)]
+        found = [
+            (SourcePath(entry.path, folder.bucket), entry.is_folder) for entry in folder.bucket.entries(folder.path)
+        ]
     else:
-        found = [(Place(entry.path), entry.is_dir()) for entry in os.scandir(folder.path)]
+        found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(folder.path)]
     return sorted(found, key=lambda entry: entry[0].path)

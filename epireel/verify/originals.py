@@ -4,18 +4,18 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from ..converters.discovery import Found
-from ..converters.episode import Candidate
-from ..converters.fingerprint import file_sum
-from ..converters.options import Options
-from ..converters.place import on_disk
-from ..converters.plain import Original, PlainEpisode
+from ..common.progress import Progress
+from ..common.text import counted
+from ..converters.formats.paths import on_disk
+from ..converters.formats.plain import Original, PlainEpisode
+from ..converters.pipeline.discovery import Found
+from ..converters.pipeline.fingerprint import file_sum
 from ..converters.sources import part_of
-from ..readers.data import EpisodeData
-from ..readers.store import Store
+from ..converters.writing.options import Options
+from ..converters.writing.spec import Candidate
+from ..readers.episode import EpisodeReader
+from ..readers.store import Selection
 from ..schema.errors import EpireelError, SourceError, StoreError
-from ..schema.progress import Progress
-from ..schema.text import counted
 from .leftovers import Leftovers, identity
 from .pairing import converted_files, original_of, pairs
 from .pixels import TOLERANCE, compare_stream
@@ -26,7 +26,7 @@ _ADVICE = "If the original is the right one, convert it again with --overwrite."
 
 
 class Originals:
-    def __init__(self, store: Store, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
+    def __init__(self, store: Selection, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
         self._store, self._damaged, self._is_whole, self._verdict = store, damaged, is_whole, verdict
         self._result = verdict.comparison = Comparison()
         self._by_source: dict[str, list[Original]] = defaultdict(list)
@@ -63,7 +63,7 @@ class Originals:
             self._result.passed_over += 1
 
     def _compare(self, candidate: Candidate, number: int) -> None:
-        data, problems = self._store._episode(number), self._verdict.problems
+        data, problems = self._store.episode(number), self._verdict.problems
         try:
             original = original_of(candidate, data.record)
             self._known_files |= set(map(identity, original.recording.files.values()))
@@ -86,7 +86,7 @@ class Originals:
             if differences:
                 problems.append(f"{data.id} differs from {candidate.origin}: {'; '.join(differences)}. {_ADVICE}")
 
-    def _differences(self, data: EpisodeData, original: Original, paths: dict[str, Path], origin: str) -> list[str]:
+    def _differences(self, data: EpisodeReader, original: Original, paths: dict[str, Path], origin: str) -> list[str]:
         record, then = original.record, converted_files(original.record)
         plain: PlainEpisode = part_of(record.source, "plain").read(original, paths)
         if (rows := len(plain.common["timestamp_ns"])) != data.frames:
@@ -111,7 +111,7 @@ class Originals:
     def _list_the_rest(self, sources: tuple[str, ...]) -> None:
         shared = [file for name, each in self._by_source.items() for file in part_of(name, "plain").shared_files(each)]
         known = self._known_files | {identity(file.place) for file in shared}
-        walks = {source: Leftovers(source, known, self._store._opened.storage) for source in sources}
+        walks = {source: Leftovers(source, known, self._store.storage) for source in sources}
         for file in shared:
             if file.differing:
                 self._verdict.problems.append(

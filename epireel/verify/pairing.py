@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ..converters.episode import Candidate
-from ..converters.fingerprint import file_sum
-from ..converters.options import Options
-from ..converters.place import on_disk
-from ..converters.plain import Original
+from ..converters.formats.paths import on_disk
+from ..converters.formats.plain import Original
+from ..converters.pipeline.fingerprint import file_sum
 from ..converters.sources import SOURCES
-from ..readers.store import Store
+from ..converters.writing.options import Options
+from ..converters.writing.spec import Candidate
+from ..readers.store import Selection
 from ..schema.errors import EpireelError
 from ..schema.record import FileSum, Record
 
@@ -31,7 +31,7 @@ def converted_files(record: Record) -> dict[str, FileSum]:
     return record.fingerprint.files
 
 
-def pairs(store: Store, candidates: list[Candidate]) -> Iterator[tuple[Candidate, list[int]]]:
+def pairs(store: Selection, candidates: list[Candidate]) -> Iterator[tuple[Candidate, list[int]]]:
     """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
     numbers = defaultdict(list)
     for number, episode_id in enumerate(store.catalog["id"].to_pylist()):
@@ -48,9 +48,9 @@ def pairs(store: Store, candidates: list[Candidate]) -> Iterator[tuple[Candidate
         yield candidate, fitting
 
 
-def _unchanged_share(store: Store, number: int, candidate: Candidate) -> float:
+def _unchanged_share(store: Selection, number: int, candidate: Candidate) -> float:
     try:
-        record = store._episode(number).record
+        record = store.episode(number).record
         then = converted_files(record)
         with on_disk(original_of(candidate, record).recording.files) as paths:
             return sum(file_sum(path) == then.get(name) for name, path in paths.items()) / len({*then, *paths})

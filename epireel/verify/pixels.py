@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from ..converters.plain import PlainStream
-from ..readers.data import EpisodeData
-from ..readers.stream import Stream
+from ..common.text import counted
+from ..converters.formats.plain import PlainStream
+from ..readers.episode import EpisodeReader
+from ..readers.stream import each_frame
 from ..schema.spans import Array
-from ..schema.text import counted
 from .frames import unshown_frames
 from .verdict import ranges_text
 
@@ -57,10 +57,10 @@ class _SourceFrames:
         return False
 
 
-def compare_stream(data: EpisodeData, name: str, plain: PlainStream) -> StreamResult:
+def compare_stream(data: EpisodeReader, name: str, plain: PlainStream) -> StreamResult:
     stored, source = data.record.streams[name], _SourceFrames(plain.frames())
     # Rows come through the reader that training uses. A row of -1 is a frame that no row shows.
-    shown = ((plain.rows[row], row, pixels) for row, pixels in enumerate(Stream(data, name)))
+    shown = ((plain.rows[row], row, pixels) for row, pixels in enumerate(each_frame(data, name, range(data.frames))))
     others = ((frame, -1, pixels) for frame, pixels in unshown_frames(data, name, set(plain.rows)))
     wrong_rows, wrong_others, kept = np.zeros(data.frames, bool), [], set()
     for frame, row, pixels in heapq.merge(shown, others, key=lambda item: item[0]):

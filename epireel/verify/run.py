@@ -1,23 +1,23 @@
 """One verification, from the cheap checks to the dear ones."""
 
-from ..converters.discovery import discover
-from ..readers.data import EpisodeData
-from ..readers.store import Store
+from ..common.progress import Progress
+from ..converters.pipeline.discovery import discover
+from ..readers.episode import EpisodeReader
+from ..readers.store import Selection
 from ..schema.errors import StoreError
-from ..schema.progress import Progress
 from .integrity import check_episode, check_store
 from .verdict import Verdict
 
 
-def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
+def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
     """`is_whole` is false for a selection, which need not have every recording under `against`."""
     found = discover(against)  # first, so that a mistyped SRC costs no wait
-    storage = store._opened.storage
+    storage = store.storage
     verdict, damaged = Verdict(storage.name, len(store), decoded=0 if deep else None), set()
     check_store(storage, is_whole, verdict)
     with progress.counting("Checking", len(store), "episode"):
         for number in range(len(store)):
-            data = store._episode(number)
+            data = store.episode(number)
             if not check_episode(data, verdict) or (deep and not _decodes(data, verdict)):
                 damaged.add(number)
             progress.advance(f"decoded {data.id}" if deep else None)
@@ -28,7 +28,7 @@ def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, p
     return verdict
 
 
-def _decodes(data: EpisodeData, verdict: Verdict) -> bool:
+def _decodes(data: EpisodeReader, verdict: Verdict) -> bool:
     from .frames import decode_all
 
     before = len(verdict.problems)

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from ..converters.plain import PlainEpisode, python_values
-from ..readers.data import EpisodeData
+from ..common.text import counted
+from ..converters.formats.plain import PlainEpisode, python_values
+from ..readers.episode import EpisodeReader
 from ..schema import columns
 from ..schema.jsontext import strict
-from ..schema.text import counted
 
 _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
 
 
-def compare_values(data: EpisodeData, plain: PlainEpisode) -> list[str]:
+def compare_values(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
     table, expected = data.table().drop_columns(list(_MASK)), _expected_columns(data, plain)
     differences = _unmatched("the column", table.column_names, expected)
     shared = [name for name in table.column_names if name in expected]
@@ -36,7 +36,7 @@ def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> lis
     return lacking + [f"{kind} {name} is not in the original" for name in sorted(ours - theirs)]
 
 
-def _expected_columns(data: EpisodeData, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
+def _expected_columns(data: EpisodeReader, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
     expected: dict[str, Sequence[Any]] = {"episode": [data.id] * data.frames, "frame_index": range(data.frames)}
     expected |= plain.common | {columns.source_index(name): stream.rows for name, stream in plain.streams.items()}
     taken = {*expected, *_MASK, *plain.streams}

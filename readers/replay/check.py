@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ...common.text import byte_size, printable
 from ...schema import jsontext
 from ...schema.errors import UsageError
 from ...schema.spans import Array
-from ...schema.text import byte_size, printable
 from ..training.stats import of_values
 from .plan import EpisodePlan
 from .wire import pack

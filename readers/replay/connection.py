@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
+from ...common.text import byte_size
 from ...schema import limits
 from ...schema.errors import ServerError, UsageError
 from ...schema.jsontext import strict
-from ...schema.text import byte_size
 from .wire import WireError, unpack
 
 API_KEY_VARIABLE = "EPIREEL_API_KEY"
@@ -105,11 +105,8 @@ class Connection:
                     f"the request of {byte_size(self._size)} is over the server's size limit (close 1009). Start the "
                     "server with max_size=None, or send less with --map or a store made with --resize"
                 ) from None
-            hint = (
-                f". The key comes from {API_KEY_VARIABLE}"
-                if "HTTP 401" in str(error) or "HTTP 403" in str(error)
-                else ""
-            )
+            is_denied = isinstance(error, InvalidStatus) and error.response.status_code in (401, 403)
+            hint = f". The key comes from {API_KEY_VARIABLE}" if is_denied else ""
             raise self._error(
                 f"the connection {'closed' if isinstance(error, ConnectionClosed) else 'failed'}: {error}{hint}"
             ) from None

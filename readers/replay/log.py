@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ...common.text import slug
 from ...schema import layout
 from ...schema.errors import EpireelError, UsageError
-from ...schema.text import slug
 
 BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from ...common.text import counted
 from ...schema import spans
 from ...schema.catalog import SCALAR_FIELDS
 from ...schema.errors import UsageError, suggest
 from ...schema.record import bounds
 from ...schema.spans import Array
-from ...schema.text import counted
-from ..data import EpisodeData
-from ..outputs import ALWAYS, Output
-from ..samples import SampleReader
-from ..store import Store
-from ..window_spec import WindowSpec
-from ..windows import Windows
+from ..episode import EpisodeReader
+from ..store import Selection
+from ..windows.outputs import ALWAYS, Output
+from ..windows.samples import SampleReader
+from ..windows.spec import WindowSpec
+from ..windows.window_set import WindowSet
 
 DEFAULT_TASK = "stack the cubes"
 _MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignments"}
@@ -26,7 +26,7 @@ _MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignme
 
 @dataclass(frozen=True)
 class EpisodePlan:
-    data: EpisodeData
+    data: EpisodeReader
     spec: WindowSpec
     names: dict[str, str]
     """From the request's keys to the sample's."""
@@ -61,8 +61,8 @@ class Choices:
     include_bad: bool
 
 
-def plan_episodes(what: Store | Windows, choices: Choices, mix: bool) -> list[EpisodePlan]:
-    store = what._store if isinstance(what, Windows) else what
+def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> list[EpisodePlan]:
+    store = what.store if isinstance(what, WindowSet) else what
     if not len(store):
         raise UsageError("The selection has no episodes, so there is nothing to replay.")
     for column, plural in _MUST_AGREE.items():
@@ -75,7 +75,7 @@ def plan_episodes(what: Store | Windows, choices: Choices, mix: bool) -> list[Ep
     for number in range(len(store)):
         try:
             plans.append(
-                _of_windows(what, number, choices) if isinstance(what, Windows) else _of_rows(store, number, choices)
+                _of_windows(what, number, choices) if isinstance(what, WindowSet) else _of_rows(store, number, choices)
             )
         except UsageError as error:
             problems.append(str(error))
@@ -86,7 +86,9 @@ def plan_episodes(what: Store | Windows, choices: Choices, mix: bool) -> list[Ep
     return plans
 
 
-def _request_keys(data: EpisodeData, defaults: Mapping[str, str], choices: Choices, known: list[str]) -> dict[str, str]:
+def _request_keys(
+    data: EpisodeReader, defaults: Mapping[str, str], choices: Choices, known: list[str]
+) -> dict[str, str]:
     if unknown := [name for name, key in choices.renames.items() if not key and name not in defaults]:
         raise UsageError(f"The request of {data.id} has no {unknown[0]!r} to drop. {suggest(unknown[0], defaults)}")
     names = {name: key for name, key in {**defaults, **choices.renames}.items() if key}
@@ -96,21 +98,21 @@ def _request_keys(data: EpisodeData, defaults: Mapping[str, str], choices: Choic
     return names
 
 
-def _spec_for(store: Store, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
+def _spec_for(store: Selection, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
     row = store.catalog.slice(number, 1)
-    return WindowSpec.checked(row, length, stride, 1, "window", False, keys, None, (), None, None, False)
+    return WindowSpec.checked(row, length, stride, 1, "window", False, keys)
 
 
-def _never(data: EpisodeData) -> Array:
+def _never(data: EpisodeReader) -> Array:
     reasons = data.record.request.never_send
     return spans.to_mask(bounds([span for span in data.record.findings if span.reason in reasons]), data.frames)
 
 
-def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
-    data, length = store._episode(number), choices.window or 1
+def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
+    data, length = store.episode(number), choices.window or 1
     names = _request_keys(data, data.record.request.keys, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
     due = np.arange(0, data.frames - length + 1, choices.stride)
-    barred = _never(data) | (store._withheld_mask(number) if choices.include_bad else ~store._good_mask(number))
+    barred = _never(data) | (store.withheld_mask(number) if choices.include_bad else ~store.good_mask(number))
     seen = np.concatenate([[0], np.cumsum(barred)])
     rows = due[seen[due + length] == seen[due]]
     spec, edges = _spec_for(store, number, list(names.values()), length), np.tile([0, data.frames], (len(rows), 1))
@@ -118,20 +120,20 @@ def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
     return EpisodePlan(data, spec, names, rows, edges, choices.window is not None, task, len(due) - len(rows))
 
 
-def _of_windows(windows: Windows, number: int, choices: Choices) -> EpisodePlan:
+def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePlan:
     """Each window is a request. Keys that were named are what it holds; otherwise it is the source's own."""
-    data, spec = windows._store._episode(number), windows._spec
+    data, spec = windows.store.episode(number), windows.spec
     defaults = data.record.request.keys
     if spec.names_keys:
         usual = {key: name for name, key in defaults.items()}
-        own = [key for key in windows.keys() if key not in ("episode", "frame_start", "task")]  # noqa: SIM118
-        names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.keys())
+        own = [key for key in windows.names() if key not in ("episode", "frame_start", "task")]
+        names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.names())
     else:
         names = _request_keys(data, defaults, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
         shared: dict[str, Output] = {output.name: output for output in spec.outputs}
-        outputs = _spec_for(windows._store, number, list(names.values()), spec.length, spec.stride).outputs
+        outputs = _spec_for(windows.store, number, list(names.values()), spec.length, spec.stride).outputs
         spec = replace(spec, outputs=tuple(shared.get(output.name, output) for output in outputs))
-    _, due, edges = windows._index.locate(windows._numbers_of(number))
+    _, due, edges = windows.index.locate(windows.numbers_of(number))
     sendable = ~_never(data)[due[:, None] + np.array(spec.rows, np.int64)].any(axis=1)
     task = choices.task or data.row["task"]
     return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, task, int((~sendable).sum()))

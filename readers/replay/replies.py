@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from ...schema import jsontext
 from ...schema.errors import UsageError
 from ...schema.spans import Array
-from ..data import EpisodeData
+from ..episode import EpisodeReader
 from .summary import ReplaySummary
 
 _SCHEMA = pa.schema(
@@ -43,7 +43,7 @@ class Replies:
                 raise UsageError(f"Cannot save to {path}: {error.strerror}. Give --save a new file.") from None
             self._writer = pq.ParquetWriter(str(path), _SCHEMA, compression="zstd")
 
-    def add(self, data: EpisodeData, row: int, latency_ms: float, raw: bytes, reply: dict[str, Any]) -> None:
+    def add(self, data: EpisodeReader, row: int, latency_ms: float, raw: bytes, reply: dict[str, Any]) -> None:
         self._latencies.append(latency_ms)
         actions = _actions_of(reply)
         if actions is not None and actions.shape[1:] == data.keys["action"].shape and data.column("action_valid")[row]:

@@ -1,84 +1,49 @@
-"""`epireel.replay`: one connection an episode, one request at a time, and nothing ever sent twice unasked."""
+"""Sending: one connection an episode, one request at a time, and nothing ever sent twice unasked."""
 
-import numbers
-import os
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from pathlib import Path
 
-from ...schema.errors import ServerError, StoreError, UsageError, whole_number
-from ...schema.progress import Progress
+from ...common.progress import Progress
+from ...common.text import counted, printable
+from ...schema.errors import ServerError, StoreError, UsageError
 from ...schema.storage import Location
-from ...schema.text import counted, printable
-from ..episode import Episode
-from ..store import Store, as_store
-from ..windows import Windows
-from . import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
-from .check import check_report
 from .connection import Connection, public_address
 from .log import BEGUN, DUE_AGAIN, FINISHED, ReplayLog
-from .plan import Choices, EpisodePlan, describe_plan, plan_episodes
+from .plan import EpisodePlan, describe_plan
 from .replies import Replies
 from .summary import ReplayError, ReplaySummary
 from .wire import pack
 
 
-def replay(
-    store: Store | Episode | Windows | Location,
-    uri: str = DEFAULT_URI,
+def send_all(
+    plans: list[EpisodePlan],
+    uri: str,
     *,
-    stride: int | None = None,
-    task: str | None = None,
-    window: int | None = None,
-    map: Mapping[str, str | None] | None = None,
-    include_bad: bool = False,
-    mix: bool = False,
-    timeout: float = DEFAULT_TIMEOUT_S,
-    keep_going: bool = False,
-    save: str | os.PathLike[str] | None = None,
-    log: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    again: bool = False,
-    check: bool = False,
-    stats: str | os.PathLike[str] | None = None,
-    progress: bool = True,
+    timeout: float,
+    keep_going: bool,
+    save: Location | None,
+    log: Location | None,
+    resume: bool,
+    again: bool,
+    progress: Progress,
 ) -> ReplaySummary:
-    """Send every `stride`-th row (30 by default) of each episode to the prefix server, or each of some windows.
-
-    The arguments are the flags of `epireel replay`, except that no log is kept unless `log` names a folder.
-    If an episode fails, ReplayError is raised: at once, or with `keep_going` at the end.
-    """
-    address, reporter = public_address(uri), Progress(progress)
-    if isinstance(store, Windows) and (stride is not None or window is not None or include_bad):
-        raise UsageError("Windows bring their own rows. Set step, length and skip_bad in store.windows().")
-    if not isinstance(timeout, numbers.Real) or not 0 < timeout < 1e9:
-        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if (resume and (again or log is None)) or (stats is not None and not check):
-        raise UsageError("--resume needs a log and excludes --again, and --stats needs --check.")
-    stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
-    choices = Choices(stride, None if window is None else whole_number("window", window), task, map or {}, include_bad)
-    plans = plan_episodes(store if isinstance(store, Windows) else as_store(store), choices, mix)
-    summary = ReplaySummary(address)
-    if check:
-        print(printable(describe_plan(plans, address), keep_lines=True))
-        print(check_report(plans, None if stats is None else Path(stats)))
-        return summary
+    summary = ReplaySummary(address := public_address(uri))
     journal = None if log is None else ReplayLog(Path(log), address)
     with journal.held() if journal else nullcontext():
         if journal and again:
             # So that --resume, should this run be cut off, does not go by the run before.
             journal.add(DUE_AGAIN, *(journal.states().keys() & {plan.data.id for plan in plans}))
         elif journal:
-            plans = _not_yet_sent(plans, journal, resume, summary, reporter)
+            plans = _not_yet_sent(plans, journal, resume, summary, progress)
         if plans:
-            reporter.say(describe_plan(plans, address))
+            progress.say(describe_plan(plans, address))
         replies = Replies(None if save is None else Path(save))
         try:
-            with reporter.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
+            with progress.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
                 for plan in plans:
-                    _Sender(plan, summary, replies, journal, reporter).send(Connection(uri, timeout))
+                    _Sender(plan, summary, replies, journal, progress).send(Connection(uri, timeout))
                     if summary.failed and not keep_going:
                         break
         finally:
@@ -112,13 +77,8 @@ class _Sender:
     def __init__(
         self, plan: EpisodePlan, summary: ReplaySummary, replies: Replies, journal: ReplayLog | None, progress: Progress
     ) -> None:
-        self._plan, self._summary, self._replies, self._journal, self._progress = (
-            plan,
-            summary,
-            replies,
-            journal,
-            progress,
-        )
+        self._plan, self._summary, self._replies = plan, summary, replies
+        self._journal, self._progress = journal, progress
         self._acknowledged = 0
 
     def send(self, connection: Connection) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection, serve
 
+from ...common.text import counted
 from ...schema.errors import EpireelError
-from ...schema.text import counted
 from .wire import WireError, pack, unpack
 
 _GREETING = {"server_protocol": "molmoact2", "stand_in": True, "note": "epireel serve runs no model"}

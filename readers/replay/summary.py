@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ...common.text import counted, printable
 from ...schema.errors import ServerError
-from ...schema.text import counted, printable
 
 
 @dataclass

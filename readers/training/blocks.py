@@ -3,16 +3,14 @@
 A block is a half-open range of window numbers within one episode.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...schema import spans
 from ...schema.spans import Array
-from ..selection import layouts
-
-if TYPE_CHECKING:
-    from ..windows import Windows
+from ..filters import layouts
+from ..windows.window_set import WindowSet
 
 _SHORTEST_ROWS = 64
 _MOST_WASTE = 0.1
@@ -20,8 +18,8 @@ _MOST_WASTE = 0.1
 _LONGEST_ROWS = 4096
 
 
-def plan_blocks(windows: "Windows") -> Array:
-    spec, table, bounds = windows._spec, windows._store.catalog, windows._episode_bounds()
+def plan_blocks(windows: WindowSet) -> Array:
+    spec, table, bounds = windows.spec, windows.store.catalog, windows.episode_bounds()
     # Neighbouring blocks both decode the rows that their windows share, so overlap calls for longer ones.
     shortest = max(_SHORTEST_ROWS, 8 * (spec.reach[1] - spec.reach[0] + 1 - spec.step))
     lead = min((min(spec.rows_of(output)) for output in spec.pictures), default=0)
@@ -32,7 +30,7 @@ def plan_blocks(windows: "Windows") -> Array:
         numbers = np.arange(bounds[episode], bounds[episode + 1])
         keyframes = _keyframes(table["keyframes"][episode], streams[which[episode]])
         if keyframes:
-            starts = windows._index.locate(numbers)[1]
+            starts = windows.index.locate(numbers)[1]
             rows = _cheap_rows(keyframes, shortest)
             cuts.append(numbers[0] + np.searchsorted(starts, rows - lead))
         else:

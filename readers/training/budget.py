@@ -2,20 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...common.text import byte_size
 from ...schema.errors import UsageError
 from ...schema.record import Key
-from ...schema.text import byte_size
 from ..cursor import PIECE_BYTES
-from ..outputs import FIELD, Output
-from ..selection import layouts
-from ..window_spec import WindowSpec
-
-if TYPE_CHECKING:
-    from ..windows import Windows
+from ..filters import layouts
+from ..windows.outputs import FIELD, Output
+from ..windows.spec import WindowSpec
+from ..windows.window_set import WindowSet
 
 _BURST_ROWS = 16
 _MOST_BLOCKS = 64
@@ -33,11 +30,11 @@ class Budget:
     waiting: int
 
 
-def plan_budget(windows: "Windows", memory: int, workers: int) -> Budget:
-    spec, mine = windows._spec, memory // workers
+def plan_budget(windows: WindowSet, memory: int, workers: int) -> Budget:
+    spec, mine = windows.spec, memory // workers
     sample = sum(len(spec.rows_of(output)) * _row_bytes(output.key) + _ARRAY_OVERHEAD for output in spec.outputs)
     sample += _ARRAY_OVERHEAD
-    block = 1 + max((_block_bytes(spec, keys) for keys in layouts(windows._store.catalog)[0]), default=0)
+    block = 1 + max((_block_bytes(spec, keys) for keys in layouts(windows.store.catalog)[0]), default=0)
     if mine < block + sample:
         raise UsageError(
             f"memory={memory} is too little: these windows need {byte_size((block + sample) * workers)} for "

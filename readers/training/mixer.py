@@ -3,22 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...schema.spans import Array
-from ..samples import Sample, SampleReader
+from ..windows.samples import Sample, SampleReader
+from ..windows.window_set import WindowSet
 from .budget import Budget
 from .schedule import Read, schedule
-
-if TYPE_CHECKING:
-    from ..windows import Windows
 
 _BLOCKS_AHEAD = 12
 
 
-def mix(windows: "Windows", blocks: Array, budget: Budget, seed: int, skip: int) -> Iterator[Sample]:
+def mix(windows: WindowSet, blocks: Array, budget: Budget, seed: int, skip: int) -> Iterator[Sample]:
     reading = _OpenBlocks(windows, blocks)
     events = schedule((blocks[:, 1] - blocks[:, 0]).tolist(), budget, seed)
     waiting: list[Any] = []
@@ -44,26 +42,24 @@ def _take_out(waiting: list[Any], place: int) -> Any:
     return waiting.pop()
 
 
-def _read_waiting(windows: "Windows", waiting: list[Any]) -> None:
+def _read_waiting(windows: WindowSet, waiting: list[Any]) -> None:
     """After skipping, turn the numbers that wait into their samples."""
     by_block = defaultdict(list)
     for place, (block, number) in enumerate(waiting):
         by_block[block].append((number, place))
     for pairs in by_block.values():
         numbers, places = zip(*sorted(pairs), strict=True)
-        for place, sample in zip(places, windows._in_order(np.array(numbers)), strict=True):
+        for place, sample in zip(places, windows.in_order(np.array(numbers)), strict=True):
             waiting[place] = sample
 
 
 class _OpenBlocks:
-    def __init__(self, windows: "Windows", blocks: Array) -> None:
+    def __init__(self, windows: WindowSet, blocks: Array) -> None:
         self._windows, self._next, self._stops = windows, blocks[:, 0].copy(), blocks[:, 1]
         self._readers: dict[int, SampleReader] = {}
         self._coming: dict[int, Future[SampleReader]] = {}
         self._asked = 0
-        self._pool = (
-            ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows._store._opened.storage.remote else None
-        )
+        self._pool = ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows.store.storage.remote else None
 
     def pass_over(self, event: Read) -> range:
         self._next[event.block] += event.windows
@@ -83,7 +79,7 @@ class _OpenBlocks:
         return samples
 
     def _open(self, block: int) -> SampleReader:
-        reader = self._windows._reader(np.arange(self._next[block], self._stops[block]), is_long=True)
+        reader = self._windows.reader(np.arange(self._next[block], self._stops[block]), is_long=True)
         reader.fetch_start()
         return reader
 

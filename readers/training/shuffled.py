@@ -5,20 +5,18 @@ import multiprocessing
 import sys
 from collections.abc import Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...schema.errors import UsageError, whole_number
 from ...schema.spans import Array
 from ..decoders import loader_worker
+from ..windows.window_set import WindowSet
 from . import blocks as blocking
 from .budget import plan_budget
 from .mixer import mix
 from .weights import shares_of, weighted_blocks
-
-if TYPE_CHECKING:
-    from ..windows import Windows
 
 
 class Shuffled:
@@ -26,7 +24,7 @@ class Shuffled:
 
     def __init__(
         self,
-        windows: "Windows",
+        windows: WindowSet,
         seed: int,
         memory: int,
         rank: int,

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,20 +10,18 @@ from ...schema.errors import UsageError, whole_number
 from ...schema.record import Key
 from ...schema.spans import Array
 from ..cursor import Cursor
-from ..outputs import FIELD, ClashError, Layouts, Output
-from ..selection import equal_to, require_field
-
-if TYPE_CHECKING:
-    from ..store import Store
+from ..filters import equal_to, require_field
+from ..store import Selection
+from ..windows.outputs import FIELD, ClashError, Layouts, Output
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 FIGURES = ("count", "min", "max", "mean", "std", *QUANTILES)
 
 
-def stats(store: "Store", name: str, by: str | None, sample: int) -> dict[Any, Any]:
+def stats(store: Selection, name: str, by: str | None, sample: int) -> dict[Any, Any]:
     if by is not None:
         values = dict.fromkeys(store.catalog[require_field(by)].to_pylist())
-        return {value: stats(store._where(equal_to(store.catalog, by, value)), name, None, sample) for value in values}
+        return {value: stats(store.where(equal_to(store.catalog, by, value)), name, None, sample) for value in values}
     if not len(store):
         raise UsageError("The selection has no episodes, so it has no statistics.")
     try:
@@ -37,9 +35,9 @@ def stats(store: "Store", name: str, by: str | None, sample: int) -> dict[Any, A
     return of_values(np.concatenate([_valid_values(store, number, name) for number in range(len(store))]))
 
 
-def _valid_values(store: "Store", number: int, name: str) -> Array:
+def _valid_values(store: Selection, number: int, name: str) -> Array:
     """The good rows, with NaN in place of what is not valid."""
-    data, good = store._episode(number), store._good_mask(number)
+    data, good = store.episode(number), store.good_mask(number)
     values = data.column(name)[good]
     if name in ("state", "action"):
         values[~data.column(f"{name}_valid")[good]] = np.nan
@@ -85,8 +83,8 @@ def _named(figures: Array) -> dict[str, Array]:
     return dict(zip(FIGURES, figures, strict=True)) | {"count": figures[0].astype(np.int64)}
 
 
-def _of_pictures(store: "Store", name: str, key: Key, sample: int) -> dict[str, Any]:
-    counts = np.array([store._good_mask(number).sum() for number in range(len(store))])
+def _of_pictures(store: Selection, name: str, key: Key, sample: int) -> dict[str, Any]:
+    counts = np.array([store.good_mask(number).sum() for number in range(len(store))])
     total, firsts = int(counts.sum()), np.cumsum(counts) - counts
     taken = min(sample, total)
     picks = (2 * np.arange(taken) + 1) * total // max(2 * taken, 1)
@@ -94,8 +92,8 @@ def _of_pictures(store: "Store", name: str, key: Key, sample: int) -> dict[str, 
     is_depth = key.kind == "depth"
     histograms = np.zeros((1, 1 << 16) if is_depth else (3, 1 << 8), np.int64)
     for number in np.unique(episodes).tolist():
-        data = store._episode(number)
-        rows = np.flatnonzero(store._good_mask(number))[picks[episodes == number] - firsts[number]]
+        data = store.episode(number)
+        rows = np.flatnonzero(store.good_mask(number))[picks[episodes == number] - firsts[number]]
         pixels = np.empty((1, *data.keys[name].shape), key.dtype)
         with closing(Cursor(data, name, rows[:, None].tolist(), is_long=True)) as cursor:
             for _ in rows:

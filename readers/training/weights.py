@@ -3,23 +3,20 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...schema.errors import UsageError
 from ...schema.spans import Array
+from ..windows.window_set import WindowSet
 from .blocks import cut_out
 
-if TYPE_CHECKING:
-    from ..windows import Windows
+
+def _sources_and_counts(windows: WindowSet) -> tuple[Array, Array]:
+    return np.array(windows.store.catalog["source"].to_pylist()), np.diff(windows.episode_bounds())
 
 
-def _sources_and_counts(windows: "Windows") -> tuple[Array, Array]:
-    return np.array(windows._store.catalog["source"].to_pylist()), np.diff(windows._episode_bounds())
-
-
-def shares_of(windows: "Windows", weights: Mapping[str, float]) -> dict[str, float]:
+def shares_of(windows: WindowSet, weights: Mapping[str, float]) -> dict[str, float]:
     sources, counts = _sources_and_counts(windows)
     present = sorted(set(sources[counts > 0].tolist()))
     are_numbers = all(isinstance(weight, numbers.Real) and 0 <= weight < math.inf for weight in weights.values())
@@ -30,7 +27,7 @@ def shares_of(windows: "Windows", weights: Mapping[str, float]) -> dict[str, flo
     return {source: weights[source] / sum(weights.values()) for source in present}
 
 
-def sample_weights(windows: "Windows", weights: Mapping[str, float]) -> Array:
+def sample_weights(windows: WindowSet, weights: Mapping[str, float]) -> Array:
     sources, counts = _sources_and_counts(windows)
     per_episode = np.zeros(len(sources))
     for source, share in shares_of(windows, weights).items():
@@ -39,10 +36,10 @@ def sample_weights(windows: "Windows", weights: Mapping[str, float]) -> Array:
 
 
 def weighted_blocks(
-    windows: "Windows", blocks: Array, shares: dict[str, float], total: int, random: np.random.Generator
+    windows: WindowSet, blocks: Array, shares: dict[str, float], total: int, random: np.random.Generator
 ) -> Array:
     """`total` windows. A source goes through all of its own before any comes again."""
-    sources = _sources_and_counts(windows)[0][windows._index.locate(blocks[:, 0])[0]]
+    sources = _sources_and_counts(windows)[0][windows.index.locate(blocks[:, 0])[0]]
     counts = np.diff(np.round(np.cumsum([0, *shares.values()]) * total)).astype(int)
     chosen = []
     for source, count in zip(shares, counts.tolist(), strict=True):

@@ -16,7 +16,7 @@ from . import CODEC_NAME
 from .decoder import Decoder
 from .index import ChunkIndex, box_size, decode_index
 from .packets import Fetch, PacketFeed, packet_ranges
-from .painter import Painter
+from .pixels import PixelConverter
 
 _TAIL_BYTES = 1 << 16
 
@@ -94,9 +94,9 @@ def _select(index: ChunkIndex, fetch: Fetch, selection: tuple[Any, ...], shape: 
     wanted = np.unique(packets)
     wanted = wanted[np.argsort(index.frames[wanted])]
     feed = PacketFeed(index, packet_ranges(index, wanted), fetch)
-    decoder, painter, frame = Decoder(index.coding), Painter(), np.empty(shape[1:], index.coding.dtype)
+    decoder, converter, frame = Decoder(index.coding), PixelConverter(), np.empty(shape[1:], index.coding.dtype)
     for packet in wanted.tolist():
-        painter.paint(decoder.picture(index, packet, feed), index.coding, frame)
+        converter.convert(decoder.picture(index, packet, feed), index.coding, frame)
         shown = packets == packet
         out[shown] = frame[tuple(axis[shown] for axis in crop) if by_points else crop]
     return out

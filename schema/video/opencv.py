@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import threads
+from ...common import threads
 
 T = TypeVar("T")
 _callers: set[int] = set()
@@ -20,7 +20,7 @@ _gate = threading.Condition(threading.Lock())
 def with_opencv(call: Callable[[Any], T]) -> T:
     """`call` gets the module."""
     if not threads.is_lasting():
-        return threads.decoding.submit(with_opencv, call).result()
+        return threads.decoding.submit(lambda: with_opencv(call)).result()
     with _gate:
         _callers.add(threading.get_ident())
     try:

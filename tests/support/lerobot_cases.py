@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from epireel.converters.pictures import base
+from epireel.converters.formats import pictures
 from support import recordings as made
 from support.commands import command, converted
 
@@ -26,7 +26,7 @@ class Case:
 
 def exported(source, root, chunk_rows=4096, **options):
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(base, "_MOST_ROWS", chunk_rows)
+        patched.setattr(pictures, "_MOST_ROWS", chunk_rows)
         converted(source, root / "store", **options)
     return root / "dataset", command("export", root / "store", "--lerobot", root / "dataset")
 

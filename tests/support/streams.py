@@ -5,13 +5,13 @@ from unittest import mock
 import numpy as np
 
 import epireel
-from epireel.converters.episode import EpisodeSpec, StreamSpec
-from epireel.converters.options import Options
-from epireel.converters.pictures import base
-from epireel.converters.pictures.videofile import VideoFile
-from epireel.converters.transaction import transaction
-from epireel.converters.writer import write_episode
-from epireel.schema.progress import Progress
+from epireel.common.progress import Progress
+from epireel.converters.formats import pictures
+from epireel.converters.formats.video_file import VideoFile
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
+from epireel.converters.writing.transaction import transaction
+from epireel.converters.writing.writer import write_episode
 from epireel.schema.record import Description, Fingerprint, Labels, Request, Vector, to_fields
 from epireel.schema.storage import open_storage
 
@@ -34,7 +34,7 @@ def stored_video(path, out, rows=None, chunk_rows=4096, **options):
     storage = open_storage(out)
     with (
         transaction(storage, Progress(False), create=True) as writing,
-        mock.patch.object(base, "_MOST_ROWS", chunk_rows),
+        mock.patch.object(pictures, "_MOST_ROWS", chunk_rows),
     ):
         writing.begin()
         record = write_episode(

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of recordings or stores, and import nothing else of ours."""

@@ -1,0 +1,128 @@
+"""The JSON topics of an MCAP file, each as an Arrow table in time order."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from ...schema import columns, jsontext, limits
+from ...schema.errors import SourceError
+from ...schema.spans import Array
+from .inputs import first_out_of_order
+from .mcap import Channel, messages
+
+_BATCH_BYTES = 4 << 20
+_SHALLOW_BYTES = 512  # too short to nest deep enough to harm a parser
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    path: Path
+    times_ns: Array
+    values: Any
+    was_unordered: bool
+
+    def signal(self) -> Any:
+        names = [f"raw_{name}" if name == "timestamp_ns" else name for name in self.values.column_names]
+        return pa.table([pa.array(self.times_ns), *self.values.columns], ["timestamp_ns", *names])
+
+
+@dataclass
+class _Pending:
+    times: "array[int]" = field(default_factory=lambda: array("Q"))
+    payloads: list[bytes] = field(default_factory=list)
+    size: int = 0
+    tables: list[Any] = field(default_factory=list)
+
+
+def read_topics(path: Path, is_wanted: Callable[[str], bool]) -> tuple[list[Topic], set[Channel]]:
+    """The wanted topics, and the channels whose messages were passed over."""
+    try:
+        return _read(path, is_wanted, _parse_in_bulk, _BATCH_BYTES)
+    except (pa.ArrowException, ValueError):
+        pass  # Arrow needs one type for each key; mixed types, and real faults, take the slow way
+    try:
+        return _read(path, is_wanted, _parse_one_by_one, limits.MCAP_CONTENT_BYTES)
+    except ValueError as error:
+        raise SourceError(f"{path} has a message that is not a valid JSON object: {error}.") from None
+
+
+def _read(
+    path: Path, is_wanted: Callable[[str], bool], parse: Callable[[list[bytes]], Any], batch_bytes: int
+) -> tuple[list[Topic], set[Channel]]:
+    by_topic: dict[str, _Pending] = defaultdict(_Pending)
+    skipped: set[Channel] = set()
+    current, pending = None, None
+    for channel, time, payload in messages(path):
+        if channel is not current:
+            current = channel
+            pending = by_topic[channel.topic] if channel.encoding == "json" and is_wanted(channel.topic) else None
+            skipped |= set() if pending else {channel}
+        if pending:
+            pending.times.append(time)
+            pending.payloads.append(payload)
+            pending.size += len(payload)
+            if pending.size > batch_bytes:
+                pending.tables.append(parse(pending.payloads))
+                pending.payloads, pending.size = [], 0
+    return [_topic(name, path, rest, parse) for name, rest in by_topic.items()], skipped
+
+
+def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes]], Any]) -> Topic:
+    tables = pending.tables + ([parse(pending.payloads)] if pending.payloads else [])
+    values = pa.concat_tables(tables, promote_options="permissive")
+    times = np.array(pending.times).astype(np.int64)
+    is_unordered = first_out_of_order(times) is not None
+    if is_unordered:
+        order = np.argsort(times, kind="stable")
+        times, values = times[order], values.take(order) if values.num_columns else values
+    return Topic(name, path, times, values, is_unordered)
+
+
+def _parse_in_bulk(payloads: list[bytes]) -> Any:
+    for payload in payloads:
+        if len(payload) > _SHALLOW_BYTES and payload.count(b"[") + payload.count(b"{") > limits.JSON_DEPTH:
+            jsontext.check_depth(payload.decode())
+    lines = b"\n".join(payloads)
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    table = pyarrow.json.read_json(pa.BufferReader(lines), read_options=options)
+    if len(table) != len(payloads) or not all(_is_plain(kind) for kind in table.schema.types):
+        raise ValueError("not one flat object a message")
+    return table
+
+
+def _is_plain(kind: Any) -> bool:
+    for _ in range(4):
+        if not columns.is_list(kind):
+            return not pa.types.is_struct(kind) and not pa.types.is_timestamp(kind)
+        kind = kind.value_type
+    return False
+
+
+def _parse_one_by_one(payloads: list[bytes]) -> Any:
+    parsed = [jsontext.loads(jsontext.decode_text(payload)) for payload in payloads]
+    if not all(isinstance(message, dict) for message in parsed):
+        raise ValueError("it is another kind of value")
+    keys = dict.fromkeys(key for message in parsed for key in message)
+    return pa.table({jsontext.strict(key): _column([message.get(key) for message in parsed]) for key in keys})
+
+
+def _column(values: list[Any]) -> Any:
+    """Lone numbers among lists become lists. What still has no one type is kept as JSON text."""
+    has_lists = any(isinstance(value, list) for value in values)
+    uniform = [[value] if has_lists and isinstance(value, int | float) else value for value in values]
+    try:
+        column = pa.array(uniform)
+        if _is_plain(column.type):
+            return column
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    return pa.array([None if value is None else json.dumps(value) for value in values], pa.string())

@@ -1,0 +1,166 @@
+"""A video file as a stream's pictures."""
+
+import io
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from ...schema import limits
+from ...schema.errors import SourceError
+from ...schema.spans import Array
+from ...schema.video import remux
+from ...schema.video.decoder import Picture
+from ...schema.video.index import HIDDEN, Coding
+from ...schema.video.remux import Chunk
+from .inputs import require_file, require_picture_size, require_rows
+from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
+
+# Playlists are containers too, and would send FFmpeg to other files and hosts.
+_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
+
+
+class VideoFile(Pictures):
+    """Frames are counted from the packets, since headers lie. With `salvage`, a cut-off file keeps its start."""
+
+    def __init__(self, path: Path, name: str, salvage: bool = False) -> None:
+        require_file(path)
+        self.path, self.name = path, name
+        self.notes: list[str] = []
+        with self._opened() as (container, stream):
+            require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
+            rate = stream.average_rate or stream.guessed_rate or 30
+            self.rate = Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
+            self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
+            self._scan(container, stream, salvage)
+        self.seeks_fast = self.coding.is_depth
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        try:
+            with av.open(str(self.path), options=_OPTIONS) as container:
+                if not container.streams.video or container.streams.video[0].codec_context is None:
+                    raise SourceError(f"{self.path} holds no video that can be decoded.")
+                stream = container.streams.video[0]
+                stream.codec_context.thread_count = 1
+                yield container, stream
+        except av.FFmpegError as error:
+            raise SourceError(
+                f"{self.path} is not a readable video ({error.strerror}). It may be cut off, or copied while it was "
+                "being recorded."
+            ) from None
+
+    def _scan(self, container: Any, stream: Any, salvage: bool) -> None:
+        file_size, context = self.path.stat().st_size, stream.codec_context
+        is_cut = any(entry.pos + entry.size > file_size for entry in stream.index_entries[-1:])
+        has_lengths = context.name in ("h264", "hevc")
+        times, sizes, flags, first = array("q"), array("q"), array("b"), None
+        for packet in container.demux(stream):
+            is_cut |= packet.is_corrupt
+            if packet.is_corrupt or not packet.size:
+                break
+            if packet.pts is None or (not times and not packet.is_keyframe):
+                raise SourceError(f"{self.path} does not start with a keyframe, or has frames without a time.")
+            if has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
+                raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
+            times.append(packet.pts)
+            sizes.append(packet.size)
+            flags.append(packet.is_keyframe + 2 * packet.is_discard)
+            if len(times) > limits.ROWS:
+                break
+            first = first or next(iter(context.decode(packet)), None)
+        first = first or next(iter(context.decode(None)), None)
+        is_cut |= "mp4" in container.format.name and len(times) < min(len(stream.index_entries), limits.ROWS)
+        self._times, self._keys = np.array(times), np.array(flags) & 1 > 0
+        if is_cut and not salvage:
+            raise SourceError(f"{self.path} is cut off after {len(times)} frames. Copy it again.")
+        if is_cut:
+            self._keep_whole_start()
+        shown = (np.array(flags) < 2)[: len(self._times)]
+        self.count, self._bytes = int(shown.sum()), sum(sizes)
+        require_rows(self.count, self.path)
+        if first is None:
+            raise SourceError(f"{self.path} has no frame that decodes.")
+        reorders = bool((np.diff(self._times) < 0).any())
+        if reorders and len(np.unique(self._times)) < len(self._times):
+            raise SourceError(f"{self.path} has frames that share a time, so their order is unknown.")
+        if (self._times[shown] < self._times[0]).any():
+            raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
+        self._frames = np.full(len(shown), HIDDEN)
+        self._frames[shown] = remux.showing_order(self._times[shown], shown[shown])
+        self.coding = _coding_of(context, first, reorders)
+
+    def _keep_whole_start(self) -> None:
+        """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""
+        if (np.diff(self._times) < 0).any():
+            whole = int(np.flatnonzero(self._keys)[-1])
+            self._times, self._keys = self._times[:whole], self._keys[:whole]
+        self.notes.append(f"{self.name} is cut off. Its first {len(self._times)} frames were salvaged.")
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        times = np.sort(self._times[self._frames != HIDDEN])
+        with self._opened() as (container, stream):
+            decoded = enumerate(container.decode(stream))
+            for wanted in frames.tolist():
+                for number, frame in decoded:
+                    size = (frame.height, frame.width)
+                    if (
+                        frame.is_corrupt
+                        or frame.pts != times[number]
+                        or size != (self.coding.height, self.coding.width)
+                    ):
+                        raise SourceError(f"{self.path} is damaged at frame {number}.")
+                    if number == wanted:
+                        yield frame
+                        break
+                else:
+                    raise SourceError(f"{self.path} ends before frame {wanted}.")
+
+    def copy(self, rows: Array) -> Chunks:
+        length = rows_per_chunk(len(rows), self._bytes)
+        return Chunks(length, self._chunks(split_rows(rows, length)))
+
+    def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
+        starts = remux.decoding_starts(self._times, self._keys)
+        packet_of = np.argsort(self._frames, kind="stable")[-self.count :]
+        needed = [(int(starts[packet_of[part]].min()), int(packet_of[part].max()) + 1) for part in parts]
+        ranges = remux.covering_ranges(needed, len(starts))
+        with self._opened() as (container, stream):
+            demuxed, held, held_from = container.demux(stream), list[Any](), 0
+            for number, (part, (first, stop)) in enumerate(zip(parts, ranges, strict=True)):
+                held += [packet for _, packet in zip(range(stop - held_from - len(held)), demuxed, strict=False)]
+                frames, file = self._frames[first:stop], io.BytesIO()
+                remux.mux(
+                    file,
+                    lambda out: out.add_stream_from_template(stream, opaque=True),
+                    self.rate,
+                    (memoryview(packet) for packet in held[first - held_from : stop - held_from]),
+                    remux.showing_order(self._times[first:stop], frames != HIDDEN),
+                    self._keys[first:stop],
+                )
+                keep_from = min((later for later, _ in ranges[number + 1 :]), default=stop)
+                held, held_from = held[keep_from - held_from :], keep_from
+                # The frames of an open GOP that lean on the chunk before cannot be decoded here.
+                frames = np.where(starts[first:stop] < first, HIDDEN, frames)
+                yield remux.to_chunk(file.getvalue(), self.coding, frames, (starts[first:stop] - first).clip(0), part)
+
+
+def _coding_of(context: Any, frame: av.VideoFrame, reorders: bool) -> Coding:
+    rotation: Any = round(frame.rotation / 90) * 90 % 360
+    return Coding(
+        codec=context.codec.canonical_name,
+        height=frame.height,
+        width=frame.width,
+        pixel_format=frame.format.name,
+        reorder_depth=max(context.reorder_depth, int(reorders)),
+        color_range=int(frame.color_range),
+        colorspace=int(frame.colorspace),
+        color_primaries=int(frame.color_primaries),
+        color_trc=int(frame.color_trc),
+        rotation=rotation,
+    )

@@ -1,0 +1,154 @@
+"""A karma episode: one row for each frame of the top camera."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ...common.text import slug
+from ...schema.errors import SourceError
+from ...schema.record import Description, Request, Span
+from ..formats.inputs import measured_fps, read_json_object
+from ..formats.mcap import is_finished
+from ..formats.paths import SourcePath
+from ..writing.options import Options
+from ..writing.spec import EpisodeSpec, StreamSpec
+from . import arms
+from .cameras import GAP_PERIODS, Camera, open_videos, read_cameras
+from .nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
+from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
+
+_USUAL_CAMERAS = ("top", "left", "right")
+_REQUEST = {"state": "state", **{f"{name}_camera-images-rgb": f"camera_{name}" for name in _USUAL_CAMERAS}}
+
+
+def describe(place: SourcePath, options: Options, paths: dict[str, Path]) -> EpisodeSpec:
+    videos = open_videos(paths, options.salvage)
+    if not videos:
+        raise SourceError(f"{place} has no *{VIDEO_SUFFIX}, so there are no rows to make.")
+    mcaps = {name: path for name, path in paths.items() if name.endswith(".mcap")}
+    unfinished = [name for name, path in mcaps.items() if not is_finished(path)]
+    faults = [f"{name} {'has no footer' if paths[name].stat().st_size else 'is empty'}" for name in unfinished]
+    faults += [f"{node}{TIMES_SUFFIX} is missing" for node in videos if node + TIMES_SUFFIX not in paths]
+    if faults and not options.salvage:
+        raise SourceError(f"{place} is incomplete: {', '.join(faults)}. Use --salvage to convert what is there.")
+    meta, notes = _read_meta(paths, options.salvage)
+    nodes = read_nodes(mcaps, meta)
+    lost_arms = [side for name in unfinished if (side := side_of(name)) and side not in nodes.arms]
+    if not nodes.arms and not lost_arms:
+        raise SourceError(f"{place} has no MCAP file with /<arm>/joint_state messages.")
+    cameras = read_cameras(videos, paths, _start_ns(meta, nodes))
+    times = cameras[0].frame_times_ns
+    motion = arms.motion_at(times, nodes)
+    findings = motion.findings + [Span(0, len(times), f"{side}_arm_gap") for side in sorted(set(lost_arms))]
+    streams = {}
+    for camera in cameras:
+        rows, misfits = camera.paired(times, "index" if camera is cameras[0] else options.align)
+        streams[camera.name] = StreamSpec("rgb", camera.video, rows, f"{camera.name}_timestamps")
+        findings += misfits
+    signals = {f"{camera.name}_timestamps": pa.table({"timestamp_ns": camera.times_ns}) for camera in cameras}
+    for topic in nodes.topics:
+        if signals.setdefault(slug(topic.name), signal := topic.signal()) is not signal:
+            raise SourceError(f"{topic.path}: {topic.name} has the name of another topic of this episode.")
+    absent = [side for side in SIDES if side not in nodes.arms]
+    space = "karma/yam" + (f"-{next(iter(nodes.arms))}-only" if len(absent) == 1 and not lost_arms else "")
+    estimated = [camera.name for camera in cameras if camera.is_estimated]
+    decisions = _decisions(cameras, nodes, options)
+    if faults:
+        decisions["salvage"] = {"faults": faults, "estimated_times": estimated}
+        guess = f" The times of {', '.join(estimated)} are estimated from the frame rate." if estimated else ""
+        notes.append(f"Salvaged: {', '.join(faults)}.{guess}")
+    notes += [f"There is no {side} arm. Its half of the state is 0.0, with state_valid false." for side in absent]
+    description = Description(
+        source="karma",
+        recording=f"karma/{place.parent.name}/{place.name}",
+        source_folder=f"{place.parent.parent.name}/{place.parent.name}",
+        date=_date(place.parent.name, int(times[0])),
+        task=next((text for key in ("instruction", "prompt") if (text := _text(meta.get(key)))), None),
+        embodiment="yam",
+        is_robot=True,
+        sim=any(node.get("sim_config") is not None for node in [meta, *listed_nodes(meta)]),
+        alignment=options.align,
+        clock="estimated" if cameras[0].is_estimated else "recorded",
+        fps=measured_fps(times, float(cameras[0].video.rate)),
+        state=arms.vector(space),
+        action=arms.vector(None if motion.action is None else f"{space}-targets"),
+        request=Request(
+            _REQUEST,
+            gaps={"state": f"the {' and '.join(absent)} arm"} if absent else {},
+            never_send=[camera.ended for camera in cameras[1:]] if options.align == "index" else [],
+        ),
+        findings=findings,
+        decisions=decisions,
+        notes=notes + nodes.notes + motion.notes + _camera_notes(cameras),
+        not_kept=nodes.not_kept + _unused(paths, cameras, bool(meta)),
+        source_metadata=meta,
+    )
+    return EpisodeSpec(
+        description=description,
+        timestamps_ns=times,
+        state=motion.state,
+        state_valid=motion.state_valid,
+        action=motion.action,
+        action_valid=motion.action_valid,
+        streams=streams,
+        signals=signals,
+    )
+
+
+def _read_meta(paths: dict[str, Path], salvage: bool) -> tuple[dict[str, Any], list[str]]:
+    try:
+        return (read_json_object(SourcePath(str(paths[META]))) or {} if META in paths else {}), []
+    except SourceError as error:
+        if not salvage:
+            raise SourceError(f"{error} Mend it, or use --salvage to convert without it.") from None
+        return {}, [f"{META} cannot be read, so commands were found by their names."]
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value.strip() else None
+
+
+def _start_ns(meta: dict[str, Any], nodes: Nodes) -> int | None:
+    start = meta.get("episode_start_time")
+    if isinstance(start, int | float) and 0 < start < 9e9:
+        return int(start * 1e9)
+    return min((int(topic.times_ns[0]) for topic in nodes.topics), default=None)
+
+
+def _date(folder: str, time_ns: int) -> str:
+    match = re.fullmatch(r"(\d{4})(\d\d)(\d\d)", folder)
+    return "-".join(match.groups()) if match else datetime.fromtimestamp(time_ns / 1e9, UTC).date().isoformat()
+
+
+def _decisions(cameras: list[Camera], nodes: Nodes, options: Options) -> dict[str, Any]:
+    return {
+        "alignment": {"mode": options.align, "rows_from": cameras[0].name, "camera_gap_periods": GAP_PERIODS},
+        "state": {"topics": {side: arm.name for side, arm in nodes.arms.items()}, "gap_ns": arms.STATE_GAP_NS},
+        "action": {
+            "topics": {side: each.name for side, each in nodes.commands.items()},
+            "hold_ns": arms.COMMAND_HOLD_NS,
+        },
+    }
+
+
+def _camera_notes(cameras: list[Camera]) -> list[str]:
+    notes = [note for camera in cameras for note in camera.video.notes]
+    names = [camera.name for camera in cameras]
+    if absent := [f"camera_{name}" for name in _USUAL_CAMERAS if f"camera_{name}" not in names]:
+        notes.append(f"There is no {' or '.join(absent)}. The rows are the frames of {names[0]}.")
+    for camera in cameras:
+        if camera.video.count != len(camera.times_ns):
+            counts = f"{camera.video.count} frames and {len(camera.times_ns)} timestamps"
+            notes.append(f"{camera.name} has {counts}. The shorter count is used.")
+    return notes
+
+
+def _unused(paths: dict[str, Path], cameras: list[Camera], has_meta: bool) -> list[str]:
+    orphans = [
+        n for n in paths if n.endswith(TIMES_SUFFIX) and n.removesuffix(TIMES_SUFFIX) + VIDEO_SUFFIX not in paths
+    ]
+    unreadable = [META] if META in paths and not has_meta else []
+    return [*orphans, *unreadable, *(item for camera in cameras for item in camera.video.not_kept)]

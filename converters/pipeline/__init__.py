@@ -1,0 +1,1 @@
+"""A conversion: find the recordings, plan, run the jobs, sum up."""

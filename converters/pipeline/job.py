@@ -1,0 +1,95 @@
+"""The work on one episode, the same in this process, in a worker and on a cluster."""
+
+import traceback
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from ...schema import spans
+from ...schema.errors import EpireelError, SourceError
+from ...schema.record import Labels, Record, bounds
+from ...schema.spans import Array
+from ...schema.storage import Storage
+from ..formats.paths import on_disk
+from ..writing.options import Options
+from ..writing.spec import Recording
+from ..writing.writer import write_episode
+from . import fingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    storage: Storage
+    run: str
+    id: str
+    origin: str
+    recording: Recording
+    options: Options
+    labels: Labels
+    stored_content: str | None
+    """The fingerprint of what the store holds under this id."""
+    overwrite: bool
+    damaged: bool
+    marked_times: Array | None
+    """The stored times of the rows that a user marked."""
+
+
+@dataclass(frozen=True)
+class Result:
+    id: str
+    status: Literal["converted", "skipped", "waiting", "failed"]
+    record: Record | None = None
+    message: str = ""
+    details: str = ""
+
+
+def run_job(job: Job) -> Result:
+    try:
+        before = fingerprint.stamp(job.recording, job.options)
+        if job.recording.may_be_growing and fingerprint.is_growing(job.recording, job.options):
+            return Result(job.id, "waiting")
+        try:
+            result = _convert(job)
+        except EpireelError as error:
+            result = Result(job.id, "failed", message=str(error), details=traceback.format_exc())
+        return result if fingerprint.stamp(job.recording, job.options) == before else Result(job.id, "waiting")
+    except Exception as error:
+        cause = str(error) if isinstance(error, EpireelError) else f"{job.origin}: {type(error).__name__}: {error}"
+        return Result(job.id, "failed", message=cause, details=traceback.format_exc())
+
+
+def _convert(job: Job) -> Result:
+    with on_disk(job.recording.files) as paths:
+        current = fingerprint.take(job.recording, job.options, paths)
+        changed = job.stored_content not in (None, current.content)
+        if job.stored_content and not changed and not job.damaged:
+            return Result(job.id, "skipped")
+        if changed and not job.overwrite:
+            raise SourceError(
+                f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
+                "Use --overwrite to replace it, or --id-prefix to keep both."
+            )
+        spec = job.recording.describe(paths)
+        if changed and job.labels.marks:
+            _require_marks_fit(job, spec.timestamps_ns)
+        marks = [mark for mark in job.labels.marks if mark not in spec.description.findings]
+        labels = msgspec.structs.replace(job.labels, marks=marks)
+        ignored = [*spec.description.not_kept, *job.recording.ignored]
+        spec = replace(spec, description=msgspec.structs.replace(spec.description, not_kept=ignored))
+        record = write_episode(job.storage, job.run, job.id, spec, job.options, current, labels)
+        return Result(job.id, "converted", record)
+
+
+def marked_times(times_ns: Array, labels: Labels) -> Array:
+    return np.asarray(times_ns[spans.to_mask(bounds(labels.marks), len(times_ns))])
+
+
+def _require_marks_fit(job: Job, times_ns: Array) -> None:
+    if job.marked_times is None or not np.array_equal(job.marked_times, marked_times(times_ns, job.labels)):
+        marks = ", ".join(f"{mark.start}:{mark.stop}" for mark in job.labels.marks)
+        raise SourceError(
+            f"The rows marked bad ({marks}) do not have the same times in {job.origin}, so the marks would fall on "
+            "other moments. Take them back with `epireel label --unmark`, then convert again."
+        )

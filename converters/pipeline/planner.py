@@ -1,0 +1,124 @@
+"""What each found recording needs, given what the store holds: nothing, new labels, or a job."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from ...common.progress import Progress
+from ...schema import layout
+from ...schema.errors import StoreError
+from ...schema.files import damage_in, read_table
+from ...schema.record import Labels, Record, Span
+from ...schema.snapshot import read_record
+from ..writing.labels import LABELLED, with_given
+from ..writing.options import Options
+from ..writing.spec import Candidate
+from ..writing.transaction import Transaction
+from . import fingerprint
+from .job import Job, marked_times
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What a run was asked for."""
+
+    options: Options
+    labels: Labels
+    overwrite: bool = False
+    repair: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job | None
+    given: Labels
+
+
+class Planner:
+    def __init__(self, writing: Transaction, settings: RunSettings, progress: Progress) -> None:
+        self._writing, self._settings = writing, settings
+        self._catalog = writing.before.catalog
+        self._numbers = {episode: number for number, episode in enumerate(self._catalog["id"].to_pylist())}
+        self._columns = {name: self._catalog[name].to_pylist() for name in ("stamp", "record", *LABELLED)}
+        self._unreadable = {
+            key: writing.before.unreadable[path]
+            for key, path in layout.newest_records(writing.before.unreadable).items()
+        }
+        self.damaged = dict(self._find_damage(progress)) if settings.repair else {}
+
+    def stored(self, episode_id: str, column: str) -> Any:
+        return self._columns[column][self._numbers[episode_id]]
+
+    def _find_damage(self, progress: Progress) -> Iterable[tuple[str, str]]:
+        with progress.counting("Checking", len(self._numbers), "episode"):
+            for episode_id in self._numbers:
+                record = self._record(episode_id)
+                problems = [str(record)] if isinstance(record, StoreError) else damage_in(self._writing.storage, record)
+                if problems:
+                    yield episode_id, problems[0]
+                progress.advance()
+
+    def _record(self, episode_id: str) -> Record | StoreError:
+        try:
+            return read_record(self._writing.storage, self.stored(episode_id, "record"))[0]
+        except StoreError as error:
+            if type(error) is StoreError:  # not damage: it is too new for us, or out of reach
+                raise
+            return error
+
+    def plan(self, candidate: Candidate) -> Plan:
+        settings, is_stored = self._settings, candidate.id in self._numbers
+        options = settings.options
+        if is_stored and settings.repair:
+            options = Options.from_recorded(json.loads(self._catalog["options"][self._numbers[candidate.id]].as_py()))
+        recording = candidate.prepare(options)
+        flags = {name: text for name in LABELLED if (text := getattr(settings.labels, name))}
+        given = msgspec.structs.replace(recording.labels, **flags)
+        damaged = candidate.id in self.damaged
+        if is_stored and not damaged and self.stored(candidate.id, "stamp") == fingerprint.stamp(recording, options):
+            return Plan(None, given)
+        job = Job(
+            storage=self._writing.storage,
+            run=self._writing.run,
+            id=candidate.id,
+            origin=candidate.origin,
+            recording=recording,
+            options=options,
+            labels=with_given(Labels(), given),
+            stored_content=None,
+            overwrite=settings.overwrite,
+            damaged=damaged,
+            marked_times=None,
+        )
+        if is_stored:
+            return Plan(self._replacing(job, given), given)
+        error = self._unreadable.get(layout.record_key(candidate.id)) if self._unreadable else None
+        if error and type(error) is StoreError:
+            raise error
+        if error and not settings.overwrite:
+            raise StoreError(
+                f"{error}, and the catalog lacks it too, so its labels and options are lost. Restore the record from "
+                "a copy, or give them again with --overwrite."
+            )
+        return Plan(job, given)
+
+    def _replacing(self, job: Job, given: Labels) -> Job:
+        row = self._catalog.slice(self._numbers[job.id], 1).to_pylist()[0]
+        job = replace(job, stored_content=row["fingerprint"])
+        if not job.overwrite and not job.damaged:
+            return job
+        record, times = self._record(job.id), None
+        if isinstance(record, StoreError):
+            # The catalog's labels are the latest. It does not tell marks from findings; the job drops the repeats.
+            marks = [Span(**span) for span in row["bad_intervals"]]
+            labels = msgspec.structs.replace(job.labels, task=row["task"], outcome=row["outcome"], marks=marks)
+            return replace(job, labels=labels)
+        labels = with_given(record.labels, given)
+        if labels.marks:
+            with suppress(StoreError):  # without its table, only unchanged content can keep the marks
+                times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
+        return replace(job, labels=labels, marked_times=times)

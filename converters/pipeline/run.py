@@ -1,0 +1,152 @@
+"""A conversion from start to end: plan, hand out the jobs, commit what comes back."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
+
+from ...common.progress import Progress
+from ...common.text import byte_size, counted, normal_name, printable
+from ...schema.errors import EpireelError, StoreError
+from ...schema.record import Labels, Record, to_fields
+from ...schema.storage import Storage
+from ..writing.labels import LABELLED, relabel, with_given
+from ..writing.spec import Candidate
+from ..writing.transaction import Transaction, transaction
+from .discovery import Found
+from .job import Job, Result
+from .planner import Planner, RunSettings
+from .summary import ConvertError, ConvertSummary
+
+Executor = Callable[[list[Job]], Generator[Result, None, None]]
+
+_RAW_GROWTH = 90
+_REPEATS_OF_A_NOTE = 3
+
+
+def prefixed(found: Found, prefix: str | None) -> Found:
+    if not prefix:
+        return found
+    prefix = normal_name(prefix) + ("/" if prefix[-1].isalnum() else "")
+    return replace(found, candidates=[replace(each, id=prefix + each.id) for each in found.candidates])
+
+
+def run_conversion(
+    found: Found, storage: Storage, settings: RunSettings, execute: Executor, progress: Progress
+) -> ConvertSummary:
+    summary = ConvertSummary(storage.name, failed=dict(found.failures))
+    for notice in found.notices:
+        progress.say(f"Note: {printable(notice)}")
+    candidates = _with_unique_ids(found.candidates, summary)
+    details: list[str] = []
+    if candidates:
+        with transaction(storage, progress, create=True) as writing:
+            details = _Run(writing, settings, summary, progress).convert(candidates, execute)
+    for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
+        ids.sort()
+    if summary.failed:
+        raise ConvertError(summary) from (EpireelError(details[0]) if details else None)
+    return summary
+
+
+def _with_unique_ids(candidates: list[Candidate], summary: ConvertSummary) -> list[Candidate]:
+    by_id = defaultdict(list)
+    for candidate in candidates:
+        by_id[candidate.id].append(candidate)
+    for episode_id, sharing in by_id.items():
+        if len(sharing) > 1:
+            summary.failed[episode_id] = (
+                f"{' and '.join(each.origin for each in sharing)} would get this one id, so none was converted. "
+                "Convert them in separate runs, with an --id-prefix."
+            )
+    return [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
+
+
+class _Run:
+    def __init__(
+        self, writing: Transaction, settings: RunSettings, summary: ConvertSummary, progress: Progress
+    ) -> None:
+        self._writing, self._settings, self._summary, self._progress = writing, settings, summary, progress
+        self._planner = Planner(writing, settings, progress)
+        self._given: dict[str, Labels] = {}
+        self._notes = Counter[str]()
+
+    def convert(self, candidates: list[Candidate], execute: Executor) -> list[str]:
+        """Gives the tracebacks of the jobs that failed."""
+        jobs = [job for candidate in candidates if (job := self._plan(candidate))]
+        for episode_id in self._planner.damaged.keys() - {candidate.id for candidate in candidates}:
+            self._summary.failed[episode_id] = f"{self._planner.damaged[episode_id]}, and no SRC has its recording."
+        if not jobs:
+            return []
+        self._announce_raw(jobs)
+        self._writing.begin()
+        details = []
+        with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
+            for result in results:
+                details += [result.details] if result.details else []
+                self._progress.advance(f"{self._take(result)} {result.id}")
+                if result.record:
+                    self._tell(result.record)
+        for note, count in self._notes.items():
+            if count > _REPEATS_OF_A_NOTE:
+                self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
+        return details
+
+    def _plan(self, candidate: Candidate) -> Job | None:
+        try:
+            plan = self._planner.plan(candidate)
+            self._given[candidate.id] = plan.given
+            if plan.job is None:
+                self._skip(candidate.id)
+        except EpireelError as error:
+            self._summary.failed[candidate.id] = str(error)
+            return None
+        return plan.job
+
+    def _take(self, result: Result) -> str:
+        try:
+            if result.record:
+                self._writing.commit(to_fields(result.record))
+                self._summary.converted.append(result.id)
+            elif result.status == "skipped":
+                self._skip(result.id)
+            elif result.status == "waiting":
+                self._summary.waiting.append(result.id)
+                return "still being recorded:"
+            else:
+                self._summary.failed[result.id] = result.message
+        except StoreError as error:
+            self._summary.failed[result.id] = str(error)
+            return "failed"
+        return result.status
+
+    def _skip(self, episode_id: str) -> None:
+        given, stored = self._given[episode_id], self._planner.stored
+        differing = [name for name in LABELLED if getattr(given, name) not in (None, stored(episode_id, name))]
+        if (differing or given.marks_from_convert is not None) and relabel(
+            self._writing, stored(episode_id, "record"), lambda record: with_given(record.labels, given)
+        ):
+            self._summary.relabelled.append(episode_id)
+            return
+        for name in differing:
+            self._note(episode_id, f"its {name} stays {stored(episode_id, name)!r}, as `epireel label` set it.")
+        self._summary.skipped.append(episode_id)
+
+    def _tell(self, record: Record) -> None:
+        for note in record.notes:
+            self._note(record.id, note)
+        if record.not_kept:
+            self._note(record.id, f"not carried over: {'; '.join(record.not_kept)}.")
+
+    def _note(self, episode_id: str, note: str) -> None:
+        note = printable(note)
+        self._notes[note] += 1
+        if self._notes[note] <= _REPEATS_OF_A_NOTE:
+            self._progress.say(f"Note: {printable(episode_id)}: {note}")
+
+    def _announce_raw(self, jobs: list[Job]) -> None:
+        files = [place for job in jobs if job.options.profile == "raw" for place in job.recording.files.values()]
+        if any(job.options.profile == "raw" for job in jobs):
+            most = _RAW_GROWTH * sum(place.status().size for place in files)
+            estimate = f": expect up to {byte_size(most)}" if most and not self._settings.options.resize else ""
+            self._progress.say(f"The raw profile takes about {_RAW_GROWTH}x the size of compressed video{estimate}.")

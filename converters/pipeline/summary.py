@@ -1,0 +1,36 @@
+"""What a conversion did."""
+
+from dataclasses import dataclass, field
+
+from ...common.text import printable
+from ...schema.errors import SourceError
+
+
+@dataclass
+class ConvertSummary:
+    """Episode ids by what became of them. `failed` maps an id, or a path, to the cause."""
+
+    store: str
+    converted: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    relabelled: list[str] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        rare = {"relabelled": self.relabelled, "still being recorded, left for the next run": self.waiting}
+        counts = [f"{len(self.converted)} converted", f"{len(self.skipped)} skipped"]
+        counts += [f"{len(ids)} {what}" for what, ids in rare.items() if ids]
+        return printable(f"{self.store}: {', '.join(counts)}, {len(self.failed)} failed")
+
+
+class ConvertError(SourceError):
+    """Some episodes failed. The others are in the store, and `summary` says which."""
+
+    def __init__(self, summary: ConvertSummary) -> None:
+        causes = [f"  {printable(name)}: {cause}".replace("\n", "\n    ") for name, cause in summary.failed.items()]
+        super().__init__("\n".join([repr(summary), *causes]))
+        self.summary = summary
+
+    def __reduce__(self) -> tuple[type["ConvertError"], tuple[ConvertSummary]]:
+        return ConvertError, (self.summary,)

@@ -1,0 +1,78 @@
+"""One stream into one Zarr array, under a profile."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...schema import layout
+from ...schema.errors import SourceError
+from ...schema.record import Key, StoredStream
+from ...schema.video import CODEC_NAME
+from ...schema.video.index import BLOSC, Coding
+from ..formats.pictures import Chunks
+from . import raw_profile, seek_profile
+from .options import Options
+from .spec import StreamSpec
+
+_SHORT_GOP = 32
+
+
+def write_stream(
+    put: Callable[[str, bytes], None], path: str, spec: StreamSpec, options: Options, fps: float
+) -> tuple[Key, StoredStream]:
+    pictures = spec.pictures
+    if (spec.kind == "depth") != pictures.coding.is_depth:
+        raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, which do not fit {spec.kind}.")
+    chunks = _chunks(spec, options, fps)
+    places, gop_of_row, longest_gop = [], [], 0
+    for number, chunk in enumerate(chunks.each):
+        index = chunk.index
+        put(layout.chunk_path(path, number, 1 + len(index.coding.shape)), chunk.data)
+        places.append(chunk.place)
+        gop_of_row.append(index.frames[index.starts[index.rows]])
+        longest_gop = max(longest_gop, index.longest_gop)
+    coding = index.coding
+    put(f"{path}/zarr.json", json.dumps(_array_metadata(coding, len(spec.rows), chunks.rows, spec.kind)).encode())
+    keyframes = np.flatnonzero(np.diff(np.concatenate(gop_of_row), prepend=-2))
+    stored = StoredStream(
+        codec=coding.codec,
+        lossy=chunks.lossy or pictures.lossy,
+        chunk_rows=chunks.rows,
+        chunks=places,
+        keyframes=keyframes.tolist() if longest_gop > _SHORT_GOP else [],
+        source_file=pictures.name,
+        source_frames=pictures.count,
+        clock=spec.clock,
+    )
+    return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored
+
+
+def _chunks(spec: StreamSpec, options: Options, fps: float) -> Chunks:
+    pictures = spec.pictures
+    size = None if options.resize == pictures.coding.shape[:2] else options.resize
+    may_copy = size is None and (options.profile == "exact" or (options.profile == "seek" and pictures.seeks_fast))
+    if may_copy and (copied := pictures.copy(spec.rows)):
+        return copied
+    if options.profile == "seek":
+        return seek_profile.encode(pictures, spec.rows, size, fps)
+    return raw_profile.store_raw(pictures, spec.rows, size)
+
+
+def _array_metadata(coding: Coding, rows: int, chunk_rows: int, kind: str) -> dict[str, Any]:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, *coding.shape],
+        "data_type": coding.dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *coding.shape]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": 0,
+        "codecs": raw_profile.zarr_codecs(coding)
+        if coding.codec == BLOSC
+        else [{"name": CODEC_NAME, "configuration": {}}],
+        "attributes": {"kind": kind, **({"unit": "mm"} if coding.is_depth else {})},
+        # xarray needs one length for each dimension name, and an episode's cameras may differ in size.
+        "dimension_names": ["row", f"y{coding.shape[0]}", f"x{coding.shape[1]}", "channel"][: 1 + len(coding.shape)],
+    }

@@ -1,0 +1,128 @@
+"""The commit protocol: one writer at a time, data first, then records, then the catalog, and only then deletion."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ...common.progress import Progress
+from ...schema import catalog, columns, layout
+from ...schema.errors import StoreError, UsageError
+from ...schema.record import encode_record, parse_record
+from ...schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, take_snapshot
+from ...schema.storage import Storage
+from .sweep import due_runs, sweep
+from .writer import ZARR_GROUP
+
+_README = b"""# An epireel store
+
+Robot recordings as Zarr v3 arrays and Parquet tables. Row i of an episode's table and of each of its arrays is the
+same moment. Do not edit these files: they are checksummed. Copying the whole folder is safe.
+
+    import epireel
+    store = epireel.open("this folder")
+
+With plain tools (picture chunks need the epireel package installed, unless the profile is `raw`):
+
+    import pyarrow.parquet as pq, zarr
+    row = pq.read_table("episodes.parquet").to_pylist()[0]
+    table = pq.read_table(row["table"])                 # state, action, bad, bad_reasons, ...
+    arrays = zarr.open_group(row["arrays"], mode="r")   # one array for each stream
+
+`records/` holds each episode's metadata and checksums, and `signals/` whatever has a rate of its own.
+"""
+_BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINISHED_SUFFIX, "lost+found")
+
+
+@contextmanager
+def transaction(storage: Storage, progress: Progress, create: bool = False) -> Iterator["Transaction"]:
+    if read_marker(storage) is None:
+        _require_store_or_empty(storage) if create else take_snapshot(storage)
+    with storage.lock(lambda: progress.say(f"Waiting for another run that is writing to {storage.name}")) as check:
+        writing = Transaction(storage, check)
+        try:
+            yield writing
+        except BaseException:
+            # What was committed counts without the catalog, and the first error is the one to tell.
+            with suppress(StoreError):
+                writing.finish()
+            raise
+        writing.finish()
+
+
+def _require_store_or_empty(storage: Storage) -> None:
+    others = [name for name in storage.names("") if name not in _BEFORE_THE_MARKER and not name.startswith(".")]
+    # The marker is read again, since another run may be creating the store just now.
+    if others and read_marker(storage) is None and not layout.newest_records(storage.names(layout.RECORDS)):
+        raise UsageError(
+            f"{storage.name} is not an epireel store, and holds other things ({', '.join(sorted(others)[:3])}). "
+            "Give --out a new or empty folder."
+        )
+
+
+class Transaction:
+    def __init__(self, storage: Storage, check_lock: Callable[[], None]) -> None:
+        self.storage, self.run, self._check_lock = storage, layout.new_run(), check_lock
+        try:
+            self.before = take_snapshot(storage, check_records=True)
+        except NotAStoreError:
+            self.before = Snapshot(None, catalog.SCHEMA.empty_table(), None)
+        self._marker = self.before.marker or Marker()
+        self._newest = layout.newest_records([*self.before.record_paths, *self.before.catalog["record"].to_pylist()])
+        self._rows: dict[str, dict[str, Any]] = {}
+        self._replaced: set[str] = set()
+        self._begun = False
+
+    def begin(self) -> None:
+        """Tell readers that the catalog may lag, and later runs whose litter to clear. Call before any write."""
+        if self._begun:
+            return
+        last = self.before.catalog_checksum or self._marker.catalog or self._marker.last_catalog
+        self._set_marker(None, last, self._marker.unswept_runs | {self.run: int(time.time())})
+        self._begun = True
+        if layout.README not in self.storage.names(""):
+            self.storage.create(layout.README, _README)
+        self.storage.create(f"{layout.ARRAYS}/zarr.json", ZARR_GROUP, replace=True)
+
+    def commit(self, fields: dict[str, Any]) -> None:
+        """Make an episode exist, or change its labels. Its data must be written already."""
+        record = parse_record(fields, f"The new record of {fields['id']}")
+        key = layout.record_key(record.id)
+        previous = self._newest.get(key)
+        path = layout.record_path(record.id, layout.record_number(previous) + 1 if previous else 1)
+        self.begin()
+        self._check_lock()
+        self._replaced |= {key} if previous else set()
+        self._newest[key] = path
+        self.storage.create(path, encode_record(fields))
+        self._rows[record.id] = catalog.row_of(record, path)
+
+    def finish(self) -> None:
+        before, marker = self.before, self._marker
+        is_current = before.catalog_checksum is not None and before.catalog_checksum == marker.catalog
+        if not self._begun and is_current and not due_runs(self.storage, marker.unswept_runs):
+            # A run that was killed at its very first write leaves nothing else to tell of it.
+            if layout.MARKER + layout.UNFINISHED_SUFFIX in self.storage.names(""):
+                self.storage.delete(layout.MARKER + layout.UNFINISHED_SUFFIX)
+            return
+        self.begin()
+        # From the records as they lie, since an interrupt may have come between a record and its row.
+        paths = self.storage.names(layout.RECORDS)
+        table = catalog.updated(before.catalog, list(self._rows.values()))
+        after = catch_up(self.storage, Snapshot(marker, table, None, paths))
+        data = columns.encode_table(after.catalog)
+        self._check_lock()
+        self.storage.create(layout.CATALOG, data, replace=True)
+        checksum, runs = layout.checksum(data), self._marker.unswept_runs
+        # A catalog that lacks an unreadable record must not look whole, or readers would never hear of it.
+        current, last = (None, checksum) if after.unreadable else (checksum, None)
+        self._set_marker(current, last, runs)
+        swept = due_runs(self.storage, runs) | {self.run}
+        sweep(self.storage, after, swept, self._replaced, self._check_lock)
+        self._set_marker(current, last, {run: began for run, began in runs.items() if run not in swept})
+
+    def _set_marker(self, checksum: str | None, last: str | None, runs: dict[str, int]) -> None:
+        self._check_lock()
+        marker = Marker(catalog=checksum, last_catalog=last, unswept_runs=runs)
+        self.storage.create(layout.MARKER, marker.encode(), replace=True)
+        self._marker = marker

@@ -1,0 +1,55 @@
+"""How the streams were lined up: each one's offset from the row's time, and the tactile frames before their shift."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..common.text import counted
+from ..readers.episode import EpisodeReader
+from ..schema import columns
+from ..schema.spans import Array
+from .mosaic import NO_ROW
+
+
+@dataclass(frozen=True)
+class TactileShift:
+    ours: int
+    producers: int
+    reason: str
+
+    @property
+    def total(self) -> int:
+        return self.ours + self.producers
+
+    def explained(self) -> str:
+        shares = {"epireel": self.ours, "the producer": self.producers}
+        moves = " and ".join(f"{counted(frames, 'frame')} by {who}" for who, frames in shares.items() if frames)
+        return f"Shifted {moves}: {self.reason}." if moves else f"Not shifted: {self.reason}."
+
+
+def tactile_shift(data: EpisodeReader) -> TactileShift | None:
+    match data.record.decisions.get("tactile_shift"):
+        case {"ours": int(ours), "producers": int(producers), "reason": str(reason)}:
+            return TactileShift(ours, producers, reason)
+    return None
+
+
+def source_frames(data: EpisodeReader, stream: str) -> Array:
+    return data.column(columns.source_index(stream))
+
+
+def rows_before_shift(data: EpisodeReader, stream: str, shift: TactileShift, rows: Array) -> Array:
+    """For each row, the row that now holds the frame recorded with it, or NO_ROW if the shift pushed that out."""
+    frames, first_rows = np.unique(source_frames(data, stream), return_index=True)
+    wanted = rows - shift.producers  # the producer's shift is in the file's own numbering already
+    places = frames.searchsorted(wanted).clip(max=len(frames) - 1)
+    return np.where(frames[places] == wanted, first_rows[places], NO_ROW)
+
+
+def offsets_ms(data: EpisodeReader, stream: str) -> Array:
+    """The time stamped on each row's frame, less the row's own. NaN for a frame that has no stamp."""
+    times, clock, frames = data.column("timestamp_ns"), data.record.streams[stream].clock, source_frames(data, stream)
+    stamps = times if clock is None else data.signal(clock)["timestamp_ns"].to_numpy()
+    offsets, stamped = np.full(data.frames, np.nan), frames < len(stamps)
+    offsets[stamped] = (stamps[frames[stamped]] - times[stamped]) / 1e6
+    return offsets

@@ -1,0 +1,79 @@
+"""A selection in figures, from its catalog."""
+
+from collections import Counter
+from typing import Any
+
+from ..common.text import byte_size, counted, printable
+from ..readers.filters import layouts
+from ..readers.store import Selection
+from ..schema import FORMAT_VERSION, catalog, spans
+
+_LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes")
+_MOST_LINES = 40
+
+
+def overview(store: Selection) -> dict[str, Any]:
+    table = store.catalog
+    distinct, which = layouts(table)
+    streams = Counter[tuple[str, str, tuple[int, ...]]]()
+    for layout, count in Counter(which.tolist()).items():
+        streams.update({(name, key.kind, key.shape): count for name, key in distinct[layout].items() if key.is_picture})
+    return {
+        "store": store.storage.name,
+        "format_version": FORMAT_VERSION,
+        **{name: int(table[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes")},
+        "sources": dict(Counter(table["source"].to_pylist())),
+        "streams": [
+            {"name": name, "kind": kind, "shape": list(shape), "episodes": count}
+            for (name, kind, shape), count in streams.items()
+        ],
+        "bad_frames_by_reason": bad_frames_by_reason(table),
+        "episodes": table.select(_LISTED).to_pylist(),
+    }
+
+
+def bad_frames_by_reason(table: Any) -> dict[str, int]:
+    """A row counts once for each of its reasons."""
+    frames = table["frames"].to_numpy()
+    episodes, rows = catalog.intervals(table, "bad_intervals")
+    rows = rows + (frames.cumsum() - frames)[episodes, None]
+    reasons = table["bad_intervals"].combine_chunks().flatten().field("reason").dictionary_encode()
+    merged = {
+        reason: spans.merge(rows[reasons.indices.to_numpy() == number])
+        for number, reason in enumerate(reasons.dictionary.to_pylist())
+    }
+    return {reason: int((each[:, 1] - each[:, 0]).sum()) for reason, each in sorted(merged.items())}
+
+
+def as_text(facts: dict[str, Any]) -> str:
+    episodes = facts["episodes"]
+    lines = [
+        f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
+        f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
+    ]
+    rows = [
+        [
+            e["id"],
+            e["frames"],
+            e["bad_frames"],
+            f"{e['fps']:.1f}",
+            byte_size(e["bytes"]),
+            e["profile"],
+            e["outcome"],
+            e["task"],
+        ]
+        for e in episodes[:_MOST_LINES]
+    ]
+    lines += _aligned(["episode", "rows", "bad", "fps", "size", "profile", "outcome", "task"], rows)
+    if len(episodes) > _MOST_LINES:
+        lines.append(f"... and {len(episodes) - _MOST_LINES:,} more. --json lists all.")
+    streams = [[s["name"], s["kind"], "x".join(map(str, s["shape"][:2])), s["episodes"]] for s in facts["streams"]]
+    lines += _aligned(["stream", "kind", "HxW", "episodes"], streams)
+    lines += _aligned(["bad because", "rows"], [list(pair) for pair in facts["bad_frames_by_reason"].items()])
+    return "\n".join(map(printable, lines))
+
+
+def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] if rows else []

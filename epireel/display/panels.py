@@ -1,0 +1,128 @@
+"""Which values of an episode to draw, and how they group. Matplotlib and the report draw the same panels."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+import numpy as np
+
+from ..readers.episode import EpisodeReader
+from ..readers.filters import as_list, has_key
+from ..schema.errors import UnknownKeyError, UsageError, suggest
+from ..schema.spans import Array
+
+LINE_COLOURS = ("#3b7dd8", "#ee8a2b", "#2fa36b", "#d9508a", "#8d6bd8", "#1aa9bd", "#b3a01c", "#8a7568")
+_MOST_LINES = 2 * len(LINE_COLOURS)
+_MOST_LABELS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    title: str
+    names: list[str]
+    units: list[str]
+    values: Array
+    """(rows, names), with NaN wherever a value is not valid."""
+    remark: str = ""
+
+    @property
+    def is_heat_map(self) -> bool:
+        """Too many values to tell apart as lines."""
+        return len(self.names) > _MOST_LINES
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(np.isnan(self.values).all())
+
+    @property
+    def subtitle(self) -> str:
+        scale = "each from its least (dark) to its greatest (bright)" if self.is_heat_map else ""
+        return "; ".join(filter(None, [self.remark, scale]))
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
+
+    def levels(self) -> Array:
+        """For a heat map: each value from 0 to 1 within its own range, and a constant one at 0.5."""
+        least, greatest = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
+        varies = greatest > least
+        return np.asarray((self.values - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies)
+
+    def groups(self) -> list[tuple[int, str]]:
+        """For a heat map: where each run of like names begins. Of labels that would collide, the longer run's stays."""
+        stems = [name.rpartition("_")[0] or name for name in self.names]
+        lengths = [len(list(run)) for _, run in groupby(stems)]
+        runs = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), key=lambda run: -run[0])
+        places, gap = list[int](), max(3, len(stems) // _MOST_LABELS)
+        for _, start in runs:
+            if all(abs(start - place) >= gap for place in places):
+                places.append(start)
+        return [(place, stems[place]) for place in sorted(places)]
+
+
+def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
+    if keys is None:
+        vectors = [name for name in ("state", "action") if has_key(data.keys, name)]
+        return [panel for name in vectors for panel in _column_panels(data, name)] + _tactile_panels(data)
+    known = [name for name, key in data.keys.items() if not key.is_picture]
+    if not (names := as_list(keys)):
+        raise UsageError(f"Give at least one column to plot. There is: {', '.join(known)}.")
+    for name in names:
+        if name not in known:
+            hint = "Play it with show()." if name in data.keys else suggest(str(name), known)
+            raise UnknownKeyError(f"{data.id} has no numeric column {name!r}. {hint}")
+    return [panel for name in names for panel in _column_panels(data, name)]
+
+
+def _valid_values(data: EpisodeReader, name: str) -> Array:
+    values = data.column(name).astype(np.float64).reshape(data.frames, -1)
+    valid, flags = np.isfinite(values), data.keys.get(f"{name}_valid")
+    if flags is not None and flags.shape in ((), data.keys[name].shape):
+        valid &= data.column(f"{name}_valid").reshape(data.frames, -1) > 0
+    return np.where(valid, values, np.nan)
+
+
+def _column_panels(data: EpisodeReader, key: str) -> list[Panel]:
+    values = _valid_values(data, key)
+    width = values.shape[1]
+    names, units = [f"{key}_{number}" for number in range(width)] if data.keys[key].shape else [key], [""] * width
+    vector = {"state": data.record.state, "action": data.record.action}.get(key)
+    if vector is not None and len(vector.names) == len(vector.units) == width:
+        names, units = vector.names, vector.units
+    used = [place for place in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, place]).any()]
+    used = used or list(range(width))
+    remark = f"{width - len(used)} of {width} values are always zero or invalid, and left out" * (len(used) < width)
+    parts = {key: used} if len(used) > _MOST_LINES else _legible_parts(key, names, used)
+    return [
+        Panel(title, [names[p] for p in part], [units[p] for p in part], values[:, part], remark if not number else "")
+        for number, (title, part) in enumerate(parts.items())
+    ]
+
+
+def _legible_parts(key: str, names: list[str], places: list[int]) -> dict[str, list[int]]:
+    """No more lines than colours in a panel: by the names' first word where that does it, else in equal runs."""
+    if len(places) <= len(LINE_COLOURS):
+        return {key: places}
+    by_word: dict[str, list[int]] = defaultdict(list)
+    for place in places:
+        by_word[f"{key}: {names[place].partition('_')[0]}"].append(place)
+    if len(by_word) <= 4 and all(len(part) <= len(LINE_COLOURS) for part in by_word.values()):
+        return by_word
+    runs = np.array_split(places, math.ceil(len(places) / len(LINE_COLOURS)))
+    return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
+
+
+def _tactile_panels(data: EpisodeReader) -> list[Panel]:
+    """A tactile stream's scalars are named after it. Its times and frame numbers are of other types."""
+    scalars = [name for name, key in data.keys.items() if not key.shape and key.dtype == "float32"]
+    panels = []
+    for stream in (name for name, key in data.keys.items() if key.kind == "tactile"):
+        own = [name for name in scalars if name.startswith(f"{stream}_")]
+        names = [name.removeprefix(f"{stream}_") for name in own]
+        for title, part in _legible_parts(stream, names, list(range(len(own)))).items() if own else ():
+            values = np.concatenate([_valid_values(data, own[place]) for place in part], axis=1)
+            panels.append(Panel(title, [names[place] for place in part], [""] * len(part), values))
+    return panels

@@ -1,0 +1,1 @@
+"""The names that `import epireel` gives. They hold the reader's objects, and hand them to the tools."""

@@ -1,0 +1,130 @@
+"""One episode of a store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..common.text import counted, printable
+from ..readers.episode import EpisodeReader
+from ..schema import columns
+from ..schema.errors import UnknownKeyError, suggest
+from ..schema.record import to_fields
+from .streams import Stream
+
+
+class Episode:
+    """Row i of every key is the same moment."""
+
+    def __init__(self, data: EpisodeReader) -> None:
+        self._data = data
+
+    @property
+    def id(self) -> str:
+        return self._data.id
+
+    def __len__(self) -> int:
+        return self._data.frames
+
+    def keys(self) -> list[str]:
+        """The picture streams and the numeric columns."""
+        return list(self._data.keys)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._data.keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, key: str) -> Any:
+        """A Stream for pictures, and a NumPy array for a column of the table."""
+        if not isinstance(key, str):
+            raise UnknownKeyError(f'An episode takes a key first and rows then, as in ep["state"][{key!r}].')
+        if key in self._data.keys:
+            return Stream(self._data, key) if self._data.keys[key].is_picture else self._data.column(key).copy()
+        if key in self.table.column_names:
+            return self.table[key].to_numpy()
+        raise UnknownKeyError(f"{self.id} has no key {key!r}. {suggest(key, self.keys())}")
+
+    @property
+    def table(self) -> Any:
+        """A pyarrow.Table with a row for each frame."""
+        return self._data.table()
+
+    @property
+    def signals(self) -> Mapping[str, Any]:
+        """Whatever has a rate of its own, by name, each a pyarrow.Table."""
+        return _Signals(self._data)
+
+    @property
+    def segments(self) -> list[tuple[int, int]]:
+        """(start, stop), half-open like a slice."""
+        return [(span["start"], span["stop"]) for span in self._data.row["segments"]]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The episode's record, with the task and the outcome as labelled."""
+        return to_fields(self._data.record) | {name: self._data.row[name] for name in ("task", "outcome")}
+
+    def to_pandas(self) -> Any:
+        return columns.to_frame(self.table, "pandas")
+
+    def to_polars(self) -> Any:
+        return columns.to_frame(self.table, "polars")
+
+    def show(self, keys: Sequence[str] | None = None, *, start: int = 0, stop: int | None = None) -> Any:
+        """Play the streams side by side in a notebook, with the bad rows marked."""
+        from ..display.player import play
+
+        return play(self._data, keys, start, stop)
+
+    def plot(self, keys: Sequence[str] | None = None) -> Any:
+        """A matplotlib Figure of state, action and tactile scalars, with the bad spans shaded and named."""
+        from ..display.plots import plot_episode
+
+        return plot_episode(self._data, keys)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.keys()
+
+    def __repr__(self) -> str:
+        row, keys = self._data.row, self._data.keys
+        lines = [
+            f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
+            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}",
+            f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture)}",
+            f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
+        ]
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        from ..display import summaries
+
+        return summaries.episode_html(self._data)
+
+
+def reader_of(episode: Episode) -> EpisodeReader:
+    return episode._data
+
+
+class _Signals(Mapping[str, Any]):
+    def __init__(self, data: EpisodeReader) -> None:
+        self._data = data
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise UnknownKeyError(f"{self._data.id} has no signal {name!r}. {suggest(str(name), self)}")
+        return self._data.signal(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._data.record.signals
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data.record.signals)
+
+    def __len__(self) -> int:
+        return len(self._data.record.signals)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"<Signals: {', '.join(self) or 'none'}>"

@@ -1,0 +1,182 @@
+"""A store, or a selection of its episodes."""
+
+import operator
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from ..common.text import byte_size, counted, printable
+from ..readers.store import Selection, open_selection
+from ..readers.windows.outputs import Keys
+from ..readers.windows.spec import WindowSpec
+from ..readers.windows.window_set import WindowSet
+from ..schema import columns
+from ..schema.errors import OutOfRangeError, UsageError
+from ..schema.storage import Location
+from .episodes import Episode, reader_of
+from .windows import Windows
+
+
+def open(store: Location) -> "Store":
+    """Open a folder, or an s3://, gs:// or http(s):// URL, as it is at this moment."""
+    return Store(open_selection(store))
+
+
+def selection_of(store: "Store | Episode | Location") -> Selection:
+    if isinstance(store, Episode):
+        return Selection.of_episode(reader_of(store))
+    if not isinstance(store, Store | str | os.PathLike):
+        raise UsageError(f"This takes a store, a selection, an episode or a path, not a {type(store).__name__}.")
+    return store._selection if isinstance(store, Store) else open_selection(store)
+
+
+class Store:
+    """Episodes in the order of their ids. Get one from `epireel.open`."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+
+    @property
+    def catalog(self) -> pa.Table:
+        """A pyarrow.Table with a row for each episode."""
+        return self._selection.catalog
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(Episode, self._selection)
+
+    def __contains__(self, episode_id: object) -> bool:
+        return isinstance(episode_id, str) and self._selection.number_of(episode_id) is not None
+
+    @overload
+    def __getitem__(self, which: int | str) -> Episode: ...
+    @overload
+    def __getitem__(self, which: slice) -> "Store": ...
+
+    def __getitem__(self, which: int | str | slice) -> "Episode | Store":
+        if isinstance(which, slice):
+            if (which.step or 1) < 0:
+                raise UsageError("A selection is always in the order of its ids, so its step cannot be negative.")
+            return Store(self._selection.where(np.isin(np.arange(len(self)), np.arange(len(self))[which])))
+        if isinstance(which, str):
+            return Episode(self._selection.by_id(which))
+        if not hasattr(which, "__index__") or np.ndim(which):
+            raise UsageError("A store takes a number, an id or a slice. For several ids, use select(episodes=[...]).")
+        if not -len(self) <= operator.index(which) < len(self):
+            raise OutOfRangeError(f"There is no episode {which}: the selection has {len(self)}.")
+        return Episode(self._selection.episode(operator.index(which) % len(self)))
+
+    def select(
+        self,
+        expression: Any = None,
+        /,
+        *,
+        episodes: str | Iterable[str] | None = None,
+        has: str | Iterable[str] = (),
+        **columns: Any,
+    ) -> "Store":
+        """The episodes that meet every condition.
+
+        `expression` is a pyarrow.compute expression over the catalog, `episodes` one or more globs of ids, and `has`
+        keys that they must have. A catalog column takes a value, None, or a list of values.
+        """
+        return Store(self._selection.select(expression, episodes, has, columns))
+
+    def windows(
+        self,
+        length: int,
+        stride: int = 1,
+        step: int | None = None,
+        mode: str = "segment",
+        skip_bad: bool = True,
+        keys: Keys = None,
+        *,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        optional: str | Sequence[str] = (),
+        pad_to: Mapping[str, int] | None = None,
+        size: tuple[int, int] | None = None,
+        fast_color: bool = False,
+        valid_actions: bool = False,
+    ) -> Windows:
+        """Windows of `length` rows, `stride` rows apart, one every `step` rows (by default `length`).
+
+        They lie within segments, or with `mode="window"` anywhere in an episode. With `skip_bad`, no row is bad.
+
+        keys: names of streams, columns and catalog fields, or a mapping from a name of yours to the alternatives for
+            it. By default, all that the episodes share.
+        offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
+        optional: keys that an episode may lack, and then reads as zeros. Adds `<key>_present`.
+        pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
+        size: (height, width) for every picture.
+        fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
+        valid_actions: keep only the windows whose actions are all valid.
+        """
+        spec = WindowSpec.checked(
+            self.catalog,
+            length,
+            stride,
+            step,
+            mode,
+            skip_bad,
+            keys,
+            offsets=offsets,
+            optional=optional,
+            pad_to=pad_to,
+            size=size,
+            fast_color=fast_color,
+        )
+        return Windows(WindowSet(self._selection, spec, valid_actions))
+
+    def stats(self, key: str, *, by: str | None = None, sample: int = 256) -> dict[Any, Any]:
+        """Exact count, min, max, mean, std and quantiles over the good rows and valid values.
+
+        With `by`, one such mapping for each value of that catalog column. Pictures give figures for each channel,
+        from `sample` evenly spaced rows.
+        """
+        from ..readers.training.stats import stats
+
+        return stats(self._selection, key, by, sample)
+
+    def split(self, validation: float = 0.1, *, seed: int = 0) -> tuple["Store", "Store"]:
+        """(train, validation) by a hash of each recording, so cuts stay together and new episodes move no old one."""
+        from ..readers.training.splits import hash_split
+
+        train, held_out = hash_split(self._selection, validation, seed)
+        return Store(train), Store(held_out)
+
+    def source_split(self) -> tuple["Store", "Store"]:
+        """(train, test) as the source defines it, down to intervals of rows."""
+        from ..readers.training.splits import source_split
+
+        train, test = source_split(self._selection)
+        return Store(train), Store(test)
+
+    def to_pandas(self) -> Any:
+        """The catalog."""
+        return columns.to_frame(self.catalog, "pandas")
+
+    def to_polars(self) -> Any:
+        """The catalog."""
+        return columns.to_frame(self.catalog, "polars")
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.catalog["id"].to_pylist())
+
+    def __repr__(self) -> str:
+        rows, bad, size = (int(self.catalog[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes"))
+        sources = ", ".join(f"{count} {name}" for name, count in Counter(self.catalog["source"].to_pylist()).items())
+        episodes = counted(len(self), "episode") + (f" ({sources})" if sources else "")
+        part = f", {self._selection.part} rows only" if self._selection.part else ""
+        name = self._selection.storage.name
+        return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
+
+    def _repr_html_(self) -> str:
+        from ..display import summaries
+
+        return summaries.store_html(self._selection)

@@ -1,0 +1,81 @@
+"""Choosing episodes, and rows of them, from the catalog alone."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..common.text import normal_name
+from ..schema import catalog, spans
+from ..schema.errors import UnknownKeyError, UsageError, suggest
+from ..schema.record import Key
+from ..schema.spans import Array
+from .episode import parse_keys
+
+Part = Literal["train", "test"] | None
+"""Which side of the source's own split a selection is on."""
+
+
+def as_list(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def require_field(name: str) -> str:
+    if name not in catalog.SCALAR_FIELDS:
+        raise UnknownKeyError(f"The catalog has no column {name!r} to go by. {suggest(name, catalog.SCALAR_FIELDS)}")
+    return name
+
+
+def equal_to(table: Any, name: str, wanted: Any) -> Array:
+    column = table[require_field(name)]
+    values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
+    try:
+        found = pc.is_in(column, pa.array(values, column.type))
+    except (pa.ArrowException, TypeError):
+        raise UsageError(f"The catalog's {name} holds {column.type} values, so it cannot equal {wanted!r}.") from None
+    return np.asarray(found.to_numpy())
+
+
+def matching(table: Any, name: str, globs: Iterable[str]) -> Array:
+    """A value also matches itself, since names may hold brackets. Null reads as `none`, booleans in lower case."""
+    globs = [normal_name(glob) for glob in globs]
+    pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+    values = table[require_field(name)].to_pylist()
+    texts = [str(value).lower() if value is None or isinstance(value, bool) else str(value) for value in values]
+    exact = set(globs) | ({glob.lower() for glob in globs} if table[name].type == pa.bool_() else set())
+    return np.array([text in exact or pattern.match(text) is not None for text in texts], bool)
+
+
+def layouts(table: Any) -> tuple[list[dict[str, Key]], Array]:
+    """The distinct sets of keys, and which one each episode has."""
+    column = table["keys"].combine_chunks()
+    used, which = np.unique(column.indices.to_numpy(), return_inverse=True)
+    return [parse_keys(column.dictionary[int(number)].as_py()) for number in used], which
+
+
+def has_key(keys: dict[str, Key], name: str) -> bool:
+    """Every table has an action column, but one without a space is empty."""
+    return name in keys and (name != "action" or keys[name].space is not None)
+
+
+def having(table: Any, names: list[str]) -> Array:
+    distinct, which = layouts(table)
+    return np.array([all(has_key(keys, name) for name in names) for keys in distinct], bool)[which]
+
+
+def withheld(table: Any, part: Part) -> tuple[Array, Array]:
+    """The rows that lie on the other side of the source's split: each interval's episode, and its rows."""
+    if part is None:
+        return np.empty(0, np.int64), spans.as_spans([])
+    if part == "train":
+        return catalog.intervals(table, "held_out")
+    frames = table["frames"].to_numpy()
+    bases = np.cumsum(frames) - frames
+    episode, rows = catalog.intervals(table, "held_out", "test")
+    outside = spans.gaps(rows + bases[episode, None], 0, int(frames.sum()))
+    episode, rows = spans.overlaps(np.stack([bases, bases + frames], axis=1), outside)
+    return episode, rows - bases[episode, None]

@@ -1,0 +1,1 @@
+"""Windows: what is asked for, which ones exist, and reading them."""

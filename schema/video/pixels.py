@@ -1,0 +1,98 @@
+"""Decoded frames to output pixels: colour, size and rotation."""
+
+from functools import lru_cache
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from ..spans import Array
+from .decoder import Picture
+from .index import Coding
+from .opencv import with_opencv
+
+_FULL_RANGE = 2
+# Kr and Kb by FFmpeg's colorspace number. Untagged video is BT.601, as in swscale.
+_LUMA_WEIGHTS = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 5: (0.299, 0.114), 6: (0.299, 0.114)}
+
+
+class PixelConverter:
+    """For one thread at a time. It owns its scaler, since PyAV's shared one hangs after a fork."""
+
+    def __init__(self) -> None:
+        self._scaler = VideoReformatter()
+
+    def convert(self, picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
+        """Fill `out`, scaling to its size."""
+        if coding.rotation:
+            out = np.rot90(out, -coding.rotation // 90)
+        height, width = out.shape[:2]
+        if coding.is_depth:
+            depth = picture.to_ndarray() if isinstance(picture, av.VideoFrame) else picture
+            out[...] = resize_nearest(depth, height, width)
+            return
+        if not isinstance(picture, av.VideoFrame):
+            if picture.shape == out.shape:
+                out[...] = picture
+                return
+            picture = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture), "rgb24")
+        if (picture.height, picture.width) == (height, width) and out.flags.c_contiguous:
+            if fast_color and _convert_444(picture, out):
+                return
+            if _planar_is_exact(picture.format.name, height, width, picture.colorspace, picture.color_range):
+                _convert_through_planes(self._scaler, picture, out)
+                return
+        out[...] = self._scaler.reformat(picture, width, height, "rgb24", threads=1).to_ndarray()
+
+
+def resize_nearest(pixels: Array, height: int, width: int) -> Array:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
+    columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
+    return np.asarray(pixels.take(rows, axis=0).take(columns, axis=1))
+
+
+def _planes_of(frame: av.VideoFrame) -> list[Array]:
+    buffers: list[Any] = list(frame.planes)
+    return [np.frombuffer(buffer, np.uint8).reshape(frame.height, -1)[:, : frame.width] for buffer in buffers]
+
+
+def _convert_through_planes(scaler: VideoReformatter, frame: av.VideoFrame, out: Array) -> None:
+    """From 4:4:4, swscale makes planar RGB so much faster than packed that interleaving it here halves the cost."""
+    out[..., 1], out[..., 2], out[..., 0] = _planes_of(scaler.reformat(frame, format="gbrp", threads=1))
+
+
+@lru_cache(64)
+def _planar_is_exact(pixel_format: str, height: int, width: int, colorspace: int, color_range: int) -> bool:
+    """Whether that gives the pixels of rgb24 depends on the CPU and the FFmpeg build, so it is tried on noise."""
+    if pixel_format != "yuv444p":
+        return False
+    noise, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
+    noise.colorspace, noise.color_range = colorspace, color_range
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    _convert_through_planes(VideoReformatter(), noise, planar := np.empty((height, width, 3), np.uint8))
+    return np.array_equal(planar, VideoReformatter().reformat(noise, format="rgb24", threads=1).to_ndarray())
+
+
+def _convert_444(frame: av.VideoFrame, out: Array) -> bool:
+    """One matrix product, within a level of swscale's result. False if the frame is of another kind."""
+    if frame.format.name != "yuv444p" or frame.colorspace not in _LUMA_WEIGHTS:
+        return False
+    red, blue = _LUMA_WEIGHTS[frame.colorspace]
+    green = 1 - red - blue
+    matrix = np.array(
+        [
+            [1, 0, 2 * (1 - red)],
+            [1, -2 * blue * (1 - blue) / green, -2 * red * (1 - red) / green],
+            [1, 2 * (1 - blue), 0],
+        ]
+    )
+    black = 0 if frame.color_range == _FULL_RANGE else 16
+    if black:
+        matrix *= [255 / 219, 255 / 224, 255 / 224]
+    affine = np.column_stack([matrix, -matrix @ [black, 128, 128]])
+    with_opencv(lambda cv2: cv2.transform(cv2.merge(_planes_of(frame)), affine, dst=out))
+    return True

@@ -1,0 +1,87 @@
+"""Packets into an MP4, and an MP4 into a chunk."""
+
+import io
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+import msgspec
+import numpy as np
+
+from ..errors import SourceError
+from ..record import IndexPlace
+from ..spans import Array
+from .decoder import make_packet
+from .index import HIDDEN, ChunkIndex, Coding, payload_crc
+
+AddStream = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes
+    index: ChunkIndex
+    place: IndexPlace
+
+    @classmethod
+    def of(cls, packets: bytes, index: ChunkIndex, ending: bytes = b"") -> "Chunk":
+        box = index.encode()
+        return cls(b"".join([packets, box, ending]), index, IndexPlace(len(packets), len(box), payload_crc(box)))
+
+
+def open_mp4(file: Any) -> Any:
+    return av.open(file, "w", format="mp4", options={"fflags": "+bitexact"})
+
+
+def mux(file: Any, add_stream: AddStream, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
+    """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only."""
+    delay = int((np.arange(len(order)) - order).max())
+    tick = 1 / rate
+    with open_mp4(file) as container:
+        stream = add_stream(container)
+        stream.time_base = tick
+        for number, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True)):
+            packet = make_packet(data, pts)
+            packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
+            packet.is_keyframe, packet.stream = is_key, stream
+            container.mux_one(packet)
+
+
+def showing_order(times: Array, shown: Array) -> Array:
+    ranks = np.argsort(np.argsort(times, kind="stable"), kind="stable")
+    return np.asarray(ranks - (ranks[shown].min() if shown.any() else 0))
+
+
+def decoding_starts(times: Array, keys: Array) -> Array:
+    """In an open GOP, a frame shown before its keyframe needs the GOP before that one."""
+    keyframes = np.flatnonzero(keys)
+    gop = np.cumsum(keys) - 1
+    return np.asarray(keyframes[np.maximum(gop - (times < times[keyframes[gop]]), 0)])
+
+
+def to_chunk(mp4: bytes, coding: Coding, frames: Array, starts: Array, rows: Array) -> Chunk:
+    """Index the MP4 as written, since the muxer may rewrite packets and extradata. `rows` are frame numbers."""
+    with av.open(io.BytesIO(mp4), options={"ignore_editlist": "1", "probesize": "32"}, format="mp4") as container:
+        stream = container.streams.video[0]
+        coding = msgspec.structs.replace(coding, extradata=stream.codec_context.extradata or b"")
+        places = [(entry.pos, entry.size) for entry in stream.index_entries]
+    if len(places) != len(frames):
+        raise SourceError(f"Of {len(frames)} {coding.codec} packets, an MP4 holds only {len(places)}.")
+    view = memoryview(mp4)
+    crcs = np.array([zlib.crc32(view[offset : offset + size]) for offset, size in places])
+    offsets, sizes = np.array(places).T
+    by_frame = np.argsort(frames, kind="stable")
+    packets = by_frame[np.searchsorted(frames[by_frame], rows)]
+    assert (frames[packets] == rows).all() and (rows != HIDDEN).all()
+    return Chunk.of(mp4, ChunkIndex(coding, offsets, sizes, crcs, frames, starts, packets))
+
+
+def covering_ranges(needed: list[tuple[int, int]], total: int) -> list[tuple[int, int]]:
+    """Widen each chunk's range of packets, so that those no row shows are kept too."""
+    firsts = [0, *(first for first, _ in needed[1:])]
+    return [
+        (first, max(stop, after)) for first, (_, stop), after in zip(firsts, needed, [*firsts[1:], total], strict=True)
+    ]
