@@ -1,19 +1,20 @@
-"""A bounded cache that is safe across threads and fork."""
+"""A cache of bounded size that is safe across threads and fork."""
 
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from cachetools import LRUCache, cached
 
+T = TypeVar("T")
 _ALL: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
 
 class Cache:
-    """Drops what was used longest ago. It pickles as an empty one."""
+    """Drops what was used longest ago, and threads that want one thing fetch it once. It pickles as an empty one."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -21,37 +22,20 @@ class Cache:
         _ALL.add(self)
 
     def clear(self) -> None:
-        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._making: dict[Hashable, threading.Lock] = {}
-        self._bytes, self._guard = 0, threading.Lock()
+        most = self._most_bytes
+
+        @cached(LRUCache(most, itemgetter(1)), key=lambda key, *_: key, condition=threading.Condition())
+        def load(key: Hashable, make: Callable[[], Any], weigh: Callable[[Any], int]) -> tuple[Any, int]:
+            return (value := make()), min(weigh(value), most)
+
+        self._load = load
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[int]]:
         return Cache, (self._most_bytes,)
 
     def get(self, key: Hashable, make: Callable[[], T], weigh: Callable[[T], int]) -> T:
-        value: T
-        with self._guard:
-            if key in self._items:
-                self._items.move_to_end(key)
-                value = self._items[key][0]
-                return value
-            turn = self._making.setdefault(key, threading.Lock())
-        with turn:  # threads that want the same thing fetch it once
-            try:
-                if known := self._items.get(key):
-                    value = known[0]
-                else:
-                    self._put(key, value := make(), weigh(value))
-                return value
-            finally:
-                self._making.pop(key, None)
-
-    def _put(self, key: Hashable, value: Any, size: int) -> None:
-        with self._guard:
-            self._bytes += size - self._items.pop(key, (None, 0))[1]
-            self._items[key] = (value, size)
-            while self._bytes > self._most_bytes and len(self._items) > 1:
-                self._bytes -= self._items.popitem(last=False)[1][1]
+        value: T = self._load(key, make, weigh)[0]
+        return value
 
 
 def _clear_all() -> None:

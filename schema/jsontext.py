@@ -5,26 +5,14 @@ import math
 import re
 from typing import Any
 
+import jsonc
 import numpy as np
 
 from ..common.text import valid_text
 from . import limits
 
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-# Strings come first in each pattern, so that nothing inside one is touched.
-_COMMENTS = re.compile(rf"({_STRINGS.pattern})|//[^\n]*+|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMAS = re.compile(rf"({_STRINGS.pattern})|,(?=\s*+[\]}}])", re.DOTALL)
-
-
-def decode_text(data: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a BOM, with any line ending. Raises ValueError."""
-    if len(data) > limits.JSON_BYTES:
-        raise ValueError(f"it is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not Unicode text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+_NOT_BLANK = re.compile(r"\S")
 
 
 def check_depth(text: str) -> None:
@@ -45,31 +33,36 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def loads(text: str) -> Any:
+def loads(data: bytes) -> Any:
     """One JSON value; NaN is allowed, as Python's writers emit it. Raises ValueError."""
-    check_depth(text)
+    check_depth(text := data.decode(json.detect_encoding(data)))
     return json.loads(text, object_pairs_hook=_unique_keys)
 
 
 def load_edited(data: bytes) -> list[Any]:
-    """Every value in a JSON or JSON Lines file that an editor may have saved. Raises ValueError."""
-    text = decode_text(data)
+    """Every value in a JSON or JSON Lines file, which may have comments and trailing commas. Raises ValueError."""
+    if len(data) > limits.JSON_BYTES:
+        raise ValueError(f"it is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON")
     try:
-        return _values(text)
-    except json.JSONDecodeError:
-        # Blanks keep the line numbers of a later error true.
-        text = _COMMENTS.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-        return _values(_TRAILING_COMMAS.sub(lambda match: match[1] or " ", text))
-
-
-def _values(text: str) -> list[Any]:
-    check_depth(text)
-    decoder, blanks = json.JSONDecoder(object_pairs_hook=_unique_keys), re.compile(r"\s*")
-    values, position = [], 0
-    while (gap := blanks.match(text, position)) and gap.end() < len(text):
-        value, position = decoder.raw_decode(text, gap.end())
-        values.append(value)
+        text = data.decode(json.detect_encoding(data)).strip("\ufeff\x1a")
+        values: list[Any] = jsonc.loads(text, cls=_EveryValue, object_pairs_hook=_unique_keys)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not Unicode text; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        # Its line numbers leave out the comments, so they are given only where there are none.
+        line = f" in line {error.lineno}" * error.doc.startswith(text)
+        raise ValueError(f"{error.msg}{line}, at {error.doc[max(error.pos - 30, 0) : error.pos + 30]!r}") from None
     return values
+
+
+class _EveryValue(json.JSONDecoder):
+    def decode(self, s: str, _w: Any = None) -> list[Any]:
+        check_depth(s)
+        values, position = [], 0
+        while start := _NOT_BLANK.search(s, position):
+            value, position = self.raw_decode(s, start.start())
+            values.append(value)
+        return values
 
 
 def strict(value: Any) -> Any:

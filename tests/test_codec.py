@@ -8,7 +8,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epireel.converters.formats.sample_video import Encoder
+from epireel.schema.video.encoder import Encoder
 from support.recordings import decode, depth_frame, number_of, numbered
 from support.shared import shared
 from support.streams import stored_video

@@ -171,7 +171,7 @@ def start(source, store, *flags):
 
 def wait_for_an_episode(process):
     assert "converted" in process.stderr.readline()
-    return psutil.Process(process.pid).children()
+    return [child for child in psutil.Process(process.pid).children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

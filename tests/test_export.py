@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.converters.formats.sample_video import Encoder
 from epireel.export import dataset as dataset_module
+from epireel.schema.video.encoder import Encoder
 from support import recordings as made
 from support.commands import EPIREEL, command, converted
 from support.lerobot_cases import CASES, assert_rows, exported

@@ -12,11 +12,11 @@ import pytest
 
 import epireel
 from epireel.converters.formats import pictures
-from epireel.converters.formats.sample_video import Encoder
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
 from epireel.converters.react import sample as react
 from epireel.schema import catalog, columns, layout, spans
+from epireel.schema.video.encoder import Encoder
 from support import recordings as made
 from support.commands import EPIREEL, command, converted, files_of
 

@@ -73,7 +73,7 @@ class JpegFrames(Pictures):
             frames, order, file = self._good[first:stop], np.arange(stop - first), io.BytesIO()
             remux.mux(
                 file,
-                lambda out: out.add_mux_stream("mjpeg", self._rate, height=self.coding.height, width=self.coding.width),
+                self.coding,
                 self._rate,
                 map(self._read, frames.tolist()),
                 order,

@@ -108,7 +108,7 @@ def _is_plain(kind: Any) -> bool:
 
 
 def _parse_one_by_one(payloads: list[bytes]) -> Any:
-    parsed = [jsontext.loads(jsontext.decode_text(payload)) for payload in payloads]
+    parsed = [jsontext.loads(payload) for payload in payloads]
     if not all(isinstance(message, dict) for message in parsed):
         raise ValueError("it is another kind of value")
     keys = dict.fromkeys(key for message in parsed for key in message)

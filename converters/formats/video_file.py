@@ -12,11 +12,11 @@ import av
 import numpy as np
 
 from ...schema import limits
-from ...schema.errors import SourceError
+from ...schema.errors import SourceError, UndecodableError
 from ...schema.spans import Array
 from ...schema.video import remux
-from ...schema.video.decoder import Picture
-from ...schema.video.index import HIDDEN, Coding
+from ...schema.video.decoder import Picture, coding_of, decode_in_order
+from ...schema.video.index import HIDDEN
 from ...schema.video.remux import Chunk
 from .inputs import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
@@ -93,7 +93,7 @@ class VideoFile(Pictures):
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
         self._frames = np.full(len(shown), HIDDEN)
         self._frames[shown] = remux.showing_order(self._times[shown], shown[shown])
-        self.coding = _coding_of(context, first, reorders)
+        self.coding = coding_of(context, first, reorders)
 
     def _keep_whole_start(self) -> None:
         """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""
@@ -103,23 +103,12 @@ class VideoFile(Pictures):
         self.notes.append(f"{self.name} is cut off. Its first {len(self._times)} frames were salvaged.")
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        times = np.sort(self._times[self._frames != HIDDEN])
-        with self._opened() as (container, stream):
-            decoded = enumerate(container.decode(stream))
-            for wanted in frames.tolist():
-                for number, frame in decoded:
-                    size = (frame.height, frame.width)
-                    if (
-                        frame.is_corrupt
-                        or frame.pts != times[number]
-                        or size != (self.coding.height, self.coding.width)
-                    ):
-                        raise SourceError(f"{self.path} is damaged at frame {number}.")
-                    if number == wanted:
-                        yield frame
-                        break
-                else:
-                    raise SourceError(f"{self.path} ends before frame {wanted}.")
+        times, wanted = np.sort(self._times[self._frames != HIDDEN])[: frames[-1] + 1], set(frames.tolist())
+        with self._opened() as (_, stream):
+            try:
+                yield from (frame for n, frame in enumerate(decode_in_order(stream, self.coding, times)) if n in wanted)
+            except UndecodableError as error:
+                raise SourceError(f"{self.path} {error}.") from None
 
     def copy(self, rows: Array) -> Chunks:
         length = rows_per_chunk(len(rows), self._bytes)
@@ -137,7 +126,7 @@ class VideoFile(Pictures):
                 frames, file = self._frames[first:stop], io.BytesIO()
                 remux.mux(
                     file,
-                    lambda out: out.add_stream_from_template(stream, opaque=True),
+                    stream,
                     self.rate,
                     (memoryview(packet) for packet in held[first - held_from : stop - held_from]),
                     remux.showing_order(self._times[first:stop], frames != HIDDEN),
@@ -148,19 +137,3 @@ class VideoFile(Pictures):
                 # The frames of an open GOP that lean on the chunk before cannot be decoded here.
                 frames = np.where(starts[first:stop] < first, HIDDEN, frames)
                 yield remux.to_chunk(file.getvalue(), self.coding, frames, (starts[first:stop] - first).clip(0), part)
-
-
-def _coding_of(context: Any, frame: av.VideoFrame, reorders: bool) -> Coding:
-    rotation: Any = round(frame.rotation / 90) * 90 % 360
-    return Coding(
-        codec=context.codec.canonical_name,
-        height=frame.height,
-        width=frame.width,
-        pixel_format=frame.format.name,
-        reorder_depth=max(context.reorder_depth, int(reorders)),
-        color_range=int(frame.color_range),
-        colorspace=int(frame.colorspace),
-        color_primaries=int(frame.color_primaries),
-        color_trc=int(frame.color_trc),
-        rotation=rotation,
-    )

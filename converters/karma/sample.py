@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mcap.writer import Writer
 
+from ...schema.video.encoder import Encoder
 from ..formats import scene
-from ..formats.sample_video import Encoder
 from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 ENCODER = Encoder("libx264", "yuv420p", (("crf", "18"), ("profile", "baseline")))

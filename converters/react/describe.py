@@ -159,7 +159,7 @@ def _uniform_text(table: Any, name: str) -> str | None:
 
 def _up_axis(entries: Entries, world_frame: bytes | None, where: Path) -> tuple[str, list[str]]:
     try:
-        in_table = jsontext.loads(jsontext.decode_text(world_frame)) if world_frame else {}
+        in_table = jsontext.loads(world_frame) if world_frame else {}
     except ValueError as error:
         raise SourceError(f"{where}: its {_WORLD_FRAME} metadata is not valid JSON: {error}.") from None
     places = {"the Parquet file": in_table, "episodes.jsonl": entries.summary, **entries.calibration}

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...schema import spans
+from ...schema.video.encoder import Encoder
 from ..formats import scene
-from ..formats.sample_video import Encoder
 from .latency import LAG
 
 ENCODER = Encoder("libx264", "yuv444p", (("crf", "18"),))

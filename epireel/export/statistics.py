@@ -1,37 +1,32 @@
 """Exact statistics in LeRobot's shapes, for one episode and for the whole dataset."""
 
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
+from ..converters.formats.video_file import VideoFile
 from ..readers.training.stats import of_histograms, of_values
-from ..schema.errors import DamageError
+from ..schema.errors import DamageError, SourceError
 from ..schema.spans import Array
+from ..schema.video.pixels import PixelConverter
 
 Figures = dict[str, list[Any]]
 
 
 def picture_histograms(path: Path, lead: int, count: int, title: str, first_row: int) -> Array:
     """Of every pixel that LeRobot will read from the file, which also proves that the file decodes."""
-    histograms, scaler, done = np.zeros((3, 256), np.int64), VideoReformatter(), 0
-    with av.open(str(path)) as container:
-        container.streams.video[0].codec_context.thread_count = 1
-        try:
-            for number, frame in enumerate(islice(container.decode(video=0), lead + count)):
-                if frame.is_corrupt:
-                    break
-                if number >= lead:
-                    pixels = scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
-                    for channel, counts in enumerate(histograms):
-                        counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
-                    done += 1
-        except av.InvalidDataError:
-            pass  # told below, with the row
+    histograms, converter, done = np.zeros((3, 256), np.int64), PixelConverter(), 0
+    with suppress(SourceError):  # told below, with the row
+        video = VideoFile(path, path.name)
+        pixels = np.empty(video.coding.shape, np.uint8)
+        for picture in video.decode(np.arange(lead, lead + count)):
+            converter.convert(picture, video.coding, pixels)
+            for channel, counts in enumerate(histograms):
+                counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+            done += 1
     if done < count:
         raise DamageError(
             f"{title} does not decode at row {first_row + done}. Run `epireel verify --deep`, which names the rows, "

@@ -1,22 +1,17 @@
 """A stream's rows as MP4 files, one for each segment."""
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import av
-
-from ..converters.writing import seek_profile
 from ..readers.cursor import Cursor
 from ..readers.episode import EpisodeReader
 from ..readers.stream import each_frame
 from ..schema.files import read_file
 from ..schema.spans import Array
-from ..schema.video import remux
+from ..schema.video import encoder, remux
 from ..schema.video.decoder import Picture
 from ..schema.video.index import BLOSC, Coding
 from .packets import PacketRun, find_run
@@ -54,13 +49,9 @@ class StreamVideos:
             return read_file(self._data.store.storage, self._data.record, self._data.record.chunk_path(self._stream, 0))
 
     def _copy(self, path: Path, run: PacketRun) -> Coding:
-        with av.open(io.BytesIO(self._first_chunk), format="mp4") as template:
-
-            def add_stream(container: Any) -> Any:
-                return container.add_stream_from_template(template.streams.video[0], opaque=True)
-
+        with remux.stream_of(self._first_chunk) as stream:
             packets = run.packets(self._data, self._stream)
-            remux.mux(str(path), add_stream, Fraction(self._fps), packets, run.order, run.keys)
+            remux.mux(str(path), stream, Fraction(self._fps), packets, run.order, run.keys)
         return self._data.index(self._stream, 0).coding
 
     def _encode(self, path: Path, rows: list[int]) -> Coding:
@@ -72,6 +63,6 @@ class StreamVideos:
         else:
             # Never closed: the encoder retimes these frames, so their decoder must not serve anyone else.
             pictures = map(Cursor(self._data, self._stream, [rows], is_long=True).picture, rows)
-        coding = seek_profile.encoded_coding(source, None)
-        seek_profile.write_video(str(path), pictures, coding, Fraction(self._fps), _H264_OPTIONS)
+        coding = encoder.encoded_coding(source, None)
+        encoder.write_video(str(path), pictures, coding, Fraction(self._fps), _H264_OPTIONS)
         return coding

@@ -26,7 +26,7 @@ class Stream:
 
     def __getitem__(self, selection: Any) -> Array:
         """Rows by an int, a slice, a list or a mask; then slices or ints for the other axes."""
-        from ..readers.stream import sliced  # opening a store never loads the decoders
+        from ..readers.stream import sliced
 
         return sliced(self._data, self.name, selection)
 

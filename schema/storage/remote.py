@@ -1,9 +1,7 @@
 """s3://, gs:// and read-only http(s):// through fsspec, which unlike obstore works in a forked DataLoader worker."""
 
 import os
-import random
 import re
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
@@ -11,6 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
+import tenacity
 
 from ..errors import EpireelError, FileTakenError, MissingFileError, StoreError, UsageError, import_extra
 from .base import Entry, Storage
@@ -138,27 +137,25 @@ class RemoteStorage(Storage):
             raise UsageError(f"{self.name} is a web folder, which is read-only. Write to a folder, s3:// or gs://.")
 
     def _retried(self, action: str, path: str, call: Callable[[], T]) -> T:
-        attempt = 0
-        while True:
-            attempt += 1
-            try:
-                return call()
-            except FileNotFoundError as error:
-                if action == "write":
-                    raise StoreError(f"Cannot write {self.where(path)}: {self._cause(error)}") from None
-                raise MissingFileError(f"{self.where(path)} is missing") from None
-            except FileExistsError:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            wait=tenacity.wait_exponential(_FIRST_BACKOFF_S / 2)
+            + tenacity.wait_random_exponential(_FIRST_BACKOFF_S / 2),
+            reraise=True,
+        )
+        try:
+            return retrying(call)
+        except EpireelError:
+            raise
+        except Exception as error:
+            if isinstance(error, FileExistsError) or _status(error) == 412:
                 raise FileTakenError(f"{self.where(path)} exists already") from None
-            except EpireelError:
-                raise
-            except Exception as error:
-                if _status(error) == 412:
-                    raise FileTakenError(f"{self.where(path)} exists already") from None
-                if attempt == _ATTEMPTS or _is_lasting(error):
-                    tries = f" after {attempt} tries" if attempt > 1 else ""
-                    # Not chained: the library's own message may quote a key.
-                    raise StoreError(f"Cannot {action} {self.where(path)}{tries}: {self._cause(error)}") from None
-                time.sleep(_FIRST_BACKOFF_S * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1))
+            if isinstance(error, FileNotFoundError) and action != "write":
+                raise MissingFileError(f"{self.where(path)} is missing") from None
+            tries = f" after {count} tries" if (count := retrying.statistics["attempt_number"]) > 1 else ""
+            # Not chained: the library's own message may quote a key.
+            raise StoreError(f"Cannot {action} {self.where(path)}{tries}: {self._cause(error)}") from None
 
     def _cause(self, error: Exception) -> str:
         text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*", "", f"{type(error).__name__}: {error}")
@@ -176,11 +173,12 @@ def _status(error: BaseException) -> int | None:
     return status if isinstance(status, int) else None
 
 
-def _is_lasting(error: Exception) -> bool:
-    status = _status(error)
-    if status is not None:
-        return 400 <= status < 500 and status not in (408, 409, 429)
-    return isinstance(error, PermissionError) or _LASTING.search(type(error).__name__) is not None
+def _may_pass(error: BaseException) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, FileNotFoundError | FileExistsError | EpireelError):
+        return False
+    if (status := _status(error)) is not None:
+        return not 400 <= status < 500 or status in (408, 409, 429)
+    return not isinstance(error, PermissionError) and not _LASTING.search(type(error).__name__)
 
 
 def _age_and_tag(item: dict[str, Any]) -> tuple[float, str]:

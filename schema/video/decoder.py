@@ -1,5 +1,6 @@
 """Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import av
@@ -81,6 +82,34 @@ class Decoder:
         if (frame.height, frame.width) != (self.coding.height, self.coding.width):
             raise UndecodableError(f"frame {target} is {frame.height}x{frame.width}, unlike the rest of its video")
         return frame
+
+
+def decode_in_order(stream: Any, coding: Coding, times: Array) -> Iterator[av.VideoFrame]:
+    """The frames of a file's stream, which must be those with these presentation times."""
+    stream.codec_context.thread_count = 1
+    frames = stream.container.decode(stream)
+    for number, time in enumerate(times.tolist()):
+        if (frame := next(frames, None)) is None:
+            raise UndecodableError(f"ends before frame {number}")
+        if frame.is_corrupt or (frame.pts, frame.height, frame.width) != (time, coding.height, coding.width):
+            raise UndecodableError(f"is damaged at frame {number}")
+        yield frame
+
+
+def coding_of(context: Any, frame: av.VideoFrame, reorders: bool) -> Coding:
+    rotation: Any = round(frame.rotation / 90) * 90 % 360
+    return Coding(
+        codec=context.codec.canonical_name,
+        height=frame.height,
+        width=frame.width,
+        pixel_format=frame.format.name,
+        reorder_depth=max(context.reorder_depth, int(reorders)),
+        color_range=int(frame.color_range),
+        colorspace=int(frame.colorspace),
+        color_primaries=int(frame.color_primaries),
+        color_trc=int(frame.color_trc),
+        rotation=rotation,
+    )
 
 
 def make_packet(data: Any, pts: int) -> "av.Packet[Any]":

@@ -2,7 +2,8 @@
 
 import io
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -16,8 +17,6 @@ from ..record import IndexPlace
 from ..spans import Array
 from .decoder import make_packet
 from .index import HIDDEN, ChunkIndex, Coding, payload_crc
-
-AddStream = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -36,18 +35,30 @@ def open_mp4(file: Any) -> Any:
     return av.open(file, "w", format="mp4", options={"fflags": "+bitexact"})
 
 
-def mux(file: Any, add_stream: AddStream, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
-    """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only."""
+def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
+    """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only.
+
+    `like` is the stream that they come from, or for still pictures their Coding.
+    """
     delay = int((np.arange(len(order)) - order).max())
     tick = 1 / rate
     with open_mp4(file) as container:
-        stream = add_stream(container)
+        if isinstance(like, Coding):
+            stream = container.add_mux_stream("mjpeg", rate, height=like.height, width=like.width)
+        else:
+            stream = container.add_stream_from_template(like, opaque=True)
         stream.time_base = tick
         for number, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True)):
             packet = make_packet(data, pts)
             packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
             packet.is_keyframe, packet.stream = is_key, stream
             container.mux_one(packet)
+
+
+@contextmanager
+def stream_of(chunk: bytes) -> Iterator[Any]:
+    with av.open(io.BytesIO(chunk), format="mp4") as container:
+        yield container.streams.video[0]
 
 
 def showing_order(times: Array, shown: Array) -> Array:

@@ -1,0 +1,117 @@
+"""Pictures to video: for the `seek` profile, exports, previews and sample recordings."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import msgspec
+import numpy as np
+from av.video.frame import PictureType
+from av.video.reformatter import VideoReformatter
+
+from ..spans import Array
+from .decoder import Picture, tag_colours
+from .index import BLOSC, JPEG, Coding
+from .pixels import resize_nearest
+from .remux import open_mp4
+
+_FFV1_OPTIONS = {"level": "3", "g": "1"}
+_ENCODABLE = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
+_BT601, _LIMITED_RANGE = 6, 1
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Writes a video file as a recorder would, for a source's samples.
+
+        Encoder("libx264", "yuv420p", (("crf", "18"),)).write(folder / "top.mp4", frames)
+
+    Args:
+        codec: FFmpeg's name for the encoder.
+        pixel_format: FFmpeg's name for it.
+        options: the encoder's own, as pairs.
+    """
+
+    codec: str
+    pixel_format: str
+    options: tuple[tuple[str, str], ...] = ()
+
+    def write(self, path: Path, frames: Iterable[Array], fps: int = 30) -> None:
+        """`frames` are RGB, or uint16 depth. The container follows from the path's suffix."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        first = next(rest := iter(frames))
+        layout, coding = (
+            "rgb24" if first.ndim == 3 else "gray16le",
+            Coding(self.codec, first.shape[0], first.shape[1], self.pixel_format),
+        )
+        with av.open(str(path), "w") as container:
+            pictures = (av.VideoFrame.from_ndarray(pixels, layout) for pixels in chain([first], rest))
+            _encode(container, pictures, coding, Fraction(fps), dict(self.options), threads=0)
+
+
+def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
+    """The source's chroma format and colour tags, so that its planes go to the encoder as they are."""
+    height, width = (source.height, source.width) if size is None else size[:: -1 if source.rotation % 180 else 1]
+    if source.is_depth:
+        return Coding("ffv1", height, width, "gray16le", rotation=source.rotation)
+    coding = msgspec.structs.replace(source, codec="h264", height=height, width=width, reorder_depth=0, channels="rgb")
+    if source.codec in (JPEG, BLOSC) or source.pixel_format not in _ENCODABLE:
+        chroma = "yuv420p" if "420" in source.pixel_format else "yuv444p"
+        coding = msgspec.structs.replace(coding, pixel_format=chroma, colorspace=_BT601, color_range=_LIMITED_RANGE)
+    if height % 2 or width % 2:  # H.264 cannot halve the chroma of an odd side
+        coding = msgspec.structs.replace(coding, pixel_format=coding.pixel_format[:-4] + "444p")
+    return coding
+
+
+def write_video(
+    file: Any, pictures: Iterable[Picture], coding: Coding, rate: Fraction, options: dict[str, str], threads: int = 1
+) -> Array:
+    """An MP4 of H.264, or of FFV1 for depth. On one thread, its bytes do not depend on the machine.
+
+    Gives which packets are keyframes.
+    """
+    scaler = VideoReformatter()
+    with open_mp4(file) as container:
+        frames = (_frame_for(picture, coding, scaler) for picture in pictures)
+        return _encode(container, frames, coding, rate, _FFV1_OPTIONS if coding.is_depth else options, threads)
+
+
+def _encode(
+    container: Any,
+    frames: Iterator[av.VideoFrame],
+    coding: Coding,
+    rate: Fraction,
+    options: dict[str, str],
+    threads: int,
+) -> Array:
+    stream = container.add_stream("libx264" if coding.codec == "h264" else coding.codec, rate, options=dict(options))
+    context, keys = stream.codec_context, []
+    context.height, context.width, context.pix_fmt = coding.height, coding.width, coding.pixel_format
+    context.thread_count = threads
+    tag_colours(context, coding)
+    if coding.rotation:
+        stream.set_display_rotation(coding.rotation)
+    for number, frame in enumerate(chain(frames, [None])):
+        if frame is not None:
+            # A decoded frame remembers its type, which the encoder would obey.
+            frame.pts, frame.time_base, frame.pict_type = number, 1 / rate, PictureType.NONE
+        for packet in stream.encode(frame):
+            keys.append(packet.is_keyframe)
+            container.mux_one(packet)
+    return np.array(keys)
+
+
+def _frame_for(picture: Picture, coding: Coding, scaler: VideoReformatter) -> av.VideoFrame:
+    if coding.is_depth:
+        depth = picture.to_ndarray() if isinstance(picture, av.VideoFrame) else picture
+        return av.VideoFrame.from_ndarray(resize_nearest(depth, coding.height, coding.width), "gray16le")
+    if not isinstance(picture, av.VideoFrame):
+        picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
+    colours: dict[str, Any] = {}
+    if picture.format.name not in _ENCODABLE:
+        colours = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"}
+    return scaler.reformat(picture, coding.width, coding.height, coding.pixel_format, threads=1, **colours)
