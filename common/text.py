@@ -25,7 +25,10 @@ def normal_name(text: str) -> str:
 
 
 def slug(text: str, most: int = 60) -> str:
-    """A file name of letters, digits and `_` alone. It keeps the end, which tells episodes apart."""
+    """A file name of letters, digits and `_` alone. It keeps the end, which tells episodes apart.
+
+    slug("/left/joint_state") == "left_joint_state"
+    """
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9]+", "_", plain)[-most:].strip("_") or "unnamed"
 

@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from .converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
 from .converters.formats.pictures import Chunks, Pictures
-from .converters.pipeline.discovery import Found
-from .converters.writing.options import Options
-from .converters.writing.spec import Candidate, EpisodeSpec, Recording, StreamSpec
+from .converters.pipeline.discovery import Claim, Found
+from .converters.writing.draft import AS_GIVEN
 from .readers.cursor import Cursor
 from .readers.episode import EpisodeReader, OpenStore
 from .readers.store import Selection
 from .schema import columns
-from .schema.errors import UsageError
+from .schema.errors import StoreError, UsageError
 from .schema.files import read_file
-from .schema.record import Description, Labels
+from .schema.record import Labels
 from .schema.spans import Array
 from .schema.storage import Storage
 from .schema.video.decoder import Picture
@@ -37,27 +37,36 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
         if not len(store):
             found.failures[storage.name] = "The selection has no episodes."
         found.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
-        for number, episode_id in enumerate(store.catalog["id"].to_pylist()):
-            found.candidates.append(
-                Candidate(episode_id, f"{episode_id} of {storage.name}", partial(_prepare, store, number))
+        for data in store:
+            recording = Recording(
+                describe=partial(_describe, storage, data.row), shaped_by={"episode": data.row["fingerprint"]}
+            )
+            try:
+                marks = [span for span in data.bad if span not in data.record.findings]
+            except StoreError as error:
+                found.failures[data.id] = str(error)
+                continue
+            labels = Labels(data.row["task"], data.row["outcome"], marks_from_convert=marks)
+            origin = SourcePath(f"{data.id} of {storage.name}")
+            found.claims.append(
+                Claim(
+                    id=data.id,
+                    source=data.row["source"],
+                    origin=origin,
+                    prepare=partial(_as_is, recording),
+                    labels=labels,
+                )
             )
 
 
-def _prepare(store: Selection, number: int, options: Options) -> Recording:
-    data = store.episode(number)
-    marks = [span for span in data.bad if span not in data.record.findings]
-    return Recording(
-        files={},
-        shaped_by={"episode": data.row["fingerprint"]},
-        describe=partial(_describe, data.store.storage, data.row),
-        labels=Labels(data.row["task"], data.row["outcome"], marks_from_convert=marks),
-    )
+def _as_is(recording: Recording, options: object) -> Recording:
+    return recording
 
 
 def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
     data = EpisodeReader(OpenStore(storage, {}), row)
     record, table = data.record, data.table()
-    described = {name: getattr(record, name) for name in Description.__struct_fields__}
+    described = {name: getattr(record, name) for name in AS_GIVEN}
     # The first conversion's account of the originals, which `verify --against` needs.
     origin = record.decisions.get("from_store") or {
         "options": record.options,
@@ -68,9 +77,11 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
     streams = {}
     for name, stored in record.streams.items():
         rows = data.column(columns.source_index(name))
-        streams[name] = StreamSpec(record.keys[name].kind, _StoredPictures(data, name, rows), rows, stored.clock)
+        streams[name] = StreamSpec(_StoredPictures(data, name, rows), rows, record.keys[name].kind, stored.clock)
     return EpisodeSpec(
-        description=Description(**described),
+        **described,
+        state_vector=record.state,
+        action_vector=record.action,
         timestamps_ns=data.column("timestamp_ns"),
         state=data.column("state"),
         state_valid=data.column("state_valid"),
@@ -78,7 +89,7 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
         action_valid=data.column("action_valid"),
         streams=streams,
         columns={name: table[name] for name in table.column_names if name not in ours},
-        time_columns=frozenset(name for name, key in record.keys.items() if key.dtype == "float64"),
+        precise_columns=frozenset(name for name, key in record.keys.items() if key.dtype == "float64"),
         column_spaces={name: key.space for name, key in record.keys.items() if key.space},
         signals={name: data.signal(name) for name in record.signals},
     )

@@ -44,9 +44,13 @@ def is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
+def _whole(column: Any) -> Any:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
 def key_of(column: Any, is_time: bool = False) -> Key | None:
     """How a column reads as an array, or None if it is not numbers of one shape."""
-    shape, values, has_gaps = [], column.combine_chunks(), column.null_count > 0
+    shape, values, has_gaps = [], _whole(column), column.null_count > 0
     while is_list(values.type):
         widths = np.unique(values.value_lengths().drop_null().to_numpy())
         if len(widths) != 1:
@@ -67,7 +71,7 @@ def key_of(column: Any, is_time: bool = False) -> Key | None:
 
 def to_numpy(column: Any, shape: tuple[int, ...], dtype: str) -> Array:
     """A null reads as NaN."""
-    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    values = _whole(column)
     if not shape:
         if values.null_count:
             values = values.cast(pa.float64(), safe=False)

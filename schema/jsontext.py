@@ -66,7 +66,10 @@ class _EveryValue(json.JSONDecoder):
 
 
 def strict(value: Any) -> Any:
-    """`value` as strict JSON can hold it: NaN and infinities become text, NumPy values plain ones."""
+    """`value` as strict JSON can hold it: NaN and infinities become text, NumPy values plain ones.
+
+    attributes = strict_json(dict(file.attrs))
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

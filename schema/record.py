@@ -22,7 +22,10 @@ _BODY_START = len(_OPENING) + 64 + len(b'",')
 
 
 class Span(Struct, frozen=True):
-    """Rows [start, stop), and why they are set apart."""
+    """Rows [start, stop), and why they are set apart.
+
+    Span(40, 47, "hand_in_view")
+    """
 
     start: Row
     stop: Row
@@ -44,9 +47,14 @@ class Key(Struct, frozen=True, omit_defaults=True):
 
 
 class Vector(Struct, frozen=True):
+    """What the values of a state or an action mean. Episodes are pooled only where their `space` is the same.
+
+    Vector("aloha/joints", ["left_waist", "left_gripper"], ["rad", ""])
+    """
+
     space: str | None
     names: list[str]
-    units: list[str]
+    units: list[str] = []
 
 
 class IndexPlace(Struct, frozen=True):
@@ -82,11 +90,21 @@ class Labels(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """How replay sends the episode unless told otherwise."""
+    """How replay sends the episode unless told otherwise.
+
+        Request({"state": "state", "top_camera-images-rgb": "camera_top"}, task="stack the cubes")
+
+    Args:
+        keys: from each name in a request to the episode's key.
+        gaps: for a key that is incomplete, what it lacks. Replay then refuses to send it.
+        never_send: reasons whose rows are left out even when bad rows are asked for.
+        task: what to send for an episode that has none. With None, the request has no task.
+    """
 
     keys: dict[str, str]
     gaps: dict[str, str] = {}
     never_send: list[str] = []
+    task: str | None = None
 
 
 class Fingerprint(Struct, frozen=True):
@@ -120,6 +138,8 @@ class Description(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     not_kept: list[str] = []
     calibration: dict[str, Any] = {}
+    intrinsics: list[str] = []
+    plots: dict[str, list[str]] | None = None
     source_metadata: dict[str, Any] = {}
 
 
@@ -163,6 +183,10 @@ def bounds(marked: list[Span]) -> spans.Array:
 
 
 def spans_where(mask: spans.Array, reason: str) -> list[Span]:
+    """A Span for each run of true rows.
+
+    findings = spans_where(force > 40, "overload")
+    """
     return [Span(start, stop, reason) for start, stop in spans.runs(mask).tolist()]
 
 

@@ -10,6 +10,7 @@ from . import FORMAT_VERSION, catalog, columns, jsontext, layout
 from .errors import DamageError, MissingFileError, StoreError
 from .record import Record, decode_fields, parse_record
 from .storage import Storage
+from .upgrade import upgraded
 
 _LISTING_ATTEMPTS = 20
 
@@ -73,7 +74,7 @@ def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
     record = parse_record(fields, where)
     if layout.record_key(record.id) != parts[0]:
         raise DamageError(f"{where} holds the record of another episode, {record.id}")
-    return record, fields
+    return upgraded(record), fields
 
 
 def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:

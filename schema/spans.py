@@ -65,7 +65,10 @@ def positions_within(counts: Array) -> Array:
 
 
 def nearest(sorted_values: Array, wanted: Array) -> Array:
-    """The index of the nearest value for each of `wanted`. A tie takes the later one."""
+    """The index of the nearest value for each of `wanted`. A tie takes the later one.
+
+    frames = nearest(frame_times_ns, row_times_ns)
+    """
     after = np.searchsorted(sorted_values, wanted).clip(0, len(sorted_values) - 1)
     before = np.maximum(after - 1, 0)
     return np.where(np.abs(sorted_values[before] - wanted) < np.abs(sorted_values[after] - wanted), before, after)

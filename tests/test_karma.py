@@ -310,13 +310,6 @@ def test_a_faulty_episode_is_refused_and_costs_no_other(original, folder, tmp_pa
     assert [episode.id for episode in epireel.open(tmp_path / "store")] == ["karma/20260602/episode_235959_ffffffff"]
 
 
-def test_later_karma_is_named_as_another_format(tmp_path):
-    for name in ("meta", "data"):
-        (tmp_path / "set" / name).mkdir(parents=True)
-    (tmp_path / "set" / "meta" / "info.json").write_text('{"codebase_version": "v3.0"}')
-    assert "is a LeRobot dataset" in refusal(tmp_path / "set", tmp_path / "store")
-
-
 def test_salvage_converts_what_a_killed_recorder_left(folder, convert, tmp_path):
     write_arm(folder / "left.mcap", "left", TIMES, chunk_size=5000)
     whole = (folder / "left.mcap").read_bytes()

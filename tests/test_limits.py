@@ -180,7 +180,7 @@ def test_fuzz_mcap(tmp_path):
 
     def read(data):
         path.write_bytes(data)
-        topics.read_topics(path, lambda topic: True)
+        topics.McapFile(path).topics(lambda topic: True)
 
     assert outcomes(read, mutations(path.read_bytes()), epireel.SourceError) == {True, False}
 

@@ -10,9 +10,9 @@ import zarr
 
 import epireel
 from epireel.compat import ReactVideoDataset
-from epireel.converters.formats.paths import on_disk
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import discover
+from epireel.converters.pipeline.fetching import on_disk
 from epireel.converters.writing.options import Options
 from epireel.readers.cursor import Cursor
 from support.commands import command, converted
@@ -74,7 +74,7 @@ def test_fingerprints_stay_so_that_stored_episodes_are_still_skipped(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     found = {}
-    for candidate in discover([tmp_path]).candidates:
-        with on_disk((recording := candidate.prepare(Options())).files) as paths:
-            found[candidate.id] = fingerprint.take(recording, Options(), paths).content
+    for claim in discover([tmp_path]).claims:
+        with on_disk(recording := claim.prepare({})) as (_, sums):
+            found[claim.id] = fingerprint.content(recording, Options(), sums)
     assert found == json.loads((GOLDEN / "v1" / "fingerprints.json").read_text())

@@ -92,5 +92,5 @@ def test_no_training_window_touches_what_react_holds_out(store, tmp_path):
     assert not (views | touches) & set(range(80, 130)) and {0, 130} <= views and 79 in touches
     assert frames_seen(test)[0] == set(range(90, 112))
     assert train[:1].stats("frame_index")["count"] == 65 + 55
-    with pytest.raises(epireel.UsageError, match=r"splits\.json"):
+    with pytest.raises(epireel.UsageError, match=r"defines a split"):
         store.source_split()

@@ -12,6 +12,7 @@ import pytest
 
 import epireel
 from epireel.converters.formats import pictures
+from epireel.converters.karma import arms, cameras
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
 from epireel.converters.react import sample as react
@@ -214,7 +215,8 @@ def test_a_converter_that_pairs_wrongly_is_found_out(profile, tmp_path, monkeypa
     source = made.karma_episode(tmp_path / "src", seconds=1.0)
     nearest = spans.nearest
     with monkeypatch.context() as patched:
-        patched.setattr(spans, "nearest", lambda values, wanted: np.maximum(nearest(values, wanted) - 1, 0))
+        for module in (arms, cameras):
+            patched.setattr(module, "nearest", lambda values, wanted: np.maximum(nearest(values, wanted) - 1, 0))
         converted(source, tmp_path / "store", profile=profile)
     command("verify", tmp_path / "store", "--deep")
     output = against(tmp_path / "store", source, status=1)

@@ -15,49 +15,80 @@ from ...schema.video import remux
 from ...schema.video.decoder import Picture, decode_jpeg
 from ...schema.video.index import BLOSC, JPEG, Coding
 from ...schema.video.remux import Chunk
-from .inputs import require_picture_size
+from .checks import require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
 _FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
 
 
 class PixelFrames(Pictures):
-    def __init__(self, name: str, count: int, height: int, width: int, read: Callable[[int], Array]) -> None:
-        self.name, self.count, self._read = name, count, read
-        self.coding = Coding(BLOSC, height, width, "rgb24")
+    """Plain pixels, read a frame at a time and stored without loss.
+
+        PixelFrames("cam_high", dataset.shape, dataset.__getitem__)
+
+    Args:
+        name: the file, or the dataset in it.
+        shape: (T, H, W, 3) for uint8 RGB, or (T, H, W) for uint16 depth in millimetres.
+        read: gives the frame of a number. One of another shape or type is a SourceError.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], read: Callable[[int], Array]) -> None:
+        if len(shape) < 3 or shape[3:] not in ((), (3,)):
+            raise SourceError(f"{name} has shape {shape}, which is neither (T, H, W, 3) nor depth of (T, H, W).")
+        require_rows(shape[0], name)
+        require_picture_size(shape[1], shape[2], name)
+        self.name, self.count, self._read = name, shape[0], read
+        self.coding = Coding(BLOSC, shape[1], shape[2], "rgb24" if shape[3:] else "gray16le")
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        return map(self._read, frames.tolist())
+        shape, dtype = self.coding.shape, self.coding.dtype
+        for number in frames.tolist():
+            if ((frame := np.asarray(self._read(number))).shape, frame.dtype.name) != (shape, dtype):
+                raise SourceError(f"Frame {number} of {self.name} is {frame.dtype} {frame.shape}, not {dtype} {shape}.")
+            yield frame
 
 
-class JpegFrames(Pictures):
-    """Each JPEG is decoded once to prove it. `lost` marks those that are empty, cut short or broken."""
+class ImageFrames(Pictures):
+    """One JPEG a frame, copied as it is. Each is decoded once to prove it.
+
+        ImageFrames("cam_high", len(dataset), lambda row: dataset[row].tobytes(), channels="bgr")
+
+    Args:
+        name: the file, or the dataset in it.
+        count: how many there are.
+        read: gives the bytes of a number. Zeros at their end are padding. An image that is empty, cut short or
+            broken is lost: its row is bad, and shows the nearest good one.
+        fps: for players of the stored chunks.
+        channels: "bgr" where RGB arrays were given to OpenCV's encoder, which swaps red and blue.
+    """
 
     seeks_fast = True
 
     def __init__(
         self,
         name: str,
-        where: str,
         count: int,
         read: Callable[[int], bytes],
-        fps: float,
-        channels: Literal["rgb", "bgr"],
+        fps: float = 30,
+        channels: Literal["rgb", "bgr"] = "rgb",
     ) -> None:
-        self.name, self.count, self._read, self._rate = name, count, read, Fraction(fps)
+        require_rows(count, name)
+        self.name, self.count, self._padded, self._rate = name, count, read, Fraction(fps).limit_denominator(1001)
         sizes: list[tuple[int, int] | None] = []
         self._bytes = 0
-        for data in map(read, range(count)):
+        for data in map(self._read, range(count)):
             self._bytes += len(data)
-            sizes.append(_proven_size(data, where))
+            sizes.append(_proven_size(data, name))
         usual = Counter(size for size in sizes if size).most_common(1)
         if not usual:
-            raise SourceError(f"{where} has no JPEG that decodes.")
+            raise SourceError(f"{name} has no JPEG that decodes.")
         self.coding = Coding(JPEG, *usual[0][0], "yuvj420p", channels=channels)
-        self.lost = np.array([size != usual[0][0] for size in sizes])
-        self._good = np.flatnonzero(~self.lost)
+        self._good = np.flatnonzero([size == usual[0][0] for size in sizes])
 
-    def nearest_good(self) -> Array:
+    def _read(self, number: int) -> bytes:
+        return self._padded(number).rstrip(b"\0")
+
+    def usual_rows(self) -> Array:
         return np.asarray(self._good[spans.nearest(self._good, np.arange(self.count))])
 
     def decode(self, frames: Array) -> Iterator[Picture]:

@@ -3,12 +3,12 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ...schema import limits
 from ...schema.errors import SourceError
-from .inputs import require_file
+from .checks import require_file
 
 MAGIC = b"\x89MCAP0\r\n"
 _FOOTER, _CHANNEL, _MESSAGE, _CHUNK = 0x02, 0x04, 0x05, 0x06
@@ -17,8 +17,7 @@ _MESSAGE_HEADER = struct.Struct("<H4xQ8x")
 _CHUNK_HEADER = struct.Struct("<16xQI")
 
 
-@dataclass(frozen=True)
-class Channel:
+class Channel(NamedTuple):
     topic: str
     encoding: str
 
@@ -33,6 +32,11 @@ def is_finished(path: Path) -> bool:
             raise SourceError(f"{path} is not an MCAP file.")
         file.seek(max(size - len(MAGIC), len(MAGIC)))
         return file.read() == MAGIC
+
+
+def profile_of(start: bytes) -> str:
+    """What the header at the start of a file says that its messages follow, such as `ros2`."""
+    return _text(start, len(MAGIC) + _RECORD.size)[0] if start.startswith(MAGIC) else ""
 
 
 def messages(path: Path) -> Iterator[tuple[Channel, int, bytes]]:

@@ -1,91 +1,107 @@
 """A file or folder of a recording, on disk or on an object store."""
 
+import io
 import os
 import posixpath
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...common.text import normal_name
 from ...schema.errors import MissingFileError, SourceError, UsageError
 from ...schema.storage import Entry, Location, Storage, is_url, open_storage
 
-_DOWNLOAD_PIECE = 32 << 20
+_LEAST_FETCH, _MOST_FETCH = 1 << 16, 32 << 20
 
 
 @dataclass(frozen=True)
 class SourcePath:
-    path: str
+    """A file or folder under SRC, on disk, on an object store or on the Hub. `str()` gives it fit to print.
+
+        info = (folder.path / "meta" / "info.json").read()
+
+    It has `name`, `parent`, `/`, `listing()`, `read()` and `open()`. Files to convert must come from a listing.
+    """
+
+    key: str
     """Absolute on disk; otherwise the key in `bucket`."""
     bucket: Storage | None = field(default=None, compare=False)
     listed: Entry | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return self.bucket.where(self.path) if self.bucket else self.path
+        return self.bucket.where(self.key) if self.bucket else self.key
 
     def __truediv__(self, name: str) -> "SourcePath":
-        return SourcePath(posixpath.join(self.path, name), self.bucket)
+        return SourcePath(posixpath.join(self.key, name), self.bucket)
 
     @property
     def name(self) -> str:
-        return normal_name(posixpath.basename(self.path))
+        return normal_name(posixpath.basename(self.key))
 
     @property
     def parent(self) -> "SourcePath":
-        return SourcePath(posixpath.dirname(self.path), self.bucket)
+        return SourcePath(posixpath.dirname(self.key), self.bucket)
 
     def resolved(self) -> "SourcePath":
-        return self if self.bucket else SourcePath(os.path.realpath(self.path))
+        return self if self.bucket else SourcePath(os.path.realpath(self.key))
 
     def listing(self) -> "Folder":
         """Empty where there is no such folder. Hidden names, such as `._*` and `.DS_Store`, are left out."""
         if self.bucket:
-            entries = self.bucket.entries(self.path)
+            entries = self.bucket.entries(self.key)
             found = [(SourcePath(entry.path, self.bucket, entry), entry.is_folder) for entry in entries]
         else:
             try:
-                found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(self.path)]
+                found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(self.key)]
             except (FileNotFoundError, NotADirectoryError):
                 found = []
             except OSError as error:
                 raise SourceError(f"Cannot list {self}: {error.strerror}") from error
         folder = Folder(self, {}, {})
-        for place, is_folder in sorted(found, key=lambda pair: pair[0].path):
-            if not (name := place.name).startswith("."):
-                twin = (folder.folders if is_folder else folder.files).setdefault(name, place)
-                if twin is not place:
+        for location, is_folder in sorted(found, key=lambda pair: pair[0].key):
+            if not (name := location.name).startswith("."):
+                twin = (folder.folders if is_folder else folder.files).setdefault(name, location)
+                if twin is not location:
                     raise SourceError(f"{self} holds two names that differ only in their accents' encoding: {name}")
         return folder
 
     def read(self) -> bytes | None:
         """The whole file, or None if there is none."""
         try:
-            return self.bucket.get(self.path) if self.bucket else Path(self.path).read_bytes()
+            return self.bucket.get(self.key) if self.bucket else Path(self.key).read_bytes()
         except (FileNotFoundError, NotADirectoryError, MissingFileError):
             return None
         except OSError as error:
             raise SourceError(f"Cannot read {self}: {error.strerror}") from error
 
+    def open(self) -> Any:
+        """A binary file that can seek, and fetches only what is read of it."""
+        return RemoteFile(self.bucket, self.key, self.status().size) if self.bucket else open(self.key, "rb")
+
     def status(self) -> Entry:
         if self.listed:
             return self.listed
         try:
-            status = os.stat(self.path)
+            status = os.stat(self.key)
         except OSError as error:
             raise SourceError(f"Cannot read {self}: {error.strerror}") from error
         # Unlike mtime, ctime cannot be set back by a tool that rewrites the file.
-        return Entry(self.path, False, status.st_size, status.st_mtime, f"{status.st_mtime_ns}/{status.st_ctime_ns}")
+        return Entry(self.key, False, status.st_size, status.st_mtime, f"{status.st_mtime_ns}/{status.st_ctime_ns}")
 
 
 @dataclass
 class Folder:
-    place: SourcePath
+    """A listing: the folder's `path`, and its `folders` and `files` by name.
+
+        videos = [file for name, file in folder.files.items() if name.endswith(".mp4")]
+
+    `partial` is true where SRC named one file, and that alone is listed.
+    """
+
+    path: SourcePath
     folders: dict[str, SourcePath]
     files: dict[str, SourcePath]
     partial: bool = False
-    """SRC named one file, and that alone is listed."""
 
 
 def locate(source: Location) -> Folder:
@@ -94,41 +110,55 @@ def locate(source: Location) -> Folder:
     if is_url(text):
         scheme, _, rest = text.partition("://")
         if scheme.lower() in ("http", "https"):
-            raise UsageError(f"{open_storage(text).name} cannot be listed. Give recordings as s3:// or gs:// URLs.")
+            raise UsageError(
+                f"{open_storage(text).name} cannot be listed. Give recordings as s3://, gs:// or hf:// URLs."
+            )
         bucket, _, key = rest.partition("/")
-        place = SourcePath(key.strip("/"), open_storage(f"{scheme}://{bucket}"))
-        folder = place.listing()
+        location = SourcePath(key.strip("/"), open_storage(f"{scheme}://{bucket}"))
+        folder = location.listing()
         if folder.files or folder.folders:
             return folder
-        file = place.parent.listing().files.get(place.name)
+        file = location.parent.listing().files.get(location.name)
     else:
         text = os.path.expanduser(text)
         if os.path.isdir(text):
             return SourcePath(os.path.realpath(text)).listing()
-        place = SourcePath(os.path.realpath(os.path.dirname(text) or ".")) / os.path.basename(text)
-        file = place if os.path.isfile(text) else None
+        location = SourcePath(os.path.realpath(os.path.dirname(text) or ".")) / os.path.basename(text)
+        file = location if os.path.isfile(text) else None
     if file is None:
-        raise UsageError(f"{place} does not exist.")
+        raise UsageError(f"{location} does not exist.")
     return Folder(file.parent, {}, {file.name: file}, partial=True)
 
 
-@contextmanager
-def on_disk(files: dict[str, SourcePath]) -> Iterator[dict[str, Path]]:
-    """Paths for the files. Remote ones are fetched, and dropped afterwards."""
-    if not any(place.bucket for place in files.values()):
-        yield {name: Path(place.path) for name, place in files.items()}
-        return
-    with tempfile.TemporaryDirectory(prefix="epireel-") as scratch:
-        paths = {name: Path(scratch, f"{number}{Path(name).suffix}") for number, name in enumerate(files)}
-        for name, place in files.items():
-            assert place.bucket is not None
-            with paths[name].open("wb") as file:
-                for start in range(0, place.status().size, _DOWNLOAD_PIECE):
-                    file.write(place.bucket.get(place.path, start, start + _DOWNLOAD_PIECE))
-        try:
-            yield paths
-        except SourceError as error:
-            message = error.args[0]
-            for name, path in paths.items():
-                message = message.replace(str(path), str(files[name]))
-            raise SourceError(message) from None
+class RemoteFile(io.RawIOBase):
+    """A file on an object store, read by ranges."""
+
+    def __init__(self, bucket: Storage, key: str, size: int) -> None:
+        self._bucket, self._key, self._size = bucket, key, size
+        self._position, self._start, self._held = 0, 0, memoryview(b"")
+        self.wanted_until = 0
+        """A reader that knows how far it will go says so here, and gets that in few requests."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out, done = memoryview(buffer).cast("B"), 0
+        while done < len(out) and self._position < self._size:
+            if not 0 <= self._position - self._start < len(self._held):
+                length = max(len(out) - done, self.wanted_until - self._position, _LEAST_FETCH)
+                stop = min(self._position + min(length, _MOST_FETCH), self._size)
+                self._start, self._held = self._position, memoryview(self._bucket.get(self._key, self._position, stop))
+                if len(self._held) != stop - self._start:
+                    raise SourceError(f"{self._bucket.where(self._key)} changed while it was read. Run it again.")
+            piece = self._held[self._position - self._start :][: len(out) - done]
+            out[done : done + len(piece)] = piece
+            done, self._position = done + len(piece), self._position + len(piece)
+        return done

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...schema.spans import Array
 from ...schema.video.index import Coding
 from ...schema.video.remux import Chunk
@@ -36,6 +38,10 @@ class Pictures(ABC):
     @abstractmethod
     def decode(self, frames: Array) -> Iterator["Picture"]:
         """The pictures with these numbers, which ascend."""
+
+    def usual_rows(self) -> Array:
+        """The frame that each row shows unless the source says otherwise: its own, or the nearest if that is lost."""
+        return np.arange(self.count)
 
     def copy(self, rows: Array) -> Chunks | None:
         """Chunks of the source's own packets, or None if it has none."""

@@ -1,7 +1,6 @@
 """A recording read the slow and obvious way, for `epireel verify --against`.
 
-Each source's `plain` module has `read(original, paths)` and `shared_files(originals)`. They use none of the
-converter's parsing or alignment, so that a fault there shows as a difference.
+It uses none of the converters' parsing, alignment or decoding, so that a fault there shows as a difference.
 """
 
 from bisect import bisect_left
@@ -17,52 +16,76 @@ import pyarrow as pa
 from av.video.reformatter import VideoReformatter
 
 from ...schema.errors import SourceError
-from ...schema.record import Record
 from ...schema.spans import Array
-from ..writing.options import Options
-from ..writing.spec import Recording
 from .paths import SourcePath
 
 
 @dataclass(frozen=True)
-class Original:
-    """A recording, with the record and the options of the episode that was made from it."""
-
-    recording: Recording
-    record: Record
-    options: Options
-
-
-@dataclass(frozen=True)
 class PlainStream:
+    """One stream of a PlainEpisode.
+
+        PlainStream(video.frames, range(video.count))
+
+    Args:
+        frames: gives every picture in order, and None for one that is lost.
+        rows: the frame that each row should show.
+    """
+
     frames: Callable[[], Iterator[Array | None]]
-    """Every picture in order, and None for one that is lost."""
     rows: Sequence[int]
-    """The frame that each row should show."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlainEpisode:
+    """What the store should hold of a recording, as Python values. Verify compares it with the store.
+
+        PlainEpisode(common={"timestamp_ns": times, "state": states, ...}, streams={"top": stream})
+
+    Args:
+        common: `timestamp_ns`, `state`, `state_valid`, `action` and `action_valid`, a value for each row. An action
+            that is None or all NaN is none.
+        streams: by name.
+        own: the source's own columns.
+        signals: by name, a mapping for each message.
+        metadata: what the record's `source_metadata` should have.
+        described: what other fields of the record should be, as JSON values.
+        bad: for a reason, the rows that must be marked with it.
+        unheld: whatever is in the recording's files and not in the store, in words. Safe deletion rests on it.
+    """
+
     common: dict[str, Sequence[Any]]
-    """`timestamp_ns`, `state`, `state_valid`, `action` and `action_valid`, as Python values."""
     streams: dict[str, PlainStream]
     own: dict[str, Sequence[Any]] = field(default_factory=dict)
     signals: dict[str, Iterable[dict[str, Any]]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
-    """What the record's `source_metadata` should have."""
+    described: dict[str, Any] = field(default_factory=dict)
+    bad: dict[str, Sequence[int]] = field(default_factory=dict)
     unheld: list[str] = field(default_factory=list)
 
 
 @dataclass
 class SharedFile:
-    """An index or calibration file: what in it no record keeps, and what a record keeps otherwise."""
+    """A file that several episodes draw on, such as an index.
 
-    place: SourcePath
+        SharedFile(root / "index.json", unheld=['"comment"'])
+
+    Args:
+        path: the file.
+        unheld: what in it no record keeps.
+        differing: what a record keeps otherwise.
+    """
+
+    path: SourcePath
     unheld: list[str] = field(default_factory=list)
     differing: list[str] = field(default_factory=list)
 
 
 class PlainVideo:
+    """A full decode with PyAV alone. It has `count`, `rate`, `unheld` (its other tracks) and `frames()`.
+
+    video = PlainVideo(paths["top.mp4"], "top.mp4")
+    """
+
     def __init__(self, path: Path, name: str, most_frames: int | None = None) -> None:
         self._path = path
         with self._open() as container:
@@ -79,6 +102,7 @@ class PlainVideo:
         return av.open(str(self._path), options={"format_whitelist": "mov,matroska"})
 
     def frames(self) -> Iterator[Array]:
+        """RGB, or depth as it is coded."""
         with self._open() as container:
             context, scaler = container.streams.video[0].codec_context, VideoReformatter()
             context.thread_count = 1
@@ -99,26 +123,27 @@ def _is_frame(packet: Any) -> bool:
 
 
 def closest(ascending: Sequence[int], wanted: int) -> int:
-    """The place of the nearest value. A tie takes the later one."""
+    """The index of the nearest value. A tie takes the later one.
+
+    message = messages[closest(times, row_time)]
+    """
     later = min(bisect_left(ascending, wanted), len(ascending) - 1)
     return later - 1 if later and abs(ascending[later - 1] - wanted) < abs(ascending[later] - wanted) else later
 
 
 def as_float32(values: Any) -> Any:
-    """Numbers, or lists of them, as a float32 column gives them back. None becomes NaN."""
+    """Numbers, or lists of them, as a float32 column gives them back. None becomes NaN.
+
+    states = as_float32(file["qpos"][()])
+    """
     with np.errstate(over="ignore"):
         return np.array(values, np.float64).astype(np.float32).tolist()
 
 
-def loses_digits(values: Any) -> bool:
-    return not np.array_equal(np.array(values, np.float64), as_float32(values), equal_nan=True)
+def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """An Arrow column as a list. Nanoseconds come as integers, since Python's own time types cannot hold them.
 
-
-def action_or_none(values: list[float]) -> list[float] | None:
-    return None if np.isnan(values).all() else values
-
-
-def python_values(column: Any) -> list[Any]:
-    # Python's own time types cannot hold nanoseconds.
+    own = {name: python_values(table[name]) for name in table.column_names}
+    """
     has_unit = getattr(column.type, "unit", None) == "ns"
     return list((column.cast(pa.int64()) if has_unit else column).to_pylist())

@@ -15,8 +15,7 @@ import pyarrow.json
 from ...schema import columns, jsontext, limits
 from ...schema.errors import SourceError
 from ...schema.spans import Array
-from .inputs import first_out_of_order
-from .mcap import Channel, messages
+from .mcap import is_finished, messages
 
 _BATCH_BYTES = 4 << 20
 _SHALLOW_BYTES = 512  # too short to nest deep enough to harm a parser
@@ -24,13 +23,21 @@ _SHALLOW_BYTES = 512  # too short to nest deep enough to harm a parser
 
 @dataclass(frozen=True)
 class Topic:
+    """The messages of one topic in time order: `times_ns`, and `values` with a column for each key.
+
+        signals[slug(topic.name)] = topic.signal()
+
+    `was_unordered` says that they had to be sorted.
+    """
+
     name: str
     path: Path
     times_ns: Array
-    values: Any
+    values: pa.Table
     was_unordered: bool
 
-    def signal(self) -> Any:
+    def signal(self) -> pa.Table:
+        """As `EpisodeSpec.signals` takes it."""
         names = [f"raw_{name}" if name == "timestamp_ns" else name for name in self.values.column_names]
         return pa.table([pa.array(self.times_ns), *self.values.columns], ["timestamp_ns", *names])
 
@@ -43,23 +50,34 @@ class _Pending:
     tables: list[Any] = field(default_factory=list)
 
 
-def read_topics(path: Path, is_wanted: Callable[[str], bool]) -> tuple[list[Topic], set[Channel]]:
-    """The wanted topics, and the channels whose messages were passed over."""
-    try:
-        return _read(path, is_wanted, _parse_in_bulk, _BATCH_BYTES)
-    except (pa.ArrowException, ValueError):
-        pass  # Arrow needs one type for each key; mixed types, and real faults, take the slow way
-    try:
-        return _read(path, is_wanted, _parse_one_by_one, limits.MCAP_CONTENT_BYTES)
-    except ValueError as error:
-        raise SourceError(f"{path} has a message that is not a valid JSON object: {error}.") from None
+class McapFile:
+    """An MCAP file of JSON messages. Every fault of the file is a SourceError that names it.
+
+        topics, skipped = McapFile(paths["left.mcap"]).topics(lambda topic: topic.endswith("/joint_state"))
+
+    `is_finished` says whether it has its footer. Without one, its whole records are read.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.is_finished = path, is_finished(path)
+
+    def topics(self, is_wanted: Callable[[str], bool]) -> tuple[list[Topic], set[tuple[str, str]]]:
+        """The wanted topics, and the topic and encoding of each channel whose messages were passed over."""
+        try:
+            return _read(self._path, is_wanted, _parse_in_bulk, _BATCH_BYTES)
+        except (pa.ArrowException, ValueError):
+            pass  # Arrow is four times as fast, but needs one type for each key
+        try:
+            return _read(self._path, is_wanted, _parse_one_by_one, limits.MCAP_CONTENT_BYTES)
+        except ValueError as error:
+            raise SourceError(f"{self._path} has a message that is not a valid JSON object: {error}.") from None
 
 
 def _read(
     path: Path, is_wanted: Callable[[str], bool], parse: Callable[[list[bytes]], Any], batch_bytes: int
-) -> tuple[list[Topic], set[Channel]]:
+) -> tuple[list[Topic], set[tuple[str, str]]]:
     by_topic: dict[str, _Pending] = defaultdict(_Pending)
-    skipped: set[Channel] = set()
+    skipped: set[tuple[str, str]] = set()
     current, pending = None, None
     for channel, time, payload in messages(path):
         if channel is not current:
@@ -80,7 +98,7 @@ def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes
     tables = pending.tables + ([parse(pending.payloads)] if pending.payloads else [])
     values = pa.concat_tables(tables, promote_options="permissive")
     times = np.array(pending.times).astype(np.int64)
-    is_unordered = first_out_of_order(times) is not None
+    is_unordered = bool((np.diff(times) < 0).any())
     if is_unordered:
         order = np.argsort(times, kind="stable")
         times, values = times[order], values.take(order) if values.num_columns else values

@@ -18,7 +18,7 @@ from ...schema.video import remux
 from ...schema.video.decoder import Picture, coding_of, decode_in_order
 from ...schema.video.index import HIDDEN
 from ...schema.video.remux import Chunk
-from .inputs import require_file, require_picture_size, require_rows
+from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
@@ -26,7 +26,18 @@ _OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE
 
 
 class VideoFile(Pictures):
-    """Frames are counted from the packets, since headers lie. With `salvage`, a cut-off file keeps its start."""
+    """An MP4 or Matroska file, whose packets are copied. Every fault of the file is a SourceError that names it.
+
+        video = VideoFile(paths["top.mp4"], "top.mp4")
+
+    It has `count`, from the packets since headers lie; `rate`, the nominal one; and `notes` and `not_kept`, for the
+    EpisodeSpec.
+
+    Args:
+        path: one of those that `describe` is given.
+        name: what the record calls the file.
+        salvage: keep the start of a cut-off file, instead of refusing it.
+    """
 
     def __init__(self, path: Path, name: str, salvage: bool = False) -> None:
         require_file(path)

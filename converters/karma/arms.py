@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ...schema import columns, spans
-from ...schema.errors import SourceError
-from ...schema.record import Span, Vector, spans_where
-from ...schema.spans import Array, finite_rows
-from ..formats.topics import Topic
+from ..api import (
+    SourceError,
+    Span,
+    Topic,
+    Vector,
+    nearest,
+    numbers,
+    spans_where,
+)
 from .nodes import SIDES, Nodes
 
 JOINTS = 6
@@ -21,10 +26,10 @@ COMMAND_HOLD_NS = 1_000_000_000
 
 @dataclass
 class Motion:
-    state: Array
-    state_valid: Array
-    action: Array | None = None
-    action_valid: Array | None = None
+    state: NDArray[Any]
+    state_valid: NDArray[Any]
+    action: NDArray[Any] | None = None
+    action_valid: NDArray[Any] | None = None
     findings: list[Span] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -35,13 +40,13 @@ def vector(space: str | None) -> Vector:
     return Vector(space, [f"{side}_{part}" for side in SIDES for part in parts], units * len(SIDES))
 
 
-def motion_at(times_ns: Array, nodes: Nodes) -> Motion:
+def motion_at(times_ns: NDArray[Any], nodes: Nodes) -> Motion:
     shape = (len(times_ns), len(SIDES) * WIDTH)
     motion = Motion(np.zeros(shape, np.float32), np.zeros(shape, bool))
     for side, arm in nodes.arms.items():
         _require_nanoseconds(arm)
         values, has_gripper = _positions(arm)
-        chosen = spans.nearest(arm.times_ns, times_ns)
+        chosen = nearest(arm.times_ns, times_ns)
         half = _half(side)
         motion.state[:, half], motion.state_valid[:, half] = values[chosen], np.isfinite(values[chosen])
         motion.state_valid[:, half.stop - 1] &= has_gripper[chosen]
@@ -53,7 +58,7 @@ def motion_at(times_ns: Array, nodes: Nodes) -> Motion:
             motion.notes.append(
                 f"{outside} of {len(times_ns)} rows lie outside the {side} arm's time range, and are bad."
             )
-    motion.findings += spans_where(~finite_rows(motion.state), "state_not_finite")
+    motion.findings += spans_where(~np.isfinite(motion.state).all(axis=1), "state_not_finite")
     if nodes.arms and nodes.commands.keys() == nodes.arms.keys():
         motion.action, motion.action_valid = _actions(times_ns, nodes.commands)
     return motion
@@ -63,7 +68,7 @@ def _half(side: str) -> slice:
     return slice(SIDES.index(side) * WIDTH, (SIDES.index(side) + 1) * WIDTH)
 
 
-def _actions(times_ns: Array, commands: dict[str, Topic]) -> tuple[Array, Array]:
+def _actions(times_ns: NDArray[Any], commands: dict[str, Topic]) -> tuple[NDArray[Any], NDArray[Any]]:
     action, valid = np.zeros((len(times_ns), len(SIDES) * WIDTH), np.float32), np.ones(len(times_ns), bool)
     for side, topic in commands.items():
         _require_nanoseconds(topic)
@@ -73,26 +78,27 @@ def _actions(times_ns: Array, commands: dict[str, Topic]) -> tuple[Array, Array]
             raise SourceError(f"{topic.path}: the commands of {topic.name} have no gripper value.")
         action[:, _half(side)] = targets[last]
         valid &= (last >= 0) & (times_ns - topic.times_ns[last] <= COMMAND_HOLD_NS)
-    valid &= finite_rows(action)
+    valid &= np.isfinite(action).all(axis=1)
     action[~valid] = np.nan
     return action, valid
 
 
-def _positions(arm: Topic) -> tuple[Array, Array]:
+def _positions(arm: Topic) -> tuple[NDArray[Any], NDArray[Any]]:
     """Six joints and the gripper for each message, and whether it has a gripper."""
     joints = _numbers(arm, "joint_pos", (JOINTS, WIDTH))
     gripper = _gripper(arm)
     has_gripper = gripper.is_valid().to_numpy(zero_copy_only=False)
     stand_in = joints[:, JOINTS] if joints.shape[1] == WIDTH else 0
-    values = np.where(has_gripper, columns.to_numpy(gripper, (), "float32"), stand_in)
+    with np.errstate(over="ignore"):
+        values = np.where(has_gripper, gripper.to_numpy(zero_copy_only=False), stand_in).astype(np.float32)
     return np.column_stack([joints[:, :JOINTS], values]), has_gripper | (joints.shape[1] == WIDTH)
 
 
-def _gripper(arm: Topic) -> Any:
+def _gripper(arm: Topic) -> pa.Array:
     if "gripper_pos" not in arm.values.column_names:
         return pa.nulls(len(arm.times_ns), pa.float64())
     values = arm.values["gripper_pos"].combine_chunks()
-    if columns.is_list(values.type):
+    if pa.types.is_list(values.type):
         offsets = values.offsets.to_numpy()
         values = values.values.take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
     if not (pa.types.is_floating(values.type) or pa.types.is_integer(values.type) or pa.types.is_null(values.type)):
@@ -100,12 +106,12 @@ def _gripper(arm: Topic) -> Any:
     return values.cast(pa.float64(), safe=False)
 
 
-def _numbers(topic: Topic, name: str, widths: tuple[int, ...]) -> Array:
-    key = columns.key_of(topic.values[name]) if name in topic.values.column_names else None
-    if key is None or key.shape not in [(width,) for width in widths]:
+def _numbers(topic: Topic, name: str, widths: tuple[int, ...]) -> NDArray[Any]:
+    values = numbers(topic.values[name], "float32") if name in topic.values.column_names else None
+    if values is None or values.shape[1:] not in [(width,) for width in widths]:
         expected = " or ".join(map(str, widths))
         raise SourceError(f"{topic.path}: {name} of {topic.name} must be {expected} numbers, alike in every message.")
-    return columns.to_numpy(topic.values[name], key.shape, "float32")
+    return values
 
 
 def _require_nanoseconds(topic: Topic) -> None:

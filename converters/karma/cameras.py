@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...common.text import slug
-from ...schema import limits, spans
-from ...schema.errors import SourceError
-from ...schema.record import Span, spans_where
-from ...schema.spans import Array
-from ..formats.inputs import first_out_of_order, require_file, require_rows, seconds_to_ns, times_from_rate
-from ..formats.video_file import VideoFile
+from ..api import (
+    SourceError,
+    Span,
+    VideoFile,
+    nearest,
+    read_times,
+    slug,
+    spans_where,
+)
+from .names import TIMES_SUFFIX, VIDEO_SUFFIX
 from .nodes import side_of
-from .source import TIMES_SUFFIX, VIDEO_SUFFIX
 
 GAP_PERIODS = 2
 
@@ -22,21 +26,21 @@ GAP_PERIODS = 2
 class Camera:
     name: str
     video: VideoFile
-    times_ns: Array
+    times_ns: NDArray[Any]
     """As recorded, so maybe not one for each frame."""
     is_estimated: bool
 
     @property
-    def frame_times_ns(self) -> Array:
+    def frame_times_ns(self) -> NDArray[Any]:
         return self.times_ns[: self.video.count]
 
-    def paired(self, row_times_ns: Array, align: str) -> tuple[Array, list[Span]]:
+    def paired(self, row_times_ns: NDArray[Any], align: str) -> tuple[NDArray[Any], list[Span]]:
         """The frame that each row shows, and the rows that it does not fit."""
         if align == "index":
             rows = np.arange(len(row_times_ns))
             return rows.clip(max=self.video.count - 1), spans_where(rows >= self.video.count, self.ended)
         times = self.frame_times_ns
-        frames = spans.nearest(times, row_times_ns)
+        frames = nearest(times, row_times_ns)
         period = np.median(np.diff(times)) if len(times) > 1 else 1e9 / self.video.rate
         return frames, spans_where(np.abs(times[frames] - row_times_ns) > GAP_PERIODS * period, f"{self.name}_gap")
 
@@ -60,21 +64,17 @@ def read_cameras(videos: dict[str, VideoFile], paths: dict[str, Path], start_ns:
             raise SourceError(f"{video.path} and {cameras[name].video.path} would both be the stream {name}.")
         if path is None and start_ns is None:
             raise SourceError(f"{video.path} has no timestamps, and nothing says when the episode began.")
-        times = _read_times(path) if path else times_from_rate(video.count, float(video.rate), start_ns or 0)
+        times = (
+            _read_times(path)
+            if path
+            else (start_ns or 0) + np.round(np.arange(video.count) * 1e9 / float(video.rate)).astype(np.int64)
+        )
         cameras[name] = Camera(name, video, times, path is None)
     return sorted(cameras.values(), key=lambda c: (c.name != "camera_top", "top" not in c.name, bool(side_of(c.name))))
 
 
-def _read_times(path: Path) -> Array:
-    require_file(path)
-    try:
-        seconds = np.load(path, mmap_mode="r", allow_pickle=False)
-        if not isinstance(seconds, np.ndarray):
-            raise ValueError("it is an archive")
-    except (ValueError, EOFError, OverflowError, SyntaxError) as error:
-        raise SourceError(f"{path} is not a whole NumPy array of numbers: {str(error).partition('. ')[0]}.") from None
-    require_rows(min(seconds.size, limits.ROWS + 1), path)
-    times = seconds_to_ns(seconds, path)
-    if (frame := first_out_of_order(times)) is not None:
-        raise SourceError(f"{path} is out of order: time runs backward at frame {frame}.")
+def _read_times(path: Path) -> NDArray[Any]:
+    times = read_times(path)
+    if len(backward := np.flatnonzero(np.diff(times) < 0)):
+        raise SourceError(f"{path} is out of order: time runs backward at frame {backward[0] + 1}.")
     return times

@@ -1,52 +1,56 @@
 """A karma episode: one row for each frame of the top camera."""
 
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from ...common.text import slug
-from ...schema.errors import SourceError
-from ...schema.record import Description, Request, Span
-from ..formats.inputs import measured_fps, read_json_object
-from ..formats.mcap import is_finished
-from ..formats.paths import SourcePath
-from ..writing.options import Options
-from ..writing.spec import EpisodeSpec, StreamSpec
+from ..api import (
+    EpisodeSpec,
+    McapFile,
+    Request,
+    SourceError,
+    SourcePath,
+    Span,
+    StreamSpec,
+    read_json_object,
+    slug,
+)
 from . import arms
 from .cameras import GAP_PERIODS, Camera, open_videos, read_cameras
+from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 from .nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
-from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 _USUAL_CAMERAS = ("top", "left", "right")
 _REQUEST = {"state": "state", **{f"{name}_camera-images-rgb": f"camera_{name}" for name in _USUAL_CAMERAS}}
 
 
-def describe(place: SourcePath, options: Options, paths: dict[str, Path]) -> EpisodeSpec:
-    videos = open_videos(paths, options.salvage)
+def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
+    videos = open_videos(paths, options["salvage"])
     if not videos:
-        raise SourceError(f"{place} has no *{VIDEO_SUFFIX}, so there are no rows to make.")
+        raise SourceError(f"{location} has no *{VIDEO_SUFFIX}, so there are no rows to make.")
     mcaps = {name: path for name, path in paths.items() if name.endswith(".mcap")}
-    unfinished = [name for name, path in mcaps.items() if not is_finished(path)]
+    unfinished = [name for name, path in mcaps.items() if not McapFile(path).is_finished]
     faults = [f"{name} {'has no footer' if paths[name].stat().st_size else 'is empty'}" for name in unfinished]
     faults += [f"{node}{TIMES_SUFFIX} is missing" for node in videos if node + TIMES_SUFFIX not in paths]
-    if faults and not options.salvage:
-        raise SourceError(f"{place} is incomplete: {', '.join(faults)}. Use --salvage to convert what is there.")
-    meta, notes = _read_meta(paths, options.salvage)
+    if faults and not options["salvage"]:
+        raise SourceError(f"{location} is incomplete: {', '.join(faults)}. Use --salvage to convert what is there.")
+    meta, notes = _read_meta(paths, options["salvage"])
     nodes = read_nodes(mcaps, meta)
     lost_arms = [side for name in unfinished if (side := side_of(name)) and side not in nodes.arms]
     if not nodes.arms and not lost_arms:
-        raise SourceError(f"{place} has no MCAP file with /<arm>/joint_state messages.")
+        raise SourceError(f"{location} has no MCAP file with /<arm>/joint_state messages.")
     cameras = read_cameras(videos, paths, _start_ns(meta, nodes))
     times = cameras[0].frame_times_ns
     motion = arms.motion_at(times, nodes)
     findings = motion.findings + [Span(0, len(times), f"{side}_arm_gap") for side in sorted(set(lost_arms))]
     streams = {}
     for camera in cameras:
-        rows, misfits = camera.paired(times, "index" if camera is cameras[0] else options.align)
-        streams[camera.name] = StreamSpec("rgb", camera.video, rows, f"{camera.name}_timestamps")
+        rows, misfits = camera.paired(times, "index" if camera is cameras[0] else options["align"])
+        streams[camera.name] = StreamSpec(camera.video, rows, clock=f"{camera.name}_timestamps")
         findings += misfits
     signals = {f"{camera.name}_timestamps": pa.table({"timestamp_ns": camera.times_ns}) for camera in cameras}
     for topic in nodes.topics:
@@ -61,33 +65,28 @@ def describe(place: SourcePath, options: Options, paths: dict[str, Path]) -> Epi
         guess = f" The times of {', '.join(estimated)} are estimated from the frame rate." if estimated else ""
         notes.append(f"Salvaged: {', '.join(faults)}.{guess}")
     notes += [f"There is no {side} arm. Its half of the state is 0.0, with state_valid false." for side in absent]
-    description = Description(
-        source="karma",
-        recording=f"karma/{place.parent.name}/{place.name}",
-        source_folder=f"{place.parent.parent.name}/{place.parent.name}",
-        date=_date(place.parent.name, int(times[0])),
+    return EpisodeSpec(
+        date=_date(location.parent.name, int(times[0])),
         task=next((text for key in ("instruction", "prompt") if (text := _text(meta.get(key)))), None),
         embodiment="yam",
         is_robot=True,
         sim=any(node.get("sim_config") is not None for node in [meta, *listed_nodes(meta)]),
-        alignment=options.align,
+        alignment=options["align"],
         clock="estimated" if cameras[0].is_estimated else "recorded",
-        fps=measured_fps(times, float(cameras[0].video.rate)),
-        state=arms.vector(space),
-        action=arms.vector(None if motion.action is None else f"{space}-targets"),
+        fps=None if times.max() > times.min() else float(cameras[0].video.rate),
+        state_vector=arms.vector(space),
+        action_vector=arms.vector(None if motion.action is None else f"{space}-targets"),
         request=Request(
             _REQUEST,
             gaps={"state": f"the {' and '.join(absent)} arm"} if absent else {},
-            never_send=[camera.ended for camera in cameras[1:]] if options.align == "index" else [],
+            never_send=[camera.ended for camera in cameras[1:]] if options["align"] == "index" else [],
+            task="stack the cubes",
         ),
         findings=findings,
         decisions=decisions,
         notes=notes + nodes.notes + motion.notes + _camera_notes(cameras),
         not_kept=nodes.not_kept + _unused(paths, cameras, bool(meta)),
         source_metadata=meta,
-    )
-    return EpisodeSpec(
-        description=description,
         timestamps_ns=times,
         state=motion.state,
         state_valid=motion.state_valid,
@@ -100,7 +99,7 @@ def describe(place: SourcePath, options: Options, paths: dict[str, Path]) -> Epi
 
 def _read_meta(paths: dict[str, Path], salvage: bool) -> tuple[dict[str, Any], list[str]]:
     try:
-        return (read_json_object(SourcePath(str(paths[META]))) or {} if META in paths else {}), []
+        return (read_json_object(paths[META]) or {} if META in paths else {}), []
     except SourceError as error:
         if not salvage:
             raise SourceError(f"{error} Mend it, or use --salvage to convert without it.") from None
@@ -123,9 +122,9 @@ def _date(folder: str, time_ns: int) -> str:
     return "-".join(match.groups()) if match else datetime.fromtimestamp(time_ns / 1e9, UTC).date().isoformat()
 
 
-def _decisions(cameras: list[Camera], nodes: Nodes, options: Options) -> dict[str, Any]:
+def _decisions(cameras: list[Camera], nodes: Nodes, options: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        "alignment": {"mode": options.align, "rows_from": cameras[0].name, "camera_gap_periods": GAP_PERIODS},
+        "alignment": {"mode": options["align"], "rows_from": cameras[0].name, "camera_gap_periods": GAP_PERIODS},
         "state": {"topics": {side: arm.name for side, arm in nodes.arms.items()}, "gap_ns": arms.STATE_GAP_NS},
         "action": {
             "topics": {side: each.name for side, each in nodes.commands.items()},

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...schema.errors import SourceError
-from ..formats.mcap import Channel
-from ..formats.topics import Topic, read_topics
+from ..api import (
+    McapFile,
+    SourceError,
+    Topic,
+)
 
 SIDES = ("left", "right")
 _KNOWN_TOPIC = re.compile(r"/?[^/]+/(joint_state|joint_pos|left_pos|right_pos|chunk|record)")
@@ -28,20 +30,20 @@ def read_nodes(files: dict[str, Path], meta: dict[str, Any]) -> Nodes:
     subscribed = {topic for topics in subscriptions.values() for topic in topics}
     nodes, foreign = Nodes(), []
     for name, path in files.items():
-        topics, skipped = read_topics(
-            path, lambda topic: bool(_KNOWN_TOPIC.fullmatch(topic)) or _bare(topic) in subscribed
+        topics, skipped = McapFile(path).topics(
+            lambda topic: bool(_KNOWN_TOPIC.fullmatch(topic)) or _bare(topic) in subscribed
         )
         nodes.topics += topics
-        nodes.not_kept += sorted(f"{name}: the topic {channel.topic}" for channel in skipped)
+        nodes.not_kept += sorted(f"{name}: the topic {topic}" for topic, _ in skipped)
         nodes.notes += [
             f"{topic.name} was out of time order, and was sorted." for topic in topics if topic.was_unordered
         ]
-        foreign += [(path, channel) for channel in skipped if channel.encoding != "json"]
+        foreign += [(path, topic, encoding) for topic, encoding in skipped if encoding != "json"]
         if skipped and not topics and side_of(name) and not _LEADER.search(name) and "camera" not in name:
-            _refuse_arm(path, sorted(skipped, key=lambda channel: (channel.encoding == "json", channel.topic))[0])
-    for path, channel in foreign:
-        if channel.topic.endswith(("robot-state", "joint_state")) or not nodes.topics:
-            _refuse_arm(path, channel)
+            _refuse_arm(path, *min(skipped, key=lambda channel: (channel[1] == "json", channel[0])))
+    for path, topic, encoding in foreign:
+        if topic.endswith(("robot-state", "joint_state")) or not nodes.topics:
+            _refuse_arm(path, topic, encoding)
     _assign_arms(nodes)
     for side, arm in nodes.arms.items():
         if command := _command_of(side, subscriptions.get(node_of(arm), []), nodes):
@@ -75,12 +77,10 @@ def _subscriptions(meta: dict[str, Any]) -> dict[str, list[str]]:
     }
 
 
-def _refuse_arm(path: Path, channel: Channel) -> None:
-    if channel.encoding != "json":
-        raise SourceError(
-            f"{path} holds {channel.encoding} messages ({channel.topic}), and only karma's JSON ones can be read."
-        )
-    raise SourceError(f"{path} has no /<arm>/joint_state topic. It holds {channel.topic}.")
+def _refuse_arm(path: Path, topic: str, encoding: str) -> None:
+    if encoding != "json":
+        raise SourceError(f"{path} holds {encoding} messages ({topic}), and only karma's JSON ones can be read.")
+    raise SourceError(f"{path} has no /<arm>/joint_state topic. It holds {topic}.")
 
 
 def _assign_arms(nodes: Nodes) -> None:

@@ -11,13 +11,20 @@ from typing import Any
 import numpy as np
 from mcap import records
 from mcap.stream_reader import StreamReader
+from mcap.writer import MCAP0_MAGIC
 
-from ...common.text import slug
-from ...schema.errors import SourceError
-from ..formats.inputs import read_json_object
-from ..formats.paths import SourcePath
-from ..formats.plain import Original, PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest
-from .source import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from ..api import (
+    Original,
+    PlainEpisode,
+    PlainStream,
+    PlainVideo,
+    SourceError,
+    as_float32,
+    closest,
+    read_json_object,
+    slug,
+)
+from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 _SIDES = ("left", "right")
 _HOLD_NS = 10**9
@@ -44,36 +51,36 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     topics: dict[str, _Topic] = {}
     for name in [name for name in paths if name.endswith(".mcap")]:
         topics |= _read_mcap(original, name, paths[name], unheld)
-    meta = _read_meta(original, paths)
+    meta = _read_meta(original, paths, unheld)
     videos, clocks = {}, {}
     for name in [name for name in paths if name.endswith(VIDEO_SUFFIX)]:
         node = name.removesuffix(VIDEO_SUFFIX)
-        camera, stored = slug(node), record.streams.get(slug(node))
-        salvaged = stored.source_frames if stored and original.options.salvage else None
+        camera, stored = slug(node), record["streams"].get(slug(node))
+        salvaged = stored["source_frames"] if stored and original.options["salvage"] else None
         videos[camera] = video = PlainVideo(paths[name], name, salvaged)
         unheld += video.unheld
         if node + TIMES_SUFFIX in paths:
             clocks[camera] = [int(float(second) * 1e9) for second in np.load(paths[node + TIMES_SUFFIX])]
-        elif camera in record.decisions.get("salvage", {}).get("estimated_times", ()):
+        elif camera in record["decisions"].get("salvage", {}).get("estimated_times", ()):
             start = _start_ns(meta, topics)
             clocks[camera] = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
         else:
             raise SourceError(f"{node}{TIMES_SUFFIX} is missing")
     unheld += [n for n in paths if n.endswith(TIMES_SUFFIX) and slug(n.removesuffix(TIMES_SUFFIX)) not in videos]
-    leader = record.decisions["alignment"]["rows_from"]
+    leader = record["decisions"]["alignment"]["rows_from"]
     if leader not in videos:
         raise SourceError(f"the video of {leader} is missing")
     times = clocks[leader][: videos[leader].count]
     streams = {}
     for camera, video in videos.items():
-        if camera == leader or original.options.align == "index":
+        if camera == leader or original.options["align"] == "index":
             rows = [min(row, video.count - 1) for row in range(len(times))]
         else:
             frame_times = clocks[camera][: video.count]
             rows = [closest(frame_times, time) for time in times]
         streams[camera] = PlainStream(video.frames, rows)
     arms = _arms(topics)
-    commands = {side: topics.get(name) for side, name in record.decisions["action"]["topics"].items()}
+    commands = {side: topics.get(name) for side, name in record["decisions"]["action"]["topics"].items()}
     states = [_state(arms, time) for time in times]
     actions = [_action(commands, time) if arms and commands.keys() == arms.keys() else None for time in times]
     return PlainEpisode(
@@ -94,21 +101,17 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     )
 
 
-def shared_files(originals: list[Original]) -> list[SharedFile]:
-    """Every file of karma's lies in its episode's folder."""
-    return []
-
-
 def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> dict[str, _Topic]:
     channels: dict[int, records.Channel] = {}
     messages, is_kept, others = defaultdict(list), {}, set()
-    faults = original.record.decisions.get("salvage", {}).get("faults", ())
     with path.open("rb") as file:
         try:
             for item in StreamReader(file, validate_crcs=True).records:
                 if isinstance(item, records.Channel):
                     channels[item.id] = item
-                    is_kept[item.id] = item.message_encoding == "json" and slug(item.topic) in original.record.signals
+                    is_kept[item.id] = (
+                        item.message_encoding == "json" and slug(item.topic) in original.record["signals"]
+                    )
                 elif isinstance(item, records.Message) and is_kept[item.channel_id]:
                     messages[channels[item.channel_id].topic].append((item.log_time, item.data))
                     if item.publish_time != item.log_time:
@@ -118,7 +121,7 @@ def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> 
                 elif isinstance(item, records.Attachment | records.Metadata):
                     others.add(f"the {type(item).__name__.lower()} {item.name}")
         except Exception as error:  # a file that ends early fails in many ways
-            if not any(fault.startswith(f"{name} ") for fault in faults):
+            if not original.options["salvage"] or _has_footer(path):
                 raise SourceError(f"{path} cannot be read to its end ({type(error).__name__}: {error})") from None
             if path.stat().st_size:
                 others.add("whatever follows its last whole record")
@@ -126,10 +129,20 @@ def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> 
     return {topic: _Topic(found) for topic, found in messages.items()}
 
 
-def _read_meta(original: Original, paths: dict[str, Path]) -> dict[str, Any]:
-    if META not in paths or META in original.record.not_kept:
+def _has_footer(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(MCAP0_MAGIC), len(MCAP0_MAGIC)))
+        return file.read() == MCAP0_MAGIC
+
+
+def _read_meta(original: Original, paths: dict[str, Path], unheld: list[str]) -> dict[str, Any]:
+    try:
+        return read_json_object(paths[META]) or {} if META in paths else {}
+    except SourceError:
+        if not original.options["salvage"]:
+            raise
+        unheld.append(META)
         return {}
-    return read_json_object(SourcePath(str(paths[META]))) or {}
 
 
 def _start_ns(meta: dict[str, Any], topics: dict[str, _Topic]) -> int:

@@ -1,65 +1,78 @@
-"""Finds karma episodes, and tells them from their look-alikes."""
+"""Finds karma episodes, and leaves their look-alikes alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ...schema.errors import SourceError
-from ..formats.paths import Folder, SourcePath
-from ..writing.options import Options
-from ..writing.spec import Candidate, EpisodeSpec, Recording
+from ..api import (
+    Candidate,
+    Folder,
+    Option,
+    Original,
+    PlainEpisode,
+    Recording,
+    Source,
+    SourcePath,
+)
+from .describe import describe
+from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
-META = "session_meta.json"
-VIDEO_SUFFIX = "-images-rgb.mp4"
-TIMES_SUFFIX = "-rgb-timestamp.npy"
 _OWN = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
+_NODE_FILE = re.compile(r".*(left|right|leader|gello|policy|yam).*\.mcap")
+_XDOF_FILE = re.compile(r"write_complete\.flag|camera_\w+-timestamp\.npy|\w+-joint_pos\.npy|.*_frame_mappings\.json")
 
 
-class SourceFinder:
-    looks_for = f"karma: episode_* folders with *.mcap and *{VIDEO_SUFFIX}"
-    suffixes: tuple[str, ...] = (".mcap", ".mp4", ".npy")
-
-    def find(self, folder: Folder) -> Iterable[Candidate | str]:
-        place = folder.place
-        if _is_lerobot(folder):
-            folder.folders.clear()
-            raise SourceError(
-                f"{place} is a LeRobot dataset, as later karma (`openpi-control record`) writes. That is a different "
-                "format, with gripper 0 = open, and epireel does not convert it."
-            )
-        own = {name: file for name, file in folder.files.items() if name.endswith(_OWN)}
-        has_video = any(name.endswith(VIDEO_SUFFIX) for name in own)
-        is_named = place.name.startswith("episode_")
-        if not folder.partial and ((is_named and own) or (has_video and META in own)):
-            others = tuple(name for name in (*folder.files, *folder.folders) if name not in own)
-            yield Candidate(
-                f"karma/{place.parent.name}/{place.name}", str(place), partial(_prepare, place, own, others)
-            )
-
-
-def _is_lerobot(folder: Folder) -> bool:
-    if not {"meta", "data"} <= folder.folders.keys():
-        return False
-    return b"codebase_version" in ((folder.folders["meta"] / "info.json").read() or b"")
-
-
-def _prepare(place: SourcePath, files: dict[str, SourcePath], others: tuple[str, ...], options: Options) -> Recording:
-    cameras = [name.removesuffix(VIDEO_SUFFIX) for name in files if name.endswith(VIDEO_SUFFIX)]
-    lacks_times = not cameras or any(camera + TIMES_SUFFIX not in files for camera in cameras)
-    has_xdof_files = any(re.fullmatch(r"write_complete\.flag|camera_\w+-timestamp\.npy", name) for name in others)
-    if place.name.endswith(".npy.mp4") or (has_xdof_files and lacks_times):
-        raise SourceError(f"{place} has the XDOF layout, which only looks like karma's. epireel does not convert it.")
-    return Recording(
-        files=files,
-        shaped_by={"align": options.align},
-        describe=partial(_describe, place, options),
-        may_be_growing=lacks_times,
-        ignored=others,
+class Karma(Source):
+    looks_for = f"episode_* folders with *.mcap and *{VIDEO_SUFFIX}"
+    options = (
+        Option(
+            "align", "time", "Pair cameras with rows by their times, or by frame number.", choices=("time", "index")
+        ),
+        Option("salvage", False, "Convert what a crashed recorder left."),
     )
 
+    def find(self, folder: Folder) -> Iterable[Candidate]:
+        files = {name: file for name, file in folder.files.items() if name.endswith(_OWN)}
+        others = tuple(name for name in (*folder.files, *folder.folders) if name not in files)
+        if not folder.partial and _is_episode(folder.path.name, files, others):
+            name = f"{folder.path.parent.name}/{folder.path.name}"
+            yield Candidate(name, folder.path, partial(_prepare, folder.path, files, others))
 
-def _describe(place: SourcePath, options: Options, paths: dict[str, Path]) -> EpisodeSpec:
-    from .describe import describe
+    def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
+        from . import plain
 
-    return describe(place, options, paths)
+        return plain.read(original, paths)
+
+    def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
+        from . import sample
+
+        sample.write_samples(folder, seconds, size)
+
+
+def _is_episode(folder: str, files: dict[str, SourcePath], others: tuple[str, ...]) -> bool:
+    if folder.endswith(".npy.mp4") or (any(map(_XDOF_FILE.fullmatch, others)) and _lacks_times(files)):
+        return False
+    if not folder.startswith("episode_"):
+        return META in files and any(name.endswith(VIDEO_SUFFIX) for name in files)
+    # MCAP files alone may be anyone's. With metadata.yaml they are a ROS 2 bag.
+    has_nodes = "metadata.yaml" not in others and any(map(_NODE_FILE.fullmatch, files))
+    return has_nodes or not all(name.endswith(".mcap") for name in files)
+
+
+def _lacks_times(files: dict[str, SourcePath]) -> bool:
+    cameras = [name.removesuffix(VIDEO_SUFFIX) for name in files if name.endswith(VIDEO_SUFFIX)]
+    return not cameras or any(camera + TIMES_SUFFIX not in files for camera in cameras)
+
+
+def _prepare(
+    folder: SourcePath, files: dict[str, SourcePath], others: tuple[str, ...], options: Mapping[str, Any]
+) -> Recording:
+    return Recording(
+        files=files,
+        shaped_by={"align": options["align"]},
+        describe=partial(describe, folder, options),
+        may_be_growing=_lacks_times(files),
+        ignored=others,
+    )

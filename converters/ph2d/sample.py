@@ -8,20 +8,22 @@ from typing import Any
 import cv2
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
-from ...schema.spans import Array
-from ..formats import scene
-from .source import CAMERAS, METADATA
+from ..api import (
+    scene,
+)
+from .names import CAMERAS, METADATA
 
 
-def padded_jpegs(frames: Iterable[Array]) -> Array:
+def padded_jpegs(frames: Iterable[NDArray[Any]]) -> NDArray[Any]:
     # RGB goes to a BGR encoder on purpose: that is the producer's swap.
     jpegs = [cv2.imencode(".jpg", frame, [cv2.IMWRITE_JPEG_QUALITY, 50])[1].ravel() for frame in frames]
     longest = max(map(len, jpegs))
     return np.stack([np.pad(jpeg, (0, longest - len(jpeg))) for jpeg in jpegs])
 
 
-def write_file(path: Path, datasets: dict[str, Array], attributes: dict[str, Any]) -> None:
+def write_file(path: Path, datasets: dict[str, NDArray[Any]], attributes: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
         file.attrs.update(attributes)

@@ -1,39 +1,58 @@
 """Finds PH2D files, and their folder's entry in the metadata file."""
 
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...common.text import normal_name
-from ...schema.errors import SourceError
-from ..formats.inputs import read_json_object
-from ..formats.paths import Folder, SourcePath
-from ..writing.options import Options
-from ..writing.spec import Candidate, EpisodeSpec, Recording
+from ..api import (
+    Candidate,
+    EpisodeSpec,
+    Folder,
+    Original,
+    PlainEpisode,
+    Recording,
+    SharedFile,
+    Source,
+    SourceError,
+    SourcePath,
+    read_json_object,
+)
+from .names import FILE, METADATA
 
-METADATA = "ph2d_metadata.json"
-FILE = "episode.hdf5"
-CAMERAS = {"image_left": "observation.image.left", "image_right": "observation.image.right"}
 
-
-class SourceFinder:
-    looks_for = "PH2D: processed_episode_*.hdf5 files"
-    suffixes: tuple[str, ...] = (".hdf5", ".h5")
+class PH2D(Source):
+    looks_for = "processed_episode_*.hdf5 files"
 
     def __init__(self) -> None:
         self._metadata: dict[str, dict[str, Any] | None] = {}
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         if METADATA in folder.files and not folder.partial:
-            listed = (self._read_metadata(folder.place) or {}).get("per_task_attributes", {})
+            listed = (self._read_metadata(folder.path) or {}).get("per_task_attributes", {})
             if absent := [name for name in listed if name not in folder.folders]:
                 yield f"{folder.files[METADATA]} lists folders that are not there: {', '.join(absent)}."
-        files = [place for name, place in folder.files.items() if name.endswith(".hdf5")]
-        for place in sorted(files, key=lambda place: (len(place.name), place.name)):
-            if place.name.startswith("processed_episode_") or folder.partial or _may_be_episode(place):
-                episode_id = f"ph2d/{folder.place.name}/{place.name.removesuffix('.hdf5')}"
-                yield Candidate(episode_id, str(place), partial(self._prepare, place))
+        files = [location for name, location in folder.files.items() if name.endswith(".hdf5")]
+        for location in sorted(files, key=lambda location: (len(location.name), location.name)):
+            if location.name.startswith("processed_episode_") or _may_be_episode(location, folder.partial):
+                name = f"{folder.path.name}/{location.name.removesuffix('.hdf5')}"
+                yield Candidate(name, location, partial(self._prepare, location))
+
+    def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
+        from . import plain
+
+        return plain.read(original, paths)
+
+    def shared_files(self, originals: list[Original]) -> list[SharedFile]:
+        from . import plain
+
+        return plain.shared_files(originals)
+
+    def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
+        from . import sample
+
+        sample.write_samples(folder, seconds, size)
 
     def _read_metadata(self, root: SourcePath) -> dict[str, Any] | None:
         if str(root) not in self._metadata:
@@ -42,34 +61,34 @@ class SourceFinder:
                 folders = content.get("per_task_attributes")
                 if not isinstance(folders, dict) or not all(isinstance(entry, dict) for entry in folders.values()):
                     raise SourceError(f'{root / METADATA} must have "per_task_attributes", with an object a folder.')
-                content["per_task_attributes"] = {normal_name(name): entry for name, entry in folders.items()}
+                content["per_task_attributes"] = {
+                    unicodedata.normalize("NFC", name): entry for name, entry in folders.items()
+                }
             self._metadata[str(root)] = content
         return self._metadata[str(root)]
 
-    def _prepare(self, place: SourcePath, options: Options) -> Recording:
-        content = self._read_metadata(place.parent.parent)
+    def _prepare(self, location: SourcePath, options: Mapping[str, Any]) -> Recording:
+        content = self._read_metadata(location.parent.parent)
         shared = content and {
-            "folder": content["per_task_attributes"].get(place.parent.name),
+            "folder": content["per_task_attributes"].get(location.parent.name),
             "metadata": content.get("metadata"),
         }
         shaped_by = {"folder": shared and shared["folder"]}
-        return Recording(files={FILE: place}, shaped_by=shaped_by, describe=partial(_describe, place, shared))
+        return Recording(files={FILE: location}, shaped_by=shaped_by, describe=partial(_describe, location, shared))
 
 
-def _may_be_episode(place: SourcePath) -> bool:
-    """False only for a readable HDF5 file that is plainly something else."""
-    if place.bucket:
-        return True
+def _may_be_episode(file: SourcePath, is_src: bool) -> bool:
+    """By its content. One that cannot be read is claimed if it is likely to be an episode, so that it is reported."""
     import h5py
 
     try:
-        with h5py.File(place.path, "r", locking=False) as file:
-            return any(name.startswith("observation.") for name in file)
-    except OSError:
-        return "episode" in place.name
+        with file.open() as opened, h5py.File(opened, "r") as content:
+            return any(name.startswith("observation.") for name in content)
+    except (OSError, ValueError):
+        return is_src or "episode" in file.name
 
 
-def _describe(place: SourcePath, shared: dict[str, Any] | None, paths: dict[str, Path]) -> EpisodeSpec:
+def _describe(location: SourcePath, shared: dict[str, Any] | None, paths: dict[str, Path]) -> EpisodeSpec:
     from .describe import describe
 
-    return describe(place, shared, paths[FILE])
+    return describe(location, shared, paths[FILE])

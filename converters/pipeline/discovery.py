@@ -1,71 +1,111 @@
 """The walk that finds recordings at or under each SRC, whatever their source."""
 
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from ...schema import layout
-from ...schema.errors import SourceError
+from ...schema.errors import EpireelError, SourceError
+from ...schema.record import Labels
 from ...schema.storage import Location
-from ..formats.paths import Folder, locate
-from ..sources import new_finders
-from ..writing.spec import Candidate, Finder
+from ..api import Candidate, Recording, Source, installed_sources
+from ..formats.paths import Folder, SourcePath, locate
+from . import source_options
+from .unclaimed import Unclaimed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A recording that will be the episode `id`."""
+
+    id: str
+    source: str
+    origin: SourcePath
+    prepare: Callable[[Mapping[str, Any]], Recording]
+    """Takes the values of all sources' options."""
+    labels: Labels = field(default_factory=Labels)
+    prefix: str = ""
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        """For what its EpisodeSpec does not say."""
+        above = self.origin.parent
+        folders = "/".join(filter(None, [above.parent.name, above.name]))
+        return {"source": self.source, "recording": self.id.removeprefix(self.prefix), "source_folder": folders}
 
 
 @dataclass
 class Found:
-    candidates: list[Candidate] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def discover(sources: Iterable[Location]) -> Found:
-    found, finders = Found(), new_finders()
-    by_origin: dict[str, Candidate] = {}
-    for root in [locate(source) for source in sources]:
-        closest, any_found = (0, ""), False
+def discover(locations: Iterable[Location]) -> Found:
+    found, sources = Found(), {name: source() for name, source in installed_sources().items()}
+    distinct: dict[tuple[str, str], Claim] = {}
+    for root in [locate(location) for location in locations]:
+        unclaimed, any_found, failed_before = Unclaimed(), False, len(found.failures)
         for folder in _walk(root, found):
-            for finder in finders:
-                try:
-                    items = list(finder.find(folder))
-                except SourceError as error:
-                    found.failures[str(folder.place)], items = str(error), []
-                found.notices += [item for item in items if isinstance(item, str)]
-                candidates = [item for item in items if isinstance(item, Candidate)]
-                by_origin |= {candidate.origin: candidate for candidate in candidates}
-                any_found |= bool(candidates)
-            if not any_found:
-                closest = max(closest, _likeness(folder, finders))
-        if not any_found:
-            name = str(next(iter(root.files.values())) if root.partial else root.place)
-            found.failures.setdefault(name, _nothing_found(name, finders, closest[1]))
-    found.candidates = list(by_origin.values())
+            claims = [claim for name, source in sources.items() for claim in _claims(name, source, folder, found)]
+            distinct |= {(claim.id, str(claim.origin)): claim for claim in claims}
+            any_found |= bool(claims)
+            unclaimed.look_at(folder, [claim.origin for claim in claims])
+        if any_found or len(found.failures) > failed_before:
+            found.failures |= unclaimed.refused
+            found.notices += unclaimed.notices()
+        else:
+            name = str(next(iter(root.files.values())) if root.partial else root.path)
+            found.failures[name] = unclaimed.nothing_found(name, sources)
+    found.claims, found.notices = list(distinct.values()), list(dict.fromkeys(found.notices))
     return found
 
 
+def _claims(name: str, source: Source, folder: Folder, found: Found) -> list[Claim]:
+    claims = []
+    try:
+        for item in source.find(folder):
+            if isinstance(item, str):
+                found.notices.append(item)
+            else:
+                prepare = partial(_prepare, name, item)
+                claims.append(Claim(id=f"{name}/{item.name}", source=name, origin=item.origin, prepare=prepare))
+    except EpireelError as error:
+        found.failures[str(folder.path)] = str(error)
+    except Exception as error:  # a broken plug-in must not fail the recordings of others
+        found.notices.append(f"The source {name} failed while it looked for recordings: {_described(error)}")
+    return claims
+
+
+def _prepare(source: str, candidate: Candidate, values: Mapping[str, Any]) -> Recording:
+    try:
+        return candidate.prepare(source_options.of_source(source, values))
+    except EpireelError:
+        raise
+    except Exception as error:
+        raise SourceError(f"The source {source} failed on {candidate.origin}: {_described(error)}") from error
+
+
+def _described(error: Exception) -> str:
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{error!r} in {last.filename}, line {last.lineno}."
+
+
 def _walk(root: Folder, found: Found) -> Iterator[Folder]:
-    waiting, seen = [root], {root.place.path}
+    waiting, seen = [root], {root.path.key}
     while waiting:
         folder = waiting.pop()
         if layout.MARKER in folder.files:
             continue
         yield folder
-        for place in reversed(folder.folders.values()):
-            real = place.resolved()
+        for path in reversed(folder.folders.values()):
+            real = path.resolved()
             # A link back up would bring in everything beside SRC.
-            if real.path not in seen and not root.place.path.startswith(real.path.rstrip("/") + "/"):
-                seen.add(real.path)
+            if real.key not in seen and not root.path.key.startswith(real.key.rstrip("/") + "/"):
+                seen.add(real.key)
                 try:
                     waiting.append(real.listing())
                 except SourceError as error:
-                    found.failures[str(place)] = str(error)
-
-
-def _likeness(folder: Folder, finders: list[Finder]) -> tuple[int, str]:
-    suffixes = tuple(suffix for finder in finders for suffix in finder.suffixes)
-    alike = [name for name in folder.files if name.lower().endswith(suffixes)]
-    return len(alike), f"{folder.place}, with {', '.join(alike[:4])}" if alike else ""
-
-
-def _nothing_found(name: str, finders: list[Finder], closest: str) -> str:
-    lines = [f"No recording at or under {name}. Looked for:", *(f"  {finder.looks_for}" for finder in finders)]
-    return "\n".join([*lines, f"What came closest: {closest or 'nothing; there is no file of those kinds'}."])
+                    found.failures[str(path)] = str(error)

@@ -9,14 +9,15 @@ import numpy as np
 
 from ...schema import spans
 from ...schema.errors import EpireelError, SourceError
-from ...schema.record import Labels, Record, bounds
+from ...schema.record import Fingerprint, Labels, Record, bounds
 from ...schema.spans import Array
 from ...schema.storage import Storage
-from ..formats.paths import on_disk
+from ..api import Recording
+from ..writing.draft import make_draft
 from ..writing.options import Options
-from ..writing.spec import Recording
 from ..writing.writer import write_episode
 from . import fingerprint
+from .fetching import on_disk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Job:
     id: str
     origin: str
     recording: Recording
+    defaults: dict[str, str]
     options: Options
     labels: Labels
     stored_content: str | None
@@ -51,7 +53,7 @@ def run_job(job: Job) -> Result:
         if job.recording.may_be_growing and fingerprint.is_growing(job.recording, job.options):
             return Result(job.id, "waiting")
         try:
-            result = _convert(job)
+            result = _convert(job, before)
         except EpireelError as error:
             result = Result(job.id, "failed", message=str(error), details=traceback.format_exc())
         return result if fingerprint.stamp(job.recording, job.options) == before else Result(job.id, "waiting")
@@ -60,9 +62,9 @@ def run_job(job: Job) -> Result:
         return Result(job.id, "failed", message=cause, details=traceback.format_exc())
 
 
-def _convert(job: Job) -> Result:
-    with on_disk(job.recording.files) as paths:
-        current = fingerprint.take(job.recording, job.options, paths)
+def _convert(job: Job, stamp: str) -> Result:
+    with on_disk(job.recording) as (paths, sums):
+        current = Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums)
         changed = job.stored_content not in (None, current.content)
         if job.stored_content and not changed and not job.damaged:
             return Result(job.id, "skipped")
@@ -72,13 +74,13 @@ def _convert(job: Job) -> Result:
                 "Use --overwrite to replace it, or --id-prefix to keep both."
             )
         spec = job.recording.describe(paths)
+        spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
+        draft = make_draft(spec, job.id, job.defaults)
         if changed and job.labels.marks:
-            _require_marks_fit(job, spec.timestamps_ns)
-        marks = [mark for mark in job.labels.marks if mark not in spec.description.findings]
+            _require_marks_fit(job, draft.table["timestamp_ns"].to_numpy())
+        marks = [mark for mark in job.labels.marks if mark not in draft.description.findings]
         labels = msgspec.structs.replace(job.labels, marks=marks)
-        ignored = [*spec.description.not_kept, *job.recording.ignored]
-        spec = replace(spec, description=msgspec.structs.replace(spec.description, not_kept=ignored))
-        record = write_episode(job.storage, job.run, job.id, spec, job.options, current, labels)
+        record = write_episode(job.storage, job.run, job.id, draft, job.options, current, labels)
         return Result(job.id, "converted", record)
 
 

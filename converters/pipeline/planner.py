@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import msgspec
 
@@ -16,9 +16,9 @@ from ...schema.record import Labels, Record, Span
 from ...schema.snapshot import read_record
 from ..writing.labels import LABELLED, with_given
 from ..writing.options import Options
-from ..writing.spec import Candidate
 from ..writing.transaction import Transaction
 from . import fingerprint
+from .discovery import Claim
 from .job import Job, marked_times
 
 
@@ -41,21 +41,16 @@ class Plan:
 class Planner:
     def __init__(self, writing: Transaction, settings: RunSettings, progress: Progress) -> None:
         self._writing, self._settings = writing, settings
-        self._catalog = writing.before.catalog
-        self._numbers = {episode: number for number, episode in enumerate(self._catalog["id"].to_pylist())}
-        self._columns = {name: self._catalog[name].to_pylist() for name in ("stamp", "record", *LABELLED)}
         self._unreadable = {
             key: writing.before.unreadable[path]
             for key, path in layout.newest_records(writing.before.unreadable).items()
         }
         self.damaged = dict(self._find_damage(progress)) if settings.repair else {}
 
-    def stored(self, episode_id: str, column: str) -> Any:
-        return self._columns[column][self._numbers[episode_id]]
-
     def _find_damage(self, progress: Progress) -> Iterable[tuple[str, str]]:
-        with progress.counting("Checking", len(self._numbers), "episode"):
-            for episode_id in self._numbers:
+        ids = self._writing.before.catalog["id"].to_pylist()
+        with progress.counting("Checking", len(ids), "episode"):
+            for episode_id in ids:
                 record = self._record(episode_id)
                 problems = [str(record)] if isinstance(record, StoreError) else damage_in(self._writing.storage, record)
                 if problems:
@@ -64,28 +59,33 @@ class Planner:
 
     def _record(self, episode_id: str) -> Record | StoreError:
         try:
-            return read_record(self._writing.storage, self.stored(episode_id, "record"))[0]
+            return read_record(self._writing.storage, self._writing.stored(episode_id, "record"))[0]
         except StoreError as error:
             if type(error) is StoreError:  # not damage: it is too new for us, or out of reach
                 raise
             return error
 
-    def plan(self, candidate: Candidate) -> Plan:
-        settings, is_stored = self._settings, candidate.id in self._numbers
+    def plan(self, claim: Claim) -> Plan:
+        settings, is_stored = self._settings, self._writing.holds(claim.id)
         options = settings.options
         if is_stored and settings.repair:
-            options = Options.from_recorded(json.loads(self._catalog["options"][self._numbers[candidate.id]].as_py()))
-        recording = candidate.prepare(options)
+            options = Options.from_recorded(json.loads(self._writing.stored(claim.id, "options")))
+        recording = claim.prepare(options.of_sources)
         flags = {name: text for name in LABELLED if (text := getattr(settings.labels, name))}
-        given = msgspec.structs.replace(recording.labels, **flags)
-        damaged = candidate.id in self.damaged
-        if is_stored and not damaged and self.stored(candidate.id, "stamp") == fingerprint.stamp(recording, options):
+        given = msgspec.structs.replace(claim.labels, **flags)
+        damaged = claim.id in self.damaged
+        if (
+            is_stored
+            and not damaged
+            and self._writing.stored(claim.id, "stamp") == fingerprint.stamp(recording, options)
+        ):
             return Plan(None, given)
         job = Job(
             storage=self._writing.storage,
             run=self._writing.run,
-            id=candidate.id,
-            origin=candidate.origin,
+            id=claim.id,
+            origin=str(claim.origin),
+            defaults=claim.defaults,
             recording=recording,
             options=options,
             labels=with_given(Labels(), given),
@@ -96,7 +96,7 @@ class Planner:
         )
         if is_stored:
             return Plan(self._replacing(job, given), given)
-        error = self._unreadable.get(layout.record_key(candidate.id)) if self._unreadable else None
+        error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None
         if error and type(error) is StoreError:
             raise error
         if error and not settings.overwrite:
@@ -107,15 +107,15 @@ class Planner:
         return Plan(job, given)
 
     def _replacing(self, job: Job, given: Labels) -> Job:
-        row = self._catalog.slice(self._numbers[job.id], 1).to_pylist()[0]
-        job = replace(job, stored_content=row["fingerprint"])
+        stored = partial(self._writing.stored, job.id)
+        job = replace(job, stored_content=stored("fingerprint"))
         if not job.overwrite and not job.damaged:
             return job
         record, times = self._record(job.id), None
         if isinstance(record, StoreError):
             # The catalog's labels are the latest. It does not tell marks from findings; the job drops the repeats.
-            marks = [Span(**span) for span in row["bad_intervals"]]
-            labels = msgspec.structs.replace(job.labels, task=row["task"], outcome=row["outcome"], marks=marks)
+            marks = [Span(**span) for span in stored("bad_intervals")]
+            labels = msgspec.structs.replace(job.labels, task=stored("task"), outcome=stored("outcome"), marks=marks)
             return replace(job, labels=labels)
         labels = with_given(record.labels, given)
         if labels.marks:

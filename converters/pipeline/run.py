@@ -11,9 +11,8 @@ from ...schema.errors import EpireelError, StoreError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.storage import Storage
 from ..writing.labels import LABELLED, relabel, with_given
-from ..writing.spec import Candidate
 from ..writing.transaction import Transaction, transaction
-from .discovery import Found
+from .discovery import Claim, Found
 from .job import Job, Result
 from .planner import Planner, RunSettings
 from .summary import ConvertError, ConvertSummary
@@ -28,7 +27,7 @@ def prefixed(found: Found, prefix: str | None) -> Found:
     if not prefix:
         return found
     prefix = normal_name(prefix) + ("/" if prefix[-1].isalnum() else "")
-    return replace(found, candidates=[replace(each, id=prefix + each.id) for each in found.candidates])
+    return replace(found, claims=[replace(each, id=prefix + each.id, prefix=prefix) for each in found.claims])
 
 
 def run_conversion(
@@ -37,11 +36,11 @@ def run_conversion(
     summary = ConvertSummary(storage.name, failed=dict(found.failures))
     for notice in found.notices:
         progress.say(f"Note: {printable(notice)}")
-    candidates = _with_unique_ids(found.candidates, summary)
+    claims = _with_unique_ids(found.claims, summary)
     details: list[str] = []
-    if candidates:
+    if claims:
         with transaction(storage, progress, create=True) as writing:
-            details = _Run(writing, settings, summary, progress).convert(candidates, execute)
+            details = Run(writing, settings, summary, progress).convert(claims, execute)
     for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         ids.sort()
     if summary.failed:
@@ -49,20 +48,20 @@ def run_conversion(
     return summary
 
 
-def _with_unique_ids(candidates: list[Candidate], summary: ConvertSummary) -> list[Candidate]:
+def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim]:
     by_id = defaultdict(list)
-    for candidate in candidates:
-        by_id[candidate.id].append(candidate)
+    for claim in claims:
+        by_id[claim.id].append(claim)
     for episode_id, sharing in by_id.items():
         if len(sharing) > 1:
             summary.failed[episode_id] = (
-                f"{' and '.join(each.origin for each in sharing)} would get this one id, so none was converted. "
+                f"{' and '.join(str(each.origin) for each in sharing)} would get this one id, so none was converted. "
                 "Convert them in separate runs, with an --id-prefix."
             )
     return [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
 
 
-class _Run:
+class Run:
     def __init__(
         self, writing: Transaction, settings: RunSettings, summary: ConvertSummary, progress: Progress
     ) -> None:
@@ -71,10 +70,10 @@ class _Run:
         self._given: dict[str, Labels] = {}
         self._notes = Counter[str]()
 
-    def convert(self, candidates: list[Candidate], execute: Executor) -> list[str]:
+    def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
-        jobs = [job for candidate in candidates if (job := self._plan(candidate))]
-        for episode_id in self._planner.damaged.keys() - {candidate.id for candidate in candidates}:
+        jobs = [job for claim in claims if (job := self._plan(claim))]
+        for episode_id in self._planner.damaged.keys() - {claim.id for claim in claims}:
             self._summary.failed[episode_id] = f"{self._planner.damaged[episode_id]}, and no SRC has its recording."
         if not jobs:
             return []
@@ -92,14 +91,14 @@ class _Run:
                 self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
         return details
 
-    def _plan(self, candidate: Candidate) -> Job | None:
+    def _plan(self, claim: Claim) -> Job | None:
         try:
-            plan = self._planner.plan(candidate)
-            self._given[candidate.id] = plan.given
+            plan = self._planner.plan(claim)
+            self._given[claim.id] = plan.given
             if plan.job is None:
-                self._skip(candidate.id)
+                self._skip(claim.id)
         except EpireelError as error:
-            self._summary.failed[candidate.id] = str(error)
+            self._summary.failed[claim.id] = str(error)
             return None
         return plan.job
 
@@ -121,7 +120,7 @@ class _Run:
         return result.status
 
     def _skip(self, episode_id: str) -> None:
-        given, stored = self._given[episode_id], self._planner.stored
+        given, stored = self._given[episode_id], self._writing.stored
         differing = [name for name in LABELLED if getattr(given, name) not in (None, stored(episode_id, name))]
         if (differing or given.marks_from_convert is not None) and relabel(
             self._writing, stored(episode_id, "record"), lambda record: with_given(record.labels, given)
@@ -145,8 +144,8 @@ class _Run:
             self._progress.say(f"Note: {printable(episode_id)}: {note}")
 
     def _announce_raw(self, jobs: list[Job]) -> None:
-        files = [place for job in jobs if job.options.profile == "raw" for place in job.recording.files.values()]
+        files = [location for job in jobs if job.options.profile == "raw" for location in job.recording.files.values()]
         if any(job.options.profile == "raw" for job in jobs):
-            most = _RAW_GROWTH * sum(place.status().size for place in files)
+            most = _RAW_GROWTH * sum(location.status().size for location in files)
             estimate = f": expect up to {byte_size(most)}" if most and not self._settings.options.resize else ""
             self._progress.say(f"The raw profile takes about {_RAW_GROWTH}x the size of compressed video{estimate}.")

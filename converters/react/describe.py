@@ -1,21 +1,26 @@
 """A React episode: row i holds view, depth and pose i, and everything tactile from i + lag."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ...schema import columns, jsontext
-from ...schema.errors import SourceError
-from ...schema.record import Description, Request, Vector
-from ...schema.spans import Array, finite_rows
-from ..formats.inputs import first_out_of_order, measured_fps, seconds_to_ns, times_from_rate
-from ..formats.parquet import parse_table
-from ..formats.paths import SourcePath
-from ..formats.video_file import VideoFile
-from ..writing.spec import EpisodeSpec, StreamSpec
+from ..api import (
+    EpisodeSpec,
+    ParquetFile,
+    Request,
+    SourceError,
+    SourcePath,
+    StreamSpec,
+    Vector,
+    VideoFile,
+    numbers,
+    seconds_to_ns,
+)
 from .intervals import Intervals
 from .latency import Shift, uncut_name
 from .task_folder import TABLE, Entries
@@ -32,7 +37,7 @@ def describe(
     task: SourcePath, date: str, episode: str, entries: Entries, shift: Shift, paths: dict[str, Path]
 ) -> EpisodeSpec:
     where = paths[TABLE]
-    table = parse_table(where.read_bytes(), where)
+    table = ParquetFile(where).read()
     rows = np.arange(len(table))
     if "frame_idx" in table.column_names and not np.array_equal(_numbers(table, "frame_idx", (), where), rows):
         raise SourceError(f"{where}: frame_idx does not run from 0 to {len(rows) - 1}, so rows may not match frames.")
@@ -46,12 +51,13 @@ def describe(
     axis, notes = _up_axis(entries, schema_metadata.get(_WORLD_FRAME), where)
     times = _times(table, where, notes)
     poses = [_numbers(table, f"sensor_{side}_pose", (len(_POSE),), where) for side in ("left", "right")]
-    tracked = [finite_rows(pose) & pose[:, 3:].any(axis=1) for pose in poses]
+    tracked = [np.isfinite(pose).all(axis=1) & pose[:, 3:].any(axis=1) for pose in poses]
     action, action_valid = _action(table)
     # An action that float32 would round is also kept as it came.
     is_moved = action is not None and np.array_equal(action, _numbers(table, "action", action.shape[1:], where), True)
     own = {name: table[name] for name in table.column_names if name != "action" or not is_moved}
     tactile = [name for name in own if name.startswith(FROM_TACTILE)]
+    scalars = [name for name in tactile if pa.types.is_floating(own[name].type) and not _TIME_COLUMN.search(name)]
     pushed_out = {"source_index": rows[: shift.ours], **{name: own[name][: shift.ours] for name in tactile}}
     task_text = _uniform_text(table, "task") or task.name
     origin = _uniform_text(table, "source_episode") or uncut_name(episode)
@@ -60,8 +66,7 @@ def describe(
     space = f"react/{axis}-up"
     if (entries.summary or {}).get("n_frames") not in (None, len(rows), str(len(rows))):
         notes.append(f"episodes.jsonl gives it another length than its {len(rows)} frames.")
-    description = Description(
-        source="react",
+    return EpisodeSpec(
         recording=f"react/{task_text}/{origin if '/' in origin else f'{date}/{origin}'}",
         source_folder=f"{task.name}/{date}",
         date=date[:10],
@@ -69,12 +74,13 @@ def describe(
         embodiment="handheld",
         is_robot=False,
         sim=False,
-        alignment="index",
-        clock="recorded" if "timestamp" in own else "frame_rate",
-        fps=measured_fps(times, NOMINAL_FPS),
-        state=Vector(f"{space}-poses", pose_names, (["m"] * 3 + [""] * 4) * 2),
-        action=Vector(None if action is None else f"{space}-motion", action_names, [""] * len(action_names)),
-        request=Request({"state": "state", **{name: name for name in videos if name.startswith(("view", "tactile"))}}),
+        fps=None if times is not None and times.max() > times.min() else NOMINAL_FPS,
+        state_vector=Vector(f"{space}-poses", pose_names, (["m"] * 3 + [""] * 4) * 2),
+        action_vector=Vector(None if action is None else f"{space}-motion", action_names, [""] * len(action_names)),
+        request=Request(
+            {"state": "state", **{name: name for name in videos if name.startswith(("view", "tactile"))}},
+            task="stack the cubes",
+        ),
         findings=intervals.bad,
         segments=segments,
         held_out=held_out,
@@ -88,7 +94,13 @@ def describe(
             *filter(None, [*notes, *intervals.notes, entries.calibration_note]),
         ],
         not_kept=[item for video in videos.values() for item in video.not_kept],
+        plots={
+            stream: [name for name in scalars if name.startswith(f"{stream}_")]
+            for stream in videos
+            if kinds[stream] == "tactile"
+        },
         calibration=entries.calibration,
+        intrinsics=("fx", "fy", "ppx", "ppy", "width", "height"),
         source_metadata={
             "bad_frames": entries.bad_frames,
             "segments": entries.segments,
@@ -96,20 +108,17 @@ def describe(
             "splits": entries.split,
             "parquet": schema_metadata,
         },
-    )
-    return EpisodeSpec(
-        description=description,
         timestamps_ns=times,
         state=np.concatenate(poses, axis=1),
         state_valid=np.repeat(np.stack(tracked, axis=1), len(_POSE), axis=1),
         action=action,
         action_valid=action_valid,
         streams={
-            name: StreamSpec(kinds[name], videos[name], shifted if kinds[name] == "tactile" else rows)
+            name: StreamSpec(videos[name], shifted if kinds[name] == "tactile" else rows, kinds[name])
             for name in sorted(videos, key=lambda name: list(_KINDS).index(name.partition("_")[0]))
         },
         columns=own | {name: own[name].take(shifted) for name in tactile},
-        time_columns=frozenset(name for name in own if _TIME_COLUMN.search(name)),
+        precise_columns=frozenset(name for name in own if _TIME_COLUMN.search(name)),
         column_spaces={name: space for name in own if name.endswith("_pose")},
         signals={"tactile_before_shift": pa.table(pushed_out)} if shift.ours else {},
     )
@@ -122,45 +131,44 @@ def _video(path: Path, name: str, rows: int, table: Path) -> VideoFile:
     return video
 
 
-def _numbers(table: Any, name: str, shape: tuple[int, ...], where: Path) -> Array:
-    key = columns.key_of(table[name]) if name in table.column_names else None
-    if key is None or key.shape != shape:
+def _numbers(table: pa.Table, name: str, shape: tuple[int, ...], where: Path) -> NDArray[Any]:
+    values = numbers(table[name]) if name in table.column_names else None
+    if values is None or values.shape[1:] != shape:
         raise SourceError(f"{where} needs a column {name} with {shape[0] if shape else 'one'} number(s) in each row.")
-    return columns.to_numpy(table[name], shape, "float64")
+    return values
 
 
-def _times(table: Any, where: Path, notes: list[str]) -> Array:
+def _times(table: pa.Table, where: Path, notes: list[str]) -> NDArray[Any] | None:
     if "timestamp" not in table.column_names:
         notes.append(f"It has no timestamp column, so times are from the nominal {NOMINAL_FPS:g} fps.")
-        return times_from_rate(len(table), NOMINAL_FPS)
+        return None
     times = seconds_to_ns(_numbers(table, "timestamp", (), where), f"The timestamp column of {where}")
-    if (row := first_out_of_order(times)) is not None:
-        notes.append(f"Its timestamps are out of order from row {row}. They are kept, since rows pair by number.")
+    if len(backward := np.flatnonzero(np.diff(times) < 0)):
+        notes.append(
+            f"Its timestamps are out of order from row {backward[0] + 1}. They are kept, since rows pair by number."
+        )
     return times
 
 
-def _action(table: Any) -> tuple[Array | None, Array | None]:
-    key = columns.key_of(table["action"]) if "action" in table.column_names else None
-    if key is None or len(key.shape) != 1:
+def _action(table: pa.Table) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
+    action = numbers(table["action"], "float32") if "action" in table.column_names else None
+    if action is None or action.ndim != 2:
         return None, None
-    action = columns.to_numpy(table["action"], key.shape, "float32")
-    valid = finite_rows(action)
-    if "action_valid" in table.column_names and (flag := columns.key_of(table["action_valid"])):
-        valid &= (
-            (columns.to_numpy(table["action_valid"], flag.shape, "float64") > 0).reshape(len(table), -1).all(axis=1)
-        )
+    valid = np.asarray(np.isfinite(action).all(axis=1))
+    if "action_valid" in table.column_names and (flags := numbers(table["action_valid"])) is not None:
+        valid &= (flags > 0).reshape(len(table), -1).all(axis=1)
     return action, valid
 
 
-def _uniform_text(table: Any, name: str) -> str | None:
+def _uniform_text(table: pa.Table, name: str) -> str | None:
     values = set(table[name].unique().to_pylist()) if name in table.column_names else set()
     return values.pop() if len(values) == 1 and isinstance(next(iter(values)), str) else None
 
 
 def _up_axis(entries: Entries, world_frame: bytes | None, where: Path) -> tuple[str, list[str]]:
     try:
-        in_table = jsontext.loads(world_frame) if world_frame else {}
-    except ValueError as error:
+        in_table = json.loads(world_frame) if world_frame else {}
+    except (ValueError, RecursionError) as error:
         raise SourceError(f"{where}: its {_WORLD_FRAME} metadata is not valid JSON: {error}.") from None
     places = {"the Parquet file": in_table, "episodes.jsonl": entries.summary, **entries.calibration}
     declared = {

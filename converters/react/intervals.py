@@ -2,16 +2,27 @@
 
 from typing import Any
 
-from ...schema import spans
-from ...schema.errors import SourceError
-from ...schema.record import Span, bounds
-from ..formats.paths import SourcePath
+import numpy as np
+
+from ..api import (
+    SourceError,
+    SourcePath,
+    Span,
+    spans_where,
+)
 from .latency import Shift
 from .task_folder import Entries
 
 _TACTILE_KEYS = {"intensity_spikes", "tactile_freeze_L", "tactile_freeze_R", "tactile_corruption"}
 _CAMERA_KEYS = {"pose_teleports_L", "pose_teleports_R", "ot_loss_L", "ot_loss_R", "cam_corruption"}
 _SHORTEST_SEGMENT = 16
+
+
+def good_runs(bad: list[tuple[int, int]], rows: int) -> list[tuple[int, int]]:
+    is_good = np.ones(rows, bool)
+    for start, stop in bad:
+        is_good[start:stop] = False
+    return [(run.start, run.stop) for run in spans_where(is_good, "good")]
 
 
 class Intervals:
@@ -43,7 +54,7 @@ class Intervals:
 
     def segments(self) -> list[tuple[int, int]]:
         if self._entries.segments is None:
-            good = spans.as_pairs(spans.gaps(bounds(self.bad), 0, self._rows))
+            good = good_runs([(span.start, span.stop) for span in self.bad], self._rows)
             if found := [(start, stop) for start, stop in good if stop - start >= _SHORTEST_SEGMENT]:
                 self.notes.append("segments.json does not list it, so its segments are its runs of good rows.")
             return found

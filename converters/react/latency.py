@@ -1,16 +1,19 @@
 """How far the tactile streams lag. Published data is corrected already, and a second shift would ruin it silently."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ...schema import columns
-from ...schema.errors import SourceError
-from ..formats.inputs import read_json_object
-from ..formats.parquet import parse_table
-from ..formats.paths import SourcePath
-from ..writing.options import Options
+from ..api import (
+    ParquetFile,
+    SourceError,
+    SourcePath,
+    numbers,
+    read_json_object,
+)
 from .task_folder import TaskFolder
 
 LAG = 15
@@ -41,8 +44,8 @@ def uncut_name(episode: str) -> str:
     return _CUT.sub("", episode)
 
 
-def resolve_shift(task: TaskFolder, date: str, episode: str, options: Options) -> Shift:
-    evidence, asked = _weigh(task, date, episode), options.tactile_latency
+def resolve_shift(task: TaskFolder, date: str, episode: str, options: Mapping[str, Any]) -> Shift:
+    evidence, asked = _weigh(task, date, episode), options["tactile_latency"]
     where = task.table(date, episode)
     if isinstance(asked, str):
         if evidence.lag is None:
@@ -51,7 +54,7 @@ def resolve_shift(task: TaskFolder, date: str, episode: str, options: Options) -
                 f"corrected already, or --tactile-latency {LAG} if not."
             )
         return Shift(evidence.lag, evidence.producers, evidence.reason)
-    if asked and (evidence.lag == 0 or evidence.tail_repeats) and not options.force_latency:
+    if asked and (evidence.lag == 0 or evidence.tail_repeats) and not options["force_latency"]:
         raise SourceError(
             f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Give 0, or add --force-latency."
         )
@@ -63,7 +66,7 @@ def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
     if date >= RIG_FIXED:
         return _Evidence(0, 0, f"it was recorded after the rig was fixed on {RIG_FIXED}")
     is_old = date[:10] <= LAST_LAGGING_DATE
-    marked = task.once("marker", lambda: _marked_shift(task.place)) if is_old else None
+    marked = task.once("marker", lambda: _marked_shift(task.path)) if is_old else None
     repeats, is_cut = _tail(task, task.table(date, episode), marked or LAG)
     if marked:
         if repeats is False and not is_cut:
@@ -83,35 +86,35 @@ def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
 
 
 def _marked_shift(task: SourcePath) -> int | None:
-    place = task.parent.parent / "tasks.json"
-    marker = (read_json_object(place) or {}).get("tactile_latency")
+    location = task.parent.parent / "tasks.json"
+    marker = (read_json_object(location) or {}).get("tactile_latency")
     if not isinstance(marker, dict) or str(marker.get("status")).strip().upper() != "CORRECTED_IN_DATA":
         return None
     shift = marker.get("frames_shifted", LAG)
     if not isinstance(shift, int | float) or not 0 < shift < 1000 or shift % 1:
-        raise SourceError(f"{place}: frames_shifted must be a whole number, not {shift!r}.")
+        raise SourceError(f"{location}: frames_shifted must be a whole number, not {shift!r}.")
     return int(shift)
 
 
-def _tail(task: TaskFolder, place: SourcePath, shift: int) -> tuple[bool | None, bool]:
+def _tail(task: TaskFolder, location: SourcePath, shift: int) -> tuple[bool | None, bool]:
     """Whether the last tactile scalars repeat (None without any), and whether it is a cut of a longer recording."""
 
     def look() -> tuple[bool | None, bool]:
-        table = parse_table(place.read() or b"", place, [*_SCALARS, _CUT_COLUMN])
-        scalars = [table[name] for name in _SCALARS if name in table.column_names and columns.key_of(table[name])]
-        tails = [columns.to_numpy(each[-shift - 1 :], (), "float64") for each in scalars]
-        is_cut = _CUT_COLUMN in table.column_names or _CUT.search(place.name.removesuffix(".parquet")) is not None
+        table = ParquetFile(location).read([*_SCALARS, _CUT_COLUMN])
+        scalars = (numbers(table[name]) for name in _SCALARS if name in table.column_names)
+        tails = [values[-shift - 1 :] for values in scalars if values is not None]
+        is_cut = _CUT_COLUMN in table.column_names or _CUT.search(location.name.removesuffix(".parquet")) is not None
         return all(len(np.unique(tail)) == 1 for tail in tails) if tails else None, is_cut
 
-    return task.once(("tail", place.path, shift), look)
+    return task.once(("tail", str(location), shift), look)
 
 
 def _an_uncorrected_table(task: TaskFolder) -> str | None:
     """Over the whole task folder, so that the answer does not depend on which part of it SRC names."""
-    for date in (task.place / "meta").listing().folders:
-        for episode, place in task.tables(date).items() if date[:10] <= LAST_LAGGING_DATE else ():
+    for date in (task.path / "meta").listing().folders:
+        for episode, location in task.tables(date).items() if date[:10] <= LAST_LAGGING_DATE else ():
             try:
-                if _tail(task, place, LAG) == (False, False):
+                if _tail(task, location, LAG) == (False, False):
                     return f"{date}/{episode}"
             except SourceError:
                 continue  # it fails in its own turn

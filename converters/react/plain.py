@@ -10,21 +10,19 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from ...schema.errors import SourceError
-from ...schema.jsontext import strict
-from ...schema.record import Record
-from ..formats.inputs import read_json_object, read_json_objects
-from ..formats.paths import SourcePath
-from ..formats.plain import (
+from ..api import (
     Original,
     PlainEpisode,
     PlainStream,
     PlainVideo,
     SharedFile,
-    action_or_none,
+    SourceError,
+    SourcePath,
     as_float32,
-    loses_digits,
     python_values,
+    read_json_object,
+    read_json_objects,
+    strict_json,
 )
 from .task_folder import TABLE
 
@@ -39,7 +37,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     with pq.ParquetFile(paths[TABLE]) as file:
         table = file.read(use_threads=False)
     own = {name: python_values(table[name]) for name in table.column_names}
-    count, lag = len(table), original.record.decisions["tactile_shift"]["ours"]
+    count, lag = len(table), original.record["decisions"]["tactile_shift"]["ours"]
     later = [min(row + lag, count - 1) for row in range(count)]
     tactile = {name: values for name, values in own.items() if name.startswith(("tactile_", "force_"))}
     pushed_out = [
@@ -56,14 +54,14 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     poses = [(left or _NO_POSE, right or _NO_POSE) for left, right in sides]
     actions: list[list[float] | None] = [None] * count
     valid = [False] * count
-    if original.record.action.space is not None:
-        gap = [None] * len(original.record.action.names)
+    if original.record["action"]["space"] is not None:
+        gap = [None] * len(original.record["action"]["names"])
         given = [values or gap for values in own["action"]]
-        if not loses_digits(given):
+        if np.array_equal(np.array(given, np.float64), as_float32(given), equal_nan=True):
             del own["action"]
         flags = own.get("action_valid", [True] * count)
         valid = [_is_valid(values, flag) for values, flag in zip(as_float32(given), flags, strict=True)]
-        actions = [action_or_none(values) for values in as_float32(given)]
+        actions = as_float32(given)
     if "timestamp" in own:
         times = [int(float(second) * 1e9) for second in own["timestamp"]]
     else:
@@ -95,7 +93,7 @@ def _is_valid(action: list[float], flag: Any) -> bool:
 
 
 def shared_files(originals: list[Original]) -> list[SharedFile]:
-    tasks: dict[str, tuple[SourcePath, dict[str, list[Record]]]] = {}
+    tasks: dict[str, tuple[SourcePath, dict[str, list[dict[str, Any]]]]] = {}
     for original in originals:
         table = original.recording.files[TABLE]
         task = table.parent.parent.parent
@@ -109,13 +107,14 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
     return files + [file for root in roots.values() for file in _marker_file(root / "tasks.json")]
 
 
-def _index_files(task: SourcePath, records: dict[str, list[Record]]) -> Iterator[SharedFile]:
+def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> Iterator[SharedFile]:
     def compared(name: str, field: str, entries: dict[str, Any], rest: set[str]) -> SharedFile:
         file = SharedFile(task / name, [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
         file.unheld += [f"the entry of {key}" for key in entries if key not in records]
         for key, kept in records.items():
             if any(
-                (record.source_metadata.get(field) or None) != (strict(entries.get(key)) or None) for record in kept
+                (record["source_metadata"].get(field) or None) != (strict_json(entries.get(key)) or None)
+                for record in kept
             ):
                 file.differing.append(f"the entry of {key}")
         return file
@@ -133,13 +132,13 @@ def _index_files(task: SourcePath, records: dict[str, list[Record]]) -> Iterator
         yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines}, set())
 
 
-def _calibration_files(place: SourcePath, records: list[Record]) -> Iterator[SharedFile]:
+def _calibration_files(location: SourcePath, records: list[dict[str, Any]]) -> Iterator[SharedFile]:
     """Only those that some record has as they stand. The rest count as unknown files."""
-    folder = place.listing()
+    folder = location.listing()
     for name, file in folder.files.items():
-        kept = [record.calibration[stem] for record in records if (stem := Path(name).stem) in record.calibration]
+        kept = [record["calibration"][stem] for record in records if (stem := Path(name).stem) in record["calibration"]]
         try:
-            if name.endswith(".json") and strict(read_json_object(file)) in kept:
+            if name.endswith(".json") and strict_json(read_json_object(file)) in kept:
                 yield SharedFile(file)
             elif name.endswith(".npy"):
                 matrix = np.load(io.BytesIO(file.read() or b""), allow_pickle=False).tolist()
@@ -147,15 +146,15 @@ def _calibration_files(place: SourcePath, records: list[Record]) -> Iterator[Sha
                     yield SharedFile(file)
         except (SourceError, ValueError, EOFError):
             continue
-    if place.name == "calibration":
+    if location.name == "calibration":
         for epoch in folder.folders.values():
             yield from _calibration_files(epoch, records)
 
 
-def _marker_file(place: SourcePath) -> Iterator[SharedFile]:
+def _marker_file(location: SourcePath) -> Iterator[SharedFile]:
     """Of tasks.json, the records keep only what it says about the tactile shift."""
     try:
-        content = read_json_object(place) or {}
+        content = read_json_object(location) or {}
     except SourceError:
         return
     if isinstance(marker := content.get("tactile_latency"), dict):
@@ -163,4 +162,4 @@ def _marker_file(place: SourcePath) -> Iterator[SharedFile]:
             *(content.keys() - {"tactile_latency"}),
             *(f"tactile_latency.{k}" for k in marker.keys() - _MARKER_KEYS),
         ]
-        yield SharedFile(place, [f'"{key}"' for key in sorted(rest)])
+        yield SharedFile(location, [f'"{key}"' for key in sorted(rest)])

@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...schema import spans
-from ...schema.video.encoder import Encoder
-from ..formats import scene
+from ..api import (
+    Encoder,
+    scene,
+)
+from .intervals import good_runs
 from .latency import LAG
 
 ENCODER = Encoder("libx264", "yuv444p", (("crf", "18"),))
@@ -23,8 +25,8 @@ def write_index(task: Path, episodes: dict[str, tuple[int, dict[str, list[list[i
     """`episodes` has each key's length and its bad intervals."""
     segments, lines = [], []
     for key, (frames, faults) in episodes.items():
-        bad = spans.as_spans([(first, last + 1) for pairs in faults.values() for first, last in pairs])
-        clean = [(start, stop) for start, stop in spans.as_pairs(spans.gaps(bad, 0, frames)) if stop - start >= 16]
+        bad = [(max(first, 0), last + 1) for pairs in faults.values() for first, last in pairs]
+        clean = [(start, stop) for start, stop in good_runs(bad, frames) if stop - start >= 16]
         segments += [
             {"source_episode": key, "segment_idx": number, "frame_range": [start, stop - 1], "n_frames": stop - start}
             for number, (start, stop) in enumerate(clean)

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ...schema.errors import SourceError
-from ..formats.inputs import read_json_object, read_json_objects
-from ..formats.paths import SourcePath
+from ..api import (
+    SourceError,
+    SourcePath,
+    read_json_object,
+    read_json_objects,
+)
 
 T = TypeVar("T")
 
@@ -33,8 +36,8 @@ class Entries:
 
 
 class TaskFolder:
-    def __init__(self, place: SourcePath) -> None:
-        self.place = place
+    def __init__(self, location: SourcePath) -> None:
+        self.path = location
         self._known: dict[object, Any] = {}
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
@@ -50,14 +53,16 @@ class TaskFolder:
         return value
 
     def tables(self, date: str) -> dict[str, SourcePath]:
-        files = self.once(("tables", date), lambda: (self.place / "meta" / date).listing().files)
-        return {name.removesuffix(".parquet"): place for name, place in files.items() if name.endswith(".parquet")}
+        files = self.once(("tables", date), lambda: (self.path / "meta" / date).listing().files)
+        return {
+            name.removesuffix(".parquet"): location for name, location in files.items() if name.endswith(".parquet")
+        }
 
     def table(self, date: str, episode: str) -> SourcePath:
-        place = self.once(("by name", date), lambda: self.tables(date)).get(episode)
-        if place is None:
-            raise SourceError(f"{self.place / 'meta' / date / episode}.parquet is missing.")
-        return place
+        location = self.once(("by name", date), lambda: self.tables(date)).get(episode)
+        if location is None:
+            raise SourceError(f"{self.path / 'meta' / date / episode}.parquet is missing.")
+        return location
 
     def entries(self, date: str, episode: str) -> Entries:
         key = f"{date}/{episode}"
@@ -71,13 +76,13 @@ class TaskFolder:
         )
 
     def _member(self, name: str, member: str, kind: type) -> Any:
-        content = read_json_object(self.place / name)
+        content = read_json_object(self.path / name)
         if content is None:
             return None
         value = content.get(member)
         items = value.values() if isinstance(value, dict) else value
         if not isinstance(value, kind) or not all(isinstance(item, dict) for item in items or ()):
-            raise SourceError(f'{self.place / name} must have "{member}", with an object for each entry.')
+            raise SourceError(f'{self.path / name} must have "{member}", with an object for each entry.')
         return value
 
     def _by_episode(self, name: str) -> dict[str, dict[str, Any]] | None:
@@ -88,18 +93,18 @@ class TaskFolder:
         ranges = defaultdict(list)
         for segment in self._member("segments.json", "segments", list) or []:
             if not isinstance(segment.get("source_episode"), str):
-                raise SourceError(f'{self.place / "segments.json"} has a segment without "source_episode".')
+                raise SourceError(f'{self.path / "segments.json"} has a segment without "source_episode".')
             ranges[segment["source_episode"]].append(segment.get("frame_range"))
         return dict(ranges)
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
-        place = self.place / "episodes.jsonl"
+        location = self.path / "episodes.jsonl"
         summaries: dict[str, dict[str, Any]] = {}
-        for line in read_json_objects(place) or []:
+        for line in read_json_objects(location) or []:
             if not isinstance(line.get("episode"), str):
-                raise SourceError(f'{place} has a line without "episode".')
+                raise SourceError(f'{location} has a line without "episode".')
             if summaries.setdefault(line["episode"], line) != line:
-                raise SourceError(f"{place} has two different lines for {line['episode']}.")
+                raise SourceError(f"{location} has two different lines for {line['episode']}.")
         return summaries
 
     def _calibration(self, date: str) -> tuple[dict[str, Any], str | None]:
@@ -116,12 +121,16 @@ class TaskFolder:
         return sets[name], f"No calibration names {date}, so calibration/{name} is used." if is_in_doubt else None
 
     def _calibration_sets(self) -> dict[str, dict[str, Any]]:
-        top = (self.place / "calibration").listing()
+        top = (self.path / "calibration").listing()
         folders = {"": top} | {
-            name: place.listing() for name, place in top.folders.items() if name.startswith("epoch_")
+            name: location.listing() for name, location in top.folders.items() if name.startswith("epoch_")
         }
         sets = {
-            name: {file[:-5]: read_json_object(place) for file, place in folder.files.items() if file.endswith(".json")}
+            name: {
+                file[:-5]: read_json_object(location)
+                for file, location in folder.files.items()
+                if file.endswith(".json")
+            }
             for name, folder in folders.items()
         }
         return {name: files for name, files in reversed(sets.items()) if files}
@@ -131,5 +140,5 @@ class TaskFolder:
         listed = [str(date) for date in (dates if isinstance(dates, list) else [dates])]
         # 10/05/2026 could be either of two days, and the wrong one would pick the wrong calibration.
         if odd := [date for date in listed if not re.match(r"\d{4}-\d\d-\d\d", date)]:
-            raise SourceError(f"A calibration.json of {self.place} applies to {odd[0]!r}. Write dates as YYYY-MM-DD.")
+            raise SourceError(f"A calibration.json of {self.path} applies to {odd[0]!r}. Write dates as YYYY-MM-DD.")
         return [date[:10] for date in listed]

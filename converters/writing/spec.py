@@ -1,73 +1,106 @@
-"""What a converter hands over: a recording that it found, and later the description of its episode."""
+"""What a source says of one episode. The writer does the rest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from ...schema.record import Description, Labels
-from ...schema.spans import Array
-from ..formats.paths import Folder, SourcePath
+from numpy.typing import ArrayLike
+
+from ...schema.record import Request, Span, Vector
 from ..formats.pictures import Pictures
-from .options import Options
 
 
 @dataclass(frozen=True)
 class StreamSpec:
-    kind: str
+    """One camera, tactile sensor or depth camera of an episode.
+
+        StreamSpec(VideoFile(paths["wrist.mp4"], "wrist.mp4"), rows=nearest(wrist_times_ns, row_times_ns))
+
+    Args:
+        pictures: a VideoFile, ImageFrames or PixelFrames.
+        rows: for each row, the number of the frame that it shows. By default there is one frame a row.
+        kind: "rgb", "tactile" or "depth". By default "depth" for depth pixels, and otherwise "rgb".
+        clock: the signal whose `timestamp_ns` gives each frame's own time, if there is one.
+    """
+
     pictures: Pictures
-    rows: Array
-    """For each row, the number of the source frame that it shows."""
+    rows: ArrayLike | None = None
+    kind: str | None = None
     clock: str | None = None
-    """The signal whose `timestamp_ns` gives each source frame's own time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeSpec:
-    description: Description
-    timestamps_ns: Array
-    state: Array
-    state_valid: Array
-    action: Array | None
-    """NaN in every value of a row that has none."""
-    action_valid: Array | None
-    streams: dict[str, StreamSpec]
-    columns: dict[str, Any] = field(default_factory=dict)
-    """The source's own, as Arrow arrays."""
-    time_columns: frozenset[str] = frozenset()
-    """Those that float32 would ruin."""
-    column_spaces: dict[str, str] = field(default_factory=dict)
-    signals: dict[str, Any] = field(default_factory=dict)
+    """One episode, in which row i of everything is the same moment. It needs `fps` or `timestamps_ns`, and any rows.
 
+        EpisodeSpec(fps=50, streams={"top": StreamSpec(video)}, state=qpos, action=targets, task="open the jar")
 
-@dataclass(frozen=True, kw_only=True)
-class Recording:
-    """It travels to a worker, so `describe` must pickle."""
+    Whatever does not fit together, such as lengths that differ, fails the episode with a SourceError.
 
-    files: dict[str, SourcePath]
-    shaped_by: dict[str, Any]
-    """Its entries in shared index files, and the source's options as resolved. The fingerprint covers them."""
-    describe: Callable[[dict[str, Path]], EpisodeSpec]
-    may_be_growing: bool = False
-    ignored: tuple[str, ...] = ()
-    """Names of files that belong to it and are not read."""
-    labels: Labels = field(default_factory=Labels)
+    Args:
+        fps: rows a second. By default it is measured from `timestamps_ns`.
+        timestamps_ns: each row's time, as integers. By default they follow from `fps`, from 0.
+        streams: by name, of ASCII letters, digits, `_`, `.` and `-`.
+        state: (T, N) numbers, stored as float32.
+        state_valid: (T, N) flags. By default the finite values are valid, and a row with another is bad.
+        state_vector: what the values mean. By default they are numbered, in a space of this source and width.
+        action: (T, M) numbers, stored as float32. A row of NaN has none.
+        action_valid: (T,) flags. By default, the finite rows.
+        action_vector: as for the state.
+        columns: further values for each row, as NumPy or Arrow arrays. A name that is taken gets `raw_` in front.
+        precise_columns: those to be read as float64, such as times. The others are stored whole, and read as float32.
+        column_spaces: for a column, the space in which its values have their meaning.
+        signals: whatever has a rate of its own: by name, an Arrow table or a mapping of arrays, with `timestamp_ns`.
+        findings: bad rows, with their reasons.
+        segments: the (start, stop) pairs within which windows lie. By default, the runs of good rows.
+        held_out: the source's own split, with the reasons "test" and "guard".
+        task, outcome, embodiment, is_robot, sim, date: for the catalog. A date is YYYY-MM-DD.
+        recording: equal for cuts of one recording, which a split keeps together. By default, the id.
+        source_folder: by default the two folders above the recording.
+        alignment: "index" or "time": how frames were paired with rows.
+        clock: "recorded", "frame_rate" or "estimated". By default one of the first two, as `timestamps_ns` is given.
+        request: what replay sends. By default, the state and every stream but depth, under their own names.
+        plots: panels to draw beside state and action: a title, and its columns of one number a row.
+        calibration: JSON values.
+        intrinsics: the keys under which `calibration` has, at any depth, the focal lengths in x and y, the centre in
+            x and y, the width and the height. A resized store has them scaled.
+        decisions: what was decided, as JSON values.
+        notes: sentences for the user, which are printed and kept.
+        not_kept: what was not carried over, in words.
+        source_metadata: the recording's own, as JSON values.
+    """
 
-
-@dataclass(frozen=True)
-class Candidate:
-    """Something that looks like a recording. `prepare` raises SourceError if it cannot be one."""
-
-    id: str
-    origin: str
-    prepare: Callable[[Options], Recording]
-
-
-class Finder(Protocol):
-    """One source's part in the walk through SRC. It lives for one run, so it may keep index files."""
-
-    looks_for: str
-    suffixes: tuple[str, ...]
-
-    def find(self, folder: Folder) -> Iterable[Candidate | str]:
-        """Recordings, and notices as text. It takes the subfolders that it has dealt with out of `folder`."""
+    fps: float | None = None
+    timestamps_ns: ArrayLike | None = None
+    streams: Mapping[str, StreamSpec] = field(default_factory=dict)
+    state: ArrayLike | None = None
+    state_valid: ArrayLike | None = None
+    state_vector: Vector | None = None
+    action: ArrayLike | None = None
+    action_valid: ArrayLike | None = None
+    action_vector: Vector | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    precise_columns: Collection[str] = ()
+    column_spaces: Mapping[str, str] = field(default_factory=dict)
+    signals: Mapping[str, Any] = field(default_factory=dict)
+    findings: Sequence[Span] = ()
+    segments: Sequence[tuple[int, int]] | None = None
+    held_out: Sequence[Span] | None = None
+    task: str | None = None
+    outcome: str | None = None
+    embodiment: str | None = None
+    is_robot: bool | None = None
+    sim: bool | None = None
+    date: str | None = None
+    recording: str | None = None
+    source_folder: str | None = None
+    alignment: str = "index"
+    clock: str | None = None
+    request: Request | None = None
+    plots: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    calibration: Mapping[str, Any] = field(default_factory=dict)
+    intrinsics: Sequence[str] = ()
+    decisions: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    not_kept: Sequence[str] = ()
+    source_metadata: Mapping[str, Any] = field(default_factory=dict)

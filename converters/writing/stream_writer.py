@@ -7,24 +7,21 @@ from typing import Any
 import numpy as np
 
 from ...schema import layout
-from ...schema.errors import SourceError
 from ...schema.record import Key, StoredStream
 from ...schema.video import CODEC_NAME
 from ...schema.video.index import BLOSC, Coding
 from ..formats.pictures import Chunks
 from . import raw_profile, seek_profile
+from .draft import StreamDraft
 from .options import Options
-from .spec import StreamSpec
 
 _SHORT_GOP = 32
 
 
 def write_stream(
-    put: Callable[[str, bytes], None], path: str, spec: StreamSpec, options: Options, fps: float
+    put: Callable[[str, bytes], None], path: str, spec: StreamDraft, options: Options, fps: float
 ) -> tuple[Key, StoredStream]:
     pictures = spec.pictures
-    if (spec.kind == "depth") != pictures.coding.is_depth:
-        raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, which do not fit {spec.kind}.")
     chunks = _chunks(spec, options, fps)
     places, gop_of_row, longest_gop = [], [], 0
     for number, chunk in enumerate(chunks.each):
@@ -49,7 +46,7 @@ def write_stream(
     return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored
 
 
-def _chunks(spec: StreamSpec, options: Options, fps: float) -> Chunks:
+def _chunks(spec: StreamDraft, options: Options, fps: float) -> Chunks:
     pictures = spec.pictures
     size = None if options.resize == pictures.coding.shape[:2] else options.resize
     may_copy = size is None and (options.profile == "exact" or (options.profile == "seek" and pictures.seeks_fast))

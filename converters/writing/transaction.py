@@ -72,6 +72,16 @@ class Transaction:
         self._rows: dict[str, dict[str, Any]] = {}
         self._replaced: set[str] = set()
         self._begun = False
+        self._numbers = {episode: number for number, episode in enumerate(self.before.catalog["id"].to_pylist())}
+
+    def holds(self, episode_id: str) -> bool:
+        return episode_id in self._rows or episode_id in self._numbers
+
+    def stored(self, episode_id: str, column: str) -> Any:
+        """A value of the episode's catalog row, as it is now."""
+        if episode_id in self._rows:
+            return self._rows[episode_id][column]
+        return self.before.catalog[column][self._numbers[episode_id]].as_py()
 
     def begin(self) -> None:
         """Tell readers that the catalog may lag, and later runs whose litter to clear. Call before any write."""

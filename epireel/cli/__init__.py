@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -26,10 +27,17 @@ def _set_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
     context.meta["debug"] = value or context.meta.get("debug", False)
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
-            return super().invoke(context)
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", UserWarning)
+                warnings.showwarning = _show_warning
+                return super().invoke(context)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except KeyboardInterrupt:
@@ -47,7 +55,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="epireel")
 def cli() -> None:
-    """Convert karma, React and PH2D recordings into one store, look into it, and replay it."""
+    """Convert robot recordings into one store, look into it, and replay it."""
 
 
 for _command in (

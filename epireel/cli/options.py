@@ -47,17 +47,11 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
 
 def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
     """Globs for one column are alternatives, and every column must match."""
-    import warnings
-
     from ..readers.filters import matching
     from ..readers.store import open_selection
 
     conditions = assignments("--where", "COLUMN=GLOB", where) + [("id", glob) for glob in episodes]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        store = whole = open_selection(location)
-    for warning in caught:
-        click.echo(f"Warning: {warning.message}", err=True)
+    store = whole = open_selection(location)
     for column in dict(conditions):
         store = store.where(matching(store.catalog, column, [glob for name, glob in conditions if name == column]))
     if conditions and not len(store):

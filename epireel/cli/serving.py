@@ -24,7 +24,7 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.argument("store")
 @click.option("--uri", default=DEFAULT_URI, show_default=True, help="The prefix server.")
 @click.option("--stride", type=click.IntRange(1), default=DEFAULT_STRIDE, show_default=True, help="Send every Nth row.")
-@click.option("--task", help='[default: the episode\'s, else "stack the cubes"]')
+@click.option("--task", help="[default: the episode's, else its source's usual one, if it has one]")
 @click.option("--window", type=click.IntRange(1), metavar="N", help="Send N rows a request, on a leading time axis.")
 @click.option(
     "--map", "renames", multiple=True, metavar="NAME=KEY", help="Send KEY as NAME; NAME= drops it. Repeatable."

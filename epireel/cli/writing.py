@@ -10,19 +10,36 @@ from ..schema.errors import UsageError
 from .options import Pair, selected, selecting
 
 
-def _latency(context: click.Context, parameter: click.Parameter, value: str) -> int | str:
-    if value != "auto" and not value.isdecimal():
-        raise click.BadParameter(f"{value!r} is neither auto nor a number of frames.")
-    return value if value == "auto" else int(value)
+class _WithOptionsOfSources(click.Command):
+    """The sources are loaded only once this command is used, so that the others start quickly."""
+
+    _has_them = False
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if not self._has_them:
+            from ..converters.pipeline.source_options import declared, flag_of
+
+            self._has_them = True
+            for name, (source, option) in declared().items():
+                is_switch = option.default is False
+                kind = click.Choice(option.choices) if option.choices else click.UNPROCESSED if option.parse else None
+                settings: dict[str, Any] = (
+                    {"is_flag": True}
+                    if is_switch
+                    else {"default": option.default, "type": kind, "show_default": True, "metavar": option.metavar}
+                )
+                self.params.append(click.Option([flag_of(name), name], help=f"({source}) {option.help}", **settings))
+        return super().get_params(ctx)
 
 
 @click.command(
+    cls=_WithOptionsOfSources,
     epilog="""\b
 Examples:
   epireel convert recordings_fail/20260602 --out store --outcome failure
   epireel convert React/data PH2D --out s3://lab/store
   epireel convert store --out fast --profile seek --resize 240x320
-  epireel convert recordings --out store --repair"""
+  epireel convert recordings --out store --repair""",
 )
 @click.argument("src", nargs=-1, required=True)
 @click.option("--out", required=True, metavar="STORE", help="The store to make or add to: a folder, s3:// or gs://.")
@@ -30,14 +47,6 @@ Examples:
 @click.option("--resize", type=Pair("HxW", "xX"), help="Scale every picture, height first.")
 @click.option("--task", help="Label the episodes with this task.")
 @click.option("--outcome", help="Label them with this outcome, such as success or failure.")
-@click.option(
-    "--align", type=click.Choice(["time", "index"]), default="time", show_default=True, help="karma's cameras."
-)
-@click.option(
-    "--tactile-latency", default="auto", show_default=True, metavar="auto|N", callback=_latency, help="React's lag."
-)
-@click.option("--force-latency", is_flag=True, help="Shift even where the data seems corrected already.")
-@click.option("--salvage", is_flag=True, help="Convert what a crashed karma recorder left.")
 @click.option("--id-prefix", metavar="TEXT", help="Put this before each id, to keep recordings of one name apart.")
 @click.option("--overwrite", is_flag=True, help="Replace episodes whose files or options have changed.")
 @click.option("--repair", is_flag=True, help="Convert damaged episodes again, with their recorded options.")
@@ -61,8 +70,8 @@ def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, .
 @click.command(epilog="\b\nExample:\n  epireel sample recordings")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 def sample(folder: Path) -> None:
-    """Write small synthetic recordings of all three sources, in their real formats."""
+    """Write small synthetic recordings of the installed sources, in their real formats."""
     from ..converters.pipeline.samples import write_samples
 
     write_samples(folder)
-    click.echo(printable(f"Wrote karma, React and PH2D samples to {folder}"))
+    click.echo(printable(f"Wrote sample recordings to {folder}"))

@@ -8,23 +8,23 @@ from ..converters.formats.paths import SourcePath, locate
 from ..schema.storage import Storage
 
 
-def identity(place: SourcePath) -> str:
+def identity(location: SourcePath) -> str:
     """The same for every way to a file, but for a link to the file itself, which is a thing of its own."""
-    return str(place.parent.resolved() / posixpath.basename(place.path))
+    return str(location.parent.resolved() / posixpath.basename(location.key))
 
 
 class Leftovers:
     def __init__(self, source: str, known: set[str], store: Storage) -> None:
         self._known, self._store = known, store.name if store.remote else os.path.realpath(store.name)
         root = locate(source)
-        self._root, self._seen = root.place, {root.place.path}
+        self._root, self._seen = root.path, {root.path.key}
         self.files: set[str] = set()
         self.has_store = False
         if root.partial:
-            self.files = {identity(place) for place in root.files.values()}
+            self.files = {identity(location) for location in root.files.values()}
             self.unknown = sorted(self.files - known)
         else:
-            self.unknown = self._walk(root.place)[0]
+            self.unknown = self._walk(root.path)[0]
 
     def _walk(self, folder: SourcePath) -> tuple[list[str], int, bool]:
         """What is unknown, how many files that is, and whether anything else lies there."""
@@ -33,24 +33,24 @@ class Leftovers:
             entries = _entries(folder)
         except OSError as error:
             return [f"{folder}/, which cannot be listed ({error.strerror})"], 1, True
-        for place, is_folder in entries:
-            if place.name.startswith("._") or place.name == ".DS_Store":
+        for location, is_folder in entries:
+            if location.name.startswith("._") or location.name == ".DS_Store":
                 continue
-            real = place.resolved()
+            real = location.resolved()
             if not is_folder:
-                self.files.add(name := identity(place))
+                self.files.add(name := identity(location))
                 if name in self._known:
                     has_known = True
                 else:
-                    unknown.append(str(place))
+                    unknown.append(str(location))
                     count += 1
             elif str(real).rstrip("/") == self._store.rstrip("/"):
                 self.has_store = has_known = True
             # A link back up leads to what lies beside SRC, which deleting SRC would not touch.
-            elif real.path not in self._seen and not self._root.path.startswith(real.path.rstrip("/") + "/"):
-                self._seen.add(real.path)
+            elif real.key not in self._seen and not self._root.key.startswith(real.key.rstrip("/") + "/"):
+                self._seen.add(real.key)
                 inside, files, is_mixed = self._walk(real)
-                unknown += inside if is_mixed or files < 2 else [f"{place}/ ({counted(files, 'file')})"]
+                unknown += inside if is_mixed or files < 2 else [f"{location}/ ({counted(files, 'file')})"]
                 count, has_known = count + files, has_known or is_mixed
         return unknown, count, has_known
 
@@ -58,8 +58,8 @@ class Leftovers:
 def _entries(folder: SourcePath) -> list[tuple[SourcePath, bool]]:
     if folder.bucket:
         found = [
-            (SourcePath(entry.path, folder.bucket), entry.is_folder) for entry in folder.bucket.entries(folder.path)
+            (SourcePath(entry.path, folder.bucket), entry.is_folder) for entry in folder.bucket.entries(folder.key)
         ]
     else:
-        found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(folder.path)]
-    return sorted(found, key=lambda entry: entry[0].path)
+        found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(folder.key)]
+    return sorted(found, key=lambda entry: entry[0].key)

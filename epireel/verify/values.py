@@ -39,6 +39,9 @@ def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> lis
 def _expected_columns(data: EpisodeReader, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
     expected: dict[str, Sequence[Any]] = {"episode": [data.id] * data.frames, "frame_index": range(data.frames)}
     expected |= plain.common | {columns.source_index(name): stream.rows for name, stream in plain.streams.items()}
+    expected["action"] = [
+        None if row is None or all(value != value for value in row) else row for row in expected["action"]
+    ]
     taken = {*expected, *_MASK, *plain.streams}
     for own_name, values in plain.own.items():
         name = own_name

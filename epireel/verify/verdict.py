@@ -1,5 +1,6 @@
 """What a verification found, and what follows for the originals."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ..common.text import counted, printable
@@ -15,6 +16,8 @@ class Comparison:
     lossy: int = 0
     passed_over: int = 0
     """Recordings under SRC that lie outside the selection."""
+    unvouched: Counter[str] = field(default_factory=Counter)
+    """By source, the episodes that it has no plain reading of."""
     unheld: list[str] = field(default_factory=list)
     stores_inside: list[str] = field(default_factory=list)
 
@@ -50,6 +53,7 @@ class Verdict:
             "there are problems": self.problems,
             f"the store is lossy, with changed pixels in {counted(compared.lossy, 'episode')}": compared.lossy,
             f"the selection leaves out {counted(compared.passed_over, 'recording')} under SRC": compared.passed_over,
+            f"verify cannot vouch for those of {', '.join(compared.unvouched)}": compared.unvouched,
         }
         if reasons := [reason for reason, applies in obstacles.items() if applies]:
             return f"The originals are not safe to delete: {'; '.join(reasons)}."

@@ -1,5 +1,6 @@
 """What will be sent, settled for every episode before the first connection, since the server has no undo."""
 
+from collections import Counter
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,7 +21,6 @@ from ..windows.samples import SampleReader
 from ..windows.spec import WindowSpec
 from ..windows.window_set import WindowSet
 
-DEFAULT_TASK = "stack the cubes"
 _MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignments"}
 
 
@@ -49,7 +49,8 @@ class EpisodePlan:
                 for name, key in self.names.items():
                     value = np.moveaxis(sample[key], -1, -3) if key in pictures else sample[key]
                     request[name] = value if self.has_time_axis or not isinstance(value, np.ndarray) else value[0]
-                yield {"task": self.task or DEFAULT_TASK, **request}
+                task = self.task or self.data.record.request.task
+                yield {"task": task, **request} if task else request
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,8 @@ def describe_plan(plans: list[EpisodePlan], address: str) -> str:
         f"Plan: {counted(len(plans), 'episode')}, {counted(requests, 'request')} ({bad} bad skipped), "
         f"outcome {distinct('outcome')}, alignment {distinct('alignment')}, to {address}"
     ]
-    if untold := sum(plan.task is None for plan in plans):
-        lines.append(
-            f'Note: {counted(untold, "episode")} without a task will get "{DEFAULT_TASK}". Set it with --task.'
-        )
+    for task, count in Counter(plan.data.record.request.task for plan in plans if plan.task is None).items():
+        fate = f'will get "{task}"' if task else "will be sent with none"
+        lines.append(f"Note: {counted(count, 'episode')} without a task {fate}. Set it with --task.")
     lines += [f"Note: {plan.data.id} has no row to send." for plan in plans if not len(plan.rows)]
     return "\n".join(lines)

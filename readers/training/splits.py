@@ -22,9 +22,7 @@ def hash_split(store: Selection, validation: float, seed: int) -> tuple[Selectio
 def source_split(store: Selection) -> tuple[Selection, Selection]:
     table = store.catalog
     if store.part or table["held_out"].null_count == len(table):
-        cause = (
-            "is split already" if store.part else "has no episode whose source defines a split (React's splits.json)"
-        )
+        cause = "is split already" if store.part else "has no episode whose source defines a split"
         raise UsageError(f"This selection {cause}. store.split() makes one by recording.")
     episodes, rows = catalog.intervals(table, "held_out", "test")
     is_whole = rows[:, 1] - rows[:, 0] == table["frames"].to_numpy()[episodes]

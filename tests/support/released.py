@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 
+import click
 import numpy as np
 
 import epireel
@@ -55,7 +56,7 @@ def surface(instances):
                 _members(name, value, module is epireel.compat) if inspect.isclass(value) else _arguments(name, value)
             )
     for name, command in {"": cli, **cli.commands}.items():
-        for parameter in command.params:
+        for parameter in [each for each in command.get_params(click.Context(command)) if "--help" not in each.opts]:
             facts = parameter.to_info_dict()
             choices = facts["type"].get("choices") or [None]
             default = f" = {facts['default']}" if facts["default"] and facts["name"] != "version" else ""

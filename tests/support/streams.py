@@ -8,11 +8,12 @@ import epireel
 from epireel.common.progress import Progress
 from epireel.converters.formats import pictures
 from epireel.converters.formats.video_file import VideoFile
+from epireel.converters.writing.draft import make_draft
 from epireel.converters.writing.options import Options
 from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.converters.writing.transaction import transaction
 from epireel.converters.writing.writer import write_episode
-from epireel.schema.record import Description, Fingerprint, Labels, Request, Vector, to_fields
+from epireel.schema.record import Fingerprint, Labels, to_fields
 from epireel.schema.storage import open_storage
 
 
@@ -20,17 +21,8 @@ def stored_video(path, out, rows=None, chunk_rows=4096, **options):
     """Gives the stream, and the path of its Zarr array."""
     video = VideoFile(path, path.name)
     rows = np.arange(video.count) if rows is None else np.asarray(rows)
-    vector = Vector("test", ["x"], [""])
-    words = dict.fromkeys(("source", "recording", "source_folder", "alignment", "clock"), "test")
-    spec = EpisodeSpec(
-        description=Description(**words, fps=30, state=vector, action=vector, request=Request({})),
-        timestamps_ns=np.arange(len(rows)),
-        state=np.zeros((len(rows), 1)),
-        state_valid=np.ones((len(rows), 1), bool),
-        action=None,
-        action_valid=None,
-        streams={"video": StreamSpec("depth" if video.coding.is_depth else "rgb", video, rows)},
-    )
+    spec = EpisodeSpec(fps=30, state=np.zeros(len(rows)), streams={"video": StreamSpec(video, rows)})
+    draft = make_draft(spec, "test", dict.fromkeys(("source", "recording", "source_folder"), "test"))
     storage = open_storage(out)
     with (
         transaction(storage, Progress(False), create=True) as writing,
@@ -38,7 +30,7 @@ def stored_video(path, out, rows=None, chunk_rows=4096, **options):
     ):
         writing.begin()
         record = write_episode(
-            storage, writing.run, "test", spec, Options(**options), Fingerprint("", "", {}), Labels()
+            storage, writing.run, "test", draft, Options(**options), Fingerprint("", "", {}), Labels()
         )
         writing.commit(to_fields(record))
     return epireel.open(out)[0]["video"], out / record.arrays / "video"

@@ -1,0 +1,205 @@
+"""What a source provides, and the registry. A plug-in imports this alone, as the built-in sources do.
+
+    class Aloha(Source):
+        looks_for = "episode_*.hdf5 files with /observations/qpos"
+
+        def find(self, folder):
+            for name, file in folder.files.items():
+                if is_aloha(file):
+                    recording = Recording(files={"episode.hdf5": file}, describe=describe)
+                    yield Candidate(f"{folder.path.name}/{name}", file, lambda options, found=recording: found)
+
+A package registers its class under the entry-point group `epireel.sources`, and the entry's name begins the ids.
+docs/plugins.md has the rest. Only the names in `__all__`, and the members that their docstrings name, are public.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from ..common.text import slug
+from ..schema import limits
+from ..schema.errors import SourceError
+from ..schema.jsontext import strict as strict_json
+from ..schema.record import Request, Span, Vector, spans_where
+from ..schema.spans import nearest
+from ..schema.video.encoder import Encoder
+from .formats import scene
+from .formats.checks import require_file
+from .formats.images import ImageFrames, PixelFrames
+from .formats.json_files import read_json_object, read_json_objects
+from .formats.parquet import ParquetFile, numbers
+from .formats.paths import Folder, SourcePath
+from .formats.plain import PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest, python_values
+from .formats.times import read_times, seconds_to_ns
+from .formats.topics import McapFile, Topic
+from .formats.video_file import VideoFile
+from .writing.spec import EpisodeSpec, StreamSpec
+
+# fmt: off
+__all__ = [  # noqa: RUF022 (by purpose)
+    # Finding and describing
+    "Source", "Option", "Candidate", "Recording", "Folder", "SourcePath", "SourceError",
+    "EpisodeSpec", "StreamSpec", "Vector", "Span", "Request",
+    # Reading files
+    "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
+    "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
+    # Making rows
+    "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
+    # Optional: the plain reading for verify, and samples
+    "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
+    "Encoder", "scene",
+]
+# fmt: on
+_GROUP = "epireel.sources"
+_OWN_OPTIONS = {
+    *("src", "out", "profile", "resize", "task", "outcome", "id_prefix", "overwrite", "repair", "workers"),
+    *("executor", "ray_address", "progress", "episodes", "where", "debug", "help"),
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting of a source, which becomes a keyword of `epireel.convert` and a flag. Records keep its value.
+
+        Option("align", "time", "How cameras are paired with rows.", choices=("time", "index"))
+
+    Args:
+        name: in lower case, with `_` where the flag has `-`.
+        default: a JSON value. False makes a switch.
+        help: a sentence for --help.
+        choices: the texts that it may be.
+        parse: turns a flag's text, or a keyword's value, into a JSON value, and raises ValueError for a wrong one.
+            Without it, a flag's text is read as the default's type.
+        metavar: what --help calls the value.
+    """
+
+    name: str
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    parse: Callable[[Any], Any] | None = None
+    metavar: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """What one episode is made from. It is pickled and sent to a worker, so it holds nothing open or large.
+
+        Recording(files={"episode.hdf5": file}, describe=describe)
+
+    The episode is converted again when the content of `files`, or `shaped_by`, changes.
+
+    Args:
+        describe: gets a path on disk for each name in `files`, and gives the EpisodeSpec. It raises SourceError for a
+            recording that is damaged or ambiguous.
+        files: the recording's own, under names that stay the same wherever it lies.
+        shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
+        may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
+        ignored: the names of files that belong to it and are not read.
+    """
+
+    describe: Callable[[dict[str, Path]], EpisodeSpec]
+    files: Mapping[str, SourcePath] = field(default_factory=dict)
+    shaped_by: Mapping[str, Any] = field(default_factory=dict)
+    may_be_growing: bool = False
+    ignored: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A recording that a source claims.
+
+        Candidate("20260602/episode_7", folder.path, partial(prepare, folder))
+
+    Args:
+        name: the episode's id, after the source's name and `/`. It must not depend on which folder SRC names.
+        origin: its file or folder.
+        prepare: gets the values of the source's options, and gives the Recording. A SourceError fails this one alone.
+    """
+
+    name: str
+    origin: SourcePath
+    prepare: Callable[[Mapping[str, Any]], Recording]
+
+
+@dataclass(frozen=True)
+class Original:
+    """A recording that verify compares with its episode.
+
+        shift = original.record["decisions"]["shift"]
+
+    Args:
+        origin: as in its Candidate.
+        recording: as prepared with `options`.
+        record: the episode's, as `episode.metadata` has it.
+        options: the values that it was converted with.
+    """
+
+    origin: SourcePath
+    recording: Recording
+    record: dict[str, Any]
+    options: Mapping[str, Any]
+
+
+class Source:
+    """One layout of recordings. An instance lives for one run, so it may keep index files that it has read.
+
+        class Aloha(Source):
+            looks_for = "episode_*.hdf5 files with /observations/qpos"
+
+            def find(self, folder): ...
+
+    `looks_for` says what it takes, for the message when nothing is found. `options` are its Options. It needs `find`,
+    and the other methods are optional.
+    """
+
+    looks_for = ""
+    options: tuple[Option, ...] = ()
+
+    def find(self, folder: Folder) -> Iterable[Candidate | str]:
+        """The recordings that it is sure of in this folder, and notices as text. Every folder under SRC comes here.
+
+        Subfolders that it deletes from `folder.folders` are not walked. A SourceError fails the folder.
+        """
+        raise NotImplementedError
+
+    def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode | None:
+        """The recording, read without `describe`'s code. With None, verify says that it cannot vouch for it."""
+        return None
+
+    def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
+        """The index files that these recordings drew on. Verify lists every other file as not held."""
+        return ()
+
+    def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
+        """Write small recordings of that length and (height, width) under the folder, for `epireel sample`."""
+
+
+@cache
+def installed_sources() -> dict[str, type[Source]]:
+    """By name. One that cannot be loaded gets a warning, and costs only its own recordings."""
+    sources: dict[str, type[Source]] = {}
+    # Ours come first, so that no plug-in takes their names or options.
+    for entry in sorted(
+        entry_points(group=_GROUP), key=lambda entry: (not entry.module.startswith("epireel."), entry.name)
+    ):
+        try:
+            if entry.name in sources or not re.fullmatch(r"[\w.-]+", entry.name):
+                raise ValueError("its name is taken, or is not one word")
+            if not issubclass(source := entry.load(), Source):
+                raise TypeError("it is not a subclass of Source")
+            taken = _OWN_OPTIONS | {option.name for other in sources.values() for option in other.options}
+            if wrong := [
+                each.name for each in source.options if each.name in taken or not re.fullmatch(r"[a-z]\w*", each.name)
+            ]:
+                raise ValueError(f"the name of its option {wrong[0]!r} is taken, or is not one word")
+            sources[entry.name] = source
+        except Exception as error:
+            warnings.warn(f"The source {entry.name} ({entry.value}) is left out: {error!r}", stacklevel=2)
+    return sources

@@ -1,0 +1,49 @@
+"""A recording's files on this machine's disk, with their checksums."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ...schema.errors import SourceError
+from ...schema.record import FileSum
+from ..api import Recording
+
+_PIECE_BYTES = 32 << 20
+
+
+@contextmanager
+def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, FileSum]]]:
+    """Remote files are fetched, and dropped afterwards. An error then names the original, not the copy."""
+    paths: dict[str, Path] = {}
+    originals: dict[str, str] = {}
+    with ExitStack() as cleanup:
+        try:
+            for name, file in recording.files.items():
+                paths[name] = Path(file.key)
+                if file.bucket:
+                    paths[name] = _scratch(name, cleanup)
+                    originals[str(paths[name])] = str(file)
+                    with file.open() as remote, paths[name].open("wb") as copy:
+                        shutil.copyfileobj(remote, copy, min(_PIECE_BYTES, file.status().size + 1))
+            yield paths, {name: _file_sum(path) for name, path in paths.items()}
+        except SourceError as error:
+            message = error.args[0]
+            for copied, original in originals.items():
+                message = message.replace(copied, original)
+            error.args = (message,)
+            raise
+
+
+def _scratch(name: str, cleanup: ExitStack) -> Path:
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="epireel-")), f"file{Path(name).suffix}")
+
+
+def _file_sum(path: Path) -> FileSum:
+    if not path.is_file():
+        raise SourceError(f"{path} is not a regular file.")
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+        return FileSum(file.tell(), digest.hexdigest())

@@ -1,0 +1,231 @@
+"""An EpisodeSpec checked and made whole, as the writer takes it. A source may get anything wrong."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from ...schema import columns, jsontext, layout
+from ...schema.errors import SourceError
+from ...schema.record import PICTURE_KINDS, Description, Key, Request, Span, Vector, spans_where
+from ...schema.spans import Array, finite_rows
+from ..formats.checks import require_rows
+from ..formats.pictures import Pictures
+from ..formats.times import times_from_rate
+from .spec import EpisodeSpec, StreamSpec
+
+AS_GIVEN = [name for name in Description.__struct_fields__ if name not in ("source", "state", "action")]
+"""The fields that an EpisodeSpec and a Description have alike."""
+
+
+@dataclass(frozen=True)
+class StreamDraft:
+    pictures: Pictures
+    rows: Array
+    kind: str
+    clock: str | None
+
+
+@dataclass(frozen=True)
+class Draft:
+    description: Description
+    table: pa.Table
+    """Its mask is still to be filled in."""
+    keys: dict[str, Key]
+    streams: dict[str, StreamDraft]
+    signals: dict[str, pa.Table]
+
+
+def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
+    """`defaults` has the `source`, and the `recording` and `source_folder` for a spec without them."""
+    streams = {name: _stream(name, stream) for name, stream in spec.streams.items()}
+    own = {name: _column(f"The column {name}", values) for name, values in spec.columns.items()}
+    signals = {name: _signal(name, table) for name, table in spec.signals.items()}
+    state, action = _vectors("state", spec.state), _vectors("action", spec.action)
+    given = {"timestamps_ns": spec.timestamps_ns, "state": state, "action": action}
+    count = _row_count([*given.items(), *((name, each.rows) for name, each in streams.items()), *own.items()])
+    times, fps = _times(spec, count)
+    state_vector = _vector("state", spec.state_vector, state, defaults["source"])
+    action_vector = _vector("action", spec.action_vector, action, defaults["source"])
+    state = np.zeros((count, len(state_vector.names)), np.float32) if state is None else state
+    action = np.full((count, len(action_vector.names)), np.nan, np.float32) if action is None else action
+    has_action = np.asarray(~np.isnan(action).all(axis=1))
+    common = {
+        "episode": pa.repeat(episode_id, count),
+        "frame_index": pa.array(np.arange(count)),
+        "timestamp_ns": pa.array(times),
+        "state": columns.from_numpy(state),
+        "state_valid": columns.from_numpy(
+            _flags("state", spec.state_valid, np.isfinite(state) & (spec.state is not None))
+        ),
+        "action": columns.from_numpy(action, has_action),
+        "action_valid": pa.array(_flags("action", spec.action_valid, has_action & finite_rows(action))),
+        "bad": pa.repeat(False, count),
+        "bad_reasons": pa.nulls(count, columns.COMMON.field("bad_reasons").type),
+    }
+    findings, notes = _lost_frames(spec, streams)
+    if spec.state_valid is None:
+        findings += spans_where(~finite_rows(state), "state_not_finite")
+    sent = ["state"] * (spec.state is not None) + [name for name, each in streams.items() if each.kind != "depth"]
+    fields = {**defaults, **{name: value for name in AS_GIVEN if (value := getattr(spec, name)) is not None}}
+    fields |= {"fps": fps, "state": state_vector, "action": action_vector}
+    fields |= {"findings": [*spec.findings, *findings], "notes": [*spec.notes, *notes]}
+    fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
+    fields.setdefault("request", Request({name: name for name in sent}))
+    description = _description(fields)
+    table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own)
+    return Draft(description, table, keys, streams, signals)
+
+
+def _description(fields: dict[str, Any]) -> Description:
+    try:
+        plain = msgspec.to_builtins(fields, enc_hook=jsontext.strict, builtin_types=[bytes])
+        return msgspec.convert(jsontext.strict(plain), Description)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise SourceError(f"The episode cannot be described so: {error}.") from None
+
+
+def _require_name(name: str) -> None:
+    if (
+        not isinstance(name, str)
+        or "/" in name
+        or not layout.stays_inside(name)
+        or name == "zarr.json"
+        or name in columns.COMMON.names
+    ):
+        raise SourceError(
+            f"{name!r} cannot be the name of a stream or a signal. Use ASCII letters, digits, _, . and -, and none "
+            f"of: {', '.join(columns.COMMON.names)}."
+        )
+
+
+def _stream(name: str, spec: StreamSpec) -> StreamDraft:
+    _require_name(name)
+    pictures = spec.pictures
+    rows = pictures.usual_rows() if spec.rows is None else np.asarray(spec.rows)
+    kind = spec.kind or ("depth" if pictures.coding.is_depth else "rgb")
+    if kind not in PICTURE_KINDS or (kind == "depth") != pictures.coding.is_depth:
+        raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, which do not fit {kind}.")
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= pictures.count)).any():
+        raise SourceError(f"The rows of {name} must be numbers of its {pictures.count} frames.")
+    return StreamDraft(pictures, rows.astype(np.int64), kind, spec.clock)
+
+
+def _lost_frames(spec: EpisodeSpec, streams: dict[str, StreamDraft]) -> tuple[list[Span], list[str]]:
+    """A source that pairs frames with rows itself also says which rows are bad."""
+    findings, notes = [], []
+    for name, stream in streams.items():
+        is_lost = stream.rows != np.arange(len(stream.rows))
+        if spec.streams[name].rows is None and is_lost.any():
+            findings += spans_where(is_lost, f"{name}_lost")
+            notes.append(f"{is_lost.sum()} of the images of {name} are empty or broken. Their rows are bad.")
+    return findings, notes
+
+
+def _column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    try:
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
+        if not hasattr(values, "__array__"):
+            return pa.array(list(values))
+        array = np.asarray(values)
+        return columns.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (pa.ArrowException, TypeError, ValueError, IndexError, OverflowError) as error:
+        raise SourceError(f"{title} is not a value of one type for each row: {error}.") from None
+
+
+def _signal(name: str, table: Any) -> pa.Table:
+    _require_name(name)
+    if not isinstance(table, pa.Table) and hasattr(table, "items"):
+        parts = {str(key): _column(f"{key} of the signal {name}", values) for key, values in table.items()}
+        if len(set(map(len, parts.values()))) > 1:
+            raise SourceError(f"The signal {name} has arrays of different lengths.")
+        table = pa.table(parts)
+    if not isinstance(table, pa.Table):
+        raise SourceError(f"The signal {name} must be a table or a mapping of arrays, with timestamp_ns.")
+    return table
+
+
+def _vectors(name: str, values: Any) -> Array | None:
+    if values is None:
+        return None
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise SourceError(f"The {name} is not numbers of one shape: {error}.") from None
+    if array.ndim not in (1, 2):
+        raise SourceError(f"The {name} has shape {array.shape}, and must be one vector a row.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def _row_count(parts: list[tuple[str, Any]]) -> int:
+    lengths = [(name, len(values)) for name, values in parts if values is not None]
+    if not lengths:
+        raise SourceError("The episode has no stream, state, action or column.")
+    if len({length for _, length in lengths}) > 1:
+        raise SourceError(f"The lengths differ: {', '.join(f'{name} has {n:,} rows' for name, n in lengths)}.")
+    require_rows(lengths[0][1], "The episode")
+    return lengths[0][1]
+
+
+def _times(spec: EpisodeSpec, count: int) -> tuple[Array, float]:
+    fps = spec.fps
+    if fps is not None and (not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
+        raise SourceError(f"fps must be a positive number, not {fps!r}.")
+    if spec.timestamps_ns is None:
+        if fps is None:
+            raise SourceError("The episode needs fps or timestamps_ns.")
+        return times_from_rate(count, fps), float(fps)
+    times = np.asarray(spec.timestamps_ns)
+    if times.ndim != 1 or times.dtype.kind not in "iu":
+        raise SourceError(f"timestamps_ns must be integer nanoseconds, not {times.dtype} of shape {times.shape}.")
+    times = times.astype(np.int64)
+    if fps is None and times.max() == times.min():
+        raise SourceError("The timestamps span no time, so the episode needs fps too.")
+    return times, float(fps or (count - 1) * 1e9 / int(times.max() - times.min()))
+
+
+def _vector(name: str, given: Vector | None, values: Array | None, source: str) -> Vector:
+    width = 0 if values is None else values.shape[1]
+    vector = given or Vector(f"{source}/{name}-{width}" if width else None, [f"{name}_{n}" for n in range(width)])
+    if values is not None and len(vector.names) != width:
+        raise SourceError(f"The {name} has {width} values, and {len(vector.names)} names.")
+    return Vector(vector.space, vector.names, vector.units or [""] * len(vector.names))
+
+
+def _flags(name: str, given: Any, usual: Array) -> Array:
+    flags = usual if given is None else np.asarray(given, bool)
+    if flags.shape != usual.shape:
+        raise SourceError(f"{name}_valid has shape {flags.shape}, not {usual.shape}.")
+    return flags
+
+
+def _table(
+    table: pa.Table, spec: EpisodeSpec, described: Description, streams: dict[str, StreamDraft], own: dict[str, Any]
+) -> tuple[pa.Table, dict[str, Key]]:
+    for name, stream in streams.items():
+        table = table.append_column(columns.source_index(name), pa.array(stream.rows, pa.int64()))
+    keys = {name: key for name in table.column_names if name != "action" and (key := columns.key_of(table[name]))}
+    for name in ("state", "state_valid"):
+        keys[name] = msgspec.structs.replace(keys[name], space=described.state.space)
+    keys["action"] = Key("column", (len(described.action.names),), "float32", described.action.space)
+    ours = {*table.column_names, *streams}
+    for own_name, values in own.items():
+        name = own_name
+        while name in ours or (name != own_name and name in own):
+            name = f"raw_{name}"
+        ours.add(name)
+        table = table.append_column(name, values.cast(_plain_lists(values.type)))
+        if key := columns.key_of(table[name], own_name in spec.precise_columns):
+            keys[name] = msgspec.structs.replace(key, space=spec.column_spaces.get(own_name))
+    return table, {name: keys[name] for name in table.column_names if name in keys}
+
+
+def _plain_lists(kind: Any) -> Any:
+    return pa.list_(_plain_lists(kind.value_type)) if columns.is_list(kind) else kind

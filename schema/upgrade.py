@@ -1,0 +1,21 @@
+"""What the records of 1.0.0 mean where later ones have a field. Nothing stored is changed."""
+
+import msgspec
+
+from .record import Record
+
+_DEFAULT_TASK = "stack the cubes"
+_INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]
+
+
+def upgraded(record: Record) -> Record:
+    if record.plots is not None:  # every later release writes it
+        return record
+    scalars = [name for name, key in record.keys.items() if not key.shape and key.dtype == "float32"]
+    tactile = [name for name, key in record.keys.items() if key.kind == "tactile"]
+    return msgspec.structs.replace(
+        record,
+        request=msgspec.structs.replace(record.request, task=_DEFAULT_TASK),
+        intrinsics=_INTRINSICS,
+        plots={stream: [name for name in scalars if name.startswith(f"{stream}_")] for stream in tactile},
+    )
