@@ -34,11 +34,13 @@ from .formats.checks import require_file
 from .formats.images import ImageFrames, PixelFrames
 from .formats.json_files import read_json_object, read_json_objects
 from .formats.parquet import ParquetFile, numbers
+from .formats.parts import Part, remembered
 from .formats.paths import Folder, SourcePath
 from .formats.plain import PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest, python_values
 from .formats.times import read_times, seconds_to_ns
 from .formats.topics import McapFile, Topic
 from .formats.video_file import VideoFile
+from .formats.video_part import video_part
 from .writing.spec import EpisodeSpec, StreamSpec
 
 # fmt: off
@@ -49,6 +51,8 @@ __all__ = [  # noqa: RUF022 (by purpose)
     # Reading files
     "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
     "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
+    # Files that episodes share
+    "Part", "video_part", "remembered",
     # Making rows
     "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
     # Optional: the plain reading for verify, and samples
@@ -93,22 +97,27 @@ class Recording:
 
         Recording(files={"episode.hdf5": file}, describe=describe)
 
-    The episode is converted again when the content of `files`, or `shaped_by`, changes.
+    The episode is converted again when the content of `files` or `parts`, or `shaped_by`, changes.
 
     Args:
-        describe: gets a path on disk for each name in `files`, and gives the EpisodeSpec. It raises SourceError for a
-            recording that is damaged or ambiguous.
+        describe: gets a path on disk for each name in `files` and `parts`, and gives the EpisodeSpec. It raises
+            SourceError for a recording that is damaged or ambiguous.
         files: the recording's own, under names that stay the same wherever it lies.
+        parts: its shares of files that hold other episodes too.
         shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
         may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
         ignored: the names of files that belong to it and are not read.
+        formerly: the same recording as an earlier release of the source saw it, if that read fewer files. An episode
+            that was made so still counts as unchanged, and --repair brings it up to date.
     """
 
     describe: Callable[[dict[str, Path]], EpisodeSpec]
     files: Mapping[str, SourcePath] = field(default_factory=dict)
+    parts: Mapping[str, Part] = field(default_factory=dict)
     shaped_by: Mapping[str, Any] = field(default_factory=dict)
     may_be_growing: bool = False
     ignored: tuple[str, ...] = ()
+    formerly: "Recording | None" = None
 
 
 @dataclass(frozen=True)
@@ -156,11 +165,13 @@ class Source:
             def find(self, folder): ...
 
     `looks_for` says what it takes, for the message when nothing is found. `options` are its Options. It needs `find`,
-    and the other methods are optional.
+    and the other methods are optional. `epireel sample` calls `write_samples` when --source names it, or with
+    `is_sampled_unasked` when none is named.
     """
 
     looks_for = ""
     options: tuple[Option, ...] = ()
+    is_sampled_unasked = False
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         """The recordings that it is sure of in this folder, and notices as text. Every folder under SRC comes here.

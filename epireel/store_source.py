@@ -23,7 +23,7 @@ from .schema.record import Labels
 from .schema.spans import Array
 from .schema.storage import Storage
 from .schema.video.decoder import Picture
-from .schema.video.index import BLOSC, JPEG
+from .schema.video.index import BLOSC, JPEG, PNG
 from .schema.video.remux import Chunk
 
 
@@ -101,7 +101,7 @@ class _StoredPictures(Pictures):
         self._stored = stored = data.record.streams[stream]
         self.name, self.count, self.lossy = stored.source_file, stored.source_frames, stored.lossy
         self.coding = data.index(stream, 0).coding
-        self.seeks_fast = data.record.profile == "seek" or self.coding.is_depth or stored.codec == JPEG
+        self.seeks_fast = data.record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
 
     def decode(self, frames: Array) -> Iterator[Picture]:
         shown, first_rows = np.unique(self._frame_of_row, return_index=True)

@@ -66,6 +66,13 @@ class EpisodeReader:
         """Its labels may be newer than the snapshot's, which are in `row` and `bad`."""
         return self._cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
 
+    def task_at(self, row: int) -> str | None:
+        """The episode's task, unless it changes within the episode and no label has replaced it."""
+        task: str | None = self.row["task"]
+        if task != self.record.task:
+            return task
+        return next((span.reason for span in self.record.task_spans if span.start <= row < span.stop), task)
+
     def table(self) -> Any:
         def read(record: Record) -> Any:
             table = files.read_table(self.store.storage, record, record.table)

@@ -58,8 +58,8 @@ def layouts(table: Any) -> tuple[list[dict[str, Key]], Array]:
 
 
 def has_key(keys: dict[str, Key], name: str) -> bool:
-    """Every table has an action column, but one without a space is empty."""
-    return name in keys and (name != "action" or keys[name].space is not None)
+    """Every table has a state and an action column, but one without a space is empty."""
+    return name in keys and (name not in ("state", "action") or keys[name].space is not None)
 
 
 def having(table: Any, names: list[str]) -> Array:

@@ -15,7 +15,8 @@ Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
 
 PICTURE_KINDS = ("rgb", "tactile", "depth")
-UNDERSTOOD_REQUIREMENTS: frozenset[str] = frozenset()
+DEPTH_TABLE = "depth_table"
+UNDERSTOOD_REQUIREMENTS = frozenset({DEPTH_TABLE})
 
 _OPENING = b'{"checksum":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')
@@ -121,6 +122,7 @@ class Description(Struct, frozen=True, kw_only=True):
     source_folder: str
     date: str | None = None
     task: str | None = None
+    task_spans: list[Span] = []
     outcome: str | None = None
     embodiment: str | None = None
     is_robot: bool | None = None
@@ -140,6 +142,8 @@ class Description(Struct, frozen=True, kw_only=True):
     calibration: dict[str, Any] = {}
     intrinsics: list[str] = []
     plots: dict[str, list[str]] | None = None
+    features: dict[str, Any] = {}
+    original_keys: dict[str, str] = {}
     source_metadata: dict[str, Any] = {}
 
 
@@ -252,7 +256,11 @@ def _inconsistency(record: Record) -> str | None:
             return f"the chunks of {name} do not cover its rows"
         if any(record.chunk_path(name, number) not in record.files for number in range(len(stream.chunks))):
             return f"a chunk of {name} has no checksum"
-    pairs = [*bounds(record.bad_spans + (record.held_out or [])).tolist(), *(record.segments or []), *record.no_action]
+    pairs = [
+        *bounds(record.bad_spans + record.task_spans + (record.held_out or [])).tolist(),
+        *(record.segments or []),
+        *record.no_action,
+    ]
     if any(not start < stop <= record.frames for start, stop in pairs):
         return "an interval lies outside its rows"
     return None

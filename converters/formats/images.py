@@ -1,4 +1,4 @@
-"""Pictures that a source holds one by one: JPEGs, or plain pixels."""
+"""Pictures that a source holds one by one: JPEGs, PNGs or plain pixels."""
 
 import io
 from collections import Counter
@@ -12,12 +12,13 @@ from ...schema import spans
 from ...schema.errors import DamageError, SourceError
 from ...schema.spans import Array
 from ...schema.video import remux
-from ...schema.video.decoder import Picture, decode_jpeg
-from ...schema.video.index import BLOSC, JPEG, Coding
+from ...schema.video.decoder import Picture, decode_image
+from ...schema.video.index import BLOSC, JPEG, PNG, Coding
 from ...schema.video.remux import Chunk
 from .checks import require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
 _FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
 
 
@@ -49,7 +50,7 @@ class PixelFrames(Pictures):
 
 
 class ImageFrames(Pictures):
-    """One JPEG a frame, copied as it is. Each is decoded once to prove it.
+    """One JPEG or 8-bit PNG a frame, copied as it is. Each is decoded once to prove it.
 
         ImageFrames("cam_high", len(dataset), lambda row: dataset[row].tobytes(), channels="bgr")
 
@@ -74,15 +75,15 @@ class ImageFrames(Pictures):
     ) -> None:
         require_rows(count, name)
         self.name, self.count, self._padded, self._rate = name, count, read, Fraction(fps).limit_denominator(1001)
-        sizes: list[tuple[int, int] | None] = []
+        sizes: list[tuple[str, int, int] | None] = []
         self._bytes = 0
         for data in map(self._read, range(count)):
             self._bytes += len(data)
             sizes.append(_proven_size(data, name))
         usual = Counter(size for size in sizes if size).most_common(1)
         if not usual:
-            raise SourceError(f"{name} has no JPEG that decodes.")
-        self.coding = Coding(JPEG, *usual[0][0], "yuvj420p", channels=channels)
+            raise SourceError(f"{name} has no JPEG or PNG that decodes.")
+        self.coding = Coding(*usual[0][0], "yuvj420p" if usual[0][0][0] == JPEG else "rgb24", channels=channels)
         self._good = np.flatnonzero([size == usual[0][0] for size in sizes])
 
     def _read(self, number: int) -> bytes:
@@ -92,7 +93,7 @@ class ImageFrames(Pictures):
         return np.asarray(self._good[spans.nearest(self._good, np.arange(self.count))])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        return (decode_jpeg(self._read(number), self.coding) for number in frames.tolist())
+        return (decode_image(self._read(number), self.coding) for number in frames.tolist())
 
     def copy(self, rows: Array) -> Chunks:
         length = rows_per_chunk(len(rows), self._bytes)
@@ -113,17 +114,20 @@ class ImageFrames(Pictures):
             yield remux.to_chunk(file.getvalue(), self.coding, frames, order, part)
 
 
-def _proven_size(data: bytes, where: str) -> tuple[int, int] | None:
+def _proven_size(data: bytes, where: str) -> tuple[str, int, int] | None:
+    """Its codec, height and width."""
     # OpenCV fills the rest of a JPEG that ends early with grey, so the end marker must be there.
-    size = _declared_size(data) if data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9") else None
+    codec, size = JPEG, _declared_size(data) if data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9") else None
+    if data.startswith(_PNG_START) and data.endswith(_PNG_END) and data[24:25] <= b"\x08":
+        codec, size = PNG, (int.from_bytes(data[20:24]), int.from_bytes(data[16:20]))
     if size is None or not all(size):
         return None
     require_picture_size(*size, where)
     try:
-        decode_jpeg(data, Coding(JPEG, *size, "yuvj420p"))
+        decode_image(data, Coding(codec, *size, "rgb24"))
     except DamageError:
         return None
-    return size
+    return codec, *size
 
 
 def _declared_size(data: bytes) -> tuple[int, int] | None:

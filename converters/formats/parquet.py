@@ -1,14 +1,18 @@
 """Parquet files of recordings, checked against the limits before they are unpacked."""
 
+import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...schema import columns, limits
+from ...schema import columns, limits, spans
 from ...schema.errors import SourceError
 from ...schema.spans import Array
 from .checks import as_source_path, require_file, require_rows
@@ -24,7 +28,8 @@ class ParquetFile:
     def __init__(self, path: Path | SourcePath) -> None:
         require_file(path)
         self._path, file = path, as_source_path(path)
-        self._last: tuple[list[int], pa.Table] | None = None
+        self._held: dict[int, tuple[pa.Table, Array]] = {}
+        self._known_ranges: dict[str, list[tuple[float, float]]] = {}
         with self._explaining_errors():
             self._file = pq.ParquetFile(
                 file.open() if file.bucket else pa.OSFile(os.fsencode(file.key)), pre_buffer=False
@@ -37,6 +42,44 @@ class ParquetFile:
     def read(self, only: Sequence[str] | None = None) -> pa.Table:
         """Every row. Of `only`, the columns that it has."""
         return self._read(list(range(len(self._groups))), only)
+
+    def counts(self, name: str) -> Counter[int]:
+        """How many rows have each value of a column of integers. The footer answers where it can."""
+        counts = Counter[int]()
+        for number, (least, greatest) in enumerate(self._ranges(name)):
+            if least == greatest:
+                counts[int(least)] += self._groups[number].num_rows
+            else:
+                values, found = np.unique(self._integers(self._read([number], [name]), name), return_counts=True)
+                counts.update(dict(zip(values.tolist(), found.tolist(), strict=True)))
+        return +counts
+
+    def rows_where(self, name: str, value: int) -> pa.Table:
+        """The rows with that value in a column of integers. Row groups are kept until others are asked for."""
+        groups = [number for number, (least, greatest) in enumerate(self._ranges(name)) if least <= value <= greatest]
+        self._held = {number: self._held[number] for number in groups if number in self._held}
+        tables = [self._file.schema_arrow.empty_table()]
+        for number in groups:
+            if number not in self._held:
+                self._held[number] = (table := self._read([number])), self._integers(table, name)
+            table, values = self._held[number]
+            tables += [table.slice(start, stop - start) for start, stop in spans.runs(values == value).tolist()]
+        return pa.concat_tables(tables)
+
+    def _ranges(self, name: str) -> list[tuple[float, float]]:
+        """For each row group the least and greatest value, as far as the footer knows them."""
+        if name not in self.names:
+            raise SourceError(f"{self._path} has no column {name}.")
+        if name not in self._known_ranges:
+            paths = [self._file.schema.column(number).path for number in range(len(self._file.schema))]
+            self._known_ranges[name] = [_range_in(group, paths, name) for group in self._groups]
+        return self._known_ranges[name]
+
+    def _integers(self, table: pa.Table, name: str) -> Array:
+        values = numbers(table[name])
+        if values is None or values.size != len(table) or not np.isfinite(values).all():
+            raise SourceError(f"{self._path}: {name} must be one whole number in each row.")
+        return values.ravel().astype(np.int64)
 
     def _read(self, numbers: list[int], only: Sequence[str] | None = None) -> pa.Table:
         groups = [self._groups[number] for number in numbers]
@@ -54,6 +97,14 @@ class ParquetFile:
             yield
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise SourceError(f"{self._path} is not a readable Parquet file: {error}") from None
+
+
+def _range_in(group: Any, paths: list[str], name: str) -> tuple[float, float]:
+    if not group.num_rows:
+        return 0.5, 0.5  # no whole number lies there
+    figures = group.column(paths.index(name)).statistics if name in paths else None
+    is_known = figures is not None and figures.has_min_max and isinstance(figures.min, int) and not figures.null_count
+    return (figures.min, figures.max) if is_known and figures else (-math.inf, math.inf)
 
 
 def numbers(column: pa.Array | pa.ChunkedArray, dtype: str = "float64") -> Array | None:

@@ -20,7 +20,8 @@ class SourcePath:
 
         info = (folder.path / "meta" / "info.json").read()
 
-    It has `name`, `parent`, `/`, `listing()`, `read()` and `open()`. Files to convert must come from a listing.
+    It has `name`, `parent`, `/`, `listing()`, `read()`, `open()` and `version`.
+    Files to convert must come from a listing.
     """
 
     key: str
@@ -77,6 +78,12 @@ class SourcePath:
     def open(self) -> Any:
         """A binary file that can seek, and fetches only what is read of it."""
         return RemoteFile(self.bucket, self.key, self.status().size) if self.bucket else open(self.key, "rb")
+
+    @property
+    def version(self) -> tuple[str, int, str]:
+        """Changes when the file does."""
+        status = self.status()
+        return str(self), status.size, status.version
 
     def status(self) -> Entry:
         if self.listed:

@@ -1,6 +1,8 @@
 """A video file as a stream's pictures."""
 
 import io
+import math
+import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import av
+import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...schema import limits
 from ...schema.errors import SourceError, UndecodableError
@@ -22,7 +26,8 @@ from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
-_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
+_DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
+OPEN_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
 
 
 class VideoFile(Pictures):
@@ -30,16 +35,26 @@ class VideoFile(Pictures):
 
         video = VideoFile(paths["top.mp4"], "top.mp4")
 
-    It has `count`, from the packets since headers lie; `rate`, the nominal one; and `notes` and `not_kept`, for the
-    EpisodeSpec.
+    It has `count`, from the packets since headers lie; `rate`, the nominal one; `seconds`, each frame's time in the
+    file from the first one's; `pixel_format` and `is_depth`; and `notes` and `not_kept`, for the EpisodeSpec.
 
     Args:
         path: one of those that `describe` is given.
         name: what the record calls the file.
         salvage: keep the start of a cut-off file, instead of refusing it.
+        length_s: where the file is a `video_part`, its length. Later frames are there only to be decoded.
+        depth_table: for depth that is quantised, the millimetres of each code. It is used on 9 to 14 bits.
     """
 
-    def __init__(self, path: Path, name: str, salvage: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        salvage: bool = False,
+        *,
+        length_s: float = math.inf,
+        depth_table: ArrayLike | None = None,
+    ) -> None:
         require_file(path)
         self.path, self.name = path, name
         self.notes: list[str] = []
@@ -48,25 +63,18 @@ class VideoFile(Pictures):
             rate = stream.average_rate or stream.guessed_rate or 30
             self.rate = Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            self._scan(container, stream, salvage)
-        self.seeks_fast = self.coding.is_depth
+            self._scan(container, stream, salvage, length_s)
+        self.pixel_format = self.coding.pixel_format
+        if depth_table is not None and _DEEP_FORMAT.fullmatch(self.pixel_format):
+            self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
+        self.seeks_fast = self.is_depth = self.coding.is_depth
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        try:
-            with av.open(str(self.path), options=_OPTIONS) as container:
-                if not container.streams.video or container.streams.video[0].codec_context is None:
-                    raise SourceError(f"{self.path} holds no video that can be decoded.")
-                stream = container.streams.video[0]
-                stream.codec_context.thread_count = 1
-                yield container, stream
-        except av.FFmpegError as error:
-            raise SourceError(
-                f"{self.path} is not a readable video ({error.strerror}). It may be cut off, or copied while it was "
-                "being recorded."
-            ) from None
+        with explaining_errors(self.path), av.open(str(self.path), options=OPEN_OPTIONS) as container:
+            yield container, video_of(container, self.path)
 
-    def _scan(self, container: Any, stream: Any, salvage: bool) -> None:
+    def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> None:
         file_size, context = self.path.stat().st_size, stream.codec_context
         is_cut = any(entry.pos + entry.size > file_size for entry in stream.index_entries[-1:])
         has_lengths = context.name in ("h264", "hevc")
@@ -93,6 +101,9 @@ class VideoFile(Pictures):
         if is_cut:
             self._keep_whole_start()
         shown = (np.array(flags) < 2)[: len(self._times)]
+        seconds = (self._times - self._times[shown].min(initial=np.iinfo(np.int64).max)) * float(stream.time_base)
+        shown &= seconds < length_s - 0.5 / self.rate
+        self.seconds = np.sort(seconds[shown])
         self.count, self._bytes = int(shown.sum()), sum(sizes)
         require_rows(self.count, self.path)
         if first is None:
@@ -148,3 +159,22 @@ class VideoFile(Pictures):
                 # The frames of an open GOP that lean on the chunk before cannot be decoded here.
                 frames = np.where(starts[first:stop] < first, HIDDEN, frames)
                 yield remux.to_chunk(file.getvalue(), self.coding, frames, (starts[first:stop] - first).clip(0), part)
+
+
+def video_of(container: Any, where: object) -> Any:
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        raise SourceError(f"{where} holds no video that can be decoded.")
+    stream = container.streams.video[0]
+    stream.codec_context.thread_count = 1
+    return stream
+
+
+@contextmanager
+def explaining_errors(where: object) -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise SourceError(
+            f"{where} is not a readable video ({error.strerror}). It may be cut off, or copied while it was being "
+            "recorded."
+        ) from None

@@ -26,6 +26,7 @@ _XDOF_FILE = re.compile(r"write_complete\.flag|camera_\w+-timestamp\.npy|\w+-joi
 
 class Karma(Source):
     looks_for = f"episode_* folders with *.mcap and *{VIDEO_SUFFIX}"
+    is_sampled_unasked = True
     options = (
         Option(
             "align", "time", "Pair cameras with rows by their times, or by frame number.", choices=("time", "index")

@@ -24,6 +24,7 @@ from .names import FILE, METADATA
 
 class PH2D(Source):
     looks_for = "processed_episode_*.hdf5 files"
+    is_sampled_unasked = True
 
     def __init__(self) -> None:
         self._metadata: dict[str, dict[str, Any] | None] = {}

@@ -6,17 +6,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ...schema.errors import SourceError
 from ...schema.record import FileSum
-from ..api import Recording
+from ..api import Part, Recording, SourcePath
 
 _PIECE_BYTES = 32 << 20
 
 
+def files_of(recording: Recording) -> list[SourcePath]:
+    return [*recording.files.values(), *(file for part in recording.parts.values() for file in part.files)]
+
+
 @contextmanager
 def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, FileSum]]]:
-    """Remote files are fetched, and dropped afterwards. An error then names the original, not the copy."""
+    """Remote files are fetched and parts cut out, into files that go afterwards. An error names their originals."""
     paths: dict[str, Path] = {}
     originals: dict[str, str] = {}
     with ExitStack() as cleanup:
@@ -28,7 +33,12 @@ def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, F
                     originals[str(paths[name])] = str(file)
                     with file.open() as remote, paths[name].open("wb") as copy:
                         shutil.copyfileobj(remote, copy, min(_PIECE_BYTES, file.status().size + 1))
-            yield paths, {name: _file_sum(path) for name, path in paths.items()}
+            sums = {name: _file_sum(path) for name, path in paths.items()}
+            for name, part in recording.parts.items():
+                paths[name] = _scratch(name, cleanup)
+                originals[str(paths[name])] = f"its part of {', '.join(map(str, part.files))}"
+                sums[name] = _cut(part, paths[name])
+            yield paths, sums
         except SourceError as error:
             message = error.args[0]
             for copied, original in originals.items():
@@ -39,6 +49,18 @@ def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, F
 
 def _scratch(name: str, cleanup: ExitStack) -> Path:
     return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="epireel-")), f"file{Path(name).suffix}")
+
+
+def _cut(part: Part, path: Path) -> FileSum:
+    digest, size = hashlib.sha256(), 0
+
+    def add(content: Any) -> None:
+        nonlocal size
+        digest.update(content)
+        size += memoryview(content).nbytes
+
+    part.cut(path, add)
+    return FileSum(size, digest.hexdigest())
 
 
 def _file_sum(path: Path) -> FileSum:

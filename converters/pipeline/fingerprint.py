@@ -13,12 +13,19 @@ _WATCH_S = 3.0
 
 
 def stamp(recording: Recording, options: Options) -> str:
-    statuses = {name: location.status() for name, location in recording.files.items()}
-    return _digest(recording, options, {name: (entry.size, entry.version) for name, entry in statuses.items()})
+    versions: dict[str, object] = {name: file.version[1:] for name, file in recording.files.items()}
+    for name, part in recording.parts.items():
+        versions[name] = [[file.version[1:] for file in part.files], jsontext.strict(part.chosen_by)]
+    return _digest(recording, options, versions)
 
 
 def content(recording: Recording, options: Options, sums: dict[str, FileSum]) -> str:
-    return _digest(recording, options, {name: sums[name].sha256 for name in recording.files})
+    return _digest(recording, options, {name: sums[name].sha256 for name in (*recording.files, *recording.parts)})
+
+
+def views_of(recording: Recording) -> list[Recording]:
+    """As this release sees it, and as earlier ones did."""
+    return [recording, *(views_of(recording.formerly) if recording.formerly else [])]
 
 
 def is_growing(recording: Recording, options: Options) -> bool:

@@ -7,17 +7,20 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from ...schema import spans
+from ...schema import columns, spans
 from ...schema.errors import EpireelError, SourceError
+from ...schema.files import read_table
 from ...schema.record import Fingerprint, Labels, Record, bounds
 from ...schema.spans import Array
 from ...schema.storage import Storage
 from ..api import Recording
-from ..writing.draft import make_draft
+from ..writing.draft import Draft, make_draft
 from ..writing.options import Options
 from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
+
+_VALUES = ("state", "action", "findings", "segments", "held_out", "task_spans")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,8 @@ class Job:
     """The fingerprint of what the store holds under this id."""
     overwrite: bool
     damaged: bool
+    to_recheck: Record | None
+    """For a repair, the stored record. The episode is converted again if the source now describes it otherwise."""
     marked_times: Array | None
     """The stored times of the rows that a user marked."""
 
@@ -65,8 +70,10 @@ def run_job(job: Job) -> Result:
 def _convert(job: Job, stamp: str) -> Result:
     with on_disk(job.recording) as (paths, sums):
         current = Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums)
-        changed = job.stored_content not in (None, current.content)
-        if job.stored_content and not changed and not job.damaged:
+        known = [fingerprint.content(view, job.options, sums) for view in fingerprint.views_of(job.recording)]
+        changed = job.stored_content not in (None, *known)
+        is_sound = job.stored_content is not None and not changed and not job.damaged
+        if is_sound and job.to_recheck is None:
             return Result(job.id, "skipped")
         if changed and not job.overwrite:
             raise SourceError(
@@ -76,12 +83,25 @@ def _convert(job: Job, stamp: str) -> Result:
         spec = job.recording.describe(paths)
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
         draft = make_draft(spec, job.id, job.defaults)
-        if changed and job.labels.marks:
+        if is_sound and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
+            return Result(job.id, "skipped")
+        if (changed or is_sound) and job.labels.marks:
             _require_marks_fit(job, draft.table["timestamp_ns"].to_numpy())
         marks = [mark for mark in job.labels.marks if mark not in draft.description.findings]
         labels = msgspec.structs.replace(job.labels, marks=marks)
         record = write_episode(job.storage, job.run, job.id, draft, job.options, current, labels)
         return Result(job.id, "converted", record)
+
+
+def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
+    if any(getattr(record, name) != getattr(draft.description, name) for name in _VALUES):
+        return False
+    # As Parquet bytes, since NaN differs from itself.
+    stored, fresh = (
+        columns.encode_table(columns.decode_table(columns.encode_table(table.drop_columns(["bad", "bad_reasons"]))))
+        for table in (read_table(storage, record, record.table), draft.table)
+    )
+    return stored == fresh
 
 
 def marked_times(times_ns: Array, labels: Labels) -> Array:

@@ -74,11 +74,8 @@ class Planner:
         flags = {name: text for name in LABELLED if (text := getattr(settings.labels, name))}
         given = msgspec.structs.replace(claim.labels, **flags)
         damaged = claim.id in self.damaged
-        if (
-            is_stored
-            and not damaged
-            and self._writing.stored(claim.id, "stamp") == fingerprint.stamp(recording, options)
-        ):
+        stamps = (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording))
+        if is_stored and not settings.repair and self._writing.stored(claim.id, "stamp") in stamps:
             return Plan(None, given)
         job = Job(
             storage=self._writing.storage,
@@ -92,6 +89,7 @@ class Planner:
             stored_content=None,
             overwrite=settings.overwrite,
             damaged=damaged,
+            to_recheck=None,
             marked_times=None,
         )
         if is_stored:
@@ -109,7 +107,7 @@ class Planner:
     def _replacing(self, job: Job, given: Labels) -> Job:
         stored = partial(self._writing.stored, job.id)
         job = replace(job, stored_content=stored("fingerprint"))
-        if not job.overwrite and not job.damaged:
+        if not job.overwrite and not self._settings.repair:
             return job
         record, times = self._record(job.id), None
         if isinstance(record, StoreError):
@@ -121,4 +119,4 @@ class Planner:
         if labels.marks:
             with suppress(StoreError):  # without its table, only unchanged content can keep the marks
                 times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
-        return replace(job, labels=labels, marked_times=times)
+        return replace(job, labels=labels, marked_times=times, to_recheck=record if self._settings.repair else None)

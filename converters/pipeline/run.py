@@ -10,9 +10,11 @@ from ...common.text import byte_size, counted, normal_name, printable
 from ...schema.errors import EpireelError, StoreError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.storage import Storage
+from ..formats.parts import forgetting
 from ..writing.labels import LABELLED, relabel, with_given
 from ..writing.transaction import Transaction, transaction
 from .discovery import Claim, Found
+from .fetching import files_of
 from .job import Job, Result
 from .planner import Planner, RunSettings
 from .summary import ConvertError, ConvertSummary
@@ -39,7 +41,7 @@ def run_conversion(
     claims = _with_unique_ids(found.claims, summary)
     details: list[str] = []
     if claims:
-        with transaction(storage, progress, create=True) as writing:
+        with transaction(storage, progress, create=True) as writing, forgetting():
             details = Run(writing, settings, summary, progress).convert(claims, execute)
     for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         ids.sort()
@@ -144,8 +146,9 @@ class Run:
             self._progress.say(f"Note: {printable(episode_id)}: {note}")
 
     def _announce_raw(self, jobs: list[Job]) -> None:
-        files = [location for job in jobs if job.options.profile == "raw" for location in job.recording.files.values()]
-        if any(job.options.profile == "raw" for job in jobs):
-            most = _RAW_GROWTH * sum(location.status().size for location in files)
+        recordings = [job.recording for job in jobs if job.options.profile == "raw"]
+        files = {file for recording in recordings for file in files_of(recording)}
+        if recordings:
+            most = _RAW_GROWTH * sum(file.status().size for file in files)
             estimate = f": expect up to {byte_size(most)}" if most and not self._settings.options.resize else ""
             self._progress.say(f"The raw profile takes about {_RAW_GROWTH}x the size of compressed video{estimate}.")

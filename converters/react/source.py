@@ -39,6 +39,7 @@ def _latency(value: Any) -> int | str:
 
 class React(Source):
     looks_for = "a task folder with videos/<date>/episode_*/ and meta/<date>/episode_*.parquet"
+    is_sampled_unasked = True
     options = (
         Option("tactile_latency", "auto", "The frames by which touch lags.", parse=_latency, metavar="auto|N"),
         Option("force_latency", False, "Shift even where the data seems corrected already."),

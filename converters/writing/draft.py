@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,10 +75,12 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     fields = {**defaults, **{name: value for name in AS_GIVEN if (value := getattr(spec, name)) is not None}}
     fields |= {"fps": fps, "state": state_vector, "action": action_vector}
     fields |= {"findings": [*spec.findings, *findings], "notes": [*spec.notes, *notes]}
+    stored_names = _stored_names(own, streams)
+    fields["original_keys"] = {**spec.original_keys, **{new: old for old, new in stored_names.items() if new != old}}
     fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
     fields.setdefault("request", Request({name: name for name in sent}))
     description = _description(fields)
-    table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own)
+    table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
 
 
@@ -206,8 +208,24 @@ def _flags(name: str, given: Any, usual: Array) -> Array:
     return flags
 
 
+def _stored_names(own: Collection[str], streams: Collection[str]) -> dict[str, str]:
+    taken, names = {*columns.COMMON.names, *streams, *map(columns.source_index, streams)}, {}
+    for own_name in own:
+        name = own_name
+        while name in taken or (name != own_name and name in own):
+            name = f"raw_{name}"
+        taken.add(name)
+        names[own_name] = name
+    return names
+
+
 def _table(
-    table: pa.Table, spec: EpisodeSpec, described: Description, streams: dict[str, StreamDraft], own: dict[str, Any]
+    table: pa.Table,
+    spec: EpisodeSpec,
+    described: Description,
+    streams: dict[str, StreamDraft],
+    own: dict[str, Any],
+    stored_names: dict[str, str],
 ) -> tuple[pa.Table, dict[str, Key]]:
     for name, stream in streams.items():
         table = table.append_column(columns.source_index(name), pa.array(stream.rows, pa.int64()))
@@ -215,12 +233,8 @@ def _table(
     for name in ("state", "state_valid"):
         keys[name] = msgspec.structs.replace(keys[name], space=described.state.space)
     keys["action"] = Key("column", (len(described.action.names),), "float32", described.action.space)
-    ours = {*table.column_names, *streams}
-    for own_name, values in own.items():
-        name = own_name
-        while name in ours or (name != own_name and name in own):
-            name = f"raw_{name}"
-        ours.add(name)
+    for own_name, name in stored_names.items():
+        values = own[own_name]
         table = table.append_column(name, values.cast(_plain_lists(values.type)))
         if key := columns.key_of(table[name], own_name in spec.precise_columns):
             keys[name] = msgspec.structs.replace(key, space=spec.column_spaces.get(own_name))

@@ -9,6 +9,7 @@ import numpy as np
 from ...schema.spans import Array
 from ...schema.video import remux
 from ...schema.video.encoder import encoded_coding, write_video
+from ...schema.video.pixels import millimetres
 from ...schema.video.remux import Chunk
 from ..formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
 from .picture_pass import pictures_by_part
@@ -31,6 +32,8 @@ def encode(pictures: Pictures, rows: Array, size: tuple[int, int] | None, fps: f
     def chunks() -> Iterator[Chunk]:
         for part, frames, decoded in pictures_by_part(pictures, split_rows(rows, length)):
             file = io.BytesIO()
+            if coding.is_depth:
+                decoded = (millimetres(picture, pictures.coding) for picture in decoded)
             keys = write_video(file, decoded, coding, rate, H264_OPTIONS)
             starts = remux.decoding_starts(np.arange(len(keys)), keys)
             yield remux.to_chunk(file.getvalue(), coding, frames, starts, part)

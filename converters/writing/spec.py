@@ -55,6 +55,7 @@ class EpisodeSpec:
         segments: the (start, stop) pairs within which windows lie. By default, the runs of good rows.
         held_out: the source's own split, with the reasons "test" and "guard".
         task, outcome, embodiment, is_robot, sim, date: for the catalog. A date is YYYY-MM-DD.
+        task_spans: where the task changes within the episode, a Span for each run of rows, with the task as its reason.
         recording: equal for cuts of one recording, which a split keeps together. By default, the id.
         source_folder: by default the two folders above the recording.
         alignment: "index" or "time": how frames were paired with rows.
@@ -64,6 +65,8 @@ class EpisodeSpec:
         calibration: JSON values.
         intrinsics: the keys under which `calibration` has, at any depth, the focal lengths in x and y, the centre in
             x and y, the width and the height. A resized store has them scaled.
+        features: for a recording that came as a LeRobot dataset, its features as declared. Export gives them back.
+        original_keys: the source's own name for `state`, `action` and each stream, where it had another.
         decisions: what was decided, as JSON values.
         notes: sentences for the user, which are printed and kept.
         not_kept: what was not carried over, in words.
@@ -87,6 +90,7 @@ class EpisodeSpec:
     segments: Sequence[tuple[int, int]] | None = None
     held_out: Sequence[Span] | None = None
     task: str | None = None
+    task_spans: Sequence[Span] = ()
     outcome: str | None = None
     embodiment: str | None = None
     is_robot: bool | None = None
@@ -100,6 +104,8 @@ class EpisodeSpec:
     plots: Mapping[str, Sequence[str]] = field(default_factory=dict)
     calibration: Mapping[str, Any] = field(default_factory=dict)
     intrinsics: Sequence[str] = ()
+    features: Mapping[str, Any] = field(default_factory=dict)
+    original_keys: Mapping[str, str] = field(default_factory=dict)
     decisions: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
     not_kept: Sequence[str] = ()

@@ -20,7 +20,7 @@ _SHORT_GOP = 32
 
 def write_stream(
     put: Callable[[str, bytes], None], path: str, spec: StreamDraft, options: Options, fps: float
-) -> tuple[Key, StoredStream]:
+) -> tuple[Key, StoredStream, Coding]:
     pictures = spec.pictures
     chunks = _chunks(spec, options, fps)
     places, gop_of_row, longest_gop = [], [], 0
@@ -43,7 +43,7 @@ def write_stream(
         source_frames=pictures.count,
         clock=spec.clock,
     )
-    return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored
+    return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored, coding
 
 
 def _chunks(spec: StreamDraft, options: Options, fps: float) -> Chunks:

@@ -7,7 +7,7 @@ import msgspec
 
 from ...schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from ...schema.errors import SourceError, StoreError
-from ...schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
+from ...schema.record import DEPTH_TABLE, Description, FileSum, Fingerprint, Labels, Record, StoredStream
 from ...schema.storage import Storage
 from ...schema.video.index import BLOSC
 from .draft import Draft
@@ -55,15 +55,15 @@ def write_episode(
         **msgspec.structs.asdict(description),
         format_version=FORMAT_VERSION,
         writer=f"epireel {VERSION}",
-        requires=[],
+        requires=[DEPTH_TABLE] * any(coding.depth_table for _, _, coding in streams.values()),
         id=episode_id,
         frames=len(draft.table),
-        profile=_profile(options, [stored for _, stored in streams.values()]),
+        profile=_profile(options, [stored for _, stored, _ in streams.values()]),
         options=options.recorded(),
         fingerprint=fingerprint,
         labels=labels,
-        keys={name: key for name, (key, _) in streams.items()} | draft.keys,
-        streams={name: stored for name, (_, stored) in streams.items()},
+        keys={name: key for name, (key, _, _) in streams.items()} | draft.keys,
+        streams={name: stored for name, (_, stored, _) in streams.items()},
         no_action=spans.as_pairs(spans.runs(~draft.table["action_valid"].to_numpy())),
         arrays=arrays,
         table=table_path,

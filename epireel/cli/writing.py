@@ -69,9 +69,12 @@ def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, .
 
 @click.command(epilog="\b\nExample:\n  epireel sample recordings")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-def sample(folder: Path) -> None:
-    """Write small synthetic recordings of the installed sources, in their real formats."""
+@click.option(
+    "--source", "sources", multiple=True, metavar="NAME", help="Only of this source, such as a plug-in. Repeatable."
+)
+def sample(folder: Path, sources: tuple[str, ...]) -> None:
+    """Write small synthetic recordings in the sources' real formats."""
     from ..converters.pipeline.samples import write_samples
 
-    write_samples(folder)
+    write_samples(folder, sources=sources)
     click.echo(printable(f"Wrote sample recordings to {folder}"))

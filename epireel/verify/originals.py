@@ -6,11 +6,15 @@ from contextlib import suppress
 from ..common.progress import Progress
 from ..common.text import counted
 from ..converters.api import Original, PlainEpisode, installed_sources
+from ..converters.formats.parts import forgetting
+from ..converters.pipeline import fingerprint
 from ..converters.pipeline.discovery import Claim, Found
-from ..converters.pipeline.fetching import on_disk
+from ..converters.pipeline.fetching import files_of, on_disk
+from ..converters.writing.options import Options
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema.errors import EpireelError, SourceError, StoreError
+from ..schema.record import FileSum, Record
 from .leftovers import Leftovers, identity
 from .pairing import converted_files, original_of, pairs
 from .pixels import TOLERANCE, compare_stream
@@ -18,6 +22,20 @@ from .values import compare_values
 from .verdict import Comparison, Verdict
 
 _ADVICE = "If the original is the right one, convert it again with --overwrite."
+_INDEX_ADVICE = "If the file is the right one, convert it again with --overwrite --repair."
+_MEND = "The recording has not changed. `epireel convert SRC --out STORE --repair` mends the episode."
+_MEND_FIRST = (
+    "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
+    "this one again with --repair --overwrite."
+)
+
+
+def _is_unchanged(original: Original, record: Record, sums: dict[str, FileSum]) -> bool:
+    if "from_store" in record.decisions:
+        return all(sums.get(name) == then for name, then in converted_files(record).items())
+    options = Options.from_recorded(record.options)
+    views = fingerprint.views_of(original.recording)
+    return record.fingerprint.content in [fingerprint.content(view, options, sums) for view in views]
 
 
 class Originals:
@@ -31,7 +49,7 @@ class Originals:
     def compare(self, sources: tuple[str, ...], found: Found, progress: Progress) -> None:
         verdict, unpaired = self._verdict, set(range(len(self._store)))
         verdict.problems += [" ".join(failure.split("\n")) for failure in found.failures.values()]
-        with progress.counting("Comparing", len(found.claims), "recording"):
+        with progress.counting("Comparing", len(found.claims), "recording"), forgetting():
             for claim, numbers in pairs(self._store, found.claims):
                 for number in numbers:
                     self._compare(claim, number)
@@ -55,7 +73,7 @@ class Originals:
 
     def _pass_over(self, claim: Claim) -> None:
         with suppress(EpireelError):  # its files then show as unknown ones
-            self._known_files |= set(map(identity, claim.prepare({}).files.values()))
+            self._known_files |= set(map(identity, files_of(claim.prepare({}))))
         if self._is_whole:
             self._verdict.problems.append(
                 f"The store lacks {claim.origin}. Add it with `epireel convert`; its id would be {claim.id}."
@@ -67,13 +85,14 @@ class Originals:
         data, problems = self._store.episode(number), self._verdict.problems
         try:
             original = original_of(claim, data.record)
-            self._known_files |= set(map(identity, original.recording.files.values()))
+            self._known_files |= set(map(identity, files_of(original.recording)))
             self._by_source[claim.source].append(original)
             if number in self._damaged:
                 return
             with on_disk(original.recording) as (paths, sums):
                 then = converted_files(data.record)
                 changed = [name for name, now in sums.items() if now != then.get(name)]
+                is_unchanged = _is_unchanged(original, data.record, sums)
                 plain = self._sources[claim.source].read_plainly(original, paths)
                 differences = [] if plain is None else self._differences(data, plain, claim)
         except StoreError as error:
@@ -95,7 +114,10 @@ class Originals:
                 self._result.rows += data.frames
                 self._result.lossy += data.record.lossy
             if differences:
-                problems.append(f"{data.id} differs from {claim.origin}: {'; '.join(differences)}. {_ADVICE}")
+                advice = (
+                    _ADVICE if not is_unchanged else _MEND_FIRST if "from_store" in data.record.decisions else _MEND
+                )
+                problems.append(f"{data.id} differs from {claim.origin}: {'; '.join(differences)}. {advice}")
             elif changed:
                 self._verdict.notices.append(
                     f"{data.id}: the bytes of {names} are not those that were converted, but all values match."
@@ -120,7 +142,7 @@ class Originals:
         for file in shared:
             if file.differing:
                 self._verdict.problems.append(
-                    f"{file.path} differs from the store in {', '.join(file.differing)}. {_ADVICE}"
+                    f"{file.path} differs from the store in {', '.join(file.differing)}. {_INDEX_ADVICE}"
                 )
             if file.unheld and any(identity(file.path) in walk.files for walk in walks.values()):
                 more = f" and {len(file.unheld) - 10} more" if len(file.unheld) > 10 else ""

@@ -8,8 +8,9 @@ from typing import Any
 from ..common.text import counted
 from ..converters.formats.plain import PlainEpisode, python_values
 from ..readers.episode import EpisodeReader
-from ..schema import columns
+from ..schema import columns, spans
 from ..schema.jsontext import strict
+from ..schema.record import bounds, to_fields
 
 _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
@@ -27,7 +28,20 @@ def compare_values(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
             differences += _compare_rows(f"the signal {name}: ", data.signal(name), plain.signals[name])
     kept = data.record.source_metadata
     wrong = [key for key, value in strict(plain.metadata).items() if key not in kept or kept[key] != value]
-    return differences + [f"the metadata's {key}" for key in wrong]
+    return differences + [f"the metadata's {key}" for key in wrong] + _compare_record(data, plain)
+
+
+def _compare_record(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
+    fields, differences = to_fields(data.record), []
+    for name, expected in strict(plain.described).items():
+        # Of a field with members, only those that the source names.
+        stored = {key: fields[name].get(key) for key in expected} if isinstance(expected, dict) else fields[name]
+        differences += [f"the record's {name}{_contrast(stored, expected)}"] if stored != expected else []
+    for reason, rows in plain.bad.items():
+        marked = spans.to_mask(bounds([span for span in data.record.findings if span.reason == reason]), data.frames)
+        if missed := [row for row in rows if not marked[row]]:
+            differences.append(f"{counted(len(missed), 'row')} should be bad for {reason}, first row {missed[0]}")
+    return differences
 
 
 def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> list[str]:

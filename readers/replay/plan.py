@@ -34,6 +34,7 @@ class EpisodePlan:
     edges: Array
     has_time_axis: bool
     task: str | None
+    """The one that was given for all rows."""
     bad: int = 0
     """Rows that are due and not sent."""
 
@@ -43,13 +44,13 @@ class EpisodePlan:
     def requests(self) -> Generator[dict[str, Any], None, None]:
         pictures = {output.name for output in self.spec.pictures if output.key.kind != "depth"}
         with closing(self.reader()) as reader:
-            for _ in self.rows:
+            for row in self.rows.tolist():
                 (sample,) = reader.take(1)
                 request = {}
                 for name, key in self.names.items():
                     value = np.moveaxis(sample[key], -1, -3) if key in pictures else sample[key]
                     request[name] = value if self.has_time_axis or not isinstance(value, np.ndarray) else value[0]
-                task = self.task or self.data.record.request.task
+                task = self.task or self.data.task_at(row) or self.data.record.request.task
                 yield {"task": task, **request} if task else request
 
 
@@ -117,8 +118,7 @@ def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
     seen = np.concatenate([[0], np.cumsum(barred)])
     rows = due[seen[due + length] == seen[due]]
     spec, edges = _spec_for(store, number, list(names.values()), length), np.tile([0, data.frames], (len(rows), 1))
-    task = choices.task or data.row["task"]
-    return EpisodePlan(data, spec, names, rows, edges, choices.window is not None, task, len(due) - len(rows))
+    return EpisodePlan(data, spec, names, rows, edges, choices.window is not None, choices.task, len(due) - len(rows))
 
 
 def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePlan:
@@ -136,8 +136,7 @@ def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePla
         spec = replace(spec, outputs=tuple(shared.get(output.name, output) for output in outputs))
     _, due, edges = windows.index.locate(windows.numbers_of(number))
     sendable = ~_never(data)[due[:, None] + np.array(spec.rows, np.int64)].any(axis=1)
-    task = choices.task or data.row["task"]
-    return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, task, int((~sendable).sum()))
+    return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, choices.task, int((~sendable).sum()))
 
 
 def describe_plan(plans: list[EpisodePlan], address: str) -> str:
@@ -149,7 +148,9 @@ def describe_plan(plans: list[EpisodePlan], address: str) -> str:
         f"Plan: {counted(len(plans), 'episode')}, {counted(requests, 'request')} ({bad} bad skipped), "
         f"outcome {distinct('outcome')}, alignment {distinct('alignment')}, to {address}"
     ]
-    for task, count in Counter(plan.data.record.request.task for plan in plans if plan.task is None).items():
+    for task, count in Counter(
+        plan.data.record.request.task for plan in plans if not plan.task and not plan.data.row["task"]
+    ).items():
         fate = f'will get "{task}"' if task else "will be sent with none"
         lines.append(f"Note: {counted(count, 'episode')} without a task {fate}. Set it with --task.")
     lines += [f"Note: {plan.data.id} has no row to send." for plan in plans if not len(plan.rows)]

@@ -84,7 +84,8 @@ class SampleReader:
         rows = self.rows[name][first : first + len(samples)] - self._base
         for number, sample in enumerate(samples, first):
             if key.kind == FIELD:
-                value = self.data.row[output.choices[0]]
+                field = output.choices[0]
+                value = self.data.task_at(self._starts[number]) if field == "task" else self.data.row[field]
                 sample[name] = "" if value is None else value  # None does not collate
             elif column is None:
                 sample[name] = np.empty(shape, key.dtype) if source else np.zeros(shape, key.dtype)

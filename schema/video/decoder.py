@@ -9,7 +9,7 @@ from av.video.codeccontext import VideoCodecContext
 
 from ..errors import DamageError, StoreError, UndecodableError
 from ..spans import Array
-from .index import BLOSC, JPEG, ChunkIndex, Coding
+from .index import BLOSC, JPEG, PNG, ChunkIndex, Coding
 from .opencv import with_opencv
 from .packets import PacketFeed
 
@@ -40,8 +40,8 @@ class Decoder:
         return max(packet + 1 - self._next, 0) if runs_on and index.frames[packet] > self._shown else None
 
     def picture(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> Picture:
-        if self.coding.codec == JPEG:
-            return decode_jpeg(feed[packet], self.coding)
+        if self.coding.codec in (JPEG, PNG):
+            return decode_image(feed[packet], self.coding)
         if self.coding.codec == BLOSC:
             return _decode_blosc(feed[packet], self.coding)
         try:
@@ -139,10 +139,10 @@ def tag_colours(target: Any, coding: Coding) -> None:
         setattr(target, name, getattr(coding, name))
 
 
-def decode_jpeg(data: Any, coding: Coding) -> Array:
+def decode_image(data: Any, coding: Coding) -> Array:
     pixels = with_opencv(lambda cv2: cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))
     if pixels is None or pixels.shape != coding.shape:
-        raise DamageError("a JPEG does not decode")
+        raise DamageError("an image does not decode")
     # OpenCV reverses the channels, which undoes a swap inside the file.
     return np.asarray(pixels if coding.channels == "bgr" else pixels[..., ::-1])
 

@@ -16,7 +16,7 @@ from av.video.reformatter import VideoReformatter
 from ..spans import Array
 from .decoder import Picture, tag_colours
 from .index import BLOSC, JPEG, Coding
-from .pixels import resize_nearest
+from .pixels import millimetres, resize_nearest
 from .remux import open_mp4
 
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
@@ -107,7 +107,7 @@ def _encode(
 
 def _frame_for(picture: Picture, coding: Coding, scaler: VideoReformatter) -> av.VideoFrame:
     if coding.is_depth:
-        depth = picture.to_ndarray() if isinstance(picture, av.VideoFrame) else picture
+        depth = np.ascontiguousarray(millimetres(picture, coding))
         return av.VideoFrame.from_ndarray(resize_nearest(depth, coding.height, coding.width), "gray16le")
     if not isinstance(picture, av.VideoFrame):
         picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")

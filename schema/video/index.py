@@ -14,6 +14,7 @@ from ..errors import DamageError
 from ..spans import Array
 
 JPEG = "jpeg"
+PNG = "png"
 BLOSC = "blosc"
 HIDDEN = -1
 
@@ -42,10 +43,12 @@ class Coding(msgspec.Struct, frozen=True):
     color_trc: _Tag = 2
     rotation: Literal[0, 90, 180, 270] = 0
     channels: Literal["rgb", "bgr"] = "rgb"
+    depth_table: bytes | msgspec.UnsetType = msgspec.UNSET
+    """For quantised depth, the millimetres of each code, as little-endian uint16."""
 
     @property
     def is_depth(self) -> bool:
-        return self.pixel_format == "gray16le"
+        return self.pixel_format == "gray16le" or bool(self.depth_table)
 
     @property
     def shape(self) -> tuple[int, ...]:

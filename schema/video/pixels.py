@@ -29,8 +29,7 @@ class PixelConverter:
             out = np.rot90(out, -coding.rotation // 90)
         height, width = out.shape[:2]
         if coding.is_depth:
-            depth = picture.to_ndarray() if isinstance(picture, av.VideoFrame) else picture
-            out[...] = resize_nearest(depth, height, width)
+            out[...] = resize_nearest(millimetres(picture, coding), height, width)
             return
         if not isinstance(picture, av.VideoFrame):
             if picture.shape == out.shape:
@@ -44,6 +43,14 @@ class PixelConverter:
                 _convert_through_planes(self._scaler, picture, out)
                 return
         out[...] = self._scaler.reformat(picture, width, height, "rgb24", threads=1).to_ndarray()
+
+
+def millimetres(picture: Picture, coding: Coding) -> Array:
+    if not isinstance(picture, av.VideoFrame):
+        return picture
+    plane: Any = picture.planes[0]
+    codes = np.frombuffer(plane, "<u2").reshape(picture.height, -1)[:, : picture.width]
+    return np.frombuffer(coding.depth_table, "<u2").take(codes, mode="clip") if coding.depth_table else codes
 
 
 def resize_nearest(pixels: Array, height: int, width: int) -> Array:

@@ -16,7 +16,7 @@ from ..errors import SourceError
 from ..record import IndexPlace
 from ..spans import Array
 from .decoder import make_packet
-from .index import HIDDEN, ChunkIndex, Coding, payload_crc
+from .index import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
     tick = 1 / rate
     with open_mp4(file) as container:
         if isinstance(like, Coding):
-            stream = container.add_mux_stream("mjpeg", rate, height=like.height, width=like.width)
+            stream = container.add_mux_stream(
+                "mjpeg" if like.codec == JPEG else like.codec, rate, height=like.height, width=like.width
+            )
         else:
             stream = container.add_stream_from_template(like, opaque=True)
         stream.time_base = tick
@@ -52,6 +54,16 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
             packet = make_packet(data, pts)
             packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
             packet.is_keyframe, packet.stream = is_key, stream
+            container.mux_one(packet)
+
+
+def mux_as_timed(file: Any, like: Any, packets: Iterable[Any]) -> None:
+    """Write demuxed packets with the times that they have. Those before 0 are decoded only."""
+    with open_mp4(file) as container:
+        stream = container.add_stream_from_template(like, opaque=True)
+        stream.time_base = like.time_base
+        for packet in packets:
+            packet.stream = stream
             container.mux_one(packet)
 
 

@@ -1,0 +1,112 @@
+"""One episode's packets out of a video that holds several."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+
+from ...schema.errors import SourceError
+from ...schema.video import remux
+from .checks import require_file
+from .parts import Hash, Part, remembered
+from .paths import RemoteFile, SourcePath
+from .video_file import OPEN_OPTIONS, explaining_errors, video_of
+
+_PACKETS_AHEAD = 8
+
+
+def video_part(file: SourcePath, start_s: float, stop_s: float, slot: str = "video") -> Part:
+    """The frames from the one nearest to `start_s` up to `stop_s`, with the rest of their GOPs.
+
+        part = video_part(file, 12.5, 30.0, slot="top")  # and in describe:
+        video = VideoFile(paths["top.mp4"], "top.mp4", length_s=30.0 - 12.5)
+
+    A worker keeps one file open for each `slot`, so give each camera its own.
+    """
+    return Part((file,), partial(_cut, file, start_s, stop_s, slot), [start_s, stop_s])
+
+
+def _cut(file: SourcePath, start_s: float, stop_s: float, slot: str, out: Path, hash_of: Hash) -> None:
+    with explaining_errors(file):
+        shared = remembered(f"video of {slot}", file.version, lambda: _SharedVideo(file))
+        hash_of(shared.stream.codec_context.extradata or b"")
+
+        def hashed() -> Iterator[Any]:
+            for packet in shared.packets(start_s, stop_s):
+                hash_of(f"{packet.size} at {float(packet.pts * shared.stream.time_base):.4f}".encode())
+                hash_of(packet)
+                yield packet
+
+        remux.mux_as_timed(str(out), shared.stream, hashed())
+
+
+class _SharedVideo:
+    def __init__(self, file: SourcePath) -> None:
+        require_file(file)
+        self._file, self._remote = file, file.open() if file.bucket else None
+        self._container: Any = av.open(self._remote or file.key, options=OPEN_OPTIONS)
+        self.stream = video_of(self._container, file)
+        self._half_frame = (
+            Fraction(1, 2) / (self.stream.average_rate or self.stream.guessed_rate or 30) / self.stream.time_base
+        )
+
+    def packets(self, start_s: float, stop_s: float) -> Iterator[Any]:
+        """With the first frame at time 0. Only one GOP is held at a time."""
+        tick = self.stream.time_base
+        start, length = (self.stream.start_time or 0) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
+        low, high = float(start - self._half_frame), float(start + self._half_frame)
+        demuxed, opening = self._from_keyframe(high, float(start + length)), list[Any]()
+        # No later packet is shown before it is decoded, so the first frame is known once the decoding times pass it.
+        for packet in demuxed:
+            opening = [packet] if packet.is_keyframe and packet.pts < high else [*opening, packet]
+            if _decoded_at(packet) >= high:
+                break
+        first = min((packet.pts for packet in opening if low <= packet.pts < low + length), default=None)
+        if first is None:
+            raise SourceError(f"{self._file} has no frame from {start_s:.3f} to {stop_s:.3f} s. It may be cut off.")
+        stop, waiting = float(first + length - self._half_frame), []
+        for packet in chain(opening, demuxed):
+            if _decoded_at(packet) >= stop:
+                return
+            waiting.append(packet)
+            if first <= packet.pts < stop:  # what comes after the last such packet is the next episode's alone
+                for each in waiting:
+                    each.pts, each.dts = each.pts - first, None if each.dts is None else each.dts - first
+                yield from waiting
+                waiting = []
+
+    def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
+        """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""
+        entries, target = self.stream.index_entries, int(before)
+        if isinstance(self._remote, RemoteFile) and len(entries):
+            last = entries[
+                min(max(entries.search_timestamp(int(until), any_frame=True), 0) + _PACKETS_AHEAD, len(entries) - 1)
+            ]
+            self._remote.wanted_until = last.pos + last.size
+        step = int(2 * self._half_frame) + 1
+        while True:
+            self._container.seek(target, stream=self.stream)
+            packets = self._whole_packets()
+            first = next(packets, None)
+            if first is None or first.pts < before or target < (self.stream.start_time or 0):
+                return chain([first] if first else [], packets)
+            target, step = target - step, 2 * step
+
+    def _whole_packets(self) -> Iterator[Any]:
+        entries = self.stream.index_entries
+        for packet in self._container.demux(self.stream):
+            is_cut = not packet.size and len(entries) and entries[-1].pos + entries[-1].size > self._file.status().size
+            if packet.is_corrupt or is_cut:
+                raise SourceError(f"{self._file} is cut off. Copy it again.")
+            if packet.size and packet.pts is None:
+                raise SourceError(f"{self._file} has frames without a time.")
+            if packet.size:
+                yield packet
+
+
+def _decoded_at(packet: Any) -> float:
+    return float("-inf") if packet.dts is None else float(packet.dts)

@@ -1,0 +1,182 @@
+"""meta/info.json: a dataset's version, rate and features, and the names of its files."""
+
+import hashlib
+import json
+import math
+import re
+import string
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api import SourceError, SourcePath, Vector, slug
+
+STATE, ACTION = "observation.state", "action"
+CHANGING = re.compile(r"total_\w+|splits|features")
+"""Members that change as episodes are added, or that the record has elsewhere."""
+_RESERVED = (
+    "episode",
+    "frame_index",
+    "timestamp_ns",
+    "state",
+    "state_valid",
+    "action",
+    "action_valid",
+    "bad",
+    "bad_reasons",
+)
+_DEPTH_CODES = 4096
+_DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
+
+
+@dataclass(frozen=True)
+class Info:
+    path: SourcePath
+    content: dict[str, Any]
+    modality: dict[str, Any] | None
+    """GR00T's meta/modality.json."""
+
+    def __post_init__(self) -> None:
+        version, storage = self.version, self.content.get("storage_format")
+        if not re.fullmatch(r"v[23]\.\d+", version):
+            raise SourceError(f"{self.path} is of LeRobot's format {version}, and epireel takes v2.0, v2.1 and v3.0.")
+        if storage not in (None, "lerobot"):
+            raise SourceError(
+                f"{self.path} has the storage format {storage!r}, and epireel takes only Parquet and MP4. Convert the "
+                "dataset that it was made from."
+            )
+        features = self.content.get("features")
+        if not isinstance(features, dict) or not all(isinstance(each, dict) for each in features.values()):
+            raise SourceError(f'{self.path} must have "features", with an object for each.')
+        if not 0 < self.fps < math.inf:
+            raise SourceError(f'{self.path}: "fps" must be a positive number, not {self.content.get("fps")!r}.')
+
+    @property
+    def version(self) -> str:
+        return "v" + str(self.content["codebase_version"]).strip().lower().removeprefix("v")
+
+    @property
+    def shares_files(self) -> bool:
+        return self.version.startswith("v3")
+
+    @property
+    def fps(self) -> float:
+        return number_in(self.content.get("fps"))
+
+    @property
+    def features(self) -> dict[str, dict[str, Any]]:
+        return dict(self.content["features"])
+
+    @property
+    def robot(self) -> str | None:
+        robot = self.content.get("robot_type")
+        return robot if isinstance(robot, str) and robot.strip().lower() not in ("", "unknown", "none") else None
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        return {name: value for name, value in self.content.items() if not CHANGING.fullmatch(name)}
+
+    def keys_of(self, *dtypes: str) -> list[str]:
+        return [key for key, feature in self.features.items() if str(feature.get("dtype")).lower() in dtypes]
+
+    @cached_property
+    def stream_names(self) -> dict[str, str]:
+        """By feature. The short name, unless that is taken."""
+        names: dict[str, str] = {}
+        for key in self.keys_of("video", "image"):
+            short = key.removeprefix("observation.").removeprefix("images.")
+            name = short if re.fullmatch(r"\w[\w.-]*", short, re.ASCII) else slug(short)
+            while name in (*_RESERVED, *names.values(), "zarr.json") or (name != key and name in self.features):
+                name = f"{name}_stream"
+            names[key] = name
+        return names
+
+    def file_name(self, member: str, **fields: int | str) -> str:
+        """The template comes from a stranger, so it gets known fields in plain formats, and stays in the dataset."""
+        template, pieces = self.content.get(member), []
+        try:
+            for text, field, form, conversion in string.Formatter().parse(
+                template if isinstance(template, str) else "/"
+            ):
+                if field is not None and (
+                    field not in fields or conversion or not re.fullmatch(r"(0?\d{0,2}d)?|s", form or "")
+                ):
+                    raise ValueError(f"it may have only the fields {', '.join(fields)}, as plain numbers or text")
+                pieces += [text, "" if field is None else format(fields[field], form or "")]
+            name = "".join(pieces).replace("\\", "/").removeprefix("./")
+            if {"", ".."} & set(name.split("/")):
+                raise ValueError("it must be a path inside the dataset")
+        except ValueError as error:
+            raise SourceError(f'{self.path}: "{member}" is {template!r}: {error}.') from None
+        return name
+
+    def details(self, key: str) -> dict[str, Any]:
+        """A picture feature's `info` or `video_info`, without the `video.` before its names."""
+        members = [self.features[key].get(name) for name in ("video_info", "info")]
+        return {
+            name.removeprefix("video."): value
+            for each in members
+            if isinstance(each, dict)
+            for name, value in each.items()
+        }
+
+    def is_depth(self, key: str) -> bool:
+        return self.details(key).get("is_depth_map") in (True, "true", "True")
+
+    def depth_table(self, key: str) -> NDArray[np.uint16]:
+        """The millimetres of each 12-bit code. In float32, as LeRobot's reader has it, so that both round alike."""
+        given = _DEPTH_DEFAULTS | {name: value for name, value in self.details(key).items() if value is not None}
+        near, far, shift = (number_in(given[name]) for name in ("depth_min", "depth_max", "shift"))
+        is_log = bool(given["use_log"])
+        if not 0 <= near < far <= 65.535 or (is_log and not 0 < near + shift < math.inf):
+            raise SourceError(
+                f"{self.path}: the depth of {key} runs from {near} to {far} m with a shift of {shift}, "
+                "which 16-bit millimetres cannot hold."
+            )
+        low, high = (math.log(near + shift), math.log(far + shift)) if is_log else (near, far)
+        line = np.arange(_DEPTH_CODES, dtype=np.float32) * np.float32((high - low) / (_DEPTH_CODES - 1)) + np.float32(
+            low
+        )
+        metres = np.exp(line.astype(np.float64)).astype(np.float32) - np.float32(shift) if is_log else line
+        return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
+
+    def vector(self, key: str, width: int, dataset: str) -> Vector:
+        """Datasets share a space only where they name the same robot and the same values."""
+        part = "state" if key == STATE else "action"
+        declared = _flat_names(self.features.get(key, {}).get("names"))
+        names = self._modality_names(part, key, width, declared) or (declared if len(declared) == width else None)
+        if names and self.robot:
+            mark = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:6]
+            return Vector(f"lerobot/{self.robot}/{part}-{width}-{mark}", names)
+        return Vector(f"lerobot/{dataset}/{part}-{width}", names or [f"{part}_{number}" for number in range(width)])
+
+    def _modality_names(self, part: str, key: str, width: int, declared: list[str]) -> list[str] | None:
+        slices = (self.modality or {}).get(part)
+        names, is_used = list(declared) if len(declared) == width else [f"{part}_{n}" for n in range(width)], False
+        for name, piece in slices.items() if isinstance(slices, dict) else ():
+            if isinstance(piece, dict) and piece.get("original_key") in (None, key):
+                start, stop = number_in(piece.get("start")), number_in(piece.get("end"))
+                if 0 <= start < stop <= width:
+                    names[int(start) : int(stop)] = [f"{name}_{n}" for n in range(int(stop) - int(start))]
+                    is_used = True
+        return names if is_used else None
+
+
+def _flat_names(names: Any) -> list[str]:
+    """They come as a list, a list inside a list, a mapping of lists, or a mapping to each one's index."""
+    if isinstance(names, dict) and names and all(type(index) is int for index in names.values()):
+        return sorted(names, key=names.__getitem__)
+    if isinstance(names, dict | list):
+        return [name for item in (names.values() if isinstance(names, dict) else names) for name in _flat_names(item)]
+    return [] if names is None else [str(names)]
+
+
+def number_in(value: Any) -> float:
+    """NaN for what is not a number, or the text of one."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
