@@ -42,8 +42,8 @@ def rows_before_shift(data: EpisodeReader, stream: str, shift: TactileShift, row
     """For each row, the row that now holds the frame recorded with it, or NO_ROW if the shift pushed that out."""
     frames, first_rows = np.unique(source_frames(data, stream), return_index=True)
     wanted = rows - shift.producers  # the producer's shift is in the file's own numbering already
-    places = frames.searchsorted(wanted).clip(max=len(frames) - 1)
-    return np.where(frames[places] == wanted, first_rows[places], NO_ROW)
+    found = frames.searchsorted(wanted).clip(max=len(frames) - 1)
+    return np.where(frames[found] == wanted, first_rows[found], NO_ROW)
 
 
 def offsets_ms(data: EpisodeReader, stream: str) -> Array:

@@ -47,12 +47,12 @@ class Charts:
         return [tag("div.plot", axis, self._area(self._shade, paths)), tag("ul.legend", legend)]
 
     def _heat_map(self, panel: Panel) -> list[Html]:
-        levels, count = panel.levels()[:: -(-self._frames // _MOST_COLUMNS)].T, len(panel.names)
+        levels, count = panel.normalised()[:: -(-self._frames // _MOST_COLUMNS)].T, len(panel.names)
         colours = cv2.applyColorMap((255 * np.nan_to_num(levels)).astype(np.uint8), cv2.COLORMAP_VIRIDIS)
         pixels = np.dstack([colours, np.where(np.isnan(levels), 0, 255).astype(np.uint8)])
         source = data_uri("image/png", bytes(cv2.imencode(".png", pixels)[1]))
         image = tag("image", href=source, width=self._frames, height=1, preserveAspectRatio="none")
-        labels = [tag("span", name, style=f"top:{place / count:.2%}", title=name) for place, name in panel.groups()]
+        labels = [tag("span", name, style=f"top:{place / count:.2%}", title=name) for place, name in panel.ticks()]
         height = f"height:{min(max(5 * count, 100), 500)}px"
         return [tag("div.plot.heat", tag("div.axis", labels), self._area(image, self._shade), style=height)]
 

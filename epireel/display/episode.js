@@ -17,8 +17,8 @@ let playing = null; // when and where playing began
 function draw(position) {
   const row = episode.rows[position];
   for (const figure of figures) {
-    const { place, frames } = episode.tiles[figure.dataset.tile];
-    const [top, left, height, width] = place;
+    const { rect, frames } = episode.tiles[figure.dataset.tile];
+    const [top, left, height, width] = rect;
     const canvas = figure.querySelector("canvas");
     if (!video.error) canvas.getContext("2d").drawImage(video, left, top, width, height, 0, 0, canvas.width, canvas.height);
     figure.querySelector(".absent").hidden = frames[position] >= 0;

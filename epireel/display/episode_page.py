@@ -57,7 +57,7 @@ class _EpisodePage:
     def __init__(self, data: EpisodeReader) -> None:
         self._data, self._bad, self._shift = data, bad_lanes(data), tactile_shift(data)
         self._rows, self._step = shown_rows(data, 0, data.frames, MOST_FRAMES)
-        self._streams = previews.picture_keys(data)
+        self._streams = previews.stream_names(data)
         self._views, self._tactile = (
             [name for name in self._streams if data.keys[name].kind == kind] for kind in ("rgb", "tactile")
         )
@@ -104,11 +104,11 @@ class _EpisodePage:
         )
 
     def _tile(self, number: int, role: str | None = None) -> Html:
-        stream, place = self._mosaic.tiles[number].stream, self._mosaic.places[number]
+        stream, rect = self._mosaic.tiles[number].stream, self._mosaic.rects[number]
         limits = self._mosaic.depth_ranges.get(stream)
         return tag(
             "figure",
-            tag("canvas", width=place.width, height=place.height),
+            tag("canvas", width=rect.width, height=rect.height),
             tag("div.absent", "No row shows this frame: the shift pushed it out.", hidden=True),
             tag("figcaption", tag("b", stream), tag("output.muted")),
             tag("div.scale.muted", previews.depth_legend(limits)) if limits else None,
@@ -174,10 +174,10 @@ class _EpisodePage:
         data, times = self._data, self._data.column("timestamp_ns")
         tiles = [
             {
-                "place": astuple(place),
+                "rect": astuple(rect),
                 "frames": np.where(tile.rows == NO_ROW, NO_ROW, source_frames(data, tile.stream)[tile.rows]).tolist(),
             }
-            for tile, place in zip(self._mosaic.tiles, self._mosaic.places, strict=True)
+            for tile, rect in zip(self._mosaic.tiles, self._mosaic.rects, strict=True)
         ]
         content = {
             "length": data.frames,

@@ -78,7 +78,7 @@ def notebook_output(*children: object) -> Html:
     return tag("div.epireel.tex2jax_ignore.mathjax_ignore", tag("style", Html(asset("common.css"))), children)
 
 
-class Shown:
+class NotebookOutput:
     """Something for a notebook to display, with a line of text for everywhere else."""
 
     def __init__(self, markup: Html, text: str) -> None:

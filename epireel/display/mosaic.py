@@ -30,13 +30,13 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Place:
+class Rect:
     top: int
     left: int
     height: int
     width: int
 
-    def within(self, picture: Array) -> Array:
+    def crop(self, picture: Array) -> Array:
         return picture[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
@@ -58,10 +58,10 @@ class Mosaic:
         columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
         wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
         self.cell_width = width = max(wanted, _NARROWEST_CELL) // 16 * 16
-        sizes = [previews.fitted(shape, (width * 3 // 4, width)) for shape in shapes]
+        sizes = [previews.size_to_fit(shape, (width * 3 // 4, width)) for shape in shapes]
         height = (max(size[0] for size in sizes) + 1) // 2 * 2 + caption
-        self.places = [
-            Place(header + number // columns * height + caption, number % columns * width, *size)
+        self.rects = [
+            Rect(header + number // columns * height + caption, number % columns * width, *size)
             for number, size in enumerate(sizes)
         ]
         self.size = (math.ceil(len(tiles) / columns) * height + header, columns * width)
@@ -76,25 +76,25 @@ class Mosaic:
         """One pass through each stream, which holds a single picture at a time."""
         with ExitStack() as cursors:
             painters: list[Callable[[Array, int], None]] = []
-            for tile, place in zip(self.tiles, self.places, strict=True):
+            for tile, rect in zip(self.tiles, self.rects, strict=True):
                 requests = [[row] for row in tile.rows.tolist() if row != NO_ROW]
                 cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_long=True)))
-                painters.append(partial(self._paint, tile, place, cursor))
+                painters.append(partial(self._paint, tile, rect, cursor))
             for number in range(len(self.tiles[0].rows)):
                 picture = np.full((*self.size, 3), BACKGROUND, np.uint8)
                 decoders.run_all([partial(paint, picture, number) for paint in painters])
                 yield picture
 
-    def _paint(self, tile: Tile, place: Place, cursor: Cursor, picture: Array, number: int) -> None:
+    def _paint(self, tile: Tile, rect: Rect, cursor: Cursor, picture: Array, number: int) -> None:
         if tile.rows[number] == NO_ROW:
             return
-        cursor.fill(frames := previews.empty_frames(self._data, tile.stream, 1, (place.height, place.width)))
+        cursor.fill(frames := previews.empty_frames(self._data, tile.stream, 1, (rect.height, rect.width)))
         limits = self.depth_ranges.get(tile.stream)
-        place.within(picture)[...] = previews.depth_in_colour(frames[0], limits) if limits else frames[0]
+        rect.crop(picture)[...] = previews.depth_in_colour(frames[0], limits) if limits else frames[0]
 
     def notices(self, step: int) -> list[str]:
         """How these pictures differ from what the store holds."""
         notices = [f"One row in {step} is shown, a bad one where there is one."] if step > 1 else []
         if self.is_reduced:
-            notices.append(f"Pictures are scaled down to at most {max(p.width for p in self.places)} pixels wide.")
+            notices.append(f"Pictures are scaled down to at most {max(rect.width for rect in self.rects)} pixels wide.")
         return notices

@@ -25,7 +25,7 @@ class Panel:
     units: list[str]
     values: Array
     """(rows, names), with NaN wherever a value is not valid."""
-    remark: str = ""
+    note: str = ""
 
     @property
     def is_heat_map(self) -> bool:
@@ -39,28 +39,28 @@ class Panel:
     @property
     def subtitle(self) -> str:
         scale = "each from its least (dark) to its greatest (bright)" if self.is_heat_map else ""
-        return "; ".join(filter(None, [self.remark, scale]))
+        return "; ".join(filter(None, [self.note, scale]))
 
     @property
     def labels(self) -> list[str]:
         return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
 
-    def levels(self) -> Array:
+    def normalised(self) -> Array:
         """For a heat map: each value from 0 to 1 within its own range, and a constant one at 0.5."""
         least, greatest = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
         varies = greatest > least
         return np.asarray((self.values - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies)
 
-    def groups(self) -> list[tuple[int, str]]:
+    def ticks(self) -> list[tuple[int, str]]:
         """For a heat map: where each run of like names begins. Of labels that would collide, the longer run's stays."""
         stems = [name.rpartition("_")[0] or name for name in self.names]
         lengths = [len(list(run)) for _, run in groupby(stems)]
         runs = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), key=lambda run: -run[0])
-        places, gap = list[int](), max(3, len(stems) // _MOST_LABELS)
+        kept, gap = list[int](), max(3, len(stems) // _MOST_LABELS)
         for _, start in runs:
-            if all(abs(start - place) >= gap for place in places):
-                places.append(start)
-        return [(place, stems[place]) for place in sorted(places)]
+            if all(abs(start - tick) >= gap for tick in kept):
+                kept.append(start)
+        return [(tick, stems[tick]) for tick in sorted(kept)]
 
 
 def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
@@ -92,26 +92,26 @@ def _column_panels(data: EpisodeReader, key: str) -> list[Panel]:
     vector = {"state": data.record.state, "action": data.record.action}.get(key)
     if vector is not None and len(vector.names) == len(vector.units) == width:
         names, units = vector.names, vector.units
-    used = [place for place in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, place]).any()]
+    used = [index for index in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, index]).any()]
     used = used or list(range(width))
-    remark = f"{width - len(used)} of {width} values are always zero or invalid, and left out" * (len(used) < width)
+    note = f"{width - len(used)} of {width} values are always zero or invalid, and left out" * (len(used) < width)
     parts = {key: used} if len(used) > _MOST_LINES else _legible_parts(key, names, used)
     return [
-        Panel(title, [names[p] for p in part], [units[p] for p in part], values[:, part], remark if not number else "")
+        Panel(title, [names[i] for i in part], [units[i] for i in part], values[:, part], note if not number else "")
         for number, (title, part) in enumerate(parts.items())
     ]
 
 
-def _legible_parts(key: str, names: list[str], places: list[int]) -> dict[str, list[int]]:
+def _legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, list[int]]:
     """No more lines than colours in a panel: by the names' first word where that does it, else in equal runs."""
-    if len(places) <= len(LINE_COLOURS):
-        return {key: places}
+    if len(indices) <= len(LINE_COLOURS):
+        return {key: indices}
     by_word: dict[str, list[int]] = defaultdict(list)
-    for place in places:
-        by_word[f"{key}: {names[place].partition('_')[0]}"].append(place)
+    for index in indices:
+        by_word[f"{key}: {names[index].partition('_')[0]}"].append(index)
     if len(by_word) <= 4 and all(len(part) <= len(LINE_COLOURS) for part in by_word.values()):
         return by_word
-    runs = np.array_split(places, math.ceil(len(places) / len(LINE_COLOURS)))
+    runs = np.array_split(indices, math.ceil(len(indices) / len(LINE_COLOURS)))
     return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
 
 

@@ -15,7 +15,7 @@ from ..schema import spans
 from ..schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from ..schema.spans import Array
 from . import previews
-from .markup import Shown, data_uri, notebook_output, tag
+from .markup import NotebookOutput, data_uri, notebook_output, tag
 from .mosaic import BACKGROUND, Mosaic, Tile, shown_rows
 from .movie import encode_movie
 from .timeline import bad_lanes, reasons_at, timeline
@@ -27,7 +27,7 @@ _CAPTION, _STATUS, _BAR = 22, 26, 10
 _WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
 
 
-def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int | None) -> Shown:
+def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
     streams, (start, stop) = _streams(data, keys), _range(data, start, stop)
     rows, step = shown_rows(data, start, stop, MOST_FRAMES)
     mosaic = Mosaic(data, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
@@ -47,11 +47,11 @@ def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int 
         (tag("p.muted", " ".join(lines)) for lines in (notices, depths) if lines),
     )
     text = f"<Video of {title}: {', '.join(streams)}, {byte_size(len(movie))}. It plays in a notebook."
-    return Shown(markup, " ".join([text, *notices]) + ">")
+    return NotebookOutput(markup, " ".join([text, *notices]) + ">")
 
 
 def _streams(data: EpisodeReader, keys: Sequence[str] | None) -> list[str]:
-    known = previews.picture_keys(data)
+    known = previews.stream_names(data)
     streams = known if keys is None else list(dict.fromkeys(as_list(keys)))
     for name in streams:
         if name not in known:
@@ -80,9 +80,9 @@ def _captioned(
     scaled = (data.bad_rows - start) * width / (stop - start)
     bar[spans.to_mask(np.stack([np.floor(scaled[:, 0]), np.ceil(scaled[:, 1])], axis=1), width)] = _RED
     for row, picture in zip(rows.tolist(), pictures, strict=True):
-        for tile, place in zip(mosaic.tiles, mosaic.places, strict=True):
-            _write(picture[place.top - _CAPTION : place.top, place.left : place.left + mosaic.cell_width], tile.stream)
-            place.within(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
+        for tile, rect in zip(mosaic.tiles, mosaic.rects, strict=True):
+            _write(picture[rect.top - _CAPTION : rect.top, rect.left : rect.left + mosaic.cell_width], tile.stream)
+            rect.crop(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
         # On top, since a browser's controls cover the bottom of a paused video.
         reasons, status = reasons_at(lanes, row), picture[_BAR : _BAR + _STATUS]
         if reasons:

@@ -103,8 +103,8 @@ def _draw_lines(axes: Any, panel: Panel) -> None:
 
 def _draw_heat_map(axes: Any, panel: Panel) -> None:
     rows, count = panel.values.shape
-    levels = panel.levels()[:: -(-rows // _MOST_HEAT_COLUMNS)].T
+    levels = panel.normalised()[:: -(-rows // _MOST_HEAT_COLUMNS)].T
     extent = (-0.5, rows - 0.5, count - 0.5, -0.5)
     axes.imshow(levels, cmap="viridis", vmin=0, vmax=1, aspect="auto", interpolation="nearest", extent=extent)
-    places, names = zip(*panel.groups(), strict=True)
-    axes.set_yticks(places, [_short(name) for name in names], **_AS_TEXT)
+    ticks, names = zip(*panel.ticks(), strict=True)
+    axes.set_yticks(ticks, [_short(name) for name in names], **_AS_TEXT)

@@ -19,17 +19,17 @@ DepthRange = tuple[int, int]
 _DEPTH_SAMPLES = 5
 
 
-def picture_keys(data: EpisodeReader) -> list[str]:
+def stream_names(data: EpisodeReader) -> list[str]:
     return [name for name, key in data.keys.items() if key.is_picture]
 
 
-def fitted(shape: tuple[int, ...], box: Size) -> Size:
+def size_to_fit(shape: tuple[int, ...], box: Size) -> Size:
     """The largest size of the same proportions in the box."""
     scale = min(box[0] / shape[0], box[1] / shape[1])
     return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced(count: int, most: int) -> list[int]:
     """At most `most` evenly spaced numbers below `count`, with the first and the last."""
     return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
 
@@ -41,7 +41,7 @@ def empty_frames(data: EpisodeReader, stream: str, count: int, size: Size) -> Ar
 
 
 def small_frames(data: EpisodeReader, stream: str, rows: list[int], box: Size) -> Array:
-    frames = empty_frames(data, stream, len(rows), fitted(data.keys[stream].shape, box))
+    frames = empty_frames(data, stream, len(rows), size_to_fit(data.keys[stream].shape, box))
     with closing(Cursor(data, stream, [rows])) as cursor:
         cursor.fill(frames)
     return frames
@@ -55,7 +55,7 @@ def depth_range(frames: Array) -> DepthRange:
 
 
 def sampled_depth_range(data: EpisodeReader, stream: str, rows: Array) -> DepthRange:
-    return depth_range(small_frames(data, stream, rows[spread(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160)))
+    return depth_range(small_frames(data, stream, rows[evenly_spaced(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160)))
 
 
 def depth_in_colour(frame: Array, limits: DepthRange) -> Array:

@@ -9,14 +9,14 @@ from ..readers.windows.window_set import WindowSet
 from ..schema.errors import UsageError
 from ..schema.spans import Array
 from . import previews
-from .markup import Html, Shown, joined, notebook_output, tag
+from .markup import Html, NotebookOutput, joined, notebook_output, tag
 from .timeline import Lane, bad_lanes, reasons_at
 
 MOST_FRAMES = 16
 _BOX = (84, 112)
 
 
-def show_window(windows: WindowSet, number: int) -> Shown:
+def show_window(windows: WindowSet, number: int) -> NotebookOutput:
     number = windows.checked(number)
     if not windows.spec.pictures:
         raise UsageError(f"These windows hold no pictures to show, only {', '.join(windows.names())}.")
@@ -32,12 +32,12 @@ def show_window(windows: WindowSet, number: int) -> Shown:
     ]
     title = f"Window {number:,}: {sample['episode']}, from row {sample['frame_start']}"
     markup = notebook_output(tag("div.heading", title), tag("div.reel", lines))
-    return Shown(markup, f"<{title}. It shows in a notebook.>")
+    return NotebookOutput(markup, f"<{title}. It shows in a notebook.>")
 
 
 def _line(name: str, frames: Array, rows: Array, lanes: list[Lane]) -> Html:
-    places = previews.spread(len(frames), MOST_FRAMES)
-    height, width = previews.fitted(frames.shape[1:], _BOX)
+    places = previews.evenly_spaced(len(frames), MOST_FRAMES)
+    height, width = previews.size_to_fit(frames.shape[1:], _BOX)
     # Averaging depth would make up distances at the edges of objects.
     method = cv2.INTER_AREA if frames.ndim == 4 else cv2.INTER_NEAREST
     small = np.stack([cv2.resize(frames[place], (width, height), interpolation=method) for place in places])

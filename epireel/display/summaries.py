@@ -100,7 +100,7 @@ def stream_html(data: EpisodeReader, name: str) -> str:
 def _frames(data: EpisodeReader, stream: str, count: int, caption: str | None = None) -> Html:
     from . import previews
 
-    rows, lanes = previews.spread(data.frames, count), bad_lanes(data)
+    rows, lanes = previews.evenly_spaced(data.frames, count), bad_lanes(data)
     frames, legend = previews.in_colour(previews.small_frames(data, stream, rows, _THUMBNAIL))
     figures = [
         previews.figure(frame, caption or f"row {row}", reasons_at(lanes, row))
