@@ -11,7 +11,7 @@ import pytest
 import epireel
 from epireel.display import episode_page
 from epireel.display.overview_page import overview_page
-from epireel.display.pages import page_name
+from epireel.schema.layout import record_key
 from support.commands import command, converted, files_of
 from support.recordings import NEW, OLD, karma_episode, number_of, ph2d_file, react_task, tag_of
 
@@ -28,7 +28,7 @@ def reported(store, out, *arguments):
 
 
 def page_of(report, episode_id):
-    return report / "episodes" / f"{page_name(episode_id)}.html"
+    return report / "episodes" / f"{record_key(episode_id)}.html"
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_a_report_replaces_an_earlier_one_and_names_no_path(store_path, tmp_path
     (out / ".DS_Store").write_text("")
     files = files_of(reported(store_path, out, "--episodes", POUR))
     assert sorted(name for name in files if "ph2d" in name) == [
-        f"episodes/{page_name(POUR)}.{suffix}" for suffix in ("html", "jpg", "mp4")
+        f"episodes/{record_key(POUR)}.{suffix}" for suffix in ("html", "jpg", "mp4")
     ]
     assert not any(str(store_path.parent).encode() in content for content in files.values())
 

@@ -9,6 +9,7 @@ from ..readers.episode import EpisodeReader
 from ..schema import columns
 from ..schema.spans import Array
 from .mosaic import NO_ROW
+from .panels import Panel
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,17 @@ def offsets_ms(data: EpisodeReader, stream: str) -> Array:
     offsets, stamped = np.full(data.frames, np.nan), frames < len(stamps)
     offsets[stamped] = (stamps[frames[stamped]] - times[stamped]) / 1e6
     return offsets
+
+
+def offsets_panel(offsets: dict[str, Array]) -> Panel | None:
+    """Of the streams that are ever off the row's time."""
+    apart = {name: values for name, values in offsets.items() if np.nan_to_num(values).any()}
+    return Panel("offset", list(apart), ["ms"] * len(apart), np.array(list(apart.values())).T) if apart else None
+
+
+def offset_figures(offsets: Array) -> list[str]:
+    """The median, the largest, and the row of the largest."""
+    if np.isnan(offsets).all():
+        return ["no stamps", "", ""]
+    worst = int(np.nanargmax(np.abs(offsets)))
+    return [f"{np.nanmedian(offsets):.1f}", f"{offsets[worst]:.1f}", str(worst) if offsets[worst] else ""]

@@ -1,7 +1,7 @@
 """Several streams as tiles of one picture, so that they cannot drift apart while they play."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -75,7 +75,7 @@ class Mosaic:
     def pictures(self) -> Generator[Array, None, None]:
         """One pass through each stream, which holds a single picture at a time."""
         with ExitStack() as cursors:
-            painters: list[Callable[[Array, int], None]] = []
+            painters = []
             for tile, rect in zip(self.tiles, self.rects, strict=True):
                 requests = [[row] for row in tile.rows.tolist() if row != NO_ROW]
                 cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_long=True)))

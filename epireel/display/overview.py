@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+import pyarrow as pa
+
 from ..common.text import byte_size, counted, printable
 from ..readers.filters import layouts
 from ..readers.store import Selection
@@ -14,25 +16,34 @@ _MOST_LINES = 40
 
 def overview(store: Selection) -> dict[str, Any]:
     table = store.catalog
-    distinct, which = layouts(table)
-    streams = Counter[tuple[str, str, tuple[int, ...]]]()
-    for layout, count in Counter(which.tolist()).items():
-        streams.update({(name, key.kind, key.shape): count for name, key in distinct[layout].items() if key.is_picture})
     return {
         "store": store.storage.name,
         "format_version": FORMAT_VERSION,
-        **{name: int(table[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes")},
-        "sources": dict(Counter(table["source"].to_pylist())),
+        **totals(table),
         "streams": [
             {"name": name, "kind": kind, "shape": list(shape), "episodes": count}
-            for (name, kind, shape), count in streams.items()
+            for (name, kind, shape), count in stream_counts(table).items()
         ],
         "bad_frames_by_reason": bad_frames_by_reason(table),
         "episodes": table.select(_LISTED).to_pylist(),
     }
 
 
-def bad_frames_by_reason(table: Any) -> dict[str, int]:
+def totals(table: pa.Table) -> dict[str, Any]:
+    sums = {name: int(table[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes")}
+    return sums | {"sources": {each["values"]: each["counts"] for each in table["source"].value_counts().to_pylist()}}
+
+
+def stream_counts(table: pa.Table) -> Counter[tuple[str, str, tuple[int, ...]]]:
+    """How many episodes have a stream of each name, kind and shape."""
+    distinct, which = layouts(table)
+    streams = Counter[tuple[str, str, tuple[int, ...]]]()
+    for layout, count in Counter(which.tolist()).items():
+        streams.update({(name, key.kind, key.shape): count for name, key in distinct[layout].items() if key.is_picture})
+    return streams
+
+
+def bad_frames_by_reason(table: pa.Table) -> dict[str, int]:
     """A row counts once for each of its reasons."""
     frames = table["frames"].to_numpy()
     episodes, rows = catalog.intervals(table, "bad_intervals")
@@ -51,19 +62,7 @@ def as_text(facts: dict[str, Any]) -> str:
         f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
         f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
     ]
-    rows = [
-        [
-            e["id"],
-            e["frames"],
-            e["bad_frames"],
-            f"{e['fps']:.1f}",
-            byte_size(e["bytes"]),
-            e["profile"],
-            e["outcome"],
-            e["task"],
-        ]
-        for e in episodes[:_MOST_LINES]
-    ]
+    rows = [_cells(episode) for episode in episodes[:_MOST_LINES]]
     lines += _aligned(["episode", "rows", "bad", "fps", "size", "profile", "outcome", "task"], rows)
     if len(episodes) > _MOST_LINES:
         lines.append(f"... and {len(episodes) - _MOST_LINES:,} more. --json lists all.")
@@ -71,6 +70,11 @@ def as_text(facts: dict[str, Any]) -> str:
     lines += _aligned(["stream", "kind", "HxW", "episodes"], streams)
     lines += _aligned(["bad because", "rows"], [list(pair) for pair in facts["bad_frames_by_reason"].items()])
     return "\n".join(map(printable, lines))
+
+
+def _cells(row: dict[str, Any]) -> list[Any]:
+    figures = [row["frames"], row["bad_frames"], f"{row['fps']:.1f}", byte_size(row["bytes"])]
+    return [row["id"], *figures, row["profile"], row["outcome"], row["task"]]
 
 
 def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:

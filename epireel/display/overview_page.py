@@ -3,55 +3,26 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import pyarrow as pa
+
 from ..common.text import printable
-from .headline import duration, share, store_facts
-from .markup import Html, facts, json_script, tag
-from .pages import page, page_name
-
-_COLUMNS = {
-    "id": "episode",
-    "source": "source",
-    "task": "task",
-    "outcome": "outcome",
-    "seconds": "length",
-    "bad": "bad rows",
-}
+from ..schema.layout import record_key
+from .overview import totals
+from .templating import duration, report_page, share
 
 
-def overview_page(title: str, catalog: Any, failed: Collection[str], problems: Iterable[str]) -> bytes:
+def overview_page(title: str, catalog: pa.Table, failed: Collection[str], problems: Iterable[str]) -> bytes:
     listed = catalog.select(["id", "source", "task", "outcome", "frames", "bad_frames", "fps"]).to_pylist()
     episodes = [_entry(row, row["id"] in failed) for row in listed]
-    headers = [tag("th", tag("button", text), data_sort=key) for key, text in _COLUMNS.items()]
-    filters = tag(
-        "form.filters",
-        tag("input", type="search", name="text", placeholder="Filter by id or task", aria_label="Filter"),
-        (_choice(name, {episode[name] for episode in episodes}) for name in ("source", "outcome")),
-        tag("label", tag("input", type="checkbox", name="flawed"), "with bad rows"),
-    )
-    pager = tag(
-        "div.pager", tag("output", id="count"), tag("button", "Back", id="back"), tag("button", "Next", id="next")
-    )
-    return page(
-        title,
-        "",
-        "overview.js",
-        tag("header", tag("nav", tag("span.brand", "epireel")), tag("h1", title), facts(store_facts(catalog))),
-        tag(
-            "main",
-            (tag("p.problem", problem) for problem in problems),
-            tag("noscript", tag("p.problem", "The list of episodes needs JavaScript.")),
-            tag("div.toolbar", filters, pager),
-            tag("div.card.list", tag("table", tag("thead", tag("tr", tag("th"), headers)), tag("tbody"), id="list")),
-        ),
-        json_script("episodes", episodes),
-    )
+    figures = totals(catalog)
+    return report_page("overview", title=title, catalog=catalog, totals=figures, episodes=episodes, problems=problems)
 
 
 def _entry(row: dict[str, Any], is_damaged: bool) -> dict[str, Any]:
     seconds = row["frames"] / row["fps"]
     return {
         **{name: printable(row[name] or "none") for name in ("id", "source", "task", "outcome")},
-        "page": page_name(row["id"]),
+        "page": record_key(row["id"]),
         "rows": row["frames"],
         "seconds": seconds,
         "length": duration(seconds),
@@ -59,8 +30,3 @@ def _entry(row: dict[str, Any], is_damaged: bool) -> dict[str, Any]:
         "share": share(row["bad_frames"], row["frames"]),
         "damaged": is_damaged,
     }
-
-
-def _choice(name: str, values: set[str]) -> Html:
-    options = (tag("option", value, value=value) for value in sorted(values))
-    return tag("select", tag("option", f"any {name}", value=""), options, name=name, aria_label=name)

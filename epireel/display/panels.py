@@ -45,11 +45,12 @@ class Panel:
     def labels(self) -> list[str]:
         return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
 
-    def normalised(self) -> Array:
-        """For a heat map: each value from 0 to 1 within its own range, and a constant one at 0.5."""
+    def heat_map(self, most_columns: int) -> Array:
+        """(names, columns): each value from 0 to 1 within its own range, and a constant one at 0.5."""
         least, greatest = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
         varies = greatest > least
-        return np.asarray((self.values - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies)
+        thinned = self.values[:: math.ceil(len(self.values) / most_columns)]
+        return np.asarray((thinned - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies).T
 
     def ticks(self) -> list[tuple[int, str]]:
         """For a heat map: where each run of like names begins. Of labels that would collide, the longer run's stays."""

@@ -15,10 +15,10 @@ from ..schema import spans
 from ..schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from ..schema.spans import Array
 from . import previews
-from .markup import NotebookOutput, data_uri, notebook_output, tag
 from .mosaic import BACKGROUND, Mosaic, Tile, shown_rows
 from .movie import encode_movie
-from .timeline import bad_lanes, reasons_at, timeline
+from .templating import NotebookOutput, notebook_html
+from .timeline import bad_lanes, reasons_at
 
 MOST_FRAMES = 1800
 MOST_BYTES = 8_000_000
@@ -38,16 +38,10 @@ def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int 
     notices = mosaic.notices(step)
     if step > 1:
         notices.append(f"For every row, give start= and stop= at most {MOST_FRAMES:,} apart.")
-    depths = [f"{name}: {previews.depth_legend(limits)}." for name, limits in mosaic.depth_ranges.items()]
     title = f"{data.id}, rows {start}:{stop}"
-    markup = notebook_output(
-        tag("div.heading", title),
-        tag("video", src=data_uri("video/mp4", movie), width=mosaic.size[1], controls=True, loop=True, muted=True),
-        timeline(data),
-        (tag("p.muted", " ".join(lines)) for lines in (notices, depths) if lines),
-    )
+    html = notebook_html("player", title, data=data, mosaic=mosaic, movie=movie, notices=notices)
     text = f"<Video of {title}: {', '.join(streams)}, {byte_size(len(movie))}. It plays in a notebook."
-    return NotebookOutput(markup, " ".join([text, *notices]) + ">")
+    return NotebookOutput(html, " ".join([text, *notices]) + ">")
 
 
 def _streams(data: EpisodeReader, keys: Sequence[str] | None) -> list[str]:

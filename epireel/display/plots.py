@@ -103,7 +103,7 @@ def _draw_lines(axes: Any, panel: Panel) -> None:
 
 def _draw_heat_map(axes: Any, panel: Panel) -> None:
     rows, count = panel.values.shape
-    levels = panel.normalised()[:: -(-rows // _MOST_HEAT_COLUMNS)].T
+    levels = panel.heat_map(_MOST_HEAT_COLUMNS)
     extent = (-0.5, rows - 0.5, count - 0.5, -0.5)
     axes.imshow(levels, cmap="viridis", vmin=0, vmax=1, aspect="auto", interpolation="nearest", extent=extent)
     ticks, names = zip(*panel.ticks(), strict=True)

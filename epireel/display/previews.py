@@ -1,8 +1,8 @@
 """Frames made fit to look at: small, RGB, and with depth in colour."""
 
-from collections.abc import Iterable
 from contextlib import closing
 from functools import lru_cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -10,13 +10,19 @@ import numpy as np
 from ..readers.cursor import Cursor
 from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
-from .markup import Html, data_uri, tag
 
 Size = tuple[int, int]
-DepthRange = tuple[int, int]
-"""The millimetres at the two ends of the colour scale."""
-
 _DEPTH_SAMPLES = 5
+
+
+class DepthRange(NamedTuple):
+    """The millimetres at the two ends of the colour scale."""
+
+    near: int
+    far: int
+
+    def __str__(self) -> str:
+        return f"red {self.near:,} mm to blue {self.far:,} mm"
 
 
 def stream_names(data: EpisodeReader) -> list[str]:
@@ -51,7 +57,7 @@ def depth_range(frames: Array) -> DepthRange:
     """Zero is no measurement, and a few stray pixels must not flatten the rest."""
     measured = frames[frames > 0]
     near, far = np.percentile(measured, [1, 99]) if measured.size else (0, 1)
-    return int(near), max(int(far), int(near) + 1)
+    return DepthRange(int(near), max(int(far), int(near) + 1))
 
 
 def sampled_depth_range(data: EpisodeReader, stream: str, rows: Array) -> DepthRange:
@@ -72,28 +78,15 @@ def _depth_palette(limits: DepthRange) -> Array:
     return np.asarray(palette)
 
 
-def depth_legend(limits: DepthRange) -> str:
-    return f"red {limits[0]:,} mm to blue {limits[1]:,} mm"
+class Filmstrip(NamedTuple):
+    rows: list[int]
+    jpegs: list[bytes]
+    width: int
+    depth_range: DepthRange | None
 
 
-def in_colour(frames: Array) -> tuple[Iterable[Array], str | None]:
-    """RGB frames, and for depth what the colours mean."""
-    if frames.ndim == 4:
-        return frames, None
-    limits = depth_range(frames)
-    return [depth_in_colour(frame, limits) for frame in frames], depth_legend(limits)
-
-
-def jpeg(frame: Array) -> bytes:
-    return bytes(cv2.imencode(".jpg", frame[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
-
-
-def figure(frame: Array, caption: str, reasons: Iterable[str] = ()) -> Html:
-    """With `reasons` it is marked as bad."""
-    why = ", ".join(reasons)
-    return tag(
-        "figure.bad" if why else "figure",
-        tag("img", src=data_uri("image/jpeg", jpeg(frame)), alt=caption),
-        tag("figcaption", caption, tag("b", f" {why}") if why else None),
-        style=f"width:{max(frame.shape[1], 64)}px",
-    )
+def filmstrip(frames: Array, rows: list[int]) -> Filmstrip:
+    limits = depth_range(frames) if frames.ndim == 3 else None
+    coloured = (depth_in_colour(frame, limits) if limits else frame for frame in frames)
+    jpegs = [bytes(cv2.imencode(".jpg", frame[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1]) for frame in coloured]
+    return Filmstrip(rows, jpegs, frames.shape[2], limits)

@@ -7,14 +7,17 @@ from ..common.progress import Progress
 from ..common.text import counted, printable
 from ..readers.store import Selection
 from ..schema.errors import StoreError, UsageError
-from .episode_page import damaged_page, episode_files
-from .markup import asset
+from ..schema.layout import record_key
+from .episode_page import episode_files
 from .overview_page import overview_page
-from .pages import ASSETS, EPISODE_FILE, EPISODES, INDEX, page_name
+from .templating import asset, report_page
 
+INDEX, EPISODES = "index.html", "episodes"
+_ASSETS = ("common.css", "report.css", "overview.js", "episode.js")
+_EPISODE_FILE = re.compile(r"\w+-[0-9a-f]+\.(html|mp4|jpg)")
 _MARKER = "epireel-report.txt"
 _MARKER_TEXT = f"`epireel report` wrote this folder, and replaces it when run again. Open {INDEX}.\n"
-_OWN_NAMES = (_MARKER, INDEX, *ASSETS)
+_OWN_NAMES = (_MARKER, INDEX, *_ASSETS)
 _LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
 _MOST_PROBLEMS_LISTED = 20
 
@@ -29,9 +32,9 @@ def write_report(store: Selection, out: Path, progress: Progress) -> Path:
                 files = episode_files(episode, (before, after))
             except StoreError as error:
                 failed[episode.id] = str(error)
-                files = {"html": damaged_page(episode, (before, after), str(error))}
+                files = {"html": report_page("damaged", data=episode, neighbours=(before, after), cause=error)}
             for suffix, content in files.items():
-                (out / EPISODES / f"{page_name(episode.id)}.{suffix}").write_bytes(content)
+                (out / EPISODES / f"{record_key(episode.id)}.{suffix}").write_bytes(content)
             progress.advance(f"failed {episode.id}" if episode.id in failed else episode.id)
     problems = [*failed.values(), *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
     if len(problems) > _MOST_PROBLEMS_LISTED:
@@ -54,7 +57,7 @@ def _prepare(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).write_text(_MARKER_TEXT, "utf-8")  # first, so that a run that is cut off can be run again
     (out / EPISODES).mkdir(exist_ok=True)
-    for name in ASSETS:
+    for name in _ASSETS:
         (out / name).write_text(asset(name), "utf-8")
 
 
@@ -69,7 +72,7 @@ def _earlier_report(out: Path) -> list[Path]:
         found.remove(folder)
         found += [path for path in folder.iterdir() if path.name not in _LEFT_BY_FILE_MANAGERS]
     for path in sorted(found):
-        is_named_so = EPISODE_FILE.fullmatch(path.name) if path.parent == folder else path.name in _OWN_NAMES
+        is_named_so = _EPISODE_FILE.fullmatch(path.name) if path.parent == folder else path.name in _OWN_NAMES
         if not (is_report and is_named_so and path.is_file() and not path.is_symlink()):
             raise UsageError(
                 f"{out} holds {path.relative_to(out)}, which is no part of a report. Give a new or empty folder as "

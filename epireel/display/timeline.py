@@ -4,12 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import cycle
 
-from ..common.text import counted
 from ..readers.episode import EpisodeReader
 from ..schema import spans
 from ..schema.record import Span, bounds
 from ..schema.spans import Array
-from .markup import Html, tag
 
 SEGMENT_COLOUR = "#2f9e77"
 _BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
@@ -49,24 +47,3 @@ def segment_lane(data: EpisodeReader) -> Lane:
 def reasons_at(lanes: list[Lane], row: int) -> list[str]:
     # Merged spans have ascending edges, so a row lies in one exactly after an odd number of them.
     return [lane.name for lane in lanes if lane.spans.ravel().searchsorted(row, side="right") % 2]
-
-
-def bands(lane: Lane) -> Html:
-    """For an SVG whose x counts rows, and whose y runs from 0 to 1."""
-    outline = "".join(f"M{start} 0H{stop}V1H{start}Z" for start, stop in lane.spans.tolist())
-    return tag("path.bands", d=outline, fill=lane.colour, stroke=lane.colour)
-
-
-def stretched_svg(frames: int, *children: object) -> Html:
-    return tag("svg", children, viewBox=f"0 0 {frames} 1", preserveAspectRatio="none")
-
-
-def timeline(data: EpisodeReader) -> Html:
-    def row(lane: Lane) -> list[Html]:
-        return [
-            tag("span.name", lane.name, title=lane.name),
-            tag("div.track", stretched_svg(data.frames, bands(lane)), title=lane.listed()),
-            tag("span.muted", lane.listed() or "none", title=counted(lane.rows, "row")),
-        ]
-
-    return tag("div.timeline", map(row, [segment_lane(data), *bad_lanes(data)]))
