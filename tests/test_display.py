@@ -13,10 +13,19 @@ import pyarrow as pa
 import pytest
 
 import epireel
+from epireel.common.progress import Progress
+from epireel.converters.formats.video_file import VideoFile
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
+from epireel.converters.writing.transaction import transaction
+from epireel.converters.writing.writer import write_episode
 from epireel.display import player
+from epireel.public.episodes import reader_of
 from epireel.public.stores import Store, selection_of
 from epireel.readers.store import Selection
-from support.commands import converted, python
+from epireel.schema.record import Description, Fingerprint, Labels, Request, Vector, to_fields
+from epireel.schema.storage import open_storage
+from support.commands import command, converted, python
 from support.recordings import OLD, karma_episode, number_of, ph2d_file, tag_of
 
 REACT = f"react/motherboard/{OLD}/episode_000"
@@ -66,6 +75,46 @@ def hostile(own_store):
     return epireel.open(own_store).select(episodes=REACT)
 
 
+def write_sparse_episode(out, episode_id, state, video=None):
+    """An episode with no action. `state` is (rows, width), and `video` the file of its only camera, if any."""
+    rows, width = state.shape
+    joints = Vector("test" if width else None, [f"joint_{number}" for number in range(width)], [""] * width)
+    words = dict.fromkeys(("source", "recording", "source_folder", "alignment", "clock"), "test")
+    spec = EpisodeSpec(
+        description=Description(**words, fps=10, state=joints, action=Vector(None, [], []), request=Request({})),
+        timestamps_ns=np.arange(rows) * 10**8,
+        state=state,
+        state_valid=np.ones(state.shape, bool),
+        action=None,
+        action_valid=None,
+        streams={"camera": StreamSpec("rgb", VideoFile(video, video.name), np.arange(rows))} if video else {},
+    )
+    with transaction(storage := open_storage(out), Progress(False), create=True) as writing:
+        writing.begin()
+        record = write_episode(storage, writing.run, episode_id, spec, Options(), Fingerprint("", "", {}), Labels())
+        writing.commit(to_fields(record))
+
+
+def sparse_store(folder):
+    """Three episodes of 20 rows, of which 5:8 are bad. Where there is a state, its first value is the row."""
+    video = min(karma_episode(folder / "in", seconds=1).glob("*.mp4"))
+    write_sparse_episode(out := folder / "store", "no_camera", np.arange(20.0)[:, None] * [1, -1])
+    write_sparse_episode(out, "no_state", np.empty((20, 0)), video)
+    write_sparse_episode(out, "neither", np.empty((20, 0)))
+    epireel.label(out, bad=(5, 8), reason="slip")
+    return out
+
+
+@pytest.fixture(scope="module")
+def sparse_path(tmp_path_factory):
+    return sparse_store(tmp_path_factory.mktemp("sparse"))
+
+
+@pytest.fixture
+def sparse(sparse_path):
+    return epireel.open(sparse_path)
+
+
 def test_a_store_lists_its_episodes_streams_and_bad_rows(store):
     page = Page(store)
     assert "2 karma, 2 ph2d, 2 react" in page.texts
@@ -90,6 +139,22 @@ def test_summaries_need_no_matplotlib(store_path):
     assert python(code, store_path).strip() == str(["<div"] * 4)
 
 
+def test_info_does_not_load_jinja(store_path):
+    code = (
+        "import sys\nfrom epireel.cli import cli\ncli(['info', sys.argv[1]], standalone_mode=False)\n"
+        "print('jinja2' in sys.modules)"
+    )
+    assert python(code, store_path).splitlines()[-1] == "False"
+
+
+def test_control_characters_are_spelled_out(own_store):
+    epireel.label(own_store, episodes=REACT, task="left\u202eright", bad=(0, 1), reason="a\u202eb")
+    page = Page(epireel.open(own_store)[REACT])
+    assert r"left\u202eright" in page.texts
+    assert r" a\u202eb" in page.texts
+    assert "\u202e" not in page.text
+
+
 def test_an_episode_shows_its_first_frames_and_its_timeline(store):
     page = Page(store[REACT])
     assert [number_of(picture) for picture in page.pictures()[:5]] == [0, 0, 0, 15, 15]
@@ -107,7 +172,7 @@ def test_a_stream_shows_frames_from_first_to_last(store):
 
 def test_a_summary_names_damage_and_does_not_raise(own_store):
     episode = epireel.open(own_store)[KARMA]
-    (own_store / episode._data.record.chunk_path("camera_top", 0)).unlink()
+    (own_store / reader_of(episode).record.chunk_path("camera_top", 0)).unlink()
     for shown in (episode, episode["camera_top"]):
         assert "--repair" in Page(shown).text
 
@@ -289,3 +354,44 @@ def test_a_plot_does_not_read_text_as_mathematics(hostile):
 def test_a_plot_explains_a_wrong_key(store, keys, message):
     with pytest.raises(epireel.UsageError, match=message):
         store[KARMA].plot(keys)
+
+
+@pytest.mark.parametrize(("name", "cameras", "width"), [("no_camera", 0, 2), ("no_state", 1, 0), ("neither", 0, 0)])
+def test_summaries_and_info_need_no_camera_or_state(sparse, sparse_path, name, cameras, width):
+    page, alone = Page(sparse[name]), sparse.select(episodes=name)
+    assert len(page.pictures()) == cameras
+    assert "slip|5:8" in page.text
+    assert f"state|column|(20, {width})" in page.text
+    assert f"{name}|20|2.0 s|15.0%" in Page(alone).text
+    assert ("Streams" in Page(alone).texts) == bool(cameras)
+    assert "15 from 1 episode" in Page(alone.windows(2, step=1)).texts
+    info = command("info", sparse_path, "--episodes", name)
+    assert "1 episode, 20 rows (3 bad)" in info
+    assert ("HxW" in info) == bool(cameras)
+
+
+@pytest.mark.parametrize("name", ["no_camera", "neither"])
+def test_with_no_camera_show_says_that_there_is_nothing_to_play(sparse, name):
+    with pytest.raises(epireel.UsageError, match=rf"{name} has no camera.*plot\(\)"):
+        sparse[name].show()
+    with pytest.raises(epireel.UsageError, match="no pictures"):
+        sparse.select(episodes=name).windows(2).show(0)
+
+
+def test_with_no_state_show_plays_the_camera(sparse):
+    assert number_of(tile(Page(sparse["no_state"].show()).movie(), 0)) == list(range(20))
+    assert number_of(Page(sparse.select(episodes="no_state").windows(2).show(0)).pictures()) == [0, 1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("name", "titles"), [("no_camera", ["state"]), ("no_state", []), ("neither", [])])
+def test_a_plot_has_the_timeline_and_whatever_values_there_are(sparse, name, titles):
+    figure = sparse[name].plot()
+    assert list(panels(figure)) == titles
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["segments", "slip"]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.heavy
+def test_a_state_of_no_width_plots_as_empty_when_asked_for(sparse):
+    assert [text.get_text() for text in panels(sparse["neither"].plot("state"))["state"].texts] == ["no valid values"]

@@ -7,10 +7,12 @@ import cv2
 import numpy as np
 import pyarrow as pa
 import pytest
+from test_display import sparse_store
 
 import epireel
 from epireel.display import episode_page
 from epireel.display.overview_page import overview_page
+from epireel.public.episodes import reader_of
 from epireel.schema.layout import record_key
 from support.commands import command, converted, files_of
 from support.recordings import NEW, OLD, karma_episode, number_of, ph2d_file, react_task, tag_of
@@ -130,7 +132,7 @@ def test_a_file_or_a_url_is_refused_as_out(store_path, tmp_path, monkeypatch):
 
 @pytest.fixture(params=["chunk", "table", "record"])
 def damaged_report(own_store, tmp_path, request):
-    row = (data := epireel.open(own_store)[GRASP]._data).row
+    row = (data := reader_of(epireel.open(own_store)[GRASP])).row
     path = own_store / (data.record.chunk_path("image_right", 0) if request.param == "chunk" else row[request.param])
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 0xFF
@@ -309,3 +311,39 @@ def test_text_from_recordings_stays_text(page, tmp_path):
     assert page.title() == f"{episode_id} · epireel"
     assert page.locator("header dd").first.inner_text() == HOSTILE
     assert page.locator("img, [onerror]").count() == 0
+
+
+@pytest.fixture(scope="module")
+def sparse_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sparse")
+    return reported(sparse_store(folder), folder / "report")
+
+
+def test_only_an_episode_with_a_camera_has_a_video_and_a_thumbnail(sparse_report):
+    pages = [f"{record_key(name)}.html" for name in ("neither", "no_camera")]
+    with_camera = [f"{record_key('no_state')}.{suffix}" for suffix in ("html", "jpg", "mp4")]
+    assert sorted(os.listdir(sparse_report / "episodes")) == pages + with_camera
+
+
+@pytest.mark.heavy
+def test_with_no_camera_the_scrubber_still_moves_the_values(page, sparse_report):
+    page.goto((sparse_report / "index.html").as_uri())
+    assert [cells(page, "#list", name)[0] for name in ("neither", "no_camera")] == ["no camera"] * 2
+    assert page.locator("#list img").count() == 1
+    visit(page, sparse_report, "no_camera", 3)
+    assert page.locator("video, #frames, #offsets, .problem:visible").count() == 0
+    scrub(page, 6)
+    assert page.locator(".legend output").all_inner_texts() == ["6", "-6"]
+    assert page.locator("#verdict").inner_text() == "bad: slip"
+    page.get_by_role("button", name="Play").click()
+    wait_for_text(page, ".legend output", ["19", "-19"])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("name", "frames"), [("no_state", [7]), ("neither", [])])
+def test_with_no_state_the_page_says_so(page, sparse_report, name, frames):
+    visit(page, sparse_report, name)
+    scrub(page, 7)
+    assert numbers(page, "#frames") == frames
+    assert page.locator("#verdict").inner_text() == "bad: slip"
+    assert page.locator("#values p").inner_text() == "No state or action."

@@ -3,7 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const episode = JSON.parse(byId("episode").textContent);
-const video = document.querySelector("video");
+const video = document.querySelector("video"); // null for an episode with no camera
 const scrubber = byId("scrubber");
 const figures = [...document.querySelectorAll("figure[data-tile]")];
 const readings = [...document.querySelectorAll("[data-reading]")];
@@ -36,7 +36,7 @@ function draw(position) {
 }
 
 function seek() {
-  if (video.error) return draw(wanted);
+  if (!video || video.error) return draw(wanted);
   if (sought !== null || video.readyState < HTMLMediaElement.HAVE_METADATA) return;
   sought = wanted;
   video.currentTime = (sought + 0.5) / episode.videoRate;
@@ -81,9 +81,9 @@ function withoutVideo() {
   seek();
 }
 
-video.addEventListener("loadedmetadata", seek);
-video.addEventListener("error", withoutVideo);
-video.addEventListener("seeked", () => {
+video?.addEventListener("loadedmetadata", seek);
+video?.addEventListener("error", withoutVideo);
+video?.addEventListener("seeked", () => {
   const arrived = sought;
   sought = null;
   draw(arrived);
@@ -121,4 +121,4 @@ document.addEventListener("keydown", (event) => {
 });
 addEventListener("hashchange", followAddress);
 followAddress();
-if (video.error) withoutVideo();
+if (video?.error) withoutVideo();

@@ -31,17 +31,20 @@ function element(name, properties, ...children) {
   return made;
 }
 
+function thumbnail(episode) {
+  if (episode.damaged) return element("span", { className: "damaged" }, "damaged");
+  if (!episode.hasCamera) return element("span", { className: "no-camera" }, "no camera");
+  return element("img", { src: `episodes/${episode.page}.jpg`, alt: "", loading: "lazy" });
+}
+
 function line(episode) {
   const href = `episodes/${episode.page}.html`;
-  const thumbnail = episode.damaged
-    ? element("span", { className: "damaged" }, "damaged")
-    : element("img", { src: `episodes/${episode.page}.jpg`, alt: "", loading: "lazy" });
   const outcome = element("span", { className: "outcome" }, episode.outcome);
   outcome.dataset.outcome = episode.outcome;
   const meter = element("span", { className: "meter" }, element("i", {}));
   meter.firstChild.style.width = episode.bad ? `max(2px, ${100 * episode.bad}%)` : "0";
   const cells = [
-    [element("a", { href, tabIndex: -1 }, thumbnail)],
+    [element("a", { href, tabIndex: -1 }, thumbnail(episode))],
     [element("a", { href }, episode.id)],
     [episode.source],
     [element("span", { className: episode.task === "none" ? "muted" : "task", title: episode.task }, episode.task)],

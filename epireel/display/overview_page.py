@@ -6,13 +6,14 @@ from typing import Any
 import pyarrow as pa
 
 from ..common.text import printable
+from ..readers.episode import parse_keys
 from ..schema.layout import record_key
 from .overview import totals
 from .templating import duration, report_page, share
 
 
 def overview_page(title: str, catalog: pa.Table, failed: Collection[str], problems: Iterable[str]) -> bytes:
-    listed = catalog.select(["id", "source", "task", "outcome", "frames", "bad_frames", "fps"]).to_pylist()
+    listed = catalog.select(["id", "source", "task", "outcome", "frames", "bad_frames", "fps", "keys"]).to_pylist()
     episodes = [_entry(row, row["id"] in failed) for row in listed]
     figures = totals(catalog)
     return report_page("overview", title=title, catalog=catalog, totals=figures, episodes=episodes, problems=problems)
@@ -28,5 +29,6 @@ def _entry(row: dict[str, Any], is_damaged: bool) -> dict[str, Any]:
         "length": duration(seconds),
         "bad": row["bad_frames"] / row["frames"],
         "share": share(row["bad_frames"], row["frames"]),
+        "hasCamera": any(key.is_picture for key in parse_keys(row["keys"]).values()),
         "damaged": is_damaged,
     }

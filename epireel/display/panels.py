@@ -66,7 +66,7 @@ class Panel:
 
 def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
     if keys is None:
-        vectors = [name for name in ("state", "action") if has_key(data.keys, name)]
+        vectors = [name for name in ("state", "action") if has_key(data.keys, name) and all(data.keys[name].shape)]
         return [panel for name in vectors for panel in _column_panels(data, name)] + _tactile_panels(data)
     known = [name for name, key in data.keys.items() if not key.is_picture]
     if not (names := as_list(keys)):

@@ -46,13 +46,15 @@ def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int 
 
 def _streams(data: EpisodeReader, keys: Sequence[str] | None) -> list[str]:
     known = previews.stream_names(data)
+    if not known:
+        raise UsageError(f"{data.id} has no camera, so there is nothing to play. Draw its values with plot().")
     streams = known if keys is None else list(dict.fromkeys(as_list(keys)))
     for name in streams:
         if name not in known:
             hint = "Draw it with plot()." if name in data.keys else suggest(str(name), known)
             raise UnknownKeyError(f"{data.id} has no picture stream {name!r}. {hint}")
     if not streams:
-        raise UsageError(f"Give at least one stream to show. There is: {', '.join(known) or 'nothing'}.")
+        raise UsageError(f"Give at least one stream to show. There is: {', '.join(known)}.")
     return streams
 
 
