@@ -15,10 +15,10 @@ from ..schema import spans
 from ..schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from ..schema.spans import Array
 from . import previews
-from .markup import Shown, data_uri, notebook_output, tag
 from .mosaic import BACKGROUND, Mosaic, Tile, shown_rows
 from .movie import encode_movie
-from .timeline import bad_lanes, reasons_at, timeline
+from .templating import NotebookOutput, notebook_html
+from .timeline import bad_lanes, reasons_at
 
 MOST_FRAMES = 1800
 MOST_BYTES = 8_000_000
@@ -27,7 +27,7 @@ _CAPTION, _STATUS, _BAR = 22, 26, 10
 _WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
 
 
-def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int | None) -> Shown:
+def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
     streams, (start, stop) = _streams(data, keys), _range(data, start, stop)
     rows, step = shown_rows(data, start, stop, MOST_FRAMES)
     mosaic = Mosaic(data, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
@@ -38,27 +38,23 @@ def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int 
     notices = mosaic.notices(step)
     if step > 1:
         notices.append(f"For every row, give start= and stop= at most {MOST_FRAMES:,} apart.")
-    depths = [f"{name}: {previews.depth_legend(limits)}." for name, limits in mosaic.depth_ranges.items()]
     title = f"{data.id}, rows {start}:{stop}"
-    markup = notebook_output(
-        tag("div.heading", title),
-        tag("video", src=data_uri("video/mp4", movie), width=mosaic.size[1], controls=True, loop=True, muted=True),
-        timeline(data),
-        (tag("p.muted", " ".join(lines)) for lines in (notices, depths) if lines),
-    )
+    html = notebook_html("player", title, data=data, mosaic=mosaic, movie=movie, notices=notices)
     text = f"<Video of {title}: {', '.join(streams)}, {byte_size(len(movie))}. It plays in a notebook."
-    return Shown(markup, " ".join([text, *notices]) + ">")
+    return NotebookOutput(html, " ".join([text, *notices]) + ">")
 
 
 def _streams(data: EpisodeReader, keys: Sequence[str] | None) -> list[str]:
-    known = previews.picture_keys(data)
+    known = previews.stream_names(data)
+    if not known:
+        raise UsageError(f"{data.id} has no camera, so there is nothing to play. Draw its values with plot().")
     streams = known if keys is None else list(dict.fromkeys(as_list(keys)))
     for name in streams:
         if name not in known:
             hint = "Draw it with plot()." if name in data.keys else suggest(str(name), known)
             raise UnknownKeyError(f"{data.id} has no picture stream {name!r}. {hint}")
     if not streams:
-        raise UsageError(f"Give at least one stream to show. There is: {', '.join(known) or 'nothing'}.")
+        raise UsageError(f"Give at least one stream to show. There is: {', '.join(known)}.")
     return streams
 
 
@@ -80,9 +76,9 @@ def _captioned(
     scaled = (data.bad_rows - start) * width / (stop - start)
     bar[spans.to_mask(np.stack([np.floor(scaled[:, 0]), np.ceil(scaled[:, 1])], axis=1), width)] = _RED
     for row, picture in zip(rows.tolist(), pictures, strict=True):
-        for tile, place in zip(mosaic.tiles, mosaic.places, strict=True):
-            _write(picture[place.top - _CAPTION : place.top, place.left : place.left + mosaic.cell_width], tile.stream)
-            place.within(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
+        for tile, rect in zip(mosaic.tiles, mosaic.rects, strict=True):
+            _write(picture[rect.top - _CAPTION : rect.top, rect.left : rect.left + mosaic.cell_width], tile.stream)
+            rect.crop(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
         # On top, since a browser's controls cover the bottom of a paused video.
         reasons, status = reasons_at(lanes, row), picture[_BAR : _BAR + _STATUS]
         if reasons:
