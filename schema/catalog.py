@@ -10,6 +10,7 @@ import pyarrow as pa
 from . import spans
 from .record import Key, Record, bounds
 from .spans import Array
+from .upgrade import same_space
 
 _ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
 _MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))
@@ -83,10 +84,11 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
 
 
 def parse_keys(text: str) -> dict[str, Key]:
-    return msgspec.json.decode(text, type=dict[str, Key])
+    keys = msgspec.json.decode(text, type=dict[str, Key])
+    return {name: msgspec.structs.replace(key, space=same_space(key.space)) for name, key in keys.items()}
 
 
-def updated(catalog: Any, rows: list[dict[str, Any]], dropped_records: Iterable[str] = ()) -> Any:
+def updated(catalog: pa.Table, rows: list[dict[str, Any]], dropped_records: Iterable[str] = ()) -> pa.Table:
     """The catalog with these rows added or replaced, sorted by id."""
     ids, dropped = {row["id"] for row in rows}, set(dropped_records)
     pairs = zip(catalog["id"].to_pylist(), catalog["record"].to_pylist(), strict=True)
@@ -95,7 +97,7 @@ def updated(catalog: Any, rows: list[dict[str, Any]], dropped_records: Iterable[
     return joined.unify_dictionaries().combine_chunks().sort_by("id")
 
 
-def intervals(catalog: Any, column: str, reason: str | None = None) -> tuple[Array, Array]:
+def intervals(catalog: pa.Table, column: str, reason: str | None = None) -> tuple[Array, Array]:
     """All of a column's intervals at once: each one's episode, and its rows."""
     lists = catalog[column].combine_chunks()
     items = lists.flatten()

@@ -6,6 +6,12 @@ from .record import Record
 
 _DEFAULT_TASK = "stack the cubes"
 _INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]
+_RENAMED_SPACES = {f"react/{axis}-up-motion": f"react/{axis}-up-next-poses" for axis in "yz"}
+
+
+def same_space(space: str | None) -> str | None:
+    """1.0.0 misnamed a space. Its episodes are still pooled with later ones, whose values mean the same."""
+    return _RENAMED_SPACES.get(space or "", space)
 
 
 def upgraded(record: Record) -> Record:

@@ -111,3 +111,17 @@ def test_names_stay_inside_the_store_and_stay_text_in_a_terminal(tmp_path):
     assert all("\x1b" not in output and "\x07" not in output and "\\x1b" in output for output in outputs)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["deep", "in"] and os.listdir(store.parent) == ["store"]
     assert all(name.isascii() and name.isprintable() and ".." not in name for name in files_of(store))
+
+
+def test_side_files_are_read_in_any_letter_case(recordings, tmp_path):
+    root = shutil.copytree(recordings, tmp_path / "in")
+    (root / "React/data/motherboard/splits.json").write_text(
+        f'{{"episodes": {{"{OLD}/episode_000": {{"whole": "test"}}}}}}'
+    )
+    clean = converted(root, tmp_path / "clean")
+    for path in [*root.rglob("*.json"), *root.rglob("*.jsonl"), *root.rglob("*.hdf5")]:
+        path.rename(path.with_suffix(path.suffix.upper()))
+    shouted = converted(root, tmp_path / "shouted")
+    assert shouted[REACT].metadata["held_out"] and shouted.catalog["fingerprint"] == clean.catalog["fingerprint"]
+    for field in ("task", "findings", "segments", "held_out", "calibration", "source_metadata", "not_kept"):
+        assert [each.metadata[field] for each in shouted] == [each.metadata[field] for each in clean]

@@ -14,6 +14,7 @@ import epireel
 from epireel.converters.formats import mcap, topics
 from epireel.converters.karma import sample
 from support.commands import command, converted, refusal
+from support.lerobot_datasets import write_video
 from support.recordings import (
     START,
     age,
@@ -21,6 +22,7 @@ from support.recordings import (
     edit_json,
     karma_episode,
     number_of,
+    numbered,
     tag_of,
     write_arm,
     write_camera,
@@ -240,6 +242,78 @@ def test_camera_times_outside_the_arms_range_are_reported(folder, convert):
     assert episode["bad"].all() and "60 of 60 rows lie outside" in notes(episode)
 
 
+@pytest.fixture
+def verified(convert, folder, tmp_path):
+    def run(**options):
+        age(folder)
+        episode = convert(**options)
+        command("verify", tmp_path / "store", "--against", folder)
+        return episode
+
+    return run
+
+
+@pytest.mark.parametrize("align", ["time", "index"])
+@pytest.mark.parametrize("camera", ["top", "left"])
+@pytest.mark.parametrize("hole", [(20, 22), (0, 2), (30, 37)])
+def test_frames_dropped_from_a_video_are_paired_by_its_own_times(folder, verified, camera, align, hole):
+    kept = [number for number in range(60) if number not in range(*hole)]
+    write_video(folder / f"camera_{camera}-images-rgb.mp4", [[numbered(number) for number in kept]], times=kept)
+    episode = verified(align=align)
+    assert len(episode) == 60 and number_of(episode[f"camera_{camera}"][kept]) == kept
+    assert "paired by them" in notes(episode) and "in doubt" not in notes(episode)
+    # By time, a wrist's row is bad only where the nearest frame is over two periods away.
+    marked = (
+        [hole] if camera == "top" or align == "index" else {(20, 22): [], (0, 2): [(0, 1)], (30, 37): [(32, 36)]}[hole]
+    )
+    assert reasons(episode) == {(f"camera_{camera}_gap", *rows) for rows in marked}
+
+
+def test_where_nothing_says_which_frames_are_missing_the_pairing_is_in_doubt(folder, verified):
+    write_camera(folder, "camera_left", np.arange(60) / 30, frames=58)
+    assert "58 frames and 60 timestamps" in notes(episode := verified()) and "the pairing is in doubt" in notes(episode)
+
+
+@pytest.mark.parametrize("align", ["time", "index"])
+@pytest.mark.parametrize("camera", ["top", "left"])
+@pytest.mark.parametrize(("frame", "neighbour", "seconds"), [(20, 19, -0.002), (20, 21, 0.002)])
+def test_one_timestamp_just_out_of_order_spoils_no_row(folder, verified, camera, align, frame, neighbour, seconds):
+    times = np.load(path := folder / f"camera_{camera}-rgb-timestamp.npy")
+    times[frame] = times[neighbour] + seconds
+    np.save(path, times)
+    episode = verified(align=align)
+    assert f"camera_{camera} are out of order at frame 20" in notes(episode) and not episode["bad"].any()
+    assert number_of(episode["camera_left"][:]) == list(range(60)) and (np.diff(episode["timestamp_ns"]) > 0).all()
+    assert episode.signals[f"camera_{camera}_timestamps"]["timestamp_ns"].to_pylist() == [int(t * 1e9) for t in times]
+
+
+@pytest.mark.parametrize("align", ["time", "index"])
+def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(folder, verified, align):
+    write_camera(folder, "camera_left", 0.003 + np.r_[0:40, 30:60] / 30)
+    episode = verified(align=align)
+    bad = np.flatnonzero(episode["bad"]).tolist()
+    assert "the order is lost" in notes(episode)
+    assert not bad if align == "index" else set(range(31, 39)) <= set(bad) <= set(range(29, 41))
+
+
+def test_a_camera_on_a_monotonic_clock_is_named_with_the_way_out(folder, tmp_path):
+    np.save(folder / "camera_left-rgb-timestamp.npy", 5123 + np.arange(60) / 30)
+    output = command("convert", folder, "--out", tmp_path / "store")
+    assert "camera_left is stamped on a monotonic clock" in output and "--align index" in output
+    assert "clock" not in command("convert", folder, "--out", tmp_path / "store", "--align", "index", "--overwrite")
+    assert not epireel.open(tmp_path / "store")[0]["bad"].any()
+
+
+def test_a_stereo_pair_with_one_timestamp_file_is_two_streams(folder, verified):
+    (folder / "camera_top-images-rgb.mp4").unlink()
+    for tag, eye in enumerate(("left_rgb", "right_rgb"), 5):
+        sample.ENCODER.write(folder / f"camera_top-images-rgb-{eye}.mp4", (numbered(n, tag) for n in range(60)))
+    episode = verified()
+    assert [set(tag_of(episode[name][:])) for name in ("camera_top_left", "camera_top_right")] == [{5}, {6}]
+    assert number_of(episode["camera_top_right"][:]) == list(range(60)) and not episode.metadata["not_kept"]
+    assert episode.metadata["decisions"]["alignment"]["rows_from"] == "camera_top_left"
+
+
 def _protobuf(folder):
     with (folder / "left.mcap").open("wb") as file:
         writer = Writer(file)
@@ -294,7 +368,6 @@ FAULTS = {
     "rgb.mp4 is damaged at packet": lambda f: _zero_the_middle(f / "camera_top-images-rgb.mp4"),
     "rgb.mp4 is empty": lambda f: (f / "camera_top-images-rgb.mp4").write_bytes(b""),
     "npy does not hold seconds": lambda f: np.save(f / TOP_TIMES, np.load(f / TOP_TIMES) * 1000),
-    "npy is out of order": lambda f: np.save(f / TOP_TIMES, np.load(f / TOP_TIMES)[np.r_[0:9, 10, 9, 11:60]]),
     "not a number, at frame 0": lambda f: np.save(f / TOP_TIMES, np.full(60, np.nan)),
     "npy is not a whole NumPy array": lambda f: np.save(f / TOP_TIMES, np.array([print], object)),
     "session_meta.json is not valid JSON": lambda f: (f / "session_meta.json").write_text('{"nodes": ['),

@@ -339,3 +339,25 @@ def test_drifted_types_read_alike(tmp_path):
     react_episode(task, f"{NEW}/episode_001", 20, columns=drifted)
     windows = converted(task, tmp_path / "store").windows(16, keys=["frame_idx", *SCALARS])
     assert [item[SCALARS[0]].dtype for item in windows] == [np.float32] * 2
+
+
+@pytest.mark.parametrize("flags", [["action_valid_left", "action_valid_right"], ["action_valid", "action_valid_right"]])
+def test_an_action_is_the_next_poses_and_is_valid_only_where_every_flag_says_so(tmp_path, flags):
+    rows = np.arange(20)
+    columns = {"action": [[0.5] * 14] * 20, flags[0]: rows != 3, flags[1]: rows != 7}
+    task = react_task(tmp_path / "in", {f"{NEW}/episode_000": (20, {})}, columns=columns)
+    episode = converted(task, tmp_path / "store")[0]
+    assert np.flatnonzero(~episode["action_valid"]).tolist() == [3, 7]
+    action = episode.metadata["action"]
+    assert (action["space"], action["names"][7], action["units"][7]) == ("react/y-up-next-poses", "next_right_x", "m")
+    command("verify", tmp_path / "store", "--against", task)
+
+
+@pytest.mark.parametrize(("cameras_say", "is_noted"), [({}, True), ({"up_axis": "y"}, True), ({"up_axis": "z"}, False)])
+def test_y_up_calibration_beside_z_up_poses_gets_a_note(tmp_path, cameras_say, is_noted):
+    task = react_task(tmp_path / "in", {f"{NEW}/episode_000": (20, {})})
+    edit_json(task / "episodes.jsonl", lambda line: line.update(up_axis="z"))
+    for path in task.glob("calibration/*.json"):
+        edit_json(path, lambda camera: camera.update(cameras_say))
+    notes = " ".join(converted(task, tmp_path / "store")[0].metadata["notes"])
+    assert ("The poses are Z-up, but the camera calibration" in notes) == is_noted

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import pyarrow as pa
 from cachetools import LRUCache
 
+from ...schema.columns import is_list
 from .paths import SourcePath
 
 T = TypeVar("T")
@@ -33,6 +36,29 @@ class Part:
     files: tuple[SourcePath, ...]
     cut: Callable[[Path, Hash], None]
     chosen_by: Any = None
+
+
+def hash_values(column: pa.Array | pa.ChunkedArray, hash_of: Hash) -> None:
+    """Pass on a column's values, for a Part's `cut`. Arrow's own buffers differ with its version.
+
+    hash_values(table["action"], hash_of)
+    """
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    values = values.storage if isinstance(values, pa.ExtensionArray) else values
+    hash_of(np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)).astype("<i8").tobytes() + b";")
+    if pa.types.is_struct(values.type):
+        for member in values.flatten():
+            hash_values(member, hash_of)
+    elif is_list(values.type):
+        hash_of(values.value_lengths().drop_null().to_numpy().astype("<i8").tobytes())
+        hash_values(values.flatten(), hash_of)
+    elif pa.types.is_primitive(values.type) and not pa.types.is_null(values.type) and not pa.types.is_time(values.type):
+        plain = values.drop_null().to_numpy(zero_copy_only=False)
+        hash_of(plain.dtype.str.encode() + plain.tobytes())
+    else:
+        for item in values:
+            content = value if isinstance(value := item.as_py(), bytes) else str(value).encode()
+            hash_of(len(content).to_bytes(8, "little") + content)
 
 
 def remembered(slot: str, key: Hashable, make: Callable[[], T]) -> T:

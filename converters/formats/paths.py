@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.text import normal_name
-from ...schema.errors import MissingFileError, SourceError, UsageError
+from ...schema.errors import EpireelError, MissingFileError, SourceError, UsageError
 from ...schema.storage import Entry, Location, Storage, is_url, open_storage
 
 _LEAST_FETCH, _MOST_FETCH = 1 << 16, 32 << 20
@@ -20,7 +20,7 @@ class SourcePath:
 
         info = (folder.path / "meta" / "info.json").read()
 
-    It has `name`, `parent`, `/`, `listing()`, `read()`, `open()` and `version`.
+    It has `name`, `parent`, `/`, `listing()`, `read()`, `open()`, `in_any_case()` and `version`.
     Files to convert must come from a listing.
     """
 
@@ -74,6 +74,15 @@ class SourcePath:
             return None
         except OSError as error:
             raise SourceError(f"Cannot read {self}: {error.strerror}") from error
+
+    def in_any_case(self) -> "SourcePath":
+        """This file, or where there is none, the one beside it whose name differs only in letter case."""
+        try:
+            files = self.parent.listing().files
+        except EpireelError:  # a folder above SRC may be closed to us
+            return self
+        alike = (file for name, file in files.items() if name.lower() == self.name.lower())
+        return files.get(self.name) or next(alike, self)
 
     def open(self) -> Any:
         """A binary file that can seek, and fetches only what is read of it."""

@@ -81,7 +81,7 @@ class SharedFile:
 
 
 class PlainVideo:
-    """A full decode with PyAV alone. It has `count`, `rate`, `unheld` (its other tracks) and `frames()`.
+    """A full decode with PyAV alone. It has `count`, `rate`, `seconds`, `unheld` (its other tracks) and `frames()`.
 
     video = PlainVideo(paths["top.mp4"], "top.mp4")
     """
@@ -92,8 +92,10 @@ class PlainVideo:
             stream = container.streams.video[0]
             self.rate = float(stream.average_rate or stream.guessed_rate or 30)
             self.unheld = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            is_whole = [not packet.is_corrupt for packet in container.demux(stream) if _is_frame(packet)]
+            packets = [(p.is_corrupt, float(p.pts * p.time_base)) for p in container.demux(stream) if _is_frame(p)]
+        is_whole = [not is_corrupt for is_corrupt, _ in packets]
         self.count = sum(takewhile(bool, is_whole[:most_frames]))
+        self.seconds = sorted(time for _, time in packets[: self.count])
         if self.count < len(is_whole):
             self.unheld.append(f"{name}: its cut-off end")
 

@@ -1,4 +1,9 @@
-"""Drawings for the sample recordings: an arm that presses on a cube, seen by cameras and by a tactile pad."""
+"""Drawings for the sample recordings: an arm that presses on a cube, seen by cameras and by a tactile pad.
+
+    frames = (scene.view(row / 30, (240, 320)) for row in range(90))
+
+`view`, `depth` and `tactile` give pictures, and `lift` and `pressure` the numbers that go with them.
+"""
 
 import math
 

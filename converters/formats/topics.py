@@ -47,7 +47,7 @@ class _Pending:
     times: "array[int]" = field(default_factory=lambda: array("Q"))
     payloads: list[bytes] = field(default_factory=list)
     size: int = 0
-    tables: list[Any] = field(default_factory=list)
+    tables: list[pa.Table] = field(default_factory=list)
 
 
 class McapFile:
@@ -74,7 +74,7 @@ class McapFile:
 
 
 def _read(
-    path: Path, is_wanted: Callable[[str], bool], parse: Callable[[list[bytes]], Any], batch_bytes: int
+    path: Path, is_wanted: Callable[[str], bool], parse: Callable[[list[bytes]], pa.Table], batch_bytes: int
 ) -> tuple[list[Topic], set[tuple[str, str]]]:
     by_topic: dict[str, _Pending] = defaultdict(_Pending)
     skipped: set[tuple[str, str]] = set()
@@ -94,7 +94,7 @@ def _read(
     return [_topic(name, path, rest, parse) for name, rest in by_topic.items()], skipped
 
 
-def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes]], Any]) -> Topic:
+def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes]], pa.Table]) -> Topic:
     tables = pending.tables + ([parse(pending.payloads)] if pending.payloads else [])
     values = pa.concat_tables(tables, promote_options="permissive")
     times = np.array(pending.times).astype(np.int64)
@@ -105,7 +105,7 @@ def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes
     return Topic(name, path, times, values, is_unordered)
 
 
-def _parse_in_bulk(payloads: list[bytes]) -> Any:
+def _parse_in_bulk(payloads: list[bytes]) -> pa.Table:
     for payload in payloads:
         if len(payload) > _SHALLOW_BYTES and payload.count(b"[") + payload.count(b"{") > limits.JSON_DEPTH:
             jsontext.check_depth(payload.decode())
@@ -117,7 +117,7 @@ def _parse_in_bulk(payloads: list[bytes]) -> Any:
     return table
 
 
-def _is_plain(kind: Any) -> bool:
+def _is_plain(kind: pa.DataType) -> bool:
     for _ in range(4):
         if not columns.is_list(kind):
             return not pa.types.is_struct(kind) and not pa.types.is_timestamp(kind)
@@ -125,7 +125,7 @@ def _is_plain(kind: Any) -> bool:
     return False
 
 
-def _parse_one_by_one(payloads: list[bytes]) -> Any:
+def _parse_one_by_one(payloads: list[bytes]) -> pa.Table:
     parsed = [jsontext.loads(payload) for payload in payloads]
     if not all(isinstance(message, dict) for message in parsed):
         raise ValueError("it is another kind of value")
@@ -133,7 +133,7 @@ def _parse_one_by_one(payloads: list[bytes]) -> Any:
     return pa.table({jsontext.strict(key): _column([message.get(key) for message in parsed]) for key in keys})
 
 
-def _column(values: list[Any]) -> Any:
+def _column(values: list[Any]) -> pa.Array:
     """Lone numbers among lists become lists. What still has no one type is kept as JSON text."""
     has_lists = any(isinstance(value, list) for value in values)
     uniform = [[value] if has_lists and isinstance(value, int | float) else value for value in values]

@@ -35,8 +35,9 @@ class VideoFile(Pictures):
 
         video = VideoFile(paths["top.mp4"], "top.mp4")
 
-    It has `count`, from the packets since headers lie; `rate`, the nominal one; `seconds`, each frame's time in the
-    file from the first one's; `pixel_format` and `is_depth`; and `notes` and `not_kept`, for the EpisodeSpec.
+    It has `name`; `count`, from the packets since headers lie; `rate`, the nominal one; `seconds`, each frame's time in
+    the file from the first one's, which is `start_s`; `pixel_format` and `is_depth`; and `notes` and `not_kept`, for
+    the EpisodeSpec.
 
     Args:
         path: one of those that `describe` is given.
@@ -103,7 +104,7 @@ class VideoFile(Pictures):
         shown = (np.array(flags) < 2)[: len(self._times)]
         seconds = (self._times - self._times[shown].min(initial=np.iinfo(np.int64).max)) * float(stream.time_base)
         shown &= seconds < length_s - 0.5 / self.rate
-        self.seconds = np.sort(seconds[shown])
+        self.seconds, self.start_s = np.sort(seconds[shown]), float((stream.start_time or 0) * stream.time_base)
         self.count, self._bytes = int(shown.sum()), sum(sizes)
         require_rows(self.count, self.path)
         if first is None:

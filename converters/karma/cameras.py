@@ -1,80 +1,122 @@
-"""The cameras, their clocks, and which frame of each goes with which row."""
+"""The cameras, and which frame of each goes with which row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import (
-    SourceError,
-    Span,
-    VideoFile,
-    nearest,
-    read_times,
-    slug,
-    spans_where,
-)
-from .names import TIMES_SUFFIX, VIDEO_SUFFIX
+from ..api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where
+from .clocks import GAP_PERIODS, Clock, ordered, ticks_of_frames
+from .names import TIMES_SUFFIX, camera_of
 from .nodes import side_of
 
-GAP_PERIODS = 2
+_UNIX_TIME_FROM_S = 1e9
 
 
 @dataclass(frozen=True)
 class Camera:
     name: str
+    node: str
     video: VideoFile
-    times_ns: NDArray[Any]
+    stamps_ns: NDArray[Any]
     """As recorded, so maybe not one for each frame."""
     is_estimated: bool
 
-    @property
-    def frame_times_ns(self) -> NDArray[Any]:
-        return self.times_ns[: self.video.count]
+    @cached_property
+    def _all_ticks(self) -> NDArray[Any]:
+        return ticks_of_frames(self.video, len(self.stamps_ns))
 
-    def paired(self, row_times_ns: NDArray[Any], align: str) -> tuple[NDArray[Any], list[Span]]:
-        """The frame that each row shows, and the rows that it does not fit."""
-        if align == "index":
-            rows = np.arange(len(row_times_ns))
-            return rows.clip(max=self.video.count - 1), spans_where(rows >= self.video.count, self.ended)
-        times = self.frame_times_ns
-        frames = nearest(times, row_times_ns)
-        period = np.median(np.diff(times)) if len(times) > 1 else 1e9 / self.video.rate
-        return frames, spans_where(np.abs(times[frames] - row_times_ns) > GAP_PERIODS * period, f"{self.name}_gap")
+    @cached_property
+    def ticks(self) -> NDArray[Any]:
+        """For each frame that has a stamp, the stamp's number."""
+        return self._all_ticks[self._all_ticks < len(self.stamps_ns)]
+
+    @cached_property
+    def clock(self) -> Clock:
+        return ordered(self.stamps_ns[: self._all_ticks[-1] + 1], 1e9 / self.video.rate)
+
+    @property
+    def has_holes(self) -> bool:
+        return bool(self._all_ticks[-1] >= self.video.count)
 
     @property
     def ended(self) -> str:
         return f"{self.name}_ended"
 
+    def by_tick(self, rows: int, gives_times: bool) -> tuple[NDArray[Any], list[Span]]:
+        """The frame that each row shows where row i is tick i, and the rows that it does not fit."""
+        wanted = np.arange(rows)
+        frames, has_ended = nearest(self._all_ticks, wanted), wanted > self._all_ticks[-1]
+        misfits = spans_where((self._all_ticks[frames] != wanted) & ~has_ended, f"{self.name}_gap")
+        lost = spans_where(self.clock.is_lost | self._is_claimed_twice(self.clock.times_ns), f"{self.name}_order")
+        return frames, misfits + spans_where(has_ended, self.ended) + lost * gives_times
 
-def open_videos(paths: dict[str, Path], salvage: bool) -> dict[str, VideoFile]:
-    """By node name."""
-    videos = {name: path for name, path in paths.items() if name.endswith(VIDEO_SUFFIX)}
-    return {name.removesuffix(VIDEO_SUFFIX): VideoFile(path, name, salvage) for name, path in videos.items()}
+    def by_time(self, row_times_ns: NDArray[Any]) -> tuple[NDArray[Any], list[Span]]:
+        times = self.clock.times_ns[self.ticks]
+        frames = nearest(times, row_times_ns)
+        is_far = np.abs(times[frames] - row_times_ns) > GAP_PERIODS * self.clock.period_ns
+        is_lost = self.clock.is_lost[self.ticks[frames]] | self._is_claimed_twice(row_times_ns)
+        return frames, spans_where(is_far, f"{self.name}_gap") + spans_where(is_lost, f"{self.name}_order")
+
+    def _is_claimed_twice(self, times_ns: NDArray[Any]) -> NDArray[Any]:
+        """Where a clock stepped back, two frames have each time, and either may be the true one."""
+        lost = np.sort(self.stamps_ns[np.flatnonzero(self.clock.is_lost)])
+        if len(lost) < 2:
+            return np.zeros(len(times_ns), bool)
+        return np.asarray(np.abs(lost[nearest(lost, times_ns)] - times_ns) <= self.clock.period_ns)
+
+    def notes(self) -> list[str]:
+        notes, frames, stamps = list(self.video.notes), self.video.count, len(self.stamps_ns)
+        counts = f"{self.name} has {frames} frames and {stamps} timestamps."
+        if self.has_holes:
+            missing = self._all_ticks[-1] + 1 - frames
+            notes.append(f"{counts} Its video's own times show where {missing} are missing, and it is paired by them.")
+        if self._all_ticks[-1] + 1 != stamps:
+            notes.append(
+                f"{counts} The shorter count is used. Nothing says where they part, so the pairing is in doubt."
+            )
+        if untrusted := self.clock.untrusted:
+            count, lost = sum(stop - start for start, stop in untrusted), int(self.clock.is_lost.sum())
+            fate = f"For {lost} the order is lost, and rows that go by them are bad" if lost else "None is far off"
+            notes.append(
+                f"The timestamps of {self.name} are out of order at frame {untrusted[0][0]}, {count} in all, so their "
+                f"neighbours give their times. {fate}."
+            )
+        return notes
+
+    def other_clock(self, times_ns: NDArray[Any], whose: str) -> str | None:
+        """Says what its clock is, if it shares no moment with those times."""
+        own = self.clock.times_ns
+        if own[0] <= times_ns[-1] and times_ns[0] <= own[-1]:
+            return None
+        start = own[0] / 1e9
+        kind = (
+            f"a monotonic clock, not Unix time: it starts at {start:,.1f} s"
+            if start < _UNIX_TIME_FROM_S
+            else "another clock"
+        )
+        return f"{self.name} is stamped on {kind}, {abs(start - times_ns[0] / 1e9):,.1f} s from {whose}"
 
 
-def read_cameras(videos: dict[str, VideoFile], paths: dict[str, Path], start_ns: int | None) -> list[Camera]:
+def open_videos(paths: dict[str, Path], salvage: bool) -> dict[tuple[str, str], VideoFile]:
+    """By node and camera."""
+    return {camera: VideoFile(path, name, salvage) for name, path in paths.items() if (camera := camera_of(name))}
+
+
+def read_cameras(
+    videos: dict[tuple[str, str], VideoFile], paths: dict[str, Path], start_ns: int | None
+) -> list[Camera]:
     """The camera that gives the rows comes first. `start_ns` is where estimated times begin."""
     cameras: dict[str, Camera] = {}
-    for node, video in videos.items():
-        name, path = slug(node), paths.get(node + TIMES_SUFFIX)
+    for (node, camera), video in videos.items():
+        name, path = slug(camera), paths.get(node + TIMES_SUFFIX)
         if name in cameras:
-            raise SourceError(f"{video.path} and {cameras[name].video.path} would both be the stream {name}.")
+            raise SourceError(f"{video.name} and {cameras[name].video.name} would both be the stream {name}.")
         if path is None and start_ns is None:
-            raise SourceError(f"{video.path} has no timestamps, and nothing says when the episode began.")
-        times = (
-            _read_times(path)
-            if path
-            else (start_ns or 0) + np.round(np.arange(video.count) * 1e9 / float(video.rate)).astype(np.int64)
-        )
-        cameras[name] = Camera(name, video, times, path is None)
+            raise SourceError(f"{paths[video.name]} has no timestamps, and nothing says when the episode began.")
+        estimate = (start_ns or 0) + np.round(np.arange(video.count) * 1e9 / float(video.rate)).astype(np.int64)
+        cameras[name] = Camera(name, node, video, read_times(path) if path else estimate, path is None)
     return sorted(cameras.values(), key=lambda c: (c.name != "camera_top", "top" not in c.name, bool(side_of(c.name))))
-
-
-def _read_times(path: Path) -> NDArray[Any]:
-    times = read_times(path)
-    if len(backward := np.flatnonzero(np.diff(times) < 0)):
-        raise SourceError(f"{path} is out of order: time runs backward at frame {backward[0] + 1}.")
-    return times

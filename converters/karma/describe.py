@@ -1,4 +1,4 @@
-"""A karma episode: one row for each frame of the top camera."""
+"""A karma episode: one row for each timestamp of the top camera."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ from ..api import (
     slug,
 )
 from . import arms
-from .cameras import GAP_PERIODS, Camera, open_videos, read_cameras
+from .cameras import Camera, open_videos, read_cameras
+from .clocks import GAP_PERIODS
 from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 from .nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
 
@@ -35,7 +36,7 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
     mcaps = {name: path for name, path in paths.items() if name.endswith(".mcap")}
     unfinished = [name for name, path in mcaps.items() if not McapFile(path).is_finished]
     faults = [f"{name} {'has no footer' if paths[name].stat().st_size else 'is empty'}" for name in unfinished]
-    faults += [f"{node}{TIMES_SUFFIX} is missing" for node in videos if node + TIMES_SUFFIX not in paths]
+    faults += [f"{node}{TIMES_SUFFIX} is missing" for node, _ in videos if node + TIMES_SUFFIX not in paths]
     if faults and not options["salvage"]:
         raise SourceError(f"{location} is incomplete: {', '.join(faults)}. Use --salvage to convert what is there.")
     meta, notes = _read_meta(paths, options["salvage"])
@@ -44,15 +45,18 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
     if not nodes.arms and not lost_arms:
         raise SourceError(f"{location} has no MCAP file with /<arm>/joint_state messages.")
     cameras = read_cameras(videos, paths, _start_ns(meta, nodes))
-    times = cameras[0].frame_times_ns
+    times = cameras[0].clock.times_ns
     motion = arms.motion_at(times, nodes)
     findings = motion.findings + [Span(0, len(times), f"{side}_arm_gap") for side in sorted(set(lost_arms))]
-    streams = {}
+    streams, signals = {}, {}
     for camera in cameras:
-        rows, misfits = camera.paired(times, "index" if camera is cameras[0] else options["align"])
-        streams[camera.name] = StreamSpec(camera.video, rows, clock=f"{camera.name}_timestamps")
+        is_by_tick = options["align"] == "index" or camera.node == cameras[0].node
+        rows, misfits = camera.by_tick(len(times), camera is cameras[0]) if is_by_tick else camera.by_time(times)
+        signals[clock := f"{camera.name}_timestamps"] = pa.table({"timestamp_ns": camera.stamps_ns})
+        if camera.has_holes:
+            signals[clock := f"{camera.name}_frame_times"] = pa.table({"timestamp_ns": camera.stamps_ns[camera.ticks]})
+        streams[camera.name] = StreamSpec(camera.video, rows, clock=clock)
         findings += misfits
-    signals = {f"{camera.name}_timestamps": pa.table({"timestamp_ns": camera.times_ns}) for camera in cameras}
     for topic in nodes.topics:
         if signals.setdefault(slug(topic.name), signal := topic.signal()) is not signal:
             raise SourceError(f"{topic.path}: {topic.name} has the name of another topic of this episode.")
@@ -60,6 +64,8 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
     space = "karma/yam" + (f"-{next(iter(nodes.arms))}-only" if len(absent) == 1 and not lost_arms else "")
     estimated = [camera.name for camera in cameras if camera.is_estimated]
     decisions = _decisions(cameras, nodes, options)
+    if untrusted := {camera.name: camera.clock.untrusted for camera in cameras if camera.clock.untrusted}:
+        decisions["untrusted_timestamps"] = untrusted
     if faults:
         decisions["salvage"] = {"faults": faults, "estimated_times": estimated}
         guess = f" The times of {', '.join(estimated)} are estimated from the frame rate." if estimated else ""
@@ -84,7 +90,11 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
         ),
         findings=findings,
         decisions=decisions,
-        notes=notes + nodes.notes + motion.notes + _camera_notes(cameras),
+        notes=notes
+        + nodes.notes
+        + motion.notes
+        + _camera_notes(cameras)
+        + _clock_notes(cameras, nodes, options["align"]),
         not_kept=nodes.not_kept + _unused(paths, cameras, bool(meta)),
         source_metadata=meta,
         timestamps_ns=times,
@@ -134,20 +144,24 @@ def _decisions(cameras: list[Camera], nodes: Nodes, options: Mapping[str, Any]) 
 
 
 def _camera_notes(cameras: list[Camera]) -> list[str]:
-    notes = [note for camera in cameras for note in camera.video.notes]
+    notes = [note for camera in cameras for note in camera.notes()]
     names = [camera.name for camera in cameras]
     if absent := [f"camera_{name}" for name in _USUAL_CAMERAS if f"camera_{name}" not in names]:
         notes.append(f"There is no {' or '.join(absent)}. The rows are the frames of {names[0]}.")
-    for camera in cameras:
-        if camera.video.count != len(camera.times_ns):
-            counts = f"{camera.video.count} frames and {len(camera.times_ns)} timestamps"
-            notes.append(f"{camera.name} has {counts}. The shorter count is used.")
     return notes
 
 
+def _clock_notes(cameras: list[Camera], nodes: Nodes, align: str) -> list[str]:
+    leader, arm = cameras[0], next(iter(nodes.arms.values()), None)
+    if arm and (clock := leader.other_clock(arm.times_ns, "the arms'")):
+        return [f"{clock}. It gives the rows their times, so no row has its state, whatever --align says."]
+    clocks = [camera.other_clock(leader.clock.times_ns, f"{leader.name}'s") for camera in cameras[1:]]
+    advice = "So every row is bad. To pair its frames by number, convert again with --align index --overwrite."
+    return [f"{clock}. {advice}" for clock in clocks if clock and align == "time"]
+
+
 def _unused(paths: dict[str, Path], cameras: list[Camera], has_meta: bool) -> list[str]:
-    orphans = [
-        n for n in paths if n.endswith(TIMES_SUFFIX) and n.removesuffix(TIMES_SUFFIX) + VIDEO_SUFFIX not in paths
-    ]
+    used = {camera.node + TIMES_SUFFIX for camera in cameras}
+    orphans = [name for name in paths if name.endswith(TIMES_SUFFIX) and name not in used]
     unreadable = [META] if META in paths and not has_meta else []
     return [*orphans, *unreadable, *(item for camera in cameras for item in camera.video.not_kept)]

@@ -4,8 +4,10 @@ import json
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from ..api import (
     read_json_object,
     slug,
 )
-from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from .names import META, TIMES_SUFFIX, camera_of
 
 _SIDES = ("left", "right")
 _HOLD_NS = 10**9
@@ -52,10 +54,10 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     for name in [name for name in paths if name.endswith(".mcap")]:
         topics |= _read_mcap(original, name, paths[name], unheld)
     meta = _read_meta(original, paths, unheld)
-    videos, clocks = {}, {}
-    for name in [name for name in paths if name.endswith(VIDEO_SUFFIX)]:
-        node = name.removesuffix(VIDEO_SUFFIX)
-        camera, stored = slug(node), record["streams"].get(slug(node))
+    videos, clocks, nodes = {}, {}, {}
+    for name, (node, camera) in {name: found for name in paths if (found := camera_of(name))}.items():
+        camera, stored = slug(camera), record["streams"].get(slug(camera))
+        nodes[camera] = node
         salvaged = stored["source_frames"] if stored and original.options["salvage"] else None
         videos[camera] = video = PlainVideo(paths[name], name, salvaged)
         unheld += video.unheld
@@ -66,18 +68,25 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             clocks[camera] = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
         else:
             raise SourceError(f"{node}{TIMES_SUFFIX} is missing")
-    unheld += [n for n in paths if n.endswith(TIMES_SUFFIX) and slug(n.removesuffix(TIMES_SUFFIX)) not in videos]
+    unheld += [n for n in paths if n.endswith(TIMES_SUFFIX) and n.removesuffix(TIMES_SUFFIX) not in nodes.values()]
     leader = record["decisions"]["alignment"]["rows_from"]
     if leader not in videos:
         raise SourceError(f"the video of {leader} is missing")
-    times = clocks[leader][: videos[leader].count]
-    streams = {}
+    ticks = {camera: _ticks(video, len(clocks[camera])) for camera, video in videos.items()}
+    untrusted = record["decisions"].get("untrusted_timestamps", {})
+    trusted = {camera: _filled(clocks[camera][: ticks[camera][-1] + 1], untrusted.get(camera, ())) for camera in videos}
+    times, streams, bad, frame_times = trusted[leader], {}, dict[str, Sequence[int]](), {}
     for camera, video in videos.items():
-        if camera == leader or original.options["align"] == "index":
-            rows = [min(row, video.count - 1) for row in range(len(times))]
+        own = ticks[camera]
+        stamped = [tick for tick in own if tick < len(clocks[camera])]
+        if nodes[camera] == nodes[leader] or original.options["align"] == "index":
+            rows = [closest(own, row) for row in range(len(times))]
+            bad[f"{camera}_gap"] = [row for row, frame in enumerate(rows) if own[frame] != row and row < own[-1]]
         else:
-            frame_times = clocks[camera][: video.count]
-            rows = [closest(frame_times, time) for time in times]
+            moments = [trusted[camera][tick] for tick in stamped]
+            rows = [closest(moments, time) for time in times]
+        if own[-1] >= len(own):
+            frame_times[f"{camera}_frame_times"] = [{"timestamp_ns": clocks[camera][tick]} for tick in stamped]
         streams[camera] = PlainStream(video.frames, rows)
     arms = _arms(topics)
     commands = {side: topics.get(name) for side, name in record["decisions"]["action"]["topics"].items()}
@@ -92,13 +101,40 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             "action_valid": [action is not None for action in actions],
         },
         streams=streams,
+        bad=bad,
         signals={
+            **frame_times,
             **{f"{camera}_timestamps": [{"timestamp_ns": t} for t in clock] for camera, clock in clocks.items()},
             **{slug(name): topic.rows() for name, topic in topics.items()},
         },
         metadata=meta,
         unheld=unheld,
     )
+
+
+def _ticks(video: PlainVideo, stamps: int) -> list[int]:
+    """The number of each frame's timestamp. Where there are more of those, the video's own times may show holes."""
+    steps = [later - earlier for earlier, later in pairwise(video.seconds)]
+    if len(steps) + 1 == stamps or not steps or min(steps) <= 0:
+        return list(range(video.count))
+    period = fmean(step for step in steps if step < 1.5 * min(steps))
+    if any(abs(step / period - round(step / period)) > 0.25 for step in steps):
+        return list(range(video.count))
+    ticks, lead = (
+        list(accumulate((round(step / period) for step in steps), initial=0)),
+        round(video.seconds[0] / period),
+    )
+    return [tick + lead for tick in ticks] if lead > 0 and ticks[-1] + lead + 1 == stamps else ticks
+
+
+def _filled(stamps: list[int], untrusted: Iterable[Sequence[int]]) -> list[int]:
+    """With the untrusted ones spaced evenly between their neighbours."""
+    times = list(stamps)
+    for start, stop in untrusted:
+        before, after = stamps[start - 1 if start else stop], stamps[stop if stop < len(stamps) else start - 1]
+        for tick in range(start, stop):
+            times[tick] = before + (after - before) * (tick - start + 1) // (stop - start + 1)
+    return times
 
 
 def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> dict[str, _Topic]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from ..api import (
     SourcePath,
 )
 from .describe import describe
-from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
 
 _OWN = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
 _NODE_FILE = re.compile(r".*(left|right|leader|gello|policy|yam).*\.mcap")
@@ -36,10 +37,16 @@ class Karma(Source):
 
     def find(self, folder: Folder) -> Iterable[Candidate]:
         files = {name: file for name, file in folder.files.items() if name.endswith(_OWN)}
-        others = tuple(name for name in (*folder.files, *folder.folders) if name not in files)
-        if not folder.partial and _is_episode(folder.path.name, files, others):
+        if folder.partial or not files:
+            return
+        videos = {name: camera[0] for name in folder.files if (camera := camera_of(name))}
+        later = {name: folder.files[name] for name, node in videos.items() if node + TIMES_SUFFIX in files}
+        later |= [(META, file) for name, file in folder.files.items() if name.lower() == META]
+        used = (later | files).values()
+        others = tuple(name for name, path in (folder.files | folder.folders).items() if path not in used)
+        if _is_episode(folder.path.name, later | files, others):
             name = f"{folder.path.parent.name}/{folder.path.name}"
-            yield Candidate(name, folder.path, partial(_prepare, folder.path, files, others))
+            yield Candidate(name, folder.path, partial(_prepare, folder.path, later | files, files, others))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
         from . import plain
@@ -56,24 +63,30 @@ def _is_episode(folder: str, files: dict[str, SourcePath], others: tuple[str, ..
     if folder.endswith(".npy.mp4") or (any(map(_XDOF_FILE.fullmatch, others)) and _lacks_times(files)):
         return False
     if not folder.startswith("episode_"):
-        return META in files and any(name.endswith(VIDEO_SUFFIX) for name in files)
+        return META in files and any(map(camera_of, files))
     # MCAP files alone may be anyone's. With metadata.yaml they are a ROS 2 bag.
     has_nodes = "metadata.yaml" not in others and any(map(_NODE_FILE.fullmatch, files))
     return has_nodes or not all(name.endswith(".mcap") for name in files)
 
 
 def _lacks_times(files: dict[str, SourcePath]) -> bool:
-    cameras = [name.removesuffix(VIDEO_SUFFIX) for name in files if name.endswith(VIDEO_SUFFIX)]
+    cameras = [camera[0] for name in files if (camera := camera_of(name))]
     return not cameras or any(camera + TIMES_SUFFIX not in files for camera in cameras)
 
 
 def _prepare(
-    folder: SourcePath, files: dict[str, SourcePath], others: tuple[str, ...], options: Mapping[str, Any]
+    folder: SourcePath,
+    files: dict[str, SourcePath],
+    first_read: dict[str, SourcePath],
+    others: tuple[str, ...],
+    options: Mapping[str, Any],
 ) -> Recording:
-    return Recording(
+    """`first_read` are the files that 1.0.0 read: no stereo pair, and no name in another letter case."""
+    recording = Recording(
         files=files,
         shaped_by={"align": options["align"]},
         describe=partial(describe, folder, options),
         may_be_growing=_lacks_times(files),
         ignored=others,
     )
+    return recording if files == first_read else replace(recording, formerly=replace(recording, files=first_read))

@@ -101,7 +101,7 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
         by_root[str(original.recording.files[FILE].parent.parent)].append(original)
     files = []
     for members in by_root.values():
-        location = members[0].recording.files[FILE].parent.parent / METADATA
+        location = (members[0].origin.parent.parent / METADATA).in_any_case()
         if (content := strict_json(read_json_object(location))) is None:
             continue
         entries = {

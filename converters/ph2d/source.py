@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,17 @@ class PH2D(Source):
 
     def __init__(self) -> None:
         self._metadata: dict[str, dict[str, Any] | None] = {}
+        self._in_other_case: set[str] = set()
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
-        if METADATA in folder.files and not folder.partial:
+        if METADATA in map(str.lower, folder.files) and not folder.partial:
             listed = (self._read_metadata(folder.path) or {}).get("per_task_attributes", {})
             if absent := [name for name in listed if name not in folder.folders]:
-                yield f"{folder.files[METADATA]} lists folders that are not there: {', '.join(absent)}."
-        files = [location for name, location in folder.files.items() if name.endswith(".hdf5")]
+                yield f"{folder.path / METADATA} lists folders that are not there: {', '.join(absent)}."
+        files = [location for name, location in folder.files.items() if name.lower().endswith(".hdf5")]
         for location in sorted(files, key=lambda location: (len(location.name), location.name)):
             if location.name.startswith("processed_episode_") or _may_be_episode(location, folder.partial):
-                name = f"{folder.path.name}/{location.name.removesuffix('.hdf5')}"
+                name = f"{folder.path.name}/{location.name[: -len('.hdf5')]}"
                 yield Candidate(name, location, partial(self._prepare, location))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
@@ -57,7 +59,8 @@ class PH2D(Source):
 
     def _read_metadata(self, root: SourcePath) -> dict[str, Any] | None:
         if str(root) not in self._metadata:
-            content = read_json_object(root / METADATA)
+            content = read_json_object(file := (root / METADATA).in_any_case())
+            self._in_other_case |= {str(root)} if file.name != METADATA else set()
             if content is not None:
                 folders = content.get("per_task_attributes")
                 if not isinstance(folders, dict) or not all(isinstance(entry, dict) for entry in folders.values()):
@@ -75,7 +78,12 @@ class PH2D(Source):
             "metadata": content.get("metadata"),
         }
         shaped_by = {"folder": shared and shared["folder"]}
-        return Recording(files={FILE: location}, shaped_by=shaped_by, describe=partial(_describe, location, shared))
+        recording = Recording(
+            files={FILE: location}, shaped_by=shaped_by, describe=partial(_describe, location, shared)
+        )
+        if str(location.parent.parent) in self._in_other_case:  # 1.0.0 passed over such a metadata file
+            return replace(recording, formerly=replace(recording, shaped_by={"folder": None}))
+        return recording
 
 
 def _may_be_episode(file: SourcePath, is_src: bool) -> bool:

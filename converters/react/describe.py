@@ -30,6 +30,7 @@ FROM_TACTILE = ("tactile_", "force_")
 _KINDS = {"view": "rgb", "wrist": "rgb", "tactile": "tactile", "depth": "depth"}
 _POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
 _TIME_COLUMN = re.compile(r"time|(^|_)(ts|t|sec|stamp)($|_)")
+_ACTION_FLAGS = ("action_valid", "action_valid_left", "action_valid_right")
 _WORLD_FRAME = "twm.world_frame"
 
 
@@ -62,8 +63,8 @@ def describe(
     task_text = _uniform_text(table, "task") or task.name
     origin = _uniform_text(table, "source_episode") or uncut_name(episode)
     pose_names = [f"{side}_{part}" for side in ("left", "right") for part in _POSE]
-    action_names = [f"action_{number}" for number in range(len(pose_names) if action is None else action.shape[1])]
     space = f"react/{axis}-up"
+    state = Vector(f"{space}-poses", pose_names, (["m"] * 3 + [""] * 4) * 2)
     if (entries.summary or {}).get("n_frames") not in (None, len(rows), str(len(rows))):
         notes.append(f"episodes.jsonl gives it another length than its {len(rows)} frames.")
     return EpisodeSpec(
@@ -75,8 +76,8 @@ def describe(
         is_robot=False,
         sim=False,
         fps=None if times is not None and times.max() > times.min() else NOMINAL_FPS,
-        state_vector=Vector(f"{space}-poses", pose_names, (["m"] * 3 + [""] * 4) * 2),
-        action_vector=Vector(None if action is None else f"{space}-motion", action_names, [""] * len(action_names)),
+        state_vector=state,
+        action_vector=_action_vector(action, state, space),
         request=Request(
             {"state": "state", **{name: name for name in videos if name.startswith(("view", "tactile"))}},
             task="stack the cubes",
@@ -155,9 +156,18 @@ def _action(table: pa.Table) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
     if action is None or action.ndim != 2:
         return None, None
     valid = np.asarray(np.isfinite(action).all(axis=1))
-    if "action_valid" in table.column_names and (flags := numbers(table["action_valid"])) is not None:
-        valid &= (flags > 0).reshape(len(table), -1).all(axis=1)
+    for name in [name for name in _ACTION_FLAGS if name in table.column_names]:
+        if (flags := numbers(table[name])) is not None:
+            valid &= (flags > 0).reshape(len(table), -1).all(axis=1)
     return action, valid
+
+
+def _action_vector(action: NDArray[Any] | None, state: Vector, space: str) -> Vector:
+    """An action is the next frame's absolute poses, not a difference."""
+    width = len(state.names) if action is None else action.shape[1]
+    if action is not None and width == len(state.names):
+        return Vector(f"{space}-next-poses", [f"next_{name}" for name in state.names], state.units)
+    return Vector(None if action is None else f"{space}-next-poses", [f"action_{number}" for number in range(width)])
 
 
 def _uniform_text(table: pa.Table, name: str) -> str | None:
@@ -181,6 +191,16 @@ def _up_axis(entries: Entries, world_frame: bytes | None, where: Path) -> tuple[
         raise SourceError(f"{where}: up_axis must be y or z, and is {said}.")
     # The table speaks for its own numbers. Elsewhere a y may be stale, and a z never is.
     axis = declared.get("the Parquet file") or max(declared.values(), default="y")
-    return axis, [f"The up axis is recorded as {axis}, though files disagree: {said}."] * (
-        len(set(declared.values())) > 1
+    notes = (
+        [f"The up axis is recorded as {axis}, though files disagree: {said}."]
+        if len(set(declared.values())) > 1
+        else []
     )
+    cameras = [name for name, content in entries.calibration.items() if "T_mocap_to_cam" in (content or {})]
+    if apart := [name for name in cameras if declared.get(name, "y") != axis]:
+        notes.append(
+            f"The poses are {axis.upper()}-up, but the camera calibration in {', '.join(apart)} is "
+            f"{'Y' if axis == 'z' else 'Z'}-up (no up_axis means Y). Both are kept as they are: turn one before you "
+            "project poses into the pictures."
+        )
+    return axis, notes

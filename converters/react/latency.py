@@ -66,7 +66,7 @@ def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
     if date >= RIG_FIXED:
         return _Evidence(0, 0, f"it was recorded after the rig was fixed on {RIG_FIXED}")
     is_old = date[:10] <= LAST_LAGGING_DATE
-    marked = task.once("marker", lambda: _marked_shift(task.path)) if is_old else None
+    marked = task.once("marker", lambda: _marked_shift(task)) if is_old else None
     repeats, is_cut = _tail(task, task.table(date, episode), marked or LAG)
     if marked:
         if repeats is False and not is_cut:
@@ -85,8 +85,8 @@ def _weigh(task: TaskFolder, date: str, episode: str) -> _Evidence:
     return _Evidence(0, LAG, f"the last {LAG + 1} tactile rows of every episode repeat, so the producer corrected it")
 
 
-def _marked_shift(task: SourcePath) -> int | None:
-    location = task.parent.parent / "tasks.json"
+def _marked_shift(task: TaskFolder) -> int | None:
+    location = task.side_file(task.path.parent.parent / "tasks.json")
     marker = (read_json_object(location) or {}).get("tactile_latency")
     if not isinstance(marker, dict) or str(marker.get("status")).strip().upper() != "CORRECTED_IN_DATA":
         return None

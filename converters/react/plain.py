@@ -59,8 +59,11 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         given = [values or gap for values in own["action"]]
         if np.array_equal(np.array(given, np.float64), as_float32(given), equal_nan=True):
             del own["action"]
-        flags = own.get("action_valid", [True] * count)
-        valid = [_is_valid(values, flag) for values, flag in zip(as_float32(given), flags, strict=True)]
+        flags = [own[name] for name in own if name in ("action_valid", "action_valid_left", "action_valid_right")]
+        valid = [
+            all(map(math.isfinite, values)) and all(_is_set(flag[row]) for flag in flags)
+            for row, values in enumerate(as_float32(given))
+        ]
         actions = as_float32(given)
     if "timestamp" in own:
         times = [int(float(second) * 1e9) for second in own["timestamp"]]
@@ -79,6 +82,9 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         own=dict(own),
         signals={"tactile_before_shift": pushed_out} if lag else {},
         metadata={"parquet": {key: value for key, value in described.items() if key != "pandas"}},
+        described={"action": {"space": f"react/{original.record['decisions']['up_axis']}-up-next-poses"}}
+        if any(actions)
+        else {},
         unheld=unheld,
     )
 
@@ -87,9 +93,8 @@ def _is_tracked(pose: list[Any]) -> bool:
     return all(value is not None and math.isfinite(value) for value in pose) and any(pose[3:])
 
 
-def _is_valid(action: list[float], flag: Any) -> bool:
-    is_cleared = isinstance(flag, str) or bool((np.array(flag, np.float64) > 0).all())
-    return is_cleared and all(map(math.isfinite, action))
+def _is_set(flag: Any) -> bool:
+    return isinstance(flag, str) or bool((np.array(flag, np.float64) > 0).all())
 
 
 def shared_files(originals: list[Original]) -> list[SharedFile]:
@@ -104,12 +109,12 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
         files += _index_files(task, records)
         files += _calibration_files(task / "calibration", [record for each in records.values() for record in each])
     roots = {str(task.parent.parent): task.parent.parent for task, _ in tasks.values()}
-    return files + [file for root in roots.values() for file in _marker_file(root / "tasks.json")]
+    return files + [file for root in roots.values() for file in _marker_file((root / "tasks.json").in_any_case())]
 
 
 def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> Iterator[SharedFile]:
     def compared(name: str, field: str, entries: dict[str, Any], rest: set[str]) -> SharedFile:
-        file = SharedFile(task / name, [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
+        file = SharedFile((task / name).in_any_case(), [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
         file.unheld += [f"the entry of {key}" for key in entries if key not in records]
         for key, kept in records.items():
             if any(
@@ -120,15 +125,15 @@ def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> 
         return file
 
     for name, field in (("bad_frames.json", "bad_frames"), ("splits.json", "splits")):
-        if (content := read_json_object(task / name)) is not None:
+        if (content := read_json_object((task / name).in_any_case())) is not None:
             yield compared(name, field, content["episodes"], content.keys() - {"episodes"})
-    if (content := read_json_object(task / "segments.json")) is not None:
+    if (content := read_json_object((task / "segments.json").in_any_case())) is not None:
         ranges, rest = defaultdict(list), content.keys() - {"segments"}
         for segment in content["segments"]:
             ranges[segment["source_episode"]].append(segment.get("frame_range"))
             rest |= {f"segments[].{key}" for key in segment.keys() - _SEGMENT_KEYS}
         yield compared("segments.json", "segments", ranges, rest)
-    if (lines := read_json_objects(task / "episodes.jsonl")) is not None:
+    if (lines := read_json_objects((task / "episodes.jsonl").in_any_case())) is not None:
         yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines}, set())
 
 
@@ -138,7 +143,7 @@ def _calibration_files(location: SourcePath, records: list[dict[str, Any]]) -> I
     for name, file in folder.files.items():
         kept = [record["calibration"][stem] for record in records if (stem := Path(name).stem) in record["calibration"]]
         try:
-            if name.endswith(".json") and strict_json(read_json_object(file)) in kept:
+            if name.lower().endswith(".json") and strict_json(read_json_object(file)) in kept:
                 yield SharedFile(file)
             elif name.endswith(".npy"):
                 matrix = np.load(io.BytesIO(file.read() or b""), allow_pickle=False).tolist()

@@ -110,4 +110,13 @@ def _prepare(task: TaskFolder, date: str, episode: str, options: Mapping[str, An
         shaped_by={**entries.fingerprinted(), "shift": [shift.ours, shift.producers]},
         describe=partial(describe, task.path, date, episode, entries, shift),
         ignored=tuple(name for name in listed if name not in files),
+        formerly=_as_first_read(task, date, episode, options) if task.has_other_case else None,
     )
+
+
+def _as_first_read(task: TaskFolder, date: str, episode: str, options: Mapping[str, Any]) -> Recording | None:
+    """1.0.0 passed over index files whose names are in another letter case."""
+    try:
+        return _prepare(task.once("first read", lambda: TaskFolder(task.path, any_case=False)), date, episode, options)
+    except SourceError:
+        return None

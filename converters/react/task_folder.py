@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..api import (
+    Folder,
     SourceError,
     SourcePath,
     read_json_object,
@@ -36,8 +37,10 @@ class Entries:
 
 
 class TaskFolder:
-    def __init__(self, location: SourcePath) -> None:
-        self.path = location
+    def __init__(self, location: SourcePath, any_case: bool = True) -> None:
+        self.path, self._any_case = location, any_case
+        self.has_other_case = False
+        """Whether a file that was read has its name in another letter case."""
         self._known: dict[object, Any] = {}
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
@@ -51,6 +54,11 @@ class TaskFolder:
             raise SourceError(*self._known[key].args)
         value: T = self._known[key]
         return value
+
+    def side_file(self, path: SourcePath) -> SourcePath:
+        found = path.in_any_case() if self._any_case else path
+        self.has_other_case |= found.name != path.name
+        return found
 
     def tables(self, date: str) -> dict[str, SourcePath]:
         files = self.once(("tables", date), lambda: (self.path / "meta" / date).listing().files)
@@ -76,7 +84,7 @@ class TaskFolder:
         )
 
     def _member(self, name: str, member: str, kind: type) -> Any:
-        content = read_json_object(self.path / name)
+        content = read_json_object(self.side_file(self.path / name))
         if content is None:
             return None
         value = content.get(member)
@@ -98,7 +106,7 @@ class TaskFolder:
         return dict(ranges)
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
-        location = self.path / "episodes.jsonl"
+        location = self.side_file(self.path / "episodes.jsonl")
         summaries: dict[str, dict[str, Any]] = {}
         for line in read_json_objects(location) or []:
             if not isinstance(line.get("episode"), str):
@@ -125,15 +133,13 @@ class TaskFolder:
         folders = {"": top} | {
             name: location.listing() for name, location in top.folders.items() if name.startswith("epoch_")
         }
-        sets = {
-            name: {
-                file[:-5]: read_json_object(location)
-                for file, location in folder.files.items()
-                if file.endswith(".json")
-            }
-            for name, folder in folders.items()
-        }
+        sets = {name: self._json_files(folder) for name, folder in folders.items()}
         return {name: files for name, files in reversed(sets.items()) if files}
+
+    def _json_files(self, folder: Folder) -> dict[str, Any]:
+        stems = dict.fromkeys(name[:-5] for name in folder.files if name.lower().endswith(".json"))
+        contents = {stem: read_json_object(self.side_file(folder.path / f"{stem}.json")) for stem in stems}
+        return {stem: content for stem, content in contents.items() if content is not None}
 
     def _dates_of(self, files: dict[str, Any]) -> list[str]:
         dates = (files.get("calibration") or {}).get("applies_to_dates") or []

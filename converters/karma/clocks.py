@@ -1,0 +1,76 @@
+"""When each frame of a camera was taken, from timestamps that may be out of order or outnumber the frames."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api import VideoFile, spans_where
+
+GAP_PERIODS = 2
+_OFF_THE_GRID = 0.25
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A tick is an entry of the timestamp file."""
+
+    times_ns: NDArray[Any]
+    """For each tick, in order."""
+    untrusted: list[tuple[int, int]]
+    """The ticks whose stamps were out of order, and whose times are taken from their neighbours'."""
+    is_lost: NDArray[Any]
+    """For each tick, whether its stamp is so far out of order that its time is unknown."""
+    period_ns: float
+
+
+def ordered(stamps_ns: NDArray[Any], nominal_period_ns: float) -> Clock:
+    times, is_kept = stamps_ns, np.ones(len(stamps_ns), bool)
+    if (np.diff(stamps_ns) < 0).any():
+        # Of two stamps out of order, either may be the wrong one. The more even result decides.
+        choices = _longest_rising(stamps_ns), _longest_rising(-stamps_ns[::-1])[::-1]
+        filled = [(_filled_in(stamps_ns, kept), kept) for kept in choices]
+        times, is_kept = min(filled, key=lambda choice: np.diff(choice[0]).std())
+    period = float(np.median(np.diff(times))) if len(times) > 1 else nominal_period_ns
+    untrusted, is_lost = [(run.start, run.stop) for run in spans_where(~is_kept, "")], np.zeros(len(times), bool)
+    for start, stop in untrusted:
+        is_lost[start:stop] = np.abs(times - stamps_ns)[start:stop].max() > GAP_PERIODS * period
+    return Clock(times, untrusted, is_lost, period)
+
+
+def _longest_rising(values: NDArray[Any]) -> NDArray[Any]:
+    """A mask of the most values that never fall."""
+    ends: list[int] = []
+    lengths = []
+    for value in values.tolist():
+        lengths.append(length := bisect_right(ends, value))
+        ends[length : length + 1] = [value]
+    is_kept, wanted = np.zeros(len(values), bool), len(ends) - 1
+    for number in reversed(range(len(values))):
+        if lengths[number] == wanted:
+            is_kept[number], wanted = True, wanted - 1
+    return is_kept
+
+
+def _filled_in(stamps_ns: NDArray[Any], is_kept: NDArray[Any]) -> NDArray[Any]:
+    kept, ticks = np.flatnonzero(is_kept), np.arange(len(stamps_ns))
+    before = kept[(np.searchsorted(kept, ticks, side="right") - 1).clip(0)]
+    after = kept[np.searchsorted(kept, ticks).clip(max=len(kept) - 1)]
+    rise = stamps_ns[after] - stamps_ns[before]
+    return np.asarray(stamps_ns[before] + rise * (ticks - before) // np.maximum(after - before, 1))
+
+
+def ticks_of_frames(video: VideoFile, stamps: int) -> NDArray[Any]:
+    """The recorder times a frame by its tick's number, so frames that were dropped leave a hole in the file's times."""
+    frames = np.arange(video.count)
+    if video.count == stamps or video.count < 2:
+        return frames
+    steps = np.diff(video.seconds)
+    period = float(np.mean(steps[steps < 1.5 * steps.min()])) if steps.min() > 0 else 0
+    if not period or np.abs(steps / period - np.rint(steps / period)).max() > _OFF_THE_GRID:
+        return frames
+    ticks = np.concatenate([[0], np.cumsum(np.rint(steps / period))]).astype(np.int64)
+    lead = round(video.start_s / period)
+    return ticks + lead if lead > 0 and ticks[-1] + lead == stamps - 1 else ticks

@@ -1,0 +1,70 @@
+"""A store in which 1.0.0 has wrong values: it opens and is skipped, verify finds them, and --repair mends them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import epireel
+from support.commands import command, converted
+from support.recordings import NEW, number_of
+from support.servers import prefix_server
+
+MISREAD = Path(__file__).parent / "golden" / "misread"
+SOURCE = MISREAD / "recordings"
+DROPPED, SOUND, STEREO = (f"karma/20260602/episode_{name}" for name in ("dropped", "sound", "stereo"))
+SIDES, SPLIT = (f"react/{task}/{NEW}/episode_000" for task in ("sides", "split"))
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(MISREAD / "store", tmp_path / "store")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_unchanged_recordings_are_still_skipped(old, overwrite):
+    assert len(epireel.convert(SOURCE, old, workers=1, overwrite=overwrite, progress=False).skipped) == 5
+
+
+def test_verify_finds_each_wrong_value_and_the_command_that_it_names_mends_it(old):
+    epireel.label(old, episodes=DROPPED, outcome="failure", bad=(1, 2), reason="blur")
+    problems = [
+        line for line in command("verify", old, "--against", SOURCE, status=1).splitlines() if "Problem:" in line
+    ]
+    expected = ["13 in the store", "camera_top_left", "action_valid in 2 rows", "splits.JSON differs"]
+    assert all(words in line and "--repair" in line for words, line in zip(expected, problems, strict=True))
+    summary = epireel.convert(SOURCE, old, repair=True, workers=1, progress=False)
+    assert (summary.converted, summary.skipped) == ([DROPPED, STEREO, SIDES, SPLIT], [SOUND])
+    command("verify", old, "--against", SOURCE)
+    store = epireel.open(old)
+    assert (
+        np.flatnonzero(store[DROPPED]["bad"]).tolist() == [1, 5, 6] and store[DROPPED].metadata["outcome"] == "failure"
+    )
+    assert number_of(store[DROPPED]["camera_top"][7:]) == list(range(7, 15)) and "camera_top_right" in store[STEREO]
+    assert np.flatnonzero(~store[SIDES]["action_valid"]).tolist() == [3, 7] and store[SPLIT].metadata["held_out"]
+    assert len(epireel.convert(SOURCE, old, repair=True, workers=1, progress=False).skipped) == 5
+
+
+def test_a_copy_of_the_store_is_mended_from_the_mended_one(old, tmp_path):
+    converted(old, copy := tmp_path / "copy")
+    assert "It came from another store" in command("verify", copy, "--against", SOURCE, status=1)
+    converted(SOURCE, old, repair=True)
+    converted(old, copy, repair=True, overwrite=True)
+    command("verify", copy, "--against", SOURCE)
+
+
+def test_old_and_new_react_actions_are_still_read_together(old):
+    store = converted(SOURCE / "react/data/sides", old, id_prefix="new").select(has="action", source="react")
+    assert sorted(store.catalog["action_space"].to_pylist()) == ["react/y-up-motion", "react/y-up-next-poses"]
+    assert len(store.windows(10, keys=["action"])) == 4
+
+
+def test_what_later_records_say_is_understood_of_old_ones(old, tmp_path):
+    store = epireel.open(old)
+    with prefix_server() as server:
+        epireel.replay(store[SOUND], server.uri, progress=False)
+    assert [request["task"] for request in server.requests] == ["stack the cubes"]
+    small = converted(store[SIDES], tmp_path / "small", resize=(12, 16))[0].metadata
+    assert small["calibration"]["T_mocap_to_cam_left"]["intrinsics"]["fx"] == pytest.approx(0.95 * 16)
+    assert small["plots"]["tactile_left"] == [f"tactile_left_{name}" for name in ("intensity", "area", "mixed")]
