@@ -21,7 +21,7 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/python -m pip install --quiet -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.gcs $(VENV)/.hub $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet -e '.[$*]'
 	@touch $@
 
@@ -55,7 +55,9 @@ build/tools/bin/weed:
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py demo
 
-convert: $(VENV)/.base
+# A URL brings the extra that reads it.
+extra = $(if $(filter $(1)://%,$(value SRC) $(value OUT)),$(VENV)/.$(2))
+convert: $(VENV)/.base $(call extra,hf,hub) $(call extra,s3,s3) $(call extra,gs,gcs)
 	@test -n "$$SRC" || { echo 'Say what to convert: make convert SRC=path/to/recordings' >&2; exit 2; }
 	@$(BIN)/epireel convert "$$SRC" --out "$$OUT" $(ARGS)
 

@@ -9,8 +9,9 @@ from .text import printable
 
 
 class Progress:
-    def __init__(self, shown: bool = True) -> None:
-        self._shown = shown
+    def __init__(self, shown: bool = True, counts: bool = True) -> None:
+        """Without `counts`, only notices are shown."""
+        self._shown, self._counts = shown, shown and counts
         self._bar: Any = None
         self._done = self._total = 0
 
@@ -25,7 +26,7 @@ class Progress:
     @contextmanager
     def counting(self, title: str, total: int, unit: str) -> Iterator[None]:
         self._done, self._total = 0, total
-        if self._shown and total and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if self._counts and total and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             from tqdm import tqdm
 
             self._bar = tqdm(total=total, desc=title, unit=unit, dynamic_ncols=True)
@@ -41,5 +42,5 @@ class Progress:
         self._done += count
         if self._bar is not None:
             self._bar.update(count)
-        elif line:
+        elif line and self._counts:
             self.say(f"[{self._done}/{self._total}] {printable(line)}")

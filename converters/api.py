@@ -34,7 +34,7 @@ from .formats.checks import require_file
 from .formats.images import ImageFrames, PixelFrames
 from .formats.json_files import read_json_object, read_json_objects
 from .formats.parquet import ParquetFile, numbers
-from .formats.parts import Part, remembered
+from .formats.parts import Part, hash_values, remembered
 from .formats.paths import Folder, SourcePath
 from .formats.plain import PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest, python_values
 from .formats.times import read_times, seconds_to_ns
@@ -52,7 +52,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
     "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
     # Files that episodes share
-    "Part", "video_part", "remembered",
+    "Part", "video_part", "hash_values", "remembered",
     # Making rows
     "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
     # Optional: the plain reading for verify, and samples

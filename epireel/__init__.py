@@ -4,7 +4,7 @@
     store = epireel.open("store")
     store.windows(16)[0]
 
-Only the names in `__all__` and in `epireel.compat` are public.
+Only the names in `__all__` and in `epireel.compat` and `epireel.converters.api` are public.
 """
 
 import importlib
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .public.stores import Store, open
     from .public.streams import Stream
     from .public.windows import Windows
+    from .public.writing import Writer, writer
     from .readers.replay.summary import ReplayError, ReplaySummary
     from .readers.training.shuffled import Shuffled
 
@@ -41,10 +42,12 @@ __all__ = [
     "Stream",
     "UsageError",
     "Windows",
+    "Writer",
     "convert",
     "label",
     "open",
     "replay",
+    "writer",
 ]
 
 # Loaded on use, so that `import epireel` needs neither NumPy nor Arrow.
@@ -59,6 +62,7 @@ _MODULES = {
     "public.streams": ("Stream",),
     "readers.training.shuffled": ("Shuffled",),
     "public.windows": ("Windows",),
+    "public.writing": ("Writer", "writer"),
 }
 
 

@@ -32,7 +32,25 @@ def _of_source(store: Store | Location, source: str) -> Store:
 
 
 class ReactVideoDataset:
-    """`task_root` is a store or a selection. `which_sensors` has no effect, as in the loader."""
+    """The React loader's dataset, over a store. An item is a dict with the loader's keys.
+
+        dataset = ReactVideoDataset(epireel.open("store").select(task="motherboard"), window_length=16)
+
+    Args:
+        task_root: a store or a selection, of one task folder.
+        window_length: rows in a window.
+        stride: how many rows apart they lie.
+        window_step: rows from one window's start to the next's. By default, `window_length`.
+        mode: "segment" keeps windows within segments. With any other, they lie anywhere in an episode.
+        streams: the videos to decode.
+        skip_bad: leave out windows with a bad row.
+        which_sensors: has no effect, as in the loader.
+        load_depth: add the depth streams, where an episode has them.
+        tactile_latency: must be the shift that the episodes were stored with, since a store is shifted once.
+
+    Raises:
+        UsageError: there is no React episode, the shift differs, or task folders are mixed.
+    """
 
     def __init__(
         self,
@@ -106,7 +124,19 @@ class _Frames:
 
 
 def load_ph2d_dataset(dataset_path: Store | Location) -> dict[str, list[dict[str, Any]]]:
-    """By folder, one trajectory for each camera of each episode, right then left. `frames()` decodes it."""
+    """The PH2D loader's result, over a store.
+
+        frames = load_ph2d_dataset("store")["001-grasp"][0]["frames"]()
+
+    Args:
+        dataset_path: a store or a selection.
+
+    Returns:
+        By folder, one trajectory for each camera of each episode, right then left. Its `frames()` decodes it.
+
+    Raises:
+        UsageError: there is no PH2D episode.
+    """
     store = _of_source(dataset_path, "ph2d")
     folders: dict[str, list[dict[str, Any]]] = {}
     for episode, row in zip(store, store.catalog.to_pylist(), strict=True):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 from ..schema import catalog, columns, files, spans
 from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
 from ..schema.record import Key, Record, Span, bounds
@@ -30,7 +32,7 @@ class OpenStore:
         self.cache = Cache(_CACHE_BYTES)
         self._later_records: dict[str, str] = {}
 
-    def episode(self, table: Any, number: int) -> "EpisodeReader":
+    def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
         def load() -> EpisodeReader:
             return EpisodeReader(self, table.slice(number, 1).to_pylist()[0])
 
@@ -73,12 +75,12 @@ class EpisodeReader:
             return task
         return next((span.reason for span in self.record.task_spans if span.start <= row < span.stop), task)
 
-    def table(self) -> Any:
-        def read(record: Record) -> Any:
+    def table(self) -> pa.Table:
+        def read(record: Record) -> pa.Table:
             table = files.read_table(self.store.storage, record, record.table)
             return table if record.table == self.row["table"] else columns.with_mask(table, self.bad)
 
-        def load() -> Any:
+        def load() -> pa.Table:
             try:
                 return read(self.record)
             except MissingFileError:
@@ -95,7 +97,7 @@ class EpisodeReader:
             lambda a: a.nbytes + 500,
         )
 
-    def signal(self, name: str) -> Any:
+    def signal(self, name: str) -> pa.Table:
         with self.explaining_errors():
             return files.read_table(self.store.storage, self.record, self.record.signals[name])
 

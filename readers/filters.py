@@ -30,7 +30,7 @@ def require_field(name: str) -> str:
     return name
 
 
-def equal_to(table: Any, name: str, wanted: Any) -> Array:
+def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
     column = table[require_field(name)]
     values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
     try:
@@ -40,7 +40,7 @@ def equal_to(table: Any, name: str, wanted: Any) -> Array:
     return np.asarray(found.to_numpy())
 
 
-def matching(table: Any, name: str, globs: Iterable[str]) -> Array:
+def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
     """A value also matches itself, since names may hold brackets. Null reads as `none`, booleans in lower case."""
     globs = [normal_name(glob) for glob in globs]
     pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
@@ -50,7 +50,7 @@ def matching(table: Any, name: str, globs: Iterable[str]) -> Array:
     return np.array([text in exact or pattern.match(text) is not None for text in texts], bool)
 
 
-def layouts(table: Any) -> tuple[list[dict[str, Key]], Array]:
+def layouts(table: pa.Table) -> tuple[list[dict[str, Key]], Array]:
     """The distinct sets of keys, and which one each episode has."""
     column = table["keys"].combine_chunks()
     used, which = np.unique(column.indices.to_numpy(), return_inverse=True)
@@ -62,12 +62,12 @@ def has_key(keys: dict[str, Key], name: str) -> bool:
     return name in keys and (name not in ("state", "action") or keys[name].space is not None)
 
 
-def having(table: Any, names: list[str]) -> Array:
+def having(table: pa.Table, names: list[str]) -> Array:
     distinct, which = layouts(table)
     return np.array([all(has_key(keys, name) for name in names) for keys in distinct], bool)[which]
 
 
-def withheld(table: Any, part: Part) -> tuple[Array, Array]:
+def withheld(table: pa.Table, part: Part) -> tuple[Array, Array]:
     """The rows that lie on the other side of the source's split: each interval's episode, and its rows."""
     if part is None:
         return np.empty(0, np.int64), spans.as_spans([])

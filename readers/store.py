@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..common.text import normal_name
 from ..schema import layout, spans
@@ -66,7 +67,7 @@ class Selection:
 
     def select(
         self,
-        expression: Any,
+        expression: pc.Expression | None,
         episodes: str | Iterable[str] | None,
         has: str | Iterable[str],
         columns: Mapping[str, Any],

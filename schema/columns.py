@@ -31,7 +31,7 @@ def source_index(stream: str) -> str:
     return f"{stream}_source_index"
 
 
-def from_numpy(values: Array, present: Array | None = None) -> Any:
+def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
     """Plain lists, since fixed-size ones of different widths do not read as one dataset."""
     if values.ndim == 1:
         return pa.array(values)
@@ -40,15 +40,15 @@ def from_numpy(values: Array, present: Array | None = None) -> Any:
     return lists if present is None or present.all() else lists.take(pa.array(np.arange(len(values)), mask=~present))
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _whole(column: Any) -> Any:
+def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def key_of(column: Any, is_time: bool = False) -> Key | None:
+def key_of(column: pa.Array | pa.ChunkedArray, is_time: bool = False) -> Key | None:
     """How a column reads as an array, or None if it is not numbers of one shape."""
     shape, values, has_gaps = [], _whole(column), column.null_count > 0
     while is_list(values.type):
@@ -69,7 +69,7 @@ def key_of(column: Any, is_time: bool = False) -> Key | None:
     return Key("column", tuple(shape), dtype)
 
 
-def to_numpy(column: Any, shape: tuple[int, ...], dtype: str) -> Array:
+def to_numpy(column: pa.Array | pa.ChunkedArray, shape: tuple[int, ...], dtype: str) -> Array:
     """A null reads as NaN."""
     values = _whole(column)
     if not shape:
@@ -85,7 +85,7 @@ def to_numpy(column: Any, shape: tuple[int, ...], dtype: str) -> Array:
     return filled
 
 
-def with_mask(table: Any, bad: list[Span]) -> Any:
+def with_mask(table: pa.Table, bad: list[Span]) -> pa.Table:
     """The table with `bad` and `bad_reasons` derived from these spans."""
     reasons = sorted({span.reason for span in bad})
     rows = [np.flatnonzero(spans.to_mask(bounds([s for s in bad if s.reason == r]), len(table))) for r in reasons]
@@ -99,7 +99,7 @@ def with_mask(table: Any, bad: list[Span]) -> Any:
     return table
 
 
-def encode_table(table: Any) -> bytes:
+def encode_table(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     leaves = dict(_leaves(table.schema))
     texts = [path for path, kind in leaves.items() if pa.types.is_string(kind) or pa.types.is_dictionary(kind)]
@@ -108,7 +108,7 @@ def encode_table(table: Any) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _leaves(fields: Iterable[Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterable[tuple[str, pa.DataType]]:
     for field in fields:
         path, kind = prefix + field.name, field.type
         while is_list(kind):
@@ -116,12 +116,12 @@ def _leaves(fields: Iterable[Any], prefix: str = "") -> Iterable[tuple[str, Any]
         yield from _leaves(kind, path + ".") if pa.types.is_struct(kind) else [(path, kind)]
 
 
-def decode_table(data: bytes) -> Any:
+def decode_table(data: bytes) -> pa.Table:
     # Arrow's thread pool is of no use for small tables, and a risk across fork.
     return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
 
 
-def to_frame(table: Any, library: str) -> Any:
+def to_frame(table: pa.Table, library: str) -> Any:
     """As a DataFrame of pandas or of polars."""
     module = import_extra(library, "notebook")
     return table.to_pandas() if library == "pandas" else module.from_arrow(table)

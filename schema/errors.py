@@ -9,7 +9,13 @@ from ..common.text import printable
 
 
 class EpireelError(Exception):
-    """The base of every error that epireel raises."""
+    """The base of every error that epireel raises. Its message says what to do.
+
+    try:
+        epireel.convert("recordings", "store")
+    except epireel.EpireelError as error:
+        print(error)
+    """
 
     def __str__(self) -> str:
         # Messages quote names from recordings, which must not steer a terminal.
@@ -17,15 +23,33 @@ class EpireelError(Exception):
 
 
 class UsageError(EpireelError, ValueError):
-    """The call asks for something that cannot be done."""
+    """The call asks for something that cannot be done. It is a ValueError too.
+
+    try:
+        store.windows(0)
+    except epireel.UsageError as error:
+        print(error)
+    """
 
 
 class SourceError(EpireelError):
-    """A recording is damaged, incomplete or ambiguous."""
+    """A recording is damaged, incomplete or ambiguous.
+
+    try:
+        writer.add("lab/run_007", fps=30, state=state)
+    except epireel.SourceError as error:
+        print(error)
+    """
 
 
 class StoreError(EpireelError):
-    """A store is damaged, unreachable or too new."""
+    """A store is damaged, unreachable or too new.
+
+    try:
+        episode["camera_top"][0]
+    except epireel.StoreError as error:
+        print(error)
+    """
 
     def __init__(self, message: str = "", *details: object, episode: str | None = None) -> None:
         super().__init__(message, *details)
@@ -37,7 +61,13 @@ def episode_named_by(error: StoreError) -> str | None:
 
 
 class ServerError(EpireelError):
-    """The prefix server failed, or could not be reached."""
+    """The prefix server failed, or could not be reached.
+
+    try:
+        epireel.replay(store, uri)
+    except epireel.ServerError as error:
+        print(error)
+    """
 
 
 class MissingFileError(StoreError):

@@ -1,6 +1,6 @@
 """Checked reads of an episode's files."""
 
-from typing import Any
+import pyarrow as pa
 
 from . import columns, layout
 from .errors import DamageError, StoreError
@@ -18,7 +18,7 @@ def read_file(storage: Storage, record: Record, path: str) -> bytes:
     return data
 
 
-def read_table(storage: Storage, record: Record, path: str) -> Any:
+def read_table(storage: Storage, record: Record, path: str) -> pa.Table:
     return columns.decode_table(read_file(storage, record, path))
 
 

@@ -1,4 +1,7 @@
-"""Sizes past which input is refused, far above real use. docs/guarantees.md lists them."""
+"""Sizes past which input is refused, far above real use. docs/guarantees.md lists them.
+
+is_too_long = rows > limits.ROWS
+"""
 
 from typing import Any
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from . import FORMAT_VERSION, catalog, columns, jsontext, layout
 from .errors import DamageError, MissingFileError, StoreError
@@ -34,7 +35,7 @@ class Marker(msgspec.Struct, frozen=True):
 class Snapshot:
     marker: Marker | None
     """None where it is lost or damaged."""
-    catalog: Any
+    catalog: pa.Table
     catalog_checksum: str | None
     """That of the file, where `catalog` is the file's as it stands."""
     record_paths: list[str] = field(default_factory=list)
@@ -105,7 +106,7 @@ def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
     return paths
 
 
-def _read_catalog(storage: Storage, marker: Marker | None) -> tuple[Any, str | None]:
+def _read_catalog(storage: Storage, marker: Marker | None) -> tuple[pa.Table, str | None]:
     try:
         data = storage.get(layout.CATALOG)
     except MissingFileError:

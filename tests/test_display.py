@@ -13,18 +13,10 @@ import pyarrow as pa
 import pytest
 
 import epireel
-from epireel.common.progress import Progress
-from epireel.converters.formats.video_file import VideoFile
-from epireel.converters.writing.options import Options
-from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
-from epireel.converters.writing.transaction import transaction
-from epireel.converters.writing.writer import write_episode
 from epireel.display import player
 from epireel.public.episodes import reader_of
 from epireel.public.stores import Store, selection_of
 from epireel.readers.store import Selection
-from epireel.schema.record import Description, Fingerprint, Labels, Request, Vector, to_fields
-from epireel.schema.storage import open_storage
 from support.commands import command, converted, python
 from support.recordings import OLD, karma_episode, number_of, ph2d_file, tag_of
 
@@ -77,22 +69,12 @@ def hostile(own_store):
 
 def write_sparse_episode(out, episode_id, state, video=None):
     """An episode with no action. `state` is (rows, width), and `video` the file of its only camera, if any."""
-    rows, width = state.shape
-    joints = Vector("test" if width else None, [f"joint_{number}" for number in range(width)], [""] * width)
-    words = dict.fromkeys(("source", "recording", "source_folder", "alignment", "clock"), "test")
-    spec = EpisodeSpec(
-        description=Description(**words, fps=10, state=joints, action=Vector(None, [], []), request=Request({})),
-        timestamps_ns=np.arange(rows) * 10**8,
-        state=state,
-        state_valid=np.ones(state.shape, bool),
-        action=None,
-        action_valid=None,
-        streams={"camera": StreamSpec("rgb", VideoFile(video, video.name), np.arange(rows))} if video else {},
-    )
-    with transaction(storage := open_storage(out), Progress(False), create=True) as writing:
-        writing.begin()
-        record = write_episode(storage, writing.run, episode_id, spec, Options(), Fingerprint("", "", {}), Labels())
-        writing.commit(to_fields(record))
+    with epireel.writer(out, progress=False) as writer:
+        joints = {"state": state, "state_names": [f"joint_{number}" for number in range(state.shape[1])]}
+        streams = {"camera": video} if video else {}
+        writer.add(
+            episode_id, timestamps_ns=np.arange(len(state)) * 10**8, streams=streams, **joints if state.size else {}
+        )
 
 
 def sparse_store(folder):

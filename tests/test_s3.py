@@ -15,7 +15,7 @@ import pytest
 
 import epireel
 from epireel.converters.writing import sweep
-from epireel.schema.storage import lease, open_storage, remote
+from epireel.schema.storage import lease, open_storage, remote, retries
 from support import objectstore
 from support.commands import EPIREEL, command, converted, refusal
 from support.recordings import number_of, ph2d_file
@@ -35,7 +35,7 @@ def port(tmp_path_factory):
 
 @pytest.fixture
 def proxy(port, monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_BACKOFF_S", 0.01)
+    monkeypatch.setattr(retries, "_FIRST_BACKOFF_S", 0.01)
     with objectstore.proxy(port) as proxy:
         for name, value in objectstore.environment(proxy.port).items():
             monkeypatch.setenv(name, value)

@@ -1,28 +1,154 @@
 """The directions of imports, and what importing costs."""
 
 import ast
+import dataclasses
+import graphlib
 import importlib.util
+import inspect
+import re
 
 import pytest
 
+import epireel
+from epireel.converters import api
 from support.commands import command, python
 from support.shared import REPOSITORY
 
-MAY_IMPORT = {folder: {"common", "schema", folder} for folder in ("schema", "converters", "readers")}
+FOLDERS = ("common", "schema", "converters", "readers", "epireel")
+SOURCES = ("karma", "react", "ph2d", "lerobot")
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    imported = set()
-    for path in (REPOSITORY / folder).rglob("*.py"):
-        package = ".".join(["epireel", *path.parent.relative_to(REPOSITORY).parts])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                imported |= {f"{base}.{alias.name}" for alias in node.names}
-            elif isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-    assert {name.split(".")[1] for name in imported if name.startswith("epireel.")} == MAY_IMPORT[folder]
+def _name_of(path):
+    parts = path.relative_to(REPOSITORY).with_suffix("").parts
+    return ".".join(("epireel",) * (parts[0] != "epireel") + parts)
+
+
+TREES = {
+    _name_of(path): ast.parse(path.read_text()) for folder in FOLDERS for path in (REPOSITORY / folder).rglob("*.py")
+}
+
+
+def imported_by(module):
+    """Full names, of lazy imports and those for type checking too."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def _module_of(name):
+    candidates = (name, f"{name}.__init__", above := name.rpartition(".")[0], f"{above}.__init__")
+    return next((each for each in candidates if each in TREES), None)
+
+
+IMPORTS = {module: set(filter(None, map(_module_of, imported_by(module)))) for module in TREES}
+
+
+def within(module, *packages):
+    return module.startswith(tuple(f"epireel.{package}." for package in packages))
+
+
+def test_there_is_no_import_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(TREES)
+
+
+@pytest.mark.parametrize(
+    ("package", "may_import"),
+    [
+        ("common", []),
+        ("schema", ["common"]),
+        ("converters", ["common", "schema"]),
+        ("readers", ["common", "schema"]),
+        ("converters.formats", ["common", "schema"]),
+        ("converters.writing", ["common", "schema", "converters.formats"]),
+        *((f"converters.{source}", ["converters.api"]) for source in SOURCES),
+    ],
+)
+def test_imports_run_one_way(package, may_import):
+    imported = {name for module, names in IMPORTS.items() if within(module, package) for name in names}
+    assert imported and not {name for name in imported if not within(f"{name}.", package, *may_import)}
+
+
+def test_the_readers_core_imports_neither_training_nor_replay():
+    built_on_it = ("readers.training", "readers.replay")
+    core = [module for module in TREES if within(module, "readers") and not within(module, *built_on_it)]
+    assert core and not [name for module in core for name in IMPORTS[module] if within(name, *built_on_it)]
+
+
+def test_built_in_sources_use_only_what_a_plug_in_may():
+    names = {
+        name
+        for module in TREES
+        if within(module, *(f"converters.{s}" for s in SOURCES))
+        for name in imported_by(module)
+    }
+    used = {name.rpartition(".")[2] for name in names if name.startswith("epireel.converters.api.")}
+    assert used and used <= set(api.__all__)
+
+
+def test_no_module_reads_anothers_private_names():
+    read = []
+    for module, tree in TREES.items():
+        attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        names = [node.attr for node in attributes if node.attr not in own] + [
+            n.rpartition(".")[2] for n in imported_by(module)
+        ]
+        read += [f"{module}: {name}" for name in names if re.fullmatch(r"_[a-zA-Z]\w*", name)]
+    assert sorted(read) == ["epireel.common.machine: _exit", "epireel.common.machine: _getframe"]  # os's and sys's
+
+
+def test_no_code_outside_its_package_names_a_source():
+    """Docstrings and the examples under --help may. LeRobot is left out, since it is a format to export to as well."""
+    naming = set()
+    for module, tree in TREES.items():
+        prose = {
+            node.value for node in ast.walk(tree) if isinstance(node, ast.Expr) or getattr(node, "arg", "") == "epilog"
+        }
+        words = [
+            getattr(node, field, "")
+            for node in ast.walk(tree)
+            if node not in prose
+            for field in ("value", "id", "attr", "name")
+        ]
+        code = " ".join(word for word in words if isinstance(word, str) and not word.startswith("\b"))
+        naming |= {
+            module for source in SOURCES[:3] if source in code.lower() and not within(module, f"converters.{source}")
+        }
+    assert naming == {"epireel.compat", "epireel.schema.upgrade"}
+
+
+def test_video_has_one_home():
+    """Beside it, only the readers of source files use PyAV, and the plain readings that must share no code with it."""
+    users = {module for module in TREES if any(name.partition(".")[0] == "av" for name in imported_by(module))}
+    others = {module.removeprefix("epireel.converters.") for module in users if not within(module, "schema.video")}
+    assert others == {"formats.video_file", "formats.video_part", "formats.plain", "lerobot.plain"}
+
+
+def _public_names():
+    for module in (epireel, epireel.compat, api):
+        for name in module.__all__:
+            yield name, (value := getattr(module, name))
+            if module is epireel and inspect.isclass(value) and not dataclasses.is_dataclass(value):
+                yield from ((f"{name}.{key}", member) for key, member in vars(value).items() if not key.startswith("_"))
+
+
+def test_every_public_name_has_an_example_and_explains_its_arguments():
+    lacking = []
+    for name, value in _public_names():
+        text = inspect.getdoc(value) or ""
+        is_called = inspect.isfunction(value) and not value.__module__.startswith(
+            ("epireel.converters.", "epireel.schema.", "epireel.common.")
+        )
+        arguments = inspect.signature(value).parameters.keys() - {"self"} if is_called else ()
+        lacking += [f"{name}: {each}" for each in arguments if not re.search(rf"(?m)^ +{each}( \(\w+\))?: ", text)]
+        lacking += [f"{name}: an example"] * (
+            not re.search(r"\n\n *(try:|class |with |for |[\w.]+(\(|\[|, | = ))", text)
+        )
+    assert not lacking
 
 
 def test_heavy_imports_wait_until_they_are_needed(store_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import epireel
-from epireel.schema.storage import remote
+from epireel.schema.storage import retries
 from support.commands import command, converted
 from support.recordings import number_of
 from support.servers import serving
@@ -47,7 +47,7 @@ def test_it_reads_as_the_folder_does_also_after_a_fork(store, own_store, tmp_pat
 
 
 def test_passing_faults_are_retried_and_lasting_ones_named_without_the_password(store_path, monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(retries, "_FIRST_BACKOFF_S", 0.001)
     with web_folder(store_path, [503, 500, 429]) as url:
         assert len(epireel.open(url)) == 6
     for status, cause in ((503, "after 5 tries.*503"), (403, r"epireel\.json: .*403")):

@@ -207,9 +207,8 @@ class _Video:
         first = int(np.abs((times - times[0]) * tick - start_s).argmin())
         self._times = [t for t in times[first:].tolist() if (t - times[first]) * tick < stop_s - start_s - half]
         self.seconds = [(time - self._times[0]) * tick for time in self._times]
-        # Two keyframes back, which is enough for an open GOP.
         earlier = keyframes[keyframes <= self._times[0]]
-        self._seek_to = int(earlier[-2]) if len(earlier) > 1 else None
+        self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
 
     def _open(self, opened: Any) -> Any:
         return av.open(opened, options={"format_whitelist": "mov,matroska"})
@@ -228,6 +227,9 @@ class _Video:
             stream.codec_context.thread_count = 1
             if self._seek_to is not None:
                 container.seek(self._seek_to, stream=stream)
+                # FFmpeg may land on a later keyframe. Then the way is from the file's start.
+                is_early = next(container.demux(stream)).pts <= self._times[0]
+                container.seek(self._seek_to if is_early else 0, stream=stream)
             decoded = (frame for frame in container.decode(stream) if frame.pts >= self._times[0])
             for number, time in enumerate(self._times):
                 if (frame := next(decoded, None)) is None or frame.is_corrupt or frame.pts != time:

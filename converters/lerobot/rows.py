@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..api import ParquetFile, SourceError, SourcePath, numbers, read_json_objects, remembered
+from ..api import ParquetFile, SourceError, SourcePath, hash_values, numbers, read_json_objects, remembered
 from .dataset import Entry
 from .info import number_in
 
@@ -54,7 +54,7 @@ def cut_rows(
             f"{' and '.join(map(str, files))} has {len(table):,} rows of episode {entry.number}, and {entry.where} "
             f"gives it {entry.length:,}."
         )
-    table = pa.table({name: _without_extension(table[name].combine_chunks()) for name in table.column_names})
+    table = pa.table({name: _plain(table[name].combine_chunks()) for name in table.column_names})
     tasks, indexes = remembered("tasks", tasks_file and tasks_file.version, lambda: _both_ways(read_tasks(tasks_file)))
     of_rows = numbers(table["task_index"]) if "task_index" in table.column_names else None
     used = {*([] if of_rows is None else np.unique(of_rows).tolist()), *map(indexes.get, listed_tasks(entry))}
@@ -62,7 +62,7 @@ def cut_rows(
     hash_of(texts.encode())
     for name in table.column_names:
         hash_of(json.dumps(name).encode())
-        _hash_values(table[name].combine_chunks(), hash_of)
+        hash_values(table[name], hash_of)
     with pa.ipc.new_file(str(out), table.schema.with_metadata({_TASKS: texts})) as writer:
         writer.write_table(table)
 
@@ -81,25 +81,6 @@ def _both_ways(tasks: dict[int, str]) -> tuple[dict[int, str], dict[str, int]]:
     return tasks, {text: index for index, text in tasks.items()}
 
 
-def _without_extension(values: pa.Array) -> pa.Array:
+def _plain(values: pa.Array) -> pa.Array:
     """Hugging Face's array types are plain lists, unless its library happens to be imported."""
     return values.storage if isinstance(values, pa.ExtensionArray) else values
-
-
-def _hash_values(values: pa.Array, hash_of: Callable[[Any], None]) -> None:
-    """The values themselves, since Arrow's buffers differ with its version and with a table's neighbours."""
-    values = _without_extension(values)
-    hash_of(np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)).astype("<i8").tobytes() + b";")
-    kind = values.type
-    if pa.types.is_struct(kind):
-        for member in values.flatten():
-            _hash_values(member, hash_of)
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        hash_of(values.value_lengths().drop_null().to_numpy().astype("<i8").tobytes())
-        _hash_values(values.flatten(), hash_of)
-    elif pa.types.is_primitive(kind) and not pa.types.is_null(kind):
-        hash_of(values.drop_null().to_numpy(zero_copy_only=False).tobytes())
-    else:
-        for item in values:
-            content = value if isinstance(value := item.as_py(), bytes) else str(value).encode()
-            hash_of(len(content).to_bytes(8, "little") + content)

@@ -42,7 +42,10 @@ def run_conversion(
     details: list[str] = []
     if claims:
         with transaction(storage, progress, create=True) as writing, forgetting():
-            details = Run(writing, settings, summary, progress).convert(claims, execute)
+            planner = Planner(writing, settings, progress)
+            for episode_id in planner.damaged.keys() - {claim.id for claim in claims}:
+                summary.failed[episode_id] = f"{planner.damaged[episode_id]}, and no SRC has its recording."
+            details = Run(writing, planner, summary, progress).convert(claims, execute)
     for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         ids.sort()
     if summary.failed:
@@ -64,19 +67,14 @@ def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim
 
 
 class Run:
-    def __init__(
-        self, writing: Transaction, settings: RunSettings, summary: ConvertSummary, progress: Progress
-    ) -> None:
-        self._writing, self._settings, self._summary, self._progress = writing, settings, summary, progress
-        self._planner = Planner(writing, settings, progress)
+    def __init__(self, writing: Transaction, planner: Planner, summary: ConvertSummary, progress: Progress) -> None:
+        self._writing, self._planner, self._summary, self._progress = writing, planner, summary, progress
         self._given: dict[str, Labels] = {}
         self._notes = Counter[str]()
 
     def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
         jobs = [job for claim in claims if (job := self._plan(claim))]
-        for episode_id in self._planner.damaged.keys() - {claim.id for claim in claims}:
-            self._summary.failed[episode_id] = f"{self._planner.damaged[episode_id]}, and no SRC has its recording."
         if not jobs:
             return []
         self._announce_raw(jobs)
@@ -108,6 +106,7 @@ class Run:
         try:
             if result.record:
                 self._writing.commit(to_fields(result.record))
+                self._planner.damaged.pop(result.id, None)
                 self._summary.converted.append(result.id)
             elif result.status == "skipped":
                 self._skip(result.id)
@@ -150,5 +149,5 @@ class Run:
         files = {file for recording in recordings for file in files_of(recording)}
         if recordings:
             most = _RAW_GROWTH * sum(file.status().size for file in files)
-            estimate = f": expect up to {byte_size(most)}" if most and not self._settings.options.resize else ""
+            estimate = f": expect up to {byte_size(most)}" if most and not jobs[0].options.resize else ""
             self._progress.say(f"The raw profile takes about {_RAW_GROWTH}x the size of compressed video{estimate}.")

@@ -30,11 +30,11 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
 def _value(option: Option, value: Any) -> Any:
     if option.choices and value not in option.choices:
         raise UsageError(f"{option.name} must be one of {', '.join(option.choices)}, not {value!r}.")
-    if option.parse is None or value is option.default:
-        return bool(value) if isinstance(option.default, bool) else value
+    # 25 and 25.0 must give one fingerprint.
+    parse = option.parse or {bool: bool, float: float}.get(type(option.default))
     try:
-        return option.parse(value)
-    except ValueError as error:
+        return value if parse is None or value is option.default else parse(value)
+    except (ValueError, TypeError) as error:
         raise UsageError(f"{option.name} ({flag_of(option.name)}) cannot be {value!r}: {error}.") from None
 
 

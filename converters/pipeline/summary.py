@@ -8,7 +8,18 @@ from ...schema.errors import SourceError
 
 @dataclass
 class ConvertSummary:
-    """Episode ids by what became of them. `failed` maps an id, or a path, to the cause."""
+    """What a conversion did, as episode ids.
+
+        new = epireel.convert("recordings", "store").converted
+
+    Attributes:
+        store: where they went.
+        converted: written in this run.
+        skipped: there already, unchanged.
+        relabelled: there already, and given this run's task or outcome.
+        waiting: still being recorded, and left for the next run.
+        failed: from an id, or a path, to the cause.
+    """
 
     store: str
     converted: list[str] = field(default_factory=list)
@@ -25,7 +36,13 @@ class ConvertSummary:
 
 
 class ConvertError(SourceError):
-    """Some episodes failed. The others are in the store, and `summary` says which."""
+    """Some episodes failed. The others are in the store, and `summary`, a ConvertSummary, says which.
+
+    try:
+        epireel.convert("recordings", "store")
+    except epireel.ConvertError as error:
+        causes = error.summary.failed
+    """
 
     def __init__(self, summary: ConvertSummary) -> None:
         causes = [f"  {printable(name)}: {cause}".replace("\n", "\n    ") for name, cause in summary.failed.items()]

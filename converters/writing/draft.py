@@ -44,9 +44,9 @@ class Draft:
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
     """`defaults` has the `source`, and the `recording` and `source_folder` for a spec without them."""
     streams = {name: _stream(name, stream) for name, stream in spec.streams.items()}
-    own = {name: _column(f"The column {name}", values) for name, values in spec.columns.items()}
-    signals = {name: _signal(name, table) for name, table in spec.signals.items()}
-    state, action = _vectors("state", spec.state), _vectors("action", spec.action)
+    own = {name: as_column(f"The column {name}", values) for name, values in spec.columns.items()}
+    signals = {name: as_signal(name, table) for name, table in spec.signals.items()}
+    state, action = as_vectors("state", spec.state), as_vectors("action", spec.action)
     given = {"timestamps_ns": spec.timestamps_ns, "state": state, "action": action}
     count = _row_count([*given.items(), *((name, each.rows) for name, each in streams.items()), *own.items()])
     times, fps = _times(spec, count)
@@ -129,7 +129,7 @@ def _lost_frames(spec: EpisodeSpec, streams: dict[str, StreamDraft]) -> tuple[li
     return findings, notes
 
 
-def _column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
+def as_column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return values
@@ -141,10 +141,10 @@ def _column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
         raise SourceError(f"{title} is not a value of one type for each row: {error}.") from None
 
 
-def _signal(name: str, table: Any) -> pa.Table:
+def as_signal(name: str, table: Any) -> pa.Table:
     _require_name(name)
     if not isinstance(table, pa.Table) and hasattr(table, "items"):
-        parts = {str(key): _column(f"{key} of the signal {name}", values) for key, values in table.items()}
+        parts = {str(key): as_column(f"{key} of the signal {name}", values) for key, values in table.items()}
         if len(set(map(len, parts.values()))) > 1:
             raise SourceError(f"The signal {name} has arrays of different lengths.")
         table = pa.table(parts)
@@ -153,7 +153,7 @@ def _signal(name: str, table: Any) -> pa.Table:
     return table
 
 
-def _vectors(name: str, values: Any) -> Array | None:
+def as_vectors(name: str, values: Any) -> Array | None:
     if values is None:
         return None
     try:
@@ -241,5 +241,5 @@ def _table(
     return table, {name: keys[name] for name in table.column_names if name in keys}
 
 
-def _plain_lists(kind: Any) -> Any:
+def _plain_lists(kind: pa.DataType) -> pa.DataType:
     return pa.list_(_plain_lists(kind.value_type)) if columns.is_list(kind) else kind

@@ -66,8 +66,8 @@ class Panel:
 
 def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
     if keys is None:
-        vectors = [name for name in ("state", "action") if has_key(data.keys, name) and all(data.keys[name].shape)]
-        return [panel for name in vectors for panel in _column_panels(data, name)] + _tactile_panels(data)
+        vectors = [name for name in ("state", "action") if has_key(data.keys, name)]
+        return [panel for name in vectors for panel in _column_panels(data, name)] + _source_panels(data)
     known = [name for name, key in data.keys.items() if not key.is_picture]
     if not (names := as_list(keys)):
         raise UsageError(f"Give at least one column to plot. There is: {', '.join(known)}.")
@@ -116,14 +116,12 @@ def _legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, 
     return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
 
 
-def _tactile_panels(data: EpisodeReader) -> list[Panel]:
-    """A tactile stream's scalars are named after it. Its times and frame numbers are of other types."""
-    scalars = [name for name, key in data.keys.items() if not key.shape and key.dtype == "float32"]
+def _source_panels(data: EpisodeReader) -> list[Panel]:
     panels = []
-    for stream in (name for name, key in data.keys.items() if key.kind == "tactile"):
-        own = [name for name in scalars if name.startswith(f"{stream}_")]
-        names = [name.removeprefix(f"{stream}_") for name in own]
-        for title, part in _legible_parts(stream, names, list(range(len(own)))).items() if own else ():
+    for heading, columns in (data.record.plots or {}).items():
+        own = [name for name in columns if name in data.keys and not data.keys[name].shape]
+        names = [name.removeprefix(f"{heading}_") for name in own]
+        for title, part in _legible_parts(heading, names, list(range(len(own)))).items() if own else ():
             values = np.concatenate([_valid_values(data, own[place]) for place in part], axis=1)
             panels.append(Panel(title, [names[place] for place in part], [""] * len(part), values))
     return panels

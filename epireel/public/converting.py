@@ -42,10 +42,35 @@ def convert(
     progress: bool = True,
     **of_sources: Any,
 ) -> ConvertSummary:
-    """Add the recordings at or under each `src` to the store `out`. A store, or a selection of one, is a `src` too.
+    """Add the recordings at or under each `src` to the store `out`. Episodes that are there already are skipped.
 
-    The arguments are the flags of `epireel convert`. `profile` is "exact" by default, and "seek" with `resize`.
-    Episodes that are there already are skipped. If any fails, the rest are converted, and then ConvertError is raised.
+        summary = epireel.convert(["recordings_fail/20260602"], "store", outcome="failure")
+
+    Args:
+        src: a folder, a file, or an s3://, gs:// or hf://datasets/ URL; or a store, a selection or an episode, to copy
+            under another profile; or a list of those.
+        out: the store to make or add to: a folder, s3:// or gs://.
+        profile: "exact" (the default) copies the video's packets. "seek" encodes it again for quick random access, with
+            some loss, and is the default with `resize`. "raw" stores plain pixels, for any Zarr reader.
+        resize: (height, width) for every picture.
+        task: label the episodes with this task.
+        outcome: label them with this outcome, such as "success" or "failure".
+        id_prefix: put this before each id, to keep recordings of one name apart.
+        overwrite: replace episodes whose files or options have changed. Their labels stay.
+        repair: convert episodes again, with their recorded options, if they are damaged in the store or this release
+            reads their recordings otherwise than the one that wrote them.
+        workers: how many episodes at once. By default, as many as there are cores.
+        executor: "processes" on this machine, or "ray".
+        ray_address: the Ray cluster. By default, Ray's own.
+        progress: show a bar and notes on stderr.
+
+    Returns:
+        A ConvertSummary, with the ids by what became of them.
+
+    Raises:
+        ConvertError: some episodes failed. The rest are converted, and its `summary` says which.
+        UsageError: an argument is wrong, a `src` does not exist, or `out` holds something other than a store.
+        StoreError: the store cannot be reached or written.
     """
     options = Options(profile or ("seek" if resize else "exact"), resize, source_options.checked(of_sources))
     settings = RunSettings(options, Labels(label_text("task", task), label_text("outcome", outcome)), overwrite, repair)
@@ -79,13 +104,18 @@ def _executor(name: str, workers: int | None, ray_address: str | None) -> Execut
     return partial(run_in_processes, workers=workers or usable_cores())
 
 
-def _with_options_of_sources() -> inspect.Signature:
-    """So that `convert?` and completion show them as the keywords that they are."""
-    signature = inspect.signature(convert)
+def _show_options_of_sources() -> None:
+    """So that `convert?` and completion have them as the keywords that they are."""
+    signature, options = inspect.signature(convert), source_options.declared()
     *own, _ = signature.parameters.values()
-    options = (option for _, option in source_options.declared().values())
-    keywords = [inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default) for each in options]
-    return signature.replace(parameters=own + keywords)
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default)
+        for name, (_, each) in options.items()
+    ]
+    convert.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+    lines = [f"    {name} ({source}): {each.help}" for name, (source, each) in options.items()]
+    heading = "Options of the installed sources. One that no recording of the run uses gets a warning:"
+    convert.__doc__ = "\n".join([inspect.getdoc(convert) or "", "", heading, *lines])
 
 
-convert.__signature__ = _with_options_of_sources()  # type: ignore[attr-defined]
+_show_options_of_sources()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from ..common.text import counted, printable
 from ..readers.episode import EpisodeReader
 from ..schema import columns
@@ -12,20 +14,33 @@ from .streams import Stream
 
 
 class Episode:
-    """Row i of every key is the same moment."""
+    """One episode, in which row i of every key is the same moment. Get one by indexing a Store.
+
+        episode["camera_top"][100:116], episode["state"]
+
+    A key gives a Stream for pictures, and a NumPy array for a column. `len()` is its number of rows. A key that is not
+    there raises UsageError, which is then a KeyError too, and a damaged file raises StoreError.
+    """
 
     def __init__(self, data: EpisodeReader) -> None:
         self._data = data
 
     @property
     def id(self) -> str:
+        """Its name in the store, which begins with its source.
+
+        same = store[episode.id]
+        """
         return self._data.id
 
     def __len__(self) -> int:
         return self._data.frames
 
     def keys(self) -> list[str]:
-        """The picture streams and the numeric columns."""
+        """The names of its picture streams and numeric columns. Columns of text are in `table`.
+
+        has_touch = "tactile_left" in episode.keys()
+        """
         return list(self._data.keys)
 
     def __contains__(self, key: object) -> bool:
@@ -45,39 +60,86 @@ class Episode:
         raise UnknownKeyError(f"{self.id} has no key {key!r}. {suggest(key, self.keys())}")
 
     @property
-    def table(self) -> Any:
-        """A pyarrow.Table with a row for each frame."""
+    def table(self) -> pa.Table:
+        """A pyarrow.Table with a row for each frame: times, state, action, masks and the source's own columns.
+
+        reasons = episode.table["bad_reasons"].to_pylist()
+        """
         return self._data.table()
 
     @property
-    def signals(self) -> Mapping[str, Any]:
-        """Whatever has a rate of its own, by name, each a pyarrow.Table."""
+    def signals(self) -> Mapping[str, pa.Table]:
+        """Whatever has a rate of its own, by name. Each is a pyarrow.Table, read when it is asked for.
+
+        joints = episode.signals["left_joint_state"]
+        """
         return _Signals(self._data)
 
     @property
     def segments(self) -> list[tuple[int, int]]:
-        """(start, stop), half-open like a slice."""
+        """The (start, stop) pairs within which windows lie, half-open like a slice.
+
+        start, stop = episode.segments[0]
+        """
         return [(span["start"], span["stop"]) for span in self._data.row["segments"]]
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The episode's record, with the task and the outcome as labelled."""
+        """The episode's record as a dict, with the task and the outcome as labelled. docs/format.md has its fields.
+
+        notes = episode.metadata["notes"]
+        """
         return to_fields(self._data.record) | {name: self._data.row[name] for name in ("task", "outcome")}
 
     def to_pandas(self) -> Any:
+        """The table as a pandas DataFrame. Without pandas, EpireelError says how to install it.
+
+        frame = episode.to_pandas()
+        """
         return columns.to_frame(self.table, "pandas")
 
     def to_polars(self) -> Any:
+        """The table as a polars DataFrame. Without polars, EpireelError says how to install it.
+
+        frame = episode.to_polars()
+        """
         return columns.to_frame(self.table, "polars")
 
     def show(self, keys: Sequence[str] | None = None, *, start: int = 0, stop: int | None = None) -> Any:
-        """Play the streams side by side in a notebook, with the bad rows marked."""
+        """Play the streams side by side in a notebook, with the bad rows marked.
+
+            episode.show(["view_left", "tactile_left"], start=100, stop=400)
+
+        Args:
+            keys: the streams. By default, all.
+            start: the first row.
+            stop: the row to stop before. Of a long range, only some rows are shown.
+
+        Returns:
+            Something that a notebook displays as a video.
+
+        Raises:
+            UsageError: there is no such stream, or the range is empty.
+        """
         from ..display.player import play
 
         return play(self._data, keys, start, stop)
 
     def plot(self, keys: Sequence[str] | None = None) -> Any:
-        """A matplotlib Figure of state, action and tactile scalars, with the bad spans shaded and named."""
+        """Draw values over the rows, with the bad spans shaded and named.
+
+            episode.plot(["state"]).savefig("state.png")
+
+        Args:
+            keys: numeric columns. By default the state, the action and what the source asks for, such as touch.
+
+        Returns:
+            A matplotlib Figure.
+
+        Raises:
+            UsageError: there is no such column.
+            EpireelError: matplotlib is not installed.
+        """
         from ..display.plots import plot_episode
 
         return plot_episode(self._data, keys)
@@ -90,7 +152,7 @@ class Episode:
         lines = [
             f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
             f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}",
-            f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture)}",
+            f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
             f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
         ]
         return "\n".join(map(printable, lines))
@@ -105,11 +167,11 @@ def reader_of(episode: Episode) -> EpisodeReader:
     return episode._data
 
 
-class _Signals(Mapping[str, Any]):
+class _Signals(Mapping[str, pa.Table]):
     def __init__(self, data: EpisodeReader) -> None:
         self._data = data
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> pa.Table:
         if name not in self:
             raise UnknownKeyError(f"{self._data.id} has no signal {name!r}. {suggest(str(name), self)}")
         return self._data.signal(name)

@@ -19,10 +19,27 @@ def label(
     reason: str | None = None,
     unmark: tuple[int, int] | None = None,
 ) -> list[str]:
-    """Label a store's episodes, or a selection's, and give the ids of those that changed.
+    """Set the task or outcome of episodes, or mark rows bad. No video is rewritten.
 
-    `bad` marks the rows [start, stop) for a `reason`. `unmark` takes marks in such a range back, with `reason` only
-    those. A store that is open already does not see the change: open it again.
+        epireel.label("store", episodes="*/episode_101500_*", outcome="failure", bad=(120, 150), reason="hand in view")
+
+    A store that is open already does not see the change: open it again.
+
+    Args:
+        store: a path or URL, a Store or a selection.
+        episodes: one or more globs of ids. By default, all of `store`.
+        task: the new task.
+        outcome: the new outcome.
+        bad: (start, stop): mark the rows from start up to, but not including, stop. It needs a `reason`.
+        reason: why. With `unmark`, only marks for this reason are taken back.
+        unmark: (start, stop): take back marks in these rows. What the converter found stays.
+
+    Returns:
+        The ids of the episodes that changed.
+
+    Raises:
+        UsageError: an argument is wrong, no episode matches, or the rows are not in one. Nothing is changed then.
+        StoreError: the store cannot be read or written.
     """
     change = label_change(task, outcome, bad, reason, unmark)
     chosen = selection_of(store).select(None, episodes, (), {})

@@ -40,10 +40,37 @@ def replay(
     stats: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> ReplaySummary:
-    """Send every `stride`-th row (30 by default) of each episode to the prefix server, or each of some windows.
+    """Stream episodes to the prefix server, one connection each and one request at a time.
 
-    The arguments are the flags of `epireel replay`, except that no log is kept unless `log` names a folder.
-    If an episode fails, ReplayError is raised: at once, or with `keep_going` at the end.
+        summary = epireel.replay(store.select(outcome="failure"), "ws://127.0.0.1:8112", stride=30)
+
+    An API key, if the server needs one, comes from EPIREEL_API_KEY.
+
+    Args:
+        store: a path or URL, a Store, a selection or an Episode; or Windows, each of which is then a request.
+        uri: the server.
+        stride: send every Nth row. By default, 30.
+        task: send this task. By default the episode's, else its source's usual one, else none.
+        window: send N rows a request, on a leading time axis.
+        map: from a name in the request to the key to send under it. None drops the name.
+        include_bad: send bad rows too.
+        mix: allow several sources, outcomes or alignments, which the server files as one.
+        timeout: seconds to wait for a reply.
+        keep_going: move on after a failed episode.
+        save: a new Parquet file for each request's latency and reply.
+        log: a folder in which to keep what each address has had. Without it, no log is kept.
+        resume: skip the episodes that the log has for this address.
+        again: send them even so.
+        check: send nothing, and print the request and the state's range.
+        stats: with `check`, a LeRobot stats.json to compare the state with.
+        progress: show a bar and notes on stderr.
+
+    Returns:
+        A ReplaySummary.
+
+    Raises:
+        ReplayError: an episode failed: at once, or with `keep_going` at the end. Its `summary` says what was sent.
+        UsageError: an argument is wrong, or an episode lacks a part of the request. Nothing is sent then.
     """
     address = public_address(uri)
     if isinstance(store, Windows) and (stride is not None or window is not None or include_bad):

@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..common.text import byte_size, counted, printable
 from ..readers.store import Selection, open_selection
@@ -22,7 +23,19 @@ from .windows import Windows
 
 
 def open(store: Location) -> "Store":
-    """Open a folder, or an s3://, gs:// or http(s):// URL, as it is at this moment."""
+    """Open a store as it is at this moment. Only its catalog is read.
+
+        store = epireel.open("store")
+
+    Args:
+        store: a folder, or an s3://, gs:// or http(s):// URL.
+
+    Returns:
+        A Store. An episode whose record is unreadable or too new is left out, with a warning.
+
+    Raises:
+        StoreError: there is no store there, it cannot be reached, or its format is too new.
+    """
     return Store(open_selection(store))
 
 
@@ -35,14 +48,23 @@ def selection_of(store: "Store | Episode | Location") -> Selection:
 
 
 class Store:
-    """Episodes in the order of their ids. Get one from `epireel.open`."""
+    """Episodes in the order of their ids. Get one from `epireel.open`, and a smaller one from `select`.
+
+        episode = store[0]  # or store["lab/run_007"]; a slice gives a Store
+
+    It has a length, can be iterated, and `id in store` works. A number or an id that is not there raises UsageError,
+    which is then an IndexError or a KeyError too.
+    """
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
 
     @property
     def catalog(self) -> pa.Table:
-        """A pyarrow.Table with a row for each episode."""
+        """A pyarrow.Table with a row for each episode: `id`, `source`, `task`, `outcome`, `frames`, `fps` and more.
+
+        ids = store.catalog["id"].to_pylist()
+        """
         return self._selection.catalog
 
     def __len__(self) -> int:
@@ -74,17 +96,28 @@ class Store:
 
     def select(
         self,
-        expression: Any = None,
+        expression: pc.Expression | None = None,
         /,
         *,
         episodes: str | Iterable[str] | None = None,
         has: str | Iterable[str] = (),
         **columns: Any,
     ) -> "Store":
-        """The episodes that meet every condition.
+        """The episodes that meet every condition. Only the catalog is read.
 
-        `expression` is a pyarrow.compute expression over the catalog, `episodes` one or more globs of ids, and `has`
-        keys that they must have. A catalog column takes a value, None, or a list of values.
+            failures = store.select(pc.field("frames") > 100, outcome="failure", has="action")
+
+        Args:
+            expression: a pyarrow.compute expression over the catalog.
+            episodes: one or more globs of ids.
+            has: keys that they must have.
+            columns: for a catalog column, a value, None, or a list of values.
+
+        Returns:
+            A Store, which may be empty.
+
+        Raises:
+            UsageError: there is no such column, or a value or the expression does not fit it.
         """
         return Store(self._selection.select(expression, episodes, has, columns))
 
@@ -104,18 +137,30 @@ class Store:
         fast_color: bool = False,
         valid_actions: bool = False,
     ) -> Windows:
-        """Windows of `length` rows, `stride` rows apart, one every `step` rows (by default `length`).
+        """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
 
-        They lie within segments, or with `mode="window"` anywhere in an episode. With `skip_bad`, no row is bad.
+            windows = store.windows(1, keys=["camera_top", "state", "action"], offsets={"action": range(16)})
 
-        keys: names of streams, columns and catalog fields, or a mapping from a name of yours to the alternatives for
-            it. By default, all that the episodes share.
-        offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
-        optional: keys that an episode may lack, and then reads as zeros. Adds `<key>_present`.
-        pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
-        size: (height, width) for every picture.
-        fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
-        valid_actions: keep only the windows whose actions are all valid.
+        Args:
+            length: rows in a window.
+            stride: how many rows apart they lie.
+            step: rows from one window's start to the next's. By default, `length`.
+            mode: "segment" keeps windows within segments, and "window" lets them lie anywhere in an episode.
+            skip_bad: leave out windows with a bad row.
+            keys: names of streams, columns and catalog fields, or a mapping from a name of yours to the alternatives
+                for it. By default, all that the episodes share.
+            offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
+            optional: keys that an episode may lack, and then reads as zeros. Adds `<key>_present`.
+            pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
+            size: (height, width) for every picture.
+            fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
+            valid_actions: keep only the windows whose actions are all valid.
+
+        Returns:
+            Windows.
+
+        Raises:
+            UsageError: an argument is wrong, or episodes lack a key or hold it in different shapes or spaces.
         """
         spec = WindowSpec.checked(
             self.catalog,
@@ -134,35 +179,74 @@ class Store:
         return Windows(WindowSet(self._selection, spec, valid_actions))
 
     def stats(self, key: str, *, by: str | None = None, sample: int = 256) -> dict[Any, Any]:
-        """Exact count, min, max, mean, std and quantiles over the good rows and valid values.
+        """Exact statistics of a key, over the good rows and valid values.
 
-        With `by`, one such mapping for each value of that catalog column. Pictures give figures for each channel,
-        from `sample` evenly spaced rows.
+            mean = store.stats("state")["mean"]
+
+        Args:
+            key: a numeric column or a stream. Pictures give figures for each channel.
+            by: a catalog column, for each of whose values there are then figures of their own.
+            sample: for pictures, how many evenly spaced rows to decode.
+
+        Returns:
+            A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. With `by`,
+            a mapping from each value to such a mapping.
+
+        Raises:
+            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces.
         """
         from ..readers.training.stats import stats
 
         return stats(self._selection, key, by, sample)
 
     def split(self, validation: float = 0.1, *, seed: int = 0) -> tuple["Store", "Store"]:
-        """(train, validation) by a hash of each recording, so cuts stay together and new episodes move no old one."""
+        """Split by a hash of each recording, so that cuts stay together and new episodes move no old one.
+
+            train, validation = store.split(0.1)
+
+        Args:
+            validation: the share to hold out, on average.
+            seed: another gives another split.
+
+        Returns:
+            Two Stores: (train, validation).
+
+        Raises:
+            UsageError: `validation` is not between 0 and 1.
+        """
         from ..readers.training.splits import hash_split
 
         train, held_out = hash_split(self._selection, validation, seed)
         return Store(train), Store(held_out)
 
     def source_split(self) -> tuple["Store", "Store"]:
-        """(train, test) as the source defines it, down to intervals of rows."""
+        """Split as the source defines it, down to intervals of rows.
+
+            train, test = store.source_split()
+
+        Returns:
+            Two Stores: (train, test). An episode may be in both, each with its own rows.
+
+        Raises:
+            UsageError: no episode's source defines a split, or the selection is split already.
+        """
         from ..readers.training.splits import source_split
 
         train, test = source_split(self._selection)
         return Store(train), Store(test)
 
     def to_pandas(self) -> Any:
-        """The catalog."""
+        """The catalog as a pandas DataFrame. Without pandas, EpireelError says how to install it.
+
+        frame = store.to_pandas()
+        """
         return columns.to_frame(self.catalog, "pandas")
 
     def to_polars(self) -> Any:
-        """The catalog."""
+        """The catalog as a polars DataFrame. Without polars, EpireelError says how to install it.
+
+        frame = store.to_polars()
+        """
         return columns.to_frame(self.catalog, "polars")
 
     def _ipython_key_completions_(self) -> list[str]:

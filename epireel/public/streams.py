@@ -11,7 +11,14 @@ from ..schema.spans import Array
 
 
 class Stream:
-    """(T, H, W, 3) uint8 RGB, or (T, H, W) uint16 depth in millimetres."""
+    """An episode's pictures, sliced like an array and decoded on demand. Get one by indexing an Episode.
+
+        frames = episode["camera_top"][100:116]
+
+    It is (T, H, W, 3) uint8 RGB, or (T, H, W) uint16 depth in millimetres, and has `name`, `kind`, `shape`, `dtype` and
+    `ndim`. Rows go by an int, a slice, a list or a mask, and the other axes by slices or ints. A row that is not there
+    raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    """
 
     def __init__(self, data: EpisodeReader, name: str) -> None:
         self._data = data

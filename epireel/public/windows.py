@@ -18,7 +18,14 @@ _LONG_DETOUR = 32
 
 
 class Windows:
-    """Each item maps its keys to arrays with a leading time axis, and has `episode` and `frame_start`."""
+    """A map-style dataset of windows. Get one from `Store.windows`.
+
+        sample = windows[0]
+
+    Each item maps its keys to arrays with a leading time axis, and has `episode` and `frame_start`. Iterating goes in
+    order, and decodes each frame once. It pickles, and is safe across threads and fork. A number that is not there
+    raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    """
 
     def __init__(self, windows: WindowSet) -> None:
         self._set = windows
@@ -29,7 +36,10 @@ class Windows:
         return len(self._set)
 
     def keys(self) -> list[str]:
-        """The names in every item."""
+        """The names in every item, masks included.
+
+        names = windows.keys()
+        """
         return self._set.names()
 
     def __getitem__(self, number: int) -> dict[str, Any]:
@@ -60,24 +70,60 @@ class Windows:
         batch_size: int | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> "Shuffled":
-        """Every window once an epoch, mixed at near the speed of reading in order: an iterable dataset.
+        """Every window once an epoch, mixed in blocks at near the speed of reading in order.
 
-        memory: bytes for this rank, its DataLoader workers together.
-        batch_size: the DataLoader's. Workers then get whole batches, which resuming with several workers needs.
-        weights: each source's share of an epoch. Windows are then repeated or left out to meet it.
+            loader = DataLoader(windows.shuffled(seed=0, batch_size=64), batch_size=64, num_workers=4)
+
+        Args:
+            seed: with the epoch, it decides the order.
+            memory: bytes for this rank, its DataLoader workers together. More mixes better.
+            rank: this process's number, from 0.
+            world_size: how many processes share the windows. Each gets as many.
+            batch_size: the DataLoader's. Workers then get whole batches, which resuming with several workers needs.
+            weights: each source's share of an epoch. Windows are then repeated or left out to meet it.
+
+        Returns:
+            A Shuffled, which is an iterable dataset.
+
+        Raises:
+            UsageError: an argument is wrong, or `memory` is too little for these windows.
         """
         from ..readers.training.shuffled import Shuffled
 
         return Shuffled(self._set, seed, memory, rank, world_size, batch_size, weights)
 
     def sample_weights(self, weights: Mapping[str, float]) -> Array:
-        """A weight for each window that gives each source its share, for torch's WeightedRandomSampler."""
+        """A weight for each window that gives each source its share.
+
+            sampler = WeightedRandomSampler(windows.sample_weights({"lab": 3, "lerobot": 1}), len(windows))
+
+        Args:
+            weights: for every source that has windows, its share.
+
+        Returns:
+            An array of one number a window, which sum to 1.
+
+        Raises:
+            UsageError: `weights` does not name those sources, or one is negative.
+        """
         from ..readers.training.weights import sample_weights
 
         return sample_weights(self._set, weights)
 
     def show(self, number: int) -> Any:
-        """A strip of the window's frames for a notebook, with depth in colour."""
+        """A strip of a window's frames for a notebook, with depth in colour.
+
+            windows.show(0)
+
+        Args:
+            number: which window.
+
+        Returns:
+            Something that a notebook displays.
+
+        Raises:
+            UsageError: there is no such window, or the windows hold no pictures.
+        """
         from ..display.strip import show_window
 
         return show_window(self._set, number)

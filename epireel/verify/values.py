@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
+import pyarrow as pa
+
 from ..common.text import counted
 from ..converters.formats.plain import PlainEpisode, python_values
 from ..readers.episode import EpisodeReader
@@ -66,7 +68,7 @@ def _expected_columns(data: EpisodeReader, plain: PlainEpisode) -> dict[str, Seq
     return expected
 
 
-def _compare_rows(title: str, table: Any, expected: Iterable[dict[str, Any]]) -> list[str]:
+def _compare_rows(title: str, table: pa.Table, expected: Iterable[dict[str, Any]]) -> list[str]:
     """A line for each column that differs, with its first case."""
     counts: dict[str, int] = {}
     firsts: dict[str, str] = {}
@@ -85,7 +87,7 @@ def _compare_rows(title: str, table: Any, expected: Iterable[dict[str, Any]]) ->
     return lengths + [f"{title}{name} in {counted(counts[name], 'row')}, {firsts[name]}" for name in counts]
 
 
-def _rows_of(table: Any) -> Iterator[dict[str, Any]]:
+def _rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
     for batch in table.to_batches(_BATCH_ROWS):
         for values in zip(*map(python_values, batch.columns), strict=True):
             yield dict(zip(table.column_names, values, strict=True))

@@ -8,7 +8,21 @@ from ...schema.errors import ServerError
 
 @dataclass
 class ReplaySummary:
-    """`finished`, `skipped` and `cut_off` are episode ids, and `failed` maps an id to the cause."""
+    """What a replay did, and what the server said.
+
+        median_ms = epireel.replay(store, uri).latency_ms["p50"]
+
+    Attributes:
+        address: the server's, without any secret.
+        requests: how many were acknowledged.
+        bad_rows: how many were due, and not sent.
+        finished: the ids of the episodes that were sent whole.
+        skipped: those that the log has as sent before.
+        cut_off: those that the log has as begun and not finished. They were not sent again.
+        failed: from an id to the cause.
+        latency_ms: `p50`, `p90`, `p99` and `max`.
+        action_error: for each joint, the mean absolute difference between a reply's first action and the recorded one.
+    """
 
     address: str
     requests: int = 0
@@ -19,7 +33,6 @@ class ReplaySummary:
     failed: dict[str, str] = field(default_factory=dict)
     latency_ms: dict[str, float] = field(default_factory=dict)
     action_error: dict[str, float] = field(default_factory=dict)
-    """For each joint, the mean absolute difference between a reply's first action and the recorded one."""
 
     def __repr__(self) -> str:
         lines = [
@@ -41,7 +54,13 @@ class ReplaySummary:
 
 
 class ReplayError(ServerError):
-    """Some episodes failed. `summary` says what the server got."""
+    """Some episodes failed. `summary`, a ReplaySummary, says what the server got.
+
+    try:
+        epireel.replay(store, uri)
+    except epireel.ReplayError as error:
+        sent = error.summary.finished
+    """
 
     def __init__(self, summary: ReplaySummary) -> None:
         super().__init__("\n".join([*summary.failed.values(), repr(summary)]))

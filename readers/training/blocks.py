@@ -3,9 +3,8 @@
 A block is a half-open range of window numbers within one episode.
 """
 
-from typing import Any
-
 import numpy as np
+import pyarrow as pa
 
 from ...schema import spans
 from ...schema.spans import Array
@@ -39,7 +38,7 @@ def plan_blocks(windows: WindowSet) -> Array:
     return np.stack([edges[:-1], edges[1:]], axis=1)
 
 
-def _keyframes(cell: Any, streams: set[str | None]) -> list[Array]:
+def _keyframes(cell: pa.ListScalar, streams: set[str | None]) -> list[Array]:
     return [item["rows"].values.to_numpy() for item in cell if item["stream"].as_py() in streams]
 
 

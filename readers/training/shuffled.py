@@ -20,7 +20,13 @@ from .weights import shares_of, weighted_blocks
 
 
 class Shuffled:
-    """Get one from `Windows.shuffled`. Its order depends on the arguments, the epoch and the number of workers."""
+    """Windows in a block shuffle: an iterable dataset. Get one from `Windows.shuffled`.
+
+        for sample in windows.shuffled(seed=0): ...
+
+    Its order depends on the arguments, the epoch and the number of DataLoader workers. `len()` is how many windows this
+    rank gets in the next pass.
+    """
 
     def __init__(
         self,
@@ -46,7 +52,17 @@ class Shuffled:
         self._position: Any = multiprocessing.RawArray(ctypes.c_int64, 2)
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the order of the next pass. To resume, `start` is how many windows this rank has had of it."""
+        """Choose the order of the next pass. It reaches persistent workers too.
+
+            shuffled.set_epoch(3, start=640)
+
+        Args:
+            epoch: from 0.
+            start: to resume, how many windows this rank has had of that epoch.
+
+        Raises:
+            UsageError: `start` is not whole batches, or lies past this rank's windows.
+        """
         epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
         if start > self._share or (start % (self._batch_size or 1) and start != self._share):
             raise UsageError(

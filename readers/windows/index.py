@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...schema import catalog, spans
 from ...schema.spans import Array
@@ -36,7 +36,7 @@ class WindowIndex:
         return np.asarray(self.before[np.searchsorted(self.episodes, np.arange(episodes + 1))])
 
 
-def build_index(table: Any, spec: WindowSpec, part: Part, valid_actions: bool) -> WindowIndex:
+def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bool) -> WindowIndex:
     frames = table["frames"].to_numpy()
     if spec.mode == "segment":
         episodes, edges = catalog.intervals(table, "segments")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...schema import catalog, limits
 from ...schema.errors import UnknownKeyError, UsageError, suggest, whole_number
@@ -47,7 +47,7 @@ class Output:
 
 
 class Layouts:
-    def __init__(self, table: Any, size: tuple[int, int] | None) -> None:
+    def __init__(self, table: pa.Table, size: tuple[int, int] | None) -> None:
         self._table, self._size = table, size
         self.distinct, self._which = layouts(table)
         self.names = list(dict.fromkeys(name for keys in self.distinct for name in keys))
@@ -109,7 +109,7 @@ class Layouts:
 
 
 def settle_outputs(
-    table: Any,
+    table: pa.Table,
     keys: Keys,
     offsets: Mapping[str, Iterable[int]],
     optional: list[str],

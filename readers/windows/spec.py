@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
+
+import pyarrow as pa
 
 from ...schema import limits
 from ...schema.errors import UsageError, whole_number
@@ -26,7 +28,7 @@ class WindowSpec:
     @classmethod
     def checked(
         cls,
-        table: Any,
+        table: pa.Table,
         length: int,
         stride: int,
         step: int | None,

@@ -16,6 +16,10 @@ def is_url(location: Location) -> bool:
 def open_storage(location: Location) -> Storage:
     if not is_url(location):
         return LocalStorage(os.fspath(location))
+    if os.fspath(location).lower().startswith("hf://"):
+        from .hub import HubStorage
+
+        return HubStorage(os.fspath(location))
     from .remote import RemoteStorage
 
     return RemoteStorage(os.fspath(location))

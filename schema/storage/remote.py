@@ -1,7 +1,6 @@
 """s3://, gs:// and read-only http(s):// through fsspec, which unlike obstore works in a forked DataLoader worker."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
@@ -9,18 +8,15 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
-import tenacity
 
-from ..errors import EpireelError, FileTakenError, MissingFileError, StoreError, UsageError, import_extra
+from ..errors import FileTakenError, MissingFileError, StoreError, UsageError, import_extra
 from .base import Entry, Storage
 from .lease import hold_lease
+from .retries import retried, status_of
 
 T = TypeVar("T")
 
-_ATTEMPTS = 5
-_FIRST_BACKOFF_S = 0.2
 _TIMEOUT_S = 60
-_LASTING = re.compile(r"Credentials|InvalidURL|ParamValidation|Certificate")
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -32,7 +28,7 @@ class RemoteStorage(Storage):
         self._scheme = scheme.lower()
         self._is_web = self._scheme in ("http", "https")
         if not self._is_web and self._scheme not in ("s3", "gs"):
-            raise UsageError(f"{scheme}:// is not supported. Use a folder, s3://, gs://, http:// or https://.")
+            raise UsageError(f"{scheme}:// is not supported. Use a folder, s3://, gs://, hf://, http:// or https://.")
         self._query = ""
         self._secrets: list[str] = []
         self._clients: dict[int, Any] = {}
@@ -84,7 +80,7 @@ class RemoteStorage(Storage):
                 first = start if start or stop is not None else None
                 return bytes(self._files.cat_file(self._url(path), start=first, end=stop))
             except Exception as error:
-                if _status(error) == 416 or "not satisfiable" in str(error).lower():
+                if status_of(error) == 416 or "not satisfiable" in str(error).lower():
                     return b""
                 raise
 
@@ -137,48 +133,7 @@ class RemoteStorage(Storage):
             raise UsageError(f"{self.name} is a web folder, which is read-only. Write to a folder, s3:// or gs://.")
 
     def _retried(self, action: str, path: str, call: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_attempt(_ATTEMPTS),
-            wait=tenacity.wait_exponential(_FIRST_BACKOFF_S / 2)
-            + tenacity.wait_random_exponential(_FIRST_BACKOFF_S / 2),
-            reraise=True,
-        )
-        try:
-            return retrying(call)
-        except EpireelError:
-            raise
-        except Exception as error:
-            if isinstance(error, FileExistsError) or _status(error) == 412:
-                raise FileTakenError(f"{self.where(path)} exists already") from None
-            if isinstance(error, FileNotFoundError) and action != "write":
-                raise MissingFileError(f"{self.where(path)} is missing") from None
-            tries = f" after {count} tries" if (count := retrying.statistics["attempt_number"]) > 1 else ""
-            # Not chained: the library's own message may quote a key.
-            raise StoreError(f"Cannot {action} {self.where(path)}{tries}: {self._cause(error)}") from None
-
-    def _cause(self, error: Exception) -> str:
-        text = re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\"]*", "", f"{type(error).__name__}: {error}")
-        for secret in [*self._secrets, *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]:
-            text = text.replace(secret, "***") if len(secret) > 3 else text
-        return text[:500]
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of aiohttp, gcsfs or botocore."""
-    response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
-    if isinstance(response, dict):
-        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)) or None
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    return status if isinstance(status, int) else None
-
-
-def _may_pass(error: BaseException) -> bool:
-    if not isinstance(error, Exception) or isinstance(error, FileNotFoundError | FileExistsError | EpireelError):
-        return False
-    if (status := _status(error)) is not None:
-        return not 400 <= status < 500 or status in (408, 409, 429)
-    return not isinstance(error, PermissionError) and not _LASTING.search(type(error).__name__)
+        return retried(action, self.where(path), call, [*self._secrets, *map(os.environ.get, _SECRET_VARIABLES)])
 
 
 def _age_and_tag(item: dict[str, Any]) -> tuple[float, str]:

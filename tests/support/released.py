@@ -10,6 +10,7 @@ import numpy as np
 
 import epireel
 from epireel.cli import cli
+from epireel.converters import api
 
 
 def digest(value):
@@ -55,6 +56,17 @@ def surface(instances):
             lines += (
                 _members(name, value, module is epireel.compat) if inspect.isclass(value) else _arguments(name, value)
             )
+    for name in api.__all__:
+        value = getattr(api, name)
+        is_constructed = name not in (
+            "Source",
+            "SourceError",
+            "SourcePath",
+            "Folder",
+            "Topic",
+        ) and not inspect.ismodule(value)
+        lines += _arguments(f"api.{name}", value) if is_constructed else [f"api.{name}"]
+    lines += _members("api.Source", api.Source, False)
     for name, command in {"": cli, **cli.commands}.items():
         for parameter in [each for each in command.get_params(click.Context(command)) if "--help" not in each.opts]:
             facts = parameter.to_info_dict()

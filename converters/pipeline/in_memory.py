@@ -1,0 +1,121 @@
+"""What `epireel.writer` is given, as a recording like any other."""
+
+import hashlib
+import json
+import numbers
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...schema import jsontext, limits
+from ...schema.errors import SourceError, UsageError
+from ...schema.record import Vector
+from ..api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
+from ..formats.paths import locate
+from ..formats.pictures import Pictures
+from ..writing.draft import as_column, as_signal, as_vectors
+from .spool import Spool
+
+_ENDED = object()
+
+
+def named_vector(source: str, part: str, names: Sequence[str] | None) -> Vector | None:
+    """Episodes of a source are pooled only where they name the same values."""
+    if names is None:
+        return None
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{part}_names must be a list of names, not {names!r}.")
+    mark = hashlib.sha256(json.dumps(list(names)).encode()).hexdigest()[:6]
+    return Vector(f"{source}/{part}-{len(names)}-{mark}", list(names))
+
+
+@contextmanager
+def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collection[str]) -> Iterator[Recording]:
+    """`spec` has all but the streams."""
+    if unknown := [name for name in tactile if name not in streams]:
+        raise UsageError(f"tactile names {unknown[0]!r}, which is not in streams.")
+    spec = replace(
+        spec,
+        state=as_vectors("state", spec.state),
+        action=as_vectors("action", spec.action),
+        columns={name: as_column(f"The column {name}", values) for name, values in spec.columns.items()},
+        signals={name: as_signal(name, table) for name, table in spec.signals.items()},
+    )
+    if untimed := [name for name, table in spec.signals.items() if "timestamp_ns" not in table.column_names]:
+        raise SourceError(f"The signal {untimed[0]} needs a timestamp_ns, of integer nanoseconds.")
+    files = {name: _video(name, given) for name, given in streams.items() if isinstance(given, str | os.PathLike)}
+    frames = {name: given for name, given in streams.items() if name not in files}
+    with ExitStack() as cleanup:
+        arrays = {name: given for name, given in frames.items() if isinstance(given, np.ndarray)}
+        spools = {
+            name: Spool(name, None if name in arrays else cleanup.enter_context(tempfile.TemporaryFile()))
+            for name in frames
+        }
+        lengths = [
+            len(each)
+            for each in (spec.timestamps_ns, spec.state, spec.action, *spec.columns.values())
+            if isinstance(each, Sized)
+        ]
+        _fill(spools, frames, max(lengths, default=limits.ROWS))
+        pictures: dict[str, Pictures] = {name: spool.pictures(arrays.get(name)) for name, spool in spools.items()}
+
+        def describe(paths: dict[str, Path]) -> EpisodeSpec:
+            videos = {name: VideoFile(paths[name], file.name) for name, file in files.items()}
+            kinds = dict.fromkeys(tactile, "tactile")
+            described = {name: StreamSpec((pictures | videos)[name], kind=kinds.get(name)) for name in streams}
+            return replace(
+                spec, streams=described, not_kept=[item for video in videos.values() for item in video.not_kept]
+            )
+
+        content = {name: spool.content for name, spool in spools.items()}
+        yield Recording(
+            describe=describe, files=files, shaped_by={"frames": content, "tactile": sorted(tactile), **_content(spec)}
+        )
+
+
+def _video(name: str, path: str | os.PathLike[str]) -> SourcePath:
+    found = locate(path)
+    if not found.partial:
+        raise UsageError(f"The stream {name} is the folder {found.path}. Give a video file, an array or an iterator.")
+    return next(iter(found.files.values()))
+
+
+def _fill(spools: dict[str, Spool], frames: dict[str, Any], most: int) -> None:
+    """In step, since iterators that share one source would otherwise pile up each other's frames."""
+    if wrong := [name for name, given in frames.items() if not isinstance(given, Iterable)]:
+        raise UsageError(f"The stream {wrong[0]} must be a video file, an array or an iterator of frames.")
+    for number, pictures in enumerate(zip_longest(*frames.values(), fillvalue=_ENDED)):
+        for name, picture in zip(frames, pictures, strict=True):
+            if picture is not _ENDED:
+                if number == most:
+                    raise SourceError(f"The lengths differ: {name} has more than the {most:,} rows of the episode.")
+                spools[name].add(picture)
+
+
+def _content(spec: EpisodeSpec) -> dict[str, Any]:
+    arrays = {"timestamps_ns": spec.timestamps_ns, "state": spec.state, "action": spec.action}
+    columns = {name: as_column(name, values) for name, values in arrays.items() if values is not None}
+    columns |= {f"column {name}": values for name, values in spec.columns.items()}
+    columns |= {
+        f"signal {name} {key}": table[key] for name, table in spec.signals.items() for key in table.column_names
+    }
+    digests = {name: hashlib.sha256() for name in columns}
+    for name, values in columns.items():
+        hash_values(values, digests[name].update)
+    spaces = [vector and vector.space for vector in (spec.state_vector, spec.action_vector)]
+    facts = jsontext.strict(
+        [
+            float(spec.fps) if isinstance(spec.fps, numbers.Real) else spec.fps,
+            spaces,
+            spec.embodiment,
+            dict(spec.source_metadata),
+        ]
+    )
+    return {"values": {name: digest.hexdigest() for name, digest in digests.items()}, "facts": facts}

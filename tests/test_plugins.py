@@ -1,0 +1,147 @@
+"""Sources of other packages. The registry is read once in a process, so each case runs its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import cv2
+import h5py
+import numpy as np
+import pytest
+from mcap.writer import Writer
+
+import epireel
+from epireel.converters.ph2d.sample import padded_jpegs
+from support.commands import EPIREEL, command, python
+from support.recordings import numbered, ph2d_file
+from support.shared import REPOSITORY
+
+FRAMES = np.stack([numbered(number) for number in range(6)])
+QPOS = np.arange(6 * 14).reshape(6, 14) / 8
+
+
+def aloha_file(path, pictures=FRAMES):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.attrs["sim"] = False
+        file["observations/images/cam_high"], file["observations/qpos"], file["action"] = pictures, QPOS, QPOS + 1
+        file["observations/qvel"], file["calibration"] = -QPOS, np.eye(4)
+    return path
+
+
+def register(site, package, entries):
+    """What an installer leaves for the registry to find."""
+    (folder := site / f"{package}-1.dist-info").mkdir(parents=True)
+    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
+    (folder / "entry_points.txt").write_text(f"[epireel.sources]\n{entries}\n")
+
+
+def run(site, *arguments, status=0):
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run([*EPIREEL, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("how", ["registered", pytest.param("installed by pip", marks=pytest.mark.heavy)])
+def test_the_aloha_example_as_a_package_of_its_own(tmp_path, how):
+    site = tmp_path / "site"
+    if how == "registered":
+        register(shutil.copytree(REPOSITORY / "examples/aloha", site), "epireel_aloha", "aloha = epireel_aloha:Aloha")
+    else:
+        package = shutil.copytree(REPOSITORY / "examples/aloha", tmp_path / "package")
+        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, package], check=True)
+    source, out, jpegs = tmp_path / "in", tmp_path / "store", padded_jpegs(FRAMES)
+    jpegs[4] = 0
+    aloha_file(source / "cups/episode_0.hdf5")
+    aloha_file(source / "cups/episode_1.hdf5", jpegs)
+    ph2d_file(source, frames=3)
+    assert "--aloha-fps" in run(site, "convert", "--help")
+    output = run(site, "convert", source, "--out", out, "--aloha-fps", 25, "--workers", 2)
+    assert "3 converted" in output and "not carried over: calibration" in output and "ALOHA file" not in output
+    raw, compressed = epireel.open(out).select(source="aloha")  # this process has no plug-in, and needs none
+    assert raw.id == "aloha/cups/episode_0" and raw.metadata["fps"] == 25 and raw["qvel"].shape == (6, 14)
+    assert np.array_equal(raw["cam_high"][:], FRAMES) and np.array_equal(raw["state"], QPOS)
+    assert np.array_equal(compressed["cam_high"][3], cv2.imdecode(jpegs[3], cv2.IMREAD_COLOR))
+    assert compressed["bad"].tolist() == [row == 4 for row in range(6)]
+    output = run(site, "verify", out, "--against", source)
+    assert "cannot vouch for 2 episodes of aloha" in output and "not safe to delete" in output
+    aloha_file(source / "cups/episode_0.hdf5", FRAMES[::-1])
+    assert "the bytes of episode_0.hdf5" in run(site, "verify", out, "--against", source, status=1)
+    code = "import epireel, sys; print(epireel.convert(*sys.argv[1:], aloha_fps=25, overwrite=True).converted)"
+    assert python(code, source, out, env=os.environ | {"PYTHONPATH": str(site)}) == "['aloha/cups/episode_0']\n"
+
+
+BROKEN = """
+from epireel.converters.api import *
+
+class Crashes(Source):
+    def find(self, folder):
+        raise KeyError("oops")
+
+class Greedy(Source):
+    options = (Option("align", 1, ""),)
+
+class Sloppy(Source):
+    def find(self, folder):
+        specs = {"short": EpisodeSpec(fps=1, state=[[1]], action=[[1], [2]])}
+        specs["outside"] = EpisodeSpec(fps=1, state=[[1]], findings=[Span(0, 5, "x")])
+        for name, spec in specs.items() if "001-grasp" in folder.folders else ():
+            yield Candidate(name, folder.path / name, lambda _, spec=spec: Recording(describe=lambda paths: spec))
+            yield Candidate("crash", folder.path / "crash", lambda _: 1 / 0)
+"""
+
+
+def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
+    entries = "gone = nowhere:Source\ncrashes = broken:Crashes\ngreedy = broken:Greedy\nsloppy = broken:Sloppy"
+    register(site := tmp_path / "site", "broken", f"{entries}\nph2d = broken:Crashes")
+    (site / "broken.py").write_text(BROKEN)
+    ph2d_file(tmp_path / "in", frames=3)
+    output = run(site, "convert", tmp_path / "in", "--out", tmp_path / "store", "--workers", 1, status=1)
+    assert epireel.open(tmp_path / "store").catalog["source"].to_pylist() == ["ph2d"]
+    for words in (
+        "Warning: The source gone (nowhere:Source) is left out",
+        "option 'align' is taken",
+        "ph2d (broken:Crashes) is left out",
+        "The source crashes failed while it looked for recordings: KeyError('oops')",
+        "sloppy/short: The lengths differ",
+        "an interval lies outside its rows",
+        "sloppy/crash: The source sloppy failed",
+    ):
+        assert output.count(words) == 1, words
+
+
+def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
+    source = ph2d_file(tmp_path / "in", frames=3)
+    output = command("convert", source, "--out", tmp_path / "store", "--tactile-latency", 15)
+    assert "Warning: --tactile-latency has no effect: it is for react recordings" in output
+    with pytest.warns(UserWarning, match="--salvage has no effect"):
+        epireel.convert(source, tmp_path / "store", salvage=True, align="time", progress=False)
+    with pytest.raises(TypeError, match="Did you mean 'salvage'"):
+        epireel.convert(source, tmp_path / "store", salvag=True)
+
+
+def test_layouts_that_nobody_claims_are_said_to_be_what_they_are(tmp_path):
+    aloha = aloha_file(tmp_path / "in/aloha/episode_0.hdf5")
+    (bag := tmp_path / "in/bags/episode_3").mkdir(parents=True)
+    with (bag / "left_arm_0.mcap").open("wb") as file:
+        (writer := Writer(file)).start(profile="ros2")
+        writer.finish()
+    (bag / "metadata.yaml").write_text("rosbag2_bagfile_information: {}")
+    (xdof := tmp_path / "xdof/episode_9").mkdir(parents=True)
+    for name in ("left-joint_pos.npy", "top_camera_frame_mappings.json", "top_camera-images-rgb.mp4"):
+        (xdof / name).write_text("x")
+    seen = {
+        aloha: "is an ALOHA file",
+        aloha.parent: "is an ALOHA file",
+        bag: "is a ROS 2 bag",
+        bag / "left_arm_0.mcap": "is a ROS 2 bag",
+        xdof: "has the XDOF layout",
+    }
+    for source, words in seen.items():
+        output = command("convert", source, "--out", tmp_path / "store", status=1)
+        assert words in output and "docs/plugins.md" in output and "lerobot: a dataset's own folder" in output
+    ph2d_file(tmp_path / "in", frames=3)
+    output = command("convert", tmp_path / "in", "--out", tmp_path / "store")
+    assert "1 converted" in output and "is an ALOHA file" in output and "is a ROS 2 bag" in output

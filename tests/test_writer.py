@@ -1,0 +1,228 @@
+"""`epireel.writer` has the guarantees of `convert`."""
+
+import itertools
+import signal
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import epireel
+from epireel.converters.karma.sample import ENCODER
+from support.commands import command, converted, files_of
+from support.recordings import decode, depth_frame, number_of, numbered
+from support.servers import prefix_server
+
+FRAMES = np.stack([numbered(number) for number in range(8)])
+STATE = np.arange(16.0).reshape(8, 2)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "store"
+
+
+def add(out, name="lab/run_007", opened=(), **given):
+    with epireel.writer(out, progress=False, **dict(opened)) as writer:
+        return writer.add(name, **{"fps": 30, "streams": {"front": FRAMES}, "state": STATE} | given)
+
+
+def test_everything_that_goes_in_comes_out(out, tmp_path):
+    ENCODER.write(video := tmp_path / "front.mp4", FRAMES)
+    depth, noise = (
+        np.stack([depth_frame(n) for n in range(8)]),
+        np.random.default_rng(0).integers(256, size=(8, 9, 7, 3), dtype="u1"),
+    )
+    action = np.where(np.arange(8)[:, None] == 2, np.nan, STATE + 1)
+    add(
+        out,
+        fps=None,
+        timestamps_ns=10**18 + np.arange(8) * 10**8,
+        streams={"front": video, "touch": iter(noise), "side": FRAMES[:, :, ::-1], "depth": depth},
+        tactile="touch",
+        action=action,
+        state_names=["x", "y"],
+        columns={"force": np.ones((8, 3)) / 3, "phase": list("aabbccdd"), "bad": range(8)},
+        signals={
+            "imu": {"timestamp_ns": np.arange(20), "gyro": np.zeros((20, 3))},
+            "log": pa.table({"timestamp_ns": [1]}),
+        },
+        task="open the jar",
+        outcome="success",
+        metadata={"operator": "A", "gain": np.float32(0.5)},
+    )
+    store = epireel.open(out)
+    episode, row = store["lab/run_007"], store.catalog.to_pylist()[0]
+    assert (row["source"], row["task"], row["outcome"], row["fps"], row["lossy"]) == (
+        "lab",
+        "open the jar",
+        "success",
+        10,
+        False,
+    )
+    for name, expected in {
+        "front": decode(video),
+        "touch": noise,
+        "side": FRAMES[:, :, ::-1],
+        "depth": depth,
+        "state": STATE,
+    }.items():
+        assert np.array_equal(episode[name][:], expected), name
+    assert [episode[name].kind for name in ("front", "touch", "depth")] == ["rgb", "tactile", "depth"]
+    assert episode.metadata["streams"]["front"]["codec"] == "h264" and episode.metadata["state"]["names"] == ["x", "y"]
+    assert episode["action_valid"].tolist() == [row != 2 for row in range(8)] and not episode["bad"].any()
+    assert (
+        episode.table["force"][0].as_py() == [1 / 3] * 3 and episode["phase"][2] == "b" and episode["raw_bad"][7] == 7
+    )
+    assert len(episode.signals["imu"]) == 20 and episode.metadata["source_metadata"] == {"operator": "A", "gain": 0.5}
+    command("verify", out, "--deep")
+    assert number_of(converted(out, tmp_path / "seek", profile="seek")[0]["front"][:]) == list(range(8))
+
+
+def test_seek_encodes_arrays(out):
+    add(out, opened={"profile": "seek"})
+    episode = epireel.open(out)[0]
+    assert episode.metadata["streams"]["front"]["lossy"] and number_of(episode["front"][:]) == list(range(8))
+
+
+def test_iterators_are_never_held_whole_even_where_they_share_a_source(out):
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    def frames():
+        nonlocal most
+        for number in range(400):
+            alive[number] = frame = numbered(number)
+            most = max(most, len(alive))
+            yield frame
+
+    left, right = itertools.tee(frames())
+    add(out, streams={"left": left, "right": right}, state=None)
+    assert most < 70  # tee itself holds a block of 57
+    assert number_of(epireel.open(out)[0]["right"][:]) == list(range(400))
+
+
+def test_a_buffer_that_is_used_again_gives_each_frame(out):
+    buffer = np.empty_like(FRAMES[0])
+    add(out, streams={"front": (np.copyto(buffer, frame) or buffer for frame in FRAMES)})
+    assert np.array_equal(epireel.open(out)[0]["front"][:], FRAMES)
+
+
+def test_the_same_content_is_skipped_other_content_is_refused_and_labels_last(out):
+    assert add(out, outcome="success").converted == ["lab/run_007"]
+    epireel.label(out, outcome="discard", bad=(1, 2), reason="blur")
+    before = files_of(out)
+    assert add(out, streams={"front": iter(FRAMES)}, state=STATE.tolist(), outcome="success").skipped == ["lab/run_007"]
+    assert files_of(out) == before
+    for change in (
+        {"state": STATE + 1},
+        {"streams": {"front": FRAMES[::-1]}},
+        {"fps": 15},
+        {"columns": {"x": range(8)}},
+    ):
+        with pytest.raises(epireel.SourceError, match="overwrite"):
+            add(out, **change)
+    assert add(out, task="new").relabelled == ["lab/run_007"]
+    add(out, state=STATE + 1, opened={"overwrite": True})
+    episode = epireel.open(out)[0]
+    assert episode["state"][0, 0] == 1 and episode.metadata["outcome"] == "discard" and episode["bad"].sum() == 1
+
+
+def test_one_block_knows_what_it_has_added_and_readers_see_each_commit(out):
+    with epireel.writer(out, progress=False) as writer:
+        writer.add("lab/a", fps=30, state=STATE)
+        assert len(epireel.open(out)) == 1 and writer.add("lab/a", fps=30, state=STATE).skipped
+        with pytest.raises(epireel.SourceError, match="other files or options"):
+            writer.add("lab/a", fps=30, state=STATE + 1)
+    with pytest.raises(epireel.UsageError, match="inside its `with` block"):
+        writer.add("lab/b", fps=30, state=STATE)
+
+
+def test_repair_writes_a_damaged_episode_again(out):
+    add(out)
+    next(out.glob("arrays.zarr/*/front/c.*")).unlink()
+    assert add(out, opened={"repair": True}).converted
+    assert np.array_equal(epireel.open(out)[0]["front"][:], FRAMES)
+
+
+WRONG = {
+    "state has 7 rows, front has 8": {"state": STATE[:7], "columns": {"x": range(8)}},
+    "front has 5 rows": {"streams": {"front": iter(FRAMES[:5])}},
+    "more than the 8 rows": {"streams": {"front": itertools.repeat(FRAMES[0])}},
+    "Frame 0 of front is float64": {"streams": {"front": FRAMES / 255}},
+    r"Frame 0 of front is uint8 \(3, 48, 64\)": {"streams": {"front": FRAMES.transpose(0, 3, 1, 2)}},
+    r"Frame 1 of front is uint8 \(24, 64, 3\)": {"streams": {"front": [FRAMES[0], FRAMES[1, :24]]}},
+    "holds no frames": {"streams": {"front": iter(())}},
+    "does not exist": {"streams": {"front": "nowhere.mp4"}},
+    "cannot be the name": {"streams": {"../x": FRAMES}},
+    "needs fps or timestamps_ns": {"fps": None},
+    "fps must be a positive": {"fps": float("nan")},
+    "integer nanoseconds": {"timestamps_ns": np.arange(8) / 30},
+    "one vector a row": {"state": np.zeros((8, 2, 2))},
+    "not numbers of one shape": {"state": [[1], [1, 2]]},
+    "2 values, and 1 names": {"state_names": ["x"]},
+    "needs a timestamp_ns": {"signals": {"imu": {"gyro": [1]}}},
+    "one type for each row": {"columns": {"x": [1, "a"] * 4}},
+    "which is not in streams": {"tactile": ["touch"]},
+    "no stream, state, action or column": {"streams": None, "state": None},
+}
+
+
+@pytest.mark.parametrize("cause", WRONG)
+def test_what_does_not_fit_is_refused_and_costs_nothing(out, cause):
+    with epireel.writer(out, progress=False) as writer:
+        with pytest.raises((epireel.SourceError, epireel.UsageError), match=cause):
+            writer.add("lab/wrong", **{"fps": 30, "streams": {"front": FRAMES}, "state": STATE} | WRONG[cause])
+        writer.add("lab/right", fps=30, state=STATE)
+    assert epireel.open(out).catalog["id"].to_pylist() == ["lab/right"] and "No episode uses" not in command(
+        "verify", out
+    )
+
+
+@pytest.mark.parametrize("name", ["run_007", "lab/", "/x", 7])
+def test_an_id_has_a_source_and_a_name(out, name):
+    with pytest.raises(epireel.UsageError, match="source/name"):
+        add(out, name)
+
+
+def test_a_kill_keeps_what_was_added_and_the_same_script_finishes(out):
+    script = """
+import os, signal, sys, numpy as np, epireel
+from epireel.converters.writing.transaction import Transaction
+commit = Transaction.commit
+def die_before_the_record(self, fields):
+    if sys.argv[2] == fields["id"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    commit(self, fields)
+Transaction.commit = die_before_the_record
+with epireel.writer(sys.argv[1]) as writer:
+    for name in "abc":
+        print(*writer.add(f"lab/{name}", fps=30, streams={"front": np.zeros((4, 8, 8, 3), "u1")}).skipped)
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script, out, "lab/b"], capture_output=True).returncode == -signal.SIGKILL
+    )
+    assert epireel.open(out).catalog["id"].to_pylist() == ["lab/a"]
+    assert subprocess.run([sys.executable, "-c", script, out, ""], capture_output=True, text=True).stdout.split() == [
+        "lab/a"
+    ]
+    assert len(epireel.open(out)) == 3 and "No episode uses" not in command("verify", out)
+
+
+def test_an_episode_with_no_camera_and_no_task_works_everywhere(out, tmp_path):
+    add(out, streams=None, action=STATE)
+    store = epireel.open(out)
+    assert [sample["state"][0, 0] for sample in store.windows(4).shuffled()] in ([0, 8], [8, 0])
+    for arguments in (
+        ["info"],
+        ["verify", "--deep"],
+        ["report", "--out", tmp_path / "report"],
+        ["export", "--lerobot", tmp_path / "set"],
+        ["convert", "--out", tmp_path / "copy", "--resize", "8x8"],
+    ):
+        command(arguments[0], out, *arguments[1:])
+    with prefix_server() as server:
+        assert "will be sent with none" in command("replay", out, "--uri", server.uri)
+    assert [list(request) for request in server.requests] == [["state"]]
