@@ -12,12 +12,14 @@ import uuid
 
 import numpy as np
 import pytest
+from test_lerobot import assert_numbered
 
 import epireel
 from epireel.converters.writing import sweep
 from epireel.schema.storage import lease, open_storage, remote, retries
 from support import objectstore
-from support.commands import EPIREEL, command, converted, refusal
+from support.commands import EPIREEL, command, converted, files_of, refusal
+from support.lerobot_datasets import dataset
 from support.recordings import number_of, ph2d_file
 from support.servers import prefix_server
 
@@ -219,3 +221,13 @@ def test_a_lease_outlasts_its_holders_work_but_not_its_life(url, port, proxy, tm
     monkeypatch.setattr(sweep, "REMOTE_GRACE_S", -1)
     converted(tmp_path / "in", url)
     assert_tidy(port, url)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_lerobot_dataset_converts_from_it(url, tmp_path, version):
+    root, bucket = dataset(tmp_path / "cubes", version), open_storage(url)
+    for name, data in files_of(root).items():
+        bucket.create(f"cubes/{name}", data)
+    assert_numbered(remote_store := converted(f"{url}/cubes", tmp_path / "store", workers=2))
+    assert remote_store.catalog["fingerprint"] == converted(root, tmp_path / "local").catalog["fingerprint"]
+    command("verify", tmp_path / "store", "--against", f"{url}/cubes")
