@@ -15,8 +15,7 @@ Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
 
 PICTURE_KINDS = ("rgb", "tactile", "depth")
-DEPTH_TABLE = "depth_table"
-UNDERSTOOD_REQUIREMENTS = frozenset({DEPTH_TABLE})
+UNDERSTOOD_REQUIREMENTS = frozenset({"depth_table", "png", "task_spans"})
 
 _OPENING = b'{"checksum":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')

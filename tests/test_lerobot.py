@@ -231,6 +231,7 @@ def test_where_the_task_changes_each_row_keeps_its_own(root, convert, version, t
     store, expected = convert(), [TASKS[number] for number in (1, 1, 0, 0, 0, 1)]
     assert store[0]["task"].tolist() == expected and store.catalog["task"].to_pylist() == [TASKS[1]]
     assert [sample["task"] for sample in store.windows(1, keys=["task"])] == expected
+    assert store[0].metadata["requires"] == ["task_spans"]
     with prefix_server() as server:
         epireel.replay(store, server.uri, stride=1, progress=False)
     assert [request["task"] for request in server.requests] == expected
@@ -350,6 +351,7 @@ def test_image_features(root, convert, version, suffix, tmp_path):
     )
     assert all(data in (array / "c.0.0.0.0").read_bytes() for data in files) == (suffix != ".bmp")
     assert "observation.image" not in episode.table.column_names
+    assert episode.metadata["requires"] == ["png"] * (suffix == ".png")  # 1.0.0 would add each frame to the one before
 
 
 def test_a_broken_image_is_a_bad_row(root, convert):
