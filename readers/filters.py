@@ -14,6 +14,7 @@ from ..schema import catalog, spans
 from ..schema.errors import UnknownKeyError, UsageError, suggest
 from ..schema.record import Key
 from ..schema.spans import Array
+from ..schema.upgrade import names_of_space
 from .episode import parse_keys
 
 Part = Literal["train", "test"] | None
@@ -33,6 +34,8 @@ def require_field(name: str) -> str:
 def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
     column = table[require_field(name)]
     values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
+    if name == "action_space":
+        values = [alike for value in values for alike in names_of_space(value)]
     try:
         found = pc.is_in(column, pa.array(values, column.type))
     except (pa.ArrowException, TypeError):
@@ -42,7 +45,7 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
 
 def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
     """A value also matches itself, since names may hold brackets. Null reads as `none`, booleans in lower case."""
-    globs = [normal_name(glob) for glob in globs]
+    globs = [alike for glob in globs for alike in names_of_space(normal_name(glob))]
     pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
     values = table[require_field(name)].to_pylist()
     texts = [str(value).lower() if value is None or isinstance(value, bool) else str(value) for value in values]

@@ -1,5 +1,7 @@
 """What the records of 1.0.0 mean where later ones have a field. Nothing stored is changed."""
 
+from typing import Any
+
 import msgspec
 
 from .record import Record
@@ -12,6 +14,11 @@ _RENAMED_SPACES = {f"react/{axis}-up-motion": f"react/{axis}-up-next-poses" for 
 def same_space(space: str | None) -> str | None:
     """1.0.0 misnamed a space. Its episodes are still pooled with later ones, whose values mean the same."""
     return _RENAMED_SPACES.get(space or "", space)
+
+
+def names_of_space(space: Any) -> list[Any]:
+    """What a selection by this action space matches."""
+    return next(([old, new] for old, new in _RENAMED_SPACES.items() if space in (old, new)), [space])
 
 
 def upgraded(record: Record) -> Record:

@@ -269,6 +269,18 @@ def test_frames_dropped_from_a_video_are_paired_by_its_own_times(folder, verifie
     assert reasons(episode) == {(f"camera_{camera}_gap", *rows) for rows in marked}
 
 
+@pytest.mark.parametrize("stamps_lack_them_too", [True, False])
+def test_a_hole_counts_even_where_frames_and_timestamps_are_as_many(folder, verified, stamps_lack_them_too):
+    kept = [*range(20), *range(22, 60)]
+    write_video(folder / "camera_left-images-rgb.mp4", [[numbered(number) for number in kept]], times=kept)
+    np.save(
+        folder / "camera_left-rgb-timestamp.npy", START + np.array(kept if stamps_lack_them_too else range(58)) / 30
+    )
+    episode = verified()
+    assert number_of(episode["camera_left"][22:58]) == list(range(22, 58))
+    assert ("in doubt" in notes(episode)) != stamps_lack_them_too
+
+
 def test_where_nothing_says_which_frames_are_missing_the_pairing_is_in_doubt(folder, verified):
     write_camera(folder, "camera_left", np.arange(60) / 30, frames=58)
     assert "58 frames and 60 timestamps" in notes(episode := verified()) and "the pairing is in doubt" in notes(episode)
@@ -283,6 +295,7 @@ def test_one_timestamp_just_out_of_order_spoils_no_row(folder, verified, camera,
     np.save(path, times)
     episode = verified(align=align)
     assert f"camera_{camera} are out of order at frame 20" in notes(episode) and not episode["bad"].any()
+    assert "in doubt" not in notes(episode)
     assert number_of(episode["camera_left"][:]) == list(range(60)) and (np.diff(episode["timestamp_ns"]) > 0).all()
     assert episode.signals[f"camera_{camera}_timestamps"]["timestamp_ns"].to_pylist() == [int(t * 1e9) for t in times]
 
@@ -292,7 +305,7 @@ def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(f
     write_camera(folder, "camera_left", 0.003 + np.r_[0:40, 30:60] / 30)
     episode = verified(align=align)
     bad = np.flatnonzero(episode["bad"]).tolist()
-    assert "the order is lost" in notes(episode)
+    assert "the order is lost" in notes(episode) and "stays back" in notes(episode)
     assert not bad if align == "index" else set(range(31, 39)) <= set(bad) <= set(range(29, 41))
 
 

@@ -312,6 +312,37 @@ def test_a_hole_in_a_video_or_in_the_rows_is_paired_by_time(root, convert):
     )
 
 
+@pytest.mark.parametrize(("version", "episode"), [("v2.1", 0), ("v3.0", 0), ("v3.0", 1)])
+def test_frames_missing_at_an_episodes_start_shift_no_picture(root, convert, version, episode):
+    dataset(root, version)
+    made.drop_frames(video_path(root, None if version == "v3.0" else 0), {12 * episode, 12 * episode + 1})
+    for number, each in enumerate(convert()):
+        first = 2 * (number == episode)
+        assert reasons(each) == ({("top_gap", 0, 2)} if first else set()) and set(tag_of(each["top"][:])) == {number}
+        assert number_of(each["top"][first:]) == list(range(first, len(each)))
+
+
+def test_a_shared_video_whose_times_all_start_late_counts_from_its_first_frame(root, convert):
+    dataset(root, "v3.0")
+    one_clip = [frame for number, length in enumerate(LENGTHS) for frame in clip_of(number, length)]
+    made.write_video(video_path(root), [one_clip], times=list(range(5, 36)))
+    assert_numbered(convert())
+
+
+def test_a_short_video_does_not_end_in_the_next_episodes_frames(root, convert):
+    dataset(root, "v3.0", clips=lambda episode, length: clip_of(episode, length - 2 * (episode == 0)))
+    made.edit_entries(root, lambda entries: entries[0].update({f"videos/{CAMERA}/to_timestamp": 12 / FPS}))
+    assert reasons(episode := convert()[0]) == {("top_ended", 10, 12)} and set(tag_of(episode["top"][:])) == {0}
+
+
+def test_a_table_of_another_episode_and_fields_of_tasks_are_told(root, convert, tmp_path):
+    dataset(root, lengths=(4, 4))
+    shutil.copyfile(table_path(root, 1), table_path(root, 0))
+    made.write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": TASKS[0], "steps": ["reach"]}])
+    assert "they are of episode 1" in notes(convert()[0])
+    assert 'tasks.jsonl: "steps"' in command("verify", tmp_path / "store", "--against", root)
+
+
 def test_a_drifting_from_timestamp_finds_the_nearest_frame(root, convert):
     def drift(entries):
         for entry, seconds in zip(entries, (0.001, -0.012, 0.014), strict=True):

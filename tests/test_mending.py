@@ -57,7 +57,7 @@ def test_a_copy_of_the_store_is_mended_from_the_mended_one(old, tmp_path):
 def test_old_and_new_react_actions_are_still_read_together(old):
     store = converted(SOURCE / "react/data/sides", old, id_prefix="new").select(has="action", source="react")
     assert sorted(store.catalog["action_space"].to_pylist()) == ["react/y-up-motion", "react/y-up-next-poses"]
-    assert len(store.windows(10, keys=["action"])) == 4
+    assert len(store.windows(10, keys=["action"])) == 4 and len(store.select(action_space="react/y-up-motion")) == 2
 
 
 def test_what_later_records_say_is_understood_of_old_ones(old, tmp_path):

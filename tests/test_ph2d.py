@@ -112,7 +112,7 @@ def test_a_lost_jpeg_makes_a_bad_row_that_shows_the_nearest_good_frame(tmp_path,
     [
         ("has neither", {LEFT: None, RIGHT: None}),
         ("different lengths", {LEFT: jpegs(19)}),
-        ("has no JPEG that decodes", {LEFT: np.zeros((20, 50), np.uint8)}),
+        ("has no JPEG or PNG that decodes", {LEFT: np.zeros((20, 50), np.uint8)}),
         ("neither JPEG rows nor", {LEFT: np.zeros((20, 48, 64, 3), np.uint8)}),
         ("not one vector a row", {"action": np.zeros(20)}),
         ("not a readable HDF5", {}),

@@ -82,6 +82,18 @@ def test_everything_that_goes_in_comes_out(out, tmp_path):
     assert number_of(converted(out, tmp_path / "seek", profile="seek")[0]["front"][:]) == list(range(8))
 
 
+def test_no_digit_mask_or_disorder_is_lost_in_silence(out):
+    stamps, points = 1.7e9 + np.arange(8) / 30, [{"x": 1, "y": 2}] * 8
+    given = {"state": np.ma.masked_equal(STATE, 3), "timestamps_ns": [0, 5, 3, 6, 7, 8, 9, 10]}
+    add(out, columns={"stamp": stamps, "point": points}, **given)
+    episode = epireel.open(out)[0]
+    assert np.array_equal(episode["stamp"], stamps) and np.flatnonzero(episode["bad"]).tolist() == [1]
+    assert "out of order from row 2" in episode.metadata["notes"][0]
+    assert add(
+        out, columns={"stamp": stamps, "point": [{"y": 1, "x": 2}] * 8}, opened={"overwrite": True}, **given
+    ).converted
+
+
 def test_seek_encodes_arrays(out):
     add(out, opened={"profile": "seek"})
     episode = epireel.open(out)[0]
@@ -160,6 +172,8 @@ WRONG = {
     "needs fps or timestamps_ns": {"fps": None},
     "fps must be a positive": {"fps": float("nan")},
     "integer nanoseconds": {"timestamps_ns": np.arange(8) / 30},
+    "timestamps_ns is not a value": {"timestamps_ns": 5},
+    "imu needs a timestamp_ns, of integer": {"signals": {"imu": {"timestamp_ns": [0.5]}}},
     "one vector a row": {"state": np.zeros((8, 2, 2))},
     "not numbers of one shape": {"state": [[1], [1, 2]]},
     "2 values, and 1 names": {"state_names": ["x"]},

@@ -47,7 +47,8 @@ def hash_values(column: pa.Array | pa.ChunkedArray, hash_of: Hash) -> None:
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     hash_of(np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)).astype("<i8").tobytes() + b";")
     if pa.types.is_struct(values.type):
-        for member in values.flatten():
+        for field, member in zip(values.type, values.flatten(), strict=True):
+            hash_of(repr(field.name).encode())
             hash_values(member, hash_of)
     elif is_list(values.type):
         hash_of(values.value_lengths().drop_null().to_numpy().astype("<i8").tobytes())

@@ -103,8 +103,9 @@ class VideoFile(Pictures):
             self._keep_whole_start()
         shown = (np.array(flags) < 2)[: len(self._times)]
         seconds = (self._times - self._times[shown].min(initial=np.iinfo(np.int64).max)) * float(stream.time_base)
-        shown &= seconds < length_s - 0.5 / self.rate
-        self.seconds, self.start_s = np.sort(seconds[shown]), float((stream.start_time or 0) * stream.time_base)
+        self.start_s = float((stream.start_time or 0) * stream.time_base)
+        shown &= self.start_s + seconds < length_s - 0.5 / self.rate
+        self.seconds = np.sort(seconds[shown])
         self.count, self._bytes = int(shown.sum()), sum(sizes)
         require_rows(self.count, self.path)
         if first is None:

@@ -19,24 +19,29 @@ from .video_file import OPEN_OPTIONS, explaining_errors, video_of
 _PACKETS_AHEAD = 8
 
 
-def video_part(file: SourcePath, start_s: float, stop_s: float, slot: str = "video") -> Part:
-    """The frames from the one nearest to `start_s` up to `stop_s`, with the rest of their GOPs.
+def video_part(
+    file: SourcePath, start_s: float, stop_s: float, slot: str = "video", last_s: float | None = None
+) -> Part:
+    """The frames from the one nearest to `start_s` up to `stop_s`, with the rest of their GOPs, timed from `start_s`.
 
         part = video_part(file, 12.5, 30.0, slot="top")  # and in describe:
         video = VideoFile(paths["top.mp4"], "top.mp4", length_s=30.0 - 12.5)
 
-    A worker keeps one file open for each `slot`, so give each camera its own.
+    A worker keeps one file open for each `slot`, so give each camera its own. Times count from the file's first frame,
+    unless `last_s`, where its last part is said to stop, shows that frames are missing before that one.
     """
-    return Part((file,), partial(_cut, file, start_s, stop_s, slot), [start_s, stop_s])
+    return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s), [start_s, stop_s, last_s])
 
 
-def _cut(file: SourcePath, start_s: float, stop_s: float, slot: str, out: Path, hash_of: Hash) -> None:
+def _cut(
+    file: SourcePath, start_s: float, stop_s: float, slot: str, last_s: float | None, out: Path, hash_of: Hash
+) -> None:
     with explaining_errors(file):
         shared = remembered(f"video of {slot}", file.version, lambda: _SharedVideo(file))
         hash_of(shared.stream.codec_context.extradata or b"")
 
         def hashed() -> Iterator[Any]:
-            for packet in shared.packets(start_s, stop_s):
+            for packet in shared.packets(start_s, stop_s, last_s):
                 hash_of(f"{packet.size} at {float(packet.pts * shared.stream.time_base):.4f}".encode())
                 hash_of(packet)
                 yield packet
@@ -54,10 +59,10 @@ class _SharedVideo:
             Fraction(1, 2) / (self.stream.average_rate or self.stream.guessed_rate or 30) / self.stream.time_base
         )
 
-    def packets(self, start_s: float, stop_s: float) -> Iterator[Any]:
-        """With the first frame at time 0. Only one GOP is held at a time."""
+    def packets(self, start_s: float, stop_s: float, last_s: float | None) -> Iterator[Any]:
+        """With `start_s` at time 0. Only one GOP is held at a time."""
         tick = self.stream.time_base
-        start, length = (self.stream.start_time or 0) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
+        start, length = self._zero(last_s) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
         low, high = float(start - self._half_frame), float(start + self._half_frame)
         demuxed, opening = self._from_keyframe(high, float(start + length)), list[Any]()
         # No later packet is shown before it is decoded, so the first frame is known once the decoding times pass it.
@@ -68,16 +73,30 @@ class _SharedVideo:
         first = min((packet.pts for packet in opening if low <= packet.pts < low + length), default=None)
         if first is None:
             raise SourceError(f"{self._file} has no frame from {start_s:.3f} to {stop_s:.3f} s. It may be cut off.")
-        stop, waiting = float(first + length - self._half_frame), []
+        frame = 2 * self._half_frame
+        zero = first - round(round((first - start) / frame) * frame)  # earlier, if its first frames are missing
+        opening = opening[
+            max((n for n, each in enumerate(opening) if each.is_keyframe and each.pts <= first), default=0) :
+        ]
+        if zero < first and opening[0].pts < first:
+            raise SourceError(f"{self._file} lacks the frames at {start_s:.3f} s, on which those after them depend.")
+        stop, waiting = float(zero + length - self._half_frame), []
         for packet in chain(opening, demuxed):
             if _decoded_at(packet) >= stop:
                 return
             waiting.append(packet)
             if first <= packet.pts < stop:  # what comes after the last such packet is the next episode's alone
                 for each in waiting:
-                    each.pts, each.dts = each.pts - first, None if each.dts is None else each.dts - first
+                    each.pts, each.dts = each.pts - zero, None if each.dts is None else each.dts - zero
                 yield from waiting
                 waiting = []
+
+    def _zero(self, last_s: float | None) -> int:
+        first, length = self.stream.start_time or 0, self.stream.duration or 0
+        if last_s is None or first <= 0:
+            return int(first)
+        last = last_s / self.stream.time_base
+        return 0 if abs(first + length - last) < abs(length - last) else int(first)
 
     def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
         """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""

@@ -27,7 +27,7 @@ class Camera:
 
     @cached_property
     def _all_ticks(self) -> NDArray[Any]:
-        return ticks_of_frames(self.video, len(self.stamps_ns))
+        return ticks_of_frames(self.video, self.stamps_ns)
 
     @cached_property
     def ticks(self) -> NDArray[Any]:
@@ -76,7 +76,7 @@ class Camera:
             notes.append(f"{counts} Its video's own times show where {missing} are missing, and it is paired by them.")
         if self._all_ticks[-1] + 1 != stamps:
             notes.append(
-                f"{counts} The shorter count is used. Nothing says where they part, so the pairing is in doubt."
+                f"{counts} The shorter count is used. Nothing says where the rest part, so the pairing is in doubt."
             )
         if untrusted := self.clock.untrusted:
             count, lost = sum(stop - start for start, stop in untrusted), int(self.clock.is_lost.sum())
@@ -84,6 +84,11 @@ class Camera:
             notes.append(
                 f"The timestamps of {self.name} are out of order at frame {untrusted[0][0]}, {count} in all, so their "
                 f"neighbours give their times. {fate}."
+            )
+        if (tick := self.clock.lasting_step) is not None:
+            notes.append(
+                f"The clock of {self.name} steps back near frame {tick}, and stays back. Unless the other clocks "
+                "did too, one side of the step is paired wrongly by time, so the pairing is in doubt."
             )
         return notes
 

@@ -25,6 +25,19 @@ class Clock:
     """For each tick, whether its stamp is so far out of order that its time is unknown."""
     period_ns: float
 
+    @property
+    def lasting_step(self) -> int | None:
+        """The tick at which it steps back for good. A single wrong stamp leaves its neighbours as far apart as ever."""
+        for start, stop in self.untrusted:
+            before, after = max(start - 3, 0), min(stop + 2, len(self.times_ns) - 1)
+            if (
+                start
+                and after >= stop
+                and (after - before - 1.5) * self.period_ns > self.times_ns[after] - self.times_ns[before]
+            ):
+                return start
+        return None
+
 
 def ordered(stamps_ns: NDArray[Any], nominal_period_ns: float) -> Clock:
     times, is_kept = stamps_ns, np.ones(len(stamps_ns), bool)
@@ -62,15 +75,20 @@ def _filled_in(stamps_ns: NDArray[Any], is_kept: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(stamps_ns[before] + rise * (ticks - before) // np.maximum(after - before, 1))
 
 
-def ticks_of_frames(video: VideoFile, stamps: int) -> NDArray[Any]:
+def ticks_of_frames(video: VideoFile, stamps_ns: NDArray[Any]) -> NDArray[Any]:
     """The recorder times a frame by its tick's number, so frames that were dropped leave a hole in the file's times."""
-    frames = np.arange(video.count)
-    if video.count == stamps or video.count < 2:
+    frames, stamps = np.arange(video.count), len(stamps_ns)
+    if video.count < 2:
         return frames
     steps = np.diff(video.seconds)
     period = float(np.mean(steps[steps < 1.5 * steps.min()])) if steps.min() > 0 else 0
     if not period or np.abs(steps / period - np.rint(steps / period)).max() > _OFF_THE_GRID:
         return frames
+    if (
+        video.count == stamps
+        and np.abs((stamps_ns - stamps_ns[0]) / 1e9 - video.seconds).max() < 3 * _OFF_THE_GRID * period
+    ):
+        return frames  # the stamps have the same holes
     ticks = np.concatenate([[0], np.cumsum(np.rint(steps / period))]).astype(np.int64)
     lead = round(video.start_s / period)
-    return ticks + lead if lead > 0 and ticks[-1] + lead == stamps - 1 else ticks
+    return ticks + lead if lead > 0 and ticks[-1] + lead < stamps else ticks

@@ -72,7 +72,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     leader = record["decisions"]["alignment"]["rows_from"]
     if leader not in videos:
         raise SourceError(f"the video of {leader} is missing")
-    ticks = {camera: _ticks(video, len(clocks[camera])) for camera, video in videos.items()}
+    ticks = {camera: _ticks(video, clocks[camera]) for camera, video in videos.items()}
     untrusted = record["decisions"].get("untrusted_timestamps", {})
     trusted = {camera: _filled(clocks[camera][: ticks[camera][-1] + 1], untrusted.get(camera, ())) for camera in videos}
     times, streams, bad, frame_times = trusted[leader], {}, dict[str, Sequence[int]](), {}
@@ -112,19 +112,25 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     )
 
 
-def _ticks(video: PlainVideo, stamps: int) -> list[int]:
-    """The number of each frame's timestamp. Where there are more of those, the video's own times may show holes."""
+def _ticks(video: PlainVideo, stamps: list[int]) -> list[int]:
+    """The number of each frame's timestamp. The video's own times may show holes that the stamps do not have."""
     steps = [later - earlier for earlier, later in pairwise(video.seconds)]
-    if len(steps) + 1 == stamps or not steps or min(steps) <= 0:
+    if not steps or min(steps) <= 0:
         return list(range(video.count))
     period = fmean(step for step in steps if step < 1.5 * min(steps))
     if any(abs(step / period - round(step / period)) > 0.25 for step in steps):
+        return list(range(video.count))
+    apart = [
+        (stamp - stamps[0]) / 1e9 - (time - video.seconds[0])
+        for stamp, time in zip(stamps, video.seconds, strict=False)
+    ]
+    if len(stamps) == video.count and max(map(abs, apart)) < 0.75 * period:
         return list(range(video.count))
     ticks, lead = (
         list(accumulate((round(step / period) for step in steps), initial=0)),
         round(video.seconds[0] / period),
     )
-    return [tick + lead for tick in ticks] if lead > 0 and ticks[-1] + lead + 1 == stamps else ticks
+    return [tick + lead for tick in ticks] if lead > 0 and ticks[-1] + lead < len(stamps) else ticks
 
 
 def _filled(stamps: list[int], untrusted: Iterable[Sequence[int]]) -> list[int]:

@@ -2,10 +2,13 @@
 
 import math
 import unicodedata
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from ..api import Folder, ParquetFile, SourceError, SourcePath, limits, read_json_object, read_json_objects
@@ -14,6 +17,7 @@ from .info import Info, number_in
 WHEREABOUTS = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")
 _MOST_STRAYS = 20
 _FEW_NAMES = 50
+_SLIGHT_OVERLAP_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,26 @@ class Dataset:
         if not counts and named in unreadable:
             raise SourceError(*unreadable[named].args)
         return tuple(map(self.required, names))
+
+    def times_of(self, entry: Entry, key: str) -> tuple[float, float, float]:
+        """In its shared video: where the episode starts and stops, and where the file's last one stops."""
+        start, stop = (entry.value(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
+        starts, last = self._neighbours[self.video_name(entry, key)]
+        following = starts[min(bisect_right(starts, start), len(starts) - 1)]
+        # A video that is a few frames short must not end in the next episode's.
+        return start, following if max(start, stop - _SLIGHT_OVERLAP_S) < following < stop else stop, last
+
+    @cached_property
+    def _neighbours(self) -> dict[str, tuple[list[float], float]]:
+        ends = defaultdict(list)
+        for entry, key in product(self.entries, self.cameras):
+            with suppress(SourceError):  # it fails in its own turn
+                ends[self.video_name(entry, key)].append(
+                    [entry.value(f"videos/{key}/{end}_timestamp") for end in ("from", "to")]
+                )
+        return {
+            name: (sorted(start for start, _ in pairs), max(stop for _, stop in pairs)) for name, pairs in ends.items()
+        }
 
     def required(self, name: str) -> SourcePath:
         if (file := self.file(name)) is None:

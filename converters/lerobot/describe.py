@@ -40,6 +40,10 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
     rows = np.arange(len(table))
     if (frame_index := _scalars(own, "frame_index")) is not None and np.array_equal(frame_index, rows):
         del own["frame_index"]
+    if (named := _scalars(own, "episode_index")) is not None and (named != episode.entry.number).any():
+        notes.append(
+            f"Its rows say that they are of episode {named[0]:.0f}. Unless it was renumbered, the table is another's."
+        )
     times_ns = _times_ns(own, info.fps, len(rows), notes)
     seconds = rows / info.fps if times_ns is None else times_ns / 1e9
     paired, not_kept = _pictures(episode, own, paths, seconds, notes)

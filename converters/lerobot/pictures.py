@@ -11,6 +11,7 @@ from ..api import ImageFrames, PixelFrames, SourceError, Span, StreamSpec, Video
 
 _SPARE_FRAMES = 2
 _COPIED = (b"\xff\xd8", b"\x89P")
+_DECODED = (b"BM", b"II", b"MM", b"RI")
 _PNG_BITS = 24
 
 
@@ -34,8 +35,10 @@ def of_video(name: str, video: VideoFile, seconds: NDArray[Any], fps: float) -> 
         ended = spans_where(rows >= video.count, f"{name}_ended")
         note = f"{counts} Its own times are at another rate, so it is paired by number, and the pairing is in doubt."
         return Paired(StreamSpec(video, rows.clip(max=video.count - 1)), ended, [note])
-    frames = nearest(video.seconds, seconds)
-    lacks, is_late = np.abs(video.seconds[frames] - seconds) > 0.51 * period, seconds > video.seconds[-1]
+    # A file that starts late has lost its first frames, if there is room for them.
+    times = video.seconds + video.start_s * (0 < round(video.start_s / period) <= len(rows) - video.count)
+    frames = nearest(times, seconds)
+    lacks, is_late = np.abs(times[frames] - seconds) > 0.51 * period, seconds > times[-1]
     findings = spans_where(lacks & ~is_late, f"{name}_gap") + spans_where(lacks & is_late, f"{name}_ended")
     fate = f"The {lacks.sum():,} rows without a frame are bad." if lacks.any() else "The rest are kept, and not shown."
     return Paired(StreamSpec(video, frames), findings, [f"{counts} They are paired by time. {fate}"])
@@ -58,8 +61,8 @@ def of_images(name: str, key: str, column: pa.Array, fps: float, unit: Any) -> P
         for data in map(read, range(len(images)))
         if data
     }
-    known = {start for start in starts if start[0] in _COPIED}
-    if len(known) == 1 and not next(iter(known))[1]:
+    known = {start for start in starts if start[0] in _COPIED + _DECODED}
+    if known in [{(start, False)} for start in _COPIED]:
         return Paired(StreamSpec(ImageFrames(key, len(images), read, fps)))
 
     def pixels(row: int) -> NDArray[Any]:
@@ -67,13 +70,10 @@ def of_images(name: str, key: str, column: pa.Array, fps: float, unit: Any) -> P
 
     first = _decoded(read(0), key, 0)
     paired = Paired(StreamSpec(PixelFrames(key, (len(images), *_as_stored(first, unit).shape), pixels)))
-    if (
-        first.dtype.kind == "f"
-        or (first.ndim == 2 and first.dtype != np.uint8 and unit == "m")
-        or first.shape[2:] == (4,)
-    ):
+    is_whole = first.dtype == np.uint8 or (first.dtype == np.uint16 and unit != "m")
+    if not is_whole or first.shape[2:] == (4,):
         paired.originals = images
-        what = "rounded to whole millimetres" if first.ndim == 2 else "read without its alpha channel"
+        what = "rounded to millimetres of 16 bits" if first.ndim == 2 else "read without its alpha channel"
         paired.notes.append(f"{name} is {what}. Its images are kept as they came, in the signal {name}_originals.")
     return paired
 

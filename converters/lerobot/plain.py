@@ -60,6 +60,19 @@ class _Meta:
         self.tasks = {
             int(float(row["task_index"])): str(row.get("task", row.get("__index_level_0__"))) for row in tasks
         }
+        self.task_fields = {name for row in tasks for name in row} - {"task_index", "task", "__index_level_0__"}
+        self._ends: dict[tuple[Any, ...], NDArray[Any]] = {}
+
+    def times_of(self, entry: dict[str, Any], key: str) -> tuple[float, float, float]:
+        """Its start, its stop or the next one's start if that comes just before, and the last stop in its file."""
+        names = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")]
+        chunk, file, start, stop = (entry[name] for name in names)
+        if (key, chunk, file) not in self._ends:
+            alike = [each for each in self.entries.values() if (each[names[0]], each[names[1]]) == (chunk, file)]
+            self._ends[key, chunk, file] = np.array([[each[names[2]], each[names[3]]] for each in alike], np.float64)
+        starts, stops = self._ends[key, chunk, file].T
+        following = starts[starts > start].min(initial=math.inf)
+        return float(start), float(following if stop - 0.2 < following < stop else stop), float(np.nanmax(stops))
 
 
 def _meta_of(original: Original) -> _Meta:
@@ -118,17 +131,16 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     for key, feature in meta.info["features"].items():
         name, file = stream_of.get(key, key), f"{key}.mp4"
         details = {
-            k.removeprefix("video."): v for each in ("video_info", "info") for k, v in (feature.get(each) or {}).items()
+            k.removeprefix("video."): v
+            for each in ("video_info", "info")
+            if isinstance(feature.get(each), dict)
+            for k, v in feature[each].items()
         }
         if file in paths:
             source = original.recording.parts[file].files[0] if meta.is_v3 else original.recording.files[file]
-            ends = (
-                [float(entry[f"videos/{key}/{end}_timestamp"]) for end in ("from", "to")]
-                if meta.is_v3
-                else [0, math.inf]
-            )
-            video = _Video(source, ends[0], ends[1], details)
-            rows, bad[f"{name}_ended"], bad[f"{name}_gap"] = _paired(video.seconds, seconds, fps)
+            start, stop, last = meta.times_of(entry, key) if meta.is_v3 else (0, math.inf, None)
+            video = _Video(source, start, stop, last, details)
+            rows, bad[f"{name}_ended"], bad[f"{name}_gap"] = _paired(video.seconds, video.lead_s, seconds, fps)
             streams[name] = PlainStream(video.frames, rows)
             unheld += [f"{source.name}: its {kind} track" for kind in video.other_tracks]
         elif str(feature.get("dtype")).lower() == "image" and key in own:
@@ -182,12 +194,16 @@ def _vectors(own: dict[str, list[Any]], key: str, record: dict[str, Any], part: 
     return rounded
 
 
-def _paired(frames_s: list[float], rows_s: list[float], fps: float) -> tuple[list[int], list[int], list[int]]:
+def _paired(
+    frames_s: list[float], lead_s: float, rows_s: list[float], fps: float
+) -> tuple[list[int], list[int], list[int]]:
     """Each row's frame, the rows past the last frame, and the rows in a hole."""
     rows, period = range(len(rows_s)), float(np.median(np.diff(frames_s))) if len(frames_s) > 1 else 1 / fps
     if len(frames_s) == len(rows) or (abs(len(frames_s) - len(rows)) <= 2 and abs(period * fps - 1) > 0.02):
         return [min(row, len(frames_s) - 1) for row in rows], list(rows[len(frames_s) :]), []
     start = 0 if 0 <= rows_s[0] <= frames_s[-1] else rows_s[0]
+    if 0 < round(lead_s / period) <= len(rows) - len(frames_s):
+        frames_s = [lead_s + second for second in frames_s]
     frames_ns, wanted = [round(s * 1e9) for s in frames_s], [round((s - start) * 1e9) for s in rows_s]
     shown = [closest(frames_ns, time) for time in wanted]
     lacking = [row for row in rows if abs(frames_ns[shown[row]] - wanted[row]) > 0.51e9 * period]
@@ -201,11 +217,22 @@ def _paired(frames_s: list[float], rows_s: list[float], fps: float) -> tuple[lis
 class _Video:
     """The frames between two times of a file."""
 
-    def __init__(self, file: SourcePath, start_s: float, stop_s: float, details: dict[str, Any]) -> None:
+    def __init__(
+        self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, details: dict[str, Any]
+    ) -> None:
         self._file, self._details = file, details
         times, keyframes, tick, half, self.other_tracks = remembered(f"plain {file.parent}", file.version, self._scan)
-        first = int(np.abs((times - times[0]) * tick - start_s).argmin())
-        self._times = [t for t in times[first:].tolist() if (t - times[first]) * tick < stop_s - start_s - half]
+        in_file = times * tick
+        # Times count from the first frame, unless the list's last time shows that the file has lost its start.
+        end = in_file[-1] + 2 * half
+        zero = 0 if last_s is not None and abs(end - last_s) < abs(end - in_file[0] - last_s) else in_file[0]
+        first = int(in_file.searchsorted(zero + start_s - half))
+        self.lead_s = float(
+            in_file[first] if last_s is None else round((in_file[first] - zero - start_s) / (2 * half)) * 2 * half
+        )
+        self._times = times[
+            first : in_file.searchsorted(in_file[first] - self.lead_s + stop_s - start_s - half)
+        ].tolist()
         self.seconds = [(time - self._times[0]) * tick for time in self._times]
         earlier = keyframes[keyframes <= self._times[0]]
         self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
@@ -303,7 +330,10 @@ def _meta_files(meta: _Meta, kept: list[dict[str, Any]]) -> Iterator[SharedFile]
     if meta.tasks_file:
         held = {int(index): text for each in kept for index, text in each["tasks"].items()}
         wrong = [f"task {index}" for index, text in held.items() if strict_json(meta.tasks.get(index)) != text]
-        yield SharedFile(meta.tasks_file, [f"task {index}" for index in meta.tasks if index not in held], wrong)
+        unheld = [f'"{name}"' for name in sorted(meta.task_fields)]
+        yield SharedFile(
+            meta.tasks_file, unheld + [f"task {index}" for index in meta.tasks if index not in held], wrong
+        )
 
 
 def _spare_content(meta: _Meta, members: list[Original]) -> Iterator[SharedFile]:

@@ -56,8 +56,12 @@ def cut_rows(
         )
     table = pa.table({name: _plain(table[name].combine_chunks()) for name in table.column_names})
     tasks, indexes = remembered("tasks", tasks_file and tasks_file.version, lambda: _both_ways(read_tasks(tasks_file)))
-    of_rows = numbers(table["task_index"]) if "task_index" in table.column_names else None
-    used = {*([] if of_rows is None else np.unique(of_rows).tolist()), *map(indexes.get, listed_tasks(entry))}
+    # GR00T's annotations point into the table of tasks too.
+    pointers = (
+        numbers(table[name]) for name in table.column_names if name == "task_index" or name.startswith("annotation.")
+    )
+    used = {index for each in pointers if each is not None for index in np.unique(each).tolist()}
+    used |= set(map(indexes.get, listed_tasks(entry)))
     texts = json.dumps({index: tasks[index] for index in sorted(int(index) for index in used if index in tasks)})
     hash_of(texts.encode())
     for name in table.column_names:

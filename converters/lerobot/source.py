@@ -108,8 +108,8 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
     for key in dataset.cameras:
         file = dataset.required(dataset.video_name(entry, key))
         if info.shares_files:
-            start, stop = (entry.value(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
-            parts[f"{key}.mp4"], lengths_s[key] = video_part(file, start, stop, key), stop - start
+            start, stop, last = dataset.times_of(entry, key)
+            parts[f"{key}.mp4"], lengths_s[key] = video_part(file, start, stop, key, last), stop - start
         else:
             files[f"{key}.mp4"] = file
     return Recording(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...schema import jsontext, limits
 from ...schema.errors import SourceError, UsageError
@@ -30,7 +31,7 @@ def named_vector(source: str, part: str, names: Sequence[str] | None) -> Vector 
     """Episodes of a source are pooled only where they name the same values."""
     if names is None:
         return None
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise UsageError(f"{part}_names must be a list of names, not {names!r}.")
     mark = hashlib.sha256(json.dumps(list(names)).encode()).hexdigest()[:6]
     return Vector(f"{source}/{part}-{len(names)}-{mark}", list(names))
@@ -48,8 +49,11 @@ def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collect
         columns={name: as_column(f"The column {name}", values) for name, values in spec.columns.items()},
         signals={name: as_signal(name, table) for name, table in spec.signals.items()},
     )
-    if untimed := [name for name, table in spec.signals.items() if "timestamp_ns" not in table.column_names]:
+    if untimed := [name for name, table in spec.signals.items() if not _is_timed(table)]:
         raise SourceError(f"The signal {untimed[0]} needs a timestamp_ns, of integer nanoseconds.")
+    spec = replace(spec, precise_columns=[name for name, values in spec.columns.items() if _is_float64(values.type)])
+    if spec.timestamps_ns is not None:
+        spec = _with_checked_times(spec, as_column("timestamps_ns", spec.timestamps_ns))
     files = {name: _video(name, given) for name, given in streams.items() if isinstance(given, str | os.PathLike)}
     frames = {name: given for name, given in streams.items() if name not in files}
     with ExitStack() as cleanup:
@@ -78,6 +82,23 @@ def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collect
         yield Recording(
             describe=describe, files=files, shaped_by={"frames": content, "tactile": sorted(tactile), **_content(spec)}
         )
+
+
+def _is_timed(signal: pa.Table) -> bool:
+    return "timestamp_ns" in signal.column_names and pa.types.is_integer(signal["timestamp_ns"].type)
+
+
+def _is_float64(kind: pa.DataType) -> bool:
+    return _is_float64(kind.value_type) if hasattr(kind, "value_type") else bool(kind == pa.float64())
+
+
+def _with_checked_times(spec: EpisodeSpec, given: pa.Array | pa.ChunkedArray) -> EpisodeSpec:
+    if not pa.types.is_integer(given.type) or given.null_count:
+        raise SourceError(f"timestamps_ns must be integer nanoseconds, one a row, not {given.type}.")
+    times = given.to_numpy().astype(np.int64)
+    backward = np.flatnonzero(np.diff(times) < 0)
+    notes = [f"Its timestamps are out of order from row {row + 1}. They are kept as given." for row in backward[:1]]
+    return replace(spec, timestamps_ns=times, notes=notes)
 
 
 def _video(name: str, path: str | os.PathLike[str]) -> SourcePath:

@@ -135,10 +135,14 @@ def as_column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
             return values
         if not hasattr(values, "__array__"):
             return pa.array(list(values))
-        array = np.asarray(values)
+        array = np.asarray(_unmasked(values))
         return columns.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (pa.ArrowException, TypeError, ValueError, IndexError, OverflowError) as error:
         raise SourceError(f"{title} is not a value of one type for each row: {error}.") from None
+
+
+def _unmasked(values: Any) -> Any:
+    return values.astype(np.float64).filled(np.nan) if np.ma.is_masked(values) else values
 
 
 def as_signal(name: str, table: Any) -> pa.Table:
@@ -158,7 +162,7 @@ def as_vectors(name: str, values: Any) -> Array | None:
         return None
     try:
         with np.errstate(over="ignore"):
-            array = np.asarray(values, np.float32)
+            array = np.asarray(_unmasked(values), np.float32)
     except (TypeError, ValueError) as error:
         raise SourceError(f"The {name} is not numbers of one shape: {error}.") from None
     if array.ndim not in (1, 2):

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ..common.progress import Progress
@@ -150,13 +149,12 @@ class Writer:
         source = id.partition("/")[0]
         spec = EpisodeSpec(
             fps=fps,
-            timestamps_ns=None if timestamps_ns is None else np.asarray(timestamps_ns),
+            timestamps_ns=timestamps_ns,
             state=state,
             state_vector=named_vector(source, "state", state_names),
             action=action,
             action_vector=named_vector(source, "action", action_names),
             columns={} if columns is None else columns,
-            precise_columns=[name for name in ({} if columns is None else columns) if "time" in name],
             signals=signals or {},
             embodiment=embodiment,
             source_folder=id.rpartition("/")[0],
@@ -165,7 +163,9 @@ class Writer:
         with self._turn:
             if self._open is None:
                 raise UsageError("A writer adds episodes only inside its `with` block.")
-            with recording_of(spec, streams or {}, [tactile] if isinstance(tactile, str) else tactile) as recording:
+            with recording_of(
+                spec, streams or {}, [tactile] if isinstance(tactile, str) else list(tactile or ())
+            ) as recording:
                 claim = Claim(id=id, source=source, origin=SourcePath(id), prepare=lambda _: recording, labels=labels)
                 summary = ConvertSummary(self._storage.name)
                 Run(*self._open, summary, self._progress).convert([claim], partial(run_in_processes, workers=1))

@@ -149,3 +149,14 @@ def dataset(root, version="v2.1", lengths=(12, 9, 10), rows=None, clips=None, fe
     content |= {"total_episodes": len(lengths), "splits": {"train": f"0:{len(lengths)}"}} | paths | info
     (root / "meta/info.json").write_text(json.dumps(content))
     return root
+
+
+def drop_frames(path, numbers):
+    """Take whole GOPs out of a video without B-frames. The other frames keep their times."""
+    with av.open(str(path)) as source, av.open(str(copy := path.with_name("copy.mp4")), "w") as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(source.demux()):
+            if packet.size and number not in numbers:
+                packet.stream = stream
+                out.mux(packet)
+    copy.replace(path)

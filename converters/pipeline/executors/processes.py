@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import signal
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from multiprocessing import resource_tracker
 from typing import Any
 
 from ....common.machine import become_worker
@@ -16,8 +19,9 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
     if min(workers, len(jobs)) == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
         yield from map(run_job, jobs)
         return
+    scratch = tempfile.TemporaryDirectory(prefix="epireel-")  # for the files of workers that are killed
     # A pool for each worker, since a death breaks its whole pool, and would not tell which job caused it.
-    pools = [_new_pool() for _ in range(min(workers, len(jobs)))]
+    pools = [_new_pool(scratch.name) for _ in range(min(workers, len(jobs)))]
     waiting, idle, tried = deque(jobs), list(range(len(pools))), set()
     running: dict[Future[Result], tuple[int, Job]] = {}
     try:
@@ -32,7 +36,7 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
                 yield done.result()
                 continue
             pools[number].shutdown(kill_workers=True)
-            pools[number] = _new_pool()
+            pools[number] = _new_pool(scratch.name)
             if job.id in tried:
                 cause = " ".join(str(error).split())
                 yield Result(job.id, "failed", message=f"The worker that converted {job.origin} died twice ({cause}).")
@@ -42,20 +46,26 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
     finally:
         for pool in pools:  # no worker may write once the sweep begins
             pool.shutdown(kill_workers=True)
+        scratch.cleanup()
 
 
-def _new_pool() -> Any:
+def _new_pool(scratch: str) -> Any:
     import loky
 
     path = os.pathsep.join(filter(None, sys.path))
-    environment = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "PYTHONPATH": path}
+    environment = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "PYTHONPATH": path, "TMPDIR": scratch}
+    resource_tracker.ensure_running()  # loky starts it anyway, and that would lift the mask in _submit
     return loky.ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment)
 
 
 def _submit(pool: Any, job: Job) -> Future[Result]:
     future: Future[Result] = Future()
+    # A worker starts here, and inherits the mask, so that Ctrl-C cannot reach it before it is ready.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         future = pool.submit(run_job, job)
     except BrokenExecutor as error:  # it died while it was idle
         future.set_exception(error)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return future
