@@ -17,43 +17,9 @@ from epireel.export import dataset as dataset_module
 from epireel.schema.video.encoder import Encoder
 from support import recordings as made
 from support.commands import EPIREEL, command, converted
-from support.lerobot_cases import CASES, assert_rows, exported
+from support.lerobot_cases import CASES, assert_rows, episodes_of, exported, load
 
 NEW = f"{made.NEW}/episode_000"
-
-
-def episodes_of(root):
-    return pq.read_table(root / "meta/episodes/chunk-000/file-000.parquet").to_pylist()
-
-
-def load(root):
-    info = json.loads((root / "meta/info.json").read_text())
-    tasks = {row["task_index"]: row["task"] for row in pq.read_table(root / "meta/tasks.parquet").to_pylist()}
-    rows = []
-    for episode in episodes_of(root):
-
-        def path(template, prefix, episode=episode, **more):
-            return root / template.format(
-                **{k: episode[f"{prefix}/{k}"] for k in ("chunk_index", "file_index")}, **more
-            )
-
-        span = range(episode["dataset_from_index"], episode["dataset_to_index"])
-        own = [row for row in pq.read_table(path(info["data_path"], "data")).to_pylist() if row["index"] in span]
-        assert len(own) == episode["length"]
-        for key in [key for key, feature in info["features"].items() if feature["dtype"] == "video"]:
-            with av.open(str(path(info["video_path"], f"videos/{key}", video_key=key))) as container:
-                assert container.streams.video[0].average_rate == info["fps"]
-                times, frames = zip(*((f.time, f.to_ndarray(format="rgb24")) for f in container.decode()), strict=True)
-            for row in own:
-                distances = np.abs(np.array(times) - episode[f"videos/{key}/from_timestamp"] - row["timestamp"])
-                assert distances.min() < 1e-4
-                row[key] = frames[distances.argmin()]
-                assert list(row[key].shape) == info["features"][key]["shape"]
-        rows += own
-    assert (len(rows), rows[0].keys()) == (info["total_frames"], info["features"].keys())
-    return {key: np.array([row[key] for row in rows]) for key in rows[0]} | {
-        "task": [tasks[row["task_index"]] for row in rows]
-    }
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +47,7 @@ def test_rows_and_frame_numbers(name, case_of):
         ("karma, seek", {"camera_right": "repeat or skip"}),
         ("karma, raw", dict.fromkeys(("camera_top", "camera_left", "camera_right"), "raw pixels")),
         ("react", {}),
-        ("ph2d", {"image_left": "jpeg", "image_right": "jpeg"}),
+        ("ph2d", {"image_left": "JPEG", "image_right": "JPEG"}),
     ],
 )
 def test_what_was_encoded_again_is_told(name, encoded, case_of):

@@ -1,41 +1,13 @@
 """Exported datasets through LeRobot's own loader, which lives in an environment of its own."""
 
-import os
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from support import recordings as made
 from support.commands import command, converted
-from support.lerobot_cases import CASES, assert_rows, react_case
-from support.shared import REPOSITORY
+from support.lerobot_cases import CASES, NEEDS_LEROBOT, assert_rows, load_with_lerobot, react_case
 
-ENVIRONMENT = REPOSITORY / ".venv-lerobot"
-pytestmark = [
-    pytest.mark.lerobot,
-    pytest.mark.skipif(not (ENVIRONMENT / ".ready").exists(), reason="make test-lerobot"),
-]
-
-
-def load(dataset, scratch, backend="torchcodec", first_row=0):
-    script, out = Path(__file__).parent / "support" / "lerobot_load.py", scratch / "loaded.npz"
-    offline = {
-        "HF_HUB_OFFLINE": "1",
-        "HF_DATASETS_OFFLINE": "1",
-        "HF_HOME": str(scratch / "hf"),
-        "OMP_NUM_THREADS": "1",
-    }
-    done = subprocess.run(
-        [ENVIRONMENT / "bin/python", "-I", script, dataset, out, backend, str(first_row)],
-        env=os.environ | offline,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    with np.load(out) as saved:
-        return dict(saved)
+pytestmark = NEEDS_LEROBOT
 
 
 def check(case, loaded):
@@ -52,18 +24,18 @@ def check(case, loaded):
 @pytest.mark.parametrize("name", ["karma", "karma, seek", "ph2d"])
 def test_lerobot_reads_the_same_rows(name, tmp_path):
     case = CASES[name](tmp_path)
-    check(case, load(case.dataset, tmp_path))
+    check(case, load_with_lerobot(case.dataset, tmp_path))
 
 
 def test_lerobots_other_backend_reads_them_too(tmp_path):
     case = react_case(tmp_path, frames=100)
-    check(case, load(case.dataset, tmp_path, "pyav"))
+    check(case, load_with_lerobot(case.dataset, tmp_path, "pyav"))
 
 
 def test_lerobot_reads_copied_react_across_chunks_and_gops(tmp_path):
     case = react_case(tmp_path, frames=620, faults=((40, 44), (61, 70), (255, 261)), chunk_rows=220)
     assert "re-encoded" not in case.output
-    check(case, load(case.dataset, tmp_path))
+    check(case, load_with_lerobot(case.dataset, tmp_path))
 
 
 @pytest.mark.parametrize(("seconds", "is_copied"), [(1020, True), (1100, False)])
@@ -76,5 +48,5 @@ def test_float32_times_find_their_frames_at_the_end_of_a_long_segment(seconds, i
     converted(folder, tmp_path / "store")
     output = command("export", tmp_path / "store", "--lerobot", tmp_path / "dataset")
     assert ("too long for LeRobot's times" not in output) == is_copied
-    loaded = load(tmp_path / "dataset", tmp_path, first_row=frames - 7 - 240)
+    loaded = load_with_lerobot(tmp_path / "dataset", tmp_path, first_row=frames - 7 - 240)
     assert made.number_of(loaded["observation.images.camera_top"]) == list(range(frames - 240, frames))

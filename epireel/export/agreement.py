@@ -2,10 +2,13 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from statistics import median
-from typing import Any
+
+import pyarrow as pa
 
 from ..common.text import counted
+from ..readers.store import Selection
 from ..schema.errors import UsageError
 
 _ONE_RATE = 1.06
@@ -13,14 +16,22 @@ _ONE_RATE = 1.06
 _USUAL_RATES = (10, 15, 20, 25, 30, 50, 60, 90, 120)
 
 
-def require_one_space(catalog: Any, column: str) -> None:
+def require_one_space(catalog: pa.Table, column: str) -> None:
     counts = Counter(space or "none" for space in catalog[column].to_pylist())
     if len(counts) > 1:
         choices = [(counts[space], "", f"--where {shlex.quote(f'{column}={space}')}") for space in sorted(counts)]
         raise _refusal(column.replace("_", " "), choices)
 
 
-def common_rate(catalog: Any) -> int:
+def require_one(store: Selection, values: Sequence[Hashable], what: str) -> None:
+    """`values` has one for each episode. The choices are the folders that the episodes came from."""
+    if len(set(values)) > 1:
+        counts = Counter(store.catalog["source_folder"].to_pylist())
+        choices = [(counts[name], "", f"--where {shlex.quote(f'source_folder={name}')}") for name in sorted(counts)]
+        raise _refusal(what, choices)
+
+
+def common_rate(catalog: pa.Table) -> int:
     """A whole number, as LeRobot needs: the nominal rate if the measured ones are near one."""
     rates, groups = sorted(catalog["fps"].to_pylist()), list[list[float]]()
     for rate in rates:

@@ -1,7 +1,6 @@
 """A selection as a LeRobot v3 dataset, written without LeRobot."""
 
-from collections import Counter
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,13 @@ from ..common.progress import Progress
 from ..common.text import counted, printable
 from ..readers.store import Selection
 from .dataset import Dataset, new_dataset
+from .features import Form
+from .images import StreamImages
+from .notices import PictureNotices, task_notices
+from .pictures import Images, Video
 from .plan import Plan, make_plan
 from .staging import require_free, staged
+from .times import times_of
 from .videos import StreamVideos
 
 _ACCOUNT = "meta/epireel.txt"
@@ -22,7 +26,7 @@ class ExportSummary:
     out: Path
     episodes: int
     frames: int
-    fps: int
+    fps: float
     notices: list[str]
     left_out: list[str]
 
@@ -43,10 +47,10 @@ def export_lerobot(store: Selection, out: Path, progress: Progress) -> ExportSum
         with new_dataset(root, plan) as dataset:
             threads = ThreadPoolExecutor(usable_cores())
             try:
-                encoded = _write_episodes(store, plan, dataset, threads, progress)
+                told = _write_episodes(store, plan, dataset, threads, progress)
             finally:
                 threads.shutdown(cancel_futures=True)
-        notices = plan.notices + _encoding_notices(encoded, dataset.episodes)
+        notices = plan.notices + task_notices(dataset.tasks) + told.sentences(dataset)
         summary = ExportSummary(out, dataset.episodes, dataset.frames, plan.fps, notices, plan.left_out)
         (root / _ACCOUNT).write_text(summary.account() + "\n", encoding="utf-8")
     return summary
@@ -54,27 +58,22 @@ def export_lerobot(store: Selection, out: Path, progress: Progress) -> ExportSum
 
 def _write_episodes(
     store: Selection, plan: Plan, dataset: Dataset, threads: Executor, progress: Progress
-) -> Counter[tuple[str, str]]:
-    """Gives how many videos were encoded again, by stream and reason."""
-    encoded = Counter[tuple[str, str]]()
+) -> PictureNotices:
+    notices, cameras = PictureNotices(plan.features.cameras), plan.features.cameras.items()
     with progress.counting("Exporting", sum(map(len, plan.segments.values())), "segment"):
         for number, segments in plan.segments.items():
             data = store.episode(number)
-            streams = {name: StreamVideos(data, name, plan.fps) for name in plan.streams}
+            videos = {key: StreamVideos(data, camera, plan.fps) for key, camera in cameras if camera.form is Form.VIDEO}
+            images = {key: StreamImages(data, camera) for key, camera in cameras if key not in videos}
             for start, stop in segments:
-                jobs = {
-                    name: threads.submit(stream.write, dataset.video_path(name), start, stop)
-                    for name, stream in streams.items()
-                }
-                videos = {name: job.result() for name, job in jobs.items()}
-                dataset.add(data, start, stop, videos)
-                encoded.update((name, video.why_encoded) for name, video in videos.items() if video.why_encoded)
+                times = times_of(data, start, stop, plan.fps, plan.features)
+                jobs: dict[str, Future[Video | Images]] = {}
+                for key, stream in videos.items():
+                    jobs[key] = threads.submit(stream.write, dataset.video_path(key), start, stop, times.delay)
+                for key, each in images.items():
+                    jobs[key] = threads.submit(each.collect, start, stop)
+                pictures = {key: job.result() for key, job in jobs.items()}
+                dataset.add(data, start, stop, times, pictures)
+                notices.add(pictures)
                 progress.advance(f"exported rows {start}:{stop} of {data.id}")
-    return encoded
-
-
-def _encoding_notices(encoded: Counter[tuple[str, str]], episodes: int) -> list[str]:
-    return [
-        f"{stream} was re-encoded, with some loss, in {count:,} of {counted(episodes, 'episode')}: {reason}."
-        for (stream, reason), count in sorted(encoded.items())
-    ]
+    return notices

@@ -8,41 +8,56 @@ import cv2
 import numpy as np
 
 from ..converters.formats.video_file import VideoFile
-from ..readers.training.stats import of_histograms, of_values
+from ..readers.episode import EpisodeReader
+from ..readers.training.stats import add_to_histograms, of_histograms, of_values
 from ..schema.errors import DamageError, SourceError
 from ..schema.spans import Array
 from ..schema.video.pixels import PixelConverter
+from .features import Camera
 
 Figures = dict[str, list[Any]]
 
 
-def picture_histograms(path: Path, lead: int, count: int, title: str, first_row: int) -> Array:
+def new_histograms(camera: Camera) -> Array:
+    return np.zeros((1, 1 << 16) if camera.is_depth else (min(camera.channels, 3), 1 << 8), np.int64)
+
+
+def add_picture(histograms: Array, pixels: Array) -> None:
+    if pixels.ndim == 2:
+        add_to_histograms(histograms, pixels)
+        return
+    for channel, counts in enumerate(histograms):
+        counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+
+
+def video_histograms(path: Path, lead: int, data: EpisodeReader, camera: Camera, rows: range) -> Array:
     """Of every pixel that LeRobot will read from the file, which also proves that the file decodes."""
-    histograms, converter, done = np.zeros((3, 256), np.int64), PixelConverter(), 0
+    histograms, converter, done = new_histograms(camera), PixelConverter(), 0
+    table = data.index(camera.name, 0).coding.depth_table
     with suppress(SourceError):  # told below, with the row
-        video = VideoFile(path, path.name)
-        pixels = np.empty(video.coding.shape, np.uint8)
-        for picture in video.decode(np.arange(lead, lead + count)):
+        video = VideoFile(path, path.name, depth_table=np.frombuffer(table, "<u2") if table else None)
+        pixels = np.empty(video.coding.shape, video.coding.dtype)
+        for picture in video.decode(lead + np.arange(len(rows))):
             converter.convert(picture, video.coding, pixels)
-            for channel, counts in enumerate(histograms):
-                counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+            add_picture(histograms, pixels)
             done += 1
-    if done < count:
+    if done < len(rows):
         raise DamageError(
-            f"{title} does not decode at row {first_row + done}. Run `epireel verify --deep`, which names the rows, "
-            "and mark them with `epireel label --bad`."
+            f"{camera.name} of {data.id} does not decode at row {rows[done]}. Run `epireel verify --deep`, which names "
+            "the rows, and mark them with `epireel label --bad`."
         )
     return histograms
 
 
-def picture_figures(histograms: Array, frames: int) -> Figures:
-    """From 0 to 1, shaped to broadcast over a channel-first picture."""
-    figures = {name: (values / 255).reshape(3, 1, 1).tolist() for name, values in of_histograms(histograms).items()}
-    return figures | {"count": [frames]}
+def picture_figures(histograms: Array, camera: Camera, frames: int) -> Figures:
+    """Shaped to broadcast over a channel-first picture."""
+    figures = {name: values / camera.full_scale for name, values in of_histograms(histograms).items()}
+    return {name: values.reshape(-1, 1, 1).tolist() for name, values in figures.items()} | {"count": [frames]}
 
 
 def value_figures(values: Array) -> Figures:
-    figures = of_values(values.reshape(len(values), -1))
+    """For each place along the last axis, as LeRobot pools the others."""
+    figures = of_values(values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1))
     return {name: each.tolist() for name, each in figures.items()} | {"count": [len(values)]}
 
 
@@ -50,13 +65,12 @@ class PooledValues:
     """A column of the whole dataset. Quantiles need every value, so the values wait in a file."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._rows = path, 0
+        self._path = path
 
     def add(self, values: Array) -> None:
-        self._dtype = values.dtype
-        self._rows += len(values)
+        self._dtype, self._row_shape = values.dtype, values.shape[1:]
         with self._path.open("ab") as file:
             file.write(values.tobytes())
 
     def figures(self) -> Figures:
-        return value_figures(np.memmap(self._path, self._dtype, "r").reshape(self._rows, -1))
+        return value_figures(np.memmap(self._path, self._dtype, "r").reshape(-1, *self._row_shape))

@@ -1,7 +1,6 @@
 """A stream's rows as MP4 files, one for each segment."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -9,49 +8,43 @@ from pathlib import Path
 from ..readers.cursor import Cursor
 from ..readers.episode import EpisodeReader
 from ..readers.stream import each_frame
-from ..schema.files import read_file
-from ..schema.spans import Array
 from ..schema.video import encoder, remux
 from ..schema.video.decoder import Picture
 from ..schema.video.index import BLOSC, Coding
-from .packets import PacketRun, find_run
-from .statistics import picture_histograms
+from .features import Camera
+from .packets import Obstacle, PacketRun, find_run, read_chunk, read_packets
+from .pictures import Video, VideoFormat
+from .statistics import video_histograms
 
 _H264_OPTIONS = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "g": "4", "sc_threshold": "0"}
 
 
-@dataclass(frozen=True)
-class Video:
-    lead: int
-    """The frames before the first row's."""
-    pixel_format: str
-    histograms: Array
-    why_encoded: str | None
-
-
 class StreamVideos:
-    def __init__(self, data: EpisodeReader, stream: str, fps: int) -> None:
-        self._data, self._stream, self._fps = data, stream, fps
+    def __init__(self, data: EpisodeReader, camera: Camera, fps: float) -> None:
+        self._data, self._camera, self._stream = data, camera, camera.name
+        self._fps, self._rate = fps, Fraction(fps).limit_denominator(1001)
 
-    def write(self, path: Path, start: int, stop: int) -> Video:
+    def write(self, path: Path, start: int, stop: int, delay: int) -> Video:
+        """`delay` frames that no row shows come first, for rows whose times do not start at 0."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        run = find_run(self._data, self._stream, start, stop, self._fps)
-        if isinstance(run, PacketRun):
-            coding, lead = self._copy(path, run), run.lead
-        else:
-            coding, lead = self._encode(path, list(range(start, stop))), 0
-        histograms = picture_histograms(path, lead, stop - start, f"{self._stream} of {self._data.id}", start)
-        return Video(lead, coding.pixel_format, histograms, run if isinstance(run, str) else None)
+        run, rows = find_run(self._data, self._stream, start, stop, self._fps), range(start, stop)
+        if isinstance(run, Obstacle):
+            coding = self._encode(path, [*[start] * delay, *rows])
+            histograms = video_histograms(path, delay, self._data, self._camera, rows)
+            return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, False), delay, why_encoded=run)
+        coding = self._copy(path, run := run.delayed(delay))
+        histograms = video_histograms(path, run.lead, self._data, self._camera, rows)
+        form = VideoFormat(coding.codec, coding.pixel_format, not self._data.record.streams[self._stream].lossy)
+        return Video(histograms, form, run.lead, hides_keyframes=run.hides_keyframes)
 
     @cached_property
     def _first_chunk(self) -> bytes:
-        with self._data.explaining_errors():
-            return read_file(self._data.store.storage, self._data.record, self._data.record.chunk_path(self._stream, 0))
+        return read_chunk(self._data, self._stream, 0)
 
     def _copy(self, path: Path, run: PacketRun) -> Coding:
         with remux.stream_of(self._first_chunk) as stream:
-            packets = run.packets(self._data, self._stream)
-            remux.mux(str(path), stream, Fraction(self._fps), packets, run.order, run.keys)
+            packets = read_packets(self._data, self._stream, run.places)
+            remux.mux(str(path), stream, self._rate, packets, run.order, run.keys)
         return self._data.index(self._stream, 0).coding
 
     def _encode(self, path: Path, rows: list[int]) -> Coding:
@@ -64,5 +57,5 @@ class StreamVideos:
             # Never closed: the encoder retimes these frames, so their decoder must not serve anyone else.
             pictures = map(Cursor(self._data, self._stream, [rows], is_long=True).picture, rows)
         coding = encoder.encoded_coding(source, None)
-        encoder.write_video(str(path), pictures, coding, Fraction(self._fps), _H264_OPTIONS)
+        encoder.write_video(str(path), pictures, coding, self._rate, _H264_OPTIONS)
         return coding

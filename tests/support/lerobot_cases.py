@@ -1,14 +1,26 @@
-"""Numbered recordings to export, with what each row of the dataset must hold. Both export test files use them."""
+"""Numbered recordings to export, with what each row of the dataset must hold, and two ways to read a dataset."""
 
+import json
+import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from epireel.converters.formats import pictures
 from support import recordings as made
 from support.commands import command, converted
+from support.shared import REPOSITORY
+
+_ENVIRONMENT = REPOSITORY / ".venv-lerobot"
+NEEDS_LEROBOT = [
+    pytest.mark.lerobot,
+    pytest.mark.skipif(not (_ENVIRONMENT / ".ready").exists(), reason="make test-lerobot"),
+]
 
 
 @dataclass
@@ -100,6 +112,69 @@ CASES = {
     "react": lambda root: react_case(root, chunk_rows=100),
     "ph2d": ph2d_case,
 }
+
+
+def info_of(root):
+    return json.loads((root / "meta/info.json").read_text())
+
+
+def pixels_of(frame):
+    """Depth as its 12-bit codes."""
+    return frame.to_ndarray()[..., None] if frame.format.name == "gray12le" else frame.to_ndarray(format="rgb24")
+
+
+def episodes_of(root):
+    return pq.read_table(root / "meta/episodes/chunk-000/file-000.parquet").to_pylist()
+
+
+def load(root):
+    """With plain pyarrow and PyAV, by the rules of LeRobot's format."""
+    info = info_of(root)
+    tasks = {row["task_index"]: row["task"] for row in pq.read_table(root / "meta/tasks.parquet").to_pylist()}
+    rows = []
+    for episode in episodes_of(root):
+
+        def path(template, prefix, episode=episode, **more):
+            return root / template.format(
+                **{k: episode[f"{prefix}/{k}"] for k in ("chunk_index", "file_index")}, **more
+            )
+
+        span = range(episode["dataset_from_index"], episode["dataset_to_index"])
+        own = [row for row in pq.read_table(path(info["data_path"], "data")).to_pylist() if row["index"] in span]
+        assert len(own) == episode["length"]
+        for key in [key for key, feature in info["features"].items() if feature["dtype"] == "video"]:
+            with av.open(str(path(info["video_path"], f"videos/{key}", video_key=key))) as container:
+                assert container.streams.video[0].average_rate == info["fps"]
+                times, frames = zip(*((f.time, pixels_of(f)) for f in container.decode()), strict=True)
+            for row in own:
+                distances = np.abs(np.array(times) - episode[f"videos/{key}/from_timestamp"] - row["timestamp"])
+                assert distances.min() < 1e-4
+                row[key] = frames[distances.argmin()]
+                assert list(row[key].shape) == info["features"][key]["shape"]
+        rows += own
+    assert (len(rows), rows[0].keys()) == (info["total_frames"], info["features"].keys())
+    return {key: np.array([row[key] for row in rows]) for key in rows[0]} | {
+        "task": [tasks[row["task_index"]] for row in rows]
+    }
+
+
+def run_in_lerobot(scratch, script, *arguments):
+    """A script of this folder, in LeRobot's own environment and offline."""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(scratch / "hf")}
+    done = subprocess.run(
+        [_ENVIRONMENT / "bin/python", "-I", Path(__file__).with_name(script), *map(str, arguments)],
+        env=os.environ | offline | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def load_with_lerobot(dataset, scratch, backend="torchcodec", first_row=0):
+    run_in_lerobot(scratch, "lerobot_load.py", "save", dataset, out := scratch / "loaded.npz", backend, first_row)
+    with np.load(out) as saved:
+        return dict(saved)
 
 
 def assert_rows(case, loaded):

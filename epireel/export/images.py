@@ -1,0 +1,49 @@
+"""A stream's rows as a column of image files, which LeRobot keeps in its tables."""
+
+from functools import cached_property
+
+import cv2
+import numpy as np
+import pyarrow as pa
+
+from ..readers.episode import EpisodeReader
+from ..readers.stream import each_frame
+from ..schema.spans import Array
+from ..schema.video.index import JPEG, PNG
+from .features import Camera, Form
+from .packets import places_of_rows, read_packets
+from .pictures import Images
+from .statistics import add_picture, new_histograms
+
+_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+class StreamImages:
+    def __init__(self, data: EpisodeReader, camera: Camera) -> None:
+        self._data, self._camera = data, camera
+
+    def collect(self, start: int, stop: int) -> Images:
+        """The files that came, where the store has them. Otherwise PNGs of its pixels."""
+        copied, encoded, histograms = self._copied(start, stop), [], new_histograms(self._camera)
+        for pixels in each_frame(self._data, self._camera.name, range(start, stop)):
+            add_picture(histograms, pixels)
+            encoded += [] if copied else [_png(pixels)]
+        column = pa.array([{"bytes": file, "path": None} for file in copied or encoded], _IMAGE)
+        return Images(histograms, column, are_copied=bool(copied))
+
+    def _copied(self, start: int, stop: int) -> list[bytes]:
+        data, name = self._data, self._camera.name
+        if self._camera.form is Form.ORIGINAL_IMAGES:
+            return list(self._originals[start:stop].to_pylist())
+        if data.record.streams[name].codec in (JPEG, PNG):
+            return list(map(bytes, read_packets(data, name, places_of_rows(data, name, start, stop))))
+        return []
+
+    @cached_property
+    def _originals(self) -> pa.ChunkedArray:
+        return self._data.signal(self._camera.originals)["bytes"]
+
+
+def _png(pixels: Array) -> bytes:
+    as_opencv = pixels if pixels.ndim == 2 else np.ascontiguousarray(pixels[..., ::-1])
+    return bytes(cv2.imencode(".png", as_opencv)[1].tobytes())

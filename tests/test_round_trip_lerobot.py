@@ -1,0 +1,110 @@
+"""Imports, and their exports, against LeRobot's own writer and loader."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import epireel
+from support.commands import command, converted
+from support.lerobot_cases import NEEDS_LEROBOT, exported, load_with_lerobot, run_in_lerobot
+from support.lerobot_write_plainly import CODECS, FRONT, RANGE, depth_of, read_dataset, write_dataset
+from support.shared import shared
+
+pytestmark = NEEDS_LEROBOT
+
+
+def record(root, episodes):
+    run_in_lerobot(root.parent, "lerobot_write.py", root, episodes)
+    return root
+
+
+def compared_items(original, copy, scratch, backend="torchcodec"):
+    return int(run_in_lerobot(scratch, "lerobot_load.py", "compare", original, copy, backend).split()[-1])
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """Episodes of 9, 11 and 13 rows. Not to be changed."""
+    return record(tmp_path_factory.mktemp("recorded") / "leg", 3)
+
+
+@pytest.fixture(scope="module")
+def as_lerobot_reads_it(recorded):
+    return load_with_lerobot(recorded, recorded.parent, "pyav")
+
+
+def test_a_real_v3_dataset_reads_as_the_original(tmp_path):
+    copy, output = exported(original := shared("real/g1-v3.0"), tmp_path)
+    assert compared_items(original, copy, tmp_path) == 835 and "Note" not in output
+
+
+@pytest.mark.parametrize(("name", "episode"), [("g1-v2.1", 29), ("gr00t-v2.0", 4)])
+def test_a_real_v2_episode_reads_as_its_own_files(name, episode, tmp_path):
+    converted(original := shared(f"real/{name}"), tmp_path / "store")
+    output = command("export", tmp_path / "store", "--episodes", f"*0{episode}", "--lerobot", tmp_path / "copy")
+    loaded = load_with_lerobot(tmp_path / "copy", tmp_path, "pyav")
+    for key, values in read_dataset(original, [episode]).items():
+        if key not in ("episode_index", "index"):
+            # The loader gives every float as float32.
+            np.testing.assert_array_equal(loaded[key], values.astype("f4") if values.dtype == float else values, key)
+    assert "re-encoded" not in output and "timestamps" not in output
+
+
+@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
+def test_a_feature_of_each_kind_reads_as_the_original(backend, recorded, tmp_path):
+    copy, output = exported(recorded, tmp_path)
+    assert compared_items(recorded, copy, tmp_path, backend) == 33 and "re-encoded" not in output
+
+
+@pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
+def test_lerobot_finds_every_frame_of_each_codec_after_a_cut(backend, tmp_path):
+    videos = {f"{FRONT}{number}": codec for number, codec in enumerate(CODECS)}
+    original = write_dataset(tmp_path / "set", (40,), videos=videos | {RANGE: "depth"}, times=lambda r: (r + 1) / 10)
+    epireel.label(converted(original, tmp_path / "store"), bad=(6, 19), reason="hand")
+    assert "re-encoded" not in command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
+    loaded, expected = load_with_lerobot(tmp_path / "copy", tmp_path, backend), read_dataset(original, [0])
+    rows = [*range(6), *range(19, 40)]
+    np.testing.assert_array_equal(loaded[RANGE][..., 0], [depth_of(row) for row in rows])
+    for key, codec in videos.items():
+        # LeRobot's FFmpeg may round colours in another way.
+        np.testing.assert_allclose(loaded[key].astype(int), expected[key][rows], atol=3, err_msg=codec)
+
+
+def test_the_import_holds_what_lerobot_reads(recorded, as_lerobot_reads_it, tmp_path):
+    store, expected = converted(recorded, tmp_path / "store"), as_lerobot_reads_it
+
+    def stored(name):
+        return np.concatenate([episode[name][:] for episode in store])
+
+    np.testing.assert_array_equal(stored("front"), expected[FRONT])
+    np.testing.assert_array_equal(stored("wrist"), np.rint(255 * expected["observation.images.wrist"]))
+    for name, leeway in (("range", 0), ("range_mm", 0), ("range_m", 0.501)):
+        np.testing.assert_allclose(stored(name), expected[f"observation.images.{name}"][..., 0], rtol=0, atol=leeway)
+    for name, key in (("state", "observation.state"), ("action",) * 2, ("observation.touch",) * 2, ("next.done",) * 2):
+        np.testing.assert_array_equal(stored(name), expected[key])
+    assert "No problems" in command("verify", tmp_path / "store", "--deep", "--against", recorded)
+
+
+def test_lerobot_reads_a_resized_store_in_the_same_units(recorded, as_lerobot_reads_it, tmp_path):
+    copy, _ = exported(recorded, tmp_path, profile="seek", resize=(32, 48))
+    loaded = load_with_lerobot(copy, tmp_path)
+    assert loaded[FRONT].shape == loaded["observation.images.wrist"].shape == (33, 32, 48, 3)
+    for key in (RANGE, f"{RANGE}_mm", f"{RANGE}_m"):
+        np.testing.assert_allclose(loaded[key], as_lerobot_reads_it[key][:, 1::2, 1::2], rtol=0, atol=0.501)
+        np.testing.assert_allclose(loaded[f"mean/{key}"].item(), loaded[key].mean(dtype=float))
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_only_the_episodes_that_lerobot_added_are_converted(resumes, recorded, tmp_path):
+    """Without resuming, one longer session stands for the same one a little later: its files hold all five."""
+    root = shutil.copytree(recorded, tmp_path / "leg")
+    converted(root, tmp_path / "store")
+    if not resumes:
+        shutil.rmtree(root)
+    record(root, 5)
+    assert len(list(root.glob(f"videos/{FRONT}/*/*.mp4"))) == 1 + resumes
+    assert "2 converted, 3 skipped, 0 failed" in command("convert", root, "--out", tmp_path / "store", "--workers", 1)
+    assert "No problems" in command("verify", tmp_path / "store", "--against", root)
+    command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
+    assert compared_items(root, tmp_path / "copy", tmp_path) == 65
