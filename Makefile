@@ -42,8 +42,7 @@ which-python312:
 
 .venv-lerobot/.ready:
 	$(PYTHON312) -m venv .venv-lerobot
-	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset,lancedb]==0.7.1'
-	-.venv-lerobot/bin/python -m pip install --quiet lerobot-lancedb lerobot==0.6.1
+	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset,lancedb-convert]==0.7.1'
 	@touch $@
 
 # The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.

@@ -13,18 +13,21 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, plot, reading, replaying, scale
+    from . import converting, importing, plot, reading, replaying, scale
     from .footage import Footage
     from .measure import Bench
 
     parts = [
-        *(converting.startup, converting.copying, converting.against_lerobot),
+        *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
         *(reading.shuffling, reading.seeking, reading.react, reading.react_quality, replaying.replay),
         *(scale.many_episodes, scale.object_store, scale.workers),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(
         "--clip", type=Path, default=SHARED / "footage" / "robot_wrist_640x480_av1.mp4", help="any video"
+    )
+    parser.add_argument(
+        "--lerobot-dataset", type=Path, default=SHARED / "real" / "g1-v2.1", metavar="DIR", help="of version 2.1"
     )
     parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
     parser.add_argument("--rounds", type=int, default=3)
@@ -33,9 +36,10 @@ def main() -> None:
     options = parser.parse_args()
     if not options.clip.is_file():
         parser.error(f"{options.clip} is missing. Name a video with --clip.")
-    for package in ("epireel", "schema", "converters", "readers"):
+    for package in ("epireel", "common", "schema", "converters", "readers"):
         compileall.compile_dir(REPOSITORY / package, quiet=1)
-    bench = Bench(Footage(options.clip, REPOSITORY / "build" / "bench" / options.clip.stem), options.rounds)
+    footage = Footage(options.clip, REPOSITORY / "build" / "bench" / options.clip.stem)
+    bench = Bench(footage, options.lerobot_dataset, options.rounds)
     if not options.keep_stores:
         shutil.rmtree(bench.footage.root / "stores", ignore_errors=True)
     saved = bench.footage.root / "results.json"

@@ -22,9 +22,8 @@ def write(source: str, out: str) -> None:
     }
     vectors = {name: np.zeros(14, np.float32) for name in ("observation.state", "action")}
     features |= {name: {"dtype": "float32", "shape": (14,), "names": None} for name in vectors}
-    # A full queue drops frames, so it must hold an episode.
     dataset = LeRobotDataset.create(
-        "local/bench", 30, features, out, streaming_encoding=True, encoder_queue_maxsize=2000
+        "local/bench", 30, features, out, streaming_encoding=True, encoder_drop_on_full=False
     )
     for episode in sorted(Path(source).glob("*/episode_*")):
         videos = [av.open(str(episode / f"camera_{camera}-images-rgb.mp4")) for camera in KEYS]
@@ -41,25 +40,21 @@ def repeat(source: str, times: str, out: str) -> None:
     aggregate_datasets(["local/bench"] * int(times), "local/bench", [Path(source)] * int(times), Path(out))
 
 
-def _open(kind: str, root: str, rows: int) -> Any:
+def _open(root: str, rows: int) -> Any:
+    """Its meta/info.json says whether it is Parquet and MP4, or Lance."""
     deltas = {key: [row / 30 for row in range(rows)] for key in (*KEYS.values(), "observation.state", "action")}
-    options = {"root": root, "delta_timestamps": deltas if rows > 1 else None, "return_uint8": True}
-    if kind == "lance":
-        from lerobot_lancedb import LanceDBDataset
-
-        return LanceDBDataset(**options)
-    return LeRobotDataset("local/bench", video_backend="torchcodec", **options)
+    options = {"delta_timestamps": deltas if rows > 1 else None, "return_uint8": True, "video_backend": "torchcodec"}
+    return LeRobotDataset("local/bench", root, **options)
 
 
 def serve() -> None:
-    """For each line (kind, root, rows, count, seed): CPU seconds for one random window, after a warm-up."""
+    """For each line (root, rows, count, seed): CPU seconds for one random window, after a warm-up."""
     torch.set_num_threads(1)
     for line in sys.stdin:
-        kind, root, rows, count, seed = json.loads(line)
-        dataset = _open(kind, root, rows)
+        root, rows, count, seed = json.loads(line)
+        dataset = _open(root, rows)
         numbers = np.random.default_rng(seed).integers(len(dataset), size=count + 16).tolist()
-        # Lance is built to fetch a batch at once, as a DataLoader lets it.
-        read = dataset.__getitems__ if kind == "lance" else lambda batch, d=dataset: [d[number] for number in batch]
+        read = dataset.__getitems__  # whole batches, as a DataLoader asks for them
         read(numbers[:16])
         began, batch = time.process_time(), max(1, 32 // rows)
         for first in range(16, len(numbers), batch):
@@ -68,7 +63,7 @@ def serve() -> None:
 
 
 def dump(root: str, every: str, rows: str, out: str) -> None:
-    dataset = _open("lerobot", root, 1)
+    dataset = _open(root, 1)
     items = (dataset[row] for row in range(0, int(rows), int(every)))
     np.save(out, np.array([[item[key].permute(1, 2, 0).numpy() for key in KEYS.values()] for item in items]))
 

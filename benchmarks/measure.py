@@ -74,6 +74,7 @@ def size_of(folder: Path) -> int:
 @dataclass
 class Bench:
     footage: Footage
+    lerobot_dataset: Path
     rounds: int
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""Reaching LeRobot and lerobot-lancedb in their own environment."""
+"""Reaching LeRobot and its Lance converter in their own environment."""
 
 import json
 import os
@@ -14,12 +14,23 @@ _ENVIRONMENT = Path(__file__).parents[1] / ".venv-lerobot"
 _PEER = [str(_ENVIRONMENT / "bin" / "python"), str(Path(__file__).with_name("lerobot_peer.py"))]
 _LANCE_CONVERT = _ENVIRONMENT / "bin" / "lerobot-lance-convert"
 HAS_LEROBOT = (_ENVIRONMENT / ".ready").exists()
+HAS_LANCE_CONVERTER = HAS_LEROBOT and _LANCE_CONVERT.exists()
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(_ENVIRONMENT.with_name("build") / "bench" / "huggingface")}
 
 
 def lerobot(*arguments: object) -> Usage:
     return run(*_PEER, *arguments)
+
+
+def upgrade(dataset: Path) -> Usage:
+    """From v2.1 to v3.0, in place."""
+    flags = ["--repo-id", "local/bench", "--root", dataset, "--push-to-hub", "false"]
+    return run(_PEER[0], "-m", "lerobot.scripts.convert_dataset_v21_to_v30", *flags)
+
+
+def to_lance(dataset: Path, out: Path) -> Usage:
+    return run(_LANCE_CONVERT, "--root", dataset, "--out", out)
 
 
 def datasets(bench: Bench) -> dict[str, Path]:
@@ -32,17 +43,14 @@ def datasets(bench: Bench) -> dict[str, Path]:
     if not HAS_LEROBOT:
         return {}
     found = {"lerobot": bench.footage.made("lerobot", make) / "all"}
-    if _LANCE_CONVERT.exists():
-        lance = bench.footage.made(
-            "lance", lambda to: run(_LANCE_CONVERT, "--root", found["lerobot"], "--out", to / "all")
-        )
-        found["lance"] = lance / "all"
+    if HAS_LANCE_CONVERTER:
+        found["lance"] = bench.footage.made("lance", lambda to: to_lance(found["lerobot"], to / "all")) / "all"
     return found
 
 
 @contextmanager
 def random_reader() -> Iterator[Callable[..., float]]:
-    """Gives CPU seconds a window for (kind, root, rows, count, seed)."""
+    """Gives CPU seconds a window for (root, rows, count, seed)."""
     process: subprocess.Popen[str] | None = None
 
     def read(*request: object) -> float:

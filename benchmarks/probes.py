@@ -1,6 +1,8 @@
 """Measurements that need a fresh process. Each prints its result as JSON."""
 
+import io
 import json
+import os
 import resource
 import sys
 import time
@@ -88,6 +90,33 @@ def bare_loop(folder: str, to_rgb: str) -> float:
                 if to_rgb == "rgb":
                     frame.to_ndarray(format="rgb24")
     return time.process_time() - began
+
+
+def bytes_read(dataset: str, out: str) -> int:
+    """From a LeRobot dataset's videos and tables, as it is converted. FFmpeg and Arrow are given files that count."""
+    import av
+    import pyarrow as pa
+
+    import epireel
+
+    counts = {str(path): 0 for part in ("data", "videos") for path in Path(dataset, part).rglob("file-*")}
+
+    class Counting(io.FileIO):
+        def read(self, size: int | None = -1) -> bytes:
+            data = super().read(size)
+            counts[self.name] += len(data)
+            return data
+
+    def is_shared(file: object) -> bool:
+        return isinstance(file, str | bytes) and os.fsdecode(file) in counts
+
+    open_video, open_table = av.open, pa.OSFile
+    av.open = lambda file, *rest, **options: open_video(Counting(file) if is_shared(file) else file, *rest, **options)
+    pa.OSFile = lambda file: pa.PythonFile(Counting(os.fsdecode(file)), "r") if is_shared(file) else open_table(file)
+    epireel.convert(dataset, out, workers=1, progress=False)
+    if not all(counts.values()):
+        raise RuntimeError(f"Some files were read in a way that is not counted: {counts}")
+    return sum(counts.values())
 
 
 def open_and_count(store: str) -> dict[str, float]:

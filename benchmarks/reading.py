@@ -16,7 +16,7 @@ from . import mixing, peers
 from .footage import CAMERAS, EPISODE_ROWS, EPISODES, REACT_STREAMS
 from .measure import Bench, cpu_of, one_core, probe, size_of
 
-_PEERS = {"lerobot": "LeRobot", "lance": "lerobot-lancedb"}
+_PEERS = {"lerobot": "LeRobot", "lance": "Lance"}
 _MOST_MB = (2 << 30) / 1e6 + 500
 _seeds = itertools.count()
 
@@ -51,9 +51,7 @@ class _Epochs:
 
 
 def _peer_sides(read: Callable[..., float], datasets: dict[str, Path], rows: int) -> dict[str, Callable[[], float]]:
-    return {
-        kind: partial(read, kind, root, rows, 16 if rows > 2 else 128, next(_seeds)) for kind, root in datasets.items()
-    }
+    return {kind: partial(read, root, rows, 16 if rows > 2 else 128, next(_seeds)) for kind, root in datasets.items()}
 
 
 def _tell_peers(bench: Bench, what: str, times: dict[str, float], least: float | None) -> None:

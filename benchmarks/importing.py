@@ -1,0 +1,100 @@
+"""The size, time, memory and reads of importing LeRobot datasets, beside LeRobot's own converters."""
+
+import hashlib
+import os
+import shutil
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from . import peers
+from .lerobot_datasets import RealDataset
+from .measure import Bench, Usage, one_core, probe, size_of
+
+_FEW, _MANY = 100, 1000
+_Sides = dict[str, Callable[[], tuple[Usage, Path]]]
+
+
+@dataclass(frozen=True)
+class _Cost:
+    cpu: float
+    wall: float
+    peak_mb: float
+    size: float
+
+
+def importing(bench: Bench) -> None:
+    real = RealDataset(bench.lerobot_dataset.resolve())
+    if not (real.root / "meta/episodes_stats.jsonl").exists():
+        raise SystemExit(f"{real.root} is not a LeRobot v2.1 dataset. Name one with --lerobot-dataset.")
+    if not peers.HAS_LANCE_CONVERTER:
+        print("LeRobot or its Lance converter is not installed, so rows are left out. Use: make bench LEROBOT=1")
+    made_from = f"import-{hashlib.sha256(os.fsencode(real.root)).hexdigest()[:8]}"
+    whole = bench.footage.made(f"{made_from}/whole", real.write_whole_episodes)
+    few, many = (
+        bench.footage.made(f"{made_from}/short-{count}", partial(real.write_short_episodes, count=count))
+        for count in (_FEW, _MANY)
+    )
+    with one_core():
+        _one_file_an_episode(bench, f"v2.1, {len(list(whole.rglob('*.parquet')))} episodes", whole)
+        _shared_files(bench, f"v3.0, {_MANY:,} episodes", few, many)
+
+
+def _one_file_an_episode(bench: Bench, name: str, source: Path) -> None:
+    def upgrade() -> tuple[Usage, Path]:
+        # It works in place, and leaves the original beside the result.
+        copy = shutil.copytree(source, bench.scratch("upgraded") / "dataset", copy_function=os.link)
+        return peers.upgrade(copy), copy
+
+    sides: _Sides = {"epireel": partial(_convert, bench, source)}
+    if peers.HAS_LEROBOT:
+        sides["LeRobot's script to v3.0"] = upgrade
+    if peers.HAS_LANCE_CONVERTER:
+        sides["Lance, from that v3.0"] = partial(_to_lance, bench, bench.scratch("upgraded") / "dataset")
+    _tell(bench, name, source, _costs(bench, sides))
+
+
+def _shared_files(bench: Bench, name: str, few: Path, many: Path) -> None:
+    sides: _Sides = {"few": partial(_convert, bench, few), "epireel": partial(_convert, bench, many)}
+    if peers.HAS_LANCE_CONVERTER:
+        sides["Lance"] = partial(_to_lance, bench, many)
+    costs = _costs(bench, sides)
+    low, high = costs.pop("few").peak_mb, costs["epireel"].peak_mb
+    _tell(bench, name, many, costs)
+    bench.tell(f"peak memory of import, {_MANY:,} / {_FEW} episodes", high / low, f"{high:.0f}, {low:.0f} MB", most=1.1)
+    read = probe("bytes_read", many, bench.scratch("ours"))
+    size = size_of(many / "data") + size_of(many / "videos")
+    bench.tell(f"bytes read / shared files, {name}", read / size, f"{read / 1e6:.0f} of {size / 1e6:.0f} MB", most=1.1)
+
+
+def _convert(bench: Bench, source: Path) -> tuple[Usage, Path]:
+    out = bench.scratch("ours")
+    return bench.convert(source, out.name, "--workers", 1), out
+
+
+def _to_lance(bench: Bench, source: Path) -> tuple[Usage, Path]:
+    return peers.to_lance(source, out := bench.scratch("theirs")), out
+
+
+def _costs(bench: Bench, sides: _Sides) -> dict[str, _Cost]:
+    """Medians. A side gives its usage and the folder that it wrote, and the sides take turns."""
+    rounds: dict[str, list[tuple[float, ...]]] = {name: [] for name in sides}
+    for _ in range(bench.rounds):
+        for name, side in sides.items():
+            usage, out = side()
+            rounds[name].append((usage.cpu, usage.wall, usage.peak_mb, size_of(out)))
+    return {name: _Cost(*map(statistics.median, zip(*each, strict=True))) for name, each in rounds.items()}
+
+
+def _tell(bench: Bench, name: str, source: Path, costs: dict[str, _Cost]) -> None:
+    ours, size = costs["epireel"], size_of(source)
+    bench.tell(
+        f"store / source size, {name}", ours.size / size, f"{ours.size / 1e6:.1f} of {size / 1e6:.1f} MB", most=1.03
+    )
+    decode = probe("bare_loop", source, "yuv")  # once, since it takes minutes
+    bench.tell(f"import / one decode, CPU, {name}", ours.cpu / decode, f"{ours.cpu:.2f} s, {decode:.1f} s", most=0.1)
+    for side, cost in costs.items():
+        detail = f"{cost.wall:.1f} s by the clock, {cost.peak_mb:.0f} MB at most, {cost.size / size:.3f} of the size"
+        bench.tell(f"{side}, CPU s, {name}", cost.cpu, detail)
