@@ -18,7 +18,7 @@ from epireel.public.episodes import reader_of
 from epireel.public.stores import Store, selection_of
 from epireel.readers.store import Selection
 from support.commands import command, converted, python
-from support.recordings import OLD, karma_episode, number_of, ph2d_file, tag_of
+from support.recordings import OLD, karma_episode, number_of, numbered, ph2d_file, tag_of
 
 REACT = f"react/motherboard/{OLD}/episode_000"
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
@@ -67,22 +67,13 @@ def hostile(own_store):
     return epireel.open(own_store).select(episodes=REACT)
 
 
-def write_sparse_episode(out, episode_id, state, video=None):
-    """An episode with no action. `state` is (rows, width), and `video` the file of its only camera, if any."""
-    with epireel.writer(out, progress=False) as writer:
-        joints = {"state": state, "state_names": [f"joint_{number}" for number in range(state.shape[1])]}
-        streams = {"camera": video} if video else {}
-        writer.add(
-            episode_id, timestamps_ns=np.arange(len(state)) * 10**8, streams=streams, **joints if state.size else {}
-        )
-
-
 def sparse_store(folder):
     """Three episodes of 20 rows, of which 5:8 are bad. Where there is a state, its first value is the row."""
-    video = min(karma_episode(folder / "in", seconds=1).glob("*.mp4"))
-    write_sparse_episode(out := folder / "store", "no_camera", np.arange(20.0)[:, None] * [1, -1])
-    write_sparse_episode(out, "no_state", np.empty((20, 0)), video)
-    write_sparse_episode(out, "neither", np.empty((20, 0)))
+    with epireel.writer(out := folder / "store", progress=False) as writer:
+        state = np.arange(20.0)[:, None] * [1, -1]
+        writer.add("test/no_camera", fps=10, state=state, state_names=["joint_0", "joint_1"])
+        writer.add("test/no_state", fps=10, streams={"camera": (numbered(row) for row in range(20))})
+        writer.add("test/neither", timestamps_ns=np.arange(20) * 10**8)
     epireel.label(out, bad=(5, 8), reason="slip")
     return out
 
@@ -338,7 +329,9 @@ def test_a_plot_explains_a_wrong_key(store, keys, message):
         store[KARMA].plot(keys)
 
 
-@pytest.mark.parametrize(("name", "cameras", "width"), [("no_camera", 0, 2), ("no_state", 1, 0), ("neither", 0, 0)])
+@pytest.mark.parametrize(
+    ("name", "cameras", "width"), [("test/no_camera", 0, 2), ("test/no_state", 1, 0), ("test/neither", 0, 0)]
+)
 def test_summaries_and_info_need_no_camera_or_state(sparse, sparse_path, name, cameras, width):
     page, alone = Page(sparse[name]), sparse.select(episodes=name)
     assert len(page.pictures()) == cameras
@@ -352,7 +345,7 @@ def test_summaries_and_info_need_no_camera_or_state(sparse, sparse_path, name, c
     assert ("HxW" in info) == bool(cameras)
 
 
-@pytest.mark.parametrize("name", ["no_camera", "neither"])
+@pytest.mark.parametrize("name", ["test/no_camera", "test/neither"])
 def test_with_no_camera_show_says_that_there_is_nothing_to_play(sparse, name):
     with pytest.raises(epireel.UsageError, match=rf"{name} has no camera.*plot\(\)"):
         sparse[name].show()
@@ -361,12 +354,14 @@ def test_with_no_camera_show_says_that_there_is_nothing_to_play(sparse, name):
 
 
 def test_with_no_state_show_plays_the_camera(sparse):
-    assert number_of(tile(Page(sparse["no_state"].show()).movie(), 0)) == list(range(20))
-    assert number_of(Page(sparse.select(episodes="no_state").windows(2).show(0)).pictures()) == [0, 1]
+    assert number_of(tile(Page(sparse["test/no_state"].show()).movie(), 0)) == list(range(20))
+    assert number_of(Page(sparse.select(episodes="test/no_state").windows(2).show(0)).pictures()) == [0, 1]
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("name", "titles"), [("no_camera", ["state"]), ("no_state", []), ("neither", [])])
+@pytest.mark.parametrize(
+    ("name", "titles"), [("test/no_camera", ["state"]), ("test/no_state", []), ("test/neither", [])]
+)
 def test_a_plot_has_the_timeline_and_whatever_values_there_are(sparse, name, titles):
     figure = sparse[name].plot()
     assert list(panels(figure)) == titles
@@ -376,4 +371,6 @@ def test_a_plot_has_the_timeline_and_whatever_values_there_are(sparse, name, tit
 
 @pytest.mark.heavy
 def test_a_state_of_no_width_plots_as_empty_when_asked_for(sparse):
-    assert [text.get_text() for text in panels(sparse["neither"].plot("state"))["state"].texts] == ["no valid values"]
+    assert [text.get_text() for text in panels(sparse["test/neither"].plot("state"))["state"].texts] == [
+        "no valid values"
+    ]

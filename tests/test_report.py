@@ -320,7 +320,7 @@ def sparse_report(tmp_path_factory):
 
 
 def test_only_an_episode_with_a_camera_has_a_video_and_a_thumbnail(sparse_report):
-    pages = [f"{record_key(name)}.html" for name in ("neither", "no_camera")]
+    pages = [f"{record_key(name)}.html" for name in ("test/neither", "test/no_camera")]
     with_camera = [f"{record_key('no_state')}.{suffix}" for suffix in ("html", "jpg", "mp4")]
     assert sorted(os.listdir(sparse_report / "episodes")) == pages + with_camera
 
@@ -328,9 +328,9 @@ def test_only_an_episode_with_a_camera_has_a_video_and_a_thumbnail(sparse_report
 @pytest.mark.heavy
 def test_with_no_camera_the_scrubber_still_moves_the_values(page, sparse_report):
     page.goto((sparse_report / "index.html").as_uri())
-    assert [cells(page, "#list", name)[0] for name in ("neither", "no_camera")] == ["no camera"] * 2
+    assert [cells(page, "#list", name)[0] for name in ("test/neither", "test/no_camera")] == ["no camera"] * 2
     assert page.locator("#list img").count() == 1
-    visit(page, sparse_report, "no_camera", 3)
+    visit(page, sparse_report, "test/no_camera", 3)
     assert page.locator("video, #frames, #offsets, .problem:visible").count() == 0
     scrub(page, 6)
     assert page.locator(".legend output").all_inner_texts() == ["6", "-6"]
@@ -340,7 +340,7 @@ def test_with_no_camera_the_scrubber_still_moves_the_values(page, sparse_report)
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("name", "frames"), [("no_state", [7]), ("neither", [])])
+@pytest.mark.parametrize(("name", "frames"), [("test/no_state", [7]), ("test/neither", [])])
 def test_with_no_state_the_page_says_so(page, sparse_report, name, frames):
     visit(page, sparse_report, name)
     scrub(page, 7)

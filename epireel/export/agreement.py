@@ -10,6 +10,7 @@ import pyarrow as pa
 from ..common.text import counted
 from ..readers.store import Selection
 from ..schema.errors import UsageError
+from ..schema.upgrade import same_space
 
 _ONE_RATE = 1.06
 """The fastest episode may be this much faster than the slowest."""
@@ -17,7 +18,7 @@ _USUAL_RATES = (10, 15, 20, 25, 30, 50, 60, 90, 120)
 
 
 def require_one_space(catalog: pa.Table, column: str) -> None:
-    counts = Counter(space or "none" for space in catalog[column].to_pylist())
+    counts = Counter(same_space(space) or "none" for space in catalog[column].to_pylist())
     if len(counts) > 1:
         choices = [(counts[space], "", f"--where {shlex.quote(f'{column}={space}')}") for space in sorted(counts)]
         raise _refusal(column.replace("_", " "), choices)

@@ -135,8 +135,7 @@ def _frame_numbers(data: EpisodeReader, stream: str, chunk: int) -> Array:
     is_shown = index.frames != HIDDEN
     if is_shown.all():
         return index.frames
-    with remux.stream_of(read_chunk(data, stream, chunk)) as track:
-        time_at = {packet.pos: packet.pts for packet in track.container.demux(track)}
+    time_at = remux.times_by_offset(read_chunk(data, stream, chunk))
     # The edit list drops whole GOPs that no shown frame needs, so their times do not matter.
     times = np.array([time_at.get(offset, np.inf) for offset in index.offsets.tolist()])
     ranks = remux.showing_order(times, is_shown)

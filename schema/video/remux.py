@@ -73,6 +73,11 @@ def stream_of(chunk: bytes) -> Iterator[Any]:
         yield container.streams.video[0]
 
 
+def times_by_offset(chunk: bytes) -> dict[int, int]:
+    with stream_of(chunk) as stream:
+        return {packet.pos: packet.pts for packet in stream.container.demux(stream)}
+
+
 def showing_order(times: Array, shown: Array) -> Array:
     ranks = np.argsort(np.argsort(times, kind="stable"), kind="stable")
     return np.asarray(ranks - (ranks[shown].min() if shown.any() else 0))
