@@ -1,6 +1,7 @@
 """The size, time, memory and reads of importing LeRobot datasets, beside LeRobot's own converters."""
 
 import hashlib
+import json
 import os
 import shutil
 import statistics
@@ -14,6 +15,7 @@ from .lerobot_datasets import RealDataset
 from .measure import Bench, Usage, one_core, probe, size_of
 
 _FEW, _MANY = 100, 1000
+_SHORT_ROWS = 100
 _Sides = dict[str, Callable[[], tuple[Usage, Path]]]
 
 
@@ -33,16 +35,27 @@ def importing(bench: Bench) -> None:
         print("LeRobot or its Lance converter is not installed, so rows are left out. Use: make bench LEROBOT=1")
     made_from = f"import-{hashlib.sha256(os.fsencode(real.root)).hexdigest()[:8]}"
     whole = bench.footage.made(f"{made_from}/whole", real.write_whole_episodes)
-    few, many = (
-        bench.footage.made(f"{made_from}/short-{count}", partial(real.write_short_episodes, count=count))
-        for count in (_FEW, _MANY)
+    few, many, short = (
+        bench.footage.made(
+            f"{made_from}/v3-{count}-{length}", partial(real.write_shared_files, count=count, length=length)
+        )
+        for count, length in ((_FEW, None), (_MANY, None), (_MANY, _SHORT_ROWS))
     )
     with one_core():
-        _one_file_an_episode(bench, f"v2.1, {len(list(whole.rglob('*.parquet')))} episodes", whole)
-        _shared_files(bench, f"v3.0, {_MANY:,} episodes", few, many)
+        # The other datasets repeat these very packets, so one decode gives the cost of a frame in all.
+        frame_s = probe("bare_loop", whole, "yuv") / _frames(whole)
+        _one_file_an_episode(bench, f"v2.1, {len(list(whole.rglob('*.parquet')))} episodes", whole, frame_s)
+        _shared_files(bench, f"v3.0, {_MANY:,} episodes", few, many, frame_s)
+        costs = _costs(bench, {"epireel": partial(_convert, bench, short)})
+        _tell(bench, f"v3.0, {_MANY:,} episodes of {_SHORT_ROWS} rows", short, costs, frame_s)
 
 
-def _one_file_an_episode(bench: Bench, name: str, source: Path) -> None:
+def _frames(dataset: Path) -> int:
+    info = json.loads((dataset / "meta/info.json").read_text())
+    return int(info["total_frames"]) * sum(feature["dtype"] == "video" for feature in info["features"].values())
+
+
+def _one_file_an_episode(bench: Bench, name: str, source: Path, frame_s: float) -> None:
     def upgrade() -> tuple[Usage, Path]:
         # It works in place, and leaves the original beside the result.
         copy = shutil.copytree(source, bench.scratch("upgraded") / "dataset", copy_function=os.link)
@@ -53,16 +66,16 @@ def _one_file_an_episode(bench: Bench, name: str, source: Path) -> None:
         sides["LeRobot's script to v3.0"] = upgrade
     if peers.HAS_LANCE_CONVERTER:
         sides["Lance, from that v3.0"] = partial(_to_lance, bench, bench.scratch("upgraded") / "dataset")
-    _tell(bench, name, source, _costs(bench, sides))
+    _tell(bench, name, source, _costs(bench, sides), frame_s)
 
 
-def _shared_files(bench: Bench, name: str, few: Path, many: Path) -> None:
+def _shared_files(bench: Bench, name: str, few: Path, many: Path, frame_s: float) -> None:
     sides: _Sides = {"few": partial(_convert, bench, few), "epireel": partial(_convert, bench, many)}
     if peers.HAS_LANCE_CONVERTER:
         sides["Lance"] = partial(_to_lance, bench, many)
     costs = _costs(bench, sides)
     low, high = costs.pop("few").peak_mb, costs["epireel"].peak_mb
-    _tell(bench, name, many, costs)
+    _tell(bench, name, many, costs, frame_s)
     bench.tell(f"peak memory of import, {_MANY:,} / {_FEW} episodes", high / low, f"{high:.0f}, {low:.0f} MB", most=1.1)
     read = probe("bytes_read", many, bench.scratch("ours"))
     size = size_of(many / "data") + size_of(many / "videos")
@@ -88,12 +101,12 @@ def _costs(bench: Bench, sides: _Sides) -> dict[str, _Cost]:
     return {name: _Cost(*map(statistics.median, zip(*each, strict=True))) for name, each in rounds.items()}
 
 
-def _tell(bench: Bench, name: str, source: Path, costs: dict[str, _Cost]) -> None:
+def _tell(bench: Bench, name: str, source: Path, costs: dict[str, _Cost], frame_s: float) -> None:
     ours, size = costs["epireel"], size_of(source)
     bench.tell(
         f"store / source size, {name}", ours.size / size, f"{ours.size / 1e6:.1f} of {size / 1e6:.1f} MB", most=1.03
     )
-    decode = probe("bare_loop", source, "yuv")  # once, since it takes minutes
+    decode = frame_s * _frames(source)
     bench.tell(f"import / one decode, CPU, {name}", ours.cpu / decode, f"{ours.cpu:.2f} s, {decode:.1f} s", most=0.1)
     for side, cost in costs.items():
         detail = f"{cost.wall:.1f} s by the clock, {cost.peak_mb:.0f} MB at most, {cost.size / size:.3f} of the size"

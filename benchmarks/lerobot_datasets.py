@@ -17,7 +17,6 @@ import pyarrow.parquet as pq
 
 from epireel.export.tasks import Tasks
 
-SHORT_ROWS = 100
 _VIDEO_FILE_BYTES = 200 << 20
 _NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _FIRST = _NUMBERED.format(chunk_index=0, file_index=0)
@@ -67,40 +66,44 @@ class RealDataset:
             (out / f"meta/{name}.jsonl").write_text("\n".join(lines) + "\n")
         (out / "meta/info.json").write_text(json.dumps(self.info | _totals(len(new_numbers), frames), indent=4))
 
-    def _pieces(self) -> Iterator[tuple[pa.Table, Any, list[Any]]]:
-        """Without end: SHORT_ROWS rows, and the first camera's stream with its packets for them."""
+    def _pieces(self, length: int | None) -> Iterator[tuple[pa.Table, Any, list[Any]]]:
+        """Without end: whole episodes or `length` rows of them, and the first camera's stream with its packets for them."""
         for episode in cycle(self._whole_episodes):
             table, video = self._files(episode)[:2]
             rows = pq.read_table(self.root / table)
             with av.open(str(self.root / video)) as container:
                 packets = [packet for packet in container.demux(video=0) if packet.size]
-                if len(rows) < SHORT_ROWS or [p.pts for p in packets] != sorted(p.pts for p in packets):
-                    raise ValueError(f"{video} must have {SHORT_ROWS} frames or more, and no B-frames.")
-                for start in range(0, len(rows) - SHORT_ROWS + 1, SHORT_ROWS):
+                size = length or len(rows)
+                if len(rows) < size or [p.pts for p in packets] != sorted(p.pts for p in packets):
+                    raise ValueError(f"{video} must have {size} frames or more, and no B-frames.")
+                for start in range(0, len(rows) - size + 1, size):
                     if packets[start].is_keyframe:
-                        yield rows.slice(start, SHORT_ROWS), packets[0].stream, packets[start : start + SHORT_ROWS]
+                        yield rows.slice(start, size), packets[0].stream, packets[start : start + size]
 
-    def write_short_episodes(self, out: Path, count: int) -> None:
+    def write_shared_files(self, out: Path, count: int, length: int | None = None) -> None:
         """Of version 3.0 and one camera, in shared files."""
         key, fps = self._cameras[0], self.info["fps"]
         tasks = {line["task_index"]: line["task"] for line in self._lines("tasks")}
         videos, tables, entries = _SharedVideos(out / "videos" / key, fps), [], []
-        for episode, (rows, stream, packets) in zip(range(count), self._pieces(), strict=False):
+        for episode, (rows, stream, packets) in zip(range(count), self._pieces(length), strict=False):
             file, first_frame = videos.add(stream, packets)
-            rows = _replaced(rows, frame_index=np.arange(SHORT_ROWS), timestamp=np.arange(SHORT_ROWS) / fps)
-            tables.append(_numbered(rows, episode, first_row := episode * SHORT_ROWS))
+            size, first_row = len(rows), sum(map(len, tables))
+            rows = _replaced(rows, frame_index=np.arange(size), timestamp=np.arange(size) / fps)
+            tables.append(_numbered(rows, episode, first_row))
             video = {"chunk_index": 0, "file_index": file}
-            video |= {"from_timestamp": first_frame / fps, "to_timestamp": (first_frame + SHORT_ROWS) / fps}
-            entry = {"episode_index": episode, "tasks": [tasks[rows["task_index"][0].as_py()]], "length": SHORT_ROWS}
-            entry |= {"dataset_from_index": first_row, "dataset_to_index": first_row + SHORT_ROWS}
+            video |= {"from_timestamp": first_frame / fps, "to_timestamp": (first_frame + size) / fps}
+            entry = {"episode_index": episode, "tasks": [tasks[rows["task_index"][0].as_py()]], "length": size}
+            entry |= {"dataset_from_index": first_row, "dataset_to_index": first_row + size}
             entry |= {f"{part}/{name}_index": 0 for part in ("data", "meta/episodes") for name in ("chunk", "file")}
             entries.append(entry | {f"videos/{key}/{name}": value for name, value in video.items()})
         videos.close()
-        pq.write_table(pa.concat_tables(tables), _with_folder(out / f"data/{_FIRST}.parquet"), SHORT_ROWS)
+        with pq.ParquetWriter(_with_folder(out / f"data/{_FIRST}.parquet"), tables[0].schema) as writer:
+            for table in tables:  # a row group an episode, as LeRobot records them
+                writer.write_table(table)
         pq.write_table(pa.Table.from_pylist(entries), _with_folder(out / f"meta/episodes/{_FIRST}.parquet"))
         pq.write_table(Tasks(tasks).table(), out / "meta/tasks.parquet")
         info = {name: self.info[name] for name in ("robot_type", "fps", "total_tasks")}
-        info |= {"codebase_version": "v3.0", **_totals(count, count * SHORT_ROWS)}
+        info |= {"codebase_version": "v3.0", **_totals(count, sum(map(len, tables)))}
         info |= {"data_path": f"data/{_NUMBERED}.parquet", "video_path": f"videos/{{video_key}}/{_NUMBERED}.mp4"}
         info["features"] = {name: each for name, each in self.info["features"].items() if name not in self._cameras[1:]}
         (out / "meta/info.json").write_text(json.dumps(info, indent=4))

@@ -321,7 +321,7 @@ def sparse_report(tmp_path_factory):
 
 def test_only_an_episode_with_a_camera_has_a_video_and_a_thumbnail(sparse_report):
     pages = [f"{record_key(name)}.html" for name in ("test/neither", "test/no_camera")]
-    with_camera = [f"{record_key('no_state')}.{suffix}" for suffix in ("html", "jpg", "mp4")]
+    with_camera = [f"{record_key('test/no_state')}.{suffix}" for suffix in ("html", "jpg", "mp4")]
     assert sorted(os.listdir(sparse_report / "episodes")) == pages + with_camera
 
 
