@@ -67,7 +67,7 @@ class RealDataset:
         (out / "meta/info.json").write_text(json.dumps(self.info | _totals(len(new_numbers), frames), indent=4))
 
     def _pieces(self, length: int | None) -> Iterator[tuple[pa.Table, Any, list[Any]]]:
-        """Without end: whole episodes or `length` rows of them, and the first camera's stream with its packets for them."""
+        """Without end: whole episodes or `length` rows of them, and the first camera's stream and packets."""
         for episode in cycle(self._whole_episodes):
             table, video = self._files(episode)[:2]
             rows = pq.read_table(self.root / table)
