@@ -125,7 +125,13 @@ def test_video_has_one_home():
     """Beside it, only the readers of source files use PyAV, and the plain readings that must share no code with it."""
     users = {module for module in TREES if any(name.partition(".")[0] == "av" for name in imported_by(module))}
     others = {module.removeprefix("epireel.converters.") for module in users if not within(module, "schema.video")}
-    assert others == {"formats.video_file", "formats.video_part", "formats.plain", "lerobot.plain"}
+    assert others == {
+        "formats.video_file",
+        "formats.video_part",
+        "formats.plain",
+        "lerobot.plain_meta",
+        "lerobot.plain_pictures",
+    }
 
 
 def _public_names():

@@ -56,9 +56,9 @@ class LeRobot(Source):
         return plain.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
-        from . import plain
+        from . import plain_meta
 
-        return plain.shared_files(originals)
+        return plain_meta.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
         from . import sample

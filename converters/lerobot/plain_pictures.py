@@ -1,0 +1,131 @@
+"""The plain reading of videos and images, and of which frame each row should show."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from ..api import (
+    PlainStream,
+    SourceError,
+    SourcePath,
+    closest,
+    remembered,
+)
+
+
+def paired(
+    frames_s: list[float], lead_s: float, rows_s: list[float], fps: float
+) -> tuple[list[int], list[int], list[int]]:
+    """Each row's frame, the rows past the last frame, and the rows in a hole."""
+    rows, period = range(len(rows_s)), float(np.median(np.diff(frames_s))) if len(frames_s) > 1 else 1 / fps
+    if len(frames_s) == len(rows) or (abs(len(frames_s) - len(rows)) <= 2 and abs(period * fps - 1) > 0.02):
+        return [min(row, len(frames_s) - 1) for row in rows], list(rows[len(frames_s) :]), []
+    start = 0 if 0 <= rows_s[0] <= frames_s[-1] else rows_s[0]
+    if 0 < round(lead_s / period) <= len(rows) - len(frames_s):
+        frames_s = [lead_s + second for second in frames_s]
+    frames_ns, wanted = [round(s * 1e9) for s in frames_s], [round((s - start) * 1e9) for s in rows_s]
+    shown = [closest(frames_ns, time) for time in wanted]
+    lacking = [row for row in rows if abs(frames_ns[shown[row]] - wanted[row]) > 0.51e9 * period]
+    return (
+        shown,
+        [row for row in lacking if wanted[row] > frames_ns[-1]],
+        [row for row in lacking if wanted[row] <= frames_ns[-1]],
+    )
+
+
+class VideoSpan:
+    """The frames between two times of a file."""
+
+    def __init__(
+        self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, details: dict[str, Any]
+    ) -> None:
+        self._file, self._details = file, details
+        times, keyframes, tick, half, self.other_tracks = remembered(f"plain {file.parent}", file.version, self._scan)
+        in_file = times * tick
+        # Times count from the first frame, unless the list's last time shows that the file has lost its start.
+        end = in_file[-1] + 2 * half
+        zero = 0 if last_s is not None and abs(end - last_s) < abs(end - in_file[0] - last_s) else in_file[0]
+        first = int(in_file.searchsorted(zero + start_s - half))
+        self.lead_s = float(
+            in_file[first] if last_s is None else round((in_file[first] - zero - start_s) / (2 * half)) * 2 * half
+        )
+        self._times = times[
+            first : in_file.searchsorted(in_file[first] - self.lead_s + stop_s - start_s - half)
+        ].tolist()
+        self.seconds = [(time - self._times[0]) * tick for time in self._times]
+        earlier = keyframes[keyframes <= self._times[0]]
+        self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
+
+    def _open(self, opened: Any) -> Any:
+        return av.open(opened, options={"format_whitelist": "mov,matroska"})
+
+    def _scan(self) -> tuple[NDArray[Any], NDArray[Any], float, float, list[str]]:
+        with self._file.open() as opened, self._open(opened) as container:
+            stream = container.streams.video[0]
+            packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
+            times, are_keys = np.array(sorted(packets)).T
+            others = [other.type for other in container.streams if other != stream]
+            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30), others
+
+    def frames(self) -> Iterator[NDArray[Any]]:
+        with self._file.open() as opened, self._open(opened) as container:
+            stream, scaler = container.streams.video[0], VideoReformatter()
+            stream.codec_context.thread_count = 1
+            if self._seek_to is not None:
+                container.seek(self._seek_to, stream=stream)
+                # FFmpeg may land on a later keyframe. Then the way is from the file's start.
+                is_early = next(container.demux(stream)).pts <= self._times[0]
+                container.seek(self._seek_to if is_early else 0, stream=stream)
+            decoded = (frame for frame in container.decode(stream) if frame.pts >= self._times[0])
+            for number, time in enumerate(self._times):
+                if (frame := next(decoded, None)) is None or frame.is_corrupt or frame.pts != time:
+                    raise SourceError(f"{self._file} does not decode at frame {number} of the episode")
+                yield np.rot90(self._pixels(frame, scaler), round(frame.rotation / 90))
+
+    def _pixels(self, frame: av.VideoFrame, scaler: VideoReformatter) -> NDArray[Any]:
+        bits = frame.format.components[0].bits
+        if frame.format.name == "gray16le":
+            return frame.to_ndarray()
+        if not self._details.get("is_depth_map") or not 8 < bits < 16:
+            return scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        plane: Any = frame.planes[0]
+        codes = np.frombuffer(plane, "<u2").reshape(frame.height, -1)[:, : frame.width].astype(np.float32)
+        given = {"depth_min": 0.01, "depth_max": 10, "shift": 3.5, "use_log": True} | {
+            k: v for k, v in self._details.items() if v is not None
+        }
+        near, far, shift = (float(given[name]) for name in ("depth_min", "depth_max", "shift"))
+        low, high = (math.log(near + shift), math.log(far + shift)) if given["use_log"] else (near, far)
+        metres = codes * np.float32((high - low) / 4095) + np.float32(low)
+        if given["use_log"]:
+            metres = np.exp(metres, dtype=np.float64).astype(np.float32) - np.float32(shift)
+        return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
+
+
+def image_stream(images: list[bytes], unit: Any) -> PlainStream:
+    def frames() -> Iterator[NDArray[Any] | None]:
+        return (_picture(data, unit) for data in images)
+
+    shapes = [None if picture is None else picture.shape for picture in frames()]
+    usual = Counter(filter(None, shapes)).most_common(1)[0][0]
+    good = [row for row, shape in enumerate(shapes) if shape == usual]
+    return PlainStream(frames, [good[closest(good, row)] for row in range(len(images))])
+
+
+def _picture(data: bytes, unit: Any) -> NDArray[Any] | None:
+    if not data or (data[:2] == b"\xff\xd8" and not data.rstrip(b"\0").endswith(b"\xff\xd9")):
+        return None
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if image is None:
+        return None
+    if image.dtype == np.uint8:
+        return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))[..., ::-1]
+    scale = 1000 if unit == "m" or (unit is None and image.dtype.kind == "f") else 1
+    millimetres = np.nan_to_num(np.rint(image.astype(np.float64) * scale), posinf=-1)
+    return np.where((millimetres < 0) | (millimetres > 65535), 0, millimetres).astype(np.uint16)
