@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
@@ -20,6 +21,7 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
         yield from map(run_job, jobs)
         return
     scratch = tempfile.TemporaryDirectory(prefix="epireel-")  # for the files of workers that are killed
+    threads_before = set(threading.enumerate())
     # A pool for each worker, since a death breaks its whole pool, and would not tell which job caused it.
     pools = [_new_pool(scratch.name) for _ in range(min(workers, len(jobs)))]
     waiting, idle, tried = deque(jobs), list(range(len(pools))), set()
@@ -46,6 +48,10 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
     finally:
         for pool in pools:  # no worker may write once the sweep begins
             pool.shutdown(kill_workers=True)
+        # loky leaves these behind. One that is still freeing its semaphores at exit is reported as a leak.
+        for thread in set(threading.enumerate()) - threads_before:
+            if thread.name == "QueueFeederThread":
+                thread.join(1)
         scratch.cleanup()
 
 
