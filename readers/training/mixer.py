@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...schema.spans import Array
-from ..windows.samples import Sample, SampleReader
+from ..windows.samples import SampleReader
+from ..windows.values import Sample
 from ..windows.window_set import WindowSet
 from .budget import Budget
 from .schedule import Read, schedule
