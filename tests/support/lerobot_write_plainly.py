@@ -34,7 +34,8 @@ def write_video(path, codec, frames, fps):
     is_depth = frames[0].ndim == 2
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec[0], fps, options=dict(codec[1]))
-        stream.height, stream.width, stream.pix_fmt = *SIZE, "gray12le" if is_depth else "yuv420p"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = *SIZE, "gray12le" if is_depth else "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "gray12le" if is_depth else "rgb24")))
         container.mux(stream.encode(None))
