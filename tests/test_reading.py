@@ -52,6 +52,7 @@ def test_selecting(store):
         (lambda s: s[[0, 1]], ValueError, "select"),
         (lambda s: s[::-1], ValueError, "order of its ids"),
         (lambda s: s.windows(1, offsets=[0, 1]), ValueError, "go by key"),
+        (lambda s: s.windows(1, transform=[abs]), ValueError, "function of one sample"),
         (lambda s: s[6], IndexError, "has 6"),
         (lambda s: s[REACT[:-1]], KeyError, "Did you mean"),
         (lambda s: s[REACT]["tactile_lft"], KeyError, "Did you mean 'tactile_left'"),

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ..common.text import byte_size, counted, printable
 from ..readers.store import Selection, open_selection
 from ..readers.windows.outputs import Keys
-from ..readers.windows.spec import WindowSpec
+from ..readers.windows.spec import Transform, WindowSpec
 from ..readers.windows.window_set import WindowSet
 from ..schema import columns
 from ..schema.errors import OutOfRangeError, UsageError
@@ -136,6 +136,7 @@ class Store:
         size: tuple[int, int] | None = None,
         fast_color: bool = False,
         valid_actions: bool = False,
+        transform: Transform | None = None,
     ) -> Windows:
         """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
 
@@ -155,6 +156,8 @@ class Store:
             size: (height, width) for every picture.
             fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
             valid_actions: keep only the windows whose actions are all valid.
+            transform: a function from a sample to what you get in its place. It runs where the sample is read, so in
+                a DataLoader's worker, and must pickle if workers are spawned.
 
         Returns:
             Windows.
@@ -175,6 +178,7 @@ class Store:
             pad_to=pad_to,
             size=size,
             fast_color=fast_color,
+            transform=transform,
         )
         return Windows(WindowSet(self._selection, spec, valid_actions))
 
