@@ -117,7 +117,7 @@ class VideoFile(Pictures):
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
         self._frames = np.full(len(shown), HIDDEN)
         self._frames[shown] = remux.showing_order(self._times[shown], shown[shown])
-        self.coding = coding_of(context, first, reorders)
+        self.coding = coding_of(context, first, self._times)
 
     def _keep_whole_start(self) -> None:
         """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""

@@ -12,6 +12,7 @@ from ..spans import Array
 from .index import BLOSC, JPEG, PNG, ChunkIndex, Coding
 from .opencv import with_opencv
 from .packets import PacketFeed
+from .versions import reorder_depth
 
 Picture = av.VideoFrame | Array
 """A frame as its decoder gives it, or finished RGB or depth pixels."""
@@ -96,18 +97,19 @@ def decode_in_order(stream: Any, coding: Coding, times: Array) -> Iterator[av.Vi
         yield frame
 
 
-def coding_of(context: Any, frame: av.VideoFrame, reorders: bool) -> Coding:
+def coding_of(context: Any, frame: av.VideoFrame, times: Array) -> Coding:
+    """Of a stream whose decoder has given this frame. `times` are its packets', in decoding order."""
     rotation: Any = round(frame.rotation / 90) * 90 % 360
     return Coding(
         codec=context.codec.canonical_name,
         height=frame.height,
         width=frame.width,
         pixel_format=frame.format.name,
-        reorder_depth=max(context.reorder_depth, int(reorders)),
+        reorder_depth=reorder_depth(context, times),
         color_range=int(frame.color_range),
         colorspace=int(frame.colorspace),
-        color_primaries=int(frame.color_primaries),
-        color_trc=int(frame.color_trc),
+        color_primaries=int(context.color_primaries),
+        color_trc=int(context.color_trc),
         rotation=rotation,
     )
 
@@ -128,7 +130,8 @@ def _open_context(coding: Coding) -> VideoCodecContext:
     if not isinstance(context, VideoCodecContext):
         raise DamageError(f"{coding.codec!r} is not a video codec")
     context.thread_count = 1  # FFmpeg's threads delay frames, and hang in a forked child
-    context.height, context.width, context.reorder_depth = coding.height, coding.width, coding.reorder_depth
+    context.height, context.width = coding.height, coding.width
+    context.options = {"has_b_frames": str(coding.reorder_depth)}
     context.extradata = coding.extradata or None
     tag_colours(context, coding)
     return context

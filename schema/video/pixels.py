@@ -5,12 +5,12 @@ from typing import Any
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
 from ..spans import Array
 from .decoder import Picture
 from .index import Coding
 from .opencv import with_opencv
+from .versions import Scaler
 
 _FULL_RANGE = 2
 # Kr and Kb by FFmpeg's colorspace number. Untagged video is BT.601, as in swscale.
@@ -21,7 +21,7 @@ class PixelConverter:
     """For one thread at a time. It owns its scaler, since PyAV's shared one hangs after a fork."""
 
     def __init__(self) -> None:
-        self._scaler = VideoReformatter()
+        self._scaler = Scaler()
 
     def convert(self, picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
         """Fill `out`, scaling to its size."""
@@ -42,7 +42,7 @@ class PixelConverter:
             if _planar_is_exact(picture.format.name, height, width, picture.colorspace, picture.color_range):
                 _convert_through_planes(self._scaler, picture, out)
                 return
-        out[...] = self._scaler.reformat(picture, width, height, "rgb24", threads=1).to_ndarray()
+        out[...] = self._scaler.scale(picture, "rgb24", width, height).to_ndarray()
 
 
 def millimetres(picture: Picture, coding: Coding) -> Array:
@@ -66,9 +66,9 @@ def _planes_of(frame: av.VideoFrame) -> list[Array]:
     return [np.frombuffer(buffer, np.uint8).reshape(frame.height, -1)[:, : frame.width] for buffer in buffers]
 
 
-def _convert_through_planes(scaler: VideoReformatter, frame: av.VideoFrame, out: Array) -> None:
+def _convert_through_planes(scaler: Scaler, frame: av.VideoFrame, out: Array) -> None:
     """From 4:4:4, swscale makes planar RGB so much faster than packed that interleaving it here halves the cost."""
-    out[..., 1], out[..., 2], out[..., 0] = _planes_of(scaler.reformat(frame, format="gbrp", threads=1))
+    out[..., 1], out[..., 2], out[..., 0] = _planes_of(scaler.scale(frame, "gbrp"))
 
 
 @lru_cache(64)
@@ -80,8 +80,8 @@ def _planar_is_exact(pixel_format: str, height: int, width: int, colorspace: int
     noise.colorspace, noise.color_range = colorspace, color_range
     for plane in noise.planes:
         plane.update(random.bytes(plane.buffer_size))
-    _convert_through_planes(VideoReformatter(), noise, planar := np.empty((height, width, 3), np.uint8))
-    return np.array_equal(planar, VideoReformatter().reformat(noise, format="rgb24", threads=1).to_ndarray())
+    _convert_through_planes(Scaler(), noise, planar := np.empty((height, width, 3), np.uint8))
+    return np.array_equal(planar, Scaler().scale(noise, "rgb24").to_ndarray())
 
 
 def _convert_444(frame: av.VideoFrame, out: Array) -> bool:

@@ -1,0 +1,114 @@
+"""All that differs between the releases of PyAV that epireel runs on, from 15 (FFmpeg 7.1) on."""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from cachetools import LRUCache
+
+from ..spans import Array
+
+_MAJOR = int(av.__version__.partition(".")[0])
+_BT601, _LIMITED_RANGE = 6, 1
+_MARK = 0x5EED5EED
+
+
+class Scaler:
+    """Changes a frame's size and pixel format as its colour tags ask. For one thread at a time, and starts none."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+        self._graphs: LRUCache[tuple[Any, ...], Any] = LRUCache(16)
+        self._wrappers: LRUCache[tuple[Any, ...], _FrameWrapper] = LRUCache(16)
+
+    def scale(
+        self, frame: av.VideoFrame, pixel_format: str, width: int = 0, height: int = 0, to_bt601: bool = False
+    ) -> av.VideoFrame:
+        """The size is the frame's unless given. `to_bt601` makes limited-range BT.601 of any colours."""
+        width, height = width or frame.width, height or frame.height
+        if _MAJOR >= 17:
+            colours: dict[str, Any] = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"} if to_bt601 else {}
+            return self._reformatter.reformat(frame, width, height, pixel_format, threads=1, **colours)
+        # The older reformatter ignores the frame's matrix, range and chroma siting. The scale filter can be told them.
+        source, target = (frame.width, frame.height, frame.format.name), (width, height, pixel_format)
+        if source == target and not to_bt601:
+            return frame
+        if source not in self._wrappers:
+            self._wrappers[source] = _FrameWrapper(*source)
+        tags = (frame.colorspace, frame.color_range)
+        key = (
+            source,
+            target,
+            tags,
+            (_BT601, _LIMITED_RANGE) if to_bt601 else tags,
+            self._wrappers[source].siting(frame),
+        )
+        if key not in self._graphs:
+            self._graphs[key] = _scaling_graph(*key)
+        self._graphs[key].vpush(frame)
+        scaled: av.VideoFrame = self._graphs[key].vpull()
+        return scaled
+
+
+def _scaling_graph(
+    source: tuple[int, int, str], target: tuple[int, int, str], tags: tuple[int, int], new: tuple[int, int], siting: int
+) -> Any:
+    graph = av.filter.Graph()
+    with _on_one_core():
+        first = graph.add(
+            "buffer", "video_size={}x{}:pix_fmt={}:colorspace={}:range={}:time_base=1".format(*source, *tags)
+        )
+    scale = "{}:{}:flags=bilinear:threads=1:in_chroma_loc={siting}:out_chroma_loc={siting}".format(
+        *target, siting=siting
+    )
+    colours = ":color_spaces={}:color_ranges={}".format(*new) if target[2].startswith("yuv") else ""
+    rest = [graph.add("scale", scale), graph.add("format", target[2] + colours), graph.add("buffersink")]
+    graph.link_nodes(first, *rest).configure()
+    return graph
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """A graph's first filter starts a thread for each core of its caller, and freeing those hangs a forked child."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+class _FrameWrapper:
+    """Reads a frame's chroma siting, which PyAV does not show. This encoder's packets are FFmpeg's AVFrame itself."""
+
+    def __init__(self, width: int, height: int, pixel_format: str) -> None:
+        self._encoder: Any = av.CodecContext.create("wrapped_avframe", "w")
+        self._encoder.width, self._encoder.height, self._encoder.pix_fmt = width, height, pixel_format
+        marked = av.VideoFrame(width, height, pixel_format)
+        marked.colorspace = _MARK
+        self._offset = bytes(self._encoder.encode(marked)[0]).index(struct.pack("i", _MARK)) + 4  # the next field
+
+    def siting(self, frame: av.VideoFrame) -> int:
+        pts, time_base = frame.pts, frame.time_base
+        (packet,) = self._encoder.encode(frame)
+        frame.pts, frame.time_base = pts, time_base or self._encoder.time_base  # encoding retimes it
+        return int(struct.unpack_from("i", packet, self._offset)[0])
+
+
+def reorder_depth(context: Any, times: Array) -> int:
+    """How many frames a decoder holds back. `times` are the packets' presentation times, in decoding order."""
+    reorders = bool((np.diff(times) < 0).any())
+    if hasattr(context, "reorder_depth"):
+        return max(int(context.reorder_depth), int(reorders))
+    overtaken = np.zeros(len(times), int)
+    for back in range(1, 33 * reorders):
+        overtaken[back:] += times[:-back] > times[back:]
+    return min(max(int(overtaken.max()), int(context.has_b_frames)), 16)
