@@ -1,9 +1,13 @@
 # Every target sets up .venv by itself.
-PYTHON ?= python3
-VENV ?= .venv
+PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+# PINS=lerobot or PINS=openpi gives an environment with that trainer's versions of what epireel needs.
+PYTHON ?= $(if $(filter lerobot,$(PINS)),$(PYTHON312),python3)
+VENV ?= .venv$(PINS:%=-pins-%)
+PIN_FILE := $(PINS:%=tests/pins/%.txt)
 OUT ?= store
 STORE ?= store
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet $(PIN_FILE:%=--constraint %)
 # The recipes read these from the environment, so spaces and quotes in paths are safe.
 export SRC OUT STORE URI
 
@@ -13,21 +17,21 @@ help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
 	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
-	@echo 'make test | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
+	@echo 'make test [PINS=lerobot|openpi] | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -e .
+	$(INSTALL) -e .
 	@touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.gcs $(VENV)/.hub $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	$(INSTALL) -e '.[$*]'
 	@touch $@
 
 # One torch is pinned for the tests, so that they do not move with its releases.
 $(VENV)/.test-all: $(VENV)/.test
-	$(BIN)/python -m pip install --quiet -e '.[test-all,notebook,s3,gcs,ray]' torch==2.13.0
+	$(INSTALL) -e '.[test-all,notebook,s3,gcs,ray]' torch==2.13.0
 	@touch $@
 
 # openpi-client pins an old NumPy, and LeRobot needs Python 3.12, so each has an environment of its own.
@@ -36,13 +40,22 @@ $(VENV)/.test-all: $(VENV)/.test
 	.venv-openpi/bin/python -m pip install --quiet openpi-client==0.1.2 typing_extensions
 	@touch $@
 
-PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
 which-python312:
 	@echo $(PYTHON312)
 
 .venv-lerobot/.ready:
 	$(PYTHON312) -m venv .venv-lerobot
 	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[dataset,lancedb-convert]==0.7.1'
+	@touch $@
+
+# What LeRobot chose for itself is listed before epireel comes, so that a test can see that none of it moved.
+.venv-lerobot/chosen.txt: .venv-lerobot/.ready
+	.venv-lerobot/bin/python -m pip install --quiet 'lerobot[training]==0.7.1'
+	.venv-lerobot/bin/python -m pip freeze --exclude epireel > $@.new
+	@mv $@.new $@
+
+.venv-lerobot/.epireel: .venv-lerobot/chosen.txt pyproject.toml
+	.venv-lerobot/bin/python -m pip install --quiet -e .
 	@touch $@
 
 # The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.
@@ -69,7 +82,7 @@ test: $(VENV)/.test
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
-test-lerobot: $(VENV)/.test .venv-lerobot/.ready
+test-lerobot: $(VENV)/.test .venv-lerobot/.epireel
 	$(BIN)/python -m pytest -q -m lerobot $(ARGS)
 
 # mypy cannot follow package-dir, so it gets the installed layout as a tree of links.

@@ -36,7 +36,16 @@ from .formats.json_files import read_json_object, read_json_objects
 from .formats.parquet import ParquetFile, numbers
 from .formats.parts import Part, hash_values, remembered
 from .formats.paths import Folder, SourcePath
-from .formats.plain import PlainEpisode, PlainStream, PlainVideo, SharedFile, as_float32, closest, python_values
+from .formats.plain import (
+    PlainEpisode,
+    PlainStream,
+    PlainVideo,
+    SharedFile,
+    as_float32,
+    closest,
+    python_values,
+    rgb_converter,
+)
 from .formats.times import read_times, seconds_to_ns
 from .formats.topics import McapFile, Topic
 from .formats.video_file import VideoFile
@@ -57,7 +66,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
     # Optional: the plain reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
-    "Encoder", "scene",
+    "rgb_converter", "Encoder", "scene",
 ]
 # fmt: on
 _GROUP = "epireel.sources"

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epireel.schema.video.encoder import Encoder
-from support.recordings import decode, depth_frame, number_of, numbered
+from support.recordings import decode, depth_frame, number_of, numbered, rgb
 from support.shared import shared
 from support.streams import stored_video
 
@@ -51,7 +51,7 @@ def test_the_list_has_every_shared_video():
 def _upright_frames(path):
     with av.open(str(path)) as container:
         for frame in container.decode(video=0):
-            yield np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
+            yield np.rot90(rgb(frame), frame.rotation // 90)
 
 
 @pytest.mark.parametrize("name", VIDEOS)

@@ -13,10 +13,10 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
-from av.video.reformatter import VideoReformatter
 
 from ...schema.errors import SourceError
 from ...schema.spans import Array
+from ...schema.video.versions import Scaler
 from .paths import SourcePath
 
 
@@ -106,7 +106,7 @@ class PlainVideo:
     def frames(self) -> Iterator[Array]:
         """RGB, or depth as it is coded."""
         with self._open() as container:
-            context, scaler = container.streams.video[0].codec_context, VideoReformatter()
+            context, to_rgb = container.streams.video[0].codec_context, rgb_converter()
             context.thread_count = 1
             packets = takewhile(lambda packet: packet.size and not packet.is_corrupt, container.demux(video=0))
             decoded = (frame for packet in chain(packets, [None]) for frame in context.decode(packet))
@@ -114,10 +114,17 @@ class PlainVideo:
                 frame = next(decoded, None)
                 if frame is None or frame.is_corrupt:
                     raise SourceError(f"{self._path} does not decode at frame {number}")
-                picture = (
-                    frame if frame.format.name == "gray16le" else scaler.reformat(frame, format="rgb24", threads=1)
-                )
-                yield np.rot90(picture.to_ndarray(), round(frame.rotation / 90))
+                pixels = frame.to_ndarray() if frame.format.name == "gray16le" else to_rgb(frame)
+                yield np.rot90(pixels, round(frame.rotation / 90))
+
+
+def rgb_converter() -> Callable[[av.VideoFrame], Array]:
+    """A function from PyAV's frames to RGB, for one thread. Unlike `to_ndarray` it obeys colour tags in PyAV 15 too.
+
+    pictures = map(rgb_converter(), container.decode(video=0))
+    """
+    scaler = Scaler()
+    return lambda frame: scaler.scale(frame, "rgb24").to_ndarray()
 
 
 def _is_frame(packet: Any) -> bool:

@@ -22,6 +22,7 @@ from ...schema.video import remux
 from ...schema.video.decoder import Picture, coding_of, decode_in_order
 from ...schema.video.index import HIDDEN
 from ...schema.video.remux import Chunk
+from ...schema.video.versions import last_place
 from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
@@ -76,8 +77,7 @@ class VideoFile(Pictures):
             yield container, video_of(container, self.path)
 
     def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> None:
-        file_size, context = self.path.stat().st_size, stream.codec_context
-        is_cut = any(entry.pos + entry.size > file_size for entry in stream.index_entries[-1:])
+        context, is_cut, reached = stream.codec_context, False, 0
         has_lengths = context.name in ("h264", "hevc")
         times, sizes, flags, first = array("q"), array("q"), array("b"), None
         for packet in container.demux(stream):
@@ -90,12 +90,15 @@ class VideoFile(Pictures):
                 raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
             times.append(packet.pts)
             sizes.append(packet.size)
+            reached = packet.pos
             flags.append(packet.is_keyframe + 2 * packet.is_discard)
             if len(times) > limits.ROWS:
                 break
             first = first or next(iter(context.decode(packet)), None)
         first = first or next(iter(context.decode(None)), None)
-        is_cut |= "mp4" in container.format.name and len(times) < min(len(stream.index_entries), limits.ROWS)
+        last, end = last_place(stream)
+        is_cut |= end > self.path.stat().st_size
+        is_cut |= "mp4" in container.format.name and reached != last and len(times) < limits.ROWS
         self._times, self._keys = np.array(times), np.array(flags) & 1 > 0
         if is_cut and not salvage:
             raise SourceError(f"{self.path} is cut off after {len(times)} frames. Copy it again.")

@@ -11,12 +11,11 @@ import av
 
 from ...schema.errors import SourceError
 from ...schema.video import remux
+from ...schema.video.versions import last_place, offset_after
 from .checks import require_file
 from .parts import Hash, Part, remembered
 from .paths import RemoteFile, SourcePath
 from .video_file import OPEN_OPTIONS, explaining_errors, video_of
-
-_PACKETS_AHEAD = 8
 
 
 def video_part(
@@ -100,13 +99,10 @@ class _SharedVideo:
 
     def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
         """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""
-        entries, target = self.stream.index_entries, int(before)
-        if isinstance(self._remote, RemoteFile) and len(entries):
-            last = entries[
-                min(max(entries.search_timestamp(int(until), any_frame=True), 0) + _PACKETS_AHEAD, len(entries) - 1)
-            ]
-            self._remote.wanted_until = last.pos + last.size
-        step = int(2 * self._half_frame) + 1
+        if isinstance(self._remote, RemoteFile):
+            self._remote.wanted_until = 0
+            self._remote.wanted_until = offset_after(self.stream, int(until))
+        target, step = int(before), int(2 * self._half_frame) + 1
         while True:
             self._container.seek(target, stream=self.stream)
             packets = self._whole_packets()
@@ -116,9 +112,9 @@ class _SharedVideo:
             target, step = target - step, 2 * step
 
     def _whole_packets(self) -> Iterator[Any]:
-        entries = self.stream.index_entries
         for packet in self._container.demux(self.stream):
-            is_cut = not packet.size and len(entries) and entries[-1].pos + entries[-1].size > self._file.status().size
+            is_end = not packet.size and packet.pts is None
+            is_cut = is_end and last_place(self.stream)[1] > self._file.status().size
             if packet.is_corrupt or is_cut:
                 raise SourceError(f"{self._file} is cut off. Copy it again.")
             if packet.size and packet.pts is None:

@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from ..api import (
@@ -17,6 +16,7 @@ from ..api import (
     SourcePath,
     closest,
     remembered,
+    rgb_converter,
 )
 
 
@@ -76,7 +76,7 @@ class VideoSpan:
 
     def frames(self) -> Iterator[NDArray[Any]]:
         with self._file.open() as opened, self._open(opened) as container:
-            stream, scaler = container.streams.video[0], VideoReformatter()
+            stream, to_rgb = container.streams.video[0], rgb_converter()
             stream.codec_context.thread_count = 1
             if self._seek_to is not None:
                 container.seek(self._seek_to, stream=stream)
@@ -87,14 +87,14 @@ class VideoSpan:
             for number, time in enumerate(self._times):
                 if (frame := next(decoded, None)) is None or frame.is_corrupt or frame.pts != time:
                     raise SourceError(f"{self._file} does not decode at frame {number} of the episode")
-                yield np.rot90(self._pixels(frame, scaler), round(frame.rotation / 90))
+                yield np.rot90(self._pixels(frame, to_rgb), round(frame.rotation / 90))
 
-    def _pixels(self, frame: av.VideoFrame, scaler: VideoReformatter) -> NDArray[Any]:
+    def _pixels(self, frame: av.VideoFrame, to_rgb: Callable[[av.VideoFrame], NDArray[Any]]) -> NDArray[Any]:
         bits = frame.format.components[0].bits
         if frame.format.name == "gray16le":
             return frame.to_ndarray()
         if not self._details.get("is_depth_map") or not 8 < bits < 16:
-            return scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            return to_rgb(frame)
         plane: Any = frame.planes[0]
         codes = np.frombuffer(plane, "<u2").reshape(frame.height, -1)[:, : frame.width].astype(np.float32)
         given = {"depth_min": 0.01, "depth_max": 10, "shift": 3.5, "use_log": True} | {

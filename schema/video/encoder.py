@@ -11,13 +11,13 @@ import av
 import msgspec
 import numpy as np
 from av.video.frame import PictureType
-from av.video.reformatter import VideoReformatter
 
 from ..spans import Array
 from .decoder import Picture, tag_colours
 from .index import BLOSC, JPEG, Coding
 from .pixels import millimetres, resize_nearest
-from .remux import open_mp4
+from .remux import open_mp4, tag_rotation
+from .versions import Scaler
 
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
 _ENCODABLE = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
@@ -72,12 +72,15 @@ def write_video(
 ) -> Array:
     """An MP4 of H.264, or of FFV1 for depth. On one thread, its bytes do not depend on the machine.
 
-    Gives which packets are keyframes.
+    Gives which packets are keyframes. With a rotation, `file` must be a BytesIO.
     """
-    scaler = VideoReformatter()
+    scaler = Scaler()
     with open_mp4(file) as container:
         frames = (_frame_for(picture, coding, scaler) for picture in pictures)
-        return _encode(container, frames, coding, rate, _FFV1_OPTIONS if coding.is_depth else options, threads)
+        keys = _encode(container, frames, coding, rate, _FFV1_OPTIONS if coding.is_depth else options, threads)
+    if coding.rotation:
+        tag_rotation(file, coding.rotation)
+    return keys
 
 
 def _encode(
@@ -93,8 +96,6 @@ def _encode(
     context.height, context.width, context.pix_fmt = coding.height, coding.width, coding.pixel_format
     context.thread_count = threads
     tag_colours(context, coding)
-    if coding.rotation:
-        stream.set_display_rotation(coding.rotation)
     for number, frame in enumerate(chain(frames, [None])):
         if frame is not None:
             # A decoded frame remembers its type, which the encoder would obey.
@@ -105,13 +106,11 @@ def _encode(
     return np.array(keys)
 
 
-def _frame_for(picture: Picture, coding: Coding, scaler: VideoReformatter) -> av.VideoFrame:
+def _frame_for(picture: Picture, coding: Coding, scaler: Scaler) -> av.VideoFrame:
     if coding.is_depth:
         depth = np.ascontiguousarray(millimetres(picture, coding))
         return av.VideoFrame.from_ndarray(resize_nearest(depth, coding.height, coding.width), "gray16le")
     if not isinstance(picture, av.VideoFrame):
         picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
-    colours: dict[str, Any] = {}
-    if picture.format.name not in _ENCODABLE:
-        colours = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"}
-    return scaler.reformat(picture, coding.width, coding.height, coding.pixel_format, threads=1, **colours)
+    to_bt601 = picture.format.name not in _ENCODABLE
+    return scaler.scale(picture, coding.pixel_format, coding.width, coding.height, to_bt601)

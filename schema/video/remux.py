@@ -1,6 +1,7 @@
 """Packets into an MP4, and an MP4 into a chunk."""
 
 import io
+import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from ..record import IndexPlace
 from ..spans import Array
 from .decoder import make_packet
 from .index import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
+from .versions import add_image_stream, packet_places
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ def open_mp4(file: Any) -> Any:
     return av.open(file, "w", format="mp4", options={"fflags": "+bitexact"})
 
 
+def tag_rotation(file: io.BytesIO, degrees: int) -> None:
+    """Set the display matrix of an MP4 that `open_mp4` wrote, counter-clockwise. PyAV can only from release 18 on."""
+    cos, sin = {90: (0, 1), 180: (-1, 0), 270: (0, -1)}[degrees]
+    mp4 = file.getvalue()
+    header = mp4.rindex(b"tkhd") + 4
+    file.seek(header + (52 if mp4[header] else 40))  # version 1 has wider times
+    file.write(struct.pack(">5i", *(entry << 16 for entry in (cos, -sin, 0, sin, cos))))
+
+
 def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
     """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only.
 
@@ -44,8 +55,8 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
     tick = 1 / rate
     with open_mp4(file) as container:
         if isinstance(like, Coding):
-            stream = container.add_mux_stream(
-                "mjpeg" if like.codec == JPEG else like.codec, rate, height=like.height, width=like.width
+            stream = add_image_stream(
+                container, "mjpeg" if like.codec == JPEG else like.codec, rate, like.height, like.width
             )
         else:
             stream = container.add_stream_from_template(like, opaque=True)
@@ -95,7 +106,7 @@ def to_chunk(mp4: bytes, coding: Coding, frames: Array, starts: Array, rows: Arr
     with av.open(io.BytesIO(mp4), options={"ignore_editlist": "1", "probesize": "32"}, format="mp4") as container:
         stream = container.streams.video[0]
         coding = msgspec.structs.replace(coding, extradata=stream.codec_context.extradata or b"")
-        places = [(entry.pos, entry.size) for entry in stream.index_entries]
+        places = packet_places(stream)
     if len(places) != len(frames):
         raise SourceError(f"Of {len(frames)} {coding.codec} packets, an MP4 holds only {len(places)}.")
     view = memoryview(mp4)

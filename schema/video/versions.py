@@ -1,9 +1,11 @@
 """All that differs between the releases of PyAV that epireel runs on, from 15 (FFmpeg 7.1) on."""
 
+import math
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 import av
@@ -16,6 +18,7 @@ from ..spans import Array
 _MAJOR = int(av.__version__.partition(".")[0])
 _BT601, _LIMITED_RANGE = 6, 1
 _MARK = 0x5EED5EED
+_PACKETS_AHEAD = 8
 
 
 class Scaler:
@@ -112,3 +115,44 @@ def reorder_depth(context: Any, times: Array) -> int:
     for back in range(1, 33 * reorders):
         overtaken[back:] += times[:-back] > times[back:]
     return min(max(int(overtaken.max()), int(context.has_b_frames)), 16)
+
+
+def packet_places(stream: Any) -> list[tuple[int, int]]:
+    """The offset and size of each packet of an MP4 that was just opened."""
+    if hasattr(stream, "index_entries"):
+        return [(entry.pos, entry.size) for entry in stream.index_entries]
+    return [(packet.pos, packet.size) for packet in stream.container.demux(stream) if packet.size]
+
+
+def last_place(stream: Any) -> tuple[float, float]:
+    """Where a file's tables say that its last packet starts and ends. It may seek. Infinite if that cannot be read."""
+    if hasattr(stream, "index_entries"):
+        return next(((last.pos, last.pos + last.size) for last in stream.index_entries[-1:]), (0, 0))
+    if "mp4" not in stream.container.format.name:
+        return 0, 0
+    try:
+        stream.container.seek(2**62, stream=stream, any_frame=True)
+        last = [packet for packet in stream.container.demux(stream) if packet.size][-1]
+    except (av.FFmpegError, IndexError):
+        return math.inf, math.inf
+    return last.pos, math.inf if last.is_corrupt else last.pos + last.size
+
+
+def offset_after(stream: Any, time: int) -> int:
+    """About where in its file the packets that are needed up to that time end, or 0. It may seek."""
+    if hasattr(stream, "index_entries"):
+        if not len(entries := stream.index_entries):
+            return 0
+        last = entries[min(max(entries.search_timestamp(time, any_frame=True), 0) + _PACKETS_AHEAD, len(entries) - 1)]
+    else:
+        stream.container.seek(time, stream=stream, any_frame=True)
+        last = next(stream.container.demux(stream))
+    return int((last.pos or 0) + last.size)
+
+
+def add_image_stream(container: Any, codec: str, rate: Fraction, height: int, width: int) -> Any:
+    """For packets that are whole JPEG or PNG files."""
+    if hasattr(container, "add_mux_stream"):
+        return container.add_mux_stream(codec, rate, height=height, width=width)
+    pixel_format = "yuvj420p" if codec == "mjpeg" else "rgb24"  # for an encoder that is opened and never used
+    return container.add_stream(codec, rate, {"threads": "1"}, height=height, width=width, pix_fmt=pixel_format)

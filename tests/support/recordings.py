@@ -55,15 +55,16 @@ def depth_frame(number, size=SIZE):
     return (1000 + number + 7 * np.arange(size[0] * size[1]).reshape(size)).astype(np.uint16)
 
 
+def rgb(frame):
+    """PyAV 15 obeys the frame's matrix and range only if it is told them, and told to change the matrix."""
+    told = {"src_colorspace": frame.colorspace, "dst_colorspace": 0, "src_color_range": frame.color_range}
+    return frame.to_ndarray(format="rgb24", **({} if hasattr(frame, "color_trc") else told))
+
+
 def decode(path):
     """A plain decode of a whole file."""
     with av.open(str(path)) as container:
-        return np.stack(
-            [
-                f.to_ndarray() if f.format.name == "gray16le" else f.to_ndarray(format="rgb24")
-                for f in container.decode(video=0)
-            ]
-        )
+        return np.stack([f.to_ndarray() if f.format.name == "gray16le" else rgb(f) for f in container.decode(video=0)])
 
 
 def age(folder):
