@@ -1,11 +1,9 @@
 """shuffled() gives the windows that indexing gives, each once."""
 
+import json
 import pickle
 import shutil
 from collections import Counter
-from itertools import islice, zip_longest
-from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -14,26 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.readers.training import shuffled as module
 from epireel.schema.video import decoder
 from support.commands import converted
+from support.orders import IMAGE, loaded, orders, place
 from support.recordings import ph2d_file
-
-IMAGE = {"image": ["camera_left", "tactile_left", "image_left"], "frame_index": "frame_index"}
-
-
-def place(sample):
-    return sample["episode"], sample["frame_start"]
+from support.shared import REPOSITORY
 
 
-def loaded(shuffled, workers=1, batch_size=1):
-    """The batches in the order in which a DataLoader takes them from its workers. test_torch.py uses a real one."""
-    batches = []
-    for worker in range(workers):
-        with mock.patch.object(module, "loader_worker", return_value=SimpleNamespace(id=worker, num_workers=workers)):
-            samples = iter(shuffled)
-        batches.append(list(iter(lambda samples=samples: list(islice(samples, batch_size)), [])))
-    return [batch for turn in zip_longest(*batches) for batch in turn if batch]
+def test_programs_that_pass_rank_and_call_set_epoch_get_the_orders_of_the_first_release(store):
+    assert orders(store) == json.loads((REPOSITORY / "tests/golden/v1/orders.json").read_text())
 
 
 @settings(max_examples=25)
