@@ -63,10 +63,15 @@ class EpisodeReader:
     def bad_rows(self) -> Array:
         return spans.merge(bounds(self.bad))
 
+    @cached_property
+    def bad_bounds(self) -> list[int]:
+        """Each start and stop of `bad_rows`, in order."""
+        return list(self.bad_rows.ravel().tolist())
+
     @property
     def record(self) -> Record:
         """Its labels may be newer than the snapshot's, which are in `row` and `bad`."""
-        return self._cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
+        return self.cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
 
     def task_at(self, row: int) -> str | None:
         """The episode's task, unless it changes within the episode and no label has replaced it."""
@@ -86,12 +91,12 @@ class EpisodeReader:
             except MissingFileError:
                 return self._with_record(read)
 
-        return self._cached(("table",), load, lambda table: int(table.nbytes) + 1000 * table.num_columns)
+        return self.cached(("table",), load, lambda table: int(table.nbytes) + 1000 * table.num_columns)
 
     def column(self, name: str) -> Array:
         """Shared with other readers, so not to be changed."""
         key = self.keys[name]
-        return self._cached(
+        return self.cached(
             ("column", name),
             lambda: columns.to_numpy(self.table()[name], key.shape, key.dtype),
             lambda a: a.nbytes + 500,
@@ -102,13 +107,15 @@ class EpisodeReader:
             return files.read_table(self.store.storage, self.record, self.record.signals[name])
 
     def index(self, stream: str, number: int) -> ChunkIndex:
-        return self._cached(
+        return self.cached(
             ("index", stream, number),
             lambda: files.read_index(self.store.storage, self.record, stream, number),
             lambda index: index.nbytes,
         )
 
-    def _cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
+    def cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
+        """Anything that is made from the episode's files, kept in its store's cache."""
+
         def explained_load() -> T:
             with self.explaining_errors():
                 return load()

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ from .episode import parse_keys
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
+_SAME_RATE = 1.1
+"""Cameras of one nominal rate drift apart by less, and 25 Hz against 30 Hz is more."""
 
 
 def as_list(value: str | Iterable[str]) -> list[str]:
@@ -82,3 +85,16 @@ def withheld(table: pa.Table, part: Part) -> tuple[Array, Array]:
     outside = spans.gaps(rows + bases[episode, None], 0, int(frames.sum()))
     episode, rows = spans.overlaps(np.stack([bases, bases + frames], axis=1), outside)
     return episode, rows - bases[episode, None]
+
+
+def warn_of_mixed_rates(table: pa.Table, chosen: Array, stacklevel: int) -> None:
+    """For callers that count time in rows."""
+    numbers = np.flatnonzero(chosen)
+    rates = table["fps"].to_numpy()[numbers]
+    if len(rates) and rates.max() > _SAME_RATE * rates.min():
+        slow, fast = (table["id"][int(numbers[place])].as_py() for place in (rates.argmin(), rates.argmax()))
+        warnings.warn(
+            f"The episodes' rates differ, from {rates.min():.3g} Hz in {slow!r} to {rates.max():.3g} Hz in {fast!r}, "
+            "so equal numbers of rows span different times. Give seconds= in place of rows, or select one rate.",
+            stacklevel=stacklevel + 1,
+        )

@@ -51,6 +51,10 @@ class Selection:
     def storage(self) -> Storage:
         return self.opened.storage
 
+    @property
+    def is_remote(self) -> bool:
+        return self.storage.remote
+
     def __len__(self) -> int:
         return len(self.catalog)
 

@@ -46,3 +46,18 @@ def store(store_path):
 def own_store(store_path, tmp_path):
     """A copy that a test may change."""
     return shutil.copytree(store_path, tmp_path / "own store")
+
+
+@pytest.fixture(scope="session")
+def timed_path(tmp_path_factory):
+    """The store of support.timed. Not to be changed."""
+    from support.timed import write
+
+    return write(tmp_path_factory.mktemp("stores") / "timed")
+
+
+@pytest.fixture
+def timed(timed_path):
+    import epireel
+
+    return epireel.open(timed_path)

@@ -11,8 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..common.text import byte_size, counted, printable
+from ..readers.filters import warn_of_mixed_rates
 from ..readers.store import Selection, open_selection
 from ..readers.windows.outputs import Keys
+from ..readers.windows.signals import Signals
 from ..readers.windows.spec import Transform, WindowSpec
 from ..readers.windows.window_set import WindowSet
 from ..schema import columns
@@ -136,6 +138,9 @@ class Store:
         size: tuple[int, int] | None = None,
         fast_color: bool = False,
         valid_actions: bool = False,
+        seconds: Mapping[str, Iterable[float]] | None = None,
+        signals: Signals = None,
+        where: pc.Expression | None = None,
         transform: Transform | None = None,
     ) -> Windows:
         """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
@@ -151,16 +156,21 @@ class Store:
             keys: names of streams, columns and catalog fields, or a mapping from a name of yours to the alternatives
                 for it. By default, all that the episodes share.
             offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
-            optional: keys that an episode may lack, and then reads as zeros. Adds `<key>_present`.
+            optional: keys and signals that an episode may lack, and then reads as zeros. Adds `<key>_present`.
             pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
             size: (height, width) for every picture.
             fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
             valid_actions: keep only the windows whose actions are all valid.
+            seconds: like `offsets`, but the rows nearest to these times after the window's first, whatever an episode's
+                rate. Adds `<key>_is_pad`, and `<key>_seconds`, the times of the rows that were taken.
+            signals: for a signal, `...` for its messages during the window, or (start, stop) in seconds from the
+                window's first row. Adds `<signal>.<column>`, `<signal>_seconds` and `<signal>_mask`.
+            where: a pyarrow.compute expression over an episode's table, which a window's first row must meet.
             transform: a function from a sample to what you get in its place. It runs where the sample is read, so in
                 a DataLoader's worker, and must pickle if workers are spawned.
 
         Returns:
-            Windows.
+            Windows. If they count time in rows while the episodes' rates differ, there is a warning.
 
         Raises:
             UsageError: an argument is wrong, or episodes lack a key or hold it in different shapes or spaces.
@@ -178,9 +188,14 @@ class Store:
             pad_to=pad_to,
             size=size,
             fast_color=fast_color,
+            seconds=seconds,
+            signals=signals,
             transform=transform,
         )
-        return Windows(WindowSet(self._selection, spec, valid_actions))
+        windows = WindowSet(self._selection, spec, valid_actions, where)
+        if spec.counts_rows:
+            warn_of_mixed_rates(self.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
+        return Windows(windows)
 
     def stats(self, key: str, *, by: str | None = None, sample: int = 256) -> dict[Any, Any]:
         """Exact statistics of a key, over the good rows and valid values.

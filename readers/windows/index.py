@@ -35,6 +35,13 @@ class WindowIndex:
         """Episode e has the windows from [e] up to [e + 1]."""
         return np.asarray(self.before[np.searchsorted(self.episodes, np.arange(episodes + 1))])
 
+    def only(self, kept: Array) -> "WindowIndex":
+        """The windows whose numbers lie in these sorted intervals."""
+        runs, kept = spans.overlaps(np.stack([self.before[:-1], self.before[1:]], axis=1), kept)
+        firsts = self.firsts[runs] + (kept[:, 0] - self.before[runs]) * self.step
+        before = np.concatenate([[0], np.cumsum(kept[:, 1] - kept[:, 0])])
+        return WindowIndex(self.episodes[runs], firsts, self.edges[runs], before, self.step)
+
 
 def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bool) -> WindowIndex:
     frames = table["frames"].to_numpy()
@@ -47,8 +54,10 @@ def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bo
     if spec.skip_bad:
         barred.append(line.starts_touching(catalog.intervals(table, "bad_intervals"), spec.rows))
     if valid_actions:
-        taken = [row for output in spec.outputs if "action" in output.choices for row in spec.rows_of(output)]
-        barred.append(line.starts_touching(catalog.intervals(table, "no_action"), sorted(set(taken or spec.rows))))
+        actions = [output for output in spec.outputs if "action" in output.choices]
+        taken = {row for output in actions if not output.offsets_ns for row in spec.rows_of(output)}
+        if taken or not actions:  # the survey sees to those in seconds
+            barred.append(line.starts_touching(catalog.intervals(table, "no_action"), sorted(taken or spec.rows)))
     lengths = edges[:, 1] - edges[:, 0]
     possible = np.stack([line.slots, line.slots + lengths - spec.rows[-1]], axis=1)
     owner, free = spans.overlaps(possible, spans.gaps(np.concatenate(barred), 0, int(lengths.sum())))

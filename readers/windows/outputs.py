@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +11,13 @@ from ...schema import catalog, limits
 from ...schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from ...schema.record import Key
 from ..filters import as_list, has_key, layouts
+from .clock import nanoseconds
 
 Keys = str | Iterable[str] | Mapping[str, str | Sequence[str]] | None
 
 ALWAYS = ("episode", "frame_start")
 FIELD = "field"
+SIGNAL = "signal"
 
 
 class ClashError(UsageError):
@@ -32,17 +35,19 @@ class Output:
     key: Key = Key(FIELD, (), "")  # noqa: RUF009 (it is frozen)
     """What one row of it holds in a sample."""
     offsets: tuple[int, ...] | None = None
+    """With `offsets_ns`, rows differ from window to window, and lie between 0 and the outermost of these."""
     optional: bool = False
     width: int | None = None
     companion: bool = False
     """It follows another output, whose masks speak for it."""
+    offsets_ns: tuple[int, ...] | None = None
 
     def chosen(self, keys: dict[str, Key]) -> str | None:
         return next((name for name in self.choices if (has_key(keys, name) if self.optional else name in keys)), None)
 
     @property
     def masks(self) -> dict[str, str]:
-        has = {"is_pad": self.offsets is not None, "present": self.optional, "mask": self.width is not None}
+        has = {"is_pad": self.offsets, "seconds": self.offsets_ns, "present": self.optional, "mask": self.width}
         return {} if self.companion else {kind: f"{self.name}_{kind}" for kind, is_there in has.items() if is_there}
 
 
@@ -112,6 +117,7 @@ def settle_outputs(
     table: pa.Table,
     keys: Keys,
     offsets: Mapping[str, Iterable[int]],
+    seconds: Mapping[str, Iterable[float]],
     optional: list[str],
     pad_to: Mapping[str, int],
     size: tuple[int, int] | None,
@@ -122,17 +128,17 @@ def settle_outputs(
         keys if isinstance(keys, Mapping) else {name: name for name in (known.names if keys is None else as_list(keys))}
     )
     wanted = {name: Output(name, tuple(as_list(choices))) for name, choices in asked.items() if name not in ALWAYS}
-    for argument, names in (("offsets", offsets), ("optional", optional), ("pad_to", pad_to)):
+    for argument, names in (("offsets", offsets), ("seconds", seconds), ("optional", optional), ("pad_to", pad_to)):
         for name in names:
             if name not in wanted:
                 raise UnknownKeyError(f"{argument} names {name!r}, which is not in keys. {suggest(name, wanted)}")
     for name, output in list(wanted.items()):
         if not output.choices:
             raise UsageError(f"keys gives {name!r} nothing to choose from.")
-        rows = _checked_offsets(name, offsets[name]) if name in offsets else None
+        output = with_offsets(output, offsets.get(name), seconds.get(name)) if name in {*offsets, *seconds} else output
         width = whole_number(f"pad_to[{name!r}]", pad_to[name]) if name in pad_to else None
-        wanted[name] = replace(output, offsets=rows, optional=name in optional, width=width)
-    _add_companions(wanted, {*offsets, *optional, *pad_to})
+        wanted[name] = replace(output, optional=name in optional, width=width)
+    _add_companions(wanted, {*offsets, *seconds, *optional, *pad_to})
     outputs, left_out = [], []
     for name, output in wanted.items():
         try:
@@ -141,10 +147,23 @@ def settle_outputs(
             if keys is not None or output.masks:
                 raise
             left_out.append(name)
+    require_distinct_names(outputs)
+    return tuple(outputs), tuple(left_out)
+
+
+def require_distinct_names(outputs: list[Output]) -> None:
     names = [name for output in outputs for name in (output.name, *output.masks.values())]
     if len(set(names)) < len(names):
         raise UsageError(f"A key has the name of another's mask: {', '.join(names)}. Rename it through keys={{...}}.")
-    return tuple(outputs), tuple(left_out)
+
+
+def with_offsets(output: Output, rows: Any, seconds: Any) -> Output:
+    if seconds is None:
+        return replace(output, offsets=_checked_offsets(output.name, rows))
+    if rows is not None:
+        raise UsageError(f"{output.name} has both offsets and seconds. Give one of them.")
+    times = nanoseconds(f"seconds[{output.name!r}]", seconds, "a list of seconds, such as [-0.1, 0]")
+    return replace(output, offsets=(0,) * len(times), offsets_ns=times)
 
 
 def _add_companions(wanted: dict[str, Output], shaped: set[str]) -> None:
@@ -155,7 +174,9 @@ def _add_companions(wanted: dict[str, Output], shaped: set[str]) -> None:
             choices = (f"{output.choices[0]}_valid",)
             if flags not in shaped and (flags not in wanted or wanted[flags].choices == choices):
                 width = output.width if output.choices == ("state",) else None
-                wanted[flags] = Output(flags, choices, offsets=output.offsets, width=width, companion=True)
+                wanted[flags] = replace(
+                    output, name=flags, choices=choices, optional=False, width=width, companion=True
+                )
 
 
 def _checked_offsets(name: str, offsets: Iterable[int]) -> tuple[int, ...]:

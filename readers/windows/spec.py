@@ -10,7 +10,8 @@ import pyarrow as pa
 from ...schema import limits
 from ...schema.errors import UsageError, whole_number
 from ..filters import as_list
-from .outputs import Keys, Output, settle_outputs
+from .outputs import FIELD, SIGNAL, Keys, Output, settle_outputs
+from .signals import Signal, Signals, checked_signals
 
 Transform = Callable[[dict[str, Any]], Any]
 
@@ -27,6 +28,8 @@ class WindowSpec:
     left_out: tuple[str, ...]
     names_keys: bool
     transform: Transform | None = None
+    signals: tuple[Signal, ...] = ()
+    """Their sizes and outputs, and the reach of seconds, are known once a WindowSet has surveyed the episodes."""
 
     @classmethod
     def checked(
@@ -44,12 +47,15 @@ class WindowSpec:
         pad_to: Mapping[str, int] | None = None,
         size: tuple[int, int] | None = None,
         fast_color: bool = False,
+        seconds: Mapping[str, Iterable[float]] | None = None,
+        signals: Signals = None,
         transform: Transform | None = None,
     ) -> Self:
         if mode not in ("segment", "window"):
             raise UsageError(f'mode must be "segment" or "window", not {mode!r}.')
-        if not isinstance(offsets or {}, Mapping) or not isinstance(pad_to or {}, Mapping):
-            raise UsageError('offsets and pad_to go by key, as in offsets={"action": range(16)}.')
+        is_by_key = isinstance(offsets or {}, Mapping) and isinstance(pad_to or {}, Mapping)
+        if not is_by_key or not isinstance(seconds, Mapping | None):
+            raise UsageError('offsets, seconds and pad_to go by key, as in offsets={"action": range(16)}.')
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of one sample, not a {type(transform).__name__}.")
         length, stride = whole_number("length", length), whole_number("stride", stride)
@@ -57,10 +63,11 @@ class WindowSpec:
         if max(length * stride, step) > limits.ROWS:
             raise UsageError(f"A window's span and step must be at most {limits.ROWS:,} rows, the longest episode.")
         size = None if size is None else limits.picture_size("size", size)
-        outputs, left_out = settle_outputs(table, keys, offsets or {}, as_list(optional), pad_to or {}, size)
-        return cls(
-            length, stride, step, mode, bool(skip_bad), bool(fast_color), outputs, left_out, keys is not None, transform
-        )
+        asked = checked_signals(signals, optional := as_list(optional))
+        optional = [name for name in optional if name not in {signal.name for signal in asked}]
+        outputs, left_out = settle_outputs(table, keys, offsets or {}, seconds or {}, optional, pad_to or {}, size)
+        flags = bool(skip_bad), bool(fast_color)
+        return cls(length, stride, step, mode, *flags, outputs, left_out, keys is not None, transform, asked)
 
     @cached_property
     def rows(self) -> tuple[int, ...]:
@@ -79,3 +86,19 @@ class WindowSpec:
     @cached_property
     def pictures(self) -> tuple[Output, ...]:
         return tuple(output for output in self.outputs if output.key.is_picture)
+
+    @cached_property
+    def timed(self) -> tuple[Output, ...]:
+        return tuple(output for output in self.outputs if output.offsets_ns)
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether a number of rows stands for a stretch of time, which then depends on an episode's rate."""
+        by_rows = [each for each in self.outputs if each.key.kind not in (FIELD, SIGNAL) and not each.offsets_ns]
+        own_span = self.length > 1 and any(signal.span_ns is None for signal in self.signals)
+        return own_span or any(any(self.rows_of(output)) for output in by_rows)
+
+    @cached_property
+    def plans(self) -> dict[str, Any]:
+        """What WindowValues has decided, for each layout."""
+        return {}

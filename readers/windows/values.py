@@ -1,79 +1,121 @@
 """Which rows each key of a window takes, and all of a sample but its pictures."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...schema.record import Key
 from ...schema.spans import Array
 from ..episode import EpisodeReader
-from .outputs import FIELD, Output
+from .offsets import Offsets
+from .outputs import FIELD, SIGNAL, Output
+from .signals import SignalWindows
 from .spec import WindowSpec
 
 Sample = dict[str, Any]
 
 
+class _Entry(NamedTuple):
+    """An output, as the episodes of one layout give it."""
+
+    name: str
+    line: int
+    """Whose rows it takes: 0 is the window's own, and the others are the plan's offsets."""
+    column: str | None
+    field: str | None
+    blank: tuple[tuple[int, ...], str] | None
+    """The shape and type of the zeros that it starts from, where its values do not fill it."""
+    is_pad: str | None
+    seconds: str | None
+    present: tuple[str, bool] | None
+    mask: tuple[str, Array] | None
+
+
+class _Plan:
+    """All that can be decided once for a spec and a layout."""
+
+    def __init__(self, spec: WindowSpec, keys: dict[str, Key]) -> None:
+        self.sources = {output.name: output.chosen(keys) for output in spec.outputs}
+        self.own_rows = np.array(spec.rows)
+        outputs = [output for output in spec.outputs if output.key.kind != SIGNAL]
+        shifted = {(output.offsets, output.offsets_ns): output for output in outputs if output.offsets}
+        self.offsets = [Offsets.of(output) for output in shifted.values()]
+        lines = [(None, None), *shifted]
+        self.entries = [self._entry(spec, keys, each, lines.index((each.offsets, each.offsets_ns))) for each in outputs]
+        timestamps = ["timestamp_ns"] if any(entry.seconds for entry in self.entries) else []
+        self.columns = {*timestamps, *(entry.column for entry in self.entries if entry.column)}
+
+    def _entry(self, spec: WindowSpec, keys: dict[str, Key], output: Output, line: int) -> _Entry:
+        key, source, masks = output.key, self.sources[output.name], output.masks
+        column = source if key.kind == "column" else None
+        starts_blank = key.kind == "column" and (column is None or output.width is not None)
+        filled = keys[column].shape[0] if column and output.width else 0
+        return _Entry(
+            output.name,
+            line,
+            column,
+            output.choices[0] if key.kind == FIELD else None,
+            ((len(spec.rows_of(output)), *key.shape), key.dtype) if starts_blank else None,
+            masks.get("is_pad"),
+            masks.get("seconds"),
+            (masks["present"], source is not None) if "present" in masks else None,
+            (masks["mask"], np.arange(key.shape[0]) < filled) if "mask" in masks else None,
+        )
+
+
 class WindowValues:
-    """For the windows of one episode that begin at `starts`."""
+    """For the windows of one episode that begin at `starts`. `sources` is shared, and not to be changed."""
 
     def __init__(self, data: EpisodeReader, spec: WindowSpec, starts: Array, edges: Array) -> None:
-        self._data, self._spec, self._starts = data, spec, starts.tolist()
-        self.sources = {output.name: output.chosen(data.keys) for output in spec.outputs}
-        own_rows = starts[:, None] + spec.rows
-        self.rows: dict[str, Array] = {}
-        self._padded: dict[str, Array] = {}
-        for output in spec.outputs:
-            self.rows[output.name] = own_rows
-            if output.offsets is not None:
-                asked = starts[:, None] + output.offsets
-                self.rows[output.name] = rows = self._within_reach(asked, starts, edges)
-                self._padded[output.name] = rows != asked
-        # Only the rows in reach are kept: with many readers open, whole tables would push each other out of the cache.
-        self._base, stop = max(0, int(starts.min()) + spec.reach[0]), int(starts.max()) + spec.reach[1] + 1
-        self._columns = {
-            output.name: data.column(name)[self._base : stop].copy()
-            for output in spec.outputs
-            if output.key.kind == "column" and (name := self.sources[output.name])
-        }
-
-    def _within_reach(self, asked: Array, starts: Array, edges: Array) -> Array:
-        """A row past an edge, or a bad one, gives way to the nearest good row on the side of the window's first."""
-        rows = asked.clip(edges[:, :1], edges[:, 1:] - 1)
-        bad = self._data.bad_rows
-        if not self._spec.skip_bad or not len(bad):
-            return rows
-        around = bad[(bad[:, 0].searchsorted(rows, side="right") - 1).clip(0)]
-        is_bad = (around[..., 0] <= rows) & (rows < around[..., 1])
-        return np.where(is_bad, np.where(rows > starts[:, None], around[..., 0] - 1, around[..., 1]), rows)
+        plan: _Plan | None = spec.plans.get(data.row["keys"])
+        if plan is None:
+            plan = spec.plans[data.row["keys"]] = _Plan(spec, data.keys)
+        self._data, self._entries, self._starts, self.sources = data, plan.entries, starts.tolist(), plan.sources
+        self._lines = [starts[:, None] + plan.own_rows]
+        self._padded: list[Array] = []
+        for offsets in plan.offsets:
+            rows, is_pad = offsets.taken(data, starts, edges, spec.skip_bad)
+            self._lines.append(rows)
+            self._padded.append(is_pad)
+        self.rows: dict[str, Array] = {entry.name: self._lines[entry.line] for entry in plan.entries}
+        self._signals = [
+            SignalWindows(data, each, spec.skip_bad, spec.rows[-1], starts, edges) for each in spec.signals
+        ]
+        self._base, self._columns = 0, {name: data.column(name) for name in plan.columns}
+        if len(starts) > 1:
+            # Only the rows in reach are kept: with many readers open, whole tables would outlive their cache.
+            self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
+            self._columns = {name: values[self._base : stop].copy() for name, values in self._columns.items()}
 
     def take(self, first: int, count: int) -> list[Sample]:
         """A picture's place holds None."""
-        samples: list[Sample] = [{} for _ in range(count)]
-        for output in self._spec.outputs:
-            self._add(output, samples, first)
-        for sample, start in zip(samples, self._starts[first : first + count], strict=True):
-            sample["episode"], sample["frame_start"] = self._data.id, start
-        return samples
+        return [self._sample(number) for number in range(first, first + count)]
 
-    def _add(self, output: Output, samples: list[Sample], first: int) -> None:
-        name, key, source, masks = output.name, output.key, self.sources[output.name], output.masks
-        shape = (self.rows[name].shape[1], *key.shape)
-        column = self._columns.get(name)
-        rows = self.rows[name][first : first + len(samples)] - self._base
-        for number, sample in enumerate(samples, first):
-            if key.kind == FIELD:
-                field = output.choices[0]
-                value = self._data.task_at(self._starts[number]) if field == "task" else self._data.row[field]
-                sample[name] = "" if value is None else value  # None does not collate
-            elif column is None:
-                sample[name] = None if key.is_picture else np.zeros(shape, key.dtype)
-            elif output.width is None:
-                sample[name] = column[rows[number - first]]
-            else:
-                sample[name] = np.zeros(shape, key.dtype)
-                sample[name][:, : column.shape[1]] = column[rows[number - first]]
-            if "is_pad" in masks:
-                sample[masks["is_pad"]] = self._padded[name][number].copy()
-            if "present" in masks:
-                sample[masks["present"]] = source is not None
-            if "mask" in masks:
-                sample[masks["mask"]] = np.arange(key.shape[0]) < (0 if column is None else column.shape[1])
+    def _sample(self, number: int) -> Sample:
+        sample: Sample = {}
+        start, base, columns = self._starts[number], self._base, self._columns
+        lines = [rows[number] - base if base else rows[number] for rows in self._lines]
+        for name, line, column, field, blank, is_pad, seconds, present, mask in self._entries:
+            value = columns[column].take(lines[line], 0) if column else self._field(field, start) if field else None
+            if blank:
+                value, narrow = np.zeros(*blank), value
+                if narrow is not None:
+                    value[:, : narrow.shape[1]] = narrow
+            sample[name] = value
+            if is_pad:
+                sample[is_pad] = self._padded[line - 1][number].copy()
+            if seconds:
+                times = columns["timestamp_ns"]
+                sample[seconds] = ((times.take(lines[line]) - times[start - base]) / 1e9).astype(np.float32)
+            if present:
+                sample[present[0]] = present[1]
+            if mask:
+                sample[mask[0]] = mask[1].copy()
+        for signal in self._signals:
+            signal.add(sample, number)
+        sample["episode"], sample["frame_start"] = self._data.id, start
+        return sample
+
+    def _field(self, name: str, start: int) -> Any:
+        value = self._data.task_at(start) if name == "task" else self._data.row[name]
+        return "" if value is None else value  # None does not collate

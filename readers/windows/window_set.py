@@ -13,6 +13,7 @@ from ..store import Selection
 from .index import build_index
 from .outputs import ALWAYS
 from .spec import WindowSpec
+from .survey import surveyed
 
 if TYPE_CHECKING:
     from .samples import SampleReader
@@ -21,9 +22,9 @@ _WINDOWS_A_PASS = 1024
 
 
 class WindowSet:
-    def __init__(self, store: Selection, spec: WindowSpec, valid_actions: bool) -> None:
-        self.store, self.spec = store, spec
-        self.index = build_index(store.catalog, spec, store.part, valid_actions)
+    def __init__(self, store: Selection, spec: WindowSpec, valid_actions: bool, where: Any = None) -> None:
+        self.store, index = store, build_index(store.catalog, spec, store.part, valid_actions)
+        self.spec, self.index = surveyed(store, spec, index, valid_actions, where)
 
     def __len__(self) -> int:
         return len(self.index)
