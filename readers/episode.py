@@ -95,12 +95,16 @@ class EpisodeReader:
 
     def column(self, name: str) -> Array:
         """Shared with other readers, so not to be changed."""
-        key = self.keys[name]
-        return self.cached(
-            ("column", name),
-            lambda: columns.to_numpy(self.table()[name], key.shape, key.dtype),
-            lambda a: a.nbytes + 500,
-        )
+        return self.columns((name,))[name]
+
+    def columns(self, names: tuple[str, ...]) -> dict[str, Array]:
+        """Likewise. They are cached as one, since a look into the cache costs more than copying a window's rows."""
+
+        def load() -> dict[str, Array]:
+            keys = self.keys
+            return {name: columns.to_numpy(self.table()[name], keys[name].shape, keys[name].dtype) for name in names}
+
+        return self.cached(("columns", names), load, _weigh_columns)
 
     def signal(self, name: str) -> pa.Table:
         with self.explaining_errors():
@@ -166,6 +170,10 @@ class EpisodeReader:
             return bool(paths) and read_record(self.store.storage, paths[-1])[0].arrays != self.row["arrays"]
         except StoreError:
             return False
+
+
+def _weigh_columns(found: dict[str, Array]) -> int:
+    return 500 + sum(values.nbytes + 500 for values in found.values())
 
 
 def _weigh_record(record: Record) -> int:

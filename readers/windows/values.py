@@ -43,7 +43,7 @@ class _Plan:
         lines = [(None, None), *shifted]
         self.entries = [self._entry(spec, keys, each, lines.index((each.offsets, each.offsets_ns))) for each in outputs]
         timestamps = ["timestamp_ns"] if any(entry.seconds for entry in self.entries) else []
-        self.columns = {*timestamps, *(entry.column for entry in self.entries if entry.column)}
+        self.columns = tuple(sorted({*timestamps, *(entry.column for entry in self.entries if entry.column)}))
 
     def _entry(self, spec: WindowSpec, keys: dict[str, Key], output: Output, line: int) -> _Entry:
         key, source, masks = output.key, self.sources[output.name], output.masks
@@ -81,7 +81,7 @@ class WindowValues:
         self._signals = [
             SignalWindows(data, each, spec.skip_bad, spec.rows[-1], starts, edges) for each in spec.signals
         ]
-        self._base, self._columns = 0, {name: data.column(name) for name in plan.columns}
+        self._base, self._columns = 0, data.columns(plan.columns)
         if len(starts) > 1:
             # Only the rows in reach are kept: with many readers open, whole tables would outlive their cache.
             self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
