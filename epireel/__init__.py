@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from .public.windows import Windows
     from .public.writing import Writer, writer
     from .readers.replay.summary import ReplayError, ReplaySummary
+    from .readers.training.normalizer import Normalizer
     from .readers.training.shuffled import Shuffled
+    from .readers.training.stats_files import load_stats, save_stats
 
 __version__ = VERSION
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "ConvertSummary",
     "EpireelError",
     "Episode",
+    "Normalizer",
     "ReplayError",
     "ReplaySummary",
     "ServerError",
@@ -45,8 +48,10 @@ __all__ = [
     "Writer",
     "convert",
     "label",
+    "load_stats",
     "open",
     "replay",
+    "save_stats",
     "writer",
 ]
 
@@ -61,6 +66,8 @@ _MODULES = {
     "public.stores": ("Store", "open"),
     "public.streams": ("Stream",),
     "readers.training.shuffled": ("Shuffled",),
+    "readers.training.normalizer": ("Normalizer",),
+    "readers.training.stats_files": ("load_stats", "save_stats"),
     "public.windows": ("Windows",),
     "public.writing": ("Writer", "writer"),
 }

@@ -87,14 +87,15 @@ def withheld(table: pa.Table, part: Part) -> tuple[Array, Array]:
     return episode, rows - bases[episode, None]
 
 
-def warn_of_mixed_rates(table: pa.Table, chosen: Array, stacklevel: int) -> None:
-    """For callers that count time in rows."""
+def warn_of_mixed_rates(table: pa.Table, chosen: Array, stacklevel: int) -> bool:
+    """For callers that count time in rows. It says whether it warned."""
     numbers = np.flatnonzero(chosen)
     rates = table["fps"].to_numpy()[numbers]
-    if len(rates) and rates.max() > _SAME_RATE * rates.min():
+    if are_mixed := bool(len(rates) and rates.max() > _SAME_RATE * rates.min()):
         slow, fast = (table["id"][int(numbers[place])].as_py() for place in (rates.argmin(), rates.argmax()))
         warnings.warn(
             f"The episodes' rates differ, from {rates.min():.3g} Hz in {slow!r} to {rates.max():.3g} Hz in {fast!r}, "
             "so equal numbers of rows span different times. Give seconds= in place of rows, or select one rate.",
             stacklevel=stacklevel + 1,
         )
+    return are_mixed

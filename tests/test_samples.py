@@ -15,33 +15,9 @@ from hypothesis import strategies as st
 import epireel
 from epireel.public.windows import window_set_of
 from support.recordings import START, arm_message, number_of
-from support.timed import EPISODES, ROWS, rows_in, with_intervals
+from support.timed import EPISODES, ROWS, intervals, row_at, rows_in, with_intervals
 
 MS = 1_000_000
-
-
-def row_at(times, start, offset_ns):
-    """The row, and whether it only stands in."""
-    steps = [b - a for a, b in pairwise(times) if b > a]
-    low, high = start, start
-    while low and times[low - 1] <= times[low]:
-        low -= 1
-    while high + 1 < len(times) and times[high + 1] >= times[high]:
-        high += 1
-    wanted = times[start] + offset_ns
-    before = max((row for row in range(low, high + 1) if times[row] < wanted), default=low)
-    after = min((row for row in range(low, high + 1) if times[row] >= wanted), default=high)
-    since, until = abs(wanted - times[before]), abs(times[after] - wanted)
-    if not offset_ns:
-        return start, False
-    if min(since, until) > 0.75 * statistics.median(steps):
-        return before if offset_ns > 0 else after, True
-    return after if until < 0.499 * (since + until) else before, False
-
-
-def intervals(most):
-    pairs = st.tuples(st.integers(0, ROWS - 1), st.integers(1, most))
-    return st.lists(pairs.map(lambda pair: (pair[0], min(ROWS, sum(pair)))), max_size=3)
 
 
 @settings(max_examples=120)

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from ..common.text import byte_size, counted, printable
 from ..readers.filters import warn_of_mixed_rates
 from ..readers.store import Selection, open_selection
+from ..readers.training.relative import Dims
 from ..readers.windows.outputs import Keys
 from ..readers.windows.signals import Signals
 from ..readers.windows.spec import Transform, WindowSpec
@@ -197,26 +198,48 @@ class Store:
             warn_of_mixed_rates(self.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
         return Windows(windows)
 
-    def stats(self, key: str, *, by: str | None = None, sample: int = 256) -> dict[Any, Any]:
+    def stats(
+        self,
+        key: str,
+        *,
+        by: str | None = None,
+        sample: int = 256,
+        offsets: Iterable[int] | None = None,
+        seconds: Iterable[float] | None = None,
+        pooled: bool = False,
+        relative_to: str | None = None,
+        dims: Dims = None,
+    ) -> dict[Any, Any]:
         """Exact statistics of a key, over the good rows and valid values.
 
             mean = store.stats("state")["mean"]
+            chunks = store.stats("action", offsets=range(50), relative_to="state", dims="*joint*")
 
         Args:
             key: a numeric column or a stream. Pictures give figures for each channel.
             by: a catalog column, for each of whose values there are then figures of their own.
             sample: for pictures, how many evenly spaced rows to decode.
+            offsets: figures for each of these rows after a window's first, over the windows of one row that have these
+                offsets. Padding does not count.
+            seconds: likewise, by time.
+            pooled: one set of figures for all the offsets together, in place of one for each.
+            relative_to: a vector, such as "state", whose value at the window's first row is taken away. Elements are
+                paired by their names, or by position where they have none.
+            dims: the elements that are relative, while the others stay absolute: numbers, globs of names or a mask.
+                Or a mapping from each to its counterpart in `relative_to`. By default, all.
 
         Returns:
             A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. With `by`,
-            a mapping from each value to such a mapping.
+            a mapping from each value to such a mapping. `Normalizer` and `save_stats` take either.
 
         Raises:
-            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces.
+            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; or an
+                element cannot be made relative.
         """
+        from ..readers.training.chunks import Chunk
         from ..readers.training.stats import stats
 
-        return stats(self._selection, key, by, sample)
+        return stats(self._selection, key, by, sample, Chunk.checked(key, offsets, seconds, pooled, relative_to, dims))
 
     def split(self, validation: float = 0.1, *, seed: int = 0) -> tuple["Store", "Store"]:
         """Split by a hash of each recording, so that cuts stay together and new episodes move no old one.

@@ -54,7 +54,9 @@ def surface(instances):
         for name in module.__all__:
             value = getattr(module, name)
             lines += (
-                _members(name, value, module is epireel.compat) if inspect.isclass(value) else _arguments(name, value)
+                _members(name, value, module is epireel.compat or name == "Normalizer")
+                if inspect.isclass(value)
+                else _arguments(name, value)
             )
     for name in api.__all__:
         value = getattr(api, name)

@@ -1,7 +1,11 @@
 """Episodes without pictures, on clocks of every kind. Row r has state[0] = r, and message n has the number n."""
 
+import statistics
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
+from hypothesis import strategies as st
 
 import epireel
 from epireel.public.stores import Store, selection_of
@@ -66,3 +70,27 @@ def with_intervals(path, drawn, part):
         held = [(*pair, "test") for pair in test] + [(*pair, "guard") for pair in guard]
         rows.append(row | {"segments": segments, "bad_intervals": [(*pair, "x") for pair in bad], "held_out": held})
     return Store(Selection(selection_of(real).opened, pa.Table.from_pylist(rows, real.catalog.schema), part))
+
+
+def row_at(times, start, offset_ns):
+    """The row, and whether it only stands in."""
+    steps = [b - a for a, b in pairwise(times) if b > a]
+    low, high = start, start
+    while low and times[low - 1] <= times[low]:
+        low -= 1
+    while high + 1 < len(times) and times[high + 1] >= times[high]:
+        high += 1
+    wanted = times[start] + offset_ns
+    before = max((row for row in range(low, high + 1) if times[row] < wanted), default=low)
+    after = min((row for row in range(low, high + 1) if times[row] >= wanted), default=high)
+    since, until = abs(wanted - times[before]), abs(times[after] - wanted)
+    if not offset_ns:
+        return start, False
+    if min(since, until) > 0.75 * statistics.median(steps):
+        return before if offset_ns > 0 else after, True
+    return after if until < 0.499 * (since + until) else before, False
+
+
+def intervals(most):
+    pairs = st.tuples(st.integers(0, ROWS - 1), st.integers(1, most))
+    return st.lists(pairs.map(lambda pair: (pair[0], min(ROWS, sum(pair)))), max_size=3)

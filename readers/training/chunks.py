@@ -1,0 +1,115 @@
+"""Statistics of a column at offsets from each row, or relative to another column at that row."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...schema.errors import UsageError
+from ...schema.record import Key, Vector
+from ...schema.spans import Array
+from ..episode import EpisodeReader
+from ..filters import has_key
+from ..store import Selection
+from ..windows.offsets import Offsets
+from ..windows.outputs import Output, with_offsets
+from ..windows.spec import WindowSpec
+from ..windows.window_set import WindowSet
+from .figures import FIGURES, of_pieces, of_values
+from .relative import Dims, paired
+
+
+@dataclass(frozen=True)
+class Chunk:
+    output: Output
+    is_pooled: bool
+    relative_to: str | None
+    dims: Dims
+
+    @classmethod
+    def checked(
+        cls,
+        name: str,
+        offsets: Iterable[int] | None,
+        seconds: Iterable[float] | None,
+        pooled: bool,
+        relative_to: str | None,
+        dims: Dims,
+    ) -> "Chunk | None":
+        """None for plain statistics."""
+        if not isinstance(relative_to, str | None) or (dims is not None and relative_to is None):
+            raise UsageError('relative_to names a column, such as "state", and dims needs it.')
+        output, dims = Output(name, (name,)), list(dims) if isinstance(dims, Iterator) else dims
+        if offsets is None and seconds is None:
+            return None if relative_to is None else cls(replace(output, offsets=(0,)), True, relative_to, dims)
+        return cls(with_offsets(output, offsets, seconds), bool(pooled), relative_to, dims)
+
+    @property
+    def counts_rows(self) -> bool:
+        return any(self.output.offsets or ())
+
+
+def valid_values(data: EpisodeReader, name: str) -> Array:
+    """A column, with NaN in place of what is not valid."""
+    values = data.column(name).copy()
+    if name in ("state", "action"):
+        values[~data.column(f"{name}_valid")] = np.nan
+    return values
+
+
+def of_chunks(store: Selection, chunk: Chunk, key: Key, base: Key | None) -> dict[str, Any]:
+    """Over the chunks that `windows(1)` would serve. The column is held once, and one offset of it at a time."""
+    output, name = replace(chunk.output, key=key), chunk.output.name
+    if key.is_picture or (base and (base.is_picture or len(key.shape) != 1 or len(base.shape) != 1)):
+        raise UsageError("Offsets are for the statistics of numeric columns, and relative_to for those of vectors.")
+    pairs = _pairs(store, name, chunk.relative_to, chunk.dims) if chunk.relative_to else []
+    windows = WindowSet(store, WindowSpec(1, 1, 1, "segment", True, False, (output,), (), True), valid_actions=False)
+    places = [(data, *windows.index.locate(windows.numbers_of(number))[1:]) for number, data in enumerate(store)]
+    dtype = np.float32 if {key.dtype, (base or key).dtype} == {"float32"} else np.float64
+    frames = store.catalog["frames"].to_numpy()
+    firsts, bounds = np.cumsum(frames) - frames, windows.episode_bounds()
+    values, origins = np.empty((math.prod(key.shape), frames.sum()), dtype), np.empty((len(pairs), len(windows)), dtype)
+    for number, (data, starts, _) in enumerate(places):
+        values[:, firsts[number] :][:, : data.frames] = valid_values(data, name).reshape(data.frames, len(values)).T
+        if chunk.relative_to and pairs:
+            others = valid_values(data, chunk.relative_to)[starts][:, [other for _, other in pairs]]
+            origins[:, bounds[number] : bounds[number + 1]] = others.T
+
+    def pieces() -> Iterator[Array]:
+        for offset in output.offsets_ns or output.offsets or ():
+            one = Offsets(np.array([offset]), output.offsets_ns is not None, offset, offset)
+            rows, is_pad = zip(*(one.taken(*place, skip_bad=True) for place in places), strict=True)
+            piece = values.take(np.concatenate(rows)[:, 0] + np.repeat(firsts, np.diff(bounds)), axis=1)
+            piece[:, np.concatenate(is_pad)[:, 0]] = np.nan
+            with np.errstate(over="ignore", invalid="ignore"):
+                for (mine, _), origin in zip(pairs, origins, strict=True):
+                    piece[mine] -= origin
+            yield piece
+
+    if chunk.is_pooled:
+        figures = of_pieces(pieces, key.shape)
+    else:
+        each = [of_values(piece.T.reshape(len(windows), *key.shape)) for piece in pieces()]
+        figures = {figure: np.stack([one[figure] for one in each]) for figure in FIGURES}
+    asked = (
+        {"seconds": [each / 1e9 for each in output.offsets_ns]}
+        if output.offsets_ns
+        else {"offsets": list(output.offsets or ())}
+    )
+    return figures | {"chunk": asked | {"pooled": chunk.is_pooled, "relative_to": chunk.relative_to, "dims": pairs}}
+
+
+def _pairs(store: Selection, name: str, base: str, dims: Dims) -> list[list[int]]:
+    data = next((data for data in store if has_key(data.keys, name)), None)
+    if data is None:
+        return []  # there is no action, so nothing counts
+    if not has_key(data.keys, base):
+        raise UsageError(f"{data.id} has no {base} for its {name} to be relative to.")
+    return paired(_vector(data, name), _vector(data, base), dims)
+
+
+def _vector(data: EpisodeReader, name: str) -> Vector:
+    named = {"state": data.record.state, "action": data.record.action}
+    return named.get(name) or Vector(name, [str(number) for number in range(data.keys[name].shape[0])])

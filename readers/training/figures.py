@@ -1,0 +1,111 @@
+"""The figures of statistics, exact, from values in memory, from pieces of them, or from histograms."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ...schema.spans import Array
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+FIGURES = ("count", "min", "max", "mean", "std", *QUANTILES)
+
+Pieces = Callable[[], Iterator[Array]]
+"""Gives the same arrays of floats at each call, with a line for each element."""
+
+_DIGIT_BITS = 11
+
+
+def are_figures(stats: object) -> bool:
+    """Whether it is the statistics of one key, and no mapping of such."""
+    return isinstance(stats, Mapping) and any(not isinstance(stats.get(name, {}), Mapping) for name in FIGURES)
+
+
+def of_values(values: Array) -> dict[str, Array]:
+    """For each element of a row, over its finite values. The figures of an element that has none are NaN."""
+    shape = values.shape[1:]
+    figures = np.full((len(FIGURES), math.prod(shape)), np.nan)
+    for place, column in enumerate(values.reshape(len(values), math.prod(shape)).T):
+        finite = column[np.isfinite(column)].astype(np.float64)
+        figures[0, place] = len(finite)
+        if len(finite):
+            moments = [finite.min(), finite.max(), finite.mean(), finite.std()]
+            figures[1:, place] = [*moments, *np.quantile(finite, list(QUANTILES.values()))]
+    return _named(figures.reshape(len(FIGURES), *shape))
+
+
+def of_pieces(pieces: Pieces, shape: tuple[int, ...]) -> dict[str, Array]:
+    """What `of_values` gives for all the pieces together, though only one is held at a time."""
+    figures = np.zeros((len(FIGURES), math.prod(shape)))
+    count, low, high, mean, squares = figures[:5]
+    low[:], high[:], dtype = np.inf, -np.inf, np.dtype(np.float64)
+    for place, values in _finite(pieces):
+        dtype, values = values.dtype, values.astype(np.float64)
+        own_mean, share = values.mean(), len(values) / (count[place] + len(values))
+        squares[place] += values.var() * len(values) + (own_mean - mean[place]) ** 2 * count[place] * share
+        mean[place] += (own_mean - mean[place]) * share
+        low[place], high[place] = min(low[place], values.min()), max(high[place], values.max())
+        count[place] += len(values)
+    figures[4] = np.sqrt(squares / np.maximum(count, 1))
+    ranks = np.outer(np.maximum(count - 1, 0), list(QUANTILES.values()))
+    below, above = np.hsplit(_at_ranks(pieces, np.hstack([np.floor(ranks), np.ceil(ranks)]).astype(np.int64), dtype), 2)
+    figures[5:] = (below + (above - below) * (ranks % 1)).T
+    figures[1:, count == 0] = np.nan
+    return _named(figures.reshape(len(FIGURES), *shape))
+
+
+def _finite(pieces: Pieces) -> Iterator[tuple[int, Array]]:
+    for piece in pieces():
+        for place, line in enumerate(piece):
+            if len(values := line[np.isfinite(line)]):
+                yield place, values
+
+
+def _at_ranks(pieces: Pieces, ranks: Array, dtype: np.dtype[np.floating]) -> Array:
+    """The values that sorting would put at these ranks. Each pass counts its way to some more of their bits."""
+    unsigned, unknown = np.dtype(f"u{dtype.itemsize}").type, 8 * dtype.itemsize
+    sign, found, ranks = unsigned(1 << unknown - 1), np.zeros(ranks.shape, unsigned), ranks.copy()
+    while unknown:
+        shift = max(unknown - _DIGIT_BITS, 0)
+        digits, known = 1 << unknown - shift, ~unsigned((1 << unknown) - 1)
+        counts = [{prefix: np.zeros(digits, np.int64) for prefix in line} for line in found]
+        for place, values in _finite(pieces):
+            bits = values.view(unsigned)
+            ordered = np.where(bits & sign, ~bits, bits | sign)  # as whole numbers, these sort as the floats do
+            prefixes = ordered & known
+            for prefix, histogram in counts[place].items():
+                next_digits = (ordered[prefixes == prefix] - prefix) >> unsigned(shift)
+                histogram += np.bincount(next_digits.astype(np.intp), minlength=digits)
+        for (place, which), prefix in np.ndenumerate(found.copy()):
+            ends = np.cumsum(counts[place][prefix])
+            digit = min(int(ends.searchsorted(ranks[place, which], side="right")), digits - 1)
+            ranks[place, which] -= ends[digit - 1] if digit else 0
+            found[place, which] |= unsigned(digit << shift)
+        unknown = shift
+    return np.asarray(np.where(found & sign, found ^ sign, ~found).view(dtype), np.float64)
+
+
+def of_histograms(histograms: Array) -> dict[str, Array]:
+    """The same figures for whole numbers, from how often each occurs: one histogram a channel."""
+    figures = np.full((len(FIGURES), len(histograms)), np.nan)
+    levels = np.arange(histograms.shape[1])
+    for place, counts in enumerate(histograms):
+        figures[0, place] = total = counts.sum()
+        if total:
+            mean = counts @ levels / total
+            ranks = np.array([0, 1, *QUANTILES.values()]) * (total - 1)
+            below, above = (
+                np.searchsorted(np.cumsum(counts), whole(ranks), side="right") for whole in (np.floor, np.ceil)
+            )
+            low, high, *quantiles = below + (above - below) * (ranks % 1)
+            figures[1:, place] = [low, high, mean, math.sqrt(counts @ (levels - mean) ** 2 / total), *quantiles]
+    return _named(figures)
+
+
+def add_to_histograms(histograms: Array, pixels: Array) -> None:
+    for counts, channel in zip(histograms, pixels.reshape(-1, len(histograms)).T, strict=True):
+        counts += np.bincount(channel, minlength=len(counts))
+
+
+def _named(figures: Array) -> dict[str, Array]:
+    return dict(zip(FIGURES, figures, strict=True)) | {"count": figures[0].astype(np.int64)}
