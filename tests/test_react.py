@@ -11,6 +11,7 @@ import pytest
 
 import epireel
 from epireel.compat import ReactVideoDataset
+from epireel.converters.api import VideoFile
 from epireel.converters.react import sample
 from support.commands import command, converted, refusal
 from support.recordings import (
@@ -254,6 +255,15 @@ def test_an_episode_that_the_index_files_lack_is_not_left_out(tmp_path):
 
 def _cut(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+
+
+def test_a_video_that_ends_within_its_index_is_said_to_be_cut_off(tmp_path):
+    sample.ENCODER.write(path := tmp_path / "video.mp4", map(numbered, range(40)))
+    whole = path.read_bytes()
+    for size in range(whole.index(b"moov") - 20, whole.rindex(b"udta") - 4, 7):
+        path.write_bytes(whole[:size])
+        with pytest.raises(epireel.SourceError, match=r"video.mp4 is not a readable video .* may be cut off"):
+            VideoFile(path, "video.mp4")
 
 
 def _retime(task, times):

@@ -102,6 +102,8 @@ class VideoFile(Pictures):
         self._times, self._keys = np.array(times), np.array(flags) & 1 > 0
         if is_cut and not salvage:
             raise SourceError(f"{self.path} is cut off after {len(times)} frames. Copy it again.")
+        if not times:
+            raise _unreadable(self.path, "it holds no frames")
         if is_cut:
             self._keep_whole_start()
         shown = (np.array(flags) < 2)[: len(self._times)]
@@ -168,7 +170,7 @@ class VideoFile(Pictures):
 
 def video_of(container: Any, where: object) -> Any:
     if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise SourceError(f"{where} holds no video that can be decoded.")
+        raise _unreadable(where, "it holds no video stream that can be decoded")
     stream = container.streams.video[0]
     stream.codec_context.thread_count = 1
     return stream
@@ -179,7 +181,11 @@ def explaining_errors(where: object) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise SourceError(
-            f"{where} is not a readable video ({error.strerror}). It may be cut off, or copied while it was being "
-            "recorded."
-        ) from None
+        raise _unreadable(where, error.strerror) from None
+
+
+def _unreadable(where: object, cause: str | None) -> SourceError:
+    """A file that ends within its index fails in several ways, by the byte at which it ends."""
+    return SourceError(
+        f"{where} is not a readable video ({cause}). It may be cut off, or copied while it was being recorded."
+    )
