@@ -28,7 +28,7 @@ from .schema.video.remux import Chunk
 
 
 def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
-    for store in stores:
+    for store in (member for each in stores for member in each.by_store()):
         storage = store.storage
         if storage.name == out.name or (
             not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)

@@ -18,6 +18,9 @@ from .cache import Cache
 
 T = TypeVar("T")
 
+STORE = "store"
+"""The column that the catalog of several stores has beside the others."""
+
 _CACHE_BYTES = 128 << 20
 _REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
 _MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
@@ -27,9 +30,9 @@ parse_keys = lru_cache(256)(catalog.parse_keys)
 class OpenStore:
     """What a store and all its selections share."""
 
-    def __init__(self, storage: Storage, unreadable: dict[str, StoreError]) -> None:
+    def __init__(self, storage: Storage, unreadable: dict[str, StoreError], cache: Cache | None = None) -> None:
         self.storage, self.unreadable = storage, unreadable
-        self.cache = Cache(_CACHE_BYTES)
+        self.cache = Cache(_CACHE_BYTES) if cache is None else cache
         self._later_records: dict[str, str] = {}
 
     def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
@@ -46,6 +49,18 @@ class OpenStore:
         self._later_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
         if episode_id in self._later_records:
             yield self._later_records[episode_id]
+
+
+class OpenStores:
+    """Likewise for several that are read as one. No id is in two of them, so they can share a cache."""
+
+    def __init__(self, stores: list[tuple[Storage, dict[str, StoreError]]]) -> None:
+        cache = Cache(_CACHE_BYTES)
+        self.members = {storage.name: OpenStore(storage, unreadable, cache) for storage, unreadable in stores}
+        self.unreadable = {path: error for _, unreadable in stores for path, error in unreadable.items()}
+
+    def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
+        return self.members[table[STORE][number].as_py()].episode(table, number)
 
 
 class EpisodeReader:

@@ -16,7 +16,7 @@ from ..schema.errors import UnknownKeyError, UsageError, suggest
 from ..schema.record import Key
 from ..schema.spans import Array
 from ..schema.upgrade import names_of_space
-from .episode import parse_keys
+from .episode import STORE, parse_keys
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
@@ -28,14 +28,18 @@ def as_list(value: str | Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def require_field(name: str) -> str:
-    if name not in catalog.SCALAR_FIELDS:
-        raise UnknownKeyError(f"The catalog has no column {name!r} to go by. {suggest(name, catalog.SCALAR_FIELDS)}")
+def scalar_fields(table: pa.Table | None) -> tuple[str, ...]:
+    return (*catalog.SCALAR_FIELDS, *[STORE] * (table is not None and STORE in table.column_names))
+
+
+def require_field(name: str, table: pa.Table | None = None) -> str:
+    if name not in (known := scalar_fields(table)):
+        raise UnknownKeyError(f"The catalog has no column {name!r} to go by. {suggest(str(name), known)}")
     return name
 
 
 def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
-    column = table[require_field(name)]
+    column = table[require_field(name, table)]
     values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
     if name == "action_space":
         values = [alike for value in values for alike in names_of_space(value)]
@@ -50,7 +54,7 @@ def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
     """A value also matches itself, since names may hold brackets. Null reads as `none`, booleans in lower case."""
     globs = [alike for glob in globs for alike in names_of_space(normal_name(glob))]
     pattern = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-    values = table[require_field(name)].to_pylist()
+    values = table[require_field(name, table)].to_pylist()
     texts = [str(value).lower() if value is None or isinstance(value, bool) else str(value) for value in values]
     exact = set(globs) | ({glob.lower() for glob in globs} if table[name].type == pa.bool_() else set())
     return np.array([text in exact or pattern.match(text) is not None for text in texts], bool)

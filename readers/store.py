@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..schema.snapshot import take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import Location, Storage, open_storage
 from . import filters
-from .episode import EpisodeReader, OpenStore
+from .episode import STORE, EpisodeReader, OpenStore, OpenStores
 
 
 def open_selection(store: Location) -> "Selection":
@@ -38,7 +39,7 @@ def open_selection(store: Location) -> "Selection":
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    opened: OpenStore
+    opened: OpenStore | OpenStores
     catalog: pa.Table
     """A row for each episode, in the order of their ids."""
     part: filters.Part = None
@@ -49,11 +50,34 @@ class Selection:
 
     @property
     def storage(self) -> Storage:
-        return self.opened.storage
+        """For what works on one store only."""
+        if isinstance(self.opened, OpenStore):
+            return self.opened.storage
+        first, *others = self.by_store()
+        if others:
+            raise UsageError(
+                f"This works on one store at a time, and these episodes lie in several: {self.name}. Choose one with "
+                f"select(store={first.name!r})."
+            )
+        return first.storage
 
     @property
+    def name(self) -> str:
+        return " + ".join(each.storage.name for each in self.by_store())
+
+    @cached_property
     def is_remote(self) -> bool:
-        return self.storage.remote
+        return any(each.storage.remote for each in self.by_store())
+
+    def by_store(self) -> list["Selection"]:
+        """A selection for each store that has episodes in this one, and never none."""
+        if isinstance(self.opened, OpenStore):
+            return [self]
+        parts = [
+            Selection(opened, self.catalog, self.part).where(filters.equal_to(self.catalog, STORE, name))
+            for name, opened in self.opened.members.items()
+        ]
+        return [part for part in parts if len(part)] or parts[:1]
 
     def __len__(self) -> int:
         return len(self.catalog)

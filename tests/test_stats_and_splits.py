@@ -1,13 +1,18 @@
+import hashlib
 import json
+import math
 import tracemalloc
 import warnings
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
+from epireel.public.stores import Store, selection_of
+from epireel.readers.store import Selection
 from epireel.readers.training.figures import of_pieces
 from support.commands import converted
 from support.recordings import NEW, OLD, decode, number_of, ph2d_file, react_task
@@ -207,6 +212,46 @@ def test_a_hash_split_keeps_cuts_together_and_old_episodes_in_place(tmp_path):
     assert 0.2 < np.mean(sizes) < 0.4
 
 
+def with_outcomes(timed, episodes):
+    """A catalog of (recording, outcome) pairs."""
+    row = timed.catalog.slice(0, 1).to_pylist()[0]
+    rows = [
+        row | {"id": f"lab/{number:03d}", "recording": str(recording), "outcome": outcome}
+        for number, (recording, outcome) in enumerate(episodes)
+    ]
+    return Store(Selection(selection_of(timed).opened, pa.Table.from_pylist(rows, timed.catalog.schema)))
+
+
+@settings(max_examples=80)
+@given(
+    episodes=st.lists(st.tuples(st.integers(0, 40), st.sampled_from(["a", "b", "c", None])), max_size=60),
+    percent=st.integers(0, 100),
+    seed=st.integers(0, 5),
+)
+def test_a_stratified_split_holds_out_each_values_share(timed_path, episodes, percent, seed):
+    store = with_outcomes(epireel.open(timed_path), episodes)
+    sides = store.split(percent / 100, seed=seed, by="outcome")
+    train, held = ({int(name) for name in side.catalog["recording"].to_pylist()} for side in sides)
+    assert not train & held and sum(map(len, sides)) == len(episodes)
+    assert len(held) == (percent * len(train | held) + 50) // 100
+    outcomes = {name: [outcome for other, outcome in episodes if other == name] for name in train | held}
+    for value in ("a", "b", "c", None):
+        own = {name for name, each in outcomes.items() if max(each, key=each.count) == value}
+        assert math.floor(len(own) * percent / 100) <= len(own & held) <= math.ceil(len(own) * percent / 100)
+    digests = {name: hashlib.sha256(f"{seed}/{name}".encode()).hexdigest() for name in outcomes}
+    as_released = {str(name) for name, digest in digests.items() if int(digest[:12], 16) / 2**48 < percent / 100}
+    assert set(store.split(percent / 100, seed=seed)[1].catalog["recording"].to_pylist()) == as_released
+
+
+def test_a_rare_value_is_on_both_sides(timed):
+    store = with_outcomes(timed, enumerate(["success"] * 96 + ["failure"] * 3 + ["odd"]))
+    held = [store.split(0.1, seed=seed, by="outcome")[1].catalog for seed in range(5)]
+    assert all(each["outcome"].to_pylist() == ["success"] * 9 + ["failure"] for each in held)
+    assert len({tuple(each["id"].to_pylist()) for each in held}) == 5
+    with pytest.raises(epireel.UsageError, match="Did you mean 'outcome'"):
+        store.split(by="outcom")
+
+
 def test_no_training_window_touches_what_react_holds_out(store, tmp_path):
     keys = [f"{OLD}/episode_00{number}" for number in range(3)]
     task = react_task(tmp_path, {keys[0]: (200, {}), keys[1]: (40, {}), keys[2]: (40, {})})
@@ -223,6 +268,9 @@ def test_no_training_window_touches_what_react_holds_out(store, tmp_path):
     views, touches = frames_seen(train)
     assert not (views | touches) & set(range(80, 130)) and {0, 130} <= views and 79 in touches
     assert frames_seen(test)[0] == set(range(90, 112))
+    timed = train[:1].windows(1, keys=["tactile_left"], seconds={"tactile_left": [-0.2, 0.3]}).shuffled()
+    touches = {number for sample in timed for number in number_of(sample["tactile_left"])}
+    assert not touches & set(range(80, 130)) and {79, 145} <= touches
     assert train[:1].stats("frame_index")["count"] == 65 + 55
     with pytest.raises(epireel.UsageError, match=r"defines a split"):
         store.source_split()

@@ -1,9 +1,6 @@
 """A store in a plain web folder."""
 
 import multiprocessing
-from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -12,23 +9,7 @@ import epireel
 from epireel.schema.storage import retries
 from support.commands import command, converted
 from support.recordings import number_of
-from support.servers import serving
-
-
-@contextmanager
-def web_folder(folder, failures=()):
-    """Python's own server, which knows no ranges. It answers with `failures` first."""
-    statuses = iter(failures)
-
-    class Handler(SimpleHTTPRequestHandler):
-        def do_GET(self):
-            self.send_error(status) if (status := next(statuses, None)) else super().do_GET()
-
-        def log_message(self, *arguments):
-            pass
-
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder.parent))) as port:
-        yield f"http://127.0.0.1:{port}/{folder.name}"
+from support.servers import web_folder
 
 
 def _first_frames(store):

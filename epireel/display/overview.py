@@ -17,7 +17,7 @@ _MOST_LINES = 40
 def overview(store: Selection) -> dict[str, Any]:
     table = store.catalog
     return {
-        "store": store.storage.name,
+        "store": store.name,
         "format_version": FORMAT_VERSION,
         **totals(table),
         "streams": [

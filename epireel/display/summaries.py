@@ -20,7 +20,7 @@ _STREAM_FRAMES = 6
 
 def store_html(store: Selection) -> str:
     """From the catalog alone, and the same size however many episodes there are."""
-    table, title = store.catalog, store.storage.name + (f" ({store.part} rows only)" if store.part else "")
+    table, title = store.catalog, store.name + (f" ({store.part} rows only)" if store.part else "")
     streams = Counter({(name, kind, f"{h}x{w}"): n for (name, kind, (h, w, *_)), n in stream_counts(table).items()})
     reasons = Counter({(reason,): rows for reason, rows in bad_frames_by_reason(table).items()} if len(store) else {})
     return notebook_html("store", title, "Store", catalog=table, totals=totals(table), streams=streams, reasons=reasons)

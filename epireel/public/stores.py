@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from ..common.text import byte_size, counted, printable
 from ..readers.filters import warn_of_mixed_rates
+from ..readers.joining import joined
 from ..readers.store import Selection, open_selection
 from ..readers.training.relative import Dims
 from ..readers.windows.outputs import Keys
@@ -25,21 +26,26 @@ from .episodes import Episode, reader_of
 from .windows import Windows
 
 
-def open(store: Location) -> "Store":
+def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
     """Open a store as it is at this moment. Only its catalog is read.
 
         store = epireel.open("store")
+        both = epireel.open(["store", "s3://bucket/other"])
 
     Args:
-        store: a folder, or an s3://, gs:// or http(s):// URL.
+        store: a folder, or an s3://, gs:// or http(s):// URL. Or a list of such, and of Stores and Episodes, to read as
+            one. Their catalog then has the column `store`, and an episode that several hold alike counts once.
 
     Returns:
         A Store. An episode whose record is unreadable or too new is left out, with a warning.
 
     Raises:
         StoreError: there is no store there, it cannot be reached, or its format is too new.
+        UsageError: two stores have different episodes under one id.
     """
-    return Store(open_selection(store))
+    if isinstance(store, str | bytes | os.PathLike) or not isinstance(store, Iterable):
+        return Store(open_selection(store))
+    return Store(joined([selection_of(each) for each in ([store] if isinstance(store, Store | Episode) else store)]))
 
 
 def selection_of(store: "Store | Episode | Location") -> Selection:
@@ -241,7 +247,7 @@ class Store:
 
         return stats(self._selection, key, by, sample, Chunk.checked(key, offsets, seconds, pooled, relative_to, dims))
 
-    def split(self, validation: float = 0.1, *, seed: int = 0) -> tuple["Store", "Store"]:
+    def split(self, validation: float = 0.1, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
         """Split by a hash of each recording, so that cuts stay together and new episodes move no old one.
 
             train, validation = store.split(0.1)
@@ -249,16 +255,18 @@ class Store:
         Args:
             validation: the share to hold out, on average.
             seed: another gives another split.
+            by: a catalog column. Each of its values then gives up that share of its recordings, rounded up or down.
+                New episodes can move old ones then.
 
         Returns:
             Two Stores: (train, validation).
 
         Raises:
-            UsageError: `validation` is not between 0 and 1.
+            UsageError: `validation` is not between 0 and 1, or the catalog has no such column.
         """
         from ..readers.training.splits import hash_split
 
-        train, held_out = hash_split(self._selection, validation, seed)
+        train, held_out = hash_split(self._selection, validation, seed, by)
         return Store(train), Store(held_out)
 
     def source_split(self) -> tuple["Store", "Store"]:
@@ -299,7 +307,7 @@ class Store:
         sources = ", ".join(f"{count} {name}" for name, count in Counter(self.catalog["source"].to_pylist()).items())
         episodes = counted(len(self), "episode") + (f" ({sources})" if sources else "")
         part = f", {self._selection.part} rows only" if self._selection.part else ""
-        name = self._selection.storage.name
+        name = self._selection.name
         return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
 
     def _repr_html_(self) -> str:

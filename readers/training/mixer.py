@@ -60,7 +60,7 @@ class _OpenBlocks:
         self._readers: dict[int, SampleReader] = {}
         self._coming: dict[int, Future[SampleReader]] = {}
         self._asked = 0
-        self._pool = ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows.store.storage.remote else None
+        self._pool = ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows.store.is_remote else None
 
     def pass_over(self, event: Read) -> range:
         self._next[event.block] += event.windows

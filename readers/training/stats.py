@@ -20,7 +20,7 @@ __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 def stats(store: Selection, name: str, by: str | None, sample: int, chunk: Chunk | None = None) -> dict[Any, Any]:
     groups = {None: store}
     if by is not None:
-        values = dict.fromkeys(store.catalog[require_field(by)].to_pylist())
+        values = dict.fromkeys(store.catalog[require_field(by, store.catalog)].to_pylist())
         groups = {value: store.where(equal_to(store.catalog, by, value)) for value in values}
     found = {value: _of_group(group, name, sample, chunk) for value, group in groups.items()}
     if chunk and chunk.counts_rows:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema import catalog, limits
+from ...schema import limits
 from ...schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from ...schema.record import Key
-from ..filters import as_list, has_key, layouts
+from ..episode import STORE
+from ..filters import as_list, has_key, layouts, scalar_fields
 from .clock import nanoseconds
 
 Keys = str | Iterable[str] | Mapping[str, str | Sequence[str]] | None
@@ -56,9 +57,10 @@ class Layouts:
         self._table, self._size = table, size
         self.distinct, self._which = layouts(table)
         self.names = list(dict.fromkeys(name for keys in self.distinct for name in keys))
+        self._fields = {name for name in scalar_fields(table) if name != STORE or name not in self.names}
 
     def settle(self, output: Output) -> Output:
-        if len(output.choices) == 1 and output.choices[0] in catalog.SCALAR_FIELDS:
+        if len(output.choices) == 1 and output.choices[0] in self._fields:
             return self._field(output)
         if not self.distinct:
             return replace(output, key=Key("column", (), "float32"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...schema.record import Key
 from ...schema.spans import Array
-from ..episode import EpisodeReader
+from ..episode import STORE, EpisodeReader
 from .offsets import Offsets
 from .outputs import FIELD, SIGNAL, Output
 from .signals import SignalWindows
@@ -117,5 +117,7 @@ class WindowValues:
         return sample
 
     def _field(self, name: str, start: int) -> Any:
+        if name == STORE:
+            return self._data.store.storage.name
         value = self._data.task_at(start) if name == "task" else self._data.row[name]
         return "" if value is None else value  # None does not collate

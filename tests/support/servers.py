@@ -4,6 +4,8 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
@@ -69,3 +71,19 @@ def serving(server):
         server.shutdown()
         server.server_close()
         thread.join()
+
+
+@contextmanager
+def web_folder(folder, failures=()):
+    """Python's own server, which knows no ranges. It answers with `failures` first."""
+    statuses = iter(failures)
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status) if (status := next(statuses, None)) else super().do_GET()
+
+        def log_message(self, *arguments):
+            pass
+
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder.parent))) as port:
+        yield f"http://127.0.0.1:{port}/{folder.name}"
