@@ -1,7 +1,9 @@
 """One pass through a stream. It serves a list of requests for rows, and decodes each row once."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,10 +11,12 @@ from ..common import threads
 from ..schema.errors import StoreError
 from ..schema.spans import Array
 from ..schema.video.decoder import Decoder, Picture
-from ..schema.video.index import ChunkIndex
+from ..schema.video.index import ChunkIndex, Coding
 from ..schema.video.packets import PacketFeed, packet_ranges
 from . import decoders
 from .episode import EpisodeReader
+
+T = TypeVar("T")
 
 PIECE_BYTES = 1 << 19
 """What a long pass holds of a chunk's bytes, twice over when it fetches ahead."""
@@ -29,21 +33,26 @@ class Cursor:
         fast_color: bool = False,
         is_long: bool = False,
     ) -> None:
-        self._data, self._stream, self._requests, self._fast_color = data, stream, requests, fast_color
+        self._data, self.stream, self._requests, self._fast_color = data, stream, requests, fast_color
         self._is_long = is_long
         self._record = data.record
         self._chunk_rows = self._record.streams[stream].chunk_rows
         self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
         self._rows = sorted(self._last_use)
+        self._is_plain = self._rows == [row for rows in requests for row in rows]
+        """Each row is asked for once, and in order, so none is ever held."""
         self._served = self._decoded = 0
-        self._held: dict[int, Array] = {}
+        self._held: dict[int, Any] = {}
         self._chunk, self._path = -1, ""
         self._decoder: Decoder | None = None
         self.detour = 0
         """How many packets had to be decoded only to reach the first row."""
 
-    def fetch_start(self) -> None:
+    def find_start(self) -> None:
         self._enter(self._rows[0] // self._chunk_rows)
+
+    def fetch_start(self) -> None:
+        self.find_start()
         with self._data.explaining_errors(self._path):
             self._feed.start()
 
@@ -57,7 +66,13 @@ class Cursor:
 
     def fill(self, out: Array) -> None:
         """Serve the next request."""
-        rows, places = self._requests[self._served], defaultdict(list)
+        rows = self._requests[self._served]
+        if self._is_plain:
+            for place, row in enumerate(rows):
+                decoders.convert(self.picture(row), self.index.coding, out[place], self._fast_color)
+            self._served += 1
+            return
+        places = defaultdict(list)
         for place, row in enumerate(rows):
             places[row].append(place)
         last = max(rows)
@@ -76,16 +91,30 @@ class Cursor:
                 self._held.pop(row, None)
         self._served += 1
 
+    def keep(self, make: Callable[[Picture, Coding], T]) -> list[T]:
+        """Serve the next request with what `make` gives for each row. A row that comes again is not made again."""
+        rows, held = self._requests[self._served], self._held
+        last = max(rows)
+        while self._decoded < len(self._rows) and (row := self._rows[self._decoded]) <= last:
+            held[row] = make(self.picture(row), self.index.coding)
+            self._decoded += 1
+        kept = [held[row] for row in rows]
+        for row in rows:
+            if self._last_use[row] == self._served:
+                held.pop(row, None)
+        self._served += 1
+        return kept
+
     def picture(self, row: int) -> Picture:
         """The frame of one of the requested rows, as its decoder gives it."""
         number, within = divmod(row, self._chunk_rows)
         if number != self._chunk:
             self._enter(number)
-        packet = int(self.index.rows[within])
+        packet = self.index.rows.item(within)
         if self._decoder is None:
             self._decoder = decoders.take_decoder(self.index, packet)
-            if self._decoder.packets_to(self.index, packet) is None and row == self._rows[0]:
-                self.detour = packet - int(self.index.starts[packet])
+            if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
+                self.detour = packet - self.index.starts.item(packet)
         try:
             return self._decoder.picture(self.index, packet, self._feed)
         except StoreError as error:
@@ -97,15 +126,14 @@ class Cursor:
             self._decoder = None
 
     def _convert(self, row: int, out: Array) -> None:
-        picture, coding = self.picture(row), self.index.coding
-        decoders.converter_for(coding, out.shape).convert(picture, coding, out, self._fast_color)
+        decoders.convert(self.picture(row), self.index.coding, out, self._fast_color)
 
     def _enter(self, number: int) -> None:
         self.close()
         storage, first = self._data.store.storage, number * self._chunk_rows
-        self.index: ChunkIndex = self._data.index(self._stream, number)
-        self._chunk, self._path = number, self._record.chunk_path(self._stream, number)
-        wanted = self.index.rows[[row - first for row in self._rows if first <= row < first + self._chunk_rows]]
+        self.index: ChunkIndex = self._data.index(self.stream, number)
+        self._chunk, self._path = number, self._record.chunk_path(self.stream, number)
+        wanted = [self.index.rows.item(row - first) for row in self._rows if first <= row < first + self._chunk_rows]
         ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
         if self._is_long:
             self._feed = PacketFeed(

@@ -3,13 +3,15 @@
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
 
 from ..common import threads
 from ..common.machine import usable_cores
-from ..schema.video.decoder import Decoder
+from ..schema.spans import Array
+from ..schema.video.decoder import Decoder, Picture
 from ..schema.video.index import ChunkIndex, Coding
 from ..schema.video.pixels import PixelConverter
 
@@ -65,15 +67,15 @@ def _pixels_of(idle: list[Decoder]) -> int:
     return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
 
 
-def converter_for(coding: Coding, shape: tuple[int, ...]) -> PixelConverter:
+def convert(picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
     """A scaler is slow to set up again, so each kind of frame keeps its own."""
-    converters: dict[object, PixelConverter] = _shared.converters.__dict__.setdefault("by_kind", {})
-    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, shape)
+    converters: dict[object, PixelConverter] = _shared.converters.__dict__
+    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, out.shape)
     if kind not in converters:
         if len(converters) >= _MOST_IDLE:
             converters.clear()
         converters[kind] = PixelConverter()
-    return converters[kind]
+    converters[kind].convert(picture, coding, out, fast_color)
 
 
 def loader_worker() -> Any:
@@ -82,16 +84,33 @@ def loader_worker() -> Any:
     return data.get_worker_info() if data else None
 
 
+def spare_threads() -> int:
+    """None on one core, nor in a DataLoader worker, whose siblings have the other cores."""
+    cores = 1 if loader_worker() else usable_cores()
+    return min(cores, threads.DECODING_THREADS) if cores > 1 else 0
+
+
 def run_all(tasks: Sequence[Callable[[], None]]) -> None:
-    """On threads, except in a DataLoader worker, whose siblings have the other cores."""
-    if len(tasks) < 2 or loader_worker() or usable_cores() < 2:
-        for task in tasks:
+    """On as many threads as there are cores to spare, this one among them."""
+    left = deque(tasks)
+
+    def work() -> None:
+        while left:
+            try:
+                task = left.popleft()
+            except IndexError:
+                return
             task()
-        return
-    futures = [threads.decoding.submit(task) for task in tasks[1:]]
+
+    count = spare_threads() if len(tasks) > 1 else 0
+    if count and len(tasks) <= threads.DECODING_THREADS:
+        count = len(tasks)  # so that three streams on two cores do not take two turns
+    futures = [threads.decoding.submit(work) for _ in range(count - 1)]
     try:
-        tasks[0]()
+        work()
     finally:
-        wait(futures)  # none may still use its decoder when the caller hands it back
+        left.clear()
+        if futures := [future for future in futures if not future.cancel()]:
+            wait(futures)  # none may still use its decoder when the caller hands it back
     for future in futures:
         future.result()

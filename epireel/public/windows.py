@@ -1,8 +1,7 @@
 """Windows over a selection: a map-style dataset."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,18 +42,28 @@ class Windows:
         return self._set.names()
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        number = self._set.checked(number)
-        with closing(self._set.reader(np.array([number]))) as reader:
-            (sample,) = reader.take(1)
-        if reader.detour > _LONG_DETOUR and self._previous not in (None, number - 1) and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"Random access to long GOPs is slow: this window took {reader.detour} extra decodes. For training, "
-                "use windows.shuffled(), or convert with --profile seek.",
-                stacklevel=2,
-            )
-        self._previous = number
+        sample: dict[str, Any] = self._read([number])[0]
         return sample
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a whole batch through this, so that its windows share reads and decodes."""
+        return self._read(numbers)
+
+    def _read(self, numbers: Sequence[int]) -> list[Any]:
+        from ..readers.windows.random_access import read_windows
+
+        numbers = [self._set.checked(number) for number in numbers]
+        samples, detour = read_windows(self._set, numbers)
+        for number in numbers:
+            if detour > _LONG_DETOUR and self._previous not in (None, number - 1) and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"Random access to long GOPs is slow: a window took {detour} extra decodes. For training, "
+                    "use windows.shuffled(), or convert with --profile seek.",
+                    stacklevel=3,
+                )
+            self._previous = number
+        return samples
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """In order, decoding a frame once however many windows share it."""

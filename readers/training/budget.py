@@ -13,10 +13,12 @@ from ..filters import layouts
 from ..windows.outputs import FIELD, Output
 from ..windows.spec import WindowSpec
 from ..windows.window_set import WindowSet
+from .waiting import waits_as_planes
 
 _BURST_ROWS = 16
 _MOST_BLOCKS = 64
 _MOST_WAITING = 4096
+_WAITING_FOR_ONE_AHEAD = 8
 _ARRAY_OVERHEAD = 300
 # Measured: reference and reordered frames, and the decoder's own tables.
 _FRAMES_IN_A_DECODER = 9
@@ -29,12 +31,23 @@ class Budget:
     """Windows read from a block in one go, which keeps its decoder in the CPU's cache."""
     waiting: int
 
+    @property
+    def ahead(self) -> int:
+        """How many more windows threads may be decoding."""
+        return max(self.burst, self.waiting // _WAITING_FOR_ONE_AHEAD)
 
-def plan_budget(windows: WindowSet, memory: int, workers: int) -> Budget:
-    spec, mine = windows.spec, memory // workers
+
+def plan_budget(windows: WindowSet, memory: int, workers: int, batch_size: int | None = None) -> Budget:
+    """The budget decides the order, so a released one never changes. That of whole batches is the tighter."""
+    spec, mine, distinct = windows.spec, memory // workers, layouts(windows.store.catalog)[0]
     sample = sum(len(spec.rows_of(output)) * _row_bytes(output.key) + _ARRAY_OVERHEAD for output in spec.outputs)
     sample += _ARRAY_OVERHEAD
-    block = 1 + max((_block_bytes(spec, keys) for keys in layouts(windows.store.catalog)[0]), default=0)
+    block = 1 + max((_block_bytes(spec, keys) for keys in distinct), default=0)
+    if batch_size:
+        # The next batch is made ahead, but large ones must leave room to mix in.
+        mine -= max(0, min(batch_size * sample, mine // 4, mine - block - sample))
+        saved = min((_saved_by_planes(spec, keys) for keys in distinct), default=0)
+        sample = min(sample, (sample - saved) * (_WAITING_FOR_ONE_AHEAD + 1) // _WAITING_FOR_ONE_AHEAD)
     if mine < block + sample:
         raise UsageError(
             f"memory={memory} is too little: these windows need {byte_size((block + sample) * workers)} for "
@@ -50,6 +63,14 @@ def plan_budget(windows: WindowSet, memory: int, workers: int) -> Budget:
 
 def _row_bytes(key: Key) -> int:
     return 0 if key.kind == FIELD else math.prod(key.shape) * np.dtype(key.dtype).itemsize
+
+
+def _saved_by_planes(spec: WindowSpec, keys: dict[str, Key]) -> int:
+    return sum(
+        len(spec.rows_of(output)) * _row_bytes(output.key) // 2
+        for output in spec.pictures
+        if (name := output.chosen(keys)) and waits_as_planes(spec, output, keys[name])
+    )
 
 
 def _block_bytes(spec: WindowSpec, keys: dict[str, Key]) -> int:

@@ -1,41 +1,65 @@
-"""One worker's epoch: it follows the schedule, and does the reading."""
+"""One worker's epoch: it follows the schedule through one buffer, which any number of threads fill and empty.
 
-from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+Only the caller's thread decides anything, so the order does not depend on the threads.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ...common.threads import own_pool
 from ...schema.spans import Array
-from ..windows.samples import SampleReader
-from ..windows.values import Sample
+from ..windows.samples import empty_pictures
 from ..windows.window_set import WindowSet
 from .budget import Budget
+from .open_blocks import OpenBlocks, Ticket
 from .schedule import Read, schedule
+from .waiting import fill_pictures, stacked
 
-_BLOCKS_AHEAD = 12
+T = TypeVar("T")
 
 
-def mix(windows: WindowSet, blocks: Array, budget: Budget, seed: int, skip: int) -> Iterator[Sample]:
-    reading = _OpenBlocks(windows, blocks)
-    events = schedule((blocks[:, 1] - blocks[:, 0]).tolist(), budget, seed)
+def mix(
+    windows: WindowSet,
+    blocks: Array,
+    budget: Budget,
+    seed: int,
+    skip: int,
+    threads: int = 0,
+    batch_size: int | None = None,
+) -> Iterator[Any]:
+    """Samples, or whole batches. With no threads, the caller's does all the work."""
+    threads = threads if windows.spec.pictures else 0
+    with own_pool(threads, "epireel-mix") as pool, OpenBlocks(windows, blocks, pool) as reading:
+        events = schedule((blocks[:, 1] - blocks[:, 0]).tolist(), budget, seed)
+        tickets = _ahead(_leaving(reading, events, skip), min(2 * threads * budget.burst, budget.ahead))
+        if batch_size is None:
+            yield from (_sample(windows, ticket) for ticket in tickets)
+        else:
+            groups = iter(lambda: list(islice(tickets, batch_size)), [])
+            for batch in _ahead((_Batch(windows, group, pool, threads) for group in groups), min(threads, 1)):
+                yield batch.result()
+
+
+def _leaving(reading: OpenBlocks, events: Iterator[Read | int], skip: int) -> Iterator[Ticket]:
+    """The windows in their order. Each read is set going as the schedule reaches it."""
     waiting: list[Any] = []
-    try:
-        while skip and (event := next(events, None)) is not None:
-            if isinstance(event, Read):
-                waiting += [(event.block, number) for number in reading.pass_over(event)]
-            else:
-                _take_out(waiting, event)
-                skip -= 1
-        _read_waiting(windows, waiting)
-        for event in events:
-            if isinstance(event, Read):
-                waiting += reading.read(event)
-            else:
-                yield _take_out(waiting, event)
-    finally:
-        reading.close()
+    while skip and (event := next(events, None)) is not None:
+        if isinstance(event, Read):
+            waiting += [(event.block, number) for number in reading.pass_over(event)]
+        else:
+            _take_out(waiting, event)
+            skip -= 1
+    _read_waiting(reading, waiting)
+    for event in events:
+        if isinstance(event, Read):
+            waiting += reading.read(event)
+        else:
+            yield _take_out(waiting, event)
 
 
 def _take_out(waiting: list[Any], place: int) -> Any:
@@ -43,49 +67,49 @@ def _take_out(waiting: list[Any], place: int) -> Any:
     return waiting.pop()
 
 
-def _read_waiting(windows: WindowSet, waiting: list[Any]) -> None:
-    """After skipping, turn the numbers that wait into their samples."""
+def _read_waiting(reading: OpenBlocks, waiting: list[Any]) -> None:
+    """After skipping, turn the numbers that wait into their tickets."""
     by_block = defaultdict(list)
     for place, (block, number) in enumerate(waiting):
         by_block[block].append((number, place))
     for pairs in by_block.values():
         numbers, places = zip(*sorted(pairs), strict=True)
-        for place, sample in zip(places, windows.in_order(np.array(numbers)), strict=True):
-            waiting[place] = sample
+        for place, ticket in zip(places, reading.read_all(np.array(numbers)), strict=True):
+            waiting[place] = ticket
 
 
-class _OpenBlocks:
-    def __init__(self, windows: WindowSet, blocks: Array) -> None:
-        self._windows, self._next, self._stops = windows, blocks[:, 0].copy(), blocks[:, 1]
-        self._readers: dict[int, SampleReader] = {}
-        self._coming: dict[int, Future[SampleReader]] = {}
-        self._asked = 0
-        self._pool = ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows.store.is_remote else None
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """The same items, each made `count` turns before it is given."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    while made:
+        yield made.popleft()
 
-    def pass_over(self, event: Read) -> range:
-        self._next[event.block] += event.windows
-        return range(self._next[event.block] - event.windows, self._next[event.block])
 
-    def read(self, event: Read) -> list[Sample]:
-        block = event.block
-        while self._pool and self._asked < min(event.opened + _BLOCKS_AHEAD, len(self._stops)):
-            if self._next[self._asked] < self._stops[self._asked]:
-                self._coming[self._asked] = self._pool.submit(self._open, self._asked)
-            self._asked += 1
-        if block not in self._readers:
-            self._readers[block] = self._coming.pop(block).result() if self._pool else self._open(block)
-        samples = self._readers[block].take(event.windows)
-        if self.pass_over(event).stop == self._stops[block]:
-            self._readers.pop(block).close()
-        return samples
+class _Batch:
+    """Its pictures go from the buffer straight into one array a key, unless a transform has to see each sample."""
 
-    def _open(self, block: int) -> SampleReader:
-        reader = self._windows.reader(np.arange(self._next[block], self._stops[block]), is_long=True)
-        reader.fetch_start()
-        return reader
+    def __init__(self, windows: WindowSet, tickets: list[Ticket], pool: Executor, threads: int) -> None:
+        self._pictures = {} if windows.spec.transform else empty_pictures(windows.spec, len(tickets))
+        views = ({name: whole[n] for name, whole in self._pictures.items()} for n in range(len(tickets)))
+        each = list(zip(tickets, views, strict=True))
+        share = -(-len(each) // max(threads, 1))
+        self._parts = [pool.submit(_samples, windows, each[n : n + share]) for n in range(0, len(each), share)]
 
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-        for reader in self._readers.values():
-            reader.close()
+    def result(self) -> Any:
+        samples = [sample for part in self._parts for sample in part.result()]
+        pictures, self._pictures, self._parts = self._pictures, {}, []
+        if not pictures:
+            return stacked(samples)
+        return stacked([sample | dict.fromkeys(pictures, 0) for sample in samples]) | pictures
+
+
+def _samples(windows: WindowSet, tickets: list[tuple[Ticket, dict[str, Array]]]) -> list[Any]:
+    return [_sample(windows, ticket, pictures) for ticket, pictures in tickets]
+
+
+def _sample(windows: WindowSet, ticket: Ticket, pictures: dict[str, Array] | None = None) -> Any:
+    return windows.transformed(fill_pictures(ticket.redeem(), pictures or empty_pictures(windows.spec)))

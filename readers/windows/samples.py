@@ -1,11 +1,10 @@
 """Windows of one episode into samples. Indexing, shuffling and replay all read through this."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
-
 from ...schema.spans import Array
-from .. import decoders
+from .. import decoders, recycling
 from ..cursor import Cursor
 from ..episode import EpisodeReader
 from .spec import WindowSpec
@@ -18,10 +17,10 @@ class SampleReader:
     def __init__(
         self, data: EpisodeReader, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False
     ) -> None:
-        self.data, self._spec, self._taken = data, spec, 0
+        self.data, self._spec, self._count, self._taken = data, spec, len(starts), 0
         self._values = WindowValues(data, spec, starts, edges)
         self.rows = self._values.rows
-        self._cursors = {
+        self.cursors = {
             output.name: Cursor(data, stream, self.rows[output.name].tolist(), spec.fast_color, is_long)
             for output in spec.pictures
             if (stream := self._values.sources[output.name])
@@ -29,31 +28,49 @@ class SampleReader:
 
     @property
     def detour(self) -> int:
-        return max((cursor.detour for cursor in self._cursors.values()), default=0)
+        return max((cursor.detour for cursor in self.cursors.values()), default=0)
 
     def fetch_start(self) -> None:
-        for cursor in self._cursors.values():
+        for cursor in self.cursors.values():
             cursor.fetch_start()
 
     def verify(self) -> None:
-        for cursor in self._cursors.values():
+        for cursor in self.cursors.values():
             cursor.verify()
 
-    def take(self, count: int) -> list[Sample]:
-        samples = self._values.take(self._taken, count)
+    def take_values(self, count: int) -> list[Sample]:
+        """The next windows, with None for each picture. The caller serves those from the cursors."""
         self._taken += count
-        for output in self._spec.pictures:
-            new = np.empty if output.name in self._cursors else np.zeros
-            for sample in samples:
-                sample[output.name] = new((self.rows[output.name].shape[1], *output.key.shape), output.key.dtype)
-        decoders.run_all([partial(_fill, cursor, samples, name) for name, cursor in self._cursors.items()])
+        return self._values.take(self._taken - count, count)
+
+    def prepare(self, count: int, pictures: Mapping[str, Array]) -> tuple[list[Sample], list[Callable[[], None]]]:
+        """The next windows, and for each stream the task that fills in its part of `pictures`."""
+        samples = self.take_values(count)
+        for name, windows in pictures.items():
+            if name not in self.cursors:
+                windows[...] = 0
+            for place, sample in enumerate(samples):
+                sample[name] = windows[place]
+        is_last = self._taken == self._count
+        return samples, [partial(_fill, cursor, samples, name, is_last) for name, cursor in self.cursors.items()]
+
+    def take(self, count: int) -> list[Sample]:
+        samples, tasks = self.prepare(count, empty_pictures(self._spec, count))
+        decoders.run_all(tasks)
         return samples
 
     def close(self) -> None:
-        for cursor in self._cursors.values():
+        for cursor in self.cursors.values():
             cursor.close()
 
 
-def _fill(cursor: Cursor, samples: list[Sample], name: str) -> None:
+def empty_pictures(spec: WindowSpec, *lead: int) -> dict[str, Array]:
+    empty = recycling.for_samples.empty
+    return {out.name: empty((*lead, len(spec.rows_of(out)), *out.key.shape), out.key.dtype) for out in spec.pictures}
+
+
+def _fill(cursor: Cursor, samples: list[Sample], name: str, is_last: bool) -> None:
     for sample in samples:
         cursor.fill(sample[name])
+    if is_last:
+        cursor.close()  # for the next task, while it is still in the CPU's cache

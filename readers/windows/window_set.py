@@ -55,9 +55,12 @@ class WindowSet:
         episodes, starts, edges = self.index.locate(numbers)
         return SampleReader(self.store.episode(int(episodes[0])), self.spec, starts, edges, is_long)
 
+    def transformed(self, sample: dict[str, Any]) -> Any:
+        return sample if self.spec.transform is None else self.spec.transform(sample)
+
     def in_order(self, numbers: Array) -> Iterator[dict[str, Any]]:
         for first in range(0, len(numbers), _WINDOWS_A_PASS):
             part = numbers[first : first + _WINDOWS_A_PASS]
             with closing(self.reader(part, is_long=True)) as reader:
                 for _ in part:
-                    yield reader.take(1)[0]
+                    yield self.transformed(reader.take(1)[0])

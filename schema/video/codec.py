@@ -62,7 +62,7 @@ class VideoCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
             index = decode_index(tail[-size:] if size <= len(tail) else await get(SuffixByteRequest(size)))
             selection = selection if isinstance(selection, tuple) else (selection,)
             rows = np.unique(np.arange(chunk_spec.shape[0])[selection[0]])
-            ranges = packet_ranges(index, index.rows[rows.clip(max=len(index.rows) - 1)])
+            ranges = packet_ranges(index, index.rows[rows.clip(max=len(index.rows) - 1)].tolist())
             places = [(int(index.offsets[first]), int(index.ends[stop - 1])) for first, stop in ranges]
             pieces = await asyncio.gather(*(get(RangeByteRequest(*place)) for place in places))
 
@@ -93,7 +93,7 @@ def _select(index: ChunkIndex, fetch: Fetch, selection: tuple[Any, ...], shape: 
     out = np.empty(packets.shape + cropped, index.coding.dtype)
     wanted = np.unique(packets)
     wanted = wanted[np.argsort(index.frames[wanted])]
-    feed = PacketFeed(index, packet_ranges(index, wanted), fetch)
+    feed = PacketFeed(index, packet_ranges(index, wanted.tolist()), fetch)
     decoder, converter, frame = Decoder(index.coding), PixelConverter(), np.empty(shape[1:], index.coding.dtype)
     for packet in wanted.tolist():
         converter.convert(decoder.picture(index, packet, feed), index.coding, frame)

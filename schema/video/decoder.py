@@ -1,7 +1,7 @@
 """Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import av
 import numpy as np
@@ -37,8 +37,8 @@ class Decoder:
             return None
         if packet in self._ready:
             return 0
-        runs_on = not self._drained and self._began <= index.starts[packet] <= self._next
-        return max(packet + 1 - self._next, 0) if runs_on and index.frames[packet] > self._shown else None
+        runs_on = not self._drained and self._began <= index.starts.item(packet) <= self._next
+        return max(packet + 1 - self._next, 0) if runs_on and index.frames.item(packet) > self._shown else None
 
     def picture(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> Picture:
         if self.coding.codec in (JPEG, PNG):
@@ -58,27 +58,29 @@ class Decoder:
         if self.packets_to(index, packet) is None:
             context.flush_buffers()
             self._index, self._drained, self._ready = index, False, {}
-            self._began = self._next = int(index.starts[packet])
-        frames = index.frames
-        target = self._shown = int(frames[packet])
-        ready = self._ready = {number: frame for number, frame in self._ready.items() if frames[number] >= target}
-        limit = int(index.limits[packet])
+            self._began = self._next = index.starts.item(packet)
+        frame_of, start_of = index.frames.item, index.starts.item
+        target = self._shown = frame_of(packet)
+        ready = self._ready = {number: frame for number, frame in self._ready.items() if frame_of(number) >= target}
         while packet not in ready:
             if self._drained:
                 raise UndecodableError(f"frame {target} does not decode")
-            if self._next < limit:
+            if self._next <= packet or self._next < index.limits.item(packet):
                 if self.coding.reorder_depth:
-                    context.skip_frame = "NONREF" if frames[self._next] < target else "DEFAULT"
+                    context.skip_frame = "NONREF" if frame_of(self._next) < target else "DEFAULT"
                 decoded = context.decode(make_packet(feed[self._next], self._next))
                 self._next += 1
             else:
                 decoded, self._drained = context.decode(None), True
             for frame in decoded:
+                number: Any = frame.pts
+                if start_of(number) < self._began:
+                    continue
                 # A concealed error is a made-up picture, and so is every frame predicted from it.
-                if frame.is_corrupt and index.starts[frame.pts] >= self._began:
-                    raise UndecodableError(f"frame {frames[frame.pts]} was damaged in the recording")
-                if frames[frame.pts] >= target and index.starts[frame.pts] >= self._began:
-                    ready[cast(int, frame.pts)] = frame
+                if frame.is_corrupt:
+                    raise UndecodableError(f"frame {frame_of(number)} was damaged in the recording")
+                if frame_of(number) >= target:
+                    ready[number] = frame
         frame = ready[packet]
         if (frame.height, frame.width) != (self.coding.height, self.coding.width):
             raise UndecodableError(f"frame {target} is {frame.height}x{frame.width}, unlike the rest of its video")

@@ -4,28 +4,32 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from itertools import pairwise
+from operator import itemgetter
 
-import numpy as np
-
-from .. import spans
 from ..errors import DamageError
-from ..spans import Array
 from .index import ChunkIndex
 
 Fetch = Callable[[int, int], bytes]
 
 
-def packet_ranges(index: ChunkIndex, wanted: Array) -> list[tuple[int, int]]:
-    """The packets that decoding `wanted` may feed. Gaps are bridged while that at most doubles the bytes."""
-    if len(wanted) == 1:
-        return [(int(index.starts[wanted[0]]), int(index.limits[wanted[0]]))]
-    ranges = spans.merge(np.stack([index.starts[wanted], index.limits[wanted]], axis=1))
-    begins, ends = index.offsets[ranges[:, 0]], index.ends[ranges[:, 1] - 1]
-    gaps = begins[1:] - ends[:-1]
-    order = np.argsort(gaps, kind="stable")
-    bridged = order[np.cumsum(gaps[order]) <= (ends - begins).sum()]
-    ranges[bridged, 1] = ranges[bridged + 1, 0]
-    return spans.as_pairs(spans.merge(ranges))
+def packet_ranges(index: ChunkIndex, wanted: list[int]) -> list[tuple[int, int]]:
+    """The packets that decoding `wanted` may feed. Gaps are bridged while that at most doubles the bytes.
+
+    In plain Python, since most calls are for a few packets.
+    """
+    ranges: list[tuple[int, int]] = []
+    for first, stop in sorted({(index.starts.item(packet), index.limits.item(packet)) for packet in wanted}):
+        if ranges and first <= ranges[-1][1]:
+            first, stop = ranges[-1][0], max(stop, ranges.pop()[1])
+        ranges.append((first, stop))
+    if len(ranges) == 1:
+        return ranges
+    places = [(index.offsets.item(first), index.ends.item(stop - 1)) for first, stop in ranges]
+    spare = sum(end - begin for begin, end in places)
+    gaps = sorted((after[0] - before[1], number) for number, (before, after) in enumerate(pairwise(places)))
+    unbridged = sorted(number for gap, number in gaps if (spare := spare - gap) < 0)
+    return [(ranges[first + 1][0], ranges[last][1]) for first, last in pairwise([-1, *unbridged, len(ranges) - 1])]
 
 
 class PacketFeed:
@@ -43,8 +47,9 @@ class PacketFeed:
         self._pieces: list[tuple[int, int]] = []
         for first, stop in ranges:
             while first < stop:
-                fits = int(index.ends.searchsorted(index.offsets[first] + piece_bytes, side="right"))
-                self._pieces.append((first, min(stop, max(fits, first + 1))))
+                most = index.offsets.item(first) + piece_bytes
+                fits = stop if index.ends.item(stop - 1) <= most else int(index.ends.searchsorted(most, side="right"))
+                self._pieces.append((first, max(fits, first + 1)))
                 first = self._pieces[-1][1]
         self._first = self._stop = self._base = 0
         self._data = memoryview(b"")
@@ -62,25 +67,24 @@ class PacketFeed:
     def __getitem__(self, packet: int) -> memoryview:
         if not self._first <= packet < self._stop:
             self._load(packet)
-        begin = int(self._index.offsets[packet]) - self._base
-        size = int(self._index.sizes[packet])
+        begin, size = self._index.offsets.item(packet) - self._base, self._index.sizes.item(packet)
         data = self._data[begin : begin + size]
-        if len(data) != size or zlib.crc32(data) != self._index.crcs[packet]:
+        if len(data) != size or zlib.crc32(data) != self._index.crcs.item(packet):
             raise DamageError(f"packet {packet} does not match its checksum")
         return data
 
     def _load(self, packet: int) -> None:
-        number = bisect_right(self._pieces, packet, key=lambda piece: piece[0]) - 1
+        number = bisect_right(self._pieces, packet, key=itemgetter(0)) - 1
         first, stop = self._pieces[number]
         if self._ahead and self._ahead[0] == number:
             data = self._ahead[1].result()
         else:
             first = packet  # a decoder that runs on has had the packets before
             data = self._read(first, stop)
-        self._first, self._stop, self._base, self._data = first, stop, int(self._index.offsets[first]), memoryview(data)
+        self._first, self._stop, self._base, self._data = first, stop, self._index.offsets.item(first), memoryview(data)
         self._ahead = None
         if self._pool and number + 1 < len(self._pieces):
             self._ahead = (number + 1, self._pool.submit(self._read, *self._pieces[number + 1]))
 
     def _read(self, first: int, stop: int) -> bytes:
-        return self._fetch(int(self._index.offsets[first]), int(self._index.ends[stop - 1]))
+        return self._fetch(self._index.offsets.item(first), self._index.ends.item(stop - 1))

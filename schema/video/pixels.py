@@ -36,13 +36,15 @@ class PixelConverter:
                 out[...] = picture
                 return
             picture = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture), "rgb24")
-        if (picture.height, picture.width) == (height, width) and out.flags.c_contiguous:
+        is_444 = coding.pixel_format == "yuv444p"
+        if is_444 and (picture.height, picture.width) == (height, width) and out.flags.c_contiguous:
             if fast_color and _convert_444(picture, out):
                 return
             if _planar_is_exact(picture.format.name, height, width, picture.colorspace, picture.color_range):
                 _convert_through_planes(self._scaler, picture, out)
                 return
-        out[...] = self._scaler.scale(picture, "rgb24", width, height).to_ndarray()
+        plane: Any = self._scaler.scale(picture, "rgb24", width, height).planes[0]
+        out[...] = np.ndarray(out.shape, np.uint8, plane, 0, (plane.line_size, 3, 1))
 
 
 def millimetres(picture: Picture, coding: Coding) -> Array:
