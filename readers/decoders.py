@@ -69,7 +69,7 @@ def _pixels_of(idle: list[Decoder]) -> int:
 
 def convert(picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
     """A scaler is slow to set up again, so each kind of frame keeps its own."""
-    converters: dict[object, PixelConverter] = _shared.converters.__dict__
+    converters: dict[Any, PixelConverter] = _shared.converters.__dict__
     kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, out.shape)
     if kind not in converters:
         if len(converters) >= _MOST_IDLE:

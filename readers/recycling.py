@@ -31,7 +31,7 @@ class Recycler:
         try:
             memory = self._idle[size].pop()
         except (KeyError, IndexError):
-            memory, *spare = map(memoryview, np.empty((max(1, self._slab_bytes // size), size), np.uint8))  # type: ignore[arg-type]
+            memory, *spare = (row.data for row in np.empty((max(1, self._slab_bytes // size), size), np.uint8))
             self._idle.setdefault(size, []).extend(spare)
         # Every view, and every tensor made from one, keeps this array alive.
         flat = np.frombuffer(memory, dtype, count)

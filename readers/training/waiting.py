@@ -64,7 +64,7 @@ def fill_pictures(sample: Sample, pictures: Mapping[str, Array]) -> Sample:
                 decoders.convert(kept[0].frame(), kept[1], pixels)
             else:
                 pixels[...] = kept
-    return sample | pictures
+    return {**sample, **pictures}
 
 
 def stacked(values: Sequence[Any]) -> Any:
