@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from ..common.text import counted, printable
+from ..readers.training.ranks import ANY_RANK, ANY_WORLD_SIZE
 from ..readers.windows.window_set import WindowSet
+from ..schema.errors import UsageError
 from ..schema.spans import Array
 
 if TYPE_CHECKING:
@@ -74,22 +76,28 @@ class Windows:
         seed: int = 0,
         *,
         memory: int = 2 << 30,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int = ANY_RANK,
+        world_size: int = ANY_WORLD_SIZE,
         batch_size: int | None = None,
-        weights: Mapping[str, float] | None = None,
+        weights: Mapping[Any, float] | Literal["equal"] | None = None,
+        by: str = "source",
     ) -> "Shuffled":
         """Every window once an epoch, mixed in blocks at near the speed of reading in order.
 
             loader = DataLoader(windows.shuffled(seed=0, batch_size=64), batch_size=64, num_workers=4)
 
+        Under DDP, Accelerate and Lightning, each rank gets its own share.
+
         Args:
-            seed: with the epoch, it decides the order.
+            seed: with the epoch, it decides the order. It must be the same on every rank.
             memory: bytes for this rank, its DataLoader workers together. More mixes better.
-            rank: this process's number, from 0.
-            world_size: how many processes share the windows. Each gets as many.
+            rank: this process's number, from 0. If not given, it is that in torch's process group.
+            world_size: how many processes share the windows. Each gets as many. If neither this nor `rank` is given,
+                it is the size of the process group.
             batch_size: the DataLoader's. Workers then get whole batches, which resuming with several workers needs.
-            weights: each source's share of an epoch. Windows are then repeated or left out to meet it.
+            weights: for each value of `by`, its share of an epoch, with None for null; or "equal". Windows are then
+                repeated or left out to meet it.
+            by: the catalog column that `weights` goes by.
 
         Returns:
             A Shuffled, which is an iterable dataset.
@@ -97,27 +105,35 @@ class Windows:
         Raises:
             UsageError: an argument is wrong, or `memory` is too little for these windows.
         """
+        from ..integrations.trainers import KnownTrainers
+        from ..readers.training.epochs import Epochs
         from ..readers.training.shuffled import Shuffled
+        from ..readers.training.weights import Shares
 
-        return Shuffled(self._set, seed, memory, rank, world_size, batch_size, weights)
+        if weights is None and by != "source":
+            raise UsageError(f'by={by!r} needs weights. For equal shares, give weights="equal".')
+        shares = None if weights is None else Shares.checked(self._set, weights, by)
+        epochs = Epochs(len(self), rank, world_size, batch_size, KnownTrainers())
+        return Shuffled(self._set, seed, memory, shares, epochs)
 
-    def sample_weights(self, weights: Mapping[str, float]) -> Array:
-        """A weight for each window that gives each source its share.
+    def sample_weights(self, weights: Mapping[Any, float] | Literal["equal"], by: str = "source") -> Array:
+        """A weight for each window that gives each source, or each value of another column, its share.
 
             sampler = WeightedRandomSampler(windows.sample_weights({"lab": 3, "lerobot": 1}), len(windows))
 
         Args:
-            weights: for every source that has windows, its share.
+            weights: for every value of `by` that has windows, its share, with None for null; or "equal".
+            by: a catalog column.
 
         Returns:
             An array of one number a window, which sum to 1.
 
         Raises:
-            UsageError: `weights` does not name those sources, or one is negative.
+            UsageError: there is no such column, `weights` does not name those values, or one is negative.
         """
-        from ..readers.training.weights import sample_weights
+        from ..readers.training.weights import Shares
 
-        return sample_weights(self._set, weights)
+        return Shares.checked(self._set, weights, by).per_window()
 
     def show(self, number: int) -> Any:
         """A strip of a window's frames for a notebook, with depth in colour.

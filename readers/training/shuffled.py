@@ -1,10 +1,10 @@
 """A block shuffle as an iterable dataset."""
 
-import ctypes
-import multiprocessing
+import hashlib
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
-from multiprocessing.context import get_spawning_popen
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,11 @@ from ..decoders import loader_worker
 from ..windows.window_set import WindowSet
 from . import blocks as blocking
 from .budget import plan_budget
+from .epochs import Epochs, Pass
 from .mixer import mix
-from .weights import shares_of, weighted_blocks
+from .passes import Chooser, Position, Worker
+from .states import State, restore, state_of
+from .weights import Shares
 
 
 class Shuffled:
@@ -24,101 +27,157 @@ class Shuffled:
 
         for sample in windows.shuffled(seed=0): ...
 
-    Its order depends on the arguments, the epoch and the number of DataLoader workers. `len()` is how many windows this
-    rank gets in the next pass.
+    Each pass is the next epoch, unless `set_epoch` names one. The order depends on the arguments, the epoch and the
+    numbers of ranks and DataLoader workers. `len()` is how many windows this rank gets in an epoch, or what remains of
+    one that `set_epoch` resumes.
     """
 
-    def __init__(
-        self,
-        windows: WindowSet,
-        seed: int,
-        memory: int,
-        rank: int,
-        world_size: int,
-        batch_size: int | None,
-        weights: Mapping[str, float] | None,
-    ) -> None:
+    def __init__(self, windows: WindowSet, seed: int, memory: int, shares: Shares | None, epochs: Epochs) -> None:
         self._windows, self._seed = windows, whole_number("seed", seed, 0)
         self._memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory)
-        self._rank, self._world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
-        if self._rank >= self._world_size:
-            raise UsageError(f"rank must be below world_size, and is {rank} of {world_size}.")
-        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self._shares = None if weights is None else shares_of(windows, weights)
-        self._share = len(windows) // self._world_size
+        self._shares, self._epochs = shares, epochs
         plan_budget(windows, self._memory, 1)
         self._blocks = blocking.plan_blocks(windows)
-        # In shared memory, so that set_epoch reaches persistent workers.
-        self._position: Any = multiprocessing.RawArray(ctypes.c_int64, 2)
+        epochs.trainers.get_ready()
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the order of the next pass. It reaches persistent workers too.
+        """Choose the order of every pass until the next call. It reaches persistent workers too.
 
             shuffled.set_epoch(3, start=640)
 
         Args:
             epoch: from 0.
-            start: to resume, how many windows this rank has had of that epoch.
+            start: to resume, how many windows this rank has had of that epoch. It holds for one pass, and those after
+                it are the next epochs, whole.
 
         Raises:
             UsageError: `start` is not whole batches, or lies past this rank's windows.
         """
-        epoch, start = whole_number("epoch", epoch, 0), whole_number("start", start, 0)
-        if start > self._share or (start % (self._batch_size or 1) and start != self._share):
-            raise UsageError(
-                f"start must be whole batches, and at most this rank's {self._share} windows, not {start}."
-            )
-        self._position[:] = (epoch, start)
+        epochs, epoch, start = self._epochs, whole_number("epoch", epoch, 0), whole_number("start", start, 0)
+        if not start and epochs.trainers.takes_epoch(epochs, epoch):
+            return
+        if start > (share := epochs.share) or (start % (epochs.batch_size or 1) and start != share):
+            raise UsageError(f"start must be whole batches, and at most this rank's {share} windows, not {start}.")
+        epochs.move(Position(epoch, start, Chooser.SET_EPOCH, holds=not start))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this rank stands. torchdata's StatefulDataLoader asks each of its workers for it.
+
+            torch.save({"model": model.state_dict(), "data": shuffled.state_dict()}, "checkpoint.pt")
+
+        Returns:
+            A few plain values, the same on every rank. `"epoch"` is the epoch that goes on, which is the next one once
+            all of an epoch's windows have been given.
+
+        Raises:
+            UsageError: workers, or Accelerate, have read ahead of the loop. Save a StatefulDataLoader's state then.
+        """
+        return state_of(self._epochs, self._order, _this_worker())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a state. `set_epoch` with that state's epoch does not undo it.
+
+            shuffled.load_state_dict(torch.load("checkpoint.pt")["data"])
+
+        Args:
+            state_dict: what `state_dict` returned, on any rank.
+
+        Raises:
+            UsageError: it was saved with other windows or arguments, or with another number of ranks or workers.
+        """
+        restore(self._epochs, self._order, _this_worker(), state_dict)
 
     def __len__(self) -> int:
-        return self._share - int(self._position[1])
+        self._epochs.trainers.length_is_asked(self, self._epochs)
+        return self._epochs.length()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        epoch, start = self._position
-        worker, workers = (info.id, info.num_workers) if (info := loader_worker()) else (0, 1)
-        if start == self._share:
+        current = self._epochs.begin((worker := _this_worker()) or Worker())
+        samples = self._counted(current, self._read(current))
+        if not worker:
+            # Not when it is exhausted: a DataLoader finds that out before the loop gets the last batch.
+            weakref.finalize(samples, setattr, current, "is_over", True)
+        return samples
+
+    def _read(self, current: Pass) -> Iterator[dict[str, Any]]:
+        (rank, world_size), share, workers = self._epochs.place, self._epochs.share, current.worker.workers
+        if current.start == share:
             return iter(())
-        if start and workers > 1 and self._batch_size is None:
-            raise UsageError("To resume with several workers, give shuffled() the DataLoader's batch_size.")
-        batch_size = self._batch_size or 1
+        batch_size = self._epochs.batch_size or 1
         # A new DataLoader asks its first worker first, so that one stands in for the worker whose turn it was.
-        worker = (worker + start // batch_size) % workers
-        counts = blocking.worker_counts(self._share, workers, batch_size)
-        mine = blocking.cut_out(
-            self._epoch_blocks(epoch), self._rank * self._share + sum(counts[:worker]), counts[worker]
-        )
-        seed = int(np.random.SeedSequence([self._seed, epoch, self._rank, worker]).generate_state(1)[0])
-        done = blocking.worker_counts(start, workers, batch_size)[worker]
+        worker = (current.worker.number + current.start // batch_size) % workers
+        counts = blocking.worker_counts(share, workers, batch_size)
+        blocks = self._epoch_blocks(current.epoch, share * world_size)
+        mine = blocking.cut_out(blocks, rank * share + sum(counts[:worker]), counts[worker])
+        seed = int(np.random.SeedSequence([self._seed, current.epoch, rank, worker]).generate_state(1)[0])
+        done = blocking.worker_counts(current.start, workers, batch_size)[worker] + current.taken
         return mix(self._windows, mine, plan_budget(self._windows, self._memory, workers), seed, done)
 
-    def _epoch_blocks(self, epoch: int) -> Array:
+    def _counted(self, current: Pass, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for sample in samples:
+            current.taken += 1
+            self._epochs.running = current
+            yield sample
+
+    def _epoch_blocks(self, epoch: int, used: int) -> Array:
         """The blocks of all ranks, in this epoch's order."""
-        random = np.random.default_rng([self._seed, epoch])
-        total, used = len(self._windows), self._share * self._world_size
+        random, total = np.random.default_rng([self._seed, epoch]), len(self._windows)
         if self._shares is None:
             # The windows that sit out move on each epoch.
             first = (int(np.random.default_rng(self._seed).integers(total)) + epoch * (total - used)) % total
             chosen = blocking.without(self._blocks, first, total - used)
         else:
-            chosen = weighted_blocks(self._windows, self._blocks, self._shares, used, random)
+            chosen = self._shares.blocks(self._blocks, used, random)
         return np.asarray(chosen[random.permutation(len(chosen))])
+
+    @cached_property
+    def _order(self) -> State:
+        """What the order depends on, beside the ranks and their loaders."""
+        windows, spec = self._windows, self._windows.spec
+        edges = windows.index.locate((self._blocks - [0, 1]).ravel())[:2]
+        rows = [(output.name, *map(int, spec.rows_of(output)), *output.key.shape) for output in spec.outputs]
+        return {
+            "windows": _digest(windows.store.catalog["id"].to_pylist(), rows, self._blocks, *edges),
+            "weights": self._shares and _digest(self._shares.groups, self._shares.shares),
+            "seed": self._seed,
+            "memory": self._memory,
+        }
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # DataLoader asks isinstance(), which reads this. So torch may be imported at any time, and never by us.
         if data := sys.modules.get("torch.utils.data"):
             data.IterableDataset.register(Shuffled)
+        if epochs := vars(self).get("_epochs"):
+            epochs.trainers.get_ready()
         return Shuffled
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Shared memory can be pickled only for a process that is being started.
-        return self.__dict__ if get_spawning_popen() else {**self.__dict__, "_position": list(self._position)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if isinstance(self._position, list):
-            self._position = multiprocessing.RawArray(ctypes.c_int64, self._position)
-
     def __repr__(self) -> str:
-        place = f"seed {self._seed}, epoch {self._position[0]}, rank {self._rank} of {self._world_size}"
-        return f"<Shuffled: {len(self):,} windows, {place}>"
+        epochs, (rank, world_size) = self._epochs, self._epochs.place
+        place = f"seed {self._seed}, epoch {epochs.passes.upcoming.epoch}"
+        count = epochs.length() if len(self._windows) >= world_size else 0
+        return f"<Shuffled: {count:,} windows, {place}, rank {rank} of {world_size}>"
+
+
+def epochs_of(shuffled: Shuffled) -> Epochs:
+    return shuffled._epochs
+
+
+def gives_text(shuffled: Shuffled) -> bool:
+    """Every sample names its episode, unless a transform has made something else of it."""
+    return shuffled._windows.spec.transform is None
+
+
+def name_of(shuffled: Shuffled) -> str:
+    """The same for datasets of the same order."""
+    return _digest(shuffled._order)
+
+
+def _this_worker() -> Worker | None:
+    # torch seeds each worker with its loader's seed plus its number.
+    return Worker(info.id, info.num_workers, info.seed - info.id) if (info := loader_worker()) else None
+
+
+def _digest(*parts: object) -> str:
+    plain = [part.tolist() if isinstance(part, np.ndarray) else part for part in parts]
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:16]

@@ -1,0 +1,22 @@
+"""The answers that `shuffled()` needs about trainers, each from the module that knows. No trainer is imported."""
+
+from ..readers.training.epochs import Epochs
+from . import accelerate, lightning
+from .callers import caller
+
+
+class KnownTrainers:
+    def get_ready(self) -> None:
+        accelerate.wrap_prepare()
+
+    def length_is_asked(self, dataset: object, epochs: Epochs) -> None:
+        lightning.join(dataset, epochs)
+
+    def takes_epoch(self, epochs: Epochs, epoch: int) -> bool:
+        return accelerate.takes_epoch(epochs, epoch)
+
+    def deals_out_batches(self) -> bool:
+        return accelerate.deals_out_batches()
+
+    def loader_keeps_state(self) -> bool:
+        return bool(caller("torchdata"))
