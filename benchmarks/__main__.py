@@ -13,14 +13,15 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, importing, plot, reading, replaying, scale
+    from . import converting, importing, learning, plot, quality, reading, replaying, scale
     from .footage import Footage
     from .measure import Bench
 
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
-        *(reading.shuffling, reading.seeking, reading.react, reading.react_quality, replaying.replay),
-        *(scale.many_episodes, scale.object_store, scale.workers),
+        *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
+        *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
+        *(learning.learning, scale.many_episodes, scale.object_store, scale.workers),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(

@@ -45,7 +45,7 @@ def copying(bench: Bench) -> None:
 def _against_decoding(bench: Bench, name: str, source: Path) -> None:
     with one_core():
         times = bench.medians(
-            {"ours": lambda: bench.convert(source, "ours").cpu, "decode": lambda: probe("bare_loop", source, "yuv")}
+            {"ours": lambda: bench.convert(source, "ours").cpu, "decode": lambda: probe("bare_loop", source)}
         )
     detail = f"{times['ours']:.2f} s, {times['decode']:.1f} s"
     bench.tell(f"convert / one decode, CPU, {name}", times["ours"] / times["decode"], detail, most=0.25)

@@ -1,6 +1,5 @@
 """The size, time, memory and reads of importing LeRobot datasets, beside LeRobot's own converters."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from . import peers
-from .lerobot_datasets import RealDataset
+from .lerobot_datasets import real_dataset
 from .measure import Bench, Usage, one_core, probe, size_of
 
 _FEW, _MANY = 100, 1000
@@ -28,13 +27,9 @@ class _Cost:
 
 
 def importing(bench: Bench) -> None:
-    real = RealDataset(bench.lerobot_dataset.resolve())
-    if not (real.root / "meta/episodes_stats.jsonl").exists():
-        raise SystemExit(f"{real.root} is not a LeRobot v2.1 dataset. Name one with --lerobot-dataset.")
+    real, made_from, whole = real_dataset(bench)
     if not peers.HAS_LANCE_CONVERTER:
         print("LeRobot or its Lance converter is not installed, so rows are left out. Use: make bench LEROBOT=1")
-    made_from = f"import-{hashlib.sha256(os.fsencode(real.root)).hexdigest()[:8]}"
-    whole = bench.footage.made(f"{made_from}/whole", real.write_whole_episodes)
     few, many, short = (
         bench.footage.made(
             f"{made_from}/v3-{count}-{length}", partial(real.write_shared_files, count=count, length=length)
@@ -43,7 +38,7 @@ def importing(bench: Bench) -> None:
     )
     with one_core():
         # The other datasets repeat these very packets, so one decode gives the cost of a frame in all.
-        frame_s = probe("bare_loop", whole, "yuv") / _frames(whole)
+        frame_s = probe("bare_loop", whole) / _frames(whole)
         _one_file_an_episode(bench, f"v2.1, {len(list(whole.rglob('*.parquet')))} episodes", whole, frame_s)
         _shared_files(bench, f"v3.0, {_MANY:,} episodes", few, many, frame_s)
         costs = _costs(bench, {"epireel": partial(_convert, bench, short)})

@@ -1,6 +1,8 @@
 """LeRobot datasets to import, made from a real one of version 2.1 without encoding anything."""
 
+import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from epireel.export.tasks import Tasks
+
+from .measure import Bench
 
 _VIDEO_FILE_BYTES = 200 << 20
 _NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
@@ -107,6 +111,15 @@ class RealDataset:
         info |= {"data_path": f"data/{_NUMBERED}.parquet", "video_path": f"videos/{{video_key}}/{_NUMBERED}.mp4"}
         info["features"] = {name: each for name, each in self.info["features"].items() if name not in self._cameras[1:]}
         (out / "meta/info.json").write_text(json.dumps(info, indent=4))
+
+
+def real_dataset(bench: Bench) -> tuple[RealDataset, str, Path]:
+    """The one that was named, the name of the folder for what is made from it, and its whole episodes."""
+    real = RealDataset(bench.lerobot_dataset.resolve())
+    if not (real.root / "meta/episodes_stats.jsonl").exists():
+        raise SystemExit(f"{real.root} is not a LeRobot v2.1 dataset. Name one with --lerobot-dataset.")
+    name = f"import-{hashlib.sha256(os.fsencode(real.root)).hexdigest()[:8]}"
+    return real, name, bench.footage.made(f"{name}/whole", real.write_whole_episodes)
 
 
 class _SharedVideos:

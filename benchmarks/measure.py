@@ -78,9 +78,9 @@ class Bench:
     rounds: int
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def medians(self, sides: Mapping[str, Callable[[], float]], times: int = 1) -> dict[str, float]:
-        """The sides take turns, so that a slow spell of the machine hits them all."""
-        rounds = [{name: side() for name, side in sides.items()} for _ in range(times * self.rounds)]
+    def medians(self, sides: Mapping[str, Callable[[], float]], most: int | None = None) -> dict[str, float]:
+        """The sides take turns, so that a slow spell of the machine hits them all. Whole epochs take `most` rounds."""
+        rounds = [{name: side() for name, side in sides.items()} for _ in range(min(most or self.rounds, self.rounds))]
         return {name: statistics.median(each[name] for each in rounds) for name in sides}
 
     def scratch(self, name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ HAS_LEROBOT = (_ENVIRONMENT / ".ready").exists()
 HAS_LANCE_CONVERTER = HAS_LEROBOT and _LANCE_CONVERT.exists()
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(_ENVIRONMENT.with_name("build") / "bench" / "huggingface")}
+os.environ["LEROBOT_VIDEO_DECODER_CACHE_SIZE"] = "10000"
 
 
 def lerobot(*arguments: object) -> Usage:
@@ -33,24 +35,35 @@ def to_lance(dataset: Path, out: Path) -> Usage:
     return run(_LANCE_CONVERT, "--root", dataset, "--out", out)
 
 
-def datasets(bench: Bench) -> dict[str, Path]:
-    """The reading benchmark's episodes, by loader. They are all alike, so LeRobot writes two and repeats them."""
+def karma_dataset(bench: Bench) -> Path:
+    """The reading benchmark's episodes. They are all alike, so LeRobot writes two and repeats them."""
 
     def make(folder: Path) -> None:
         lerobot("write", bench.footage.karma("karma-2", 2, EPISODE_ROWS), folder / "two")
         lerobot("repeat", folder / "two", EPISODES // 2, folder / "all")
 
-    if not HAS_LEROBOT:
-        return {}
-    found = {"lerobot": bench.footage.made("lerobot", make) / "all"}
-    if HAS_LANCE_CONVERTER:
-        found["lance"] = bench.footage.made("lance", lambda to: to_lance(found["lerobot"], to / "all")) / "all"
-    return found
+    return bench.footage.made("lerobot", make) / "all"
+
+
+def upgraded(bench: Bench, name: str, source: Path) -> Path:
+    def make(folder: Path) -> None:
+        upgrade(shutil.copytree(source, folder / "all", copy_function=os.link))
+
+    return bench.footage.made(f"{name}-v3", make) / "all"
+
+
+def as_lance(bench: Bench, name: str, dataset: Path) -> Path:
+    return bench.footage.made(f"{name}-lance", lambda folder: to_lance(dataset, folder / "all")) / "all"
+
+
+def shrunk(bench: Bench, name: str, dataset: Path, episodes: int, side: int) -> Path:
+    made = bench.footage.made(f"{name}-{side}", lambda to: lerobot("shrink", dataset, episodes, side, to / "all"))
+    return made / "all"
 
 
 @contextmanager
-def random_reader() -> Iterator[Callable[..., float]]:
-    """Gives CPU seconds a window for (root, rows, count, seed)."""
+def asking() -> Iterator[Callable[..., float]]:
+    """Calls functions of lerobot_peer.py by name, in one process that stays warm."""
     process: subprocess.Popen[str] | None = None
 
     def read(*request: object) -> float:

@@ -9,7 +9,7 @@ from support.shared import SHARED, load_script
 
 from .footage import EPISODE_ROWS
 from .measure import EPIREEL, Bench, cpu_of, one_core
-from .reading import karma_store
+from .subjects import karma
 
 
 def replay(bench: Bench) -> None:
@@ -19,7 +19,7 @@ def replay(bench: Bench) -> None:
         return
     theirs = load_script(script).replay_episode
     episodes = sorted(bench.footage.karma("karma-2", 2, EPISODE_ROWS).glob("*/episode_*"))
-    stores = {profile: karma_store(bench, profile) for profile in ("exact", "seek")}
+    stores = {profile: karma(bench).store(profile) for profile in ("exact", "seek")}
     with subprocess.Popen([*EPIREEL, "serve", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout

@@ -15,7 +15,7 @@ from support.cluster import ray_cluster
 
 from .footage import CAMERAS, EPISODE_ROWS, EPISODES
 from .measure import EPIREEL, Bench, one_core, probe, run
-from .reading import karma_store
+from .subjects import karma
 
 
 def many_episodes(bench: Bench) -> None:
@@ -58,7 +58,7 @@ def object_store(bench: Bench) -> None:
     with objectstore.s3_server(bench.scratch("s3")) as port:
         for profile in ("exact", "seek"):
             objectstore.client(port).put(
-                str(karma_store(bench, profile)), f"{objectstore.BUCKET}/{profile}", recursive=True
+                str(karma(bench).store(profile)), f"{objectstore.BUCKET}/{profile}", recursive=True
             )
         with (
             objectstore.proxy(port, delay=0.02) as proxy,
@@ -66,7 +66,7 @@ def object_store(bench: Bench) -> None:
         ):
             _tell_requests(bench, proxy.seen)
             for profile in ("exact", "seek"):
-                places = {"local": karma_store(bench, profile), "s3": f"s3://{objectstore.BUCKET}/{profile}"}
+                places = {"local": karma(bench).store(profile), "s3": f"s3://{objectstore.BUCKET}/{profile}"}
                 times = bench.medians(
                     {name: lambda at=at: probe("epoch", at, 1, 0)["wall"] for name, at in places.items()}
                 )
