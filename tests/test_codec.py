@@ -1,6 +1,5 @@
 """Chunks give back what a full decode of the source gives."""
 
-import av
 import cv2
 import numpy as np
 import pytest
@@ -9,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epireel.schema.video.encoder import Encoder
-from support.recordings import decode, depth_frame, number_of, numbered, rgb
+from support.recordings import decode, depth_frame, number_of, numbered
 from support.shared import shared
-from support.streams import stored_video
+from support.streams import stored_video, upright_frames
 
 VIDEOS = [
     "footage/robot_wrist_640x480_av1.mp4",
@@ -48,19 +47,13 @@ def test_the_list_has_every_shared_video():
     assert {f"{path.parent.name}/{path.name}" for path in found if path.suffix != ".mcap"} == set(VIDEOS)
 
 
-def _upright_frames(path):
-    with av.open(str(path)) as container:
-        for frame in container.decode(video=0):
-            yield np.rot90(rgb(frame), frame.rotation // 90)
-
-
 @pytest.mark.parametrize("name", VIDEOS)
 def test_shared_video_comes_back_in_order_and_at_random(name, tmp_path):
     path = shared(name)
     stream, array = stored_video(path, tmp_path / "store", chunk_rows=7 if "h265" in name or "discard" in name else 50)
     picks = np.random.default_rng(0).integers(len(stream), size=5).tolist()
     kept = {}
-    for number, (ours, theirs) in enumerate(zip(stream, _upright_frames(path), strict=True)):
+    for number, (ours, theirs) in enumerate(zip(stream, upright_frames(path), strict=True)):
         assert np.array_equal(ours, theirs), number
         kept |= {number: theirs} if number in picks else {}
     for number in picks:
@@ -90,7 +83,7 @@ def test_rotation_is_applied_as_opencv_applies_it(options, tmp_path):
 def test_seek_keeps_colour_range_and_matrix(name, tmp_path):
     path = shared(f"formats/{name}")
     ours = stored_video(path, tmp_path / "store", rows=[0, 1], profile="seek")[0][0]
-    assert np.abs(ours.astype(int) - next(_upright_frames(path))).mean() < 4
+    assert np.abs(ours.astype(int) - next(upright_frames(path))).mean() < 4
 
 
 @pytest.fixture(scope="module")

@@ -72,3 +72,21 @@ def test_the_example_trains_on_all_three_sources(store_path):
         for loss in re.findall(r"loss (\S+)", python(code, REPOSITORY / "examples/train_all_sources.py", store_path))
     ]
     assert len(losses) == 3 and 0 < losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_whole_batches_reach_the_loop_as_tensors(store, workers):
+    import torch
+    from torch.utils.data import DataLoader
+
+    windows = store.windows(4, keys=KEYS)
+    loader = DataLoader(windows.shuffled(0, batch_size=8, batched=True), None, num_workers=workers)
+    batches = list(loader)
+    assert len(batches) == len(loader) and batches[0]["image"].dtype == torch.uint8
+    plain = next(iter(DataLoader(windows, 8)))
+    assert {name: getattr(value, "dtype", str) for name, value in batches[0].items()} == {
+        name: getattr(value, "dtype", str) for name, value in plain.items()
+    }
+    assert sorted(place for batch in places(batches) for place in batch) == sorted(
+        (sample["episode"], sample["frame_start"]) for sample in windows
+    )

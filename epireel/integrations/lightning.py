@@ -41,7 +41,8 @@ def join(dataset: object, epochs: Epochs) -> None:
             stacklevel=2,
         )
     if loop := caller("lightning", "_FitLoop.setup_data").get("self"):
-        loading = _Loading(epochs, (batch_size or 1) if is_direct else None, getattr(loader, "drop_last", False))
+        windows = (batch_size or 1) * (epochs.whole_batch or 1) if is_direct else None
+        loading = _Loading(epochs, windows, getattr(loader, "drop_last", False))
         is_midway, states = _follow(loop, loading)[1], getattr(loop, "_combined_loader_states_to_load", [])
         if is_direct and not is_midway and len(states) == 1 and hasattr(loader, "load_state_dict"):
             states.clear()  # from the end of an epoch, it would leave the next one empty

@@ -81,6 +81,8 @@ class Windows:
         batch_size: int | None = None,
         weights: Mapping[Any, float] | Literal["equal"] | None = None,
         by: str = "source",
+        batched: bool = False,
+        threads: int | None = None,
     ) -> "Shuffled":
         """Every window once an epoch, mixed in blocks at near the speed of reading in order.
 
@@ -98,6 +100,10 @@ class Windows:
             weights: for each value of `by`, its share of an epoch, with None for null; or "equal". Windows are then
                 repeated or left out to meet it.
             by: the catalog column that `weights` goes by.
+            batched: give whole batches of `batch_size`, as NumPy arrays, for `DataLoader(shuffled, batch_size=None)`.
+                It is the fastest way, and mixes best. Its order is another.
+            threads: how many decode ahead of the loop. By default one for each core, up to 8, and none in a DataLoader
+                worker. It changes neither order nor pixels.
 
         Returns:
             A Shuffled, which is an iterable dataset.
@@ -113,8 +119,8 @@ class Windows:
         if weights is None and by != "source":
             raise UsageError(f'by={by!r} needs weights. For equal shares, give weights="equal".')
         shares = None if weights is None else Shares.checked(self._set, weights, by)
-        epochs = Epochs(len(self), rank, world_size, batch_size, KnownTrainers())
-        return Shuffled(self._set, seed, memory, shares, epochs)
+        epochs = Epochs(len(self), rank, world_size, batch_size, batched, KnownTrainers())
+        return Shuffled(self._set, seed, memory, threads, shares, epochs)
 
     def sample_weights(self, weights: Mapping[Any, float] | Literal["equal"], by: str = "source") -> Array:
         """A weight for each window that gives each source, or each value of another column, its share.

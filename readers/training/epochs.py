@@ -51,7 +51,9 @@ class Pass:
 
 
 class Epochs:
-    def __init__(self, windows: int, rank: int, world_size: int, batch_size: int | None, trainers: Trainers) -> None:
+    def __init__(
+        self, windows: int, rank: int, world_size: int, batch_size: int | None, is_batched: bool, trainers: Trainers
+    ) -> None:
         self._windows, self.trainers = windows, trainers
         self._given = Place(whole_number("rank", rank, 0), whole_number("world_size", world_size))
         if self._given.rank >= self._given.world_size:
@@ -59,6 +61,10 @@ class Epochs:
         self.has_rank, self._has_world_size = not isinstance(rank, NotGiven), not isinstance(world_size, NotGiven)
         self.given_batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.batch_size = self.given_batch_size
+        if is_batched and batch_size is None:
+            raise UsageError("batched=True needs batch_size.")
+        self.whole_batch = self.given_batch_size if is_batched else None
+        """How many windows make one item, where the items are batches."""
         self.passes = Passes(Position())
         self.running: Pass | None = None
         """The last that was read in this process."""
@@ -78,7 +84,7 @@ class Epochs:
         """Take from a trainer what was not given."""
         self._trainers_place = place
         # The batch size bears on the order, which programs that pass a rank are promised.
-        if batch_size and not self.has_rank:
+        if batch_size and not self.has_rank and not self.whole_batch:
             self.batch_size = batch_size
 
     @property

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...common.threads import own_pool
 from ...schema.spans import Array
 from ..windows.samples import empty_pictures
 from ..windows.window_set import WindowSet
 from .budget import Budget
 from .open_blocks import OpenBlocks, Ticket
+from .pool import own_pool
 from .schedule import Read, schedule
 from .waiting import fill_pictures, stacked
 
@@ -29,20 +29,20 @@ def mix(
     budget: Budget,
     seed: int,
     skip: int,
-    threads: int = 0,
-    batch_size: int | None = None,
-) -> Iterator[Any]:
-    """Samples, or whole batches. With no threads, the caller's does all the work."""
+    threads: int,
+    batch_size: int | None,
+) -> Iterator[tuple[Any, int]]:
+    """Samples or whole batches, each with its number of windows. With no threads, the caller's does all the work."""
     threads = threads if windows.spec.pictures else 0
-    with own_pool(threads, "epireel-mix") as pool, OpenBlocks(windows, blocks, pool) as reading:
+    with own_pool(threads) as pool, OpenBlocks(windows, blocks, pool) as reading:
         events = schedule((blocks[:, 1] - blocks[:, 0]).tolist(), budget, seed)
         tickets = _ahead(_leaving(reading, events, skip), min(2 * threads * budget.burst, budget.ahead))
         if batch_size is None:
-            yield from (_sample(windows, ticket) for ticket in tickets)
+            yield from ((_sample(windows, ticket), 1) for ticket in tickets)
         else:
             groups = iter(lambda: list(islice(tickets, batch_size)), [])
             for batch in _ahead((_Batch(windows, group, pool, threads) for group in groups), min(threads, 1)):
-                yield batch.result()
+                yield batch.result(), batch.size
 
 
 def _leaving(reading: OpenBlocks, events: Iterator[Read | int], skip: int) -> Iterator[Ticket]:
@@ -93,6 +93,7 @@ class _Batch:
     """Its pictures go from the buffer straight into one array a key, unless a transform has to see each sample."""
 
     def __init__(self, windows: WindowSet, tickets: list[Ticket], pool: Executor, threads: int) -> None:
+        self.size = len(tickets)
         self._pictures = {} if windows.spec.transform else empty_pictures(windows.spec, len(tickets))
         views = ({name: whole[n] for name, whole in self._pictures.items()} for n in range(len(tickets)))
         each = list(zip(tickets, views, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...schema.errors import UsageError, whole_number
 from ...schema.spans import Array
-from ..decoders import loader_worker
+from ..decoders import loader_worker, spare_threads
 from ..windows.window_set import WindowSet
 from . import blocks as blocking
 from .budget import plan_budget
@@ -21,6 +21,8 @@ from .passes import Chooser, Position, Worker
 from .states import State, restore, state_of
 from .weights import Shares
 
+_MOST_THREADS = 256
+
 
 class Shuffled:
     """Windows in a block shuffle: an iterable dataset. Get one from `Windows.shuffled`.
@@ -28,15 +30,20 @@ class Shuffled:
         for sample in windows.shuffled(seed=0): ...
 
     Each pass is the next epoch, unless `set_epoch` names one. The order depends on the arguments, the epoch and the
-    numbers of ranks and DataLoader workers. `len()` is how many windows this rank gets in an epoch, or what remains of
-    one that `set_epoch` resumes.
+    numbers of ranks and DataLoader workers. `len()` is how many items this rank gets in an epoch, or what remains of
+    one that `set_epoch` resumes. An item is a window, or with `batched` a batch.
     """
 
-    def __init__(self, windows: WindowSet, seed: int, memory: int, shares: Shares | None, epochs: Epochs) -> None:
+    def __init__(
+        self, windows: WindowSet, seed: int, memory: int, threads: int | None, shares: Shares | None, epochs: Epochs
+    ) -> None:
         self._windows, self._seed = windows, whole_number("seed", seed, 0)
         self._memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory)
         self._shares, self._epochs = shares, epochs
-        plan_budget(windows, self._memory, 1)
+        self._threads = None if threads is None else whole_number("threads", threads, 0)
+        if (self._threads or 0) > _MOST_THREADS:
+            raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}.")
+        plan_budget(windows, self._memory, 1, epochs.whole_batch)
         self._blocks = blocking.plan_blocks(windows)
         epochs.trainers.get_ready()
 
@@ -89,7 +96,7 @@ class Shuffled:
 
     def __len__(self) -> int:
         self._epochs.trainers.length_is_asked(self, self._epochs)
-        return self._epochs.length()
+        return -(-self._epochs.length() // (self._epochs.whole_batch or 1))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         current = self._epochs.begin((worker := _this_worker()) or Worker())
@@ -99,7 +106,7 @@ class Shuffled:
             weakref.finalize(samples, setattr, current, "is_over", True)
         return samples
 
-    def _read(self, current: Pass) -> Iterator[dict[str, Any]]:
+    def _read(self, current: Pass) -> Iterator[tuple[Any, int]]:
         (rank, world_size), share, workers = self._epochs.place, self._epochs.share, current.worker.workers
         if current.start == share:
             return iter(())
@@ -111,13 +118,15 @@ class Shuffled:
         mine = blocking.cut_out(blocks, rank * share + sum(counts[:worker]), counts[worker])
         seed = int(np.random.SeedSequence([self._seed, current.epoch, rank, worker]).generate_state(1)[0])
         done = blocking.worker_counts(current.start, workers, batch_size)[worker] + current.taken
-        return mix(self._windows, mine, plan_budget(self._windows, self._memory, workers), seed, done)
+        budget = plan_budget(self._windows, self._memory, workers, self._epochs.whole_batch)
+        threads = spare_threads() if self._threads is None else self._threads
+        return mix(self._windows, mine, budget, seed, done, threads, self._epochs.whole_batch)
 
-    def _counted(self, current: Pass, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        for sample in samples:
-            current.taken += 1
+    def _counted(self, current: Pass, items: Iterator[tuple[Any, int]]) -> Iterator[dict[str, Any]]:
+        for item, windows in items:
+            current.taken += windows
             self._epochs.running = current
-            yield sample
+            yield item
 
     def _epoch_blocks(self, epoch: int, used: int) -> Array:
         """The blocks of all ranks, in this epoch's order."""
@@ -141,6 +150,7 @@ class Shuffled:
             "weights": self._shares and _digest(self._shares.groups, self._shares.shares),
             "seed": self._seed,
             "memory": self._memory,
+            "batched": bool(self._epochs.whole_batch),
         }
 
     @property  # type: ignore[misc]

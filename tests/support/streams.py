@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import av
 import numpy as np
 
 import epireel
@@ -15,6 +16,7 @@ from epireel.converters.writing.transaction import transaction
 from epireel.converters.writing.writer import write_episode
 from epireel.schema.record import Fingerprint, Labels, to_fields
 from epireel.schema.storage import open_storage
+from support.recordings import rgb
 
 
 def stored_video(path, out, rows=None, chunk_rows=4096, **options):
@@ -34,3 +36,10 @@ def stored_video(path, out, rows=None, chunk_rows=4096, **options):
         )
         writing.commit(to_fields(record))
     return epireel.open(out)[0]["video"], out / record.arrays / "video"
+
+
+def upright_frames(path):
+    """A plain decode, turned as the file asks."""
+    with av.open(str(path)) as container:
+        for frame in container.decode(video=0):
+            yield np.rot90(rgb(frame), frame.rotation // 90)
