@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 T = TypeVar("T")
 _ALL: "weakref.WeakSet[Cache]" = weakref.WeakSet()
@@ -22,20 +22,32 @@ class Cache:
         _ALL.add(self)
 
     def clear(self) -> None:
-        most = self._most_bytes
-
-        @cached(LRUCache(most, itemgetter(1)), key=lambda key, *_: key, condition=threading.Condition())
-        def load(key: Hashable, make: Callable[[], Any], weigh: Callable[[Any], int]) -> tuple[Any, int]:
-            return (value := make()), min(weigh(value), most)
-
-        self._load = load
+        self._held: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self._most_bytes, itemgetter(1))
+        # cachetools can wait for a value under way only from release 6 on, and openpi pins 5.
+        self._under_way: set[Hashable] = set()
+        self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[int]]:
         return Cache, (self._most_bytes,)
 
     def get(self, key: Hashable, make: Callable[[], T], weigh: Callable[[T], int]) -> T:
-        value: T = self._load(key, make, weigh)[0]
-        return value
+        held, under_way, changed = self._held, self._under_way, self._changed
+        with changed:
+            while key in under_way:
+                changed.wait()
+            if key in held:
+                value: T = held[key][0]
+                return value
+            under_way.add(key)
+        try:
+            weight = min(weigh(value := make()), self._most_bytes)
+            with changed:
+                held[key] = value, weight
+            return value
+        finally:
+            with changed:
+                under_way.remove(key)
+                changed.notify_all()
 
 
 def _clear_all() -> None:

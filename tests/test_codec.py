@@ -67,6 +67,7 @@ def test_shared_video_comes_back_in_order_and_at_random(name, tmp_path):
 def test_rotation_is_applied_as_opencv_applies_it(options, tmp_path):
     path = shared("formats/nasa_13013_rotated.mp4")
     capture = cv2.VideoCapture(str(path))
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 has it off
     theirs = capture.read()[1][..., ::-1]
     capture.release()
     theirs = (
@@ -119,7 +120,9 @@ def test_plain_zarr_takes_every_kind_of_selection(clips, tmp_path):
     plain = zarr.open_array(stored_video(path, tmp_path / "store", chunk_rows=25)[1], mode="r")
     assert np.array_equal(plain[:, 10, 10], frames[:, 10, 10])
     assert np.array_equal(plain[7, ::5, 1:9, 2], frames[7, ::5, 1:9, 2])
-    assert np.array_equal(plain.oindex[[41, 3, 3], [1, 7], :, 0], frames[[41, 3, 3]][:, [1, 7]][..., 0])
+    assert np.array_equal(plain.oindex[[41, 3, 3], [1, 7]], frames[[41, 3, 3]][:, [1, 7]])
+    if not zarr.__version__.startswith("3.0."):  # which cannot mix lists and integers in any partial read
+        assert np.array_equal(plain.oindex[[41, 3, 3], [1, 7], :, 0], frames[[41, 3, 3]][:, [1, 7]][..., 0])
     assert np.array_equal(plain.oindex[5:30, [1, 7]], frames[5:30, [1, 7]])
     assert np.array_equal(plain.oindex[5, [1, 7]], frames[5, [1, 7]])
     assert np.array_equal(plain.vindex[[50, 2], [3, 4], [5, 6], [0, 2]], frames[[50, 2], [3, 4], [5, 6], [0, 2]])

@@ -1,6 +1,7 @@
 """Exported datasets, read with plain pyarrow and PyAV by the rules of LeRobot's format."""
 
 import errno
+import io
 import json
 import os
 import shlex
@@ -15,6 +16,7 @@ import pytest
 import epireel
 from epireel.export import dataset as dataset_module
 from epireel.schema.video.encoder import Encoder
+from epireel.schema.video.remux import tag_rotation
 from support import recordings as made
 from support.commands import EPIREEL, command, converted
 from support.lerobot_cases import CASES, assert_rows, episodes_of, exported, load
@@ -132,14 +134,15 @@ def test_no_gap_reaches_training(tmp_path):
 
 
 def rotated_video(path):
-    with av.open(str(path), "w") as container:
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264", 30)
         stream.codec_context.height, stream.codec_context.width = made.SIZE[::-1]
-        stream.set_display_rotation(90)
         for number in range(30):
             lying = np.ascontiguousarray(np.rot90(made.numbered(number), -1))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(lying, "rgb24")))
         container.mux(stream.encode(None))
+    tag_rotation(file, 90)
+    path.write_bytes(file.getvalue())
 
 
 def open_gop_video(path):

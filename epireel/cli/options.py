@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Pair(click.ParamType[tuple[int, int]]):
+class Pair(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     """Two whole numbers, such as 480x640 or 10:20."""
 
     def __init__(self, name: str, separator: str) -> None:
