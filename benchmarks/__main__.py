@@ -13,15 +13,18 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, importing, learning, plot, quality, reading, replaying, scale
+    from . import converting, importing, learning, plot, quality, reading, replaying, scale, touch
     from .footage import Footage
     from .measure import Bench
+
+    def tactile(bench: Bench) -> None:
+        touch.contact_masks(bench, options.tactile_video)
 
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
-        *(learning.learning, scale.many_episodes, scale.object_store, scale.workers),
+        *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(
@@ -30,6 +33,7 @@ def main() -> None:
     parser.add_argument(
         "--lerobot-dataset", type=Path, default=SHARED / "real" / "g1-v2.1", metavar="DIR", help="of version 2.1"
     )
+    parser.add_argument("--tactile-video", type=Path, nargs="*", default=[], help="of a gel that starts at rest")
     parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep-stores", action="store_true", help="read the stores of the run before")

@@ -27,18 +27,10 @@ def karma_quality(bench: Bench) -> None:
 
 
 def react_quality(bench: Bench) -> None:
-    """Real tactile footage is not at hand, so the samples' drawn gel stands in beside the clip."""
-    from epireel.converters.react.sample import write_samples
-
-    drawn = bench.footage.made("drawn", lambda folder: write_samples(folder, 5.0, (480, 640)))
-    for name, source, streams in (
-        ("4:4:4 views", bench.footage.react(), REACT_STREAMS[:3]),
-        ("tactile streams holding the clip", bench.footage.react(), REACT_STREAMS[3:]),
-        ("drawn tactile streams", drawn, REACT_STREAMS[3:]),
-    ):
-        exact = bench.store(source, "react" if source != drawn else "drawn")
-        seek = bench.store(source, f"{exact.name}-seek", ["--profile", "seek"])
-        bench.tell(f"seek PSNR, {name}, dB", _psnr(_sampled(seek, list(streams)), _sampled(exact, list(streams))))
+    """Of its views. touch.py measures tactile streams."""
+    source, views = bench.footage.react(), list(REACT_STREAMS[:3])
+    exact, seek = bench.store(source, "react"), bench.store(source, "react-seek", ["--profile", "seek"])
+    bench.tell("seek PSNR, 4:4:4 views, dB", _psnr(_sampled(seek, views), _sampled(exact, views)))
 
 
 def _sampled(store: Path, streams: list[str]) -> Array:

@@ -147,7 +147,7 @@ def test_a_store_converts_to_another_profile_as_its_originals_do(recordings, own
         assert ours.keys() == exact.keys() and list(ours.signals) == list(exact.signals)
         for name, stream in ours.metadata["streams"].items():
             assert np.array_equal(ours[name], first[name])
-            is_lossless = profile == "raw" or name.startswith(("depth", "image"))
+            is_lossless = profile == "raw" or name.startswith(("depth", "image", "tactile"))
             assert stream["lossy"] != is_lossless and np.array_equal(ours[name], exact[name]) == is_lossless
             assert is_lossless or (number_of(ours[name]) == number_of(exact[name]) and not stream["keyframes"])
     assert (

@@ -1,4 +1,4 @@
-"""The `seek` profile: short GOPs of H.264, and lossless FFV1 for depth."""
+"""The `seek` profile: short GOPs of H.264, lossless for touch, and lossless FFV1 for depth."""
 
 import io
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 
 from ...schema.spans import Array
 from ...schema.video import remux
-from ...schema.video.encoder import encoded_coding, write_video
+from ...schema.video.encoder import encoded_coding, lossless_coding, write_video
 from ...schema.video.pixels import millimetres
 from ...schema.video.remux import Chunk
 from ..formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
@@ -21,11 +21,15 @@ H264_OPTIONS = {
     "tune": "fastdecode",
     "x264-params": "keyint=3:bframes=0:scenecut=0:qp=26:ipratio=1.1:chroma-qp-offset=-4:psy=0:partitions=none:8x8dct=0",
 }
+# Contact is a few levels' difference from the gel at rest. A quantiser fine enough to keep 0.9 of a firm contact's mask
+# saves only about a tenth of the bytes, and still blurs a light one's.
+_LOSSLESS_OPTIONS = H264_OPTIONS | {"x264-params": "keyint=3:bframes=0:scenecut=0:qp=0:partitions=none:8x8dct=0"}
 
 
-def encode(pictures: Pictures, rows: Array, size: tuple[int, int] | None, fps: float) -> Chunks:
-    coding = encoded_coding(pictures.coding, size)
-    bytes_per_pixel = 0.8 if coding.is_depth else 0.04
+def encode(pictures: Pictures, rows: Array, size: tuple[int, int] | None, fps: float, is_tactile: bool) -> Chunks:
+    coding = (lossless_coding if is_tactile else encoded_coding)(pictures.coding, size)
+    is_lossless = is_tactile or coding.is_depth
+    bytes_per_pixel = 0.8 if is_lossless else 0.04
     length = rows_per_chunk(len(rows), len(rows) * coding.height * coding.width * bytes_per_pixel)
     rate = Fraction(max(1, round(fps)))
 
@@ -34,8 +38,8 @@ def encode(pictures: Pictures, rows: Array, size: tuple[int, int] | None, fps: f
             file = io.BytesIO()
             if coding.is_depth:
                 decoded = (millimetres(picture, pictures.coding) for picture in decoded)
-            keys = write_video(file, decoded, coding, rate, H264_OPTIONS)
+            keys = write_video(file, decoded, coding, rate, _LOSSLESS_OPTIONS if is_tactile else H264_OPTIONS)
             starts = remux.decoding_starts(np.arange(len(keys)), keys)
             yield remux.to_chunk(file.getvalue(), coding, frames, starts, part)
 
-    return Chunks(length, chunks(), lossy=not coding.is_depth or coding.shape != pictures.coding.shape)
+    return Chunks(length, chunks(), lossy=not is_lossless or coding.shape != pictures.coding.shape)

@@ -53,7 +53,7 @@ def _chunks(spec: StreamDraft, options: Options, fps: float) -> Chunks:
     if may_copy and (copied := pictures.copy(spec.rows)):
         return copied
     if options.profile == "seek":
-        return seek_profile.encode(pictures, spec.rows, size, fps)
+        return seek_profile.encode(pictures, spec.rows, size, fps, spec.kind == "tactile")
     return raw_profile.store_raw(pictures, spec.rows, size)
 
 

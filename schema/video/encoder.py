@@ -13,15 +13,17 @@ import numpy as np
 from av.video.frame import PictureType
 
 from ..spans import Array
-from .decoder import Picture, tag_colours
+from .decoder import Picture
 from .index import BLOSC, JPEG, Coding
 from .pixels import millimetres, resize_nearest
 from .remux import open_mp4, tag_rotation
-from .versions import Scaler
+from .versions import Scaler, add_encoder
 
+_COLOUR_TAGS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
 _ENCODABLE = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
 _BT601, _LIMITED_RANGE = 6, 1
+_RGB = {"pixel_format": "gbrp", "colorspace": 0, "color_range": 2}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
     return coding
 
 
+def lossless_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
+    """The source's own planes where H.264 can hold them as they are. Otherwise RGB, as a read at that size gives it."""
+    coding = encoded_coding(source, size)
+    keeps_planes = size is None and coding.pixel_format == source.pixel_format and source.codec not in (JPEG, BLOSC)
+    return coding if keeps_planes else msgspec.structs.replace(coding, **_RGB)
+
+
 def write_video(
     file: Any, pictures: Iterable[Picture], coding: Coding, rate: Fraction, options: dict[str, str], threads: int = 1
 ) -> Array:
@@ -75,7 +84,7 @@ def write_video(
     Gives which packets are keyframes. With a rotation, `file` must be a BytesIO.
     """
     scaler = Scaler()
-    with open_mp4(file) as container:
+    with open_mp4(file, coding.codec) as container:
         frames = (_frame_for(picture, coding, scaler) for picture in pictures)
         keys = _encode(container, frames, coding, rate, _FFV1_OPTIONS if coding.is_depth else options, threads)
     if coding.rotation:
@@ -91,16 +100,18 @@ def _encode(
     options: dict[str, str],
     threads: int,
 ) -> Array:
-    stream = container.add_stream("libx264" if coding.codec == "h264" else coding.codec, rate, options=dict(options))
-    context, keys = stream.codec_context, []
-    context.height, context.width, context.pix_fmt = coding.height, coding.width, coding.pixel_format
-    context.thread_count = threads
-    tag_colours(context, coding)
+    name, layout = "libx264" if coding.codec == "h264" else coding.codec, coding.pixel_format
+    if (name, layout) == ("libx264", "gbrp"):
+        name, layout = "libx264rgb", "rgb24"
+    settings = {"height": coding.height, "width": coding.width, "pix_fmt": layout, "thread_count": threads}
+    settings |= {tag: getattr(coding, tag) for tag in _COLOUR_TAGS}
+    (encoder, stream), keys = add_encoder(container, name, rate, settings | {"options": dict(options)}), []
     for number, frame in enumerate(chain(frames, [None])):
         if frame is not None:
             # A decoded frame remembers its type, which the encoder would obey.
             frame.pts, frame.time_base, frame.pict_type = number, 1 / rate, PictureType.NONE
-        for packet in stream.encode(frame):
+        for packet in encoder.encode(frame):
+            packet.stream = stream
             keys.append(packet.is_keyframe)
             container.mux_one(packet)
     return np.array(keys)
@@ -112,5 +123,7 @@ def _frame_for(picture: Picture, coding: Coding, scaler: Scaler) -> av.VideoFram
         return av.VideoFrame.from_ndarray(resize_nearest(depth, coding.height, coding.width), "gray16le")
     if not isinstance(picture, av.VideoFrame):
         picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
+    if coding.pixel_format == "gbrp":
+        return scaler.scale(picture, "rgb24", coding.width, coding.height)
     to_bt601 = picture.format.name not in _ENCODABLE
     return scaler.scale(picture, coding.pixel_format, coding.width, coding.height, to_bt601)

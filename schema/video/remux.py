@@ -18,7 +18,7 @@ from ..record import IndexPlace
 from ..spans import Array
 from .decoder import make_packet
 from .index import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
-from .versions import add_image_stream, packet_places
+from .versions import add_image_stream, add_stream_like, mp4_muxer, packet_places
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class Chunk:
         return cls(b"".join([packets, box, ending]), index, IndexPlace(len(packets), len(box), payload_crc(box)))
 
 
-def open_mp4(file: Any) -> Any:
-    return av.open(file, "w", format="mp4", options={"fflags": "+bitexact"})
+def open_mp4(file: Any, codec: str) -> Any:
+    muxer, options = mp4_muxer(codec)
+    return av.open(file, "w", format=muxer, options={"fflags": "+bitexact"} | options)
 
 
 def tag_rotation(file: io.BytesIO, degrees: int) -> None:
@@ -53,13 +54,13 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
     """
     delay = int((np.arange(len(order)) - order).max())
     tick = 1 / rate
-    with open_mp4(file) as container:
+    with open_mp4(file, like.codec if isinstance(like, Coding) else like.codec_context.name) as container:
         if isinstance(like, Coding):
             stream = add_image_stream(
                 container, "mjpeg" if like.codec == JPEG else like.codec, rate, like.height, like.width
             )
         else:
-            stream = container.add_stream_from_template(like, opaque=True)
+            stream = add_stream_like(container, like)
         stream.time_base = tick
         for number, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True)):
             packet = make_packet(data, pts)
@@ -70,8 +71,8 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
 
 def mux_as_timed(file: Any, like: Any, packets: Iterable[Any]) -> None:
     """Write demuxed packets with the times that they have. Those before 0 are decoded only."""
-    with open_mp4(file) as container:
-        stream = container.add_stream_from_template(like, opaque=True)
+    with open_mp4(file, like.codec_context.name) as container:
+        stream = add_stream_like(container, like)
         stream.time_base = like.time_base
         for packet in packets:
             packet.stream = stream

@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from ..spans import Array
 
 _MAJOR = int(av.__version__.partition(".")[0])
-_BT601, _LIMITED_RANGE = 6, 1
+_BT601, _LIMITED_RANGE, _UNSPECIFIED, _RESERVED = 6, 1, 2, 3
 _MARK = 0x5EED5EED
 _PACKETS_AHEAD = 8
 
@@ -34,6 +34,8 @@ class Scaler:
     ) -> av.VideoFrame:
         """The size is the frame's unless given. `to_bt601` makes limited-range BT.601 of any colours."""
         width, height = width or frame.width, height or frame.height
+        if _MAJOR == 17:  # it refuses some curves and primaries, though it converts none
+            frame.color_trc = frame.color_primaries = _UNSPECIFIED
         if _MAJOR >= 17:
             colours: dict[str, Any] = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"} if to_bt601 else {}
             return self._reformatter.reformat(frame, width, height, pixel_format, threads=1, **colours)
@@ -43,6 +45,8 @@ class Scaler:
             return frame
         if source not in self._wrappers:
             self._wrappers[source] = _FrameWrapper(*source)
+        if frame.colorspace == _RESERVED:
+            frame.colorspace = _UNSPECIFIED
         tags = (frame.colorspace, frame.color_range)
         key = (
             source,
@@ -66,13 +70,21 @@ def _scaling_graph(
         first = graph.add(
             "buffer", "video_size={}x{}:pix_fmt={}:colorspace={}:range={}:time_base=1".format(*source, *tags)
         )
-    scale = "{}:{}:flags=bilinear:threads=1:in_chroma_loc={siting}:out_chroma_loc={siting}".format(
-        *target, siting=siting
-    )
-    colours = ":color_spaces={}:color_ranges={}".format(*new) if target[2].startswith("yuv") else ""
-    rest = [graph.add("scale", scale), graph.add("format", target[2] + colours), graph.add("buffersink")]
-    graph.link_nodes(first, *rest).configure()
+    steps = [((*source[:2], "yuv422p16le"), tags)] if _blends_chroma_coarsely(source, target) else []
+    rest = []
+    for (width, height, pixel_format), colours in [*steps, (target, new)]:
+        scale = f"{width}:{height}:flags=bilinear:threads=1:in_chroma_loc={siting}:out_chroma_loc={siting}"
+        scale += ":out_color_matrix={}:out_range={}".format(*colours) if pixel_format.startswith("yuv") else ""
+        rest += [graph.add("scale", scale), graph.add("format", pixel_format)]
+    graph.link_nodes(first, *rest, graph.add("buffersink")).configure()
     return graph
+
+
+def _blends_chroma_coarsely(source: tuple[int, int, str], target: tuple[int, int, str]) -> bool:
+    """Where the height stays, FFmpeg 7 rounds the weights of 4:2:0's chroma rows to halves on the way to RGB."""
+    blends_none = source[2] in ("yuv420p", "yuvj420p") and source[0] == target[0] and source[1] % 2 == 0
+    is_affected = "420" in source[2] and target[1:] == (source[1], "rgb24") and not blends_none
+    return is_affected and av.library_versions["libswscale"] < (9,)
 
 
 @contextmanager
@@ -148,6 +160,41 @@ def offset_after(stream: Any, time: int) -> int:
         stream.container.seek(time, stream=stream, any_frame=True)
         last = next(stream.container.demux(stream))
     return int((last.pos or 0) + last.size)
+
+
+def mp4_muxer(codec: str) -> tuple[str, dict[str, str]]:
+    """Its name and options. Before FFmpeg 8, only QuickTime's muxer can be brought to write FFV1 in these boxes."""
+    return ("mov", {"strict": "unofficial", "brand": "isom"}) if _lacks_tag(codec) else ("mp4", {})
+
+
+def _lacks_tag(codec: str) -> bool:
+    return codec == "ffv1" and av.library_versions["libavformat"] < (62,)
+
+
+def add_stream_like(container: Any, template: Any) -> Any:
+    """For another stream's packets."""
+    if _lacks_tag(template.codec_context.name):
+        return _add_ffv1_stream(container, template.codec_context)
+    return container.add_stream_from_template(template, opaque=True)
+
+
+def add_encoder(container: Any, name: str, rate: Fraction, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """An encoder with these attributes, and the stream for its packets."""
+    is_apart = _lacks_tag(name) and container.format.name == "mov"
+    stream = None if is_apart else container.add_stream(name, rate)
+    encoder = stream.codec_context if stream else av.CodecContext.create(name, "w")
+    for attribute, value in (settings | {"framerate": rate, "time_base": 1 / rate}).items():
+        setattr(encoder, attribute, value)
+    if is_apart:
+        encoder.open()
+    return encoder, stream or _add_ffv1_stream(container, encoder)
+
+
+def _add_ffv1_stream(container: Any, context: Any) -> Any:
+    """The muxer writes the right boxes for a codec that it knows, if that goes under FFV1's tag."""
+    stream = add_image_stream(container, "png", context.framerate or Fraction(30), context.height, context.width)
+    stream.codec_context.codec_tag, stream.codec_context.extradata = "FFV1", context.extradata
+    return stream
 
 
 def add_image_stream(container: Any, codec: str, rate: Fraction, height: int, width: int) -> Any:

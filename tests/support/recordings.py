@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from epireel.converters.api import rgb_converter
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
 from epireel.converters.react import sample as react
@@ -57,6 +58,9 @@ def depth_frame(number, size=SIZE):
 
 def rgb(frame):
     """PyAV 15 obeys the frame's matrix and range only if it is told them, and told to change the matrix."""
+    is_blended = "420" in frame.format.name and (frame.height % 2 or frame.format.name.endswith("le"))
+    if is_blended and not hasattr(frame, "color_trc"):
+        return rgb_converter()(frame)  # it misplaces chroma here; test_environments holds ours to PyAV 18's
     told = {"src_colorspace": frame.colorspace, "dst_colorspace": 0, "src_color_range": frame.color_range}
     return frame.to_ndarray(format="rgb24", **({} if hasattr(frame, "color_trc") else told))
 
