@@ -1,0 +1,71 @@
+"""Whichever releases of its libraries epireel runs on, it gives the same pixels, and it moves no trainer's pins."""
+
+import json
+import platform
+import subprocess
+
+import av
+import numpy as np
+import pytest
+
+import epireel
+from support.commands import command
+from support.lerobot_cases import NEEDS_LEROBOT, run_in_lerobot
+from support.same_pixels import GOLDEN, clip_digests, read, store_digests, write_clips
+from support.shared import REPOSITORY
+
+DIGESTS = json.loads((GOLDEN / "pixels" / "digests.json").read_text())
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="FFmpeg may round otherwise on other processors")
+
+
+def in_lerobots_environment(test):
+    for mark in NEEDS_LEROBOT:
+        test = mark(test)
+    return test
+
+
+@ON_X86
+def test_released_stores_give_the_same_rgb():
+    assert store_digests() == DIGESTS["stores"]
+
+
+@ON_X86
+def test_clips_give_the_rgb_of_a_plain_decode_at_any_size(tmp_path):
+    assert clip_digests(write_clips(tmp_path / "store")) == DIGESTS["clips"]
+    command("verify", tmp_path / "store", "--deep")
+
+
+@ON_X86
+@pytest.mark.parametrize("profile", ["raw", "seek"])
+@pytest.mark.parametrize("size", [None, (14, 22)])
+def test_what_is_stored_without_loss_holds_that_rgb(profile, size, tmp_path):
+    store = write_clips(tmp_path / "store", is_tactile=True, profile=profile, resize=size)
+    expected = {name: digest for name, digest in DIGESTS["clips"].items() if name.endswith(str(size))}
+    assert clip_digests(store, [size]) == expected
+
+
+@ON_X86
+def test_ffmpeg_7_is_within_3_levels_where_420_is_scaled_and_keeps_its_height(tmp_path):
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        writer.add("lab/odd", fps=30, streams={"odd": GOLDEN / "pixels" / "odd_420.mkv"})
+    most_levels = 3 if av.library_versions["libswscale"] < (9,) else 0
+    with np.load(GOLDEN / "pixels" / "odd_420.npz") as saved:
+        for expected in saved.values():
+            off = np.abs(read(epireel.open(tmp_path / "store"), "odd", expected.shape[1:3]).astype(int) - expected)
+            assert off.max() <= most_levels and np.mean(off > 0) < 0.01
+
+
+@ON_X86
+@in_lerobots_environment
+def test_the_pixels_are_the_same_beside_lerobot(tmp_path):
+    assert json.loads(run_in_lerobot(tmp_path, "same_pixels.py", tmp_path / "store")) == DIGESTS
+
+
+@in_lerobots_environment
+def test_installing_beside_lerobot_moved_nothing():
+    folder = REPOSITORY / ".venv-lerobot"
+    pip = [folder / "bin" / "python", "-m", "pip"]
+    chosen = set((folder / "chosen.txt").read_text().splitlines())
+    assert "lerobot==0.7.1" in chosen
+    assert not chosen - set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
+    assert subprocess.run([*pip, "check"], capture_output=True, text=True).stdout == "No broken requirements found.\n"
