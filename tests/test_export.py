@@ -81,7 +81,8 @@ def test_statistics_are_those_of_the_rows(name, case_of):
         expected |= {f"q{part:02}": np.quantile(values, part / 100, axis=0) for part in (1, 10, 50, 90, 99)}
         assert figures.pop("count") == [count] and figures.keys() == expected.keys()
         for figure, value in expected.items():
-            np.testing.assert_allclose(figures[figure], value.reshape(shape), atol=1e-9, strict=True)
+            assert np.shape(figures[figure]) == value.reshape(shape).shape
+            np.testing.assert_allclose(figures[figure], value.reshape(shape), atol=1e-9)
 
     whole = json.loads((case.dataset / "meta/stats.json").read_text())
     assert whole.keys() == loaded.keys() - {"task"}
