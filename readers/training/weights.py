@@ -30,7 +30,8 @@ class Shares:
 
     @classmethod
     def checked(cls, windows: WindowSet, weights: Weights, by: str) -> Self:
-        values, bounds = windows.store.catalog[require_field(by)].to_pylist(), windows.episode_bounds()
+        catalog, bounds = windows.store.catalog, windows.episode_bounds()
+        values = catalog[require_field(by, catalog)].to_pylist()
         present = sorted({values[episode] for episode in np.flatnonzero(np.diff(bounds))}, key=lambda v: (v is None, v))
         if isinstance(weights, str) and weights == "equal":
             weights = dict.fromkeys(present, 1)
