@@ -27,6 +27,14 @@ _AS_ONE_PROCESS = {
     "split_batches": False,
     "torch_device_mesh": None,
 }
+_DEALERS = (
+    *("DataLoaderDispatcher.__iter__", "DataLoaderDispatcher.__len__"),
+    *("IterableDatasetShard.__iter__", "IterableDatasetShard.__len__"),
+)
+_WAY_OUT = (
+    "Import accelerate before making the DataLoader, and give it the result of shuffled() itself, without rank or "
+    "world_size. In a device mesh, pass those of data parallelism."
+)
 
 
 def wrap_prepare() -> None:
@@ -98,14 +106,14 @@ def takes_epoch(epochs: Epochs, epoch: int) -> bool:
     return True
 
 
-def deals_out_batches() -> bool:
+def deals_out_batches(epochs: Epochs) -> bool:
     """True where the wrapper has not stepped in, as for a dataset of the user's that holds a Shuffled."""
-    functions = (
-        f"{kind}.{method}"
-        for kind in ("DataLoaderDispatcher", "IterableDatasetShard")
-        for method in ("__iter__", "__len__")
-    )
-    return "accelerate" in sys.modules and bool(caller("accelerate", *functions))
+    dealer = caller("accelerate", *_DEALERS).get("self") if "accelerate" in sys.modules else None
+    if dealer is None or getattr(dealer, "state", dealer).num_processes == 1:
+        return False
+    if (epochs.given_world_size or 1) > 1:
+        raise UsageError(f"Accelerate would share out this rank's share once more, and lose windows. {_WAY_OUT}")
+    return True
 
 
 def _check(loader: Any, epochs: Epochs) -> None:
@@ -115,17 +123,10 @@ def _check(loader: Any, epochs: Epochs) -> None:
             "skip_first_batches.",
             stacklevel=2,
         )
-    is_dispatched = type(loader).__name__ == "DataLoaderDispatcher"
-    if process_group().world_size == 1 or not (is_dispatched or hasattr(loader.dataset, "process_index")):
+    if process_group().world_size == 1 or type(loader).__name__ != "DataLoaderDispatcher":
         return
-    way_out = (
-        "Import accelerate before making the DataLoader, and give it the result of shuffled() itself, without rank or "
-        "world_size. In a device mesh, pass those of data parallelism."
-    )
-    if (epochs.given_world_size or 1) > 1:
-        raise UsageError(f"Accelerate would share out this rank's share once more, and lose windows. {way_out}")
-    if is_dispatched and loader.use_stateful_dataloader and hasattr(loader.dataset, "state_dict"):
-        raise UsageError(f"Accelerate's state runs ahead of the batches that rank 0 dispatches. {way_out}")
+    if loader.use_stateful_dataloader and hasattr(loader.dataset, "state_dict"):
+        raise UsageError(f"Accelerate's state runs ahead of the batches that rank 0 dispatches. {_WAY_OUT}")
     is_collated_plainly = loader.collate_fn is sys.modules["torch.utils.data"].default_collate
-    if is_dispatched and is_collated_plainly and isinstance(loader.dataset, Shuffled) and gives_text(loader.dataset):
-        raise UsageError(f"Accelerate would broadcast rank 0's batches, and cannot send their text. {way_out}")
+    if is_collated_plainly and isinstance(loader.dataset, Shuffled) and gives_text(loader.dataset):
+        raise UsageError(f"Accelerate would broadcast rank 0's batches, and cannot send their text. {_WAY_OUT}")

@@ -44,8 +44,8 @@ def join(dataset: object, epochs: Epochs) -> None:
         windows = (batch_size or 1) * (epochs.whole_batch or 1) if is_direct else None
         loading = _Loading(epochs, windows, getattr(loader, "drop_last", False))
         is_midway, states = _follow(loop, loading)[1], getattr(loop, "_combined_loader_states_to_load", [])
-        if is_direct and not is_midway and len(states) == 1 and hasattr(loader, "load_state_dict"):
-            states.clear()  # from the end of an epoch, it would leave the next one empty
+        if is_direct and len(states) == 1 and hasattr(loader, "load_state_dict"):
+            states.clear()  # it is wrong at the end of an epoch, and once fit() has returned
         if is_midway and not is_direct and not states:
             warnings.warn(
                 "This epoch's windows start over, since another dataset stands between shuffled() and the DataLoader. "
@@ -69,25 +69,28 @@ def _follow(loop: Any, loading: _Loading) -> tuple[bool, bool]:
     epochs, batch_size, chosen = loading.epochs, loading.batch_size or 1, loading.epochs.passes.chosen
     batches = epochs.share // batch_size if loading.drops_last else -(-epochs.share // batch_size)
     epoch, done = _progress(loop, batches if loading.batch_size else 0)
-    start = done % max(batches, 1) * batch_size if loading.batch_size else 0
+    start = epochs.share if done is None else min(done * (loading.batch_size or 0), epochs.share)
     position = Position(epoch, start, Chooser.TRAINER, holds=True)
     if chosen.chooser in (Chooser.SET_EPOCH, Chooser.STATE):
         # The program's epoch stands. Only the batches that it does not know to be done are added.
         position = Position(chosen.epoch, start, chosen.chooser) if start and chosen.holds else chosen
     if position != chosen:
         epochs.move(position)
-    return position != chosen, done > 0
+    return position != chosen, bool(done)
 
 
-def _progress(loop: Any, batches: int) -> tuple[int, int]:
-    """The epoch, and how many of its batches are done."""
+def _progress(loop: Any, batches: int) -> tuple[int, int | None]:
+    """The epoch, and how many of its batches are done, or None for all."""
     progress, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
     epoch, done = loop.epoch_progress.current.processed, 0
     if loop.restarting and progress.current.processed:
         epoch, done = loop.epoch_progress.current.started - 1, progress.current.processed
-        if progress.is_last_batch:
-            epoch, done = epoch + 1, 0
     # After a stop at max_steps, the Trainer counts the rest of that epoch as another. The batches do not lie.
     length = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     before = progress.total.processed - done
-    return before // length if length and not before % length else epoch, done
+    if length and not before % length:
+        epoch = before // length
+    if not (done and progress.is_last_batch):
+        return epoch, done
+    # Saved within its last batch, the epoch is followed by the next. Saved later, it is asked for one batch too many.
+    return (epoch + 1, 0) if progress.current.completed < done else (epoch, None)

@@ -15,8 +15,8 @@ class KnownTrainers:
     def takes_epoch(self, epochs: Epochs, epoch: int) -> bool:
         return accelerate.takes_epoch(epochs, epoch)
 
-    def deals_out_batches(self) -> bool:
-        return accelerate.deals_out_batches()
+    def deals_out_batches(self, epochs: Epochs) -> bool:
+        return accelerate.deals_out_batches(epochs)
 
     def loader_keeps_state(self) -> bool:
         return bool(caller("torchdata"))

@@ -24,7 +24,7 @@ class Trainers(Protocol):
     def takes_epoch(self, epochs: "Epochs", epoch: int) -> bool:
         """Whether this call of set_epoch comes from a trainer, which has then dealt with it."""
 
-    def deals_out_batches(self) -> bool:
+    def deals_out_batches(self, epochs: "Epochs") -> bool:
         """Whether the caller shares out among the ranks what it reads."""
 
     def loader_keeps_state(self) -> bool:
@@ -92,10 +92,18 @@ class Epochs:
         """Looked up anew each time, since the process group may start after the dataset is made."""
         if self._parents_place and self._parents_place[0] == os.getpid() and loader_worker():
             return self._parents_place[1]
+        found = ALONE if self.trainers.deals_out_batches(self) else self._trainers_place or process_group()
         if self.has_rank:
             return self._given
-        found = ALONE if self.trainers.deals_out_batches() else self._trainers_place or process_group()
-        return found if self.given_world_size in (None, found.world_size) else self._given
+        if self.given_world_size in (None, found.world_size):
+            return found
+        if min(self._given.world_size, found.world_size) > 1:
+            warnings.warn(
+                f"The process group has {found.world_size} ranks, and world_size is {self._given.world_size}. Without "
+                "rank, each of them reads the share of rank 0.",
+                stacklevel=1,
+            )
+        return self._given
 
     @property
     def share(self) -> int:
