@@ -58,6 +58,14 @@ which-python312:
 	.venv-lerobot/bin/python -m pip install --quiet -e .
 	@touch $@
 
+# The release nearest to the commit that openpi pins, with openpi's `datasets`. It borrows torch and the rest from above.
+.venv-lerobot-v2/.ready: .venv-lerobot/.ready
+	$(PYTHON312) -m venv .venv-lerobot-v2
+	echo "$(CURDIR)/.venv-lerobot/lib/python3.12/site-packages" > .venv-lerobot-v2/lib/python3.12/site-packages/borrowed.pth
+	.venv-lerobot-v2/bin/python -m pip install --quiet --no-warn-conflicts datasets==3.6.0 huggingface_hub==0.34.4
+	.venv-lerobot-v2/bin/python -m pip install --quiet --no-warn-conflicts --no-deps lerobot==0.3.2
+	@touch $@
+
 # The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.
 tools: build/tools/bin/weed
 build/tools/bin/weed:
@@ -82,7 +90,7 @@ test: $(VENV)/.test
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
-test-lerobot: $(VENV)/.test .venv-lerobot/.epireel
+test-lerobot: $(VENV)/.test .venv-lerobot/.epireel .venv-lerobot-v2/.ready
 	$(BIN)/python -m pytest -q -m lerobot $(ARGS)
 
 # mypy cannot follow package-dir, so it gets the installed layout as a tree of links.

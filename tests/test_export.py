@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.export import dataset as dataset_module
+from epireel.export import layout, layout_v3
 from epireel.schema.video.encoder import Encoder
 from epireel.schema.video.remux import tag_rotation
 from support import recordings as made
@@ -177,8 +177,9 @@ def test_mixed_rates_and_spaces_are_refused_with_a_selection_that_works(tmp_path
 
 
 def test_many_episodes_spread_over_files(case_of, tmp_path, monkeypatch):
-    for name, value in (("_DATA_FILE_MB", 0), ("_FILES_A_FOLDER", 1), ("_EPISODES_A_GROUP", 1)):
-        monkeypatch.setattr(dataset_module, name, value)
+    monkeypatch.setattr(layout, "FILES_A_FOLDER", 1)
+    monkeypatch.setattr(layout_v3, "_DATA_FILE_MB", 0)
+    monkeypatch.setattr(layout_v3, "_EPISODES_A_GROUP", 1)
     case = case_of("ph2d")[0]
     command("export", case.dataset.parent / "store", "--lerobot", tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["data", "meta", "videos"]

@@ -43,6 +43,11 @@ class Info:
         version, storage = self.version, self.content.get("storage_format")
         if not re.fullmatch(r"v[23]\.\d+", version):
             raise SourceError(f"{self.path} is of LeRobot's format {version}, and epireel takes v2.0, v2.1 and v3.0.")
+        if storage == "epireel":
+            raise SourceError(
+                f"{self.path} is of a link that `epireel export --link` made, which holds no rows. Convert the store "
+                "that meta/epireel-link.json names."
+            )
         if storage not in (None, "lerobot"):
             raise SourceError(
                 f"{self.path} has the storage format {storage!r}, and epireel takes only Parquet and MP4. Convert the "

@@ -1,1 +1,1 @@
-"""`epireel export`: a selection as a LeRobot v3 dataset."""
+"""`epireel export`: a selection as a LeRobot dataset, or as a link that stands for one."""

@@ -1,7 +1,7 @@
 """A dataset's features: where each one's values lie in the store, and how meta/info.json declares it."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 import pyarrow as pa
@@ -35,7 +35,7 @@ class Column:
         return pa.FixedSizeListArray.from_arrays(flat, self.shape[0]) if self.shape else flat
 
 
-class Form(Enum):
+class Form(StrEnum):
     VIDEO = auto()
     IMAGES = auto()
     ORIGINAL_IMAGES = auto()

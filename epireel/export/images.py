@@ -24,23 +24,24 @@ class StreamImages:
 
     def collect(self, start: int, stop: int) -> Images:
         """The files that came, where the store has them. Otherwise PNGs of its pixels."""
-        copied, encoded, histograms = self._copied(start, stop), [], new_histograms(self._camera)
+        copied, encoded, histograms = self.copied(start, stop), [], new_histograms(self._camera)
         for pixels in each_frame(self._data, self._camera.name, range(start, stop)):
             add_picture(histograms, pixels)
             encoded += [] if copied else [_png(pixels)]
         column = pa.array([{"bytes": file, "path": None} for file in copied or encoded], _IMAGE)
         return Images(histograms, column, are_copied=bool(copied))
 
-    def _copied(self, start: int, stop: int) -> list[bytes]:
+    def copied(self, start: int, stop: int) -> list[bytes]:
+        """Empty where the store has only pixels."""
         data, name = self._data, self._camera.name
         if self._camera.form is Form.ORIGINAL_IMAGES:
-            return list(self._originals[start:stop].to_pylist())
+            return list(self.originals[start:stop].to_pylist())
         if data.record.streams[name].codec in (JPEG, PNG):
             return list(map(bytes, read_packets(data, name, places_of_rows(data, name, start, stop))))
         return []
 
     @cached_property
-    def _originals(self) -> pa.ChunkedArray:
+    def originals(self) -> pa.ChunkedArray:
         return self._data.signal(self._camera.originals)["bytes"]
 
 

@@ -1,6 +1,8 @@
-"""A selection as a LeRobot v3 dataset, written without LeRobot."""
+"""A selection as a LeRobot dataset or a link, written without LeRobot."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +10,13 @@ from ..common.machine import usable_cores
 from ..common.progress import Progress
 from ..common.text import counted, printable
 from ..readers.store import Selection
-from .dataset import Dataset, new_dataset
+from .dataset import Dataset
 from .features import Form
+from .gops import long_gop_warning
 from .images import StreamImages
+from .layout_link import LinkLayout, sampled
+from .layout_v2 import Version2
+from .layout_v3 import Version3
 from .notices import PictureNotices, task_notices
 from .pictures import Images, Video
 from .plan import Plan, make_plan
@@ -19,11 +25,13 @@ from .times import times_of
 from .videos import StreamVideos
 
 _ACCOUNT = "meta/epireel.txt"
+_HOW_TO_TRAIN = "Give lerobot-train --dataset.discover_packages_path=epireel.integrations.lerobot."
 
 
 @dataclass(frozen=True)
 class ExportSummary:
     out: Path
+    is_link: bool
     episodes: int
     frames: int
     fps: float
@@ -36,42 +44,56 @@ class ExportSummary:
 
     def __str__(self) -> str:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.frames, 'frame')} at {self.fps} fps"
-        return f"{printable(f'Wrote {size}, to {self.out}.')}\n{self.account()}"
+        done = f"Linked {size}, in {self.out}. {_HOW_TO_TRAIN}" if self.is_link else f"Wrote {size}, to {self.out}."
+        return f"{printable(done)}\n{self.account()}"
 
 
-def export_lerobot(store: Selection, out: Path, progress: Progress) -> ExportSummary:
+def export_lerobot(
+    store: Selection, out: Path, progress: Progress, version: str, link: bool, selection: Sequence[str]
+) -> ExportSummary:
+    """`selection` has the flags that chose the episodes, which a stale link repeats."""
     out = out.expanduser()
     require_free(out)
-    plan = make_plan(store)
-    with staged(out) as root:
-        with new_dataset(root, plan) as dataset:
-            threads = ThreadPoolExecutor(usable_cores())
-            try:
-                told = _write_episodes(store, plan, dataset, threads, progress)
-            finally:
-                threads.shutdown(cancel_futures=True)
-        notices = plan.notices + task_notices(dataset.tasks) + told.sentences(dataset)
-        summary = ExportSummary(out, dataset.episodes, dataset.frames, plan.fps, notices, plan.left_out)
+    plan = make_plan(store, is_version_2 := version == "2.1")
+    with staged(out) as root, ExitStack() as cleanup:
+        if link:
+            dataset = Dataset(LinkLayout(root, plan, cleanup, store, out, selection))
+        else:
+            dataset = Dataset((Version2 if is_version_2 else Version3)(root, plan, cleanup))
+        cleanup.callback((threads := ThreadPoolExecutor(usable_cores())).shutdown, cancel_futures=True)
+        told = _write_episodes(store, plan, dataset, link, threads, progress)
+        dataset.finish()
+        notices = plan.notices + task_notices(dataset.tasks)
+        notices += _link_notices(store, plan) if link else told.sentences(dataset)
+        summary = ExportSummary(out, link, dataset.episodes, dataset.frames, plan.fps, notices, plan.left_out)
         (root / _ACCOUNT).write_text(summary.account() + "\n", encoding="utf-8")
     return summary
 
 
+def _link_notices(store: Selection, plan: Plan) -> list[str]:
+    warning = long_gop_warning(store, plan.segments, [camera.name for camera in plan.features.cameras.values()])
+    return [warning] if warning else []
+
+
 def _write_episodes(
-    store: Selection, plan: Plan, dataset: Dataset, threads: Executor, progress: Progress
+    store: Selection, plan: Plan, dataset: Dataset, link: bool, threads: Executor, progress: Progress
 ) -> PictureNotices:
     notices, cameras = PictureNotices(plan.features.cameras), plan.features.cameras.items()
     with progress.counting("Exporting", sum(map(len, plan.segments.values())), "segment"):
         for number, segments in plan.segments.items():
             data = store.episode(number)
-            videos = {key: StreamVideos(data, camera, plan.fps) for key, camera in cameras if camera.form is Form.VIDEO}
-            images = {key: StreamImages(data, camera) for key, camera in cameras if key not in videos}
+            videos = {key: StreamVideos(data, each, plan.clock) for key, each in cameras if each.form is Form.VIDEO}
+            images = {key: StreamImages(data, each) for key, each in cameras if key not in videos}
             for start, stop in segments:
-                times = times_of(data, start, stop, plan.fps, plan.features)
+                times = times_of(data, start, stop, plan.clock)
                 jobs: dict[str, Future[Video | Images]] = {}
-                for key, stream in videos.items():
-                    jobs[key] = threads.submit(stream.write, dataset.video_path(key), start, stop, times.delay)
-                for key, each in images.items():
-                    jobs[key] = threads.submit(each.collect, start, stop)
+                for key, camera in cameras:
+                    if link:
+                        jobs[key] = threads.submit(sampled, data, camera, start, stop)
+                    elif key in videos:
+                        jobs[key] = threads.submit(videos[key].write, dataset.video_path(key), start, stop, times.delay)
+                    else:
+                        jobs[key] = threads.submit(images[key].collect, start, stop)
                 pictures = {key: job.result() for key, job in jobs.items()}
                 dataset.add(data, start, stop, times, pictures)
                 notices.add(pictures)

@@ -30,6 +30,7 @@ class Obstacle(StrEnum):
     MIXED_CHUNKS = "its chunks were encoded in different ways"
     OPEN_GOPS = "its GOPs depend on each other"
     UNEVEN_ROWS = "its rows repeat or skip frames"
+    BETWEEN_KEYFRAMES = "it starts between keyframes, and a video of version 2.1 must start at its first row"
     TOO_LONG = f"it starts between keyframes and lasts over {_LONGEST_OFFSET_VIDEO_S} s, too long for LeRobot's times"
 
 

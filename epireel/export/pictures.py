@@ -33,7 +33,8 @@ class Video:
 @dataclass(frozen=True)
 class Images:
     histograms: Array
-    column: pa.Array | pa.ChunkedArray
+    column: pa.Array | None
+    """None for a link."""
     are_copied: bool
 
 

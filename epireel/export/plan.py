@@ -10,26 +10,35 @@ from ..readers.filters import has_key
 from ..readers.store import Selection
 from ..schema.errors import UsageError
 from .agreement import common_rate, rate_text, require_one_space
-from .features import Features, Form
+from .features import TIMESTAMP, Features, Form
 from .kept_features import kept_features
 from .new_features import new_features
 from .origin import Origin, origin_of, original_numbers
 from .rows import Segments, choose_rows
-from .times import times_of
+from .times import Clock, times_of
+
+_FINE_TIMES_S = 1024
+"""From here on, float32 seconds are coarser than the 0.1 ms that the loader of version 2.1 allows."""
 
 
 @dataclass
 class Plan:
-    fps: float
+    clock: Clock
     robot: str | None
     origin: Origin | None
     features: Features
     segments: Segments
+    value_names: dict[str, list[str]]
+    """Of the state and the action."""
     notices: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
+    @property
+    def fps(self) -> float:
+        return self.clock.fps
 
-def make_plan(store: Selection) -> Plan:
+
+def make_plan(store: Selection, is_version_2: bool) -> Plan:
     if not len(store):
         raise UsageError("The selection has no episodes to export.")
     require_one_space(store.catalog, "state_space")
@@ -37,11 +46,22 @@ def make_plan(store: Selection) -> Plan:
     origin, robots = origin_of(store), set(store.catalog["embodiment"].to_pylist())
     fps, rows = origin.fps if origin else common_rate(store.catalog), choose_rows(store)
     features = kept_features(store, rows.segments, fps) if origin else new_features(store, rows.segments)
-    plan = Plan(fps, robots.pop() if len(robots) == 1 else None, origin, features, rows.segments)
+    for key in [key for key, camera in features.cameras.items() if camera.is_depth and is_version_2]:
+        features.skip("depth, which version 2.1 does not have", key)
+        del features.cameras[key]
+    clock = Clock(fps, features.counters[TIMESTAMP]["dtype"], features.has_video or is_version_2, not is_version_2)
+    first = store.episode(next(iter(rows.segments))).record
+    names = {"state": first.state.names, "action": first.action.names}
+    plan = Plan(clock, robots.pop() if len(robots) == 1 else None, origin, features, rows.segments, names)
     plan.left_out = rows.left_out + [f"{reason}: {', '.join(names)}" for reason, names in features.skipped.items()]
     plan.left_out += _signals_left(plan, store)
     plan.left_out += origin.left_out + _left_of_import(plan, store) if origin else _left_of_recordings(plan, store)
     plan.notices = _notices(plan, store, rows.with_placeholders)
+    if is_version_2 and any(b - a > _FINE_TIMES_S * fps for runs in rows.segments.values() for a, b in runs):
+        plan.notices.append(
+            f"An episode lasts over {_FINE_TIMES_S} s, where float32 times are too coarse for LeRobot's check. Load "
+            "the dataset with tolerance_s=0.001."
+        )
     return plan
 
 
@@ -68,16 +88,16 @@ def _left_of_import(plan: Plan, store: Selection) -> list[str]:
         data = store.episode(number)
         own = {key: original_numbers(data, key) for key in ("episode_index", "index")}
         for start, stop in runs:
-            retimed += times_of(data, start, stop, plan.fps, plan.features).replace_originals
+            retimed += times_of(data, start, stop, plan.clock).replace_originals
             for key, new in (("episode_index", episodes), ("index", frames + np.arange(stop - start))):
                 renumbered |= {key} if (old := own[key]) is not None and (old[start:stop] != new).any() else set()
             episodes, frames = episodes + 1, frames + stop - start
     left_out = [f"the original {' and '.join(sorted(renumbered))}, as LeRobot counts from 0 without a gap"]
     left_out *= bool(renumbered)
     if retimed:
+        why = "by which LeRobot would find no frame" if plan.clock.may_start_late else "which 2.1 needs even and from 0"
         left_out.append(
-            f"the timestamps of {counted(retimed, 'episode')}, by which LeRobot would find no frame: "
-            f"rows are spaced evenly at {plan.fps} fps"
+            f"the timestamps of {counted(retimed, 'episode')}, {why}: rows are spaced evenly at {plan.fps} fps"
         )
     return [*left_out, "the original's splits", "the masks and their reasons, and the converter's decisions"]
 

@@ -15,19 +15,22 @@ from .features import Camera
 from .packets import Obstacle, PacketRun, find_run, read_chunk, read_packets
 from .pictures import Video, VideoFormat
 from .statistics import video_histograms
+from .times import Clock
 
 _H264_OPTIONS = {"crf": "18", "preset": "veryfast", "tune": "fastdecode", "bf": "0", "g": "4", "sc_threshold": "0"}
 
 
 class StreamVideos:
-    def __init__(self, data: EpisodeReader, camera: Camera, fps: float) -> None:
+    def __init__(self, data: EpisodeReader, camera: Camera, clock: Clock) -> None:
         self._data, self._camera, self._stream = data, camera, camera.name
-        self._fps, self._rate = fps, Fraction(fps).limit_denominator(1001)
+        self._clock, self._rate = clock, Fraction(clock.fps).limit_denominator(1001)
 
     def write(self, path: Path, start: int, stop: int, delay: int) -> Video:
         """`delay` frames that no row shows come first, for rows whose times do not start at 0."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        run, rows = find_run(self._data, self._stream, start, stop, self._fps), range(start, stop)
+        run, rows = find_run(self._data, self._stream, start, stop, self._clock.fps), range(start, stop)
+        if isinstance(run, PacketRun) and run.lead and not self._clock.may_start_late:
+            run = Obstacle.BETWEEN_KEYFRAMES
         if isinstance(run, Obstacle):
             coding = self._encode(path, [*[start] * delay, *rows])
             histograms = video_histograms(path, delay, self._data, self._camera, rows)

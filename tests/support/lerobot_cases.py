@@ -21,6 +21,9 @@ NEEDS_LEROBOT = [
     pytest.mark.lerobot,
     pytest.mark.skipif(not (_ENVIRONMENT / ".ready").exists(), reason="make test-lerobot"),
 ]
+_ENVIRONMENT_V2 = REPOSITORY / ".venv-lerobot-v2"
+NEEDS_LEROBOT_V2 = pytest.mark.skipif(not (_ENVIRONMENT_V2 / ".ready").exists(), reason="make test-lerobot")
+VERSION_2 = ("--lerobot-version", "2.1")
 
 
 @dataclass
@@ -36,11 +39,11 @@ class Case:
     """For each stream, its tag and the frame number of each row."""
 
 
-def exported(source, root, chunk_rows=4096, **options):
+def exported(source, root, chunk_rows=4096, flags=(), **options):
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(pictures, "_MOST_ROWS", chunk_rows)
         converted(source, root / "store", **options)
-    return root / "dataset", command("export", root / "store", "--lerobot", root / "dataset")
+    return root / "dataset", command("export", root / "store", "--lerobot", root / "dataset", *flags)
 
 
 def karma_case(root, **options):
@@ -89,14 +92,14 @@ def react_case(root, frames=330, faults=((40, 44), (61, 70)), **options):
     )
 
 
-def ph2d_case(root):
+def ph2d_case(root, **options):
     made.ph2d_file(root / "src", frames=12)
     made.ph2d_file(root / "src", "002-pour", 3, frames=7, description="verse l'eau, s'il te plaît")
     rows = [*range(12), *range(7)]
     state = np.zeros((19, 128), np.float32)
     state[:, 30], state[12:, 80] = rows, 3
     return Case(
-        *exported(root / "src", root),
+        *exported(root / "src", root, **options),
         lengths=[12, 7],
         tasks=["grasp the cup", "verse l'eau, s'il te plaît"],
         state=state,
@@ -158,21 +161,33 @@ def load(root):
     }
 
 
-def run_in_lerobot(scratch, script, *arguments):
-    """A script of this folder, in LeRobot's own environment and offline."""
+def in_lerobot(scratch, *arguments, environment=_ENVIRONMENT):
+    """Python in LeRobot's own environment, offline."""
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(scratch / "hf")}
-    done = subprocess.run(
-        [_ENVIRONMENT / "bin/python", "-I", Path(__file__).with_name(script), *map(str, arguments)],
+    return subprocess.run(
+        [environment / "bin/python", "-I", *map(str, arguments)],
+        cwd=scratch,
         env=os.environ | offline | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
+
+
+def run_in_lerobot(scratch, script, *arguments, **options):
+    """A script of this folder."""
+    done = in_lerobot(scratch, Path(__file__).with_name(script), *arguments, **options)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
 
 def load_with_lerobot(dataset, scratch, backend="torchcodec", first_row=0):
     run_in_lerobot(scratch, "lerobot_load.py", "save", dataset, out := scratch / "loaded.npz", backend, first_row)
+    with np.load(out) as saved:
+        return dict(saved)
+
+
+def load_with_lerobot_v2(dataset, scratch):
+    run_in_lerobot(scratch, "lerobot_load_v2.py", dataset, out := scratch / "loaded.npz", environment=_ENVIRONMENT_V2)
     with np.load(out) as saved:
         return dict(saved)
 

@@ -1,0 +1,114 @@
+"""meta/epireel-link.json: which rows of which store a link stands for, and whether they are still the same."""
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ..common.text import counted
+from ..readers.store import Selection, open_selection
+from ..schema import jsontext
+from ..schema.errors import StoreError
+from ..schema.record import Row
+from ..schema.snapshot import NotAStoreError
+from .features import Form
+from .times import Clock
+
+STORAGE_FORMAT = "epireel"
+LINK_FILE = "meta/epireel-link.json"
+_VERSION = 1
+_CHANGES = {
+    "arrays": "was converted again",
+    "task": "has another task",
+    "outcome": "has another outcome",
+    "bad_intervals": "has other bad rows",
+}
+"""The catalog's columns that a link depends on, and what a change in each means."""
+_MOST_NAMED = 5
+
+
+class Segment(Struct, frozen=True):
+    """An episode of the dataset."""
+
+    start: Row
+    stop: Row
+    tasks: list[tuple[Row, Row]]
+    """Runs of rows: each one's task index and its length."""
+
+
+class LinkedEpisode(Struct, frozen=True):
+    id: str
+    seen: dict[str, Any]
+    segments: list[Segment]
+
+
+class Link(Struct, frozen=True):
+    store: str
+    relative: str | None
+    """The way from the link to the store, which holds when both are moved together."""
+    selection: list[str]
+    """The flags that chose its episodes."""
+    clock: Clock
+    columns: dict[str, tuple[str, tuple[int, ...] | None]]
+    """By the dataset's key: the store's name, and the shape of a row unless it is not numbers."""
+    cameras: dict[str, tuple[str, Form]]
+    episodes: list[LinkedEpisode]
+    version: int = _VERSION
+
+
+def seen_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: row[column] for column in _CHANGES}
+
+
+def read_link(root: Path) -> Link:
+    anew = "Make it anew with `epireel export STORE --lerobot DIR --link`"
+    try:
+        (fields,) = jsontext.load_edited((root / LINK_FILE).read_bytes())  # its "store" may be set by hand
+        if isinstance(fields, dict) and fields.get("version", _VERSION) != _VERSION:
+            raise StoreError(f"{root} is a link of another release of epireel. {anew}, or upgrade epireel.")
+        return msgspec.convert(fields, Link)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StoreError(f"{root / LINK_FILE} cannot be read: {error}. {anew}.") from None
+
+
+def linked_store(link: Link, root: Path) -> Selection:
+    """The store, if it holds the link's episodes as they were. It may have gained others."""
+    store = _find_store(link, root)
+    if changes := _changes(link, store):
+        more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] * (len(changes) > _MOST_NAMED)
+        listed = "".join(f"  {line}\n" for line in changes[:_MOST_NAMED] + more)
+        raise StoreError(
+            f"{store.storage.name} has changed since the link {root} was made:\n{listed}"
+            f"Make the link anew:\n  {_command(link, root, store.storage.name)}"
+        )
+    return store
+
+
+def _find_store(link: Link, root: Path) -> Selection:
+    """A link that was copied with its store reads that copy."""
+    for place in [str((root / link.relative).resolve()), link.store] if link.relative else [link.store]:
+        with suppress(NotAStoreError):
+            return open_selection(place)
+    raise StoreError(
+        f'The link {root} reads from {link.store}, and no store is there. If it was moved, set "store" in '
+        f"{root / LINK_FILE}, or make the link anew:\n  {_command(link, root, 'NEW_PLACE')}"
+    )
+
+
+def _changes(link: Link, store: Selection) -> list[str]:
+    rows = {row["id"]: row for row in store.catalog.select(["id", *_CHANGES]).to_pylist()}
+    changes = []
+    for episode in link.episodes:
+        if (row := rows.get(episode.id)) is None:
+            changes.append(f"{episode.id} is gone")
+        elif what := [text for column, text in _CHANGES.items() if row[column] != episode.seen.get(column)]:
+            changes.append(f"{episode.id} {' and '.join(what)}")
+    return changes
+
+
+def _command(link: Link, root: Path, store: str) -> str:
+    export = ["epireel", "export", store, *link.selection, "--lerobot", str(root), "--link"]
+    return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"

@@ -1,0 +1,105 @@
+"""What a link stands for: the values and pictures that a full export would hold, read from the store."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..readers import recycling
+from ..readers.cache import Cache
+from ..readers.cursor import Cursor
+from ..readers.episode import EpisodeReader
+from ..schema.errors import StoreError
+from ..schema.spans import Array
+from ..schema.video.pixels import millimetres
+from .counters import counters_of, task_annotations
+from .features import Camera, Declared, Form
+from .images import StreamImages
+from .link import LINK_FILE, linked_store, read_link
+from .times import times_of
+
+_CACHE_BYTES = 256 << 20
+_NUMBERS = {"float": np.float32, "int": np.int64, "uint": np.int64, "bool": np.bool_}
+"""LeRobot makes its tensors from Python's numbers, so each kind has one width."""
+
+
+class LinkedRows:
+    """Episodes are the dataset's, and rows count from their start."""
+
+    def __init__(self, root: Path, features: Mapping[str, Declared], lengths: list[int]) -> None:
+        """`features` and `lengths` are as the rest of meta/ gives them."""
+        self.link, self._features = read_link(root), features
+        self.store = linked_store(self.link, root)
+        numbers = {name: number for number, name in enumerate(self.store.catalog["id"].to_pylist())}
+        self.numbers = [numbers[episode.id] for episode in self.link.episodes for _ in episode.segments]
+        """Each episode's number in the store."""
+        self._segments = [segment for episode in self.link.episodes for segment in episode.segments]
+        if [segment.stop - segment.start for segment in self._segments] != lengths:
+            raise StoreError(f"{root / LINK_FILE} does not fit the list of episodes beside it. Make the link anew.")
+        self.bounds = np.cumsum([0, *lengths])
+        self._cache = Cache(_CACHE_BYTES)
+
+    def values(self, episode: int) -> dict[str, Array]:
+        """All but the pictures. What is not numbers is in an array of objects. Not to be changed."""
+        return self._cache.get(
+            episode, lambda: self._values(episode), lambda values: sum(each.nbytes + 200 for each in values.values())
+        )
+
+    def _values(self, episode: int) -> dict[str, Array]:
+        data, segment = self._data(episode), self._segments[episode]
+        rows, values = slice(segment.start, segment.stop), {}
+        for key, (name, shape) in self.link.columns.items():
+            if shape is None:
+                values[key] = np.fromiter(data.table()[name][rows].to_pylist(), object)
+            else:
+                values[key] = data.column(name)[rows].reshape(segment.stop - segment.start, *shape)
+        tasks = np.repeat(*np.array(segment.tasks).T)
+        times = times_of(data, segment.start, segment.stop, self.link.clock)
+        values |= dict.fromkeys(task_annotations(data, values), tasks)
+        values |= counters_of(data, segment.start, times, tasks, episode, int(self.bounds[episode]))
+        return {key: _as_declared(column, self._features[key]) for key, column in values.items()}
+
+    def pixels(self, episode: int, key: str, requests: list[list[int]]) -> list[Array]:
+        """An array of pictures for each request. Requests in the order of their rows share their decoding."""
+        data, name, start = self._data(episode), self.link.cameras[key][0], self._segments[episode].start
+        shape, dtype = data.keys[name].shape, data.keys[name].dtype
+        pictures = [recycling.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
+        with closing(Cursor(data, name, [[start + row for row in rows] for rows in requests])) as cursor:
+            for out in pictures:
+                cursor.fill(out)
+        return pictures
+
+    def depth_codes(self, episode: int, key: str, rows: list[int]) -> Array:
+        """Of depth video, which LeRobot turns into metres without rounding to millimetres."""
+        data, name, start = self._data(episode), self.link.cameras[key][0], self._segments[episode].start
+        coding, wanted = msgspec.structs.replace(data.index(name, 0).coding, depth_table=b""), sorted(set(rows))
+        with closing(Cursor(data, name, [[start + row for row in wanted]])) as cursor:
+            codes = {row: millimetres(cursor.picture(start + row), coding).copy() for row in wanted}
+        return np.stack([codes[row] for row in rows])
+
+    def image_files(self, episode: int, key: str, rows: list[int]) -> list[bytes]:
+        """Of an image feature. Empty where the store has only its pixels."""
+        data, (name, form), start = self._data(episode), self.link.cameras[key], self._segments[episode].start
+
+        def opened() -> StreamImages:
+            return StreamImages(data, Camera(name, data.keys[name], {}, form))
+
+        if form is Form.ORIGINAL_IMAGES:  # they lie in one file, which is read whole
+            images = self._cache.get((data.id, key), opened, lambda each: int(each.originals.nbytes))
+        else:
+            images = opened()
+        return [file for row in rows for file in images.copied(start + row, start + row + 1)]
+
+    def _data(self, episode: int) -> EpisodeReader:
+        return self.store.episode(self.numbers[episode])
+
+
+def _as_declared(column: Array, declared: Declared) -> Array:
+    kind: Any = _NUMBERS.get(str(declared.get("dtype")).rstrip("0123456789"))
+    if kind is None or column.dtype == object:
+        return column
+    has_gaps = column.dtype.kind == "f" and np.isnan(column).any()
+    return column.astype(np.float32 if has_gaps else kind)
