@@ -11,6 +11,7 @@ import pytest
 
 import epireel
 from epireel.converters import api
+from epireel.integrations import openpi
 from support.commands import command, python
 from support.shared import REPOSITORY
 
@@ -135,7 +136,7 @@ def test_video_has_one_home():
 
 
 def _public_names():
-    for module in (epireel, epireel.compat, api):
+    for module in (epireel, epireel.compat, api, openpi):
         for name in module.__all__:
             yield name, (value := getattr(module, name))
             if module is epireel and inspect.isclass(value) and not dataclasses.is_dataclass(value):

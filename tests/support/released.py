@@ -11,6 +11,7 @@ import numpy as np
 import epireel
 from epireel.cli import cli
 from epireel.converters import api
+from epireel.integrations import openpi
 
 
 def digest(value):
@@ -68,6 +69,8 @@ def surface(instances):
             "Topic",
         ) and not inspect.ismodule(value)
         lines += _arguments(f"api.{name}", value) if is_constructed else [f"api.{name}"]
+    for name in openpi.__all__:
+        lines += _arguments(f"integrations.openpi.{name}", getattr(openpi, name))
     lines += _members("api.Source", api.Source, False)
     for name, command in {"": cli, **cli.commands}.items():
         for parameter in [each for each in command.get_params(click.Context(command)) if "--help" not in each.opts]:
