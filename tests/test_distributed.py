@@ -94,6 +94,17 @@ def test_every_window_comes_once_an_epoch_and_in_another_order_each_time(request
     assert len(windows) % 2 and len(windows) // 2 % BATCH, "one window should sit out, and the last batch be short"
 
 
+@pytest.mark.parametrize("framework", ["ddp", "accelerate", "lightning"])
+def test_whole_batches_are_shared_out_and_resumed(request, windows, framework):
+    for rank, run in enumerate(request.getfixturevalue(framework)["batched"]):
+        shuffled = windows.shuffled(rank=rank, world_size=2, batch_size=BATCH, batched=True)
+        first, second, third = (
+            [list(map(list, zip(batch["episode"], batch["frame_start"].tolist(), strict=True))) for batch in shuffled]
+            for _ in range(3)
+        )
+        assert run == [first, second[STOP:], third]
+
+
 @pytest.mark.parametrize("loader", WORKERS)
 def test_stateful_loaders_resume_from_the_state_of_rank_0(ddp, windows, loader):
     assert ddp[f"{loader}, midway"] == by_hand(windows, WORKERS[loader], (1, 2), STOP)

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -30,6 +31,10 @@ def windows_of(store):
 
 def windows():
     return windows_of(epireel.open(sys.argv[2]))
+
+
+def whole_batches(loader_type=DataLoader):
+    return loader_type(windows().shuffled(batch_size=BATCH, batched=True), batch_size=None)
 
 
 def places(batch):
@@ -103,6 +108,10 @@ def ddp(folder):
     state = [shuffled.state_dict() for _ in loader][STOP - 1]
     (shuffled := windows().shuffled()).load_state_dict(of_rank_0(state))
     yield "own state", epochs(DataLoader(shuffled, BATCH), 2)
+    first = epochs(loader := whole_batches(StatefulDataLoader), 1)
+    state = [loader.state_dict() for _ in loader][STOP - 1]
+    (loader := whole_batches(StatefulDataLoader)).load_state_dict(of_rank_0(state))
+    yield "batched", first + epochs(loader, 2)
     yield "all", len(list(windows().shuffled(world_size=1)))
     yield "rank given", len(list(windows().shuffled(rank=0)))
     yield "size given", epochs(DataLoader(windows().shuffled(world_size=2), BATCH), 1)
@@ -143,6 +152,14 @@ def accelerate(folder):
     for dispatches in (True, False):
         yield f"dispatch_batches={dispatches}", epochs(prepared(dispatch_batches=dispatches)[1])
     yield "split_batches", epochs(prepared(batch_size=2 * BATCH, split_batches=True)[1])
+    accelerator, loader = prepared(whole_batches().dataset, None, use_stateful_dataloader=True)
+    first = epochs(loader, 1)
+    for _ in islice(loader, STOP):
+        accelerator.save_state(folder / "batched")
+    accelerator, loader = prepared(whole_batches().dataset, None, use_stateful_dataloader=True)
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder / "batched")
+    yield "batched", first + epochs(loader, 2)
     yield "unprepared", epochs(DataLoader(windows().shuffled(), BATCH))
     yield "rank given", epochs(prepared(windows().shuffled(rank=distributed.get_rank(), world_size=2))[1])
 
@@ -234,6 +251,8 @@ def lightning(folder):
     yield "validating, midway", fit(loader(), resumes="validating/end 1", **validating)
     (started := loader()).dataset.set_epoch(1, start=STOP * BATCH)
     yield "start", fit(started, max_epochs=2)
+    (first, _) = fit(whole_batches(), saves="batched", max_epochs=2)
+    yield "batched", [first, *fit(whole_batches(), resumes=f"batched/{len(first) + STOP}")]
     limited = {"limit_train_batches": 6, "accumulate_grad_batches": 2}
     fit(loader(), saves="limited", **limited)
     yield "limited", fit(loader(), resumes="limited/4", **limited)
