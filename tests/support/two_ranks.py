@@ -3,6 +3,7 @@
 The programs are those of users. A run is a list of epochs, and an epoch a list of batches of [episode, first row].
 """
 
+import gc
 import json
 import os
 import sys
@@ -266,6 +267,7 @@ def lightning(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    gc.disable()  # collecting a loader waits five seconds for each of its persistent workers
     program, folder = globals()[sys.argv[1]], Path(sys.argv[3])
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(dict(program(folder))))
     distributed.destroy_process_group()
