@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
+import fsspec.asyn
 
 from ..errors import FileTakenError, MissingFileError, StoreError, UsageError, import_extra
 from .base import Entry, Storage
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 _TIMEOUT_S = 60
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+# fsspec 2025.3.0, which openpi pins, leaves a forked child waiting for its parent's I/O thread.
+os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class RemoteStorage(Storage):
