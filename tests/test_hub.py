@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import av
 import numpy as np
 import pytest
 from test_lerobot import assert_numbered
@@ -52,7 +53,9 @@ def test_a_shared_file_is_fetched_about_once(hub, run, tmp_path):
         tmp_path / "served", "v3.0", (8,) * 12, clips=lambda episode, _: list(np.roll(noise, episode, axis=0))
     )
     run("convert", URL, "--out", tmp_path / "store", "--workers", 1)
-    assert 1 <= hub.sent[str(video_path(root).relative_to(root))] / video_path(root).stat().st_size < 1.2
+    # PyAV 15 does not show the index, so a packet is read to find where each of these tiny episodes ends.
+    most = 1.2 if hasattr(av.stream.Stream, "index_entries") else 1.4
+    assert 1 <= hub.sent[str(video_path(root).relative_to(root))] / video_path(root).stat().st_size < most
     assert np.array_equal(epireel.open(tmp_path / "store")[5]["top"][:], decode(video_path(root))[40:48])
 
 

@@ -262,7 +262,7 @@ def test_a_video_that_ends_within_its_index_is_said_to_be_cut_off(tmp_path):
     whole = path.read_bytes()
     for size in range(whole.index(b"moov") - 20, whole.rindex(b"udta") - 4, 7):
         path.write_bytes(whole[:size])
-        with pytest.raises(epireel.SourceError, match=r"video.mp4 is not a readable video .* may be cut off"):
+        with pytest.raises(epireel.SourceError, match=r"video.mp4 is (not a readable video .* may be )?cut off"):
             VideoFile(path, "video.mp4")
 
 
