@@ -11,6 +11,7 @@ import numpy as np
 
 from ..spans import Array
 from .decoder import Picture
+from .versions import frame_of_420
 
 _FORMATS = ("yuv420p", "yuvj420p")
 
@@ -43,6 +44,6 @@ class Planes(NamedTuple):
         return cls(values, pixel_format, picture.colorspace, picture.color_range)
 
     def frame(self) -> av.VideoFrame:
-        frame = av.VideoFrame.from_numpy_buffer(self.values, self.pixel_format)
+        frame = frame_of_420(self.values, self.pixel_format)
         frame.colorspace, frame.color_range = self.colorspace, self.color_range
         return frame

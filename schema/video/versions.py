@@ -118,6 +118,12 @@ class _FrameWrapper:
         return int(struct.unpack_from("i", packet, self._offset)[0])
 
 
+def frame_of_420(planes: Array, pixel_format: str) -> av.VideoFrame:
+    """Of Y, U and V in one array. Before PyAV 18, a frame that borrows it misplaces a V that starts in mid-line."""
+    must_copy = _MAJOR < 18 and len(planes) % 6
+    return (av.VideoFrame.from_ndarray if must_copy else av.VideoFrame.from_numpy_buffer)(planes, pixel_format)
+
+
 def reorder_depth(context: Any, times: Array) -> int:
     """How many frames a decoder holds back. `times` are the packets' presentation times, in decoding order."""
     reorders = bool((np.diff(times) < 0).any())
