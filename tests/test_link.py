@@ -127,6 +127,8 @@ def test_a_link_that_moved_alone_finds_its_store(linked, tmp_path):
         ('"stop": 12', '"stop": 11', "does not fit"),
         ('"clock"', '"watch"', "cannot be read"),
         ("{", "", "cannot be read"),
+        ("{", "{} {", "holds 2 JSON values"),
+        ('"fps": 10', '"fps": NaN', "clock.fps"),
     ],
 )
 def test_a_damaged_link_is_refused(old, new, told, root):

@@ -66,8 +66,10 @@ def seen_of(row: dict[str, Any]) -> dict[str, Any]:
 def read_link(root: Path) -> Link:
     anew = "Make it anew with `epireel export STORE --lerobot DIR --link`"
     try:
-        (fields,) = jsontext.load_edited((root / LINK_FILE).read_bytes())  # its "store" may be set by hand
-        if isinstance(fields, dict) and fields.get("version", _VERSION) != _VERSION:
+        values = jsontext.load_edited((root / LINK_FILE).read_bytes())  # its "store" may be set by hand
+        if len(values) != 1:
+            raise ValueError(f"it holds {len(values)} JSON values, and a link is one")
+        if isinstance(fields := values[0], dict) and fields.get("version", _VERSION) != _VERSION:
             raise StoreError(f"{root} is a link of another release of epireel. {anew}, or upgrade epireel.")
         return msgspec.convert(fields, Link)
     except (OSError, ValueError, msgspec.ValidationError) as error:

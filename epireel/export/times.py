@@ -1,8 +1,10 @@
 """A segment's `timestamp` column, by which LeRobot finds each row's frame."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
 from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
@@ -18,7 +20,7 @@ _LATEST_START_S = 1
 class Clock:
     """What a dataset asks of its times."""
 
-    fps: float
+    fps: Annotated[float, Meta(gt=0, le=1e9)]
     dtype: str
     must_be_even: bool
     may_start_late: bool
