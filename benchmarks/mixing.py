@@ -23,11 +23,14 @@ def tell(
     least_gops: int | None = None,
     most_near: float | None = None,
 ) -> None:
-    keyframes = {row["id"]: row["keyframes"][0]["rows"] for row in epireel.open(store).catalog.to_pylist()}
+    # The catalog lists only long GOPs. Otherwise an episode counts as one.
+    rows = epireel.open(store).catalog.to_pylist()
+    keyframes = {row["id"]: row["keyframes"][0]["rows"] if row["keyframes"] else [] for row in rows}
     ours = [(episode, row) for episode, row in order]
     uniform = random.Random(0).sample(ours, len(ours))
     gops = [_gops_a_batch(each, batch, keyframes) for each in (ours, uniform)]
-    bench.tell(f"GOPs in a batch of {batch}, {name}", gops[0], f"uniform {gops[1]:.1f}", least_gops)
+    unit = "GOPs" if any(keyframes.values()) else "episodes"
+    bench.tell(f"{unit} in a batch of {batch}, {name}", gops[0], f"uniform {gops[1]:.1f}", least_gops)
     near = [_share_near_neighbour(each, batch) for each in (ours, uniform)]
     bench.tell(
         f"share within 2 batches of the window before, {name}", near[0], f"uniform {near[1]:.3f}", most=most_near
