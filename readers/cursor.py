@@ -39,7 +39,7 @@ class Cursor:
         self._chunk_rows = self._record.streams[stream].chunk_rows
         self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
         self._rows = sorted(self._last_use)
-        self._is_plain = self._rows == [row for rows in requests for row in rows]
+        self.is_plain = self._rows == [row for rows in requests for row in rows]
         """Each row is asked for once, and in order, so none is ever held."""
         self._served = self._decoded = 0
         self._held: dict[int, Any] = {}
@@ -67,7 +67,7 @@ class Cursor:
     def fill(self, out: Array) -> None:
         """Serve the next request."""
         rows = self._requests[self._served]
-        if self._is_plain:
+        if self.is_plain:
             for place, row in enumerate(rows):
                 decoders.convert(self.picture(row), self.index.coding, out[place], self._fast_color)
             self._served += 1

@@ -18,7 +18,7 @@ from .budget import Budget
 from .open_blocks import OpenBlocks, Ticket
 from .pool import own_pool
 from .schedule import Read, schedule
-from .waiting import fill_pictures, stacked
+from .waiting import Keeper, stacked, with_pictures
 
 T = TypeVar("T")
 
@@ -34,7 +34,8 @@ def mix(
 ) -> Iterator[tuple[Any, int]]:
     """Samples or whole batches, each with its number of windows. With no threads, the caller's does all the work."""
     threads = threads if windows.spec.pictures else 0
-    with own_pool(threads) as pool, OpenBlocks(windows, blocks, pool) as reading:
+    keeper = Keeper(windows.spec, is_batched=batch_size is not None)
+    with own_pool(threads) as pool, OpenBlocks(windows, blocks, keeper, pool) as reading:
         events = schedule((blocks[:, 1] - blocks[:, 0]).tolist(), budget, seed)
         tickets = _ahead(_leaving(reading, events, skip), min(2 * threads * budget.burst, budget.ahead))
         if batch_size is None:
@@ -113,4 +114,4 @@ def _samples(windows: WindowSet, tickets: list[tuple[Ticket, dict[str, Array]]])
 
 
 def _sample(windows: WindowSet, ticket: Ticket, pictures: dict[str, Array] | None = None) -> Any:
-    return windows.transformed(fill_pictures(ticket.redeem(), pictures or empty_pictures(windows.spec)))
+    return windows.transformed(with_pictures(ticket.redeem(), windows.spec, pictures or {}))

@@ -11,11 +11,11 @@ from ..windows.samples import SampleReader
 from ..windows.values import Sample
 from ..windows.window_set import WindowSet
 from .schedule import Read
-from .waiting import Keeper, Kept
+from .waiting import Keeper, Waiting
 
 _BLOCKS_AHEAD = 12
 
-_Task = Future[list[list[Kept]]]
+_Task = Future[list[Waiting]]
 _Decoding = dict[str, _Task]
 
 
@@ -51,7 +51,7 @@ class _Block:
         }
         return [Ticket(values, self._decoding, place) for place, values in enumerate(self.reader.take_values(count))]
 
-    def _decode(self, output: Output, count: int, before: _Task | None, is_last: bool) -> list[list[Kept]]:
+    def _decode(self, output: Output, count: int, before: _Task | None, is_last: bool) -> list[Waiting]:
         # Tasks start in their order, so the one before is running or done, and this cannot wait for ever.
         if before:
             before.result()
@@ -63,9 +63,9 @@ class _Block:
 
 
 class OpenBlocks:
-    def __init__(self, windows: WindowSet, blocks: Array, pool: Executor) -> None:
+    def __init__(self, windows: WindowSet, blocks: Array, keeper: Keeper, pool: Executor) -> None:
         self._windows, self._next, self._stops = windows, blocks[:, 0].copy(), blocks[:, 1]
-        self._pool, self._keeper = pool, Keeper(windows.spec)
+        self._pool, self._keeper = pool, keeper
         self._open: dict[int, _Block] = {}
         self._coming: dict[int, Future[_Block]] = {}
         self._asked = 0

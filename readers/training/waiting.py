@@ -13,6 +13,7 @@ from ...schema.video.planes import Planes, fits_planes
 from .. import decoders, recycling
 from ..cursor import Cursor
 from ..windows.outputs import Output
+from ..windows.samples import empty_picture
 from ..windows.spec import WindowSpec
 from ..windows.values import Sample
 
@@ -21,6 +22,8 @@ _MOST_CONVERSIONS = 2
 
 Kept = Array | tuple[Planes, Coding]
 """Finished pixels, or planes that become them on the way out. Windows that share a row share this."""
+Waiting = list[Kept] | Array
+"""A window's rows, or the very array that its sample will have."""
 
 
 def waits_as_planes(spec: WindowSpec, output: Output, stream: Key) -> bool:
@@ -36,35 +39,46 @@ def waits_as_planes(spec: WindowSpec, output: Output, stream: Key) -> bool:
 class Keeper:
     """The memory of one pass."""
 
-    def __init__(self, spec: WindowSpec) -> None:
-        self._spec, self._memory = spec, recycling.Recycler(slab_bytes=_SLAB_BYTES)
+    def __init__(self, spec: WindowSpec, is_batched: bool) -> None:
+        self._spec, self._is_batched = spec, is_batched
+        # A sample that a user keeps must not keep a whole slab.
+        self._memory = recycling.Recycler(slab_bytes=_SLAB_BYTES * is_batched)
 
-    def decode(self, cursor: Cursor, output: Output, stream: Key, windows: int) -> list[list[Kept]]:
+    def decode(self, cursor: Cursor, output: Output, stream: Key, windows: int) -> list[Waiting]:
         """The rows of the cursor's next windows."""
+        shape, fast_color = output.key.shape, self._spec.fast_color
+
+        def finish(picture: Picture, coding: Coding) -> Array:
+            decoders.convert(picture, coding, pixels := self._memory.empty(shape, output.key.dtype), fast_color)
+            return pixels
+
+        if cursor.is_plain and len(self._spec.rows_of(output)) == 1 and not self._is_batched:
+            return [cursor.keep(finish)[0][None] for _ in range(windows)]
         as_planes = waits_as_planes(self._spec, output, stream)
 
         def keep(picture: Picture, coding: Coding) -> Kept:
             if as_planes and (planes := Planes.of(picture, self._memory.empty)):
                 return planes, coding
-            pixels = self._memory.empty(output.key.shape, output.key.dtype)
-            decoders.convert(picture, coding, pixels, self._spec.fast_color)
-            return pixels
+            return finish(picture, coding)
 
         return [cursor.keep(keep) for _ in range(windows)]
 
 
-def fill_pictures(sample: Sample, pictures: Mapping[str, Array]) -> Sample:
-    """`sample` has what was kept in the place of each picture, or None where its episode lacks the stream."""
-    for name, out in pictures.items():
-        if sample[name] is None:
-            out[...] = 0
+def with_pictures(sample: Sample, spec: WindowSpec, places: Mapping[str, Array]) -> Sample:
+    """`sample` has what waited in the place of each picture, or None where its episode lacks the stream."""
+    for output in spec.pictures:
+        waiting = sample[output.name]
+        if isinstance(waiting, np.ndarray):
             continue
-        for kept, pixels in zip(sample[name], out, strict=True):
+        out = sample[output.name] = places[output.name] if places else empty_picture(spec, output)
+        if waiting is None:
+            out[...] = 0
+        for kept, pixels in zip(waiting or (), out, strict=False):
             if isinstance(kept, tuple):
                 decoders.convert(kept[0].frame(), kept[1], pixels)
             else:
                 pixels[...] = kept
-    return {**sample, **pictures}
+    return sample
 
 
 def stacked(values: Sequence[Any]) -> Any:

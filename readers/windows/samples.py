@@ -7,6 +7,7 @@ from ...schema.spans import Array
 from .. import decoders, recycling
 from ..cursor import Cursor
 from ..episode import EpisodeReader
+from .outputs import Output
 from .spec import WindowSpec
 from .values import Sample, WindowValues
 
@@ -65,8 +66,11 @@ class SampleReader:
 
 
 def empty_pictures(spec: WindowSpec, *lead: int) -> dict[str, Array]:
-    empty = recycling.for_samples.empty
-    return {out.name: empty((*lead, len(spec.rows_of(out)), *out.key.shape), out.key.dtype) for out in spec.pictures}
+    return {output.name: empty_picture(spec, output, *lead) for output in spec.pictures}
+
+
+def empty_picture(spec: WindowSpec, output: Output, *lead: int) -> Array:
+    return recycling.for_samples.empty((*lead, len(spec.rows_of(output)), *output.key.shape), output.key.dtype)
 
 
 def _fill(cursor: Cursor, samples: list[Sample], name: str, is_last: bool) -> None:
