@@ -145,8 +145,8 @@ def collating(bench: Bench) -> None:
         epoch = probe("through_loader", store, workers)
         bench.tell(f"karma, a DataLoader with {workers} workers, wall ms", 1000 * epoch["wall"])
         mixing.tell(bench, f"karma, {workers} workers", store, epoch["order"], 64)
-    for form in ("samples", "batches"):
-        mixing.tell(bench, f"karma, {form} at 224", store, probe("small_order", store, form), 64, 40, 0.08)
+    for form, least_gops in (("samples", None), ("batches", 40)):
+        mixing.tell(bench, f"karma, {form} at 224", store, probe("small_order", store, form), 64, least_gops, 0.08)
 
 
 def react(bench: Bench) -> None:

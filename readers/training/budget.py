@@ -17,7 +17,7 @@ from .waiting import waits_as_planes
 
 _BURST_ROWS = 16
 _MOST_BLOCKS = 64
-_MOST_WAITING = 4096
+_ENOUGH_WAITING, _MOST_WAITING = 1800, 4096
 _WAITING_FOR_ONE_AHEAD = 8
 _ARRAY_OVERHEAD = 300
 # Measured: reference and reordered frames, and the decoder's own tables.
@@ -56,6 +56,9 @@ def plan_budget(windows: WindowSet, memory: int, workers: int, batch_size: int |
     # Large samples cannot wait in numbers that would mix them, so then the open blocks do the mixing.
     share = 0.4 if 0.6 * mine / sample >= 64 else 0.75
     open_blocks = max(1, min(_MOST_BLOCKS, int(min(share * mine, mine - sample) // block)))
+    if batch_size:
+        # Once enough small samples wait to part neighbours, more blocks mix better than more of them would.
+        open_blocks = max(open_blocks, min(2 * _MOST_BLOCKS, (mine - _ENOUGH_WAITING * sample) // block))
     room = min(_MOST_WAITING, (mine - open_blocks * block) // sample)
     burst = max(1, min(_BURST_ROWS // spec.step, room // 32))
     return Budget(open_blocks, burst, room - burst)
