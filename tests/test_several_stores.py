@@ -92,7 +92,7 @@ def test_tools_that_read_take_them(store, halves, tmp_path):
     page = write_report(selection_of(both[2:4]), tmp_path / "report", Progress(False))
     assert "even + odd" in page.read_text()
     for name, each in (("ours", both), ("whole", store)):
-        export_lerobot(selection_of(each[:2]), tmp_path / name, Progress(False))
+        export_lerobot(selection_of(each[:2]), tmp_path / name, Progress(False), "3.0", False, ())
     assert files_of(tmp_path / "ours" / "data") == files_of(tmp_path / "whole" / "data") != {}
 
 
