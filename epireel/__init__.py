@@ -14,11 +14,15 @@ from .schema import VERSION
 from .schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
+    from .checks.summary import CheckSummary
     from .converters.pipeline.summary import ConvertError, ConvertSummary
+    from .converters.writing.shifting import ShiftSummary
+    from .public.checking import check
     from .public.converting import convert
     from .public.episodes import Episode
     from .public.labelling import label
     from .public.replaying import replay
+    from .public.shifting import shift
     from .public.stores import Store, open
     from .public.streams import Stream
     from .public.windows import Windows
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "CheckSummary",
     "ConvertError",
     "ConvertSummary",
     "EpireelError",
@@ -38,6 +43,7 @@ __all__ = [
     "ReplayError",
     "ReplaySummary",
     "ServerError",
+    "ShiftSummary",
     "Shuffled",
     "SourceError",
     "Store",
@@ -46,20 +52,26 @@ __all__ = [
     "UsageError",
     "Windows",
     "Writer",
+    "check",
     "convert",
     "label",
     "load_stats",
     "open",
     "replay",
     "save_stats",
+    "shift",
     "writer",
 ]
 
 # Loaded on use, so that `import epireel` needs neither NumPy nor Arrow.
 _MODULES = {
+    "public.checking": ("check",),
+    "checks.summary": ("CheckSummary",),
     "public.converting": ("convert",),
     "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
     "public.labelling": ("label",),
+    "public.shifting": ("shift",),
+    "converters.writing.shifting": ("ShiftSummary",),
     "public.episodes": ("Episode",),
     "public.replaying": ("replay",),
     "readers.replay.summary": ("ReplayError", "ReplaySummary"),

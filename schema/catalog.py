@@ -73,7 +73,7 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "bytes": sum(file.size for file in record.files.values()),
         "keys": msgspec.json.encode(record.keys).decode(),
         "options": msgspec.json.encode(record.options).decode(),
-        "segments": good if record.segments is None else record.segments,
+        "segments": good if record.segments is None else _less_check_marks(record.segments, record),
         "bad_intervals": msgspec.to_builtins(record.bad_spans),
         "held_out": msgspec.to_builtins(record.held_out),
         "keyframes": [(name, stream.keyframes) for name, stream in record.streams.items() if stream.keyframes],
@@ -81,6 +81,15 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "stamp": record.fingerprint.stamp,
         "record": path,
     }
+
+
+def _less_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:
+    marked = bounds(record.check_marks)
+    return (
+        [part for segment in segments for part in spans.as_pairs(spans.gaps(marked, *segment))]
+        if len(marked)
+        else segments
+    )
 
 
 def parse_keys(text: str) -> dict[str, Key]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from . import FORMAT_VERSION, jsontext, layout, limits, spans
+from . import FORMAT_VERSION, jsontext, layout, limits, shifts, spans
 from .errors import DamageError, StoreError
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -15,7 +15,8 @@ Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
 
 PICTURE_KINDS = ("rgb", "tactile", "depth")
-UNDERSTOOD_REQUIREMENTS = frozenset({"depth_table", "png", "task_spans"})
+CHECK_MARKS = "check_marks"
+UNDERSTOOD_REQUIREMENTS = frozenset({CHECK_MARKS, "depth_table", "png", "task_spans"})
 
 _OPENING = b'{"checksum":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')
@@ -79,6 +80,34 @@ class FileSum(Struct, frozen=True):
     sha256: str
 
 
+class Shift(Struct, frozen=True):
+    """From the time `at` on, these keys are so many frames from where the conversion put them."""
+
+    at: Count
+    totals: dict[str, int]
+    reason: str
+
+
+class CheckedRows(Struct, frozen=True):
+    """Rows of a check's finding, counted as before any shift of its key. In a dismissal, no key means any."""
+
+    check: str
+    key: str | None
+    start: Row
+    stop: Row
+
+    @property
+    def reason(self) -> str:
+        return self.check if self.key is None else f"{self.check}:{self.key}"
+
+
+class Checked(Struct, frozen=True):
+    """The checks' part of the mask."""
+
+    at: Count
+    marks: list[CheckedRows]
+
+
 class Labels(Struct, frozen=True):
     """What a user said, kept apart from what the converter found."""
 
@@ -87,6 +116,44 @@ class Labels(Struct, frozen=True):
     marks: list[Span] = []
     from_convert: dict[str, str] = {}
     marks_from_convert: list[Span] | None = None
+    shifts: list[Shift] = []
+    checked: Checked | None = None
+    dismissed: list[CheckedRows] = []
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """How far each key is to be shifted, where that is not 0."""
+        latest = {key: frames for shift in self.shifts for key, frames in shift.totals.items()}
+        return {key: frames for key, frames in latest.items() if frames}
+
+    @property
+    def has_check_marks(self) -> bool:
+        return any(map(self.undismissed, self.checked.marks if self.checked else []))
+
+    def check_marks(self, totals: Mapping[str, int], count: int) -> list[Span]:
+        """On the rows of an episode that has these shifts."""
+        marks = []
+        for mark in self.checked.marks if self.checked else []:
+            frames = totals.get(mark.key or "", 0)
+            pairs = [(part.start - frames, part.stop - frames) for part in self.undismissed(mark)]
+            marks += [Span(*pair, mark.reason) for pair in shifts.within(count, pairs)]
+        return marks
+
+    def undismissed(self, rows: CheckedRows) -> list[CheckedRows]:
+        own = [each for each in self.dismissed if each.check == rows.check and each.key in (None, rows.key)]
+        left = spans.gaps(spans.as_spans([(each.start, each.stop) for each in own]), rows.start, rows.stop)
+        return [CheckedRows(rows.check, rows.key, *pair) for pair in left.tolist()]
+
+
+class Unshifted(Struct, frozen=True):
+    """What a shifted episode was as it was converted. `totals` are the shifts that its files have."""
+
+    totals: dict[str, int]
+    table: str
+    packets: str
+    findings: list[Span]
+    segments: list[tuple[Row, Row]] | None
+    held_out: list[Span] | None
 
 
 class Request(Struct, frozen=True):
@@ -129,6 +196,7 @@ class Description(Struct, frozen=True, kw_only=True):
     alignment: str
     clock: str
     fps: float
+    declared_fps: float | None = None
     state: Vector
     action: Vector
     request: Request
@@ -141,6 +209,7 @@ class Description(Struct, frozen=True, kw_only=True):
     calibration: dict[str, Any] = {}
     intrinsics: list[str] = []
     plots: dict[str, list[str]] | None = None
+    derived: dict[str, list[str]] = {}
     features: dict[str, Any] = {}
     original_keys: dict[str, str] = {}
     source_metadata: dict[str, Any] = {}
@@ -163,10 +232,32 @@ class Record(Description, frozen=True, kw_only=True):
     table: str
     signals: dict[str, str]
     files: dict[str, FileSum]
+    unshifted: Unshifted | None = None
 
     @property
     def bad_spans(self) -> list[Span]:
-        return [*self.findings, *self.labels.marks]
+        return [*self.findings, *self.check_marks, *self.labels.marks]
+
+    @property
+    def check_marks(self) -> list[Span]:
+        return self.labels.check_marks(self.unshifted.totals if self.unshifted else {}, self.frames)
+
+    def shift_of(self, key: str | None) -> int:
+        return self.unshifted.totals.get(key or "", 0) if self.unshifted else 0
+
+    def rows_as_converted(self, check: str, key: str | None, start: int, stop: int) -> list[CheckedRows]:
+        frames = self.shift_of(key)
+        return [
+            CheckedRows(check, key, *pair) for pair in shifts.within(self.frames, [(start + frames, stop + frames)])
+        ]
+
+    def as_converted(self) -> "Record":
+        """With the intervals that it had before any shift. Its files are still the shifted ones."""
+        if (before := self.unshifted) is None:
+            return self
+        return msgspec.structs.replace(
+            self, findings=before.findings, segments=before.segments, held_out=before.held_out
+        )
 
     @property
     def lossy(self) -> bool:
@@ -246,7 +337,8 @@ def _inconsistency(record: Record) -> str | None:
     for path in (record.arrays, record.table, *record.signals.values(), *record.files):
         if not layout.stays_inside(path) or layout.revision_of(path) is None:
             return f"{path!r} is not the name of a data file"
-    if not {record.table, *record.signals.values()} <= record.files.keys():
+    unshifted = (record.unshifted.table, record.unshifted.packets) if record.unshifted else ()
+    if not {record.table, *record.signals.values(), *unshifted} <= record.files.keys():
         return "a table has no checksum"
     if record.streams.keys() != {name for name, key in record.keys.items() if key.is_picture}:
         return "its streams and keys disagree"

@@ -30,5 +30,14 @@ def upgraded(record: Record) -> Record:
         record,
         request=msgspec.structs.replace(record.request, task=_DEFAULT_TASK),
         intrinsics=_INTRINSICS,
+        declared_fps=30.0 if record.source == "react" else None,
+        derived={stream: _derived_in_react(stream) for stream in record.streams if record.source == "react"},
         plots={stream: [name for name in scalars if name.startswith(f"{stream}_")] for stream in tactile},
     )
+
+
+def _derived_in_react(stream: str) -> list[str]:
+    kind, _, side = stream.partition("_")
+    if kind == "tactile":
+        return ["tactile_*", "force_*", "intensity_spikes", f"force_{side}_*", f"tactile_*_{side[:1].upper()}"]
+    return [] if kind == "depth" else ["cam_corruption"]

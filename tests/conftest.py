@@ -18,8 +18,9 @@ os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # its gRPC calls woul
 
 
 @pytest.fixture(autouse=True)
-def _own_replay_log(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+def _own_replay_log_and_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+    monkeypatch.setattr("epireel.checks.cache.folder", lambda: folder / "checks")
 
 
 @pytest.fixture(scope="session")

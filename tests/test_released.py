@@ -58,6 +58,7 @@ def test_the_public_names_arguments_and_flags_are_pinned(store):
     summaries = epireel.ConvertSummary("store"), epireel.ReplaySummary("address")
     instances = [store, store[0], store[0]["camera_top"], store.windows(1), store.windows(1).shuffled()]
     instances += [ReactVideoDataset(store[-1:]), epireel.ConvertError(summaries[0]), epireel.ReplayError(summaries[1])]
+    instances += [epireel.check(store[2:3], progress=False)]
     pinned, current = set((GOLDEN / "surface.txt").read_text().splitlines()), set(surface(instances))
     assert not pinned - current, "these were released, and must keep working"
     assert not current - pinned, "these are new: add them to surface.txt if they are meant to be kept for ever"

@@ -1,12 +1,10 @@
 """A video file as a stream's pictures."""
 
-import io
 import math
 import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +60,7 @@ class VideoFile(Pictures):
         self.notes: list[str] = []
         with self._opened() as (container, stream):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
-            rate = stream.average_rate or stream.guessed_rate or 30
-            self.rate = Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
+            self.rate = remux.rate_of(stream)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
             self._scan(container, stream, salvage, length_s)
         self.pixel_format = self.coding.pixel_format
@@ -146,26 +143,9 @@ class VideoFile(Pictures):
     def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
         starts = remux.decoding_starts(self._times, self._keys)
         packet_of = np.argsort(self._frames, kind="stable")[-self.count :]
-        needed = [(int(starts[packet_of[part]].min()), int(packet_of[part].max()) + 1) for part in parts]
-        ranges = remux.covering_ranges(needed, len(starts))
         with self._opened() as (container, stream):
-            demuxed, held, held_from = container.demux(stream), list[Any](), 0
-            for number, (part, (first, stop)) in enumerate(zip(parts, ranges, strict=True)):
-                held += [packet for _, packet in zip(range(stop - held_from - len(held)), demuxed, strict=False)]
-                frames, file = self._frames[first:stop], io.BytesIO()
-                remux.mux(
-                    file,
-                    stream,
-                    self.rate,
-                    (memoryview(packet) for packet in held[first - held_from : stop - held_from]),
-                    remux.showing_order(self._times[first:stop], frames != HIDDEN),
-                    self._keys[first:stop],
-                )
-                keep_from = min((later for later, _ in ranges[number + 1 :]), default=stop)
-                held, held_from = held[keep_from - held_from :], keep_from
-                # The frames of an open GOP that lean on the chunk before cannot be decoded here.
-                frames = np.where(starts[first:stop] < first, HIDDEN, frames)
-                yield remux.to_chunk(file.getvalue(), self.coding, frames, (starts[first:stop] - first).clip(0), part)
+            video = remux.Video(stream, self.rate, self.coding, self._frames, self._times, starts)
+            yield from remux.cut(video, container.demux(stream), [packet_of[part] for part in parts])
 
 
 def video_of(container: Any, where: object) -> Any:

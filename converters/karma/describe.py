@@ -80,6 +80,7 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
         alignment=options["align"],
         clock="estimated" if cameras[0].is_estimated else "recorded",
         fps=None if times.max() > times.min() else float(cameras[0].video.rate),
+        declared_fps=float(cameras[0].video.rate),
         state_vector=arms.vector(space),
         action_vector=arms.vector(None if motion.action is None else f"{space}-targets"),
         request=Request(

@@ -58,6 +58,7 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
     row_times = {"timestamp_ns": np.round(seconds * 1e9).astype(np.int64)}
     return EpisodeSpec(
         fps=info.fps if times_ns is None else None,
+        declared_fps=info.fps,
         timestamps_ns=times_ns,
         streams={name: each.stream for name, each in paired.items()},
         state=state,

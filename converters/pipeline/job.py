@@ -1,7 +1,9 @@
 """The work on one episode, the same in this process, in a worker and on a cluster."""
 
 import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -9,13 +11,14 @@ import numpy as np
 
 from ...schema import columns, spans
 from ...schema.errors import EpireelError, SourceError
-from ...schema.files import read_table
-from ...schema.record import Fingerprint, Labels, Record, bounds
+from ...schema.record import FileSum, Fingerprint, Labels, Record, bounds
+from ...schema.snapshot import read_marker
 from ...schema.spans import Array
 from ...schema.storage import Storage
 from ..api import Recording
 from ..writing.draft import Draft, make_draft
 from ..writing.options import Options
+from ..writing.shifted_files import unshifted_table, write_shifted
 from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
@@ -41,6 +44,23 @@ class Job:
     """For a repair, the stored record. The episode is converted again if the source now describes it otherwise."""
     marked_times: Array | None
     """The stored times of the rows that a user marked."""
+    checked_files: dict[str, FileSum] | None
+    """The originals, if the checks' marks would still hold for a new conversion of the same."""
+
+    def execute(self) -> "Result":
+        return _run(self)
+
+    def failed(self, cause: str) -> "Result":
+        return Result(self.id, "failed", message=f"{self.origin} could not be converted: {cause}.")
+
+    def probe(self) -> Callable[[], bool]:
+        return partial(_has_run, self.storage, self.run)
+
+
+def _has_run(storage: Storage, run: str) -> bool:
+    """This run's token is in the store's marker, so a machine that reads it there sees the same store."""
+    marker = read_marker(storage)
+    return marker is not None and run in marker.unswept_runs
 
 
 @dataclass(frozen=True)
@@ -50,9 +70,10 @@ class Result:
     record: Record | None = None
     message: str = ""
     details: str = ""
+    notes: Sequence[str] = ()
 
 
-def run_job(job: Job) -> Result:
+def _run(job: Job) -> Result:
     try:
         before = fingerprint.stamp(job.recording, job.options)
         if job.recording.may_be_growing and fingerprint.is_growing(job.recording, job.options):
@@ -89,17 +110,25 @@ def _convert(job: Job, stamp: str) -> Result:
             _require_marks_fit(job, draft.table["timestamp_ns"].to_numpy())
         marks = [mark for mark in job.labels.marks if mark not in draft.description.findings]
         labels = msgspec.structs.replace(job.labels, marks=marks)
+        notes = []
+        if changed and labels.checked and job.checked_files != sums:
+            labels = msgspec.structs.replace(labels, checked=None)
+            notes.append("the checks' marks were of its earlier content, and are gone. Run `epireel check --mark`.")
         record = write_episode(job.storage, job.run, job.id, draft, job.options, current, labels)
-        return Result(job.id, "converted", record)
+        if labels.totals:
+            record = write_shifted(job.storage, job.run, record)
+            shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
+            notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
+        return Result(job.id, "converted", record, notes=notes)
 
 
 def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
-    if any(getattr(record, name) != getattr(draft.description, name) for name in _VALUES):
+    if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _VALUES):
         return False
     # As Parquet bytes, since NaN differs from itself.
     stored, fresh = (
         columns.encode_table(columns.decode_table(columns.encode_table(table.drop_columns(["bad", "bad_reasons"]))))
-        for table in (read_table(storage, record, record.table), draft.table)
+        for table in (unshifted_table(storage, record), draft.table)
     )
     return stored == fresh
 

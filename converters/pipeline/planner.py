@@ -13,6 +13,7 @@ from ...schema import layout
 from ...schema.errors import StoreError
 from ...schema.files import damage_in, read_table
 from ...schema.record import Labels, Record, Span
+from ...schema.shifts import PADDING
 from ...schema.snapshot import read_record
 from ..writing.labels import LABELLED, with_given
 from ..writing.options import Options
@@ -91,6 +92,7 @@ class Planner:
             damaged=damaged,
             to_recheck=None,
             marked_times=None,
+            checked_files=None,
         )
         if is_stored:
             return Plan(self._replacing(job, given), given)
@@ -113,10 +115,23 @@ class Planner:
         if isinstance(record, StoreError):
             # The catalog's labels are the latest. It does not tell marks from findings; the job drops the repeats.
             marks = [Span(**span) for span in stored("bad_intervals")]
+            if any(mark.reason == PADDING for mark in marks) and not job.labels.shifts and not job.overwrite:
+                raise StoreError(
+                    f"{record}. The episode was shifted, and only that record said how. Restore it from a copy, or "
+                    "add --overwrite and shift it again."
+                )
+            marks = [mark for mark in marks if mark.reason != PADDING]
             labels = msgspec.structs.replace(job.labels, task=stored("task"), outcome=stored("outcome"), marks=marks)
             return replace(job, labels=labels)
         labels = with_given(record.labels, given)
         if labels.marks:
             with suppress(StoreError):  # without its table, only unchanged content can keep the marks
                 times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
-        return replace(job, labels=labels, marked_times=times, to_recheck=record if self._settings.repair else None)
+        is_read_alike = Options.from_recorded(record.options).of_sources == job.options.of_sources
+        return replace(
+            job,
+            labels=labels,
+            marked_times=times,
+            checked_files=record.fingerprint.files if is_read_alike and record.fingerprint.files else None,
+            to_recheck=record if self._settings.repair else None,
+        )

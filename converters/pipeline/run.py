@@ -1,7 +1,7 @@
 """A conversion from start to end: plan, hand out the jobs, commit what comes back."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,12 +14,11 @@ from ..formats.parts import forgetting
 from ..writing.labels import LABELLED, relabel, with_given
 from ..writing.transaction import Transaction, transaction
 from .discovery import Claim, Found
+from .executors import Executor
 from .fetching import files_of
 from .job import Job, Result
 from .planner import Planner, RunSettings
-from .summary import ConvertError, ConvertSummary
-
-Executor = Callable[[list[Job]], Generator[Result, None, None]]
+from .summary import ConvertSummary
 
 _RAW_GROWTH = 90
 _REPEATS_OF_A_NOTE = 3
@@ -34,7 +33,8 @@ def prefixed(found: Found, prefix: str | None) -> Found:
 
 def run_conversion(
     found: Found, storage: Storage, settings: RunSettings, execute: Executor, progress: Progress
-) -> ConvertSummary:
+) -> tuple[ConvertSummary, list[str]]:
+    """Also gives the tracebacks of the jobs that failed."""
     summary = ConvertSummary(storage.name, failed=dict(found.failures))
     for notice in found.notices:
         progress.say(f"Note: {printable(notice)}")
@@ -48,9 +48,7 @@ def run_conversion(
             details = Run(writing, planner, summary, progress).convert(claims, execute)
     for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         ids.sort()
-    if summary.failed:
-        raise ConvertError(summary) from (EpireelError(details[0]) if details else None)
-    return summary
+    return summary, details
 
 
 def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim]:
@@ -85,7 +83,7 @@ class Run:
                 details += [result.details] if result.details else []
                 self._progress.advance(f"{self._take(result)} {result.id}")
                 if result.record:
-                    self._tell(result.record)
+                    self._tell(result.record, result.notes)
         for note, count in self._notes.items():
             if count > _REPEATS_OF_A_NOTE:
                 self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
@@ -132,8 +130,8 @@ class Run:
             self._note(episode_id, f"its {name} stays {stored(episode_id, name)!r}, as `epireel label` set it.")
         self._summary.skipped.append(episode_id)
 
-    def _tell(self, record: Record) -> None:
-        for note in record.notes:
+    def _tell(self, record: Record, notes: Sequence[str]) -> None:
+        for note in (*record.notes, *notes):
             self._note(record.id, note)
         if record.not_kept:
             self._note(record.id, f"not carried over: {'; '.join(record.not_kept)}.")

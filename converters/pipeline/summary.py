@@ -1,6 +1,7 @@
 """What a conversion did."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...common.text import printable
 from ...schema.errors import SourceError
@@ -19,6 +20,7 @@ class ConvertSummary:
         relabelled: there already, and given this run's task or outcome.
         waiting: still being recorded, and left for the next run.
         failed: from an id, or a path, to the cause.
+        checked: with `check=True`, the CheckSummary. Otherwise None.
     """
 
     store: str
@@ -27,6 +29,7 @@ class ConvertSummary:
     relabelled: list[str] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
+    checked: Any = None
 
     def __repr__(self) -> str:
         rare = {"relabelled": self.relabelled, "still being recorded, left for the next run": self.waiting}

@@ -100,6 +100,8 @@ def describe(
             for stream in videos
             if kinds[stream] == "tactile"
         },
+        derived={stream: _derived(stream, kind) for stream, kind in kinds.items() if kind != "depth"},
+        declared_fps=NOMINAL_FPS,
         calibration=entries.calibration,
         intrinsics=("fx", "fy", "ppx", "ppy", "width", "height"),
         source_metadata={
@@ -123,6 +125,14 @@ def describe(
         column_spaces={name: space for name in own if name.endswith("_pose")},
         signals={"tactile_before_shift": pa.table(pushed_out)} if shift.ours else {},
     )
+
+
+def _derived(stream: str, kind: str) -> list[str]:
+    if kind != "tactile":
+        return ["cam_corruption"]
+    side = stream.removeprefix("tactile_")
+    of_both = [f"{prefix}*" for prefix in FROM_TACTILE]
+    return [*of_both, "intensity_spikes", f"force_{side}_*", f"tactile_*_{side[:1].upper()}"]
 
 
 def _video(path: Path, name: str, rows: int, table: Path) -> VideoFile:

@@ -51,12 +51,14 @@ def resolve_shift(task: TaskFolder, date: str, episode: str, options: Mapping[st
         if evidence.lag is None:
             raise SourceError(
                 f"The tactile lag of {where} is unclear: {evidence.reason}. Give --tactile-latency 0 if it is "
-                f"corrected already, or --tactile-latency {LAG} if not."
+                f"corrected already, or --tactile-latency {LAG} if not. If you do not know, give 0: "
+                "`epireel check` then measures the lag that is left, and `epireel shift` removes it."
             )
         return Shift(evidence.lag, evidence.producers, evidence.reason)
     if asked and (evidence.lag == 0 or evidence.tail_repeats) and not options["force_latency"]:
         raise SourceError(
-            f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Give 0, or add --force-latency."
+            f"--tactile-latency {asked} would misalign {where}: {evidence.reason}. Give 0, or add --force-latency. "
+            "`epireel check` measures the lag that is left in a store."
         )
     producers = 0 if asked and evidence.lag is None else evidence.producers
     return Shift(asked, producers, f"--tactile-latency {asked} was given; {evidence.reason}")

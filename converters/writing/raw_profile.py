@@ -36,7 +36,7 @@ def store_raw(pictures: Pictures, rows: Array, size: tuple[int, int] | None) -> 
             for frame, picture in zip(frames.tolist(), decoded, strict=True):
                 converter.convert(picture, source, pixels)
                 packed[frame] = _with_crc32c(blosc.compress(pixels, _COMPRESSOR.encode(), _LEVEL, blosc.SHUFFLE))
-            yield _shard([packed[frame] for frame in part.tolist()], part, coding, length)
+            yield shard([packed[frame] for frame in part.tolist()], part, len(part), coding, length)
 
     return Chunks(length, chunks(), lossy=coding.shape != source.shape)
 
@@ -53,15 +53,15 @@ def zarr_codecs(coding: Coding) -> list[dict[str, Any]]:
     return [{"name": "sharding_indexed", "configuration": sharding}]
 
 
-def _shard(packets: list[bytes], frames: Array, coding: Coding, length: int) -> Chunk:
-    """Our index lies in bytes that Zarr's does not point at, so one reader serves every profile."""
+def shard(packets: list[bytes], frames: Array, rows: int, coding: Coding, length: int) -> Chunk:
+    """A packet for each row, then any that no row shows. Those and our index lie where Zarr's does not point."""
     sizes = np.array([len(packet) for packet in packets])
     offsets, order = np.cumsum(sizes) - sizes, np.arange(len(packets))
     # Not the CRC-32C that ends each packet: zlib's is the one that all our indexes use.
     crcs = np.array([zlib.crc32(packet) for packet in packets])
     zarr_index = np.full((length, 2), _ABSENT, "<u8")
-    zarr_index[: len(packets)] = np.stack([offsets, sizes], axis=1)
-    index = ChunkIndex(coding, offsets, sizes, crcs, frames, order, order)
+    zarr_index[:rows] = np.stack([offsets, sizes], axis=1)[:rows]
+    index = ChunkIndex(coding, offsets, sizes, crcs, frames, order, order[:rows])
     return Chunk.of(b"".join(packets), index, _with_crc32c(zarr_index.tobytes()))
 
 

@@ -39,6 +39,7 @@ class EpisodeSpec:
 
     Args:
         fps: rows a second. By default it is measured from `timestamps_ns`.
+        declared_fps: the rate that the recording claims, for `epireel check` to compare. By default, `fps`.
         timestamps_ns: each row's time, as integers. By default they follow from `fps`, from 0.
         streams: by name, of ASCII letters, digits, `_`, `.` and `-`.
         state: (T, N) numbers, stored as float32.
@@ -62,6 +63,8 @@ class EpisodeSpec:
         clock: "recorded", "frame_rate" or "estimated". By default one of the first two, as `timestamps_ns` is given.
         request: what replay sends. By default, the state and every stream but depth, under their own names.
         plots: panels to draw beside state and action: a title, and its columns of one number a row.
+        derived: for a stream, globs of the columns and of the findings' reasons that `epireel shift` moves with it.
+            Of several globs that fit, the longest counts. A tactile stream has `<stream>_*` by itself.
         calibration: JSON values.
         intrinsics: the keys under which `calibration` has, at any depth, the focal lengths in x and y, the centre in
             x and y, the width and the height. A resized store has them scaled.
@@ -74,6 +77,7 @@ class EpisodeSpec:
     """
 
     fps: float | None = None
+    declared_fps: float | None = None
     timestamps_ns: ArrayLike | None = None
     streams: Mapping[str, StreamSpec] = field(default_factory=dict)
     state: ArrayLike | None = None
@@ -102,6 +106,7 @@ class EpisodeSpec:
     clock: str | None = None
     request: Request | None = None
     plots: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    derived: Mapping[str, Sequence[str]] = field(default_factory=dict)
     calibration: Mapping[str, Any] = field(default_factory=dict)
     intrinsics: Sequence[str] = ()
     features: Mapping[str, Any] = field(default_factory=dict)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ...schema import layout
@@ -21,8 +22,16 @@ _SHORT_GOP = 32
 def write_stream(
     put: Callable[[str, bytes], None], path: str, spec: StreamDraft, options: Options, fps: float
 ) -> tuple[Key, StoredStream, Coding]:
-    pictures = spec.pictures
-    chunks = _chunks(spec, options, fps)
+    pictures, chunks = spec.pictures, _chunks(spec, options, fps)
+    about = StoredStream("", chunks.lossy or pictures.lossy, 1, [], [], pictures.name, pictures.count, spec.clock)
+    stored, coding = write_chunks(put, path, chunks, spec.kind, len(spec.rows), about)
+    return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored, coding
+
+
+def write_chunks(
+    put: Callable[[str, bytes], object], path: str, chunks: Chunks, kind: str, rows: int, about: StoredStream
+) -> tuple[StoredStream, Coding]:
+    """Gives `about` with what it says of the chunks filled in."""
     places, gop_of_row, longest_gop = [], [], 0
     for number, chunk in enumerate(chunks.each):
         index = chunk.index
@@ -31,19 +40,11 @@ def write_stream(
         gop_of_row.append(index.frames[index.starts[index.rows]])
         longest_gop = max(longest_gop, index.longest_gop)
     coding = index.coding
-    put(f"{path}/zarr.json", json.dumps(_array_metadata(coding, len(spec.rows), chunks.rows, spec.kind)).encode())
-    keyframes = np.flatnonzero(np.diff(np.concatenate(gop_of_row), prepend=-2))
-    stored = StoredStream(
-        codec=coding.codec,
-        lossy=chunks.lossy or pictures.lossy,
-        chunk_rows=chunks.rows,
-        chunks=places,
-        keyframes=keyframes.tolist() if longest_gop > _SHORT_GOP else [],
-        source_file=pictures.name,
-        source_frames=pictures.count,
-        clock=spec.clock,
-    )
-    return Key(spec.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format), stored, coding
+    put(f"{path}/zarr.json", json.dumps(_array_metadata(coding, rows, chunks.rows, kind)).encode())
+    keyframes = np.flatnonzero(np.diff(np.concatenate(gop_of_row), prepend=-2)).tolist() * (longest_gop > _SHORT_GOP)
+    return msgspec.structs.replace(
+        about, codec=coding.codec, chunk_rows=chunks.rows, chunks=places, keyframes=keyframes
+    ), coding
 
 
 def _chunks(spec: StreamDraft, options: Options, fps: float) -> Chunks:

@@ -7,7 +7,7 @@ import msgspec
 
 from ...schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from ...schema.errors import SourceError, StoreError
-from ...schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
+from ...schema.record import CHECK_MARKS, Description, FileSum, Fingerprint, Labels, Record, StoredStream
 from ...schema.storage import Storage
 from ...schema.video.index import BLOSC, PNG, Coding
 from .draft import Draft
@@ -42,7 +42,8 @@ def write_episode(
             name: write_stream(put, f"{arrays}/{name}", stream, options, description.fps)
             for name, stream in draft.streams.items()
         }
-        put(table_path, columns.encode_table(columns.with_mask(draft.table, [*description.findings, *labels.marks])))
+        mask = [*description.findings, *labels.check_marks({}, len(draft.table)), *labels.marks]
+        put(table_path, columns.encode_table(columns.with_mask(draft.table, mask)))
         for name, path in signals.items():
             put(path, columns.encode_table(draft.signals[name]))
     except Exception:
@@ -55,7 +56,7 @@ def write_episode(
         **msgspec.structs.asdict(description),
         format_version=FORMAT_VERSION,
         writer=f"epireel {VERSION}",
-        requires=_requirements(description, [coding for _, _, coding in streams.values()]),
+        requires=_requirements(description, labels, [coding for _, _, coding in streams.values()]),
         id=episode_id,
         frames=len(draft.table),
         profile=_profile(options, [stored for _, stored, _ in streams.values()]),
@@ -72,9 +73,10 @@ def write_episode(
     )
 
 
-def _requirements(description: Description, codings: list[Coding]) -> list[str]:
+def _requirements(description: Description, labels: Labels, codings: list[Coding]) -> list[str]:
     """What an older reader would get wrong, so that it refuses the episode instead."""
     uses = {
+        CHECK_MARKS: labels.has_check_marks,
         "depth_table": any(coding.depth_table for coding in codings),
         "png": any(coding.codec == PNG for coding in codings),
         "task_spans": bool(description.task_spans),

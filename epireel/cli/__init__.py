@@ -11,13 +11,14 @@ from ..common.machine import skip_pandas_import
 from ..common.text import printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
-from . import curate, inspect, serving, writing
+from . import checking, curate, inspect, serving, writing
 
 _EXAMPLES = """\b
 Examples:
   epireel sample recordings
   epireel convert recordings --out store
   epireel info store
+  epireel check store
   epireel replay store --where source=karma --check
 
 Exit status: 0 when all was done, 1 when something failed, 2 for a wrong call."""
@@ -59,8 +60,8 @@ def cli() -> None:
 
 
 for _command in (
-    *(writing.convert, writing.sample, inspect.info, inspect.verify, inspect.report),
-    *(serving.replay, serving.serve, curate.label, curate.export),
+    *(writing.convert, writing.sample, inspect.info, checking.check, inspect.verify, inspect.report),
+    *(serving.replay, serving.serve, curate.label, curate.shift, curate.export),
 ):
     cli.add_command(_command)
 for _command in (cli, *cli.commands.values()):

@@ -1,4 +1,4 @@
-"""label and export."""
+"""label, shift and export."""
 
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ Examples:
 @click.option("--set-outcome", "outcome", metavar="TEXT")
 @click.option("--bad", type=_ROWS, help="Mark these rows bad. STOP is not included.")
 @click.option("--reason", metavar="TEXT", help="Why; with --unmark, which marks.")
-@click.option("--unmark", type=_ROWS, help="Take back the marks in these rows.")
+@click.option("--unmark", type=_ROWS, help="Take back your marks in these rows, and dismiss the checks'.")
+@click.option("--dismiss", multiple=True, metavar="CHECK[:KEY]", help="Never report or mark this again. Repeatable.")
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Set the task or outcome of episodes, or mark rows bad. No video is rewritten."""
@@ -35,6 +36,26 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
         raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
     chosen = selected(store, episodes, where)
     click.echo(f"Changed {len(label(Store(chosen), **change))} of {counted(len(chosen), 'episode')}.")
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel shift store --where date=2026-05-10 --key tactile_left --key tactile_right --frames 15
+  epireel shift store --key tactile_left --key tactile_right --total 0"""
+)
+@click.argument("store")
+@click.option("--key", "keys", multiple=True, required=True, metavar="NAME", help="A stream or a column. Repeatable.")
+@click.option("--frames", type=int, metavar="N", help="Row i then shows what row i + N did. -N takes it back.")
+@click.option("--total", type=int, metavar="N", help="Instead, end up N frames from the conversion.")
+@click.option("--reason", metavar="TEXT", help="Why, for the record.")
+@selecting
+def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **amount: Any) -> None:
+    """Remove a lag that `epireel check` has measured. Nothing is encoded again, and nothing is lost."""
+    from ..public.shifting import shift
+    from ..public.stores import Store
+
+    click.echo(shift(Store(selected(store, episodes, where)), keys, **amount))
 
 
 @click.command(

@@ -38,6 +38,16 @@ def selecting(command: F) -> F:
     return episodes(where(command))
 
 
+def executing(command: F) -> F:
+    for option in (
+        click.option("--ray-address", metavar="ADDRESS", help="The Ray cluster.  [default: Ray's own]"),
+        click.option("--executor", type=click.Choice(["processes", "ray"]), default="processes", show_default=True),
+        click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]"),
+    ):
+        command = option(command)
+    return command
+
+
 def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str, str]]:
     for text in texts:
         if not text.partition("=")[0] or "=" not in text:

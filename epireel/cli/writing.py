@@ -7,7 +7,7 @@ import click
 
 from ..common.text import printable
 from ..schema.errors import UsageError
-from .options import Pair, selected, selecting
+from .options import Pair, executing, selected, selecting
 
 
 class _WithOptionsOfSources(click.Command):
@@ -50,12 +50,13 @@ Examples:
 @click.option("--id-prefix", metavar="TEXT", help="Put this before each id, to keep recordings of one name apart.")
 @click.option("--overwrite", is_flag=True, help="Replace episodes whose files or options have changed.")
 @click.option("--repair", is_flag=True, help="Convert damaged episodes again, with their recorded options.")
-@click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]")
-@click.option("--executor", type=click.Choice(["processes", "ray"]), default="processes", show_default=True)
-@click.option("--ray-address", metavar="ADDRESS", help="The Ray cluster.  [default: Ray's own]")
+@click.option("--check", is_flag=True, help="Then run `epireel check --mark` on these episodes.")
+@click.option("--trim-idle", is_flag=True, help="With --check, mark their idle ends too.")
+@executing
 @selecting
 def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
     """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
+    from ..converters.pipeline.summary import ConvertError
     from ..public.converting import convert
     from ..public.stores import Store
     from ..schema.snapshot import is_store
@@ -64,7 +65,13 @@ def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, .
     if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
         raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
     chosen = [Store(selected(each, episodes, where)) for each in src] if episodes or where else src
-    click.echo(convert(chosen, **options))
+    try:
+        summary = convert(chosen, **options)
+    except ConvertError as error:
+        if error.summary.checked:
+            click.echo(error.summary.checked)
+        raise
+    click.echo(f"{summary}\n{summary.checked}" if summary.checked else summary)
 
 
 @click.command(epilog="\b\nExample:\n  epireel sample recordings")

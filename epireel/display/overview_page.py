@@ -3,20 +3,29 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import pyarrow as pa
-
+from ..checks.remembered import remembered_lags
 from ..common.text import printable
 from ..readers.episode import parse_keys
+from ..readers.store import Selection
 from ..schema.layout import record_key
 from .overview import totals
 from .templating import duration, report_page, share
 
 
-def overview_page(title: str, catalog: pa.Table, failed: Collection[str], problems: Iterable[str]) -> bytes:
+def overview_page(title: str, store: Selection, failed: Collection[str], problems: Iterable[str]) -> bytes:
+    catalog = store.catalog
     listed = catalog.select(["id", "source", "task", "outcome", "frames", "bad_frames", "fps", "keys"]).to_pylist()
     episodes = [_entry(row, row["id"] in failed) for row in listed]
     figures = totals(catalog)
-    return report_page("overview", title=title, catalog=catalog, totals=figures, episodes=episodes, problems=problems)
+    return report_page(
+        "overview",
+        title=title,
+        catalog=catalog,
+        totals=figures,
+        episodes=episodes,
+        problems=problems,
+        lags=remembered_lags(store),
+    )
 
 
 def _entry(row: dict[str, Any], is_damaged: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ..common.text import printable
 from ..readers.episode import EpisodeReader
 from ..schema.errors import import_extra
 from .panels import LINE_COLOURS, Panel, panels_of
-from .timeline import Lane, bad_lanes, segment_lane
+from .timeline import Lane, bad_lanes, finding_lanes, segment_lane
 
 # Names come from recordings, and a `$` in one is not mathematics.
 _AS_TEXT = {"parse_math": False, "usetex": False}
@@ -22,10 +22,11 @@ _MOST_HEAT_COLUMNS = 4000
 def plot_episode(data: EpisodeReader, keys: Sequence[str] | None) -> Any:
     figures = import_extra("matplotlib.figure", "notebook")
     panels, bad = panels_of(data, keys), bad_lanes(data)
-    heights = [0.2 * (len(bad) + 1), *map(_height, panels)]
+    lanes = [segment_lane(data), *bad, *finding_lanes(data)]
+    heights = [0.2 * len(lanes), *map(_height, panels)]
     figure = figures.Figure((_WIDTH_INCHES, sum(heights) + 0.4 * len(heights) + 0.5), layout="constrained")
     top, *rest = axes = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-    _draw_lanes(top, [segment_lane(data), *bad])
+    _draw_lanes(top, lanes)
     task = f": {data.row['task']}" if data.row["task"] else ""
     top.set_title(_short(data.id + task, 110), loc="left", fontsize=11, fontweight="bold", **_AS_TEXT)
     for each, panel in zip(rest, panels, strict=True):

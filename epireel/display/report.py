@@ -41,7 +41,7 @@ def write_report(store: Selection, out: Path, progress: Progress) -> Path:
         problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
     # A report gets handed on, so its title leaves out the folders above the store.
     title = " + ".join(PurePosixPath(each.storage.name).name or "store" for each in store.by_store())
-    (out / INDEX).write_bytes(overview_page(title, store.catalog, failed, problems))
+    (out / INDEX).write_bytes(overview_page(title, store, failed, problems))
     if failed:
         opening = f"{counted(len(failed), 'episode')} could not be read. The rest is in {printable(str(out / INDEX))}."
         raise StoreError("\n".join([opening, *(f"  {cause}" for cause in failed.values())]))

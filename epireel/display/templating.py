@@ -8,7 +8,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from ..common.text import byte_size, counted, printable
 from ..schema.layout import record_key
-from .timeline import bad_lanes, reasons_at, segment_lane
+from .timeline import bad_lanes, finding_lanes, reasons_at, segment_lane
 
 
 def asset(name: str) -> str:
@@ -50,6 +50,7 @@ _JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": F
 _JINJA.filters.update(byte_size=byte_size, counted=counted, duration=duration, share=share, thousands="{:,}".format)
 _JINJA.filters.update(data_uri=_data_uri, record_key=record_key)
 _JINJA.globals.update(asset=asset, bad_lanes=bad_lanes, segment_lane=segment_lane, reasons_at=reasons_at)
+_JINJA.globals.update(finding_lanes=finding_lanes)
 
 
 def report_page(name: str, /, **context: object) -> bytes:

@@ -1,9 +1,10 @@
-"""An episode's segments and bad rows, as a lane for each reason."""
+"""An episode's segments, bad rows and findings, as a lane for each reason."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import cycle
 
+from ..checks.remembered import remembered_findings
 from ..readers.episode import EpisodeReader
 from ..schema import spans
 from ..schema.record import Span, bounds
@@ -11,6 +12,7 @@ from ..schema.spans import Array
 
 SEGMENT_COLOUR = "#2f9e77"
 _BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
+_SPOILING_COLOUR, _NOTE_COLOUR = "#8b1e3f", "#7f8fa6"
 _MOST_LISTED = 4
 
 
@@ -36,6 +38,19 @@ def bad_lanes(data: EpisodeReader) -> list[Lane]:
     return [
         Lane(reason, colour, spans.merge(bounds(by_reason[reason])))
         for reason, colour in zip(sorted(by_reason), cycle(_BAD_COLOURS))
+    ]
+
+
+def finding_lanes(data: EpisodeReader) -> list[Lane]:
+    """What the last `epireel check` on this machine found, and the mask does not show."""
+    by_name: dict[tuple[bool, str], list[tuple[int, int]]] = defaultdict(list)
+    for finding in remembered_findings(data):
+        if len(spans.gaps(data.bad_rows, finding.start, finding.stop)):
+            name = f"{'found' if finding.spoils else 'note'} {finding.check}" + f":{finding.key}" * bool(finding.key)
+            by_name[finding.spoils, name].append((finding.start, finding.stop))
+    return [
+        Lane(name, _SPOILING_COLOUR if spoils else _NOTE_COLOUR, spans.merge(spans.as_spans(pairs)))
+        for (spoils, name), pairs in sorted(by_name.items(), key=lambda item: item[0][1])
     ]
 
 

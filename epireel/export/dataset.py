@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..readers.episode import EpisodeReader
+from ..readers.training.figures import blow_up_warning
 from ..schema import columns
 from . import layout
 from .counters import counters_of, task_annotations
@@ -63,10 +64,16 @@ class Dataset:
                 figures[key] = value_figures(numbers)
         return figures
 
-    def finish(self) -> None:
+    def finish(self) -> list[str]:
+        """Gives warnings about the statistics."""
         figures = {key: pooled.figures() for key, pooled in self._pooled.items()}
+        scaled = [
+            key for key, each in self._plan.features.columns.items() if each.declared["dtype"].startswith("float")
+        ]
+        told = [blow_up_warning(key, figures[key]) for key in scaled if key in figures]
         figures |= {key: picture_figures(h, self._cameras[key], self.frames) for key, h in self._histograms.items()}
         self._files.finish(self._info(), figures, self.tasks)
+        return list(filter(None, told))
 
     def _info(self) -> dict[str, Any]:
         plan, features = self._plan, self._plan.features

@@ -3,24 +3,24 @@
 import inspect
 import os
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
-from ..common.machine import usable_cores
 from ..common.progress import Progress
 from ..converters.pipeline import source_options
 from ..converters.pipeline.discovery import discover
-from ..converters.pipeline.executors.cluster import run_on_ray
-from ..converters.pipeline.executors.processes import run_in_processes
+from ..converters.pipeline.executors.choice import executor_named
 from ..converters.pipeline.planner import RunSettings
-from ..converters.pipeline.run import Executor, prefixed, run_conversion
-from ..converters.pipeline.summary import ConvertSummary
+from ..converters.pipeline.run import prefixed, run_conversion
+from ..converters.pipeline.summary import ConvertError, ConvertSummary
 from ..converters.writing.labels import label_text
 from ..converters.writing.options import Options
-from ..schema.errors import UsageError, import_extra, whole_number
+from ..readers.filters import equal_to
+from ..readers.store import open_selection
+from ..schema.errors import EpireelError, UsageError
 from ..schema.record import Labels
 from ..schema.snapshot import is_store
 from ..schema.storage import Location, open_storage
+from . import checking
 from .episodes import Episode
 from .stores import Store, selection_of
 
@@ -36,6 +36,8 @@ def convert(
     id_prefix: str | None = None,
     overwrite: bool = False,
     repair: bool = False,
+    check: bool = False,
+    trim_idle: bool = False,
     workers: int | None = None,
     executor: str = "processes",
     ray_address: str | None = None,
@@ -59,6 +61,8 @@ def convert(
         overwrite: replace episodes whose files or options have changed. Their labels stay.
         repair: convert episodes again, with their recorded options, if they are damaged in the store or this release
             reads their recordings otherwise than the one that wrote them.
+        check: then run `epireel.check` with `mark=True` on the episodes of `src`.
+        trim_idle: with `check`, mark their idle ends too.
         workers: how many episodes at once. By default, as many as there are cores.
         executor: "processes" on this machine, or "ray".
         ray_address: the Ray cluster. By default, Ray's own.
@@ -74,7 +78,9 @@ def convert(
     """
     options = Options(profile or ("seek" if resize else "exact"), resize, source_options.checked(of_sources))
     settings = RunSettings(options, Labels(label_text("task", task), label_text("outcome", outcome)), overwrite, repair)
-    execute, storage = _executor(executor, workers, ray_address), open_storage(out)
+    execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
+    if trim_idle and not check:
+        raise UsageError("--trim-idle needs --check.")
     sources: list[Any] = [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
     if not sources:
         raise UsageError("Give at least one recording or folder to convert.")
@@ -89,19 +95,23 @@ def convert(
             raise UsageError("A store is aligned and shifted already. Only the originals can be converted that way.")
         add_stores(found, [selection_of(each) for each in stores], storage)
     prefix = label_text("id_prefix", id_prefix)
-    return run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
-
-
-def _executor(name: str, workers: int | None, ray_address: str | None) -> Executor:
-    workers = None if workers is None else whole_number("workers", workers)
-    if name == "ray":
-        import_extra("ray", "ray")
-        return partial(run_on_ray, workers=workers, address=ray_address)
-    if name != "processes":
-        raise UsageError(f"executor must be processes or ray, not {name!r}.")
-    if ray_address:
-        raise UsageError("--ray-address needs --executor ray.")
-    return partial(run_in_processes, workers=workers or usable_cores())
+    summary, details = run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
+    if check and (ids := [*summary.converted, *summary.skipped, *summary.relabelled]):
+        whole = open_selection(out)
+        chosen = Store(whole.where(equal_to(whole.catalog, "id", ids)))
+        summary.checked = checking.check(
+            chosen,
+            mark=True,
+            trim_idle=trim_idle,
+            workers=workers,
+            executor=executor,
+            ray_address=ray_address,
+            progress=progress,
+        )
+        summary.failed |= {name: cause for name, cause in summary.checked.failed.items() if name in ids}
+    if summary.failed:
+        raise ConvertError(summary) from (EpireelError(details[0]) if details else None)
+    return summary
 
 
 def _show_options_of_sources() -> None:

@@ -18,6 +18,7 @@ from ..schema.record import FileSum, Record
 from .leftovers import Leftovers, identity
 from .pairing import converted_files, original_of, pairs
 from .pixels import TOLERANCE, compare_stream
+from .shifted import shifted
 from .values import compare_values
 from .verdict import Comparison, Verdict
 
@@ -126,8 +127,9 @@ class Originals:
     def _differences(self, data: EpisodeReader, plain: PlainEpisode, claim: Claim) -> list[str]:
         if (rows := len(plain.common["timestamp_ns"])) != data.frames:
             return [f"{rows} rows in the original, {data.frames} in the store"]
-        differences, unheld = compare_values(data, plain), list(plain.unheld)
-        for name, stream in plain.streams.items():
+        unheld, served = list(plain.unheld), shifted(plain, data.record)
+        differences = compare_values(data, plain, served)
+        for name, stream in served.streams.items():
             if name in data.record.streams:  # otherwise its column of source frames has been reported
                 result = compare_stream(data, name, stream)
                 differences += result.differences

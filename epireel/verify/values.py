@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ..common.text import counted
 from ..converters.formats.plain import PlainEpisode, python_values
+from ..converters.writing.shifted_files import unshifted_table
 from ..readers.episode import EpisodeReader
 from ..schema import columns, spans
 from ..schema.jsontext import strict
@@ -18,12 +19,12 @@ _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
 
 
-def compare_values(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
-    table, expected = data.table().drop_columns(list(_MASK)), _expected_columns(data, plain)
-    differences = _unmatched("the column", table.column_names, expected)
-    shared = [name for name in table.column_names if name in expected]
-    rows = (dict(zip(shared, values, strict=False)) for values in zip_longest(*(expected[name] for name in shared)))
-    differences += _compare_rows("", table.select(shared), rows)
+def compare_values(data: EpisodeReader, plain: PlainEpisode, served: PlainEpisode) -> list[str]:
+    """`served` is `plain` after any shift."""
+    differences = _compare_table("", data.table(), _expected_columns(data, served))
+    if data.record.unshifted:
+        before = unshifted_table(data.store.storage, data.record)
+        differences += _compare_table("before its shift, ", before, _expected_columns(data, plain))
     differences += _unmatched("the signal", data.record.signals, plain.signals)
     for name in data.record.signals:
         if name in plain.signals:
@@ -33,14 +34,24 @@ def compare_values(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
     return differences + [f"the metadata's {key}" for key in wrong] + _compare_record(data, plain)
 
 
+def _compare_table(title: str, table: pa.Table, expected: dict[str, Sequence[Any]]) -> list[str]:
+    table = table.drop_columns(list(_MASK))
+    shared = [name for name in table.column_names if name in expected]
+    rows = (dict(zip(shared, values, strict=False)) for values in zip_longest(*(expected[name] for name in shared)))
+    return _unmatched(f"{title}the column", table.column_names, expected) + _compare_rows(
+        title, table.select(shared), rows
+    )
+
+
 def _compare_record(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
-    fields, differences = to_fields(data.record), []
+    record = data.record.as_converted()
+    fields, differences = to_fields(record), []
     for name, expected in strict(plain.described).items():
         # Of a field with members, only those that the source names.
         stored = {key: fields[name].get(key) for key in expected} if isinstance(expected, dict) else fields[name]
         differences += [f"the record's {name}{_contrast(stored, expected)}"] if stored != expected else []
     for reason, rows in plain.bad.items():
-        marked = spans.to_mask(bounds([span for span in data.record.findings if span.reason == reason]), data.frames)
+        marked = spans.to_mask(bounds([span for span in record.findings if span.reason == reason]), data.frames)
         if missed := [row for row in rows if not marked[row]]:
             differences.append(f"{counted(len(missed), 'row')} should be bad for {reason}, first row {missed[0]}")
     return differences

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +15,25 @@ Pieces = Callable[[], Iterator[Array]]
 """Gives the same arrays of floats at each call, with a line for each element."""
 
 _DIGIT_BITS = 11
+_BLOWN_UP = 100
 
 
 def are_figures(stats: object) -> bool:
     """Whether it is the statistics of one key, and no mapping of such."""
     return isinstance(stats, Mapping) and any(not isinstance(stats.get(name, {}), Mapping) for name in FIGURES)
+
+
+def blow_up_warning(name: str, figures: Mapping[str, Any]) -> str | None:
+    """Scaling by quantiles maps q01 and q99 to -1 and 1, and so the rarer values to wherever they fall."""
+    least, low, high, greatest = (np.asarray(figures[each], float) for each in ("min", "q01", "q99", "max"))
+    is_narrow = np.atleast_1d(greatest - least > _BLOWN_UP * (high - low))
+    elements = np.flatnonzero(is_narrow.reshape(-1, is_narrow.shape[-1]).any(axis=0)).tolist() if is_narrow.size else []
+    where = f"{name}{str(elements[:12])[:-1]}{', ...' * (len(elements) > 12)}]" if least.ndim else name
+    warning = (
+        f"Scaling by quantiles would blow up {where}: its range is over {_BLOWN_UP} times that from q01 to q99. "
+        "Scale it by its deviation or its range, or clip it. `epireel check` finds jumps and values that hardly vary."
+    )
+    return warning if elements else None
 
 
 def of_values(values: Array) -> dict[str, Array]:

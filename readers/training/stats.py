@@ -1,5 +1,6 @@
 """Exact statistics of a key over a selection's good rows and valid values."""
 
+import warnings
 from contextlib import closing
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 from ...schema.errors import UsageError, whole_number
 from ...schema.record import Key
 from ..cursor import Cursor
-from ..filters import equal_to, require_field, warn_of_mixed_rates
+from ..filters import equal_to, layouts, require_field, warn_of_mixed_rates
 from ..store import Selection
 from ..windows.outputs import FIELD, ClashError, Layouts, Output
 from .chunks import Chunk, of_chunks, valid_values
-from .figures import add_to_histograms, of_histograms, of_values
+from .figures import add_to_histograms, blow_up_warning, of_histograms, of_values
 
 __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 
@@ -23,6 +24,9 @@ def stats(store: Selection, name: str, by: str | None, sample: int, chunk: Chunk
         values = dict.fromkeys(store.catalog[require_field(by, store.catalog)].to_pylist())
         groups = {value: store.where(equal_to(store.catalog, by, value)) for value in values}
     found = {value: _of_group(group, name, sample, chunk) for value, group in groups.items()}
+    is_float = any(name in keys and keys[name].dtype.startswith("float") for keys in layouts(store.catalog)[0])
+    if is_float and (warning := next(filter(None, (blow_up_warning(name, each) for each in found.values())), None)):
+        warnings.warn(warning, stacklevel=3)
     if chunk and chunk.counts_rows:
         for group in groups.values():
             if warn_of_mixed_rates(group.catalog, np.ones(len(group), bool), stacklevel=3):

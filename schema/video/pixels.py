@@ -13,6 +13,8 @@ from .opencv import with_opencv
 from .versions import Scaler
 
 _FULL_RANGE = 2
+_WITH_8_BIT_LUMA = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
+_STRETCHED = np.round((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
 # Kr and Kb by FFmpeg's colorspace number. Untagged video is BT.601, as in swscale.
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 5: (0.299, 0.114), 6: (0.299, 0.114)}
 
@@ -45,6 +47,27 @@ class PixelConverter:
                 return
         plane: Any = self._scaler.scale(picture, "rgb24", width, height).planes[0]
         out[...] = np.ndarray(out.shape, np.uint8, plane, 0, (plane.line_size, 3, 1))
+
+
+class Greys:
+    """The brightness of one stream's frames. Where that is a plane of theirs, nothing is converted."""
+
+    def __init__(self) -> None:
+        self._scaler, self._is_limited = Scaler(), False
+
+    def lines(self, picture: Picture, step: int) -> Array:
+        """Every `step`th line, in the frame's own levels."""
+        if not isinstance(picture, av.VideoFrame):
+            rgb = picture[::step]
+            return np.asarray(with_opencv(lambda cv2: cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)))
+        if picture.format.name not in _WITH_8_BIT_LUMA:
+            picture = self._scaler.scale(picture, "yuv420p", to_bt601=True)
+        self._is_limited = picture.color_range != _FULL_RANGE and not picture.format.name.startswith("yuvj")
+        plane: Any = picture.planes[0]
+        return np.ndarray((picture.height, picture.width), np.uint8, plane, 0, (plane.line_size, 1))[::step]
+
+    def to_full_range(self, levels: Array) -> Array:
+        return np.asarray(with_opencv(lambda cv2: cv2.LUT(levels, _STRETCHED))) if self._is_limited else levels
 
 
 def millimetres(picture: Picture, coding: Coding) -> Array:

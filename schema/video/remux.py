@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import av
 import msgspec
@@ -102,8 +103,56 @@ def decoding_starts(times: Array, keys: Array) -> Array:
     return np.asarray(keyframes[np.maximum(gop - (times < times[keyframes[gop]]), 0)])
 
 
+def rate_of(stream: Any) -> Fraction:
+    rate = stream.average_rate or stream.guessed_rate or 30
+    return Fraction(rate.numerator, rate.denominator).limit_denominator(1001)
+
+
+def packet_times(chunk: bytes) -> Array:
+    """Of every packet, in decoding order."""
+    with av.open(io.BytesIO(chunk), "r", options={"ignore_editlist": "1"}, format="mp4") as container:
+        return np.array([packet.pts for packet in container.demux(video=0) if packet.size])
+
+
+class Video(NamedTuple):
+    """A stream's packets, less their bytes. The arrays have an entry for each, as in a ChunkIndex."""
+
+    like: Any
+    rate: Fraction
+    coding: Coding
+    frames: Array
+    times: Array
+    starts: Array
+
+
+def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Chunk]:
+    """A chunk for each part, which has the number of the packet that each of its rows shows."""
+    starts, keys = video.starts, video.starts == np.arange(len(video.starts))
+    ranges = covering_ranges([(int(starts[part].min()), int(part.max()) + 1) for part in parts], len(starts))
+    held, held_from = list[Any](), 0
+    for number, (part, (first, stop)) in enumerate(zip(parts, ranges, strict=True)):
+        held += islice(packets, max(0, stop - held_from - len(held)))
+        frames, file = video.frames[first:stop], io.BytesIO()
+        order = showing_order(video.times[first:stop], frames != HIDDEN)
+        own = (memoryview(packet) for packet in held[first - held_from : stop - held_from])
+        mux(file, video.like, video.rate, own, order, keys[first:stop])
+        keep_from = min((later for later, _ in ranges[number + 1 :]), default=stop)
+        held, held_from = held[keep_from - held_from :], keep_from
+        # The frames of an open GOP that lean on the chunk before cannot be decoded here.
+        frames = np.where(starts[first:stop] < first, HIDDEN, frames)
+        yield _indexed(file.getvalue(), video.coding, frames, (starts[first:stop] - first).clip(0), part - first)
+
+
 def to_chunk(mp4: bytes, coding: Coding, frames: Array, starts: Array, rows: Array) -> Chunk:
-    """Index the MP4 as written, since the muxer may rewrite packets and extradata. `rows` are frame numbers."""
+    """`rows` are frame numbers."""
+    by_frame = np.argsort(frames, kind="stable")
+    packets = by_frame[np.searchsorted(frames[by_frame], rows)]
+    assert (frames[packets] == rows).all()
+    return _indexed(mp4, coding, frames, starts, packets)
+
+
+def _indexed(mp4: bytes, coding: Coding, frames: Array, starts: Array, packets: Array) -> Chunk:
+    """Index the MP4 as written, since the muxer may rewrite packets and extradata."""
     with av.open(io.BytesIO(mp4), options={"ignore_editlist": "1", "probesize": "32"}, format="mp4") as container:
         stream = container.streams.video[0]
         coding = msgspec.structs.replace(coding, extradata=stream.codec_context.extradata or b"")
@@ -113,9 +162,7 @@ def to_chunk(mp4: bytes, coding: Coding, frames: Array, starts: Array, rows: Arr
     view = memoryview(mp4)
     crcs = np.array([zlib.crc32(view[offset : offset + size]) for offset, size in places])
     offsets, sizes = np.array(places).T
-    by_frame = np.argsort(frames, kind="stable")
-    packets = by_frame[np.searchsorted(frames[by_frame], rows)]
-    assert (frames[packets] == rows).all() and (rows != HIDDEN).all()
+    assert (frames[packets] != HIDDEN).all()
     return Chunk.of(mp4, ChunkIndex(coding, offsets, sizes, crcs, frames, starts, packets))
 
 

@@ -1,19 +1,17 @@
-"""The same jobs on a Ray cluster. Workers write to the store themselves, and send back records alone."""
+"""The same jobs on a Ray cluster. Workers reach the store themselves, and send back little."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from itertools import islice
 from typing import Any
 
 from ....schema.errors import EpireelError, UsageError, import_extra
-from ....schema.snapshot import read_marker
-from ....schema.storage import Storage
-from ..job import Job, Result, run_job
+from . import Work
 
 _RETRIES = 3
 
 
-def run_on_ray(jobs: list[Job], workers: int | None, address: str | None) -> Generator[Result, None, None]:
+def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -> Generator[Any, None, None]:
     ray = import_extra("ray", "ray")
     connects = not ray.is_initialized()
     if connects:
@@ -22,9 +20,9 @@ def run_on_ray(jobs: list[Job], workers: int | None, address: str | None) -> Gen
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **local)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise EpireelError(f"Cannot reach Ray at {address or 'this machine'}: {error}") from error
-    running: dict[Any, Job] = {}
+    running: dict[Any, Work] = {}
     try:
-        _require_shared(ray, jobs[0].storage, jobs[0].run)
+        _require_shared(ray, jobs[0])
         # A retry writes under a fresh revision, and only the result that arrives is committed.
         task, waiting = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_job), iter(jobs)
         while True:
@@ -38,7 +36,7 @@ def run_on_ray(jobs: list[Job], workers: int | None, address: str | None) -> Gen
                 yield ray.get(done)
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().splitlines()[-1]
-                yield Result(job.id, "failed", message=f"Ray could not convert {job.origin}: {cause}")
+                yield job.failed(f"Ray says {cause}")
     finally:
         for reference in running:
             ray.cancel(reference, force=True)
@@ -46,12 +44,15 @@ def run_on_ray(jobs: list[Job], workers: int | None, address: str | None) -> Gen
             ray.shutdown()
 
 
-def _require_shared(ray: Any, storage: Storage, run: str) -> None:
-    """This run's token is in the store's marker, so a node that reads it there sees the same store."""
+def run_job(job: Work) -> Any:
+    return job.execute()
+
+
+def _require_shared(ray: Any, job: Work) -> None:
     pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     probe = ray.remote(num_cpus=0)(_why_unseen)
-    asked = [probe.options(scheduling_strategy=pin(node["NodeID"], soft=False)).remote(storage, run) for node in nodes]
+    asked = [probe.options(scheduling_strategy=pin(node["NodeID"], soft=False)).remote(job.probe()) for node in nodes]
     for node, answer in zip(nodes, asked, strict=True):
         try:
             cause = ray.get(answer)
@@ -59,14 +60,13 @@ def _require_shared(ray: Any, storage: Storage, run: str) -> None:
             cause = str(error).strip().splitlines()[-1]
         if cause:
             raise UsageError(
-                f"The Ray node {node['NodeManagerAddress']} cannot see {storage.name}: {cause}. Every node needs "
-                "epireel, and --out must be a shared folder or an object store."
+                f"The Ray node {node['NodeManagerAddress']} cannot see {job.storage.name}: {cause}. Every node needs "
+                "epireel, and the store must be in a shared folder or on an object store."
             )
 
 
-def _why_unseen(storage: Storage, run: str) -> str | None:
+def _why_unseen(sees_store: Callable[[], bool]) -> str | None:
     try:
-        marker = read_marker(storage)
+        return None if sees_store() else "what it finds there is not this store"
     except EpireelError as error:
         return str(error)
-    return None if marker and run in marker.unswept_runs else "what it finds there is not this store"

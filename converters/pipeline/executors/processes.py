@@ -7,25 +7,25 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from multiprocessing import resource_tracker
 from typing import Any
 
 from ....common.machine import become_worker
-from ..job import Job, Result, run_job
+from . import Work
 
 
-def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, None]:
+def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None, None]:
     if min(workers, len(jobs)) == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
-        yield from map(run_job, jobs)
+        yield from (job.execute() for job in jobs)
         return
     scratch = tempfile.TemporaryDirectory(prefix="epireel-")  # for the files of workers that are killed
     threads_before = set(threading.enumerate())
     # A pool for each worker, since a death breaks its whole pool, and would not tell which job caused it.
     pools = [_new_pool(scratch.name) for _ in range(min(workers, len(jobs)))]
     waiting, idle, tried = deque(jobs), list(range(len(pools))), set()
-    running: dict[Future[Result], tuple[int, Job]] = {}
+    running: dict[Future[Any], tuple[int, Work]] = {}
     try:
         while waiting or running:
             while waiting and idle:
@@ -41,7 +41,7 @@ def run_in_processes(jobs: list[Job], workers: int) -> Generator[Result, None, N
             pools[number] = _new_pool(scratch.name)
             if job.id in tried:
                 cause = " ".join(str(error).split())
-                yield Result(job.id, "failed", message=f"The worker that converted {job.origin} died twice ({cause}).")
+                yield job.failed(f"its worker died twice ({cause})")
             else:
                 tried.add(job.id)
                 waiting.appendleft(job)
@@ -64,12 +64,12 @@ def _new_pool(scratch: str) -> Any:
     return loky.ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment)
 
 
-def _submit(pool: Any, job: Job) -> Future[Result]:
-    future: Future[Result] = Future()
+def _submit(pool: Any, job: Work) -> Future[Any]:
+    future: Future[Any] = Future()
     # A worker starts here, and inherits the mask, so that Ctrl-C cannot reach it before it is ready.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        future = pool.submit(run_job, job)
+        future = pool.submit(job.execute)
     except BrokenExecutor as error:  # it died while it was idle
         future.set_exception(error)
     finally:

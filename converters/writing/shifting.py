@@ -1,0 +1,102 @@
+"""`epireel shift`: a change of labels like any other, and an account of what it moved."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ...common.progress import Progress
+from ...common.text import counted, printable
+from ...schema import columns
+from ...schema.errors import UnknownKeyError, UsageError, suggest
+from ...schema.record import Labels, Record, Shift
+from ...schema.storage import Storage
+from . import followers
+from .labels import label_episodes, later_than
+from .shifted_files import require_fit
+
+_MOST_LISTED = 10
+
+
+@dataclass
+class ShiftSummary:
+    """What `epireel.shift` did. Print it.
+
+    Attributes:
+        totals: for each episode that changed, how far each key is now shifted from the conversion, in all.
+        columns: the numeric columns that moved with their streams.
+        columns_left: those that belong to several streams, which now differ in their shifts.
+        marks_left: for each episode that has any, the rows that a user marked, which stayed: (start, stop, reason).
+
+    print(epireel.shift("store", "touch", 15))
+    """
+
+    totals: dict[str, dict[str, int]] = field(default_factory=dict)
+    columns: list[str] = field(default_factory=list)
+    columns_left: list[str] = field(default_factory=list)
+    marks_left: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"Shifted {counted(len(self.totals), 'episode')}."]
+        each = Counter(", ".join(f"{key} {n:+d}" for key, n in sorted(of.items())) for of in self.totals.values())
+        lines += [f"  In all: {text or 'no shift'} ({counted(count, 'episode')})" for text, count in each.most_common()]
+        lines += [f"These columns moved too: {', '.join(self.columns)}."] * bool(self.columns)
+        if self.columns_left:
+            lines.append(
+                f"These belong to streams whose shifts differ, and are not shifted: {', '.join(self.columns_left)}."
+            )
+        if self.marks_left:
+            lines.append(
+                "Your own marks stayed on their rows. If one is about what moved, move it with `epireel label`:"
+            )
+            for episode, marks in list(self.marks_left.items())[:_MOST_LISTED]:
+                lines.append(f"  {episode}: {', '.join('{}:{} ({})'.format(*mark) for mark in marks)}")
+            lines += [f"  and {counted(len(self.marks_left) - _MOST_LISTED, 'more episode')}"] * (
+                len(self.marks_left) > _MOST_LISTED
+            )
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+
+def shift_episodes(
+    storage: Storage, ids: Iterable[str], keys: list[str], frames: int, is_total: bool, reason: str, progress: Progress
+) -> ShiftSummary:
+    summary = ShiftSummary()
+
+    def change(record: Record) -> Labels:
+        labels, before = record.labels, record.labels.totals
+        for key in keys:
+            _require_shiftable(record, key, before)
+        asked = {key: frames + (0 if is_total else before.get(key, 0)) for key in keys}
+        if all(before.get(key, 0) == total for key, total in asked.items()):
+            return labels
+        edit = Shift(later_than(each.at for each in labels.shifts), asked, reason)
+        labels = msgspec.structs.replace(labels, shifts=[*labels.shifts, edit])
+        require_fit(record, list(record.keys), labels.totals)
+        _account_for(record, labels, summary)
+        return labels
+
+    label_episodes(storage, ids, change, progress, "Shifting")
+    return summary
+
+
+def _require_shiftable(record: Record, key: str, totals: dict[str, int]) -> None:
+    if key in columns.COMMON.names:
+        raise UsageError(f"{key} is what the rest is aligned to. Shift the streams the other way.")
+    if key not in record.keys:
+        raise UnknownKeyError(f"{record.id} has no stream or numeric column {key!r}. {suggest(key, record.streams)}")
+    if key not in record.streams and (streams := followers.owners(record, key, is_column=True)):
+        raise UsageError(f"{key} moves with {' and '.join(streams)}. Shift that instead.")
+
+
+def _account_for(record: Record, labels: Labels, summary: ShiftSummary) -> None:
+    names = [name for name in record.keys if name not in {*record.streams, *map(columns.source_index, record.streams)}]
+    before, after = (followers.column_shifts(record, names, each.totals) for each in (record.labels, labels))
+    moved = {name for name in names if (before.get(name) or 0) != (after.get(name) or 0)} - {*labels.shifts[-1].totals}
+    summary.totals[record.id] = labels.totals
+    summary.columns = sorted({*summary.columns, *moved})
+    summary.columns_left = sorted({*summary.columns_left, *(name for name, each in after.items() if each is None)})
+    if labels.marks:
+        summary.marks_left[record.id] = [(mark.start, mark.stop, mark.reason) for mark in labels.marks]

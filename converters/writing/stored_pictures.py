@@ -1,0 +1,142 @@
+"""A stream of a store as pictures to write again, with the rows that it has or with others. Nothing is encoded."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache, partial
+from itertools import groupby
+from operator import itemgetter
+
+import numpy as np
+
+from ...schema.errors import StoreError
+from ...schema.files import read_file, read_index
+from ...schema.record import Record
+from ...schema.spans import Array, nearest
+from ...schema.storage import Storage
+from ...schema.video import remux
+from ...schema.video.decoder import Decoder, Picture
+from ...schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
+from ...schema.video.packets import PacketFeed
+from ...schema.video.remux import Chunk
+from ..formats.pictures import Chunks, Pictures, split_rows
+from . import raw_profile
+
+_PIECE_BYTES = 8 << 20
+
+
+class StoredPictures(Pictures):
+    def __init__(self, storage: Storage, record: Record, name: str, crcs: Array | None = None) -> None:
+        """With `crcs`, the rows are others than those stored. A frame may be coded twice, so they say which packet."""
+        self._storage, self._record, self._name, self._crcs = storage, record, name, crcs
+        self._stored = stored = record.streams[name]
+        self._indexes = [read_index(storage, record, name, number) for number in range(len(stored.chunks))]
+        self.name, self.count, self.lossy = stored.source_file, stored.source_frames, stored.lossy
+        self.coding = self._indexes[0].coding
+        self.seeks_fast = record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
+
+    def crcs_of_rows(self) -> Array:
+        return np.concatenate([index.crcs[index.rows] for index in self._indexes])
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        for number, places in groupby(map(self._homes.__getitem__, frames.tolist()), itemgetter(0)):
+            index, fetch = self._indexes[number], partial(self._storage.get, self._path(number))
+            decoder, feed = Decoder(index.coding), PacketFeed(index, [(0, len(index.sizes))], fetch, _PIECE_BYTES)
+            yield from (decoder.picture(index, packet, feed) for _, packet in places)
+
+    def copy(self, rows: Array) -> Chunks | None:
+        return None if self._stored.codec == BLOSC else self.chunks(rows)
+
+    def chunks(self, rows: Array) -> Chunks:
+        """Together they keep every packet, shown or not."""
+        if self._crcs is None:
+            each = (Chunk(self._read(n), self._indexes[n], place) for n, place in enumerate(self._stored.chunks))
+            return Chunks(self._stored.chunk_rows, each)
+        if any(index.coding != self.coding for index in self._indexes):
+            raise StoreError(
+                f"The chunks of {self._name} of {self._record.id} are not coded alike, so cannot be recut."
+            )
+        recut = self._shards(rows) if self._stored.codec == BLOSC else self._video(rows, self._crcs)
+        return Chunks(self._stored.chunk_rows, recut)
+
+    @cached_property
+    def _homes(self) -> dict[int, tuple[int, int]]:
+        """For each frame, the first chunk that can decode it, and its packet there."""
+        homes: dict[int, tuple[int, int]] = {}
+        for number, index in enumerate(self._indexes):
+            for packet, frame in enumerate(index.frames.tolist()):
+                homes.setdefault(frame, (number, packet))
+        homes.pop(HIDDEN, None)
+        return homes
+
+    def _path(self, number: int) -> str:
+        return self._record.chunk_path(self._name, number)
+
+    def _read(self, number: int) -> bytes:
+        return read_file(self._storage, self._record, self._path(number))
+
+    def _packets(self, places: list[tuple[int, int]]) -> Iterator[bytes]:
+        read = lru_cache(2)(self._read)
+        for number, packet in places:
+            yield read(number)[self._indexes[number].offsets[packet] : self._indexes[number].ends[packet]]
+
+    def _shards(self, rows: Array) -> Iterator[Chunk]:
+        parts, kept = split_rows(rows, self._stored.chunk_rows), np.array(sorted(self._homes))
+        unshown = np.setdiff1d(kept, rows)
+        keeper = nearest(np.sort(rows), unshown)
+        keeper = np.argsort(rows, kind="stable")[keeper] // self._stored.chunk_rows
+        for number, part in enumerate(parts):
+            frames = np.concatenate([part, unshown[keeper == number]])
+            packets = list(self._packets([self._homes[frame] for frame in frames.tolist()]))
+            yield raw_profile.shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
+
+    def _video(self, rows: Array, row_crcs: Array) -> Iterator[Chunk]:
+        places, frames, crcs, starts, times = self._whole()
+        numbers = {pair: n for n, pair in enumerate(zip(frames.tolist(), crcs.tolist(), strict=True))}
+        shown = np.array([numbers[pair] for pair in zip(rows.tolist(), row_crcs.tolist(), strict=True)])
+        with remux.stream_of(self._read(0)) as stream:
+            like = self.coding if self.coding.codec in (JPEG, PNG) else stream
+            video = remux.Video(like, remux.rate_of(stream), self.coding, frames, times, starts)
+            for chunk in remux.cut(video, self._packets(places), split_rows(shown, self._stored.chunk_rows)):
+                if not np.isin(chunk.index.crcs, crcs).all():
+                    raise StoreError(f"The packets of {self._name} of {self._record.id} change when muxed again.")
+                yield chunk
+
+    def _whole(self) -> tuple[list[tuple[int, int]], Array, Array, Array, Array]:
+        """The packets once each, in decoding order. Neighbouring chunks share those of the GOP in which they meet."""
+        total = sum(len(index.sizes) for index in self._indexes)
+        frames, crcs, starts, times = (
+            np.full(total, HIDDEN),
+            np.zeros(total, int),
+            np.zeros(total, int),
+            np.zeros(total),
+        )
+        places: list[tuple[int, int]] = []
+        for number, index in enumerate(self._indexes):
+            first = _meeting(frames[: len(places)], crcs[: len(places)], index)
+            own = np.arange(len(index.sizes))
+            news = own[(own >= len(places) - first) | ((frames[first + own] == HIDDEN) & (index.frames != HIDDEN))]
+            frames[first + news], crcs[first + news] = index.frames[news], index.crcs[news]
+            starts[first + news] = first + index.starts[news]
+            times[first + news] = (self._times(number) if self.coding.reorder_depth else first + own)[news]
+            places += [(number, packet) for packet in range(len(places) - first, len(own))]
+        count = len(places)
+        return places, frames[:count], crcs[:count], starts[:count], times[:count]
+
+    def _times(self, number: int) -> Array:
+        """A frame's number, and for a hidden one a time just beside the nearest that has a number."""
+        frames = self._indexes[number].frames
+        if (is_shown := frames != HIDDEN).all():
+            return frames
+        ranks = remux.showing_order(remux.packet_times(self._read(number)), is_shown)
+        shown = np.flatnonzero(is_shown)[np.argsort(ranks[is_shown])]
+        beside = shown[nearest(ranks[shown], ranks)]
+        return np.asarray(frames[beside] + (ranks - ranks[beside]) / (2 * len(frames)))
+
+
+def _meeting(frames: Array, crcs: Array, index: ChunkIndex) -> int:
+    """Where among the packets so far a chunk begins."""
+    anchor = int(np.argmax(index.frames != HIDDEN))
+    for first in (np.flatnonzero(frames == index.frames[anchor])[::-1] - anchor).tolist():
+        shared = min(len(crcs) - first, len(index.crcs))
+        if first >= 0 and np.array_equal(crcs[first : first + shared], index.crcs[:shared]):
+            return int(first)
+    return len(crcs)

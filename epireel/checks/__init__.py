@@ -1,0 +1,1 @@
+"""Faults and lags, measured in the data itself."""

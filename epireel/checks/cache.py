@@ -1,0 +1,85 @@
+"""What earlier runs measured. It lies with the user's other caches, since a check writes nothing to a store."""
+
+import io
+import os
+import tempfile
+import time
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..readers.episode import EpisodeReader
+from ..schema import VERSION, layout
+from .survey import Survey
+from .traces import Traces
+
+_METHOD = 1
+"""Raise it when a trace or a rule changes."""
+_UNUSED_FOR_S = 90 * 24 * 3600
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "epireel", "checks")
+
+
+def _path(data: EpisodeReader, suffix: str) -> Path:
+    # The name of an episode's arrays is never used again, and only labels change without it.
+    return folder() / f"{layout.checksum(repr((VERSION, _METHOD, data.row['arrays'])).encode())[:32]}.{suffix}"
+
+
+def load_survey(data: EpisodeReader) -> Survey | None:
+    with suppress(OSError, ValueError, EOFError):
+        return msgspec.msgpack.decode(_read(_path(data, "survey")), type=Survey, dec_hook=_to_array)
+    return None
+
+
+def load_traces(data: EpisodeReader) -> Traces | None:
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
+        traces: Traces = {}
+        for name, values in np.load(io.BytesIO(_read(_path(data, "npz")))).items():
+            stream, _, trace = name.partition("/")
+            traces.setdefault(stream, {})[trace] = values
+        return traces
+    return None
+
+
+def save_survey(data: EpisodeReader, survey: Survey) -> None:
+    _write(_path(data, "survey"), msgspec.msgpack.encode(survey, enc_hook=_from_array))
+
+
+def save_traces(data: EpisodeReader, traces: Traces) -> None:
+    arrays: dict[str, Any] = {f"{stream}/{name}": each for stream, own in traces.items() for name, each in own.items()}
+    np.savez(file := io.BytesIO(), **arrays)
+    _write(_path(data, "npz"), file.getvalue())
+
+
+def forget_unused() -> None:
+    for path in folder().glob("*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _UNUSED_FOR_S:
+                path.unlink()
+
+
+def _read(path: Path) -> bytes:
+    with suppress(OSError):
+        os.utime(path)
+    return path.read_bytes()
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    os.replace(file.name, path)
+
+
+def _from_array(values: Any) -> Any:
+    return values.item() if isinstance(values, np.generic) else (values.dtype.str, values.shape, values.tobytes())
+
+
+def _to_array(kind: type, packed: Any) -> Any:
+    return np.frombuffer(packed[2], packed[0]).reshape(packed[1])

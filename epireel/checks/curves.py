@@ -1,0 +1,134 @@
+"""One episode's share in the measuring of lags: how well two signals agree at each offset."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ..schema.spans import Array
+from .episode import mask_of
+from .evidence import Evidence, Series
+from .kinds import Finding
+
+REACH = 45
+"""Lags are looked for up to so many rows either way. A double shift of React's 15 is 30."""
+PIECES = 4
+MOTION, CONTACT = "motion", "contact"
+
+_TREND_S = 1.5
+_LEAST_ROWS = 30
+_MOST_FORCE_VALUES = 6
+
+
+class Pair(NamedTuple):
+    key: str
+    against: str
+    by: str
+    """MOTION: both change at the same moments. CONTACT: a gel is pressed at slow moments, or at a high force."""
+
+
+class Curve(NamedTuple):
+    products: Array
+    """(PIECES, lags): the sums of key[row + lag] * against[row]. Both signals have a variance of 1."""
+    counts: Array
+    """Likewise, how many rows are in each sum."""
+    chance: float
+    """The variance that the whole sum would have if the two were unrelated."""
+
+
+def curves_of(evidence: Evidence, findings: list[Finding]) -> dict[Pair, Curve | None]:
+    """None where one of the two never changes, as with a camera that is black throughout."""
+
+    def prepared(key: str, values: Array) -> tuple[Array, Array]:
+        own = mask_of([each for each in findings if each.spoils and each.key in (key, "timestamp_ns")], len(evidence))
+        is_bad = own | evidence.is_known_bad | ~np.isfinite(values)
+        is_bad |= np.roll(is_bad, 1)  # the step out of a fault is no motion
+        is_bad[0] = True
+        return _standardised(np.where(is_bad, 0, values), ~is_bad, evidence.rows(_TREND_S / 2, 3))
+
+    return {
+        pair: _curve(*prepared(pair.key, own), *prepared(pair.against, other)) for pair, own, other in _pairs(evidence)
+    }
+
+
+def _pairs(evidence: Evidence) -> Iterator[tuple[Pair, Array, Array]]:
+    # The root keeps a few violent moments from deciding alone.
+    motion = {name: np.sqrt(_smoothed(trace["motion"])) for name, trace in evidence.traces.items()}
+    state, cameras = evidence.state, evidence.streams("rgb")
+    for name, kind in evidence.kinds.items():
+        others = (
+            {"state": _motion_of(_timely(_of_its_side(state, name) if kind == "tactile" else state))}
+            if state.names
+            else {}
+        )
+        others |= {other: motion[other] for other in (cameras[: cameras.index(name)] if kind == "rgb" else cameras)}
+        for against, other in others.items():
+            yield Pair(name, against, MOTION), motion[name], other
+            if kind == "tactile":
+                yield Pair(name, against, CONTACT), evidence.traces[name]["contact"], -other
+        forces = [each for each, values in evidence.forces.items() if values.shape[1] <= _MOST_FORCE_VALUES]
+        for force in (_sharing_a_word(name, forces) or forces) if kind == "tactile" else []:
+            yield (
+                Pair(name, force, CONTACT),
+                evidence.traces[name]["contact"],
+                np.linalg.norm(evidence.forces[force], axis=1),
+            )
+    if state.names and evidence.action.scale:
+        yield Pair("state", "action", MOTION), _motion_of(state), _motion_of(evidence.action)
+
+
+def _timely(series: Series) -> Series:
+    """Elements that are read less often than the rows come late by a varying time, so others count if there are any."""
+    has_timely_motion = (series.is_lively & (series.ranges > series.scale / 2)).any()
+    return series.part(np.flatnonzero(series.is_lively)) if has_timely_motion else series
+
+
+def _motion_of(series: Series) -> Array:
+    return np.where(series.is_usable.any(axis=1), np.sqrt(_smoothed(series.speed)), np.nan)
+
+
+def _smoothed(values: Array) -> Array:
+    """A camera at half the rows' rate moves in every other row."""
+    padded = np.pad(values.astype(np.float64), 1, "edge")
+    return np.asarray((padded[:-2] + 2 * padded[1:-1] + padded[2:]) / 4)
+
+
+def _sharing_a_word(name: str, others: list[str]) -> list[str]:
+    words = set(re.split(r"[\W_]+", name.lower())) - {"tactile", "touch", ""}
+    return [other for other in others if words & set(re.split(r"[\W_]+", other.lower()))]
+
+
+def _of_its_side(state: Series, stream: str) -> Series:
+    """tactile_left feels what left_x, left_y and so on do."""
+    own = [state.names.index(name) for name in _sharing_a_word(stream, state.names)]
+    return state.part(np.array(own)) if own else state
+
+
+def _standardised(values: Array, is_good: Array, reach: int) -> tuple[Array, Array]:
+    """Without its slow trend, which all episodes of a task share, and which would make any two agree."""
+    window = np.hanning(4 * reach + 1)
+    sums, weights = (np.convolve(each, window)[2 * reach : -2 * reach] for each in (values, is_good))
+    rest = np.where(is_good, values - sums / np.maximum(weights, 1e-9), 0)
+    spread = np.sqrt(np.square(rest).sum() / max(is_good.sum(), 1))
+    return (rest / spread, is_good) if spread > 1e-6 * (1e-3 + np.abs(values).max()) else (0 * rest, is_good & False)
+
+
+def _curve(key: Array, key_is_good: Array, against: Array, against_is_good: Array) -> Curve | None:
+    if np.count_nonzero(key_is_good & against_is_good) < _LEAST_ROWS:
+        return None
+    products, counts = _sums(key, against), _sums(key_is_good.astype(float), against_is_good.astype(float))
+    # Bartlett's formula: neighbouring rows are alike, so there are far fewer chances than rows.
+    own = [_sums(values, values).sum(axis=0) for values in (key, against)]
+    spread = max(float(own[0] @ own[1] / (own[0][REACH] * own[1][REACH])), 1.0)
+    return Curve(products.astype(np.float32), counts.astype(np.float32), spread * float(counts[:, REACH].sum()))
+
+
+def _sums(key: Array, against: Array) -> Array:
+    padded, edges = np.pad(key, REACH), np.linspace(0, len(key), PIECES + 1, dtype=int).tolist()
+    sums = np.zeros((PIECES, 2 * REACH + 1))
+    for piece, (start, stop) in enumerate(pairwise(edges)):
+        if start < stop:
+            sums[piece] = np.correlate(padded[start : stop + 2 * REACH], against[start:stop], "valid")
+    return sums

@@ -1,0 +1,57 @@
+"""Every check that needs only one episode, in the order in which one fault explains another."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+
+from ..schema import spans
+from ..schema.spans import Array
+from . import pictures, values
+from .evidence import Evidence
+from .freezes import freezes
+from .jumps import jumps
+from .kinds import Finding
+from .limits import Limits
+from .stuck import stuck
+from .touch import touch
+from .tracking import tracking_of
+
+_MOST_NAMED = 6
+
+
+def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:
+    count, tracking = len(evidence), tracking_of(evidence)
+    found = list(pictures.unusable(evidence, limits))
+    unusable = {name: mask_of([each for each in found if each.key == name], count) for name in evidence.traces}
+    found += pictures.twins(evidence, limits)
+    tears = [each for each in pictures.torn(evidence, limits) if not unusable[each.key or ""][each.start]]
+    found += tears
+    # Rows that the converter has marked repeat a frame on purpose, and a tear may hide what moves.
+    for name, mask in unusable.items():
+        mask |= evidence.is_known_bad | mask_of([each for each in tears if each.key == name], count)
+    found += [*freezes(evidence, limits, unusable), *touch(evidence, limits, unusable)]
+    stalls = [*stuck(evidence, limits, tracking), *values.times(evidence, limits)]
+    is_explained = mask_of([each for each in stalls if each.check != "rate"], count) | evidence.is_known_bad
+    found += _joined([*stalls, *jumps(evidence, limits, tracking, is_explained | np.roll(is_explained, 1))])
+    found += [*values.not_finite(evidence), *values.copied_action(evidence), *values.idle(evidence, limits)]
+    return sorted(found, key=attrgetter("start"))
+
+
+def mask_of(findings: Iterable[Finding], count: int) -> Array:
+    return spans.to_mask([(each.start, each.stop) for each in findings], count)
+
+
+def _joined(findings: list[Finding]) -> list[Finding]:
+    """One finding for the elements of a vector that have the same fault in the same rows."""
+    same, joined = attrgetter("check", "key", "start", "stop", "spoils"), []
+    for _, group in groupby(sorted(findings, key=same), same):
+        first, *rest = alike = list(group)
+        names = [each.detail or "" for each in alike]
+        detail = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        joined.append(
+            msgspec.structs.replace(first, value=max(each.value for each in alike), detail=detail) if rest else first
+        )
+    return joined

@@ -1,0 +1,81 @@
+"""Findings and the mask: what a user has dismissed, and making the checks' part of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from ..common.progress import Progress
+from ..converters.writing.labels import label_episodes, later_than
+from ..readers.episode import EpisodeReader
+from ..readers.store import Selection
+from ..schema import spans
+from ..schema.errors import StoreError
+from ..schema.record import Checked, CheckedRows, Labels, Record
+from ..schema.snapshot import take_snapshot
+from .kinds import Finding
+
+IDLE = "idle"
+
+
+def current(data: EpisodeReader, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Less the rows that a user has dismissed."""
+    record = data.record
+    for finding in findings:
+        frames = record.shift_of(finding.key)
+        own = [
+            each for each in record.labels.dismissed if each.check == finding.check and each.key in (None, finding.key)
+        ]
+        if not any(each.stop - each.start == record.frames for each in own):
+            dismissed = spans.as_spans([(each.start - frames, each.stop - frames) for each in own])
+            for start, stop in spans.gaps(dismissed, finding.start, finding.stop).tolist():
+                yield msgspec.structs.replace(finding, start=start, stop=stop)
+
+
+def mark(
+    store: Selection, rows: list[dict[str, Any]], failed: Iterable[str], spoiling: bool, idle: bool, progress: Progress
+) -> list[str]:
+    """Replace the checks' marks of the kinds that are asked for. Gives the episodes that changed."""
+    wanted, arrays = (
+        defaultdict(list),
+        dict(zip(*(store.catalog[name].to_pylist() for name in ("id", "arrays")), strict=True)),
+    )
+    for row in rows:
+        if (idle and row["check"] == IDLE) or (spoiling and row["spoils"]):
+            wanted[row["episode"]].append((row["check"], row["key"], row["start"], row["stop"]))
+
+    def change(record: Record) -> Labels:
+        if record.arrays != arrays[record.id]:
+            raise StoreError(f"{record.id} was replaced during the check, so nothing was marked. Run it again.")
+        before = record.labels.checked or Checked(0, [])
+        marks = {each for each in before.marks if not (idle if each.check == IDLE else spoiling)}
+        marks |= {each for found in wanted[record.id] for each in record.rows_as_converted(*found)}
+        if _undismissed(record, marks) == _undismissed(record, before.marks):
+            return record.labels
+        ordered = sorted(marks, key=lambda each: (each.start, each.stop, each.reason))
+        return msgspec.structs.replace(record.labels, checked=Checked(later_than([before.at]), ordered))
+
+    skipped, changed = set(failed), []
+    for part in store.by_store():
+        ids = [each for each in part.catalog["id"].to_pylist() if each not in skipped]
+        changed += label_episodes(part.storage, ids, change, progress)
+    return changed
+
+
+def _undismissed(record: Record, marks: Iterable[CheckedRows]) -> set[CheckedRows]:
+    return {part for each in marks for part in record.labels.undismissed(each)}
+
+
+def with_masks_as_they_are(findings: pa.Table, store: Selection) -> pa.Table:
+    """`store` was opened before they changed."""
+    bad = {}
+    for part in store.by_store():
+        for row in take_snapshot(part.storage).catalog.select(["id", "bad_intervals"]).to_pylist():
+            bad[row["id"]] = spans.as_spans([(each["start"], each["stop"]) for each in row["bad_intervals"]])
+    rows = findings.select(["episode", "start", "stop"]).to_pylist()
+    masked = [
+        row["episode"] in bad and not len(spans.gaps(bad[row["episode"]], row["start"], row["stop"])) for row in rows
+    ]
+    return findings.set_column(findings.schema.get_field_index("masked"), "masked", pa.array(masked, pa.bool_()))

@@ -1,0 +1,130 @@
+"""All that the checks need of an episode's pictures: a few numbers a row, from one decode. No limit plays a part."""
+
+from collections import defaultdict
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from ..readers.episode import EpisodeReader
+from ..schema.spans import Array
+from ..schema.video.opencv import with_opencv
+from .thumbnails import SIZE, Batch, batches
+
+Traces = dict[str, dict[str, Array]]
+"""By stream, and then by name. Levels run from 0 to 255.
+
+dark, bright: the levels of its darker and of its brightest parts.
+change, drift: how much the most changed region differs from the row before, and from DRIFT_ROWS before.
+motion: the root mean square of all regions' changes.
+seam, seam_line, undecodable, empty, signature; and for a gel, glare and contact: see below.
+"""
+
+DRIFT_ROWS = 8
+
+_REGION = 2
+_CELLS = (12, 16)
+_SEAM_LEVELS = 6
+_SEAMS_A_FRAME = 4
+_MOST_GEL_PICTURES = 256
+_SIGNATURE_ROWS = 8
+
+
+def trace(data: EpisodeReader) -> Traces:
+    """The streams are read in step, so that they can be compared without keeping any."""
+    names = list(data.record.streams)
+    tracers = {name: _Tracer(data.frames, data.keys[name].kind == "tactile") for name in names}
+    alike = [pair for pair in combinations(names, 2) if data.keys[pair[0]].kind == data.keys[pair[1]].kind]
+    for each in zip(*(batches(data, name) for name in names), strict=True):
+        cells = {name: tracers[name].add(batch) for name, batch in zip(names, each, strict=True)}
+        for first, second in alike:
+            tracers[second].parts[apart_from(first)].append(_largest(cells[first] - cells[second]))
+    return {name: tracer.result() for name, tracer in tracers.items()}
+
+
+def apart_from(stream: str) -> str:
+    """The trace of how much the most different cell differs from that stream's."""
+    return f"apart/{stream}"
+
+
+class _Tracer:
+    def __init__(self, rows: int, is_gel: bool) -> None:
+        self.parts: dict[str, list[Array]] = defaultdict(list)
+        self._rows, self._done, self._is_gel = rows, 0, is_gel
+        self._before: Array | None = None
+        self._gel_step = -(-rows // _MOST_GEL_PICTURES)
+        self._first = np.empty(0)
+
+    def add(self, batch: Batch) -> Array:
+        """Gives the means of its cells, which are larger than regions."""
+        pictures, rows = batch.pictures, self._done + np.arange(len(batch.pictures))
+        regions = _means(pictures.astype(np.float32), (SIZE[0] // _REGION, SIZE[1] // _REGION))
+        before = regions[:1].repeat(DRIFT_ROWS, axis=0) if self._before is None else self._before
+        joined = np.concatenate([before, regions])
+        self._before, self._done = joined[-DRIFT_ROWS:], rows[-1] + 1
+        cells = _means(regions, _CELLS).reshape(len(rows), -1)
+        ordered, steps = np.sort(cells), (regions - joined[DRIFT_ROWS - 1 : -1]).reshape(len(rows), -1)
+        found = {
+            "dark": ordered[:, cells.shape[1] // 10],
+            "bright": ordered[:, -1 - cells.shape[1] // 50],
+            "change": _largest(steps),
+            "drift": _largest(regions - joined[:-DRIFT_ROWS]),
+            "motion": np.sqrt(np.einsum("ij,ij->i", steps, steps) / steps.shape[1]),
+            **_seams(batch.strips),
+            "undecodable": batch.undecodable,
+            "empty": batch.empty,
+            "signature": cells[np.isin(rows, np.linspace(0, self._rows - 1, _SIGNATURE_ROWS, dtype=int))],
+        }
+        if self._is_gel:
+            self._first = self._first if len(self._first) else cells[0]
+            found["glare"] = np.median(cells - self._first, axis=1)
+            found["gel"] = regions[rows % self._gel_step == 0]
+        for name, values in found.items():
+            self.parts[name].append(values)
+        return cells
+
+    def result(self) -> dict[str, Array]:
+        found = {name: np.concatenate(parts) for name, parts in self.parts.items()}
+        if self._is_gel:
+            contact = _contact(found.pop("gel"))
+            found["contact"] = np.interp(np.arange(self._rows), np.arange(len(contact)) * self._gel_step, contact)
+        return found
+
+
+def _means(pictures: Array, size: tuple[int, int]) -> Array:
+    """As one tall picture, since a call costs more than its work."""
+
+    def shrink(cv2: Any) -> Array:
+        tall = pictures.reshape(-1, pictures.shape[2])
+        return np.asarray(cv2.resize(tall, (size[1], len(pictures) * size[0]), interpolation=cv2.INTER_AREA))
+
+    return with_opencv(shrink).reshape(-1, *size)
+
+
+def _largest(differences: Array) -> Array:
+    return np.asarray(np.abs(differences).reshape(len(differences), -1).max(axis=1))
+
+
+def _seams(strips: Array) -> dict[str, Array]:
+    """For each frame, the lines that part most from the next, as none near them does, and over what share of width."""
+
+    def shares(cv2: Any) -> Array:
+        tall = strips.reshape(-1, strips.shape[2])
+        steps = cv2.absdiff(tall[1:], tall[:-1])
+        beside = cv2.max(steps[:-2], steps[2:])
+        stands_out = cv2.compare(cv2.subtract(steps[1:-1], cv2.add(beside, beside)), _SEAM_LEVELS, cv2.CMP_GT)
+        return np.asarray(cv2.reduce(stands_out, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S))
+
+    if strips.shape[1] < _SEAMS_A_FRAME + 3:
+        return dict.fromkeys(("seam", "seam_line"), np.zeros((len(strips), 1), np.uint8))
+    counts = np.append(with_opencv(shares), [0, 0, 0]).reshape(strips.shape[:2])[:, :-3]
+    lines = np.argpartition(counts, -_SEAMS_A_FRAME)[:, -_SEAMS_A_FRAME:]
+    widths = np.take_along_axis(counts, lines, axis=1) / (255 * strips.shape[2])
+    return {"seam": widths.astype(np.float16), "seam_line": lines.astype(np.uint8)}
+
+
+def _contact(pictures: Array) -> Array:
+    """How far the most dented region is from the gel at rest, which is the smoothest of its pictures."""
+    roughness = sum(np.square(np.diff(pictures, axis=axis)).sum(axis=(1, 2)) for axis in (1, 2))
+    away = pictures - pictures[np.argsort(roughness)[len(pictures) // 20]]
+    return _largest(away - np.median(away, axis=(1, 2), keepdims=True))

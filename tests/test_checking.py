@@ -1,0 +1,189 @@
+"""Running a check: the mask's three parts, the cache, the terminal, and where findings are shown."""
+
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import epireel
+from epireel.checks import cache
+from support.commands import command, converted, files_of
+from support.recordings import OLD, react_task
+from support.rig import camera, wandering, write
+
+FAULTY, SOUND = "lab/it's [dark]", "lab/sound"
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    state = wandering(1, 150, is_steady=True)
+    idle = state[np.arange(-30, 120).clip(0)]
+    dark = camera(idle)
+    dark[60:80], dark[110:120] = 0, 255
+    episodes = {
+        FAULTY: {"state": idle, "streams": {"front": dark}},
+        SOUND: {"state": state, "streams": {"front": camera(state)}},
+    }
+    return write(tmp_path_factory.mktemp("written") / "store", episodes)
+
+
+@pytest.fixture
+def path(written, tmp_path):
+    return shutil.copytree(written, tmp_path / "a store")
+
+
+def check(path, *flags, status=0):
+    return command("check", path, "--workers", 1, *flags, status=status)
+
+
+def mask(path):
+    row = epireel.open(path).select(episodes=FAULTY).catalog.to_pylist()[0]
+    spans = sorted((each["start"], each["stop"], each["reason"]) for each in row["bad_intervals"])
+    bad = pq.read_table(path / row["table"])["bad"].to_pylist()
+    assert bad == [any(start <= n < stop for start, stop, _ in spans) for n in range(150)]
+    return spans
+
+
+BOTH = [(60, 80, "black:front"), (110, 120, "blown_out:front")]
+
+
+def test_it_writes_nothing_and_says_what_to_do(path):
+    before, said = files_of(path), check(path, status=1)
+    assert files_of(path) == before and said.index("SPOILS black") < said.index("SPOILS blown_out") < said.index(
+        "Note idle"
+    )
+    assert f"{FAULTY} rows 60:80, front" in said
+    found = json.loads(check(path, "--json", status=1))
+    assert (
+        found["findings"][1].items()
+        >= {"episode": FAULTY, "check": "black", "key": "front", "start": 60, "stop": 80}.items()
+    )
+    assert found["lags"][0].keys() >= {"key", "against", "group", "episodes", "frames", "interval", "why"}
+    for line in [line for line in said.splitlines() if "If one is no fault" in line]:
+        assert "Changed 1 of 1" in command(*shlex.split(line.partition(": ")[2])[1:])
+    assert "SPOILS" not in check(path)
+
+
+def test_the_checks_replace_only_their_own_marks(path):
+    epireel.label(path, episodes=FAULTY, bad=(70, 90), reason="hand")
+    assert "The mask changed in 1 episode" in check(path, "--mark")
+    assert mask(path) == sorted([*BOTH, (70, 90, "hand")]) and epireel.open(path)[FAULTY].segments == [
+        (0, 60),
+        (90, 110),
+        (120, 150),
+    ]
+    before = files_of(path)
+    assert "Masked already: black (1), blown_out (1)" in check(path, "--mark") and files_of(path) == before
+    check(path, "--trim-idle")
+    check(path, "--mark", "--limit", "black=0", "--limit", "frozen=9")
+    assert mask(path) == [(0, 31, "idle"), (70, 90, "hand"), BOTH[1]]
+    command("verify", path)
+
+
+def test_a_dismissal_is_for_good(path):
+    check(path, "--mark")
+    assert epireel.open(path)[FAULTY].metadata["requires"][-1] == "check_marks"
+    epireel.label(path, episodes=FAULTY, unmark=(0, 65))
+    check(path, "--mark")
+    assert mask(path) == [(65, 80, "black:front"), BOTH[1]]
+    epireel.label(path, dismiss=["black", "blown_out:front"])
+    assert not mask(path) and epireel.check(path, mark=True).findings["check"].to_pylist() == ["idle"]
+    assert "check_marks" not in epireel.open(path)[FAULTY].metadata["requires"]
+    for wrong, words in (("blak", "Did you mean 'black'"), ("black:frnt", "Did you mean 'front'")):
+        assert words in command("label", path, "--episodes", "*", "--dismiss", wrong, status=2)
+
+
+def test_marks_and_dismissals_move_with_their_stream_and_go_into_copies(path, tmp_path):
+    check(path, "--mark")
+    epireel.label(path, episodes=FAULTY, unmark=(110, 120))
+    epireel.shift(path, "front", 5)
+    moved = [(55, 75, "black:front"), (145, 150, "shift_padding")]
+    assert mask(path) == moved and not epireel.check(path, mark=True, workers=1).marked
+    converted(path, copy := tmp_path / "copy", profile="seek")
+    assert mask(copy) == moved and not epireel.open(copy)[FAULTY].metadata["labels"]["marks"]
+    epireel.shift(copy, "front", total=0)
+    assert mask(copy) == BOTH[:1]
+
+
+def test_a_sources_own_segments_follow_and_marks_outlive_another_profile(tmp_path):
+    react_task(tmp_path / "in", {f"{OLD}/episode_000": (90, {})})
+    (table,) = tmp_path.glob("in/**/*.parquet")
+    rows = pq.read_table(table)
+    times = rows["timestamp"].to_numpy() + (np.arange(90) >= 40)
+    pq.write_table(rows.set_column(rows.column_names.index("timestamp"), "timestamp", [times]), table)
+    limits = ["--workers", 1, "--out", store := tmp_path / "store"]
+    assert "Masked already: gap (1)" in command("convert", tmp_path / "in", *limits, "--check")
+    assert epireel.open(store)[0].segments == [(0, 39), (41, 75)]
+    command("convert", tmp_path / "in", *limits, "--profile", "raw", "--overwrite")
+    assert epireel.open(store)[0].segments == [(0, 39), (41, 75)]
+    assert "marks were of its earlier content" in command(
+        "convert", tmp_path / "in", *limits, "--tactile-latency", 0, "--overwrite"
+    )
+    assert epireel.open(store)[0].segments == [(0, 90)]
+
+
+def test_a_second_run_decodes_only_what_changed(path, monkeypatch):
+    first = epireel.check(path, workers=2)
+    epireel.label(path, outcome="success")
+    write(path, {"lab/new": {"streams": {"front": camera(wandering(3, 30))}}})
+    assert "3 episodes checked, 1 of them decoded now" in check(path, status=1)
+    assert "0 of them decoded" in check(path, "--limit", "black=3", status=1)
+    for file in cache.folder().iterdir():
+        file.write_bytes(file.read_bytes()[:50])
+    again = epireel.check(path, episodes=[FAULTY, SOUND], workers=1)
+    assert "2 of them decoded" in str(again) and again.findings.equals(first.findings) and again.lags.equals(first.lags)
+    monkeypatch.setattr(cache, "folder", lambda: path / "README.md" / "cache")
+    with pytest.warns(UserWarning, match="cache cannot be written"):
+        assert epireel.check(path, episodes=[FAULTY, SOUND], workers=1).findings.equals(first.findings)
+
+
+def test_a_damaged_episode_fails_alone_and_keeps_its_marks(path):
+    check(path, "--mark")
+    shutil.rmtree(cache.folder())
+    (path / epireel.open(path)[FAULTY].metadata["arrays"] / "front" / "c.0.0.0.0").unlink()
+    said = check(path, "--mark", status=1)
+    assert "1 episode checked" in said and "c.0.0.0.0" in said and mask(path) == BOTH
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--limit", "blak=3"], "Did you mean 'black'"),
+        (["--limit", "black=1,5"], "NAME=NUMBER"),
+        (["--limit", "black=nan"], "at least 0"),
+        (["--by", "colour"], "colour"),
+    ],
+)
+def test_a_wrong_call_is_named(path, flags, words):
+    assert words in check(path, *flags, status=2)
+
+
+def test_the_report_shows_findings_and_curves(path, tmp_path):
+    check(path, status=1)
+    command("report", path, "--out", tmp_path / "report")
+    (page,) = (tmp_path / "report" / "episodes").glob("*dark*.html")
+    assert 'title="found black:front"' in page.read_text() and 'title="note idle"' in page.read_text()
+    assert (
+        "front against state" in (overview := (tmp_path / "report" / "index.html").read_text())
+        and "<polyline" in overview
+    )
+
+
+@pytest.mark.heavy
+def test_a_plot_shows_findings(path):
+    check(path, status=1)
+    lanes = [label.get_text() for label in epireel.open(path)[FAULTY].plot().axes[0].get_yticklabels()]
+    assert lanes == ["segments", "found black:front", "found blown_out:front", "note idle"]
+
+
+def test_statistics_and_exports_warn_of_what_quantiles_would_blow_up(tmp_path):
+    state = np.c_[wandering(0, 300), np.ones(300), np.arange(300) == 7]
+    path = write(tmp_path / "store", {"lab/one": {"state": state, "action": state[:, :5], "task": "wave"}})
+    with pytest.warns(UserWarning, match=r"would blow up state\[5\]"):
+        epireel.open(path).stats("state")
+    epireel.open(path).stats("action")
+    said = command("export", path, "--lerobot", tmp_path / "out")
+    assert "would blow up observation.state[5]" in said and "up action" not in said
