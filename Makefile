@@ -106,6 +106,7 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready)
+	$(if $(LEROBOT),$(INSTALL) lerobot-doctor==0.2.0)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

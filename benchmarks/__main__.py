@@ -1,6 +1,7 @@
 import argparse
 import compileall
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,17 +15,25 @@ def main() -> None:
     from support.shared import SHARED
 
     from . import converting, importing, learning, plot, quality, reading, replaying, scale, touch
+    from .checking import cost, faults, lags
     from .footage import Footage
     from .measure import Bench
 
     def tactile(bench: Bench) -> None:
         touch.contact_masks(bench, options.tactile_video)
 
+    def planted_faults(bench: Bench) -> None:
+        faults.faults(bench, int(not options.tuning_half), options.tactile_video)
+
+    def planted_shifts(bench: Bench) -> None:
+        lags.lags(bench, int(not options.tuning_half))
+
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
+        *(planted_faults, planted_shifts, cost.cost),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(
@@ -34,6 +43,9 @@ def main() -> None:
         "--lerobot-dataset", type=Path, default=SHARED / "real" / "g1-v2.1", metavar="DIR", help="of version 2.1"
     )
     parser.add_argument("--tactile-video", type=Path, nargs="*", default=[], help="of a gel that starts at rest")
+    parser.add_argument(
+        "--tuning-half", action="store_true", help="plant in the episodes that the checks were tuned on"
+    )
     parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep-stores", action="store_true", help="read the stores of the run before")
@@ -47,6 +59,7 @@ def main() -> None:
     bench = Bench(footage, options.lerobot_dataset, options.rounds)
     if not options.keep_stores:
         shutil.rmtree(bench.footage.root / "stores", ignore_errors=True)
+    os.environ["XDG_CACHE_HOME"] = str(bench.footage.root / "stores" / "cache")
     saved = bench.footage.root / "results.json"
     saved.parent.mkdir(parents=True, exist_ok=True)
 

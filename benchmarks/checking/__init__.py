@@ -1,0 +1,1 @@
+"""`epireel check` on real episodes with planted faults."""
