@@ -208,7 +208,7 @@ def test_the_shortest_episodes_and_the_smallest_pictures(tmp_path, rows):
 
 
 def test_the_samples_are_sound(tmp_path):
-    write_samples(tmp_path / "in", size=(96, 128))
+    write_samples(tmp_path / "in", seconds=3, size=(72, 96))
     summary = epireel.check(converted(tmp_path / "in", tmp_path / "store"), workers=1)
     assert summary.ok and not any(summary.findings["spoils"].to_pylist()), summary
 

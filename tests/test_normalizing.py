@@ -20,7 +20,8 @@ def awkward(tmp_path_factory):
     values[:, 0], values[:, 1], values[7, 2], values[:, 3] = np.arange(200) ** 2, 0.1, 8, np.nan
     with epireel.writer(path := tmp_path_factory.mktemp("awkward"), progress=False) as writer:
         writer.add("lab/0", fps=30, state=np.zeros(200), columns={"values": values})
-    return values, epireel.open(path).stats("values")
+    with pytest.warns(UserWarning, match="would blow up"):
+        return values, epireel.open(path).stats("values")
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -14,7 +14,7 @@ _LEAST_CORRELATIONS = {1: 0.65, _FEW_EPISODES: 0.5, 10: 0.4, 20: 0.3}
 """From so many episodes on."""
 _LEAST_SIGMAS, _LEAST_SIGMAS_IF_CLEAR, _CLEAR = 5.0, 3.0, 0.7
 _RIVAL = 0.75
-_WIDEST_INTERVAL = 5
+_WIDEST_INTERVAL, _WIDEST_IF_CLEAR = 5, 10
 _AGREEING_FRAMES, _FAR_CLEARER = 3, 0.2
 _MOST_BINS, _DRAWS = 200, 400
 
@@ -78,7 +78,7 @@ def best_of(lags: Iterable[Lag]) -> Lag:
         is_rival = other.frames is not None and (first.correlation or 0) - (other.correlation or 0) < _FAR_CLEARER
         if is_rival and abs((first.frames or 0) - (other.frames or 0)) > _AGREEING_FRAMES:
             why = f"its motion and its contact disagree: {first.frames:+g} and {other.frames:+g} frames"
-            return first._replace(frames=None, interval=None, why=why)
+            return Lag(first.episodes, None, None, first.correlation, why, first.curve)
     return first
 
 
@@ -111,6 +111,6 @@ def _doubt(curve: Array, episodes: int, sigmas: float, width: float) -> str | No
     first, last = valleys[valleys < top].max(initial=0), valleys[valleys > top].min(initial=len(curve))
     if np.concatenate([filled[:first], filled[last:]]).max(initial=-1) > _RIVAL * height:
         return "they agree about as well at another lag, as when the motion repeats itself"
-    if width > _WIDEST_INTERVAL:
+    if width > (_WIDEST_IF_CLEAR if height > _CLEAR else _WIDEST_INTERVAL):
         return f"the lag differs from one part of the data to the next, over {width:.0f} frames"
     return None

@@ -85,7 +85,7 @@ class CheckSummary:
     def ok(self) -> bool:
         """True unless an episode failed, a lag is wrong, or a finding spoils rows that are not masked.
 
-        assert epireel.check("store").ok
+        is_fit_to_train_on = epireel.check("store").ok
         """
         spoils, masked = (self.findings[name].to_pylist() for name in ("spoils", "masked"))
         is_spoilt = any(each and not is_masked for each, is_masked in zip(spoils, masked, strict=True))
