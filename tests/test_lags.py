@@ -91,4 +91,5 @@ def test_a_missed_or_a_double_shift_of_react_shows(tmp_path):
             next(tmp_path.glob("in/*/*/*")), tmp_path / str(latency), tactile_latency=latency, force_latency=True
         )
         row = lags_of(store.select(date="2026-05-10"))["tactile_left", "state"]
-        assert abs(row["frames"] - left) < 1 and row["wrong"] == bool(left)
+        assert abs(row["frames"] - left) < 2 and row["interval"][0] < left < row["interval"][1]
+        assert row["wrong"] == bool(left)

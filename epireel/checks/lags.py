@@ -1,8 +1,8 @@
 """A lag from the curves of a group of episodes, or why they cannot give one. A wrong number is worse than none."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ..common.text import counted
@@ -19,7 +19,7 @@ _AGREEING_FRAMES, _FAR_CLEARER = 3, 0.2
 _MOST_BINS, _DRAWS = 200, 400
 
 
-class Lag(NamedTuple):
+class Lag(msgspec.Struct, frozen=True):
     episodes: int
     frames: float | None
     interval: tuple[float, float] | None

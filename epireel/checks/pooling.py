@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ..readers.filters import require_field
 from ..readers.store import Selection
 from .curves import Pair
@@ -62,7 +64,7 @@ class Pools:
                     "key": key,
                     "against": against,
                     "group": group,
-                    **lag._asdict(),
+                    **msgspec.structs.asdict(lag),
                     "limit": round(limit, 1),
                     "wrong": is_wrong,
                 }
