@@ -84,6 +84,9 @@ convert: $(VENV)/.base $(call extra,hf,hub) $(call extra,s3,s3) $(call extra,gs,
 replay: $(VENV)/.base
 	@$(BIN)/epireel replay "$$STORE" $${URI:+--uri "$$URI"} $(ARGS)
 
+# The tests start hundreds of processes, each of which would compile the source again.
+test test-all test-lerobot: export PYTHONDONTWRITEBYTECODE =
+
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not heavy and not lerobot' $(ARGS)
 
