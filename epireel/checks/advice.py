@@ -1,6 +1,7 @@
 """A check's account for the terminal: worst first, each kind with the command that deals with it."""
 
 import shlex
+import textwrap
 from collections import defaultdict
 from glob import escape
 from typing import Any
@@ -11,6 +12,7 @@ from .kinds import MEANINGS
 Rows = list[dict[str, Any]]
 _MOST_LISTED = 3
 _MOST_GROUPS = 8
+_WIDEST_DETAIL = 160
 _LOOK = "epireel report {store} --episodes {episode} --out report"
 _ADVICE = {
     "idle": "To mask them: epireel check {store} --trim-idle",
@@ -65,7 +67,8 @@ def _kind_lines(store: str, rows: Rows) -> list[str]:
     for row in rows[:_MOST_LISTED]:
         place = f"{row['episode']} rows {row['start']}:{row['stop']}" if row["episode"] else row["group"]
         figures = f"{row['value']:g} against a limit of {row['limit']:g}" * bool(row["limit"])
-        lines.append(f"  {', '.join(filter(None, [place, row['key'], row['detail'], figures]))}")
+        detail = textwrap.shorten(row["detail"] or "", _WIDEST_DETAIL, placeholder=" ... (--json has all)")
+        lines.append(f"  {', '.join(filter(None, [place, row['key'], detail, figures]))}")
     words = {
         "store": shlex.quote(store),
         "episode": shlex.quote(escape(first["episode"] or "")),

@@ -19,8 +19,6 @@ from .stuck import stuck
 from .touch import touch
 from .tracking import tracking_of
 
-_MOST_NAMED = 6
-
 
 def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:
     count, tracking = len(evidence), tracking_of(evidence)
@@ -34,8 +32,12 @@ def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:
         mask |= evidence.is_known_bad | mask_of([each for each in tears if each.key == name], count)
     found += [*freezes(evidence, limits, unusable), *touch(evidence, limits, unusable)]
     stalls = [*stuck(evidence, limits, tracking), *values.times(evidence, limits)]
-    is_explained = mask_of([each for each in stalls if each.check != "rate"], count) | evidence.is_known_bad
-    found += _joined([*stalls, *jumps(evidence, limits, tracking, is_explained | np.roll(is_explained, 1))])
+    leaps = [each for each in stalls if each.check != "rate" and (each.spoils or each.check != "stuck")]
+    is_explained = mask_of(leaps, count) | evidence.is_known_bad
+    # A stall that only informs explains its own leap, and no other.
+    ends = {(each.stop - 1, each.key, each.detail) for each in stalls}
+    sudden = jumps(evidence, limits, tracking, is_explained | np.roll(is_explained, 1))
+    found += _joined([*stalls, *(each for each in sudden if (each.start, each.key, each.detail) not in ends)])
     found += [*values.not_finite(evidence), *values.copied_action(evidence), *values.idle(evidence, limits)]
     return sorted(found, key=attrgetter("start"))
 
@@ -49,8 +51,7 @@ def _joined(findings: list[Finding]) -> list[Finding]:
     same, joined = attrgetter("check", "key", "start", "stop", "spoils"), []
     for _, group in groupby(sorted(findings, key=same), same):
         first, *rest = alike = list(group)
-        names = [each.detail or "" for each in alike]
-        detail = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        detail = ", ".join(each.detail or "" for each in alike)
         joined.append(
             msgspec.structs.replace(first, value=max(each.value for each in alike), detail=detail) if rest else first
         )

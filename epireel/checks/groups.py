@@ -16,7 +16,6 @@ _PICTURE_CONTRAST = 10
 _LEAST_OF_A_TASK = 5
 _OUTLYING_SPREADS = 4
 _TAIL = 0.01
-_MOST_NAMED = 8
 
 
 class Comparison:
@@ -80,6 +79,5 @@ class Comparison:
                 elif max(tails) <= _TAIL * (own.sum() - 1):
                     found["narrow"].append((name, extent))
             for check, elements in found.items():
-                named = ", ".join(name for name, _ in elements[:_MOST_NAMED])
-                more = f" and {len(elements) - _MOST_NAMED} more" * (len(elements) > _MOST_NAMED)
-                yield space, Finding(check, key, 0, 0, False, max(extent for _, extent in elements), 0, named + more)
+                named = ", ".join(name for name, _ in elements)
+                yield space, Finding(check, key, 0, 0, False, max(extent for _, extent in elements), 0, named)

@@ -70,18 +70,23 @@ def _is_commanded(evidence: Evidence, tracking: Tracking | None, element: int, r
     action, step, first = evidence.action, evidence.state.steps[row, element], max(row - evidence.rows(_COMMAND_S), 0)
     if tracking:
         asked, reached = action.values[first:row, element], evidence.state.values[row, element]
-        return bool(np.abs(asked - reached).min() < 0.5 * abs(step) < np.abs(asked - (reached - step)).max())
+        is_there, has_left = np.abs(asked - reached) < 0.5 * abs(step), np.abs(asked - reached + step) > 0.5 * abs(step)
+        # A command that came from there, and has since passed the value before the jump, did not ask for it.
+        is_past = is_there[0] and not has_left[-1] and not is_there[is_there.argmin() :].any()
+        return bool(is_there.any() and has_left.any() and not is_past)
     # Without knowing which command it obeys: a switch among them was thrown just before.
     thrown = np.flatnonzero((np.abs(action.steps[first : row + 1]) > 0).any(axis=0))
     return any(_is_switch(action.values[:, each]) for each in thrown.tolist())
 
 
 def _is_ignored(evidence: Evidence, tracking: Tracking | None, element: int, start: int, stop: int) -> bool:
-    if tracking is None:
+    commands = evidence.action.values[:, element]
+    # A level that it has elsewhere too is a switch's, which may be thrown too briefly for the state to follow.
+    if tracking is None or commands[start] in np.delete(commands, slice(start, stop)):
         return False
     last = min(stop + tracking.delay, len(evidence)) - 1
     # From where the command would have been without its jump.
     step = evidence.action.steps[start, element]
     gone = evidence.state.values[last, element] - evidence.state.values[start - 1, element]
-    meant = evidence.action.values[stop - 1, element] - step - tracking.commands[start - 1, element]
+    meant = commands[stop - 1] - step - tracking.commands[start - 1, element]
     return bool(abs(gone - meant) < 0.5 * abs(step))

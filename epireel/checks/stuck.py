@@ -66,8 +66,11 @@ def _judge(values: Array, commands: Array, start: int, stop: int, least: int) ->
         leap = values[stop] - values[stop - 1]
         is_sudden = abs(leap) > 2 * most(steps, stop + 1, stop + (4 if is_lively else least))
         catches_up = leap * asked[-1] > 0 and abs(leap) > max(0.5 * abs(asked[-1]), _SOME_MOTION / 2)
-        if is_sudden and catches_up and (is_lively or abs(leap) > _MUCH_MOTION):
-            return is_lively
+        if is_lively and is_sudden and catches_up:
+            return True
+        is_left_behind = np.count_nonzero(np.abs(asked) > _SOME_MOTION) >= least
+        if not is_lively and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION:
+            return False
     stops_dead = start > 1 and most(steps, start - 2, start) > _NOISE
     is_asked_both_ways = asked.min() < -_SOME_MOTION and asked.max() > _SOME_MOTION
     is_off_its_stops = values.min() < own[0] < values.max() and np.ptp(asked) > 2 * _SOME_MOTION
