@@ -129,3 +129,8 @@ def around(values: Array, reach: int) -> Array:
 
 def most(values: Array, start: int, stop: int) -> float:
     return float(values[max(start, 0) : max(stop, 0)].max(initial=0))
+
+
+def is_switch(values: Array) -> bool:
+    """Such as a gripper that is open or closed."""
+    return bool(np.sort(np.unique(values, return_counts=True)[1])[-3:].sum() > 0.97 * len(values))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..schema.spans import Array
-from .evidence import Evidence, Series, around
+from .evidence import Evidence, Series, around, is_switch
 from .kinds import Finding
 from .limits import Limits
 from .tracking import Tracking
@@ -41,18 +41,13 @@ def _leaps(evidence: Evidence, series: Series, element: int, is_open: Array, lim
     """Their rows, and how many times as large they are as the steps around."""
     sizes, least = np.abs(series.steps[:, element]), _LEAST_SCALES * series.scale
     rows = np.flatnonzero((sizes > least) & is_open) if least else np.zeros(0, int)
-    if not len(rows) or _is_switch(series.values[:, element]):
+    if not len(rows) or is_switch(series.values[:, element]):
         return {}
     # The third largest, since the way back may lie among them.
     usual = np.sort(around(sizes, evidence.rows(_AROUND_S, 3))[rows], axis=1)[:, -3]
     ratios = sizes[rows] / np.maximum(usual, least / (2 * max(limit, 1)))
     wraps = np.isclose(sizes[rows, None], _TURNS, rtol=0.05).any(axis=1)
     return dict(zip(rows[(ratios > limit) & ~wraps].tolist(), ratios[(ratios > limit) & ~wraps].tolist(), strict=True))
-
-
-def _is_switch(values: Array) -> bool:
-    """Such as a gripper that is open or closed."""
-    return bool(np.sort(np.unique(values, return_counts=True)[1])[-3:].sum() > 0.97 * len(values))
 
 
 def _is_sign_flip(series: Series) -> Array:
@@ -76,7 +71,7 @@ def _is_commanded(evidence: Evidence, tracking: Tracking | None, element: int, r
         return bool(is_there.any() and has_left.any() and not is_past)
     # Without knowing which command it obeys: a switch among them was thrown just before.
     thrown = np.flatnonzero((np.abs(action.steps[first : row + 1]) > 0).any(axis=0))
-    return any(_is_switch(action.values[:, each]) for each in thrown.tolist())
+    return any(is_switch(action.values[:, each]) for each in thrown.tolist())
 
 
 def _is_ignored(evidence: Evidence, tracking: Tracking | None, element: int, start: int, stop: int) -> bool:

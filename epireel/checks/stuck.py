@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..schema.spans import Array
-from .evidence import Evidence, most, runs
+from .evidence import Evidence, is_switch, most, runs
 from .kinds import Finding
 from .limits import Limits
 from .tracking import Tracking
@@ -69,7 +69,7 @@ def _judge(values: Array, commands: Array, start: int, stop: int, least: int) ->
         if is_lively and is_sudden and catches_up:
             return True
         is_left_behind = np.count_nonzero(np.abs(asked) > _SOME_MOTION) >= least
-        if not is_lively and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION:
+        if not is_lively and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION and not is_switch(values):
             return False
     stops_dead = start > 1 and most(steps, start - 2, start) > _NOISE
     is_asked_both_ways = asked.min() < -_SOME_MOTION and asked.max() > _SOME_MOTION

@@ -41,36 +41,28 @@ def _spikes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> 
 
 def _freezes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> Iterator[Finding]:
     trace = evidence.traces[name]
-    change, motion = trace["change"], trace["motion"]
-    stills = runs((change < _QUIET) & is_usable)
+    stills = runs((trace["change"] < _QUIET) & is_usable)
     repeats = [stop - start for start, stop in stills if stop - start < evidence.rows(limits.frozen)]
     least = max(evidence.rows(limits.frozen, 3), 2 * int(np.median(repeats or [0])) + 2)
-    reach = least // 2
     for start, stop in stills:
-        if stop - start < least:
-            continue
-        has_start, has_end = start > 0 and is_usable[start - 1], stop < len(change) and is_usable[stop]
-        is_pressed = np.median(trace["contact"][start:stop]) > limits.no_contact
-        was_changing = has_start and most(change, start - reach, start) > _CHANGING
-        leaps_on = has_end and change[stop] > _CHANGING
-        catches_up = (
-            leaps_on
-            and motion[stop] > 1.5 * most(motion, stop + 1, stop + 1 + reach)
-            and trace["drift"][stop - 1] < 2 * _QUIET
-        )
-        # A first touch comes out of stillness too, but it grows, and a frozen gel is far into it when it wakes.
-        is_cut = (
-            is_pressed
-            and was_changing
-            and (leaps_on or not has_end)
-            and most(trace["drift"], start + 8, stop) < 2 * _QUIET
-        )
-        is_dead = is_pressed and np.percentile(motion[start:stop], 90) < _DEAD
-        if (
-            (spoils := bool((catches_up and (is_pressed or was_changing)) or (is_cut and has_end)))
-            or is_cut
-            or is_dead
-            or catches_up
-        ):
-            spoils |= bool(is_cut and is_dead)
+        spoils = _judge(trace, is_usable, start, stop, least // 2, limits) if stop - start >= least else None
+        if spoils is not None:
             yield Finding("frozen", name, start, stop, spoils, (stop - start) / evidence.fps, limits.frozen)
+
+
+def _judge(trace: dict[str, Array], is_usable: Array, start: int, stop: int, reach: int, limits: Limits) -> bool | None:
+    """Whether a still run spoils its rows, or None if it is no fault."""
+    change, motion, drift = trace["change"], trace["motion"], trace["drift"]
+    has_start, has_end = start > 0 and is_usable[start - 1], stop < len(change) and is_usable[stop]
+    is_pressed = np.median(trace["contact"][start:stop]) > limits.no_contact
+    was_changing = has_start and most(change, start - reach, start) > _CHANGING
+    leaps_on = has_end and change[stop] > _CHANGING
+    # A first touch comes out of stillness too, but it grows, and a frozen gel is far into it when it wakes.
+    is_sudden = leaps_on and motion[stop] > 1.5 * most(motion, stop + 1, stop + 1 + reach)
+    catches_up = is_sudden and drift[stop - 1] < 2 * _QUIET
+    stays_put = most(drift, start + 8, stop) < 2 * _QUIET
+    is_cut = is_pressed and was_changing and stays_put and (leaps_on or not has_end)
+    is_dead = is_pressed and np.percentile(motion[start:stop], 90) < _DEAD
+    if (catches_up and (is_pressed or was_changing)) or (is_cut and (has_end or is_dead)):
+        return True
+    return False if catches_up or is_cut or is_dead else None
