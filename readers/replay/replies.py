@@ -13,19 +13,9 @@ from ...schema import jsontext
 from ...schema.errors import UsageError
 from ...schema.spans import Array
 from ..episode import EpisodeReader
+from .saved import SCHEMA
 from .summary import ReplaySummary
 
-_SCHEMA = pa.schema(
-    [
-        ("episode", pa.string()),
-        ("row", pa.int64()),
-        ("latency_ms", pa.float64()),
-        ("actions", pa.list_(pa.list_(pa.float32()))),
-        ("reply", pa.string()),
-        ("reply_msgpack", pa.binary()),
-        ("error", pa.string()),
-    ]
-)
 _ROWS_A_GROUP = 1000
 
 
@@ -41,7 +31,7 @@ class Replies:
                 path.touch(exist_ok=False)
             except OSError as error:
                 raise UsageError(f"Cannot save to {path}: {error.strerror}. Give --save a new file.") from None
-            self._writer = pq.ParquetWriter(str(path), _SCHEMA, compression="zstd")
+            self._writer = pq.ParquetWriter(str(path), SCHEMA, compression="zstd")
 
     def add(self, data: EpisodeReader, row: int, latency_ms: float, raw: bytes, reply: dict[str, Any]) -> None:
         self._latencies.append(latency_ms)
@@ -77,7 +67,7 @@ class Replies:
 
     def _flush(self) -> None:
         if self._writer and self._rows:
-            self._writer.write_table(pa.Table.from_pylist(self._rows, _SCHEMA))
+            self._writer.write_table(pa.Table.from_pylist(self._rows, SCHEMA))
         self._rows = []
 
 
