@@ -11,7 +11,7 @@ from ..common.machine import skip_pandas_import
 from ..common.text import printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
-from . import checking, curate, inspect, serving, writing
+from . import checking, curate, inspect, serving, viewing, writing
 
 _EXAMPLES = """\b
 Examples:
@@ -19,6 +19,7 @@ Examples:
   epireel convert recordings --out store
   epireel info store
   epireel check store
+  epireel view store
   epireel replay store --where source=karma --check
 
 Exit status: 0 when all was done, 1 when something failed, 2 for a wrong call."""
@@ -60,7 +61,7 @@ def cli() -> None:
 
 
 for _command in (
-    *(writing.convert, writing.sample, inspect.info, checking.check, inspect.verify, inspect.report),
+    *(writing.convert, writing.sample, inspect.info, checking.check, inspect.verify, viewing.view, viewing.report),
     *(serving.replay, serving.serve, curate.label, curate.shift, curate.export),
 ):
     cli.add_command(_command)

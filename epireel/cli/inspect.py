@@ -1,11 +1,9 @@
-"""info, verify and report."""
+"""info and verify."""
 
 import json
-from pathlib import Path
 
 import click
 
-from ..common.text import printable
 from .options import selected, selecting
 
 
@@ -34,15 +32,3 @@ def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str
     verdict = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
     click.echo(verdict.text())
     raise click.exceptions.Exit(1 if verdict.problems else 0)
-
-
-@click.command(epilog="\b\nExample:\n  epireel report store --out report")
-@click.argument("store")
-@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="Where the pages go.")
-@selecting
-def report(store: str, out: Path, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Write static pages that show each episode, its masks and its alignment."""
-    from ..common.progress import Progress
-    from ..display.report import write_report
-
-    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress())}"))
