@@ -1,6 +1,7 @@
 """replay and serve."""
 
 import signal
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,10 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
     "--timeout", type=float, default=DEFAULT_TIMEOUT_S, show_default=True, help="Seconds to wait for a reply."
 )
 @click.option("--keep-going", is_flag=True, help="Move on after a failed episode.")
-@click.option("--resume", is_flag=True, help="Skip the episodes that this address has had.")
+@click.option("--resume", is_flag=True, help="Skip the recordings that this address has had, and go on in --save.")
 @click.option("--again", is_flag=True, help="Send them even so.")
 @click.option("--log", metavar="DIR", help="Where that is kept.  [default: $XDG_STATE_HOME/epireel/replay]")
+@click.option("--yes", is_flag=True, help="Do not ask when this address was last sent another outcome.")
 @click.option("--save", metavar="FILE.parquet", help="Keep each request's latency and reply.")
 @selecting
 def replay(
@@ -48,6 +50,7 @@ def replay(
     where: tuple[str, ...],
     renames: tuple[str, ...],
     log: str | None,
+    yes: bool,
     **options: Any,
 ) -> None:
     """Stream episodes to the prefix server, one connection each."""
@@ -56,9 +59,18 @@ def replay(
     from ..readers.replay.log import default_folder
 
     names = dict(assignments("--map", "NAME=KEY", renames))
+    options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
     summary = replay(Store(selected(store, episodes, where)), map=names, log=log or default_folder(), **options)
     if not options["check"]:
         click.echo(summary)
+
+
+def _ask(_warning: str) -> bool:
+    """The warning has just been shown."""
+    try:
+        return click.confirm("Send them there?", err=True)
+    except click.Abort:
+        return False
 
 
 @click.command(epilog="\b\nExample:\n  epireel serve --port 8112 --out requests")

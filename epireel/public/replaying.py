@@ -2,7 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..common.progress import Progress
@@ -10,9 +11,12 @@ from ..common.text import printable
 from ..readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from ..readers.replay.check import check_report
 from ..readers.replay.connection import public_address
-from ..readers.replay.plan import Choices, describe_plan, plan_episodes
+from ..readers.replay.log import ReplayLog
+from ..readers.replay.memory import outcome_warning
+from ..readers.replay.plan import Choices, describe_choices, describe_plan, plan_episodes
 from ..readers.replay.run import send_all
 from ..readers.replay.summary import ReplaySummary
+from ..schema import VERSION
 from ..schema.errors import UsageError, whole_number
 from ..schema.storage import Location
 from .episodes import Episode
@@ -36,6 +40,7 @@ def replay(
     log: str | os.PathLike[str] | None = None,
     resume: bool = False,
     again: bool = False,
+    confirm: Callable[[str], bool] | None = None,
     check: bool = False,
     stats: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -57,10 +62,12 @@ def replay(
         mix: allow several sources, outcomes or alignments, which the server files as one.
         timeout: seconds to wait for a reply.
         keep_going: move on after a failed episode.
-        save: a new Parquet file for each request's latency and reply.
+        save: a Parquet file for each request's latency and reply. It must be new, unless `resume` goes on in it.
         log: a folder in which to keep what each address has had. Without it, no log is kept.
-        resume: skip the episodes that the log has for this address.
+        resume: skip the recordings that the log has for this address.
         again: send them even so.
+        confirm: where the log says that the address was last sent another outcome, there is a UserWarning. This then
+            gets its text, and nothing is sent unless it returns True. Without it, the run goes on.
         check: send nothing, and print the request and the state's range.
         stats: with `check`, a LeRobot stats.json to compare the state with.
         progress: show a bar and notes on stderr.
@@ -81,19 +88,25 @@ def replay(
         raise UsageError("--resume needs a log and excludes --again, and --stats needs --check.")
     stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
     choices = Choices(stride, None if window is None else whole_number("window", window), task, map or {}, include_bad)
-    plans = plan_episodes(window_set_of(store) if isinstance(store, Windows) else selection_of(store), choices, mix)
+    what = window_set_of(store) if isinstance(store, Windows) else selection_of(store)
+    plans = plan_episodes(what, choices, mix)
     if check:
         print(printable(describe_plan(plans, address), keep_lines=True))
         print(check_report(plans, None if stats is None else Path(stats)))
+        if log is not None and (warning := outcome_warning(ReplayLog(Path(log), address).history(), plans, address)):
+            warnings.warn(printable(warning), stacklevel=2)
         return ReplaySummary(address)
+    options = {"mix": mix, "timeout": float(timeout), "keep_going": keep_going, "resume": resume, "again": again}
     return send_all(
         plans,
         uri,
         timeout=timeout,
         keep_going=keep_going,
         save=save,
+        options=describe_choices(what, choices) | options | {"epireel": VERSION},
         log=log,
         resume=resume,
         again=again,
+        confirm=confirm,
         progress=Progress(progress),
     )

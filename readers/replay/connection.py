@@ -1,5 +1,6 @@
 """One episode's websocket. Every way in which it can fail becomes a ServerError."""
 
+import json
 import os
 import socket
 import threading
@@ -37,6 +38,8 @@ class Connection:
         self._uri, self._timeout = uri, timeout
         self._key = os.environ.get(API_KEY_VARIABLE, "").strip()
         self._exits, self._size, self._has_expired = ExitStack(), 0, False
+        self.greeting: str | None = None
+        """As JSON, without the key."""
 
     def open(self) -> None:
         if not (self._key.isascii() and self._key.isprintable()):
@@ -54,7 +57,8 @@ class Connection:
                 close_timeout=2,
             )
             self._socket = self._exits.enter_context(opening)
-            self._read(self._socket.recv(self._timeout))
+            greeting = json.dumps(strict(self._read(self._socket.recv(self._timeout))[1]))
+            self.greeting = greeting.replace(json.dumps(self._key)[1:-1], "***") if self._key else greeting
 
     def exchange(self, request: bytes) -> tuple[bytes, dict[str, Any]]:
         """The reply, as it came and decoded."""

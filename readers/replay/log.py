@@ -1,22 +1,56 @@
-"""Which episodes an address has had. It lives outside the store, which readers never write to."""
+"""Which recordings an address has had, and of what outcome. It lies outside the store, which readers never write to."""
 
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
+
 from ...common.text import slug
 from ...schema import layout
 from ...schema.errors import EpireelError, UsageError
+from .identity import Identity
 
 BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
 
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "epireel" / "replay"
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A line of the log. Release 1.0.0 wrote only the first three fields."""
+
+    episode: str
+    event: str
+    time: str = ""
+    content: tuple[str, ...] = ()
+    outcomes: tuple[str | None, ...] = ()
+    """Those of the whole run."""
+
+
+class History:
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        self._by_id = {entry.episode: number for number, entry in enumerate(entries)}
+        self._by_id_alone = {entry.episode: number for number, entry in enumerate(entries) if not entry.content}
+        self._by_content = {digest: number for number, entry in enumerate(entries) for digest in entry.content}
+
+    def last_of(self, identity: Identity) -> Entry | None:
+        """The recording's last event. Where either side's content is unknown, the id decides."""
+        by_id = self._by_id_alone if identity.digests else self._by_id
+        numbers = [by_id.get(identity.id, -1), *(self._by_content.get(digest, -1) for digest in identity.digests)]
+        return self._entries[max(numbers)] if max(numbers) >= 0 else None
+
+    def has_id(self, episode_id: str) -> bool:
+        return episode_id in self._by_id
+
+    def last_begun(self) -> Entry | None:
+        return next((entry for entry in reversed(self._entries) if entry.event == BEGUN), None)
 
 
 class ReplayLog:
@@ -29,7 +63,7 @@ class ReplayLog:
         """Two runs at once would each find the other's episodes unsent."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self.path.open("a+", encoding="utf-8", errors="replace")
+            self._file = self.path.open("a", encoding="utf-8")
         except OSError as error:
             raise self._fault(error) from error
         with self._file:
@@ -41,21 +75,25 @@ class ReplayLog:
                 ) from None
             yield
 
-    def states(self) -> dict[str, str]:
-        """Each episode's last event."""
-        self._file.seek(0)
-        states = {}
-        for line in self._file:
-            with suppress(ValueError, KeyError, TypeError):  # a kill can tear the last line
-                entry = json.loads(line)
-                states[entry["episode"]] = entry["event"]
-        return states
+    def history(self) -> History:
+        try:
+            lines = self.path.read_text("utf-8-sig", "replace").split("\n")
+        except FileNotFoundError:
+            lines = []
+        except OSError as error:
+            raise self._fault(error) from error
+        entries = []
+        for line in lines:
+            with suppress(ValueError, msgspec.ValidationError):  # a kill can tear the last line
+                entries.append(msgspec.convert(json.loads(line), Entry))
+        return History(entries)
 
-    def add(self, event: str, *episode_ids: str) -> None:
+    def add(self, event: str, identities: Iterable[Identity], outcomes: tuple[str | None, ...] = ()) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         try:
-            for episode_id in episode_ids:
-                self._file.write("\n" + json.dumps({"episode": episode_id, "event": event, "time": time}))
+            for identity in identities:
+                entry = Entry(identity.id, event, time, identity.digests, outcomes)
+                self._file.write("\n" + json.dumps(msgspec.to_builtins(entry)))
             self._file.flush()
             os.fsync(self._file.fileno())
         except OSError as error:

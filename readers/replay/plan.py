@@ -41,6 +41,9 @@ class EpisodePlan:
     def reader(self) -> SampleReader:
         return SampleReader(self.data, self.spec, self.rows, self.edges, is_long=True)
 
+    def task_at(self, row: int) -> str | None:
+        return self.task or self.data.task_at(row) or self.data.record.request.task
+
     def requests(self) -> Generator[dict[str, Any], None, None]:
         pictures = {output.name for output in self.spec.pictures if output.key.kind != "depth"}
         with closing(self.reader()) as reader:
@@ -50,8 +53,7 @@ class EpisodePlan:
                 for name, key in self.names.items():
                     value = np.moveaxis(sample[key], -1, -3) if key in pictures else sample[key]
                     request[name] = value if self.has_time_axis or not isinstance(value, np.ndarray) else value[0]
-                task = self.task or self.data.task_at(row) or self.data.record.request.task
-                yield {"task": task, **request} if task else request
+                yield {"task": task, **request} if (task := self.task_at(row)) else request
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,15 @@ def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePla
     _, due, edges = windows.index.locate(windows.numbers_of(number))
     sendable = ~_never(data)[due[:, None] + np.array(spec.rows, np.int64)].any(axis=1)
     return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, choices.task, int((~sendable).sum()))
+
+
+def describe_choices(what: Selection | WindowSet, choices: Choices) -> dict[str, Any]:
+    """As JSON values, for the saved file."""
+    shared = {"task": choices.task, "map": dict(choices.renames)}
+    if isinstance(what, WindowSet):
+        return {"store": what.store.name, "windows": {"rows": list(what.spec.rows), "step": what.spec.step}, **shared}
+    rows = {"stride": choices.stride, "window": choices.window, "include_bad": choices.include_bad}
+    return {"store": what.name, **rows, **shared}
 
 
 def describe_plan(plans: list[EpisodePlan], address: str) -> str:

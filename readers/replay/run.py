@@ -1,18 +1,23 @@
 """Sending: one connection an episode, one request at a time, and nothing ever sent twice unasked."""
 
 import time
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from ...common.progress import Progress
-from ...common.text import counted, printable
+from ...common.text import printable
 from ...schema.errors import ServerError, StoreError, UsageError
 from ...schema.storage import Location
 from .connection import Connection, public_address
-from .log import BEGUN, DUE_AGAIN, FINISHED, ReplayLog
+from .log import BEGUN, FINISHED, ReplayLog
+from .memory import Memory, outcome_warning
 from .plan import EpisodePlan, describe_plan
 from .replies import Replies
+from .saving import saving
 from .summary import ReplayError, ReplaySummary
 from .wire import pack
 
@@ -24,61 +29,48 @@ def send_all(
     timeout: float,
     keep_going: bool,
     save: Location | None,
+    options: dict[str, Any],
     log: Location | None,
     resume: bool,
     again: bool,
+    confirm: Callable[[str], bool] | None,
     progress: Progress,
 ) -> ReplaySummary:
-    summary = ReplaySummary(address := public_address(uri))
-    journal = None if log is None else ReplayLog(Path(log), address)
-    with journal.held() if journal else nullcontext():
-        if journal and again:
-            # So that --resume, should this run be cut off, does not go by the run before.
-            journal.add(DUE_AGAIN, *(journal.states().keys() & {plan.data.id for plan in plans}))
-        elif journal:
-            plans = _not_yet_sent(plans, journal, resume, summary, progress)
+    """`options` are what the saved file says of the run."""
+    summary, memory = ReplaySummary(address := public_address(uri)), None
+    with ExitStack() as exits:
+        if log is not None:
+            exits.enter_context((journal := ReplayLog(Path(log), address)).held())
+            memory = Memory(journal, plans)
+            plans = plans if again else memory.still_due(resume, summary)
+            for note in memory.notes(summary):
+                progress.say(printable(note))
         if plans:
             progress.say(describe_plan(plans, address))
-        replies = Replies(None if save is None else Path(save))
-        try:
-            with progress.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
-                for plan in plans:
-                    _Sender(plan, summary, replies, journal, progress).send(Connection(uri, timeout))
-                    if summary.failed and not keep_going:
-                        break
-        finally:
-            replies.close(summary)
+        if memory and (warning := outcome_warning(memory.history, plans, address)):
+            warnings.warn(warning := printable(warning), stacklevel=3)
+            if confirm and not confirm(warning):
+                raise UsageError("Nothing was sent.")
+        replies = Replies(None if save is None else exits.enter_context(saving(Path(save), resume, address, options)))
+        exits.callback(replies.sum_up, summary)
+        if memory and again:
+            memory.make_due_again()
+        with progress.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
+            for plan in plans:
+                _Sender(plan, summary, replies, memory, progress).send(Connection(uri, timeout))
+                if summary.failed and not keep_going:
+                    break
     if summary.failed:
         raise ReplayError(summary)
     return summary
 
 
-def _not_yet_sent(
-    plans: list[EpisodePlan], journal: ReplayLog, resume: bool, summary: ReplaySummary, progress: Progress
-) -> list[EpisodePlan]:
-    states = journal.states()
-    known = [plan.data.id for plan in plans if plan.data.id in states]
-    if known and not resume:
-        raise UsageError(
-            f"{summary.address} has had {counted(len(known), 'episode')} of these, such as {known[0]}, and would "
-            f"file them twice. Add --resume to skip them, or --again to send them anyway. The log is {journal.path}."
-        )
-    summary.skipped = [episode for episode in known if states[episode] == FINISHED]
-    summary.cut_off = [episode for episode in known if states[episode] == BEGUN]
-    for episode in summary.cut_off:
-        progress.say(
-            f"Note: {printable(episode)} was cut off, so the server holds part of it, and it is not sent again. "
-            "Remove that part from the server, then send it with --episodes and --again."
-        )
-    return [plan for plan in plans if states.get(plan.data.id, DUE_AGAIN) == DUE_AGAIN]
-
-
 class _Sender:
     def __init__(
-        self, plan: EpisodePlan, summary: ReplaySummary, replies: Replies, journal: ReplayLog | None, progress: Progress
+        self, plan: EpisodePlan, summary: ReplaySummary, replies: Replies, memory: Memory | None, progress: Progress
     ) -> None:
         self._plan, self._summary, self._replies = plan, summary, replies
-        self._journal, self._progress = journal, progress
+        self._memory, self._progress = memory, progress
         self._acknowledged = 0
 
     def send(self, connection: Connection) -> None:
@@ -98,7 +90,7 @@ class _Sender:
                 f"{summary.address}, {printable(plan.data.id)}, row {row}, after {self._acknowledged} of "
                 f"{len(plan.rows)} requests were acknowledged: {error}"
             )
-            self._replies.add_failure(plan.data.id, row, cause)
+            self._replies.add_failure(plan, row, connection.greeting, cause)
             self._progress.advance(f"failed {plan.data.id}", len(plan.rows) - self._acknowledged)
             return
         summary.finished.append(plan.data.id)
@@ -113,14 +105,14 @@ class _Sender:
                 request = coming.result()
                 if number < len(plan.rows):
                     coming = ahead.submit(lambda: pack(next(requests)))
-                if number == 1 and self._journal:
-                    self._journal.add(BEGUN, plan.data.id)
+                if number == 1 and self._memory:
+                    self._memory.add(BEGUN, plan.data.id)
                 began = time.perf_counter()
                 raw, reply = connection.exchange(request)
                 latency_ms = 1000 * (time.perf_counter() - began)
                 self._acknowledged += 1
                 self._summary.requests += 1
-                self._replies.add(plan.data, row, latency_ms, raw, reply)
+                self._replies.add(plan, row, connection.greeting, latency_ms, raw, reply)
                 self._progress.advance()
-        if self._journal:
-            self._journal.add(FINISHED, plan.data.id)
+        if self._memory:
+            self._memory.add(FINISHED, plan.data.id)

@@ -8,6 +8,7 @@ import msgpack
 import numpy as np
 
 from ...schema import limits
+from ...schema.spans import Array
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
 
@@ -41,6 +42,16 @@ def unpack(data: bytes, strict: bool = False) -> dict[str, Any]:
     if not isinstance(decoded, dict):
         raise WireError(f"it is a {type(decoded).__name__}, not a map")
     return decoded
+
+
+def actions_of(reply: dict[str, Any]) -> Array | None:
+    """As (steps, joints), if the reply has anything of the kind."""
+    try:
+        with np.errstate(over="ignore"):
+            actions = np.asarray(reply["actions"], np.float32)
+    except (KeyError, TypeError, ValueError):
+        return None
+    return actions.reshape(-1, actions.shape[-1]) if actions.ndim and actions.size else None
 
 
 def _decode(value: Any, strict: bool, depth: int) -> Any:
