@@ -118,6 +118,7 @@ class Recording:
         ignored: the names of files that belong to it and are not read.
         formerly: the same recording as an earlier release of the source saw it, if that read fewer files. An episode
             that was made so still counts as unchanged, and --repair brings it up to date.
+        source_folder: for the catalog. By default the two folders above the recording. It follows a move.
     """
 
     describe: Callable[[dict[str, Path]], EpisodeSpec]
@@ -127,6 +128,7 @@ class Recording:
     may_be_growing: bool = False
     ignored: tuple[str, ...] = ()
     formerly: "Recording | None" = None
+    source_folder: str | None = None
 
 
 @dataclass(frozen=True)

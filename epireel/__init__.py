@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .public.checking import check
     from .public.converting import convert
     from .public.episodes import Episode
-    from .public.labelling import label
+    from .public.labelling import add_column, label, remove
     from .public.replaying import replay
     from .public.shifting import shift
     from .public.stores import Store, open
@@ -52,11 +52,13 @@ __all__ = [
     "UsageError",
     "Windows",
     "Writer",
+    "add_column",
     "check",
     "convert",
     "label",
     "load_stats",
     "open",
+    "remove",
     "replay",
     "save_stats",
     "shift",
@@ -69,7 +71,7 @@ _MODULES = {
     "checks.summary": ("CheckSummary",),
     "public.converting": ("convert",),
     "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
-    "public.labelling": ("label",),
+    "public.labelling": ("add_column", "label", "remove"),
     "public.shifting": ("shift",),
     "converters.writing.shifting": ("ShiftSummary",),
     "public.episodes": ("Episode",),

@@ -28,7 +28,7 @@ def _of_source(store: Store | Location, source: str) -> Store:
     chosen = Store(selection_of(store)).select(source=source)
     if not len(chosen):
         raise UsageError(f"The store has no {source} episodes.")
-    return chosen
+    return Store(selection_of(chosen).included("The dataset", stacklevel=3))
 
 
 class ReactVideoDataset:

@@ -1,6 +1,7 @@
 """A store as SRC, so that another profile needs no original."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,17 @@ from typing import Any
 import msgspec
 
 from .converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
-from .converters.pipeline.discovery import Claim, Found
+from .converters.pipeline.discovery import Claim, Found, Stored
+from .converters.pipeline.kinship import copy_of
 from .converters.writing.draft import AS_GIVEN
+from .converters.writing.edits import logged
+from .converters.writing.labelled_files import versions_of
 from .converters.writing.shifted_files import unshifted_crcs, unshifted_table
 from .converters.writing.stored_pictures import StoredPictures
 from .readers.episode import EpisodeReader, OpenStore
 from .readers.store import Selection
 from .schema import columns
 from .schema.errors import StoreError, UsageError
-from .schema.record import Labels
 from .schema.storage import Storage
 
 
@@ -31,30 +34,20 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
             found.failures[storage.name] = "The selection has no episodes."
         found.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
         for data in store:
-            recording = Recording(
-                describe=partial(_describe, storage, data.row), shaped_by={"episode": data.row["fingerprint"]}
-            )
             try:
-                own = data.record.labels
+                record = data.record
             except StoreError as error:
                 found.failures[data.id] = str(error)
                 continue
-            labels = Labels(
-                data.row["task"],
-                data.row["outcome"],
-                marks_from_convert=own.marks,
-                shifts=own.shifts,
-                checked=own.checked,
-                dismissed=own.dismissed,
-            )
-            origin = SourcePath(f"{data.id} of {storage.name}")
+            recording = copy_of(data.row["fingerprint"], partial(_describe, storage, data.row))
+            versions = versions_of(storage, record)
             found.claims.append(
                 Claim(
                     id=data.id,
-                    source=data.row["source"],
-                    origin=origin,
-                    prepare=partial(_as_is, recording),
-                    labels=labels,
+                    source=record.source,
+                    origin=SourcePath(f"{data.id} of {storage.name}"),
+                    prepare=partial(_as_is, replace(recording, source_folder=record.source_folder)),
+                    stored=Stored(logged(record), versions, record.lineage, record.options, record.frames, record.fps),
                 )
             )
 
@@ -68,7 +61,7 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
     data = EpisodeReader(OpenStore(storage, {}), row)
     record = data.record.as_converted()
     with data.explaining_errors():
-        table = unshifted_table(storage, record) if record.unshifted else data.table()
+        table = unshifted_table(storage, record)
         crcs = unshifted_crcs(storage, record)
         pictures = {name: StoredPictures(storage, record, name, crcs.get(name)) for name in record.streams}
     described = {name: getattr(record, name) for name in AS_GIVEN}
@@ -77,7 +70,7 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
         "options": record.options,
         "files": msgspec.to_builtins(record.fingerprint.files),
     }
-    described["decisions"] = record.decisions | {"from_store": origin}
+    described["decisions"] = record.decisions | {"from_store": origin | {"lineage": record.lineage}}
     ours = {*columns.COMMON.names, *map(columns.source_index, record.streams)}
     streams = {}
     for name, stored in record.streams.items():

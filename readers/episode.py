@@ -1,5 +1,6 @@
 """Checked, cached access to one episode's files, as they were when the store was opened."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -7,7 +8,8 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ..schema import catalog, columns, files, spans
+from ..schema import catalog, columns, edited, files, layout, spans
+from ..schema.catalog import STORE
 from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
 from ..schema.record import Key, Record, Span, bounds
 from ..schema.snapshot import read_record, take_snapshot
@@ -17,9 +19,6 @@ from ..schema.video.index import ChunkIndex
 from .cache import Cache
 
 T = TypeVar("T")
-
-STORE = "store"
-"""The column that the catalog of several stores has beside the others."""
 
 _CACHE_BYTES = 128 << 20
 _REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
@@ -34,6 +33,7 @@ class OpenStore:
         self.storage, self.unreadable = storage, unreadable
         self.cache = Cache(_CACHE_BYTES) if cache is None else cache
         self._later_records: dict[str, str] = {}
+        self.removed_since: dict[str, str] = {}
 
     def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
         def load() -> EpisodeReader:
@@ -45,7 +45,8 @@ class OpenStore:
         """Where the episode's record may have moved since: as last seen, then as the store is now."""
         if episode_id in self._later_records:
             yield self._later_records[episode_id]
-        table = take_snapshot(self.storage).catalog
+        snapshot = take_snapshot(self.storage)
+        table, self.removed_since = snapshot.catalog, snapshot.removed
         self._later_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
         if episode_id in self._later_records:
             yield self._later_records[episode_id]
@@ -95,10 +96,24 @@ class EpisodeReader:
             return task
         return next((span.reason for span in self.record.task_spans if span.start <= row < span.stop), task)
 
+    @cached_property
+    def spans(self) -> list[Span]:
+        """A user's, each with its text as the reason."""
+        return [Span(**span) for span in self.row["spans"]]
+
+    def span_at(self, row: int) -> str | None:
+        return next((span.reason for span in self.spans if span.start <= row < span.stop), None)
+
     def table(self) -> pa.Table:
         def read(record: Record) -> pa.Table:
             table = files.read_table(self.store.storage, record, record.table)
-            return table if record.table == self.row["table"] else columns.with_mask(table, self.bad)
+            if record.table == self.row["table"]:
+                return table
+            derived = {
+                name: files.read_table(self.store.storage, record, layout.derived_path(record.arrays, digest))
+                for name, digest in json.loads(self.row["derived"]).items()
+            }
+            return edited.with_edits(edited.without_edits(table, record.labels), self.bad, self.spans, derived)
 
         def load() -> pa.Table:
             try:
@@ -172,6 +187,8 @@ class EpisodeReader:
             return StoreError(f"{self.id}: {error.args[0]}", episode=self.id)
         if isinstance(error, MissingFileError) and self._is_replaced():
             return self._replaced()
+        if isinstance(error, MissingFileError) and layout.record_key(self.id) in self.store.removed_since:
+            return StoreError(f"{self.id} was removed after the store was opened. Open it again.", episode=self.id)
         where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
         advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
         return type(error)(f"{self.id}: {where}{error.args[0]}. {advice}", episode=self.id)

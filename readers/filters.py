@@ -1,5 +1,6 @@
 """Choosing episodes, and rows of them, from the catalog alone."""
 
+import datetime
 import fnmatch
 import re
 import warnings
@@ -13,10 +14,12 @@ import pyarrow.compute as pc
 from ..common.text import normal_name
 from ..schema import catalog, spans
 from ..schema.errors import UnknownKeyError, UsageError, suggest
+from ..schema.fields import as_text
 from ..schema.record import Key
 from ..schema.spans import Array
 from ..schema.upgrade import names_of_space
-from .episode import STORE, parse_keys
+from .dates import parse_date
+from .episode import parse_keys
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
@@ -29,7 +32,8 @@ def as_list(value: str | Iterable[str]) -> list[str]:
 
 
 def scalar_fields(table: pa.Table | None) -> tuple[str, ...]:
-    return (*catalog.SCALAR_FIELDS, *[STORE] * (table is not None and STORE in table.column_names))
+    further = [name for name in table.column_names if name not in catalog.SCHEMA.names] if table is not None else []
+    return (*catalog.SCALAR_FIELDS, *further)
 
 
 def require_field(name: str, table: pa.Table | None = None) -> str:
@@ -43,11 +47,25 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
     values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
     if name == "action_space":
         values = [alike for value in values for alike in names_of_space(value)]
+    if name == "date":
+        values = [_as_stored_date(value) for value in values]
+    if name not in catalog.SCHEMA.names and column.type == pa.string():  # a field of several kinds is held as text
+        values = [None if value is None else as_text(value) for value in values]
     try:
         found = pc.is_in(column, pa.array(values, column.type))
     except (pa.ArrowException, TypeError):
         raise UsageError(f"The catalog's {name} holds {column.type} values, so it cannot equal {wanted!r}.") from None
     return np.asarray(found.to_numpy())
+
+
+def _as_stored_date(value: Any) -> Any:
+    if not isinstance(value, str | datetime.date):
+        return value
+    try:
+        return parse_date(str(value))
+    except UsageError as error:
+        warnings.warn(f"No episode can have this date. {error}", stacklevel=5)
+        return value
 
 
 def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:

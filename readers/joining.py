@@ -5,9 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..schema import catalog
+from ..schema.catalog import STORE
 from ..schema.errors import UsageError
+from ..schema.fields import with_fields
 from ..schema.spans import Array
-from .episode import STORE, OpenStores
+from .episode import OpenStores
 from .filters import Part
 from .store import Selection
 
@@ -24,6 +26,7 @@ def joined(selections: list[Selection]) -> Selection:
         for each in members
     ]
     table = pa.concat_tables(tables).unify_dictionaries().combine_chunks().sort_by("id")  # it is stable
+    table = with_fields(table)
     opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
     return Selection(opened, table, _shared_part(selections)).where(_first_copies(table))
 

@@ -11,30 +11,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.text import normal_name
-from ..schema import layout, spans
-from ..schema.catalog import SCHEMA
+from ..common.text import counted, normal_name
+from ..schema import layout, record_file, spans
+from ..schema.catalog import SCHEMA, STORE
 from ..schema.errors import UnknownKeyError, UsageError, suggest
-from ..schema.record import unmet_requirements
+from ..schema.fields import with_fields
 from ..schema.snapshot import take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import Location, Storage, open_storage
 from . import filters
-from .episode import STORE, EpisodeReader, OpenStore, OpenStores
+from .episode import EpisodeReader, OpenStore, OpenStores
 
 
 def open_selection(store: Location) -> "Selection":
     storage = open_storage(store)
     snapshot = take_snapshot(storage)
-    table, unreadable = snapshot.catalog, dict(snapshot.unreadable)
-    for number in np.flatnonzero(table["requires"].combine_chunks().value_lengths().to_numpy()).tolist():
+    table, unreadable = with_fields(snapshot.catalog), dict(snapshot.unreadable)
+    requires = table["requires"].combine_chunks()
+    for number in np.unique(requires.value_parent_indices().to_numpy()[_is_unknown(requires.flatten())]).tolist():
         row = table.slice(number, 1).to_pylist()[0]
-        if error := unmet_requirements(row, storage.where(row["record"])):
+        if error := record_file.unmet_requirements(row, storage.where(row["record"])):
             unreadable[row["record"]] = error
     for error in unreadable.values():
         warnings.warn(f"An episode is left out: {error}", stacklevel=3)
     whole = Selection(OpenStore(storage, unreadable), table)
     return whole.where(~filters.equal_to(table, "record", list(unreadable))) if unreadable else whole
+
+
+def _is_unknown(requirements: pa.Array) -> Array:
+    return ~np.isin(requirements.to_numpy(zero_copy_only=False), list(record_file.UNDERSTOOD_REQUIREMENTS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,7 @@ class Selection:
 
     @classmethod
     def of_episode(cls, episode: EpisodeReader) -> "Selection":
-        return cls(episode.store, pa.Table.from_pylist([episode.row], SCHEMA))
+        return cls(episode.store, with_fields(pa.Table.from_pylist([episode.row], SCHEMA)))
 
     @property
     def storage(self) -> Storage:
@@ -122,6 +127,15 @@ class Selection:
 
     def where(self, chosen: Array, part: filters.Part = None) -> "Selection":
         return Selection(self.opened, self.catalog.filter(pa.array(chosen)).combine_chunks(), part or self.part)
+
+    def included(self, what: str, stacklevel: int = 2) -> "Selection":
+        """Without the episodes that a user has excluded. `what` is told to leave them out."""
+        is_excluded = self.catalog["excluded"].to_numpy()
+        if not (count := int(is_excluded.sum())):
+            return self
+        message = f"{what}: left out {counted(count, 'excluded episode')}, of {len(self):,}."
+        warnings.warn(message, stacklevel=stacklevel + 1)
+        return self.where(~is_excluded)
 
     def withheld_mask(self, number: int) -> Array:
         """The episode's rows that lie on the other side of the source's split."""

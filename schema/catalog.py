@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import spans
-from .record import Key, Record, bounds
+from .record import EXCLUDED, Key, Record, bounds
 from .spans import Array
 from .upgrade import same_space
 
@@ -51,9 +51,16 @@ SCHEMA = pa.schema(
         ("record", pa.string()),
         ("arrays", pa.string()),
         ("table", pa.string()),
+        ("excluded", pa.bool_()),
+        ("spans", _MARKED_ROWS),
+        ("fields", _SHARED_JSON),
+        ("derived", _SHARED_JSON),
     ]
 )
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
+STORE = "store"
+"""The column that the catalog of several stores has beside the others."""
+_OF_EDITS = {"excluded": False, "spans": [], "fields": "{}", "derived": "{}"}
 _AS_RECORDED = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
     *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table"),
@@ -80,7 +87,36 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "fingerprint": record.fingerprint.content,
         "stamp": record.fingerprint.stamp,
         "record": path,
+        "excluded": record.labels.excluded,
+        "spans": msgspec.to_builtins(record.labels.spans),
+        "fields": msgspec.json.encode(record.labels.fields, order="sorted").decode(),
+        "derived": msgspec.json.encode(record.labels.columns, order="sorted").decode(),
     }
+
+
+def field_names(catalog: pa.Table) -> list[str]:
+    """The columns that are users' own fields."""
+    return [name for name in catalog.column_names if name != STORE and name not in SCHEMA.names]
+
+
+def lacks_edits(catalog: pa.Table) -> bool:
+    """As one that 1.0.0 wrote."""
+    return not _OF_EDITS.keys() <= set(catalog.column_names)
+
+
+def conformed(catalog: pa.Table) -> pa.Table | None:
+    """A file's table in today's columns, or None if it is no catalog."""
+    if not set(SCHEMA.names) - _OF_EDITS.keys() <= set(catalog.column_names):
+        return None
+    if lacks_edits(catalog):
+        catalog = catalog.select([name for name in SCHEMA.names if name not in _OF_EDITS])
+        requires, is_excluded = catalog["requires"].combine_chunks(), np.zeros(len(catalog), bool)
+        names = requires.flatten().to_numpy(zero_copy_only=False)
+        is_excluded[requires.value_parent_indices().to_numpy()[names == EXCLUDED]] = True
+        for name, value in _OF_EDITS.items():
+            usual = pa.array([value], SCHEMA.field(name).type).take(np.zeros(len(catalog), np.int32))
+            catalog = catalog.append_column(name, pa.array(is_excluded) if name == "excluded" else usual)
+    return catalog.select(SCHEMA.names).cast(SCHEMA).replace_schema_metadata().unify_dictionaries().combine_chunks()
 
 
 def _less_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:

@@ -74,6 +74,10 @@ class MissingFileError(StoreError):
     pass
 
 
+class RemovedError(StoreError):
+    """The record is that of an episode which a user deleted."""
+
+
 class FileTakenError(StoreError):
     """An exclusive create met a file of that name."""
 

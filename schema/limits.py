@@ -18,6 +18,9 @@ MCAP_CONTENT_BYTES = 32 << 30
 TABLE_BYTES = 4 << 30
 CHUNK_INDEX_BYTES = 64 << 20
 WIRE_MESSAGE_BYTES = 512 << 20
+CSV_BYTES = 32 << 20
+FIELDS = 200
+FIELD_TEXT = 10_000
 
 
 def picture_size(name: str, size: Any) -> tuple[int, int]:

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from . import FORMAT_VERSION, jsontext, layout, limits, shifts, spans
-from .errors import DamageError, StoreError
+from . import layout, limits, shifts, spans
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
@@ -16,10 +15,9 @@ Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
 
 PICTURE_KINDS = ("rgb", "tactile", "depth")
 CHECK_MARKS = "check_marks"
-UNDERSTOOD_REQUIREMENTS = frozenset({CHECK_MARKS, "depth_table", "png", "task_spans"})
+EXCLUDED = "excluded"
 
-_OPENING = b'{"checksum":"'
-_BODY_START = len(_OPENING) + 64 + len(b'",')
+Value = str | bool | int | float
 
 
 class Span(Struct, frozen=True):
@@ -108,8 +106,21 @@ class Checked(Struct, frozen=True):
     marks: list[CheckedRows]
 
 
+class Edit(Struct, frozen=True, omit_defaults=True):
+    """One thing that a user did. Those of one call share their `at`, in Unix nanoseconds."""
+
+    at: Count
+    kind: str
+    name: str | None = None
+    value: Value | None = None
+    rows: tuple[Row, Row] | None = None
+    cancels: tuple[Count, ...] = ()
+    """The times of the marks that an `unmark` cuts, or of the edits that an `undo` takes back."""
+    by_convert: bool = False
+
+
 class Labels(Struct, frozen=True):
-    """What a user said, kept apart from what the converter found."""
+    """What a user said, kept apart from what the converter found. All but shifts and checks follow from `edits`."""
 
     task: str | None = None
     outcome: str | None = None
@@ -119,6 +130,12 @@ class Labels(Struct, frozen=True):
     shifts: list[Shift] = []
     checked: Checked | None = None
     dismissed: list[CheckedRows] = []
+    spans: list[Span] = []
+    fields: dict[str, Value] = {}
+    excluded: bool = False
+    columns: dict[str, str] = {}
+    """From a derived column's name to the digest of its values."""
+    edits: list[Edit] = []
 
     @property
     def totals(self) -> dict[str, int]:
@@ -260,6 +277,11 @@ class Record(Description, frozen=True, kw_only=True):
         )
 
     @property
+    def lineage(self) -> list[str]:
+        """Its fingerprint, and then those of the episodes that it is a copy of."""
+        return [self.fingerprint.content, *self.decisions.get("from_store", {}).get("lineage", [])]
+
+    @property
     def lossy(self) -> bool:
         return any(stream.lossy for stream in self.streams.values())
 
@@ -270,6 +292,17 @@ class Record(Description, frozen=True, kw_only=True):
 
     def chunk_path(self, stream: str, number: int) -> str:
         return layout.chunk_path(f"{self.arrays}/{stream}", number, 1 + len(self.keys[stream].shape))
+
+
+class Removal(Struct, frozen=True, kw_only=True):
+    """The record of an episode that was deleted for good. It lets a convert know the recording again."""
+
+    format_version: int
+    requires: list[str]
+    id: str
+    at: Count
+    stamp: str
+    lineage: Annotated[list[str], Meta(min_length=1)]
 
 
 def bounds(marked: list[Span]) -> spans.Array:
@@ -287,71 +320,3 @@ def spans_where(mask: spans.Array, reason: str) -> list[Span]:
 def to_fields(value: Struct) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(msgspec.json.encode(value))
     return fields
-
-
-def encode_record(fields: Mapping[str, Any]) -> bytes:
-    """Strict JSON whose first member is the SHA-256 of all the bytes after it."""
-    body = json.dumps(fields, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()[1:] + b"\n"
-    return _OPENING + layout.checksum(body).encode() + b'",' + body
-
-
-def decode_fields(data: bytes, where: str) -> dict[str, Any]:
-    """Every field of a record, known or not."""
-    body = data[_BODY_START:]
-    if data[:_BODY_START] != _OPENING + layout.checksum(body).encode() + b'",':
-        raise DamageError(f"{where} does not match its checksum")
-    try:
-        fields: dict[str, Any] = msgspec.json.decode(b"{" + body)
-    except (ValueError, RecursionError) as error:
-        raise DamageError(f"{where} is not a record: {error}") from None
-    return fields
-
-
-def parse_record(fields: Mapping[str, Any], where: str) -> Record:
-    if unmet := unmet_requirements(fields, where):
-        raise unmet
-    try:
-        record = msgspec.convert(fields, Record)
-    except msgspec.ValidationError as error:
-        raise DamageError(f"{where} is not a valid record: {error}") from None
-    if problem := _inconsistency(record):
-        raise DamageError(f"{where} is not a valid record: {problem}")
-    return record
-
-
-def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | None:
-    """Of a record's fields, or of a catalog's row."""
-    version, requires = fields.get("format_version"), fields.get("requires")
-    unknown = (
-        [str(name) for name in requires if str(name) not in UNDERSTOOD_REQUIREMENTS] if type(requires) is list else []
-    )
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        unknown.append(f"format version {version}")
-    message = (
-        f"{jsontext.strict(fields.get('id'))} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it."
-    )
-    return StoreError(message, episode=fields.get("id")) if unknown else None
-
-
-def _inconsistency(record: Record) -> str | None:
-    for path in (record.arrays, record.table, *record.signals.values(), *record.files):
-        if not layout.stays_inside(path) or layout.revision_of(path) is None:
-            return f"{path!r} is not the name of a data file"
-    unshifted = (record.unshifted.table, record.unshifted.packets) if record.unshifted else ()
-    if not {record.table, *record.signals.values(), *unshifted} <= record.files.keys():
-        return "a table has no checksum"
-    if record.streams.keys() != {name for name, key in record.keys.items() if key.is_picture}:
-        return "its streams and keys disagree"
-    for name, stream in record.streams.items():
-        if len(stream.chunks) != -(-record.frames // stream.chunk_rows):
-            return f"the chunks of {name} do not cover its rows"
-        if any(record.chunk_path(name, number) not in record.files for number in range(len(stream.chunks))):
-            return f"a chunk of {name} has no checksum"
-    pairs = [
-        *bounds(record.bad_spans + record.task_spans + (record.held_out or [])).tolist(),
-        *(record.segments or []),
-        *record.no_action,
-    ]
-    if any(not start < stop <= record.frames for start, stop in pairs):
-        return "an interval lies outside its rows"
-    return None

@@ -1,19 +1,23 @@
 """What a store holds at one moment: its marker, and its catalog made whole from the records."""
 
 import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from . import FORMAT_VERSION, catalog, columns, jsontext, layout
-from .errors import DamageError, MissingFileError, StoreError
-from .record import Record, decode_fields, parse_record
+from .errors import DamageError, MissingFileError, RemovedError, StoreError
+from .fields import with_fields
+from .record import Record, Removal
+from .record_file import decode_fields, parse_record
 from .storage import Storage
 from .upgrade import upgraded
 
 _LISTING_ATTEMPTS = 20
+_REMOVED = b"epireel.removed"
 
 
 class NotAStoreError(StoreError):
@@ -41,6 +45,14 @@ class Snapshot:
     record_paths: list[str] = field(default_factory=list)
     unreadable: dict[str, StoreError] = field(default_factory=dict)
     """By path, the records that count but could not be made a row."""
+    removed: dict[str, str] = field(default_factory=dict)
+    """By record key, the paths of the records of removed episodes."""
+    lacks_edits: bool = False
+    """1.0.0 wrote the catalog, so any spans and fields are in the records alone."""
+
+    def encode_catalog(self) -> bytes:
+        removed = {_REMOVED: json.dumps(sorted(self.removed.values()))} if self.removed else None
+        return columns.encode_table(with_fields(self.catalog).replace_schema_metadata(removed))
 
 
 def read_marker(storage: Storage) -> Marker | None:
@@ -81,12 +93,12 @@ def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
 def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:
     """With `check_records`, even a catalog whose checksum matches is compared with the list of records."""
     marker = read_marker(storage)
-    table, checksum = _read_catalog(storage, marker)
-    if marker and checksum and checksum == marker.catalog and not check_records:
-        return Snapshot(marker, table, checksum)
+    stored = _read_catalog(storage, marker)
+    if marker and stored.catalog_checksum and stored.catalog_checksum == marker.catalog and not check_records:
+        return stored
     for _ in range(_LISTING_ATTEMPTS):
         try:
-            return catch_up(storage, Snapshot(marker, table, checksum, _list_records(storage, marker)))
+            return catch_up(storage, replace(stored, record_paths=_list_records(storage, marker)))
         except MissingFileError:
             continue  # a writer replaced a record between our listing and our reading
     raise StoreError(f"The records of {storage.name} keep vanishing while they are read. Try again.")
@@ -106,35 +118,49 @@ def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
     return paths
 
 
-def _read_catalog(storage: Storage, marker: Marker | None) -> tuple[pa.Table, str | None]:
+def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
+    nothing = Snapshot(marker, catalog.SCHEMA.empty_table(), None)
     try:
         data = storage.get(layout.CATALOG)
     except MissingFileError:
-        return catalog.SCHEMA.empty_table(), None
+        return nothing
     checksum = layout.checksum(data)
-    if marker and checksum in (marker.catalog, marker.last_catalog):
-        table = columns.decode_table(data)
-        if set(catalog.SCHEMA.names) <= set(table.column_names):
-            table = table.select(catalog.SCHEMA.names).cast(catalog.SCHEMA)
-            return table.unify_dictionaries().combine_chunks(), checksum
-    return catalog.SCHEMA.empty_table(), None
+    if not marker or checksum not in (marker.catalog, marker.last_catalog):
+        return nothing
+    stored = columns.decode_table(data)
+    if (table := catalog.conformed(stored)) is None:
+        return nothing
+    removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
+    return Snapshot(marker, table, checksum, removed=removed, lacks_edits=catalog.lacks_edits(stored))
 
 
-def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
-    """Bring the snapshot's catalog up to its list of records."""
-    listed = layout.newest_records(snapshot.catalog["record"].to_pylist())
-    rows, outdated = [], []
+def catch_up(storage: Storage, snapshot: Snapshot, afresh: bool = False) -> Snapshot:
+    """The snapshot with its catalog brought up to its list of records. `afresh` makes every row again that it can."""
+    listed = layout.newest_records([*snapshot.catalog["record"].to_pylist(), *snapshot.removed.values()])
+    rows, outdated, unreadable = [], [], {}
+    removed = {key: path for key, path in snapshot.removed.items() if listed[key] == path}
     for key, path in layout.newest_records(snapshot.record_paths).items():
         # A row whose record is lost stays, so that reading it raises and nothing vanishes in silence.
         if key in listed and layout.record_number(listed[key]) >= layout.record_number(path):
+            if afresh and listed[key] == path:
+                with suppress(StoreError):
+                    rows.append(catalog.row_of(read_record(storage, path)[0], path))
             continue
         outdated += [listed[key]] if key in listed else []
+        removed.pop(key, None)
         try:
             rows.append(catalog.row_of(read_record(storage, path)[0], path))
         except MissingFileError:
             raise
+        except RemovedError:
+            removed[key] = path
         except StoreError as error:
-            snapshot.unreadable[path] = error
+            unreadable[path] = error
+    snapshot = replace(snapshot, unreadable=unreadable, removed=removed)
     if rows or outdated:
-        snapshot.catalog, snapshot.catalog_checksum = catalog.updated(snapshot.catalog, rows, outdated), None
+        return replace(snapshot, catalog=catalog.updated(snapshot.catalog, rows, outdated), catalog_checksum=None)
     return snapshot
+
+
+def read_removal(storage: Storage, path: str) -> Removal:
+    return msgspec.convert(decode_fields(storage.get(path), storage.where(path)), Removal)

@@ -62,3 +62,16 @@ def timed(timed_path):
     import epireel
 
     return epireel.open(timed_path)
+
+
+@pytest.fixture(scope="session")
+def _small_store(tmp_path_factory):
+    from support.edits import small_store
+
+    return small_store(tmp_path_factory.mktemp("stores") / "small")
+
+
+@pytest.fixture
+def small(_small_store, tmp_path):
+    """The store of support.edits, which a test may change."""
+    return shutil.copytree(_small_store, tmp_path / "A")

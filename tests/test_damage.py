@@ -10,7 +10,7 @@ import zarr
 
 import epireel
 from epireel.schema import snapshot
-from epireel.schema.record import decode_fields, encode_record
+from epireel.schema.record_file import decode_fields, encode_record
 from support.commands import command, converted, files_of, refusal
 from support.recordings import number_of, ph2d_file
 
@@ -175,12 +175,12 @@ def test_a_record_that_cannot_be_followed_refuses_that_episode_alone(own_store, 
 def test_a_newer_writers_episode_is_left_out_up_front_and_survives_our_writes(own_store, tmp_path):
     _rewrite_record(own_store, requires=["holograms"])
     (own_store / "episodes.parquet").unlink()
-    with mock.patch("epireel.schema.record.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
+    with mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
         epireel.label(own_store, task="by a newer writer")
     epireel.convert(ph2d_file(tmp_path / "in", "new"), own_store)
     with pytest.warns(UserWarning, match="requires holograms"):
         assert len(epireel.open(own_store)) == 6
-    with mock.patch("epireel.schema.record.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
+    with mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
         assert len(epireel.open(own_store)[KARMA]["state"]) == 60
 
 

@@ -21,7 +21,7 @@ from epireel.converters.karma import sample
 from epireel.converters.ph2d.sample import padded_jpegs
 from epireel.readers.replay import wire
 from epireel.schema import catalog, jsontext, layout
-from epireel.schema.record import decode_fields, encode_record, parse_record
+from epireel.schema.record_file import decode_fields, encode_record, parse_record
 from epireel.schema.video.decoder import Decoder
 from epireel.schema.video.index import box_size, decode_index
 from epireel.schema.video.packets import PacketFeed, packet_ranges

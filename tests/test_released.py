@@ -60,7 +60,8 @@ def test_the_public_names_arguments_and_flags_are_pinned(store):
     instances += [ReactVideoDataset(store[-1:]), epireel.ConvertError(summaries[0]), epireel.ReplayError(summaries[1])]
     instances += [epireel.check(store[2:3], progress=False)]
     pinned, current = set((GOLDEN / "surface.txt").read_text().splitlines()), set(surface(instances))
-    assert not pinned - current, "these were released, and must keep working"
+    repeatable = {line.replace("...", "") for line in current}  # a flag that may be repeated can still be given once
+    assert not pinned - current - repeatable, "these were released, and must keep working"
     assert not current - pinned, "these are new: add them to surface.txt if they are meant to be kept for ever"
 
 

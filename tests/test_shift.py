@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.converters.writing import labels as labelling
+from epireel.converters.writing import labelled_files as labelling
 from epireel.schema.video.encoder import Encoder
 from support.commands import command, converted, files_of, refusal
 from support.recordings import OLD, decode, depth_frame, number_of, numbered, react_task

@@ -84,7 +84,6 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         outcome=None if success is None or np.isnan(success).all() else "success" if (success > 0).any() else "failure",
         embodiment=info.robot,
         is_robot=True if info.robot else None,
-        source_folder=episode.dataset,
         features=info.features,
         original_keys={name: key for name, key in names.items() if key},
         notes=notes + [note for each in paired.values() for note in each.notes],

@@ -123,4 +123,5 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
         },
         describe=partial(describe, Episode(name, info, entry, lengths_s)),
         ignored=dataset.strays,
+        source_folder=name,
     )

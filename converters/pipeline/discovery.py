@@ -6,14 +6,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ...common.text import valid_text
 from ...schema import layout
 from ...schema.errors import EpireelError, SourceError
 from ...schema.record import Labels
 from ...schema.storage import Location
 from ..api import Candidate, Recording, Source, installed_sources
 from ..formats.paths import Folder, SourcePath, locate
+from ..writing.labelled_files import Versions
 from . import source_options
 from .unclaimed import Unclaimed
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a recording brings that is an episode of another store."""
+
+    labels: Labels
+    versions: Versions
+    lineage: list[str]
+    options: dict[str, Any]
+    frames: int
+    fps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +39,20 @@ class Claim:
     origin: SourcePath
     prepare: Callable[[Mapping[str, Any]], Recording]
     """Takes the values of all sources' options."""
-    labels: Labels = field(default_factory=Labels)
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """Its own task and outcome, which count like those of the run."""
+    stored: Stored | None = None
     prefix: str = ""
 
-    @property
-    def defaults(self) -> dict[str, str]:
+    def defaults(self, recording: Recording) -> dict[str, str]:
         """For what its EpisodeSpec does not say."""
         above = self.origin.parent
-        folders = "/".join(filter(None, [above.parent.name, above.name]))
-        return {"source": self.source, "recording": self.id.removeprefix(self.prefix), "source_folder": folders}
+        folders = recording.source_folder or "/".join(filter(None, [above.parent.name, above.name]))
+        return {
+            "source": self.source,
+            "recording": self.id.removeprefix(self.prefix),
+            "source_folder": valid_text(folders),
+        }
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -11,14 +11,17 @@ import numpy as np
 
 from ...schema import columns, spans
 from ...schema.errors import EpireelError, SourceError
-from ...schema.record import FileSum, Fingerprint, Labels, Record, bounds
+from ...schema.record import Edit, FileSum, Fingerprint, Labels, Record, bounds
 from ...schema.snapshot import read_marker
 from ...schema.spans import Array
 from ...schema.storage import Storage
 from ..api import Recording
+from ..writing import edits
 from ..writing.draft import Draft, make_draft
+from ..writing.labelled_files import Versions, write_labelled
+from ..writing.merging import Brought, merged
 from ..writing.options import Options
-from ..writing.shifted_files import unshifted_table, write_shifted
+from ..writing.shifted_files import unshifted_table
 from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
@@ -35,16 +38,20 @@ class Job:
     recording: Recording
     defaults: dict[str, str]
     options: Options
-    labels: Labels
-    stored_content: str | None
-    """The fingerprint of what the store holds under this id."""
+    brought: Brought
     overwrite: bool
     damaged: bool
-    to_recheck: Record | None
+    labels: Labels = field(default_factory=Labels)
+    """Those of the stored episode that it may replace."""
+    versions: Versions = field(default_factory=dict)
+    marks_hold_findings: bool = False
+    stored_content: str | None = None
+    """The fingerprint of what the store holds, or held, under this id."""
+    is_removed: bool = False
+    to_recheck: Record | None = None
     """For a repair, the stored record. The episode is converted again if the source now describes it otherwise."""
-    marked_times: Array | None
-    """The stored times of the rows that a user marked."""
-    checked_files: dict[str, FileSum] | None
+    stored_times: Array | None = None
+    checked_files: dict[str, FileSum] | None = None
     """The originals, if the checks' marks would still hold for a new conversion of the same."""
 
     def execute(self) -> "Result":
@@ -71,6 +78,7 @@ class Result:
     message: str = ""
     details: str = ""
     notes: Sequence[str] = ()
+    conflicts: Sequence[str] = ()
 
 
 def _run(job: Job) -> Result:
@@ -96,6 +104,11 @@ def _convert(job: Job, stamp: str) -> Result:
         is_sound = job.stored_content is not None and not changed and not job.damaged
         if is_sound and job.to_recheck is None:
             return Result(job.id, "skipped")
+        if changed and job.is_removed:
+            raise SourceError(
+                f"An episode with this id was removed from the store, and was made from other files or options than "
+                f"{job.origin} has now. Use --overwrite to bring this one in."
+            )
         if changed and not job.overwrite:
             raise SourceError(
                 f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
@@ -106,20 +119,19 @@ def _convert(job: Job, stamp: str) -> Result:
         draft = make_draft(spec, job.id, job.defaults)
         if is_sound and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
             return Result(job.id, "skipped")
-        if (changed or is_sound) and job.labels.marks:
-            _require_marks_fit(job, draft.table["timestamp_ns"].to_numpy())
-        marks = [mark for mark in job.labels.marks if mark not in draft.description.findings]
-        labels = msgspec.structs.replace(job.labels, marks=marks)
+        labels, conflicts = merged(_own_labels(job, draft), job.brought)
+        if changed or is_sound:
+            labels = _on_new_times(job, labels, draft.table["timestamp_ns"].to_numpy())
         notes = []
         if changed and labels.checked and job.checked_files != sums:
             labels = msgspec.structs.replace(labels, checked=None)
             notes.append("the checks' marks were of its earlier content, and are gone. Run `epireel check --mark`.")
-        record = write_episode(job.storage, job.run, job.id, draft, job.options, current, labels)
+        record = write_episode(job.storage, job.run, job.id, draft, job.options, current)
+        record = write_labelled(job.storage, job.run, record, labels, {**job.versions, **job.brought.versions}, None)
         if labels.totals:
-            record = write_shifted(job.storage, job.run, record)
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
             notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
-        return Result(job.id, "converted", record, notes=notes)
+        return Result(job.id, "converted", record, notes=notes, conflicts=conflicts)
 
 
 def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
@@ -133,14 +145,26 @@ def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
     return stored == fresh
 
 
-def marked_times(times_ns: Array, labels: Labels) -> Array:
-    return np.asarray(times_ns[spans.to_mask(bounds(labels.marks), len(times_ns))])
+def _own_labels(job: Job, draft: Draft) -> Labels:
+    if not job.marks_hold_findings:
+        return job.labels
+    found = {("mark", span.reason, (span.start, span.stop)) for span in draft.description.findings}
+    log = [edit for edit in job.labels.edits if (edit.kind, edit.name, edit.rows) not in found]
+    return edits.with_edits(msgspec.structs.replace(job.labels, edits=[]), log)
 
 
-def _require_marks_fit(job: Job, times_ns: Array) -> None:
-    if job.marked_times is None or not np.array_equal(job.marked_times, marked_times(times_ns, job.labels)):
-        marks = ", ".join(f"{mark.start}:{mark.stop}" for mark in job.labels.marks)
-        raise SourceError(
-            f"The rows marked bad ({marks}) do not have the same times in {job.origin}, so the marks would fall on "
-            "other moments. Take them back with `epireel label --unmark`, then convert again."
-        )
+def _on_new_times(job: Job, labels: Labels, times_ns: Array) -> Labels:
+    """The marks and spans that were made on the stored rows must keep their moments."""
+    before, own = job.stored_times, job.labels.marks + job.labels.spans
+    has_edits_of_rows = any(edit.kind in edits.OF_ROWS for edit in job.labels.edits)
+    if not has_edits_of_rows or (before is not None and np.array_equal(before, times_ns)):
+        return labels
+    _, kept = spans.overlaps(bounds(own), spans.merge(bounds(labels.marks + labels.spans)))
+    for start, stop in kept.tolist():
+        if before is None or not np.array_equal(before[start:stop], times_ns[start:stop]):
+            rows = ", ".join(f"{start}:{stop}" for start, stop in spans.merge(kept).tolist())
+            raise SourceError(
+                f"The rows that you marked ({rows}) do not have the same times in {job.origin}, so the marks would "
+                "fall on other moments. Take them back with `epireel label --unmark` or `--unspan`, then convert again."
+            )
+    return edits.with_edits(labels, [Edit(edits.next_time(labels, job.brought.now), "retimed")])

@@ -1,26 +1,26 @@
 """What each found recording needs, given what the store holds: nothing, new labels, or a job."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-
-import msgspec
 
 from ...common.progress import Progress
 from ...schema import layout
 from ...schema.errors import StoreError
 from ...schema.files import damage_in, read_table
-from ...schema.record import Labels, Record, Span
+from ...schema.record import Edit, Labels, Record, Span
 from ...schema.shifts import PADDING
-from ...schema.snapshot import read_record
-from ..writing.labels import LABELLED, with_given
+from ...schema.snapshot import read_record, read_removal
+from ..writing import edits
+from ..writing.labelled_files import versions_of
+from ..writing.merging import Brought
 from ..writing.options import Options
 from ..writing.transaction import Transaction
-from . import fingerprint
-from .discovery import Claim
-from .job import Job, marked_times
+from . import fingerprint, kinship
+from .discovery import Claim, Stored
+from .job import Job
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class RunSettings:
     """What a run was asked for."""
 
     options: Options
-    labels: Labels
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """The task and the outcome, where they are given."""
     overwrite: bool = False
     repair: bool = False
 
@@ -36,7 +37,9 @@ class RunSettings:
 @dataclass(frozen=True)
 class Plan:
     job: Job | None
-    given: Labels
+    brought: Brought
+    source_folder: str | None
+    """Where the recording lies now, if this is the one that the episode was made from."""
 
 
 class Planner:
@@ -66,36 +69,40 @@ class Planner:
                 raise
             return error
 
-    def plan(self, claim: Claim) -> Plan:
+    def plan(self, claim: Claim, now: int) -> Plan:
         settings, is_stored = self._settings, self._writing.holds(claim.id)
         options = settings.options
         if is_stored and settings.repair:
             options = Options.from_recorded(json.loads(self._writing.stored(claim.id, "options")))
         recording = claim.prepare(options.of_sources)
-        flags = {name: text for name in LABELLED if (text := getattr(settings.labels, name))}
-        given = msgspec.structs.replace(claim.labels, **flags)
-        damaged = claim.id in self.damaged
+        brought, defaults = Brought(now, {**claim.flags, **settings.flags}), claim.defaults(recording)
+        if claim.stored:
+            brought = replace(brought, labels=claim.stored.labels, versions=claim.stored.versions)
+        plan = Plan(None, brought, defaults["source_folder"])
         stamps = (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording))
         if is_stored and not settings.repair and self._writing.stored(claim.id, "stamp") in stamps:
-            return Plan(None, given)
+            return plan
+        if is_stored and claim.stored and self._brings_only_labels(claim.id, claim.stored):
+            return Plan(None, replace(brought, is_from_parent=False), None)
         job = Job(
             storage=self._writing.storage,
             run=self._writing.run,
             id=claim.id,
             origin=str(claim.origin),
-            defaults=claim.defaults,
+            defaults=defaults,
             recording=recording,
             options=options,
-            labels=with_given(Labels(), given),
-            stored_content=None,
+            brought=brought,
             overwrite=settings.overwrite,
-            damaged=damaged,
-            to_recheck=None,
-            marked_times=None,
-            checked_files=None,
+            damaged=claim.id in self.damaged,
         )
         if is_stored:
-            return Plan(self._replacing(job, given), given)
+            return replace(plan, job=self._replacing(job))
+        if not settings.overwrite and (path := self._writing.before.removed.get(layout.record_key(claim.id))):
+            removal = read_removal(self._writing.storage, path)
+            if removal.stamp in stamps or (claim.stored and kinship.are_kin(claim.stored, removal.lineage)):
+                return plan
+            return replace(plan, job=replace(job, stored_content=removal.lineage[0], is_removed=True))
         error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None
         if error and type(error) is StoreError:
             raise error
@@ -104,34 +111,61 @@ class Planner:
                 f"{error}, and the catalog lacks it too, so its labels and options are lost. Restore the record from "
                 "a copy, or give them again with --overwrite."
             )
-        return Plan(job, given)
+        return replace(plan, job=job)
 
-    def _replacing(self, job: Job, given: Labels) -> Job:
-        stored = partial(self._writing.stored, job.id)
-        job = replace(job, stored_content=stored("fingerprint"))
+    def _brings_only_labels(self, episode_id: str, source: Stored) -> bool:
+        """As a copy does that comes back. A run that asks for other pictures than the stored ones means more."""
+        settings, record = self._settings, self._record(episode_id)
+        if isinstance(record, StoreError) or episode_id in self.damaged:
+            return False
+        if (record.frames, record.fps) != (source.frames, source.fps) or not kinship.are_kin(source, record.lineage):
+            return False
+        asked, stored = settings.options, Options.from_recorded(record.options)
+        is_copy_of_source = source.lineage[0] in record.lineage[1:]
+        fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
+        fits |= asked.profile == "exact" and not is_copy_of_source
+        comes_back = kinship.descends_from(source, record.fingerprint.content)
+        return fits and (comes_back or not (settings.overwrite or settings.repair))
+
+    def _replacing(self, job: Job) -> Job:
+        job = replace(job, stored_content=self._writing.stored(job.id, "fingerprint"))
         if not job.overwrite and not self._settings.repair:
             return job
         record, times = self._record(job.id), None
         if isinstance(record, StoreError):
-            # The catalog's labels are the latest. It does not tell marks from findings; the job drops the repeats.
-            marks = [Span(**span) for span in stored("bad_intervals")]
-            if any(mark.reason == PADDING for mark in marks) and not job.labels.shifts and not job.overwrite:
-                raise StoreError(
-                    f"{record}. The episode was shifted, and only that record said how. Restore it from a copy, or "
-                    "add --overwrite and shift it again."
-                )
-            marks = [mark for mark in marks if mark.reason != PADDING]
-            labels = msgspec.structs.replace(job.labels, task=stored("task"), outcome=stored("outcome"), marks=marks)
-            return replace(job, labels=labels)
-        labels = with_given(record.labels, given)
-        if labels.marks:
+            return self._with_labels_of_the_catalog(job, record)
+        labels = edits.logged(record)
+        if any(edit.kind in edits.OF_ROWS for edit in labels.edits):
             with suppress(StoreError):  # without its table, only unchanged content can keep the marks
-                times = marked_times(read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy(), labels)
+                times = read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy()
         is_read_alike = Options.from_recorded(record.options).of_sources == job.options.of_sources
         return replace(
             job,
             labels=labels,
-            marked_times=times,
+            versions=versions_of(job.storage, record),
+            stored_times=times,
             checked_files=record.fingerprint.files if is_read_alike and record.fingerprint.files else None,
             to_recheck=record if self._settings.repair else None,
         )
+
+    def _with_labels_of_the_catalog(self, job: Job, damage: StoreError) -> Job:
+        """They are the latest. The catalog does not tell marks from findings, so the job drops the repeats."""
+        stored, theirs = partial(self._writing.stored, job.id), job.brought.labels
+        marks = [Span(**span) for span in stored("bad_intervals")]
+        if any(mark.reason == PADDING for mark in marks) and not (theirs and theirs.shifts) and not job.overwrite:
+            raise StoreError(
+                f"{damage}. The episode was shifted, and only that record said how. Restore it from a copy, or "
+                "add --overwrite and shift it again."
+            )
+        edit, derived = (
+            partial(Edit, edits.next_time(theirs or Labels(), job.brought.now)),
+            json.loads(stored("derived")),
+        )
+        log = [edit(name, value=stored(name)) for name in (*edits.LABELLED, "excluded") if stored(name)]
+        log += [edit("mark", mark.reason, rows=(mark.start, mark.stop)) for mark in marks if mark.reason != PADDING]
+        log += [edit("span", value=span["reason"], rows=(span["start"], span["stop"])) for span in stored("spans")]
+        log += [edit("field", *item) for item in json.loads(stored("fields")).items()]
+        log += [edit("column", *item) for item in derived.items()]
+        versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
+        labels = edits.with_edits(Labels(from_convert=dict(job.brought.flags)), log)
+        return replace(job, labels=labels, versions=versions, marks_hold_findings=True)

@@ -1,23 +1,27 @@
 """A conversion from start to end: plan, hand out the jobs, commit what comes back."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from ...common.progress import Progress
 from ...common.text import byte_size, counted, normal_name, printable
-from ...schema.errors import EpireelError, StoreError
+from ...schema.errors import EpireelError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.storage import Storage
 from ..formats.parts import forgetting
-from ..writing.labels import LABELLED, relabel, with_given
+from ..writing.classes import new_classes
+from ..writing.labels import relabel
+from ..writing.merging import merged
 from ..writing.transaction import Transaction, transaction
 from .discovery import Claim, Found
 from .executors import Executor
 from .fetching import files_of
 from .job import Job, Result
-from .planner import Planner, RunSettings
+from .planner import Plan, Planner, RunSettings
 from .summary import ConvertSummary
 
 _RAW_GROWTH = 90
@@ -43,6 +47,8 @@ def run_conversion(
     if claims:
         with transaction(storage, progress, create=True) as writing, forgetting():
             planner = Planner(writing, settings, progress)
+            for remark, _ in new_classes(writing.before.catalog, "outcome", [settings.flags.get("outcome")]):
+                progress.say(f"Note: {printable(remark)}")
             for episode_id in planner.damaged.keys() - {claim.id for claim in claims}:
                 summary.failed[episode_id] = f"{planner.damaged[episode_id]}, and no SRC has its recording."
             details = Run(writing, planner, summary, progress).convert(claims, execute)
@@ -67,14 +73,20 @@ def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim
 class Run:
     def __init__(self, writing: Transaction, planner: Planner, summary: ConvertSummary, progress: Progress) -> None:
         self._writing, self._planner, self._summary, self._progress = writing, planner, summary, progress
-        self._given: dict[str, Labels] = {}
+        self._plans: dict[str, Plan] = {}
+        self._now = time.time_ns()
         self._notes = Counter[str]()
 
     def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
         jobs = [job for claim in claims if (job := self._plan(claim))]
-        if not jobs:
-            return []
+        details = self._execute(jobs, execute) if jobs else []
+        for note, count in self._notes.items():
+            if count > _REPEATS_OF_A_NOTE:
+                self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
+        return details
+
+    def _execute(self, jobs: list[Job], execute: Executor) -> list[str]:
         self._announce_raw(jobs)
         self._writing.begin()
         details = []
@@ -84,15 +96,12 @@ class Run:
                 self._progress.advance(f"{self._take(result)} {result.id}")
                 if result.record:
                     self._tell(result.record, result.notes)
-        for note, count in self._notes.items():
-            if count > _REPEATS_OF_A_NOTE:
-                self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
+                    self._tell_conflicts(result.id, result.conflicts)
         return details
 
     def _plan(self, claim: Claim) -> Job | None:
         try:
-            plan = self._planner.plan(claim)
-            self._given[claim.id] = plan.given
+            plan = self._plans[claim.id] = self._planner.plan(claim, self._now)
             if plan.job is None:
                 self._skip(claim.id)
         except EpireelError as error:
@@ -113,22 +122,39 @@ class Run:
                 return "still being recorded:"
             else:
                 self._summary.failed[result.id] = result.message
-        except StoreError as error:
+        except EpireelError as error:
             self._summary.failed[result.id] = str(error)
             return "failed"
         return result.status
 
     def _skip(self, episode_id: str) -> None:
-        given, stored = self._given[episode_id], self._writing.stored
-        differing = [name for name in LABELLED if getattr(given, name) not in (None, stored(episode_id, name))]
-        if (differing or given.marks_from_convert is not None) and relabel(
-            self._writing, stored(episode_id, "record"), lambda record: with_given(record.labels, given)
-        ):
-            self._summary.relabelled.append(episode_id)
+        plan, stored = self._plans[episode_id], partial(self._writing.stored, episode_id)
+        if not self._writing.holds(episode_id):
+            self._note(episode_id, "it was removed from this store, and stays out. --overwrite brings it back.")
+            self._summary.skipped.append(episode_id)
             return
-        for name in differing:
-            self._note(episode_id, f"its {name} stays {stored(episode_id, name)!r}, as `epireel label` set it.")
-        self._summary.skipped.append(episode_id)
+        brought, conflicts, folder = plan.brought, list[str](), stored("source_folder")
+        moved = {"source_folder": plan.source_folder} if plan.source_folder and plan.source_folder != folder else {}
+
+        def change(record: Record) -> Labels:
+            labels, conflicts[:] = merged(record.labels, brought)
+            return labels
+
+        may_change = moved or brought.labels or any(text != stored(name) for name, text in brought.flags.items())
+        is_relabelled = may_change and relabel(self._writing, episode_id, change, brought.versions, moved)
+        (self._summary.relabelled if is_relabelled else self._summary.skipped).append(episode_id)
+        self._tell_conflicts(episode_id, conflicts)
+        if moved:
+            self._note(episode_id, f"its source_folder was {folder}, and is now {plan.source_folder}.")
+        for name, text in brought.flags.items():
+            if text != stored(name):
+                self._note(episode_id, f"its {name} stays {stored(name)!r}, as `epireel label` set it.")
+
+    def _tell_conflicts(self, episode_id: str, conflicts: Sequence[str]) -> None:
+        """Every one, however often it repeats, since a person's edit gives way in each."""
+        for conflict in conflicts:
+            self._summary.conflicts.setdefault(episode_id, []).append(conflict)
+            self._progress.say(printable(f"Note: {episode_id}: {conflict}"))
 
     def _tell(self, record: Record, notes: Sequence[str]) -> None:
         for note in (*record.notes, *notes):

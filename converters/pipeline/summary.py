@@ -16,11 +16,12 @@ class ConvertSummary:
     Attributes:
         store: where they went.
         converted: written in this run.
-        skipped: there already, unchanged.
-        relabelled: there already, and given this run's task or outcome.
+        skipped: there already, unchanged; or removed, and left out.
+        relabelled: there already, and given this run's task or outcome, or another store's edits.
         waiting: still being recorded, and left for the next run.
         failed: from an id, or a path, to the cause.
         checked: with `check=True`, the CheckSummary. Otherwise None.
+        conflicts: from an id to a sentence for each label that two edits disagreed on.
     """
 
     store: str
@@ -30,9 +31,11 @@ class ConvertSummary:
     waiting: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     checked: Any = None
+    conflicts: dict[str, list[str]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rare = {"relabelled": self.relabelled, "still being recorded, left for the next run": self.waiting}
+        rare["with conflicting labels"] = list(self.conflicts)
         counts = [f"{len(self.converted)} converted", f"{len(self.skipped)} skipped"]
         counts += [f"{len(ids)} {what}" for what, ids in rare.items() if ids]
         return printable(f"{self.store}: {', '.join(counts)}, {len(self.failed)} failed")

@@ -69,7 +69,6 @@ def describe(
         notes.append(f"episodes.jsonl gives it another length than its {len(rows)} frames.")
     return EpisodeSpec(
         recording=f"react/{task_text}/{origin if '/' in origin else f'{date}/{origin}'}",
-        source_folder=f"{task.name}/{date}",
         date=date[:10],
         task=task_text,
         embodiment="handheld",

@@ -110,6 +110,7 @@ def _prepare(task: TaskFolder, date: str, episode: str, options: Mapping[str, An
         shaped_by={**entries.fingerprinted(), "shift": [shift.ours, shift.producers]},
         describe=partial(describe, task.path, date, episode, entries, shift),
         ignored=tuple(name for name in listed if name not in files),
+        source_folder=f"{task.path.name}/{date}",
         formerly=_as_first_read(task, date, episode, options) if task.has_other_case else None,
     )
 

@@ -19,7 +19,9 @@ from ..formats.pictures import Pictures
 from ..formats.times import times_from_rate
 from .spec import EpisodeSpec, StreamSpec
 
-AS_GIVEN = [name for name in Description.__struct_fields__ if name not in ("source", "state", "action")]
+AS_GIVEN = [
+    name for name in Description.__struct_fields__ if name not in ("source", "source_folder", "state", "action")
+]
 """The fields that an EpisodeSpec and a Description have alike."""
 
 
@@ -42,7 +44,7 @@ class Draft:
 
 
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
-    """`defaults` has the `source`, and the `recording` and `source_folder` for a spec without them."""
+    """`defaults` has the `source` and the `source_folder`, and the `recording` for a spec without one."""
     streams = {name: _stream(name, stream) for name, stream in spec.streams.items()}
     own = {name: as_column(f"The column {name}", values) for name, values in spec.columns.items()}
     signals = {name: as_signal(name, table) for name, table in spec.signals.items()}

@@ -1,4 +1,4 @@
-"""An episode's files under a fresh revision, with its keys shifted as its labels say.
+"""An episode's files under a fresh revision, with its keys shifted.
 
 A shift always starts from the episode as it was converted, which the new files keep. So it can be taken back exactly.
 """
@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from ...schema import columns, layout, shifts
+from ...schema.edited import without_edits
 from ...schema.errors import UsageError
 from ...schema.files import read_file, read_table
 from ...schema.record import FileSum, Record, Unshifted
@@ -19,11 +20,12 @@ from .stored_pictures import StoredPictures
 from .stream_writer import write_chunks
 from .writer import ZARR_GROUP
 
-CHANGED_FIELDS = ("arrays", "table", "signals", "files", "streams", "findings", "segments", "held_out", "unshifted")
-
 
 def unshifted_table(storage: Storage, record: Record) -> pa.Table:
-    return read_table(storage, record, record.unshifted.table if record.unshifted else record.table)
+    """As it was converted, but for its mask."""
+    if record.unshifted:
+        return read_table(storage, record, record.unshifted.table)
+    return without_edits(read_table(storage, record, record.table), record.labels)
 
 
 def unshifted_crcs(storage: Storage, record: Record) -> dict[str, Array]:
@@ -40,8 +42,9 @@ def require_fit(record: Record, names: list[str], totals: Mapping[str, int]) -> 
             raise UsageError(f"{record.id} has {record.frames} rows, so a shift of {key} by {frames} would leave none.")
 
 
-def write_shifted(storage: Storage, run: str, record: Record) -> Record:
-    totals, table, crcs = record.labels.totals, unshifted_table(storage, record), unshifted_crcs(storage, record)
+def write_shifted(storage: Storage, run: str, record: Record, totals: dict[str, int]) -> tuple[Record, pa.Table]:
+    """The table is given back unwritten, since the labels go into it."""
+    table, crcs = unshifted_table(storage, record), unshifted_crcs(storage, record)
     require_fit(record, table.column_names, totals)
     revision, files = layout.new_revision(record.id, run), dict[str, FileSum]()
     arrays, beside = f"{layout.ARRAYS}/{revision}", f"{layout.SIGNALS}/{revision}"
@@ -79,7 +82,6 @@ def write_shifted(storage: Storage, run: str, record: Record) -> Record:
     record = msgspec.structs.replace(
         record,
         arrays=arrays,
-        table=f"{layout.TABLES}/{revision}.parquet",
         signals=signals,
         streams=streams,
         findings=followers.findings(record, before, totals),
@@ -90,5 +92,4 @@ def write_shifted(storage: Storage, run: str, record: Record) -> Record:
     for name, frames in followers.column_shifts(record, table.column_names, totals).items():
         moved = table[name].take(shifts.shifted_rows(record.frames, frames or 0))
         table = table.set_column(table.schema.get_field_index(name), table.field(name), moved)
-    put(record.table, columns.encode_table(columns.with_mask(table, record.bad_spans)))
-    return msgspec.structs.replace(record, files=files)
+    return msgspec.structs.replace(record, files=files), table

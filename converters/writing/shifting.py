@@ -1,5 +1,6 @@
 """`epireel shift`: a change of labels like any other, and an account of what it moved."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from ...schema.errors import UnknownKeyError, UsageError, suggest
 from ...schema.record import Labels, Record, Shift
 from ...schema.storage import Storage
 from . import followers
-from .labels import label_episodes, later_than
+from .edits import next_time
+from .labels import label_episodes
 from .shifted_files import require_fit
 
 _MOST_LISTED = 10
@@ -27,7 +29,8 @@ class ShiftSummary:
         totals: for each episode that changed, how far each key is now shifted from the conversion, in all.
         columns: the numeric columns that moved with their streams.
         columns_left: those that belong to several streams, which now differ in their shifts.
-        marks_left: for each episode that has any, the rows that a user marked, which stayed: (start, stop, reason).
+        marks_left: for each episode that has any, a user's marks and spans, which stayed: (start, stop, reason).
+        derived_left: the columns of `add_column`, which stayed too.
 
     print(epireel.shift("store", "touch", 15))
     """
@@ -36,6 +39,7 @@ class ShiftSummary:
     columns: list[str] = field(default_factory=list)
     columns_left: list[str] = field(default_factory=list)
     marks_left: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
+    derived_left: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"Shifted {counted(len(self.totals), 'episode')}."]
@@ -46,6 +50,8 @@ class ShiftSummary:
             lines.append(
                 f"These belong to streams whose shifts differ, and are not shifted: {', '.join(self.columns_left)}."
             )
+        if self.derived_left:
+            lines.append(f"If they come from what moved, compute these columns again: {', '.join(self.derived_left)}.")
         if self.marks_left:
             lines.append(
                 "Your own marks stayed on their rows. If one is about what moved, move it with `epireel label`:"
@@ -63,7 +69,7 @@ class ShiftSummary:
 def shift_episodes(
     storage: Storage, ids: Iterable[str], keys: list[str], frames: int, is_total: bool, reason: str, progress: Progress
 ) -> ShiftSummary:
-    summary = ShiftSummary()
+    summary, now = ShiftSummary(), time.time_ns()
 
     def change(record: Record) -> Labels:
         labels, before = record.labels, record.labels.totals
@@ -72,7 +78,7 @@ def shift_episodes(
         asked = {key: frames + (0 if is_total else before.get(key, 0)) for key in keys}
         if all(before.get(key, 0) == total for key, total in asked.items()):
             return labels
-        edit = Shift(later_than(each.at for each in labels.shifts), asked, reason)
+        edit = Shift(next_time(labels, now), asked, reason)
         labels = msgspec.structs.replace(labels, shifts=[*labels.shifts, edit])
         require_fit(record, list(record.keys), labels.totals)
         _account_for(record, labels, summary)
@@ -85,6 +91,8 @@ def shift_episodes(
 def _require_shiftable(record: Record, key: str, totals: dict[str, int]) -> None:
     if key in columns.COMMON.names:
         raise UsageError(f"{key} is what the rest is aligned to. Shift the streams the other way.")
+    if key in record.labels.columns:
+        raise UsageError(f"{key} is a derived column. Compute it again with `epireel.add_column`.")
     if key not in record.keys:
         raise UnknownKeyError(f"{record.id} has no stream or numeric column {key!r}. {suggest(key, record.streams)}")
     if key not in record.streams and (streams := followers.owners(record, key, is_column=True)):
@@ -92,11 +100,13 @@ def _require_shiftable(record: Record, key: str, totals: dict[str, int]) -> None
 
 
 def _account_for(record: Record, labels: Labels, summary: ShiftSummary) -> None:
-    names = [name for name in record.keys if name not in {*record.streams, *map(columns.source_index, record.streams)}]
+    others = {*record.streams, *map(columns.source_index, record.streams), *labels.columns}
+    names = [name for name in record.keys if name not in others]
     before, after = (followers.column_shifts(record, names, each.totals) for each in (record.labels, labels))
     moved = {name for name in names if (before.get(name) or 0) != (after.get(name) or 0)} - {*labels.shifts[-1].totals}
     summary.totals[record.id] = labels.totals
     summary.columns = sorted({*summary.columns, *moved})
     summary.columns_left = sorted({*summary.columns_left, *(name for name, each in after.items() if each is None)})
-    if labels.marks:
-        summary.marks_left[record.id] = [(mark.start, mark.stop, mark.reason) for mark in labels.marks]
+    summary.derived_left = sorted({*summary.derived_left, *labels.columns})
+    if labels.marks or labels.spans:
+        summary.marks_left[record.id] = [(each.start, each.stop, each.reason) for each in labels.marks + labels.spans]

@@ -58,7 +58,6 @@ class EpisodeSpec:
         task, outcome, embodiment, is_robot, sim, date: for the catalog. A date is YYYY-MM-DD.
         task_spans: where the task changes within the episode, a Span for each run of rows, with the task as its reason.
         recording: equal for cuts of one recording, which a split keeps together. By default, the id.
-        source_folder: by default the two folders above the recording.
         alignment: "index" or "time": how frames were paired with rows.
         clock: "recorded", "frame_rate" or "estimated". By default one of the first two, as `timestamps_ns` is given.
         request: what replay sends. By default, the state and every stream but depth, under their own names.
@@ -101,7 +100,6 @@ class EpisodeSpec:
     sim: bool | None = None
     date: str | None = None
     recording: str | None = None
-    source_folder: str | None = None
     alignment: str = "index"
     clock: str | None = None
     request: Request | None = None

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ...schema import layout
-from ...schema.errors import StoreError
+from ...schema.errors import RemovedError, StoreError
 from ...schema.snapshot import Snapshot, read_record
 from ...schema.storage import Storage
 
@@ -20,7 +21,7 @@ def unreferenced(storage: Storage, snapshot: Snapshot) -> list[str]:
     """The data files and folders that no episode of the catalog uses."""
     arrays = snapshot.catalog["arrays"].to_pylist()
     used = {*arrays, *snapshot.catalog["table"].to_pylist()}
-    used |= {layout.SIGNALS + path.removeprefix(layout.ARRAYS) for path in arrays}
+    used |= {layout.beside(path) for path in arrays}
     listed = (path for folder in layout.DATA_FOLDERS for path in storage.names(folder))
     return [path for path in listed if path not in used and layout.revision_of(path)]
 
@@ -33,7 +34,8 @@ def sweep(storage: Storage, snapshot: Snapshot, runs: set[str], replaced: set[st
     for path in snapshot.record_paths:
         if (parts := layout.split_record_path(path)) and path != newest[parts[0]]:
             try:
-                read_record(storage, newest[parts[0]])
+                with suppress(RemovedError):
+                    read_record(storage, newest[parts[0]])
                 old_records.append(path)
             except StoreError:
                 doubted.add(_slug(path))

@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...common.progress import Progress
-from ...schema import catalog, columns, layout
+from ...schema import catalog, layout
 from ...schema.errors import StoreError, UsageError
-from ...schema.record import encode_record, parse_record
+from ...schema.record import Removal, to_fields
+from ...schema.record_file import encode_record, parse_record
 from ...schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, take_snapshot
 from ...schema.storage import Storage
 from .sweep import due_runs, sweep
@@ -68,7 +69,9 @@ class Transaction:
         except NotAStoreError:
             self.before = Snapshot(None, catalog.SCHEMA.empty_table(), None)
         self._marker = self.before.marker or Marker()
-        self._newest = layout.newest_records([*self.before.record_paths, *self.before.catalog["record"].to_pylist()])
+        self._newest = layout.newest_records(
+            [*self.before.record_paths, *self.before.catalog["record"].to_pylist(), *self.before.removed.values()]
+        )
         self._rows: dict[str, dict[str, Any]] = {}
         self._replaced: set[str] = set()
         self._begun = False
@@ -97,15 +100,22 @@ class Transaction:
     def commit(self, fields: dict[str, Any]) -> None:
         """Make an episode exist, or change its labels. Its data must be written already."""
         record = parse_record(fields, f"The new record of {fields['id']}")
-        key = layout.record_key(record.id)
+        self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields))
+
+    def remove(self, removal: Removal) -> None:
+        """The episode's files go with the sweep."""
+        self._add_record(removal.id, to_fields(removal))
+
+    def _add_record(self, episode_id: str, fields: dict[str, Any]) -> str:
+        key = layout.record_key(episode_id)
         previous = self._newest.get(key)
-        path = layout.record_path(record.id, layout.record_number(previous) + 1 if previous else 1)
+        path = layout.record_path(episode_id, layout.record_number(previous) + 1 if previous else 1)
         self.begin()
         self._check_lock()
         self._replaced |= {key} if previous else set()
         self._newest[key] = path
         self.storage.create(path, encode_record(fields))
-        self._rows[record.id] = catalog.row_of(record, path)
+        return path
 
     def finish(self) -> None:
         before, marker = self.before, self._marker
@@ -119,8 +129,8 @@ class Transaction:
         # From the records as they lie, since an interrupt may have come between a record and its row.
         paths = self.storage.names(layout.RECORDS)
         table = catalog.updated(before.catalog, list(self._rows.values()))
-        after = catch_up(self.storage, Snapshot(marker, table, None, paths))
-        data = columns.encode_table(after.catalog)
+        after = catch_up(self.storage, Snapshot(marker, table, None, paths, removed=before.removed), before.lacks_edits)
+        data = after.encode_catalog()
         self._check_lock()
         self.storage.create(layout.CATALOG, data, replace=True)
         checksum, runs = layout.checksum(data), self._marker.unswept_runs

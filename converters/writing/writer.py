@@ -7,7 +7,7 @@ import msgspec
 
 from ...schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from ...schema.errors import SourceError, StoreError
-from ...schema.record import CHECK_MARKS, Description, FileSum, Fingerprint, Labels, Record, StoredStream
+from ...schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
 from ...schema.storage import Storage
 from ...schema.video.index import BLOSC, PNG, Coding
 from .draft import Draft
@@ -24,8 +24,8 @@ def write_episode(
     draft: Draft,
     options: Options,
     fingerprint: Fingerprint,
-    labels: Labels,
 ) -> Record:
+    """Without labels."""
     revision = layout.new_revision(episode_id, run)
     arrays, table_path = f"{layout.ARRAYS}/{revision}", f"{layout.TABLES}/{revision}.parquet"
     signals = {name: f"{layout.SIGNALS}/{revision}/{name}.parquet" for name in draft.signals}
@@ -42,8 +42,7 @@ def write_episode(
             name: write_stream(put, f"{arrays}/{name}", stream, options, description.fps)
             for name, stream in draft.streams.items()
         }
-        mask = [*description.findings, *labels.check_marks({}, len(draft.table)), *labels.marks]
-        put(table_path, columns.encode_table(columns.with_mask(draft.table, mask)))
+        put(table_path, columns.encode_table(columns.with_mask(draft.table, description.findings)))
         for name, path in signals.items():
             put(path, columns.encode_table(draft.signals[name]))
     except Exception:
@@ -56,13 +55,13 @@ def write_episode(
         **msgspec.structs.asdict(description),
         format_version=FORMAT_VERSION,
         writer=f"epireel {VERSION}",
-        requires=_requirements(description, labels, [coding for _, _, coding in streams.values()]),
+        requires=_requirements(description, [coding for _, _, coding in streams.values()]),
         id=episode_id,
         frames=len(draft.table),
         profile=_profile(options, [stored for _, stored, _ in streams.values()]),
         options=options.recorded(),
         fingerprint=fingerprint,
-        labels=labels,
+        labels=Labels(),
         keys={name: key for name, (key, _, _) in streams.items()} | draft.keys,
         streams={name: stored for name, (_, stored, _) in streams.items()},
         no_action=spans.as_pairs(spans.runs(~draft.table["action_valid"].to_numpy())),
@@ -73,10 +72,9 @@ def write_episode(
     )
 
 
-def _requirements(description: Description, labels: Labels, codings: list[Coding]) -> list[str]:
+def _requirements(description: Description, codings: list[Coding]) -> list[str]:
     """What an older reader would get wrong, so that it refuses the episode instead."""
     uses = {
-        CHECK_MARKS: labels.has_check_marks,
         "depth_table": any(coding.depth_table for coding in codings),
         "png": any(coding.codec == PNG for coding in codings),
         "task_spans": bool(description.task_spans),

@@ -1,5 +1,6 @@
 """Findings and the mask: what a user has dismissed, and making the checks' part of it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from ..common.progress import Progress
-from ..converters.writing.labels import label_episodes, later_than
+from ..converters.writing.labels import label_episodes
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema import spans
@@ -55,7 +56,7 @@ def mark(
         if _undismissed(record, marks) == _undismissed(record, before.marks):
             return record.labels
         ordered = sorted(marks, key=lambda each: (each.start, each.stop, each.reason))
-        return msgspec.structs.replace(record.labels, checked=Checked(later_than([before.at]), ordered))
+        return msgspec.structs.replace(record.labels, checked=Checked(max(time.time_ns(), before.at + 1), ordered))
 
     skipped, changed = set(failed), []
     for part in store.by_store():

@@ -8,8 +8,9 @@ from typing import Any
 
 from ..common.progress import Progress
 from ..converters.pipeline.executors import Executor
-from ..readers.episode import STORE, EpisodeReader
+from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
+from ..schema.catalog import STORE
 from ..schema.errors import EpireelError
 from . import cache
 from .evidence import Evidence

@@ -11,7 +11,7 @@ from ..common.machine import skip_pandas_import
 from ..common.text import printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
-from . import checking, curate, inspect, serving, viewing, writing
+from . import checking, curate, exporting, inspect, serving, viewing, writing
 
 _EXAMPLES = """\b
 Examples:
@@ -50,6 +50,7 @@ class _Commands(click.Group):
                 raise
             is_expected = isinstance(error, EpireelError | OSError)
             cause = str(error) if is_expected else f"{type(error).__name__}: {error}. Add --debug for the traceback."
+            cause = "\n".join([cause, *getattr(error, "__notes__", [])])
             click.echo(f"Error: {printable(cause, keep_lines=True)}", err=True)
             context.exit(2 if isinstance(error, UsageError) else 1)
 
@@ -62,7 +63,7 @@ def cli() -> None:
 
 for _command in (
     *(writing.convert, writing.sample, inspect.info, checking.check, inspect.verify, viewing.view, viewing.report),
-    *(serving.replay, serving.serve, curate.label, curate.shift, curate.export),
+    *(serving.replay, serving.serve, curate.label, curate.remove, curate.add_column, curate.shift, exporting.export),
 ):
     cli.add_command(_command)
 for _command in (cli, *cli.commands.values()):

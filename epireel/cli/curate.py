@@ -1,41 +1,116 @@
-"""label, shift and export."""
+"""label, remove, add-column and shift."""
 
-from pathlib import Path
-from typing import Any
+import pkgutil
+import runpy
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common.text import counted
+from ..common.text import byte_size, counted, printable
 from ..schema.errors import UsageError
-from .options import Pair, selected, selecting
+from .options import assignments, selected, selecting
 
-_ROWS = Pair("START:STOP", ":")
+if TYPE_CHECKING:
+    from ..readers.store import Selection
+
+
+def _named(store: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
+    if not episodes and not where:
+        raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
+    return selected(store, episodes, where)
 
 
 @click.command(
     epilog="""\b
+ROWS is START:STOP, without STOP itself. An end may be open, as in 120:, or both in seconds, as in 4.5s:6s.
+
+\b
 Examples:
-  epireel label store --episodes 'karma/20260602/*' --set-outcome failure
+  epireel label store --episodes 'karma/20260602/*' --set-outcome failure --set operator=A
   epireel label store --episodes '*/episode_101500_*' --bad 120:150 --reason 'hand in view'
-  epireel label store --episodes '*/episode_101500_*' --unmark 120:150"""
+  epireel label store --episodes '*/episode_101500_*' --span 10:50 --text reach --span 50: --text grasp
+  epireel label store --where 'frames<30' --exclude
+  epireel label store --from labels.csv
+  epireel label store --undo"""
 )
 @click.argument("store")
 @click.option("--set-task", "task", metavar="TEXT")
 @click.option("--set-outcome", "outcome", metavar="TEXT")
-@click.option("--bad", type=_ROWS, help="Mark these rows bad. STOP is not included.")
-@click.option("--reason", metavar="TEXT", help="Why; with --unmark, which marks.")
-@click.option("--unmark", type=_ROWS, help="Take back your marks in these rows, and dismiss the checks'.")
-@click.option("--dismiss", multiple=True, metavar="CHECK[:KEY]", help="Never report or mark this again. Repeatable.")
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="A field of your own. Repeatable.")
+@click.option("--unset", multiple=True, metavar="NAME", help="Take away a field or a derived column. Repeatable.")
+@click.option("--exclude", is_flag=True, help="Leave out of windows, statistics, splits, replay and export.")
+@click.option("--include", is_flag=True, help="Take that back.")
+@click.option("--bad", multiple=True, metavar="ROWS", help="Mark these rows bad. Repeatable.")
+@click.option("--reason", multiple=True, metavar="TEXT", help="Why, for all or for each; with --unmark, which marks.")
+@click.option("--unmark", multiple=True, metavar="ROWS", help="Take back your marks here, and dismiss the checks'.")
+@click.option("--span", multiple=True, metavar="ROWS", help="Name these rows. Repeatable.")
+@click.option("--text", multiple=True, metavar="TEXT", help="Their name, for all or for each.")
+@click.option("--unspan", multiple=True, metavar="ROWS", help="Take the text from these rows.")
+@click.option("--dismiss", multiple=True, metavar="CHECK[:KEY][@ROWS]", help="Never report or mark this again.")
+@click.option("--from", "from_csv", metavar="FILE.csv", help="Take labels from a sheet, as `info --csv` writes it.")
+@click.option("--undo", is_flag=True, help="Take back the last edit or shift.")
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
-    """Set the task or outcome of episodes, or mark rows bad. No video is rewritten."""
+    """Label, mark or exclude episodes. No video is rewritten."""
+    from ..curation.names import typed
     from ..public.labelling import label
     from ..public.stores import Store
 
-    if not episodes and not where:
-        raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
-    chosen = selected(store, episodes, where)
-    click.echo(f"Changed {len(label(Store(chosen), **change))} of {counted(len(chosen), 'episode')}.")
+    pairs = [(name.strip(), typed(text)) for name, text in assignments("--set", "NAME=VALUE", change.pop("settings"))]
+    fields = dict(given := [*pairs, *((name, None) for name in change.pop("unset"))])
+    exclude, include = change.pop("exclude"), change.pop("include")
+    if (exclude and include) or any(fields[name] != value for name, value in given):
+        raise UsageError("This says two things of one label. Leave one of them out.")
+    chosen = (selected if change["undo"] or change["from_csv"] else _named)(store, episodes, where)
+    changed = label(Store(chosen), fields=fields, exclude=exclude if exclude or include else None, **change)
+    if change["undo"]:
+        which = changed[0] if len(changed) == 1 else counted(len(changed), "episode")
+        click.echo(printable(f"Took back the last edit of {which}."))
+    else:
+        click.echo(f"Changed {len(changed)} of {counted(len(chosen), 'episode')}.")
+
+
+@click.command(epilog="\b\nExample:\n  epireel remove store --where outcome=discard")
+@click.argument("store")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@selecting
+def remove(store: str, yes: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Delete episodes for good. A later convert leaves them out, unless it has --overwrite."""
+    from ..public.labelling import remove
+    from ..public.stores import Store
+
+    chosen = _named(store, episodes, where)
+    rows = chosen.catalog.select(["id", "frames", "bytes"]).to_pylist()
+    for row in rows:
+        click.echo(printable(f"{row['id']}  ({counted(row['frames'], 'row')}, {byte_size(row['bytes'])})"))
+    what = f"{counted(len(rows), 'episode')} ({byte_size(sum(row['bytes'] for row in rows))})"
+    try:
+        if not yes:
+            click.confirm(f"Delete {what} with all labels? This cannot be undone.", abort=True)
+    except click.Abort:
+        raise UsageError("Nothing was removed. Answer yes, or add --yes.") from None
+    remove(Store(chosen))
+    click.echo(f"Removed {what}.")
+
+
+@click.command(epilog="\b\nExample:\n  epireel add-column store reward rewards.py:sparse")
+@click.argument("store")
+@click.argument("name")
+@click.argument("function")
+@selecting
+def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Store a column that FUNCTION, as FILE.py:NAME or MODULE:NAME, computes from each episode."""
+    from ..public.labelling import add_column
+    from ..public.stores import Store
+
+    chosen, (place, _, member) = selected(store, episodes, where), function.rpartition(":")
+    try:
+        found = runpy.run_path(place).get(member) if place.endswith(".py") else pkgutil.resolve_name(function)
+    except (OSError, ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{function} cannot be loaded: {error}.") from error
+    if not callable(found):
+        raise UsageError(f"{function} is no function. Name one as FILE.py:NAME or MODULE:NAME.")
+    click.echo(f"Changed {len(add_column(Store(chosen), name, found))} of {counted(len(chosen), 'episode')}.")
 
 
 @click.command(
@@ -56,36 +131,3 @@ def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: t
     from ..public.stores import Store
 
     click.echo(shift(Store(selected(store, episodes, where)), keys, **amount))
-
-
-@click.command(
-    epilog="""\b
-Examples:
-  epireel export store --where source=karma --lerobot dataset
-  epireel export store --lerobot dataset --lerobot-version 2.1
-  epireel export store --lerobot view --link"""
-)
-@click.argument("store")
-@click.option("--lerobot", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new folder for it.")
-@click.option(
-    "--lerobot-version",
-    type=click.Choice(["3.0", "2.1"]),
-    default="3.0",
-    show_default=True,
-    help="2.1 is for openpi and GR00T.",
-)
-@click.option("--link", is_flag=True, help="Write only meta/. LeRobot then reads the rows from the store.")
-@selecting
-def export(
-    store: str, lerobot: Path, lerobot_version: str, link: bool, episodes: tuple[str, ...], where: tuple[str, ...]
-) -> None:
-    """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
-    from ..common.progress import Progress
-    from ..export.lerobot import export_lerobot
-
-    if link and lerobot_version == "2.1":
-        raise UsageError(
-            "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
-        )
-    flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
-    click.echo(export_lerobot(selected(store, episodes, where), lerobot, Progress(), lerobot_version, link, flags))

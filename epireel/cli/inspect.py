@@ -1,21 +1,37 @@
 """info and verify."""
 
 import json
+import sys
 
 import click
 
+from ..common.text import printable
+from ..schema.errors import UsageError
 from .options import selected, selecting
 
 
 @click.command(epilog="\b\nExamples:\n  epireel info store\n  epireel info store --where source=react --json")
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="For programs, with every episode.")
+@click.option("--csv", "as_csv", is_flag=True, help="For a spreadsheet, and for `label --from` after it.")
 @selecting
-def info(store: str, as_json: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Show a store's episodes, streams, sizes, and bad frames by reason."""
     from ..display.overview import as_text, overview
 
-    facts = overview(selected(store, episodes, where))
+    if as_json and as_csv:
+        raise UsageError("Give --json or --csv, not both.")
+    chosen = selected(store, episodes, where)
+    if as_csv:
+        from ..curation.sheet import sheet_of
+
+        text = sheet_of(chosen.catalog)
+        if sys.stdout.isatty():
+            text = printable(text.replace("\r\n", "\n"), keep_lines=True)
+        # Without the mark, Excel takes UTF-8 for its own code page.
+        click.echo(text.encode("utf-8" if text.isascii() else "utf-8-sig"), nl=False)
+        return
+    facts = overview(chosen)
     click.echo(json.dumps(facts, indent=1) if as_json else as_text(facts))
 
 

@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Pair(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
-    """Two whole numbers, such as 480x640 or 10:20."""
+    """Two whole numbers, such as 480x640."""
 
     def __init__(self, name: str, separator: str) -> None:
         self.name, self._pattern = name, re.compile(rf"(\d+)[{separator}](\d+)")
@@ -32,7 +32,10 @@ class Pair(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8
 
 def selecting(command: F) -> F:
     where = click.option(
-        "--where", multiple=True, metavar="COLUMN=GLOB", help="Only where the catalog matches. Repeatable."
+        "--where",
+        multiple=True,
+        metavar="COLUMN=GLOB",
+        help="Only where the catalog matches; or != < > <= >=. Repeatable.",
     )
     episodes = click.option("--episodes", multiple=True, metavar="GLOB", help="Only these ids. Repeatable.")
     return episodes(where(command))
@@ -56,18 +59,8 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
 
 
 def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
-    """Globs for one column are alternatives, and every column must match."""
-    from ..readers.filters import matching
+    from ..readers.conditions import Condition, meeting, parse_condition
     from ..readers.store import open_selection
 
-    conditions = assignments("--where", "COLUMN=GLOB", where) + [("id", glob) for glob in episodes]
-    store = whole = open_selection(location)
-    for column in dict(conditions):
-        store = store.where(matching(store.catalog, column, [glob for name, glob in conditions if name == column]))
-    if conditions and not len(store):
-        column = conditions[0][0]
-        values = ", ".join(
-            sorted({str(value) if value is not None else "none" for value in whole.catalog[column].to_pylist()})[:5]
-        )
-        raise UsageError(f"None of the {len(whole)} episodes matches. Values of {column} include: {values}.")
-    return store
+    conditions = [*map(parse_condition, where), *(Condition("id", "=", glob) for glob in episodes)]
+    return meeting(open_selection(location), conditions)

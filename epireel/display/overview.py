@@ -1,16 +1,18 @@
 """A selection in figures, from its catalog."""
 
-from collections import Counter
+import json
+from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ..common.text import byte_size, counted, printable
 from ..readers.filters import layouts
 from ..readers.store import Selection
-from ..schema import FORMAT_VERSION, catalog, spans
+from ..schema import FORMAT_VERSION, catalog, fields, spans
 
-_LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes")
+_LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
 _MOST_LINES = 40
 
 
@@ -25,7 +27,11 @@ def overview(store: Selection) -> dict[str, Any]:
             for (name, kind, shape), count in stream_counts(table).items()
         ],
         "bad_frames_by_reason": bad_frames_by_reason(table),
-        "episodes": table.select(_LISTED).to_pylist(),
+        "good_frames_in_no_segment": good_frames_in_no_segment(table),
+        "episodes": [
+            row | {"fields": json.loads(row["fields"])}
+            for row in table.select([*_LISTED, "spans", "fields"]).to_pylist()
+        ],
     }
 
 
@@ -56,12 +62,23 @@ def bad_frames_by_reason(table: pa.Table) -> dict[str, int]:
     return {reason: int((each[:, 1] - each[:, 0]).sum()) for reason, each in sorted(merged.items())}
 
 
+def good_frames_in_no_segment(table: pa.Table) -> int:
+    frames = table["frames"].to_numpy()
+    found = (catalog.intervals(table, name) for name in ("segments", "bad_intervals"))
+    covered = spans.merge(
+        np.concatenate([rows + (frames.cumsum() - frames)[episodes, None] for episodes, rows in found])
+    )
+    return int(frames.sum() - (covered[:, 1] - covered[:, 0]).sum())
+
+
 def as_text(facts: dict[str, Any]) -> str:
     episodes = facts["episodes"]
     lines = [
         f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
         f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
     ]
+    if excluded := sum(episode["excluded"] for episode in episodes):
+        lines.append(f"{excluded:,} excluded, and so left out of windows, statistics, splits, replay and export.")
     rows = [_cells(episode) for episode in episodes[:_MOST_LINES]]
     lines += _aligned(["episode", "rows", "bad", "fps", "size", "profile", "outcome", "task"], rows)
     if len(episodes) > _MOST_LINES:
@@ -69,12 +86,33 @@ def as_text(facts: dict[str, Any]) -> str:
     streams = [[s["name"], s["kind"], "x".join(map(str, s["shape"][:2])), s["episodes"]] for s in facts["streams"]]
     lines += _aligned(["stream", "kind", "HxW", "episodes"], streams)
     lines += _aligned(["bad because", "rows"], [list(pair) for pair in facts["bad_frames_by_reason"].items()])
+    lines += _aligned(["field", "episodes", "values"], _fields(episodes))
+    texts = Counter[str]()
+    for span in (span for episode in episodes for span in episode["spans"]):
+        texts[span["reason"]] += span["stop"] - span["start"]
+    lines += _aligned(["span", "rows"], [list(pair) for pair in texts.most_common(_MOST_LINES)])
+    if outside := facts["good_frames_in_no_segment"]:
+        lines += [
+            "",
+            f"No segment holds {counted(outside, 'good row')}: the source lists its own segments, and left them out.",
+            'Windows pass over them, unless they have mode="window".',
+        ]
     return "\n".join(map(printable, lines))
+
+
+def _fields(episodes: list[dict[str, Any]]) -> list[list[Any]]:
+    values = defaultdict[str, Counter[str]](Counter)
+    for name, value in (item for episode in episodes for item in episode["fields"].items()):
+        values[name][fields.as_text(value)[:30]] += 1
+    return [
+        [name, seen.total(), ", ".join(value for value, _ in seen.most_common(5)) + ", ..." * (len(seen) > 5)]
+        for name, seen in sorted(values.items())
+    ]
 
 
 def _cells(row: dict[str, Any]) -> list[Any]:
     figures = [row["frames"], row["bad_frames"], f"{row['fps']:.1f}", byte_size(row["bytes"])]
-    return [row["id"], *figures, row["profile"], row["outcome"], row["task"]]
+    return [row["id"] + " (excluded)" * row["excluded"], *figures, row["profile"], row["outcome"], row["task"]]
 
 
 def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:

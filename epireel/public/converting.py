@@ -12,12 +12,11 @@ from ..converters.pipeline.executors.choice import executor_named
 from ..converters.pipeline.planner import RunSettings
 from ..converters.pipeline.run import prefixed, run_conversion
 from ..converters.pipeline.summary import ConvertError, ConvertSummary
-from ..converters.writing.labels import label_text
+from ..converters.writing.labels import label_flags, label_text
 from ..converters.writing.options import Options
 from ..readers.filters import equal_to
 from ..readers.store import open_selection
 from ..schema.errors import EpireelError, UsageError
-from ..schema.record import Labels
 from ..schema.snapshot import is_store
 from ..schema.storage import Location, open_storage
 from . import checking
@@ -58,7 +57,7 @@ def convert(
         task: label the episodes with this task.
         outcome: label them with this outcome, such as "success" or "failure".
         id_prefix: put this before each id, to keep recordings of one name apart.
-        overwrite: replace episodes whose files or options have changed. Their labels stay.
+        overwrite: replace episodes whose files or options have changed. Their labels stay. Bring removed ones back.
         repair: convert episodes again, with their recorded options, if they are damaged in the store or this release
             reads their recordings otherwise than the one that wrote them.
         check: then run `epireel.check` with `mark=True` on the episodes of `src`.
@@ -77,7 +76,7 @@ def convert(
         StoreError: the store cannot be reached or written.
     """
     options = Options(profile or ("seek" if resize else "exact"), resize, source_options.checked(of_sources))
-    settings = RunSettings(options, Labels(label_text("task", task), label_text("outcome", outcome)), overwrite, repair)
+    settings = RunSettings(options, label_flags(task, outcome), overwrite, repair)
     execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
     if trim_idle and not check:
         raise UsageError("--trim-idle needs --check.")

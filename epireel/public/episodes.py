@@ -33,6 +33,24 @@ class Episode:
         """
         return self._data.id
 
+    @property
+    def task(self) -> str | None:
+        """What was to be done: your label, else what the recording says, else None.
+
+        prompt = episode.task or "do something"
+        """
+        task: str | None = self._data.row["task"]
+        return task
+
+    @property
+    def outcome(self) -> str | None:
+        """How it went: your label, else what the recording says, else None.
+
+        succeeded = episode.outcome == "success"
+        """
+        outcome: str | None = self._data.row["outcome"]
+        return outcome
+
     def __len__(self) -> int:
         return self._data.frames
 
@@ -151,7 +169,7 @@ class Episode:
         row, keys = self._data.row, self._data.keys
         lines = [
             f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
-            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}",
+            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}" + "; excluded" * row["excluded"],
             f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
             f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
         ]

@@ -1,60 +1,199 @@
-"""`epireel.label`: choosing episodes is reading, and relabelling them is writing."""
+"""Edits: choosing episodes is reading, and changing them is writing."""
 
-from collections.abc import Iterable
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from ..checks.kinds import parse_reason
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ..common.progress import Progress
-from ..converters.writing.labels import label_change, label_episodes
-from ..readers.filters import as_list
+from ..converters.writing.labels import label_episodes, undo_last
+from ..converters.writing.removal import remove_episodes
+from ..curation import derived
+from ..curation.names import checked_name
+from ..curation.ranges import Ranges
+from ..curation.remarks import remark_on
+from ..curation.request import LabelRequest
+from ..readers.filters import layouts
+from ..readers.store import Selection
+from ..schema.catalog import field_names
 from ..schema.errors import UnknownKeyError, UsageError, suggest
+from ..schema.fields import with_fields
+from ..schema.snapshot import take_snapshot
 from ..schema.storage import Location
+from .episodes import Episode
 from .stores import Store, selection_of
 
 
 def label(
-    store: Store | Location,
+    store: Store | Episode | Location,
     *,
     episodes: str | Iterable[str] | None = None,
     task: str | None = None,
     outcome: str | None = None,
-    bad: tuple[int, int] | None = None,
-    reason: str | None = None,
-    unmark: tuple[int, int] | None = None,
+    bad: Ranges = None,
+    reason: str | Sequence[str] | None = None,
+    unmark: Ranges = None,
     dismiss: str | Iterable[str] = (),
+    exclude: bool | None = None,
+    span: Ranges = None,
+    text: str | Sequence[str] | None = None,
+    unspan: Ranges = None,
+    fields: Mapping[str, str | float | bool | None] | None = None,
+    from_csv: str | os.PathLike[str] | None = None,
+    undo: bool = False,
 ) -> list[str]:
-    """Set the task or outcome of episodes, or mark rows bad. No video is rewritten.
+    """Edit what is said about episodes. No video is rewritten, and the edits outlive a later `convert`.
 
         epireel.label("store", episodes="*/episode_101500_*", outcome="failure", bad=(120, 150), reason="hand in view")
+        epireel.label(store[0], span="4.5s:6s", text="reach", fields={"operator": "A"})
 
-    A store that is open already does not see the change: open it again.
+    Rows are (start, stop), from start up to but not including stop; or a text, such as "120:" or "4.5s:6s"; or a list
+    of those. A store that is open already does not see the change: open it again.
 
     Args:
-        store: a path or URL, a Store or a selection.
+        store: a path or URL, a Store, a selection or an episode.
         episodes: one or more globs of ids. By default, all of `store`.
         task: the new task.
         outcome: the new outcome.
-        bad: (start, stop): mark the rows from start up to, but not including, stop. It needs a `reason`.
-        reason: why. With `unmark`, only marks for this reason are taken back.
-        unmark: (start, stop): take back your marks in these rows, and dismiss those of the checks for good. What the
-            converter found stays.
-        dismiss: checks that shall never report or mark these episodes again, each as "frozen" or "frozen:cam_high".
+        bad: rows to mark bad. They need a `reason`.
+        reason: why, or a list with one for each range. With `unmark`, only marks for this reason are taken back.
+        unmark: rows in which to take back your marks, and to dismiss those of the checks. What the converter found
+            stays.
+        dismiss: checks that shall never report or mark these episodes again, each as "frozen", "frozen:cam_high", or
+            for some rows only "frozen:cam_high@40:90".
+        exclude: True leaves the episodes out of windows, statistics, splits, replay and export. False takes that back.
+        span: rows to name with a `text`, such as a subtask. A row has one text, the latest.
+        text: the span's, or a list with one for each.
+        unspan: rows to take the text from.
+        fields: your own columns of the catalog, as text, numbers or booleans. None takes away a field, or a derived
+            column.
+        from_csv: in place of all those, a file with a column `id`, and one for each thing to set.
+        undo: in place of all those, take back the latest call that changed any of the episodes, a shift included.
 
     Returns:
-        The ids of the episodes that changed.
+        The ids of the episodes that changed. What looks like a slip, such as "fail" beside "failure", gets a warning.
 
     Raises:
         UsageError: an argument is wrong, no episode matches, or the rows are not in one. Nothing is changed then.
         StoreError: the store cannot be read or written.
     """
-    dismissed = [parse_reason(text) for text in as_list(dismiss)]
-    change = label_change(task, outcome, bad, reason, unmark, dismissed)
+    request = LabelRequest.checked(locals())
+    if (ways := bool(request) + bool(undo) + (from_csv is not None)) != 1:
+        raise UsageError(
+            "--undo and --from each go alone, without another change."
+            if ways
+            else "Say what to change: a task, an outcome, bad rows, a span, a field, or what to exclude or dismiss."
+        )
+    chosen, progress = _chosen(store, episodes, "labelled"), Progress()
+    storage, ids = chosen.storage, chosen.catalog["id"].to_pylist()
+    if undo:
+        return undo_last(storage, ids, progress)
+    whole = with_fields(take_snapshot(storage).catalog)
+    if from_csv is None:
+        _require_known(request, chosen, [*field_names(whole), *(name for keys in layouts(whole)[0] for name in keys)])
+        requests = dict.fromkeys(ids, request)
+    else:
+        requests = _requests_of_sheet(from_csv, whole.filter(pc.is_in(whole["id"], pa.array(ids))), progress)
+    now = time.time_ns()
+    changed = label_episodes(
+        storage, requests, lambda record: requests[record.id].applied(storage, record, now), progress
+    )
+    if request.unmarks and not changed:
+        raise UsageError(f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back.")
+    remark_on([request] if request else requests.values(), whole, progress)
+    return changed
+
+
+def _requests_of_sheet(path: str | os.PathLike[str], catalog: pa.Table, progress: Progress) -> dict[str, LabelRequest]:
+    from ..curation.sheet import SheetOfLabels
+
+    sheet = SheetOfLabels(path, catalog)
+    for remark in sheet.remarks:
+        progress.say(f"Note: {remark}")
+    return {episode_id: request for episode_id, request in sheet.requests.items() if request}
+
+
+def _require_known(request: LabelRequest, chosen: Selection, names: list[str]) -> None:
+    keys = list(dict.fromkeys(name for each in layouts(chosen.catalog)[0] for name in each))
+    for (_, key), _ in request.dismissals:
+        if key is not None and key not in keys:
+            raise UnknownKeyError(f"No chosen episode has {key!r}. {suggest(key, keys)}")
+    for name, value in request.fields.items():
+        if value is None and name not in names:
+            raise UnknownKeyError(f"The store has no field or derived column {name!r}. {suggest(name, names)}")
+
+
+def _chosen(store: Store | Episode | Location, episodes: str | Iterable[str] | None, done: str) -> Selection:
     chosen = selection_of(store).select(None, episodes, (), {})
     if not len(chosen):
-        raise UsageError("No episode matches, so nothing was labelled.")
-    for _, key in dismissed:
-        if key is not None and not any(key in data.keys for data in chosen):
-            raise UnknownKeyError(f"No chosen episode has {key!r}. {suggest(key, chosen.episode(0).keys)}")
-    changed = label_episodes(chosen.storage, chosen.catalog["id"].to_pylist(), change, Progress())
-    if unmark is not None and not changed:
-        raise UsageError(f"No mark lies in {unmark[0]}:{unmark[1]}. What the converter found cannot be taken back.")
-    return changed
+        raise UsageError(f"No episode matches, so nothing was {done}.")
+    return chosen
+
+
+def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] | None = None) -> list[str]:
+    """Delete episodes for good, with their labels. Nothing is asked, and there is no undo.
+
+        epireel.remove(store.select(outcome="discard"))
+
+    The recordings are not touched. A later `convert` leaves them out, unless it is given `overwrite`. To leave episodes
+    out and keep them, use `label(..., exclude=True)`.
+
+    Args:
+        store: a selection or an episode; or a path or URL, with `episodes`.
+        episodes: one or more globs of ids.
+
+    Returns:
+        Their ids.
+
+    Raises:
+        UsageError: no episode matches, or one was replaced since it was chosen. Nothing is removed then.
+        StoreError: the store cannot be read or written.
+    """
+    if episodes is None and not isinstance(store, Store | Episode):
+        raise UsageError('Say which episodes to remove, with a selection or episodes=. For all: episodes="*".')
+    chosen = _chosen(store, episodes, "removed")
+    if chosen.part:
+        raise UsageError("One side of source_split() has parts of episodes, and only whole ones can be removed.")
+    ids, fingerprints = (chosen.catalog[name].to_pylist() for name in ("id", "fingerprint"))
+    remove_episodes(chosen.storage, dict(zip(ids, fingerprints, strict=True)), Progress())
+    return list(ids)
+
+
+def add_column(
+    store: Store | Episode | Location,
+    name: str,
+    function: Callable[[Episode], Any],
+    *,
+    episodes: str | Iterable[str] | None = None,
+    progress: bool = True,
+) -> list[str]:
+    """Store a column that you compute from each episode, such as a reward. It is then a key like any other.
+
+        epireel.add_column("store", "speed", lambda episode: np.abs(np.gradient(episode["state"], axis=0)).sum(axis=1))
+
+    The values are kept, and not the function. Calling it again replaces them, `label(..., undo=True)` brings back the
+    earlier ones, and `label(..., fields={name: None})` takes the column away. Open the store again to see it.
+
+    Args:
+        store: a path or URL, a Store, a selection or an episode.
+        name: the column's.
+        function: gets an Episode, and gives a number or an array of numbers for each of its rows.
+        episodes: one or more globs of ids. By default, all of `store`, excluded ones too.
+        progress: show a bar on stderr.
+
+    Returns:
+        The ids of the episodes that changed.
+
+    Raises:
+        UsageError: the name is taken, or the values do not fit. Nothing is changed then, nor if the function raises.
+        StoreError: the store cannot be read or written.
+    """
+    name, chosen = checked_name(name), _chosen(store, episodes, "added")
+    if not callable(function):
+        raise UsageError(f"function must be a function of one episode, not a {type(function).__name__}.")
+    if name in field_names(chosen.catalog):
+        raise UsageError(f"{name} is a field of this store, so a column cannot have that name.")
+    return derived.add_column(chosen, name, lambda data: function(Episode(data)), Progress(progress))

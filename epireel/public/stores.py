@@ -160,8 +160,8 @@ class Store:
             step: rows from one window's start to the next's. By default, `length`.
             mode: "segment" keeps windows within segments, and "window" lets them lie anywhere in an episode.
             skip_bad: leave out windows with a bad row.
-            keys: names of streams, columns and catalog fields, or a mapping from a name of yours to the alternatives
-                for it. By default, all that the episodes share.
+            keys: names of streams, columns and catalog fields, or "span" for the text at the first row; or a mapping
+                from a name of yours to the alternatives for it. By default, all that the episodes share.
             offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
             optional: keys and signals that an episode may lack, and then reads as zeros. Adds `<key>_present`.
             pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
@@ -177,13 +177,15 @@ class Store:
                 a DataLoader's worker, and must pickle if workers are spawned.
 
         Returns:
-            Windows. If they count time in rows while the episodes' rates differ, there is a warning.
+            Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates
+            differ, there is a warning.
 
         Raises:
             UsageError: an argument is wrong, or episodes lack a key or hold it in different shapes or spaces.
         """
+        chosen = self._selection.included("Windows")
         spec = WindowSpec.checked(
-            self.catalog,
+            chosen.catalog,
             length,
             stride,
             step,
@@ -199,9 +201,9 @@ class Store:
             signals=signals,
             transform=transform,
         )
-        windows = WindowSet(self._selection, spec, valid_actions, where)
+        windows = WindowSet(chosen, spec, valid_actions, where)
         if spec.counts_rows:
-            warn_of_mixed_rates(self.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
+            warn_of_mixed_rates(chosen.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
         return Windows(windows)
 
     def stats(
@@ -245,7 +247,8 @@ class Store:
         from ..readers.training.chunks import Chunk
         from ..readers.training.stats import stats
 
-        return stats(self._selection, key, by, sample, Chunk.checked(key, offsets, seconds, pooled, relative_to, dims))
+        chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
+        return stats(self._selection.included("Statistics"), key, by, sample, chunk)
 
     def split(self, validation: float = 0.1, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
         """Split by a hash of each recording, so that cuts stay together and new episodes move no old one.
@@ -266,7 +269,7 @@ class Store:
         """
         from ..readers.training.splits import hash_split
 
-        train, held_out = hash_split(self._selection, validation, seed, by)
+        train, held_out = hash_split(self._selection.included("Split"), validation, seed, by)
         return Store(train), Store(held_out)
 
     def source_split(self) -> tuple["Store", "Store"]:
@@ -282,7 +285,7 @@ class Store:
         """
         from ..readers.training.splits import source_split
 
-        train, test = source_split(self._selection)
+        train, test = source_split(self._selection.included("Split"))
         return Store(train), Store(test)
 
     def to_pandas(self) -> Any:
@@ -307,6 +310,7 @@ class Store:
         sources = ", ".join(f"{count} {name}" for name, count in Counter(self.catalog["source"].to_pylist()).items())
         episodes = counted(len(self), "episode") + (f" ({sources})" if sources else "")
         part = f", {self._selection.part} rows only" if self._selection.part else ""
+        part += f", {count:,} excluded" if (count := self.catalog["excluded"].to_numpy().sum()) else ""
         name = self._selection.name
         return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
 

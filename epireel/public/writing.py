@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -17,11 +18,10 @@ from ..converters.pipeline.in_memory import named_vector, recording_of
 from ..converters.pipeline.planner import Planner, RunSettings
 from ..converters.pipeline.run import Run
 from ..converters.pipeline.summary import ConvertError, ConvertSummary
-from ..converters.writing.labels import label_text
+from ..converters.writing.labels import label_flags
 from ..converters.writing.options import Options
 from ..converters.writing.transaction import Transaction, transaction
 from ..schema.errors import UsageError
-from ..schema.record import Labels
 from ..schema.storage import Location, Storage, open_storage
 
 
@@ -58,7 +58,7 @@ def writer(
         UsageError: an argument is wrong, or `out` holds something other than a store.
         StoreError: the store cannot be reached or written.
     """
-    settings = RunSettings(Options(profile or ("seek" if resize else "exact"), resize), Labels(), overwrite, repair)
+    settings = RunSettings(Options(profile or ("seek" if resize else "exact"), resize), {}, overwrite, repair)
     return Writer(open_storage(out), settings, Progress(progress, counts=False))
 
 
@@ -145,7 +145,7 @@ class Writer:
         for name, value in {"streams": streams, "columns": columns, "signals": signals, "metadata": metadata}.items():
             if value is not None and not (hasattr(value, "items") and all(isinstance(key, str) for key in value)):
                 raise UsageError(f"{name} must be a mapping from names.")
-        id, labels = normal_name(id), Labels(label_text("task", task), label_text("outcome", outcome))
+        id, flags = normal_name(id), label_flags(task, outcome)
         source = id.partition("/")[0]
         spec = EpisodeSpec(
             fps=fps,
@@ -157,7 +157,6 @@ class Writer:
             columns={} if columns is None else columns,
             signals=signals or {},
             embodiment=embodiment,
-            source_folder=id.rpartition("/")[0],
             source_metadata=metadata or {},
         )
         with self._turn:
@@ -166,7 +165,8 @@ class Writer:
             with recording_of(
                 spec, streams or {}, [tactile] if isinstance(tactile, str) else list(tactile or ())
             ) as recording:
-                claim = Claim(id=id, source=source, origin=SourcePath(id), prepare=lambda _: recording, labels=labels)
+                placed = replace(recording, source_folder=id.rpartition("/")[0])
+                claim = Claim(id=id, source=source, origin=SourcePath(id), prepare=lambda _: placed, flags=flags)
                 summary = ConvertSummary(self._storage.name)
                 Run(*self._open, summary, self._progress).convert([claim], partial(run_in_processes, workers=1))
         if summary.waiting:

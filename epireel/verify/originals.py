@@ -13,8 +13,10 @@ from ..converters.pipeline.fetching import files_of, on_disk
 from ..converters.writing.options import Options
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
+from ..schema import layout
 from ..schema.errors import EpireelError, SourceError, StoreError
 from ..schema.record import FileSum, Record
+from ..schema.snapshot import take_snapshot
 from .leftovers import Leftovers, identity
 from .pairing import converted_files, original_of, pairs
 from .pixels import TOLERANCE, compare_stream
@@ -46,6 +48,7 @@ class Originals:
         self._by_source: dict[str, list[Original]] = defaultdict(list)
         self._sources = {name: source() for name, source in installed_sources().items()}
         self._known_files: set[str] = set()
+        self._removed = take_snapshot(store.storage).removed
 
     def compare(self, sources: tuple[str, ...], found: Found, progress: Progress) -> None:
         verdict, unpaired = self._verdict, set(range(len(self._store)))
@@ -75,7 +78,9 @@ class Originals:
     def _pass_over(self, claim: Claim) -> None:
         with suppress(EpireelError):  # its files then show as unknown ones
             self._known_files |= set(map(identity, files_of(claim.prepare({}))))
-        if self._is_whole:
+        if layout.record_key(claim.id) in self._removed:
+            self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
+        elif self._is_whole:
             self._verdict.problems.append(
                 f"The store lacks {claim.origin}. Add it with `epireel convert`; its id would be {claim.id}."
             )

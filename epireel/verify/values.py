@@ -12,6 +12,7 @@ from ..converters.formats.plain import PlainEpisode, python_values
 from ..converters.writing.shifted_files import unshifted_table
 from ..readers.episode import EpisodeReader
 from ..schema import columns, spans
+from ..schema.edited import SPAN
 from ..schema.jsontext import strict
 from ..schema.record import bounds, to_fields
 
@@ -21,7 +22,8 @@ _MASK = ("bad", "bad_reasons")
 
 def compare_values(data: EpisodeReader, plain: PlainEpisode, served: PlainEpisode) -> list[str]:
     """`served` is `plain` after any shift."""
-    differences = _compare_table("", data.table(), _expected_columns(data, served))
+    table = data.table().drop_columns([*json.loads(data.row["derived"]), *[SPAN] * bool(data.spans)])
+    differences = _compare_table("", table, _expected_columns(data, served))
     if data.record.unshifted:
         before = unshifted_table(data.store.storage, data.record)
         differences += _compare_table("before its shift, ", before, _expected_columns(data, plain))

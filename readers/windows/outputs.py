@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from ...schema import limits
+from ...schema.edited import SPAN
 from ...schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from ...schema.record import Key
-from ..episode import STORE
 from ..filters import as_list, has_key, layouts, scalar_fields
 from .clock import nanoseconds
 
@@ -57,7 +57,7 @@ class Layouts:
         self._table, self._size = table, size
         self.distinct, self._which = layouts(table)
         self.names = list(dict.fromkeys(name for keys in self.distinct for name in keys))
-        self._fields = {name for name in scalar_fields(table) if name != STORE or name not in self.names}
+        self._fields = {*scalar_fields(table), SPAN} - set(self.names)
 
     def settle(self, output: Output) -> Output:
         if len(output.choices) == 1 and output.choices[0] in self._fields:
@@ -86,9 +86,14 @@ class Layouts:
         return replace(output, key=next(iter(found)) if found else self._in_sample(output, any_key))
 
     def _field(self, output: Output) -> Output:
-        column = self._table[output.choices[0]]
-        if output.offsets or output.width or (column.null_count and column.type != "string"):
-            raise UsageError(f"{output.name} is a catalog field: it takes no offsets or padding, and must be known.")
+        name = output.choices[0]
+        if output.offsets or output.width:
+            raise UsageError(f"{output.name} is a catalog field, so it takes no offsets or padding.")
+        if name != SPAN and (column := self._table[name]).null_count and column.type != "string":
+            raise UsageError(
+                f"{name} is a catalog field, and must be known for every episode. Choose those that have it with "
+                f"store.select(pc.field({name!r}).is_valid())."
+            )
         return replace(output, optional=False)
 
     def _in_sample(self, output: Output, key: Key) -> Key:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from ...common import threads
 from ...schema import spans
+from ...schema.edited import SPAN
 from ...schema.errors import UnknownKeyError, UsageError, suggest
 from ...schema.record import Key
 from ...schema.spans import Array
@@ -114,6 +115,8 @@ def _look_at(
 
 def _rows_where(data: EpisodeReader, where: pc.Expression) -> Array:
     table, mask = data.table(), np.zeros(data.frames, bool)
+    if SPAN not in table.column_names:
+        table = table.append_column(SPAN, pa.nulls(data.frames, pa.string()))
     try:
         mask[table.filter(where)["frame_index"].to_numpy()] = True
     except (pa.ArrowException, TypeError) as error:

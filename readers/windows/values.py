@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...schema.catalog import STORE
+from ...schema.edited import SPAN
 from ...schema.record import Key
 from ...schema.spans import Array
-from ..episode import STORE, EpisodeReader
+from ..episode import EpisodeReader
 from .offsets import Offsets
 from .outputs import FIELD, SIGNAL, Output
 from .signals import SignalWindows
@@ -119,5 +121,6 @@ class WindowValues:
     def _field(self, name: str, start: int) -> Any:
         if name == STORE:
             return self._data.store.storage.name
-        value = self._data.task_at(start) if name == "task" else self._data.row[name]
+        data = self._data
+        value = data.task_at(start) if name == "task" else data.span_at(start) if name == SPAN else data.row[name]
         return "" if value is None else value  # None does not collate

@@ -14,7 +14,7 @@ from epireel.converters.writing.options import Options
 from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.converters.writing.transaction import transaction
 from epireel.converters.writing.writer import write_episode
-from epireel.schema.record import Fingerprint, Labels, to_fields
+from epireel.schema.record import Fingerprint, to_fields
 from epireel.schema.storage import open_storage
 from support.recordings import rgb
 
@@ -31,9 +31,7 @@ def stored_video(path, out, rows=None, chunk_rows=4096, **options):
         mock.patch.object(pictures, "_MOST_ROWS", chunk_rows),
     ):
         writing.begin()
-        record = write_episode(
-            storage, writing.run, "test", draft, Options(**options), Fingerprint("", "", {}), Labels()
-        )
+        record = write_episode(storage, writing.run, "test", draft, Options(**options), Fingerprint("", "", {}))
         writing.commit(to_fields(record))
     return epireel.open(out)[0]["video"], out / record.arrays / "video"
 

@@ -1,0 +1,1 @@
+"""What users ask to have changed, checked and turned into edits."""

@@ -1,0 +1,85 @@
+"""Derived columns: all are computed before any is stored, and without the store's lock."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..common.progress import Progress
+from ..converters.writing import edits
+from ..converters.writing.labelled_files import digest_of
+from ..converters.writing.labels import label_episodes
+from ..readers.episode import EpisodeReader
+from ..readers.store import Selection
+from ..schema import columns, edited
+from ..schema.errors import StoreError, UsageError
+from ..schema.record import Edit, Labels, Record
+from ..schema.spans import Array
+from ..schema.storage import open_storage
+
+
+def add_column(store: Selection, name: str, function: Callable[[EpisodeReader], Any], progress: Progress) -> list[str]:
+    storage, digests = store.storage, {}
+    with tempfile.TemporaryDirectory(prefix="epireel-") as folder:
+        dtype = _compute_all(store, name, function, Path(folder), progress)
+        for number, data in enumerate(store):
+            values = columns.from_numpy(np.load(Path(folder, f"{number}.npy")).astype(dtype))
+            version = columns.encode_table(
+                pa.table({"timestamp_ns": data.table()["timestamp_ns"], edited.VALUES: values})
+            )
+            digests[data.id] = digest_of(version), data.row["arrays"]
+            Path(folder, digests[data.id][0]).write_bytes(version)
+        now, spool = time.time_ns(), open_storage(folder)
+
+        def change(record: Record) -> Labels:
+            digest, arrays = digests[record.id]
+            if record.arrays != arrays:
+                raise StoreError(f"{record.id} was replaced or shifted after it was opened. Open the store again.")
+            return edits.with_edits(record.labels, [Edit(edits.next_time(record.labels, now), "column", name, digest)])
+
+        versions = {digest: (spool, digest) for digest, _ in digests.values()}
+        return label_episodes(storage, digests, change, progress, "Storing", versions)
+
+
+def _compute_all(
+    store: Selection, name: str, function: Callable[[EpisodeReader], Any], folder: Path, progress: Progress
+) -> np.dtype[Any]:
+    """Gives the type that holds them all, so that an episode of whole zeros goes with the others."""
+    shapes: dict[tuple[int, ...], str] = {}
+    dtypes = set()
+    with progress.counting("Computing", len(store), "episode"):
+        for number, data in enumerate(store):
+            if name not in data.record.labels.columns and name in {*data.keys, *data.table().column_names}:
+                raise UsageError(f"{data.id} has a key {name} from its recording. Choose another name.")
+            try:
+                values = _checked(data, name, function(data))
+            except Exception as error:
+                error.add_note(f"While {name} was computed for {data.id}. Nothing was stored.")
+                raise
+            shapes.setdefault(values.shape[1:], data.id)
+            if len(shapes) > 1:
+                held = " and ".join(f"{shape} in {episode}" for shape, episode in shapes.items())
+                raise UsageError(f"A row of {name} must have one shape, and has {held}.")
+            dtypes.add(values.dtype)
+            np.save(folder / f"{number}.npy", values)
+            progress.advance()
+    return np.result_type(*dtypes, *[np.float32] * (np.dtype(np.float16) in dtypes))
+
+
+def _checked(data: EpisodeReader, name: str, given: Any) -> Array:
+    try:
+        values = np.asarray(given.astype(np.float64).filled(np.nan) if np.ma.is_masked(given) else given)
+    except ValueError:
+        raise UsageError(f"The rows of {name} for {data.id} differ in their shapes.") from None
+    if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+        got = "None" if given is None else values.dtype
+        raise UsageError(f"{name} must be numbers, and is {got} for {data.id}. For text, use spans.")
+    if not values.ndim:
+        raise UsageError(f"{name} is one number for {data.id}, and needs one a row. For one an episode, set a field.")
+    if len(values) != data.frames or not values.size:
+        raise UsageError(f"{name} has shape {values.shape} for {data.id}, which has {data.frames} rows.")
+    return values

@@ -1,0 +1,117 @@
+"""What one call asks to have changed in an episode, and the edits that it comes to."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from ..checks.kinds import Reason, parse_reason
+from ..converters.writing import edits
+from ..converters.writing.labels import label_flags, label_text
+from ..readers.filters import as_list
+from ..schema import limits
+from ..schema.errors import UsageError
+from ..schema.files import read_table
+from ..schema.record import CheckedRows, Edit, Labels, Record, Value
+from ..schema.spans import Array
+from ..schema.storage import Storage
+from .names import checked_name, checked_value
+from .ranges import Range, parse_range, parse_ranges
+
+
+@dataclass
+class LabelRequest:
+    values: dict[str, Value] = field(default_factory=dict)
+    """The task, the outcome, and whether it is excluded."""
+    fields: dict[str, Value | None] = field(default_factory=dict)
+    marks: list[tuple[Range, str | None]] = field(default_factory=list)
+    unmarks: list[tuple[Range, str | None]] = field(default_factory=list)
+    spans: list[tuple[Range, str | None]] = field(default_factory=list)
+    """In order. None takes the text away."""
+    dismissals: list[tuple[Reason, Range | None]] = field(default_factory=list)
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """From the arguments of `epireel.label`."""
+        values: dict[str, Value] = {**label_flags(given["task"], given["outcome"])}
+        if given["exclude"] not in (None, True, False) or not isinstance(given["fields"] or {}, Mapping):
+            raise UsageError('exclude is True or False, and fields is a mapping, such as {"operator": "A"}.')
+        values |= {} if given["exclude"] is None else {"excluded": bool(given["exclude"])}
+        bad, unmark, span, unspan = (parse_ranges(name, given[name]) for name in ("bad", "unmark", "span", "unspan"))
+        reasons, texts = _texts("reason", given["reason"]), _texts("text", given["text"])
+        if (bad and not reasons) or (reasons and not bad and not unmark):
+            raise UsageError("Rows to mark bad and their reason go together: --bad START:STOP --reason TEXT.")
+        if bool(span) != bool(texts):
+            raise UsageError("A span and its text go together: --span START:STOP --text TEXT.")
+        return cls(
+            values,
+            {checked_name(name): checked_value(name, value) for name, value in (given["fields"] or {}).items()},
+            _paired(bad, "reason", reasons),
+            _paired(unmark, "reason", reasons or [None]),
+            _paired(unspan, "text", [None]) + _paired(span, "text", texts),
+            [_dismissal(text) for text in as_list(given["dismiss"])],
+        )
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def applied(self, storage: Storage, record: Record, now: int) -> Labels:
+        labels = edits.with_edits(record.labels, self._edits(storage, record, edits.next_time(record.labels, now)))
+        if len(labels.fields) > limits.FIELDS:
+            raise UsageError(f"{record.id} would pass the limit of {limits.FIELDS} fields.")
+        return labels
+
+    def _edits(self, storage: Storage, record: Record, at: int) -> Iterator[Edit]:
+        @cache
+        def times_ns() -> Array:
+            times: Array = read_table(storage, record, record.table)["timestamp_ns"].to_numpy()
+            return times
+
+        labels, edit = record.labels, partial(Edit, at)
+        # Saying again what is so already counts too: it outranks an earlier edit in a copy of the store.
+        yield from (edit(name, value=value) for name, value in self.values.items())
+        for name, value in self.fields.items():
+            if value is not None and name in record.keys:
+                raise UsageError(f"{record.id} has a key {name}, so a field cannot have that name.")
+            if value is not None or name in labels.fields or name in labels.columns:
+                yield edit("column" if name in labels.columns else "field", name, value)
+        dismissed: list[CheckedRows] = []
+        for asked, reason in self.unmarks:
+            start, stop = asked.rows(record, times_ns, may_pass_the_end=True)
+            yield from edits.unmarking(labels, at, start, stop, reason)
+            dismissed += _checks_marks_in(record, start, stop, reason)
+        yield from (edit("mark", reason, rows=asked.rows(record, times_ns)) for asked, reason in self.marks)
+        for asked, text in self.spans:
+            start, stop = asked.rows(record, times_ns, may_pass_the_end=text is None)
+            if text is not None or any(each.start < stop and start < each.stop for each in labels.spans):
+                yield edit("span", value=text, rows=(start, stop))
+        for (check, key), rows in self.dismissals:
+            whole = [CheckedRows(check, key, 0, record.frames)]
+            dismissed += record.rows_as_converted(check, key, *rows.rows(record, times_ns)) if rows else whole
+        yield from (edit("dismiss", each.check, each.key, (each.start, each.stop)) for each in dismissed)
+
+
+def _texts(name: str, given: Any) -> list[str | None]:
+    several = given if isinstance(given, tuple | list) else [] if given is None else [given]
+    return [label_text(name, "" if text is None else text) for text in several]
+
+
+def _paired(ranges: list[Range], name: str, texts: Sequence[str | None]) -> list[tuple[Range, str | None]]:
+    if ranges and len(texts) not in (1, len(ranges)):
+        raise UsageError(f"There are {len(texts)} of --{name} for {len(ranges)} ranges. Give one for all, or one each.")
+    return [(rows, texts[number % len(texts)]) for number, rows in enumerate(ranges)]
+
+
+def _dismissal(text: object) -> tuple[Reason, Range | None]:
+    reason, sign, rows = str(text).rpartition("@")
+    return (parse_reason(reason), parse_range("dismiss", rows)) if sign and ":" in rows else (parse_reason(text), None)
+
+
+def _checks_marks_in(record: Record, start: int, stop: int, reason: str | None) -> Iterable[CheckedRows]:
+    for mark in record.labels.checked.marks if record.labels.checked else []:
+        if reason in (None, mark.reason, mark.check):
+            for asked in record.rows_as_converted(mark.check, mark.key, start, stop):
+                both = replace(mark, start=max(mark.start, asked.start), stop=min(mark.stop, asked.stop))
+                yield from record.labels.undismissed(both) if both.start < both.stop else []
