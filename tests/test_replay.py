@@ -323,3 +323,11 @@ def test_a_server_that_takes_a_minute_and_answers_no_pings_works(store):
 
     with prefix_server(slow, ping_interval=None) as server:
         assert epireel.replay(store[1:2], server.uri).requests == 2
+
+
+def test_excluded_episodes_are_left_out_before_the_guards_and_counted(own_store, server):
+    epireel.label(own_store, episodes=FIRST, outcome="failure", exclude=True)
+    output = command("replay", own_store, *KARMA, "--uri", server.uri)
+    assert "Replay: left out 1 excluded episode" in output and [len(each) for each in server.connections] == [2]
+    with pytest.warns(UserWarning, match="1 excluded episode"), pytest.raises(epireel.UsageError, match="no episodes"):
+        epireel.replay(epireel.open(own_store)[FIRST], server.uri)

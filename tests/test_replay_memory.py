@@ -69,7 +69,7 @@ def test_another_recording_under_the_same_id_is_not_taken_for_sent(rollout, serv
     assert len(server.connections) == 2
 
 
-def test_episodes_from_memory_go_by_their_values_and_their_copies_by_id(server, tmp_path):
+def test_episodes_from_memory_go_by_their_values(server, tmp_path):
     def written(folder, name, value):
         with epireel.writer(tmp_path / folder, progress=False) as writer:
             writer.add(name, fps=30, state=np.full((3, 2), value))
@@ -77,7 +77,7 @@ def test_episodes_from_memory_go_by_their_values_and_their_copies_by_id(server, 
 
     command("replay", first := written("a", "lab/one", 1), "--uri", server.uri)
     assert "sent as lab/one" in command("replay", written("b", "lab/two", 1), "--uri", server.uri, status=2)
-    converted(first, tmp_path / "copy", profile="raw")
+    converted(first, tmp_path / "copy", profile="raw", id_prefix="rig2")
     command("replay", tmp_path / "copy", "--uri", server.uri, status=2)
     command("replay", written("c", "lab/one", 2), "--uri", server.uri)
     assert [each[0]["state"].tolist() for each in server.connections] == [[1, 1], [2, 2]]

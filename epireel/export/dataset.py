@@ -37,9 +37,11 @@ class Dataset:
     def add(
         self, data: EpisodeReader, start: int, stop: int, times: Times, pictures: dict[str, Video | Images]
     ) -> None:
-        tasks = self.tasks.of_rows(data, start, stop)
-        values = {key: column.values(data, start, stop) for key, column in self._plan.features.columns.items()}
+        tasks, features = self.tasks.of_rows(data, start, stop), self._plan.features
+        values = {key: column.values(data, start, stop) for key, column in features.columns.items()}
         values |= {key: pa.array(tasks).cast(values[key].type) for key in task_annotations(data, values)}
+        values |= {key: each.values(data, start, stop) for key, each in features.derived.items()}
+        values |= features.subtasks.values(data, start, times.seconds)
         counters = counters_of(data, start, times, tasks, self.episodes, self.frames)
         values |= {key: pa.array(column) for key, column in counters.items()}
         figures = self._pool(values)
@@ -56,9 +58,9 @@ class Dataset:
 
     def _pool(self, values: dict[str, pa.Array]) -> dict[str, Figures]:
         """Gives the episode's own figures."""
-        figures, kept = {}, self._plan.features.columns
+        figures = {}
         for key, column in values.items():
-            if (shape := kept[key].shape if key in kept else ()) is not None and 0 not in shape:
+            if (shape := self._plan.features.shape_of(key)) is not None and 0 not in shape:
                 numbers = columns.to_numpy(column, shape, "float64")
                 self._pooled.setdefault(key, PooledValues(self._scratch / str(len(self._pooled)))).add(numbers)
                 figures[key] = value_figures(numbers)
@@ -87,7 +89,7 @@ class Dataset:
             "fps": plan.fps,
             "splits": {"train": f"0:{self.episodes}"},
             "features": {
-                **{key: column.declared for key, column in features.columns.items()},
+                **features.declared_columns(),
                 **{key: declaration(camera, self.formats[key], plan.fps) for key, camera in self._cameras.items()},
                 **features.counters,
             },

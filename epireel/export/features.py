@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from ..readers.episode import EpisodeReader
 from ..schema.record import Key
+from .derived import Derived
+from .subtasks import Subtasks
 
 Declared = dict[str, Any]
 TIMESTAMP = "timestamp"
@@ -30,7 +32,9 @@ class Column:
         if self.kind is not None:
             stored = data.table()[self.name][start:stop]
             is_wrapped = self.shape == () and data.keys[self.name].shape
-            return (pc.list_element(stored, 0) if is_wrapped else stored).cast(self.kind)
+            stored = pc.list_element(stored, 0) if is_wrapped else stored
+            # Even a cast to its own type spoils a list of structs that have a field of nulls, as annotations do.
+            return stored if stored.type == self.kind else stored.cast(self.kind)
         flat = pa.array(data.column(self.name)[start:stop].ravel())
         return pa.FixedSizeListArray.from_arrays(flat, self.shape[0]) if self.shape else flat
 
@@ -73,12 +77,36 @@ class Features:
             for key in (TIMESTAMP, *COUNTERS)
         }
     )
+    derived: dict[str, Derived] = field(default_factory=dict)
+    subtasks: Subtasks = field(default_factory=Subtasks)
     skipped: dict[str, list[str]] = field(default_factory=dict)
     """By reason."""
 
     def skip(self, reason: str, name: str) -> None:
         if name not in self.skipped.setdefault(reason, []):
             self.skipped[reason].append(name)
+
+    def unskip(self, name: str) -> None:
+        left = {reason: [each for each in names if each != name] for reason, names in self.skipped.items()}
+        self.skipped = {reason: names for reason, names in left.items() if names}
+
+    def replace(self, key: str) -> None:
+        """Makes way for a feature that holds what this column does, and more."""
+        self.columns.pop(key, None)
+        self.unskip(key)
+
+    def declared_columns(self) -> dict[str, Declared]:
+        """All but the cameras and the counters."""
+        derived = {
+            key: {"dtype": each.dtype, "shape": list(each.shape) or [1], "names": None}
+            for key, each in self.derived.items()
+        }
+        return {key: column.declared for key, column in self.columns.items()} | derived | self.subtasks.declared()
+
+    def shape_of(self, key: str) -> tuple[int, ...] | None:
+        """Of a row of anything but a camera, or None if it is not numbers of one shape."""
+        found = self.columns.get(key) or self.derived.get(key)
+        return found.shape if found else () if key in self.counters else None
 
     @property
     def has_video(self) -> bool:

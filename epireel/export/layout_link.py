@@ -26,11 +26,18 @@ _ROWS_A_SAMPLE = 30
 
 class LinkLayout(Version3):
     def __init__(
-        self, root: Path, plan: Plan, cleanup: ExitStack, store: Selection, out: Path, selection: Sequence[str]
+        self,
+        root: Path,
+        plan: Plan,
+        cleanup: ExitStack,
+        store: Selection,
+        out: Path,
+        selection: Sequence[str],
+        excluded: list[str],
     ) -> None:
         """`out` is where the link will lie once it is whole."""
         super().__init__(root, plan, cleanup)
-        self._store, self._out, self._selection = store, out, selection
+        self._store, self._out, self._selection, self._excluded = store, out, selection, excluded
         # Those with no usable row are listed too, since a label can give them some.
         self._episodes = {data.id: LinkedEpisode(data.id, seen_of(data.row), []) for data in store}
 
@@ -50,6 +57,9 @@ class LinkLayout(Version3):
             {key: (column.name, column.shape) for key, column in features.columns.items()},
             {key: (camera.name, camera.form) for key, camera in features.cameras.items()},
             list(self._episodes.values()),
+            self._excluded,
+            features.derived,
+            features.subtasks,
         )
         self.write_json(**{Path(LINK_FILE).stem: msgspec.to_builtins(link)})
 

@@ -10,6 +10,7 @@ from ..common.machine import usable_cores
 from ..common.progress import Progress
 from ..common.text import counted, printable
 from ..readers.store import Selection
+from ..schema.errors import UsageError
 from .dataset import Dataset
 from .features import Form
 from .gops import long_gop_warning
@@ -54,10 +55,16 @@ def export_lerobot(
     """`selection` has the flags that chose the episodes, which a stale link repeats."""
     out = out.expanduser()
     require_free(out)
+    is_excluded = store.catalog["excluded"].to_numpy()
+    store, excluded = store.where(~is_excluded), store.where(is_excluded).catalog["id"].to_pylist()
+    if excluded and not len(store):
+        raise UsageError("Every episode of the selection is excluded. `epireel label --include` takes one back.")
     plan = make_plan(store, is_version_2 := version == "2.1")
+    if excluded:  # in the account, which stays with the dataset
+        plan.left_out.insert(0, counted(len(excluded), "excluded episode"))
     with staged(out) as root, ExitStack() as cleanup:
         if link:
-            dataset = Dataset(LinkLayout(root, plan, cleanup, store, out, selection))
+            dataset = Dataset(LinkLayout(root, plan, cleanup, store, out, selection, excluded))
         else:
             dataset = Dataset((Version2 if is_version_2 else Version3)(root, plan, cleanup))
         cleanup.callback((threads := ThreadPoolExecutor(usable_cores())).shutdown, cancel_futures=True)

@@ -14,7 +14,9 @@ from ..schema import jsontext
 from ..schema.errors import StoreError
 from ..schema.record import Row
 from ..schema.snapshot import NotAStoreError
+from .derived import Derived
 from .features import Form
+from .subtasks import Subtasks
 from .times import Clock
 
 STORAGE_FORMAT = "epireel"
@@ -25,8 +27,12 @@ _CHANGES = {
     "task": "has another task",
     "outcome": "has another outcome",
     "bad_intervals": "has other bad rows",
+    "spans": "has other spans",
+    "derived": "has other derived columns",
 }
 """The catalog's columns that a link depends on, and what a change in each means."""
+_UNEDITED = {"spans": [], "derived": "{}"}
+"""What a link saw that does not name them."""
 _MOST_NAMED = 5
 
 
@@ -56,6 +62,10 @@ class Link(Struct, frozen=True):
     """By the dataset's key: the store's name, and the shape of a row unless it is not numbers."""
     cameras: dict[str, tuple[str, Form]]
     episodes: list[LinkedEpisode]
+    excluded: list[str] = []
+    """The selection's other episodes."""
+    derived: dict[str, Derived] = {}
+    subtasks: Subtasks = Subtasks()
     version: int = _VERSION
 
 
@@ -77,14 +87,14 @@ def read_link(root: Path) -> Link:
 
 
 def linked_store(link: Link, root: Path) -> Selection:
-    """The store, if it holds the link's episodes as they were. It may have gained others."""
+    """The store, if it holds the link's episodes as they were. It may have gained others, and excluded some."""
     store = _find_store(link, root)
     if changes := _changes(link, store):
         more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] * (len(changes) > _MOST_NAMED)
         listed = "".join(f"  {line}\n" for line in changes[:_MOST_NAMED] + more)
         raise StoreError(
             f"{store.storage.name} has changed since the link {root} was made:\n{listed}"
-            f"Make the link anew:\n  {_command(link, root, store.storage.name)}"
+            f"Make the link anew:\n  {command_for(link, root, store.storage.name)}"
         )
     return store
 
@@ -96,21 +106,24 @@ def _find_store(link: Link, root: Path) -> Selection:
             return open_selection(place)
     raise StoreError(
         f'The link {root} reads from {link.store}, and no store is there. If it was moved, set "store" in '
-        f"{root / LINK_FILE}, or make the link anew:\n  {_command(link, root, 'NEW_PLACE')}"
+        f"{root / LINK_FILE}, or make the link anew:\n  {command_for(link, root, 'NEW_PLACE')}"
     )
 
 
 def _changes(link: Link, store: Selection) -> list[str]:
-    rows = {row["id"]: row for row in store.catalog.select(["id", *_CHANGES]).to_pylist()}
+    rows = {row["id"]: row for row in store.catalog.select(["id", "excluded", *_CHANGES]).to_pylist()}
     changes = []
     for episode in link.episodes:
         if (row := rows.get(episode.id)) is None:
             changes.append(f"{episode.id} is gone")
-        elif what := [text for column, text in _CHANGES.items() if row[column] != episode.seen.get(column)]:
-            changes.append(f"{episode.id} {' and '.join(what)}")
-    return changes
+        elif not row["excluded"]:
+            seen = _UNEDITED | episode.seen
+            if what := [text for column, text in _CHANGES.items() if row[column] != seen.get(column)]:
+                changes.append(f"{episode.id} {' and '.join(what)}")
+    included = [name for name in link.excluded if name in rows and not rows[name]["excluded"]]
+    return changes + [f"{name} is no longer excluded" for name in included]
 
 
-def _command(link: Link, root: Path, store: str) -> str:
+def command_for(link: Link, root: Path, store: str) -> str:
     export = ["epireel", "export", store, *link.selection, "--lerobot", str(root), "--link"]
     return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"

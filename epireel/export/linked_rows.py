@@ -1,6 +1,6 @@
 """What a link stands for: the values and pictures that a full export would hold, read from the store."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..common.text import counted
 from ..readers import recycling
 from ..readers.cache import Cache
 from ..readers.cursor import Cursor
@@ -18,7 +19,7 @@ from ..schema.video.pixels import millimetres
 from .counters import counters_of, task_annotations
 from .features import Camera, Declared, Form
 from .images import StreamImages
-from .link import LINK_FILE, linked_store, read_link
+from .link import LINK_FILE, command_for, linked_store, read_link
 from .times import times_of
 
 _CACHE_BYTES = 256 << 20
@@ -31,7 +32,7 @@ class LinkedRows:
 
     def __init__(self, root: Path, features: Mapping[str, Declared], lengths: list[int]) -> None:
         """`features` and `lengths` are as the rest of meta/ gives them."""
-        self.link, self._features = read_link(root), features
+        self.link, self._features, self._root = read_link(root), features, root
         self.store = linked_store(self.link, root)
         numbers = {name: number for number, name in enumerate(self.store.catalog["id"].to_pylist())}
         self.numbers = [numbers[episode.id] for episode in self.link.episodes for _ in episode.segments]
@@ -41,6 +42,24 @@ class LinkedRows:
             raise StoreError(f"{root / LINK_FILE} does not fit the list of episodes beside it. Make the link anew.")
         self.bounds = np.cumsum([0, *lengths])
         self._cache = Cache(_CACHE_BYTES)
+
+    def included(self, episodes: Sequence[int]) -> tuple[list[int], str | None]:
+        """These less the ones that were excluded after the link was made, and a warning if there are such."""
+        is_excluded = self.store.catalog["excluded"].to_numpy()
+        kept = [episode for episode in episodes if not is_excluded[self.numbers[episode]]]
+        if len(kept) == len(episodes):
+            return kept, None
+        anew = command_for(self.link, self._root, self.store.storage.name)
+        if not kept:
+            raise StoreError(
+                f"Every episode that was asked of the link {self._root} has been excluded since it was made. Take some "
+                f"back with `epireel label --include`, or make the link anew:\n  {anew}"
+            )
+        count = len({self.numbers[episode] for episode in episodes} - {self.numbers[episode] for episode in kept})
+        return kept, (
+            f"The link {self._root} leaves out {counted(count, 'episode')} of the store, excluded since it was made. "
+            f"Its statistics still count them, until you make it anew: {anew}"
+        )
 
     def values(self, episode: int) -> dict[str, Array]:
         """All but the pictures. What is not numbers is in an array of objects. Not to be changed."""
@@ -59,6 +78,8 @@ class LinkedRows:
         tasks = np.repeat(*np.array(segment.tasks).T)
         times = times_of(data, segment.start, segment.stop, self.link.clock)
         values |= dict.fromkeys(task_annotations(data, values), tasks)
+        values |= {key: each.numbers(data, segment.start, segment.stop) for key, each in self.link.derived.items()}
+        values |= self.link.subtasks.objects(data, segment.start, times.seconds)
         values |= counters_of(data, segment.start, times, tasks, episode, int(self.bounds[episode]))
         return {key: _as_declared(column, self._features[key]) for key, column in values.items()}
 

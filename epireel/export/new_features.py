@@ -7,7 +7,9 @@ from ..readers.store import Selection
 from ..schema import columns, spans
 from ..schema.errors import UsageError
 from ..schema.record import Key
+from .derived import derived_names
 from .features import UNSHARED, Camera, Column, Features, written_shape
+from .origin import added_names
 from .rows import Segments
 
 _MASKS = ("bad", "action_valid")
@@ -21,6 +23,7 @@ def new_features(store: Selection, segments: Segments) -> Features:
     value_names = {"state": first.state.names, "state_valid": first.state.names, "action": first.action.names}
     names = dict.fromkeys(name for keys in distinct for name in keys)
     derived = {"frame_index", "timestamp_ns", *_MASKS, *map(columns.source_index, names)}
+    derived |= {name for data in store for name in derived_names(data)}  # these keep their own names
     for name in names:
         if name in derived or (name in _OWN_KEYS and not has_key(first.keys, name.removesuffix("_valid"))):
             continue
@@ -62,5 +65,7 @@ def _skip_by_values(features: Features, store: Selection, segments: Segments) ->
         for key, column in list(features.columns.items()):
             if not np.isfinite(data.column(column.name)[exported]).all():
                 features.skip("columns with NaN in them", features.columns.pop(key).name)
-        for name in sorted(set(data.table().column_names) - data.keys.keys() - set(columns.COMMON.names)):
+        for name in sorted(
+            set(data.table().column_names) - data.keys.keys() - {*columns.COMMON.names, *added_names(data)}
+        ):
             features.skip("columns that are not numbers of one shape", name)

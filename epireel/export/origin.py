@@ -6,8 +6,10 @@ from typing import Any
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema import columns
+from ..schema.edited import SPAN
 from ..schema.spans import Array
 from .agreement import require_one
+from .derived import derived_names
 
 ANNOTATION = "annotation."
 """GR00T's columns of task indices begin so."""
@@ -58,10 +60,15 @@ def origin_of(store: Selection) -> Origin | None:
     return Origin(rate, info, modality, tasks if tasks_agree else {}, sorted(lost))
 
 
+def added_names(data: EpisodeReader) -> list[str]:
+    """The table's columns that come from a user's edits."""
+    return [*derived_names(data), *[SPAN] * bool(data.spans)]
+
+
 def store_names(data: EpisodeReader) -> dict[str, str]:
     """By original key. Where the state or action is a column too, that has all its digits."""
     record = data.record
-    ours = {*columns.COMMON.names, *map(columns.source_index, record.streams)}
+    ours = {*columns.COMMON.names, *map(columns.source_index, record.streams), *added_names(data)}
     own = {record.original_keys.get(name, name): name for name in data.table().column_names if name not in ours}
     return {key: name for name, key in record.original_keys.items()} | own
 

@@ -10,6 +10,7 @@ from ..readers.filters import has_key
 from ..readers.store import Selection
 from ..schema.errors import UsageError
 from .agreement import common_rate, rate_text, require_one_space
+from .edited_features import add_derived, add_subtasks
 from .features import TIMESTAMP, Features, Form
 from .kept_features import kept_features
 from .new_features import new_features
@@ -49,6 +50,7 @@ def make_plan(store: Selection, is_version_2: bool) -> Plan:
     for key in [key for key, camera in features.cameras.items() if camera.is_depth and is_version_2]:
         features.skip("depth, which version 2.1 does not have", key)
         del features.cameras[key]
+    of_edits = add_subtasks(features, store, rows.segments, is_version_2) + add_derived(features, store, rows.segments)
     clock = Clock(fps, features.counters[TIMESTAMP]["dtype"], features.has_video or is_version_2, not is_version_2)
     first = store.episode(next(iter(rows.segments))).record
     names = {"state": first.state.names, "action": first.action.names}
@@ -56,7 +58,7 @@ def make_plan(store: Selection, is_version_2: bool) -> Plan:
     plan.left_out = rows.left_out + [f"{reason}: {', '.join(names)}" for reason, names in features.skipped.items()]
     plan.left_out += _signals_left(plan, store)
     plan.left_out += origin.left_out + _left_of_import(plan, store) if origin else _left_of_recordings(plan, store)
-    plan.notices = _notices(plan, store, rows.with_placeholders)
+    plan.notices = _notices(plan, store, rows.with_placeholders) + of_edits
     if is_version_2 and any(b - a > _FINE_TIMES_S * fps for runs in rows.segments.values() for a, b in runs):
         plan.notices.append(
             f"An episode lasts over {_FINE_TIMES_S} s, where float32 times are too coarse for LeRobot's check. Load "

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..common.text import printable
 from ..export.features import Form
 from ..export.gops import long_gop_warning
 from ..export.link import STORAGE_FORMAT
@@ -40,8 +41,14 @@ __path__: list[str] = []  # lerobot-train lists the submodules of what it discov
 
 Item = dict[str, Any]
 
-_warned_stores = set[str]()
+_warned = set[str]()
 """lerobot-train opens a dataset up to three times, and Python's own filter lets each warning through."""
+
+
+def _warn_once(warning: str, subject: str | None = None) -> None:
+    if (subject := subject or warning) not in _warned:
+        _warned.add(subject)
+        warnings.warn(warning, stacklevel=1)
 
 
 class LinkReader(BaseDatasetReader):  # type: ignore[misc]
@@ -60,6 +67,10 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
     ) -> None:
         self._rows = rows = LinkedRows(Path(meta.root), meta.features, list(meta.episodes["length"]))
         self.episodes = utils.resolve_episode_indices(episodes, meta.total_episodes)
+        kept, of_excluded = rows.included(range(meta.total_episodes) if self.episodes is None else self.episodes)
+        if of_excluded:
+            self.episodes = kept
+            _warn_once(printable(of_excluded))
         self._chosen = np.arange(meta.total_episodes) if self.episodes is None else np.unique(self.episodes).astype(int)
         self._bounds = np.cumsum([0, *np.diff(rows.bounds)[self._chosen]])
         feature_utils.check_delta_timestamps(delta_timestamps or {}, meta.fps, tolerance_s)
@@ -75,11 +86,10 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
 
     def _warn_of_long_gops(self) -> None:
         rows, streams = self._rows, [name for name, _ in self._rows.link.cameras.values()]
-        if (store := rows.store.storage.name) not in _warned_stores and (
+        if (store := rows.store.storage.name) not in _warned and (
             warning := long_gop_warning(rows.store, {rows.numbers[each] for each in self._chosen}, streams)
         ):
-            _warned_stores.add(store)
-            warnings.warn(warning, stacklevel=1)
+            _warn_once(warning, store)
 
     def set_image_transforms(self, image_transforms: Callable[..., Any] | None) -> None:
         super().set_image_transforms(image_transforms)

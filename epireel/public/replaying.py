@@ -88,7 +88,7 @@ def replay(
         raise UsageError("--resume needs a log and excludes --again, and --stats needs --check.")
     stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
     choices = Choices(stride, None if window is None else whole_number("window", window), task, map or {}, include_bad)
-    what = window_set_of(store) if isinstance(store, Windows) else selection_of(store)
+    what = window_set_of(store) if isinstance(store, Windows) else selection_of(store).included("Replay")
     plans = plan_episodes(what, choices, mix)
     if check:
         print(printable(describe_plan(plans, address), keep_lines=True))

@@ -16,16 +16,15 @@ from ..episode import EpisodeReader
 class Identity:
     id: str
     digests: tuple[str, ...]
-    """Episodes that share any of these are one recording. With none, only the id is left to go by."""
+    """Episodes that share any of these are one recording."""
 
 
 def identity_of(data: EpisodeReader) -> Identity:
     record = data.record
     origin = record.decisions.get("from_store")
     files = origin["files"] if origin else msgspec.to_builtins(record.fingerprint.files)
-    # A copy's own fingerprint says only what it was copied from.
-    facts: list[object] = [] if origin else [record.fingerprint.content]
-    # Where the files are no more than the videos, the rest came from memory, and only the fingerprint covers it.
+    facts: list[object] = [*record.lineage]
+    # Where the files are no more than the videos, the rest came from memory, and only the fingerprints cover it.
     if files.keys() - record.streams.keys():
         sums = sorted(each["sha256"] for each in files.values())
         # One file can hold many episodes, so their names or their values must agree too.

@@ -36,18 +36,18 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 class History:
     def __init__(self, entries: list[Entry]) -> None:
         self._entries = entries
-        self._by_id = {entry.episode: number for number, entry in enumerate(entries)}
+        self._ids = {entry.episode for entry in entries}
         self._by_id_alone = {entry.episode: number for number, entry in enumerate(entries) if not entry.content}
         self._by_content = {digest: number for number, entry in enumerate(entries) for digest in entry.content}
 
     def last_of(self, identity: Identity) -> Entry | None:
-        """The recording's last event. Where either side's content is unknown, the id decides."""
-        by_id = self._by_id_alone if identity.digests else self._by_id
-        numbers = [by_id.get(identity.id, -1), *(self._by_content.get(digest, -1) for digest in identity.digests)]
+        """The recording's last event. Where a line has no content, the id decides."""
+        numbers = [self._by_content.get(digest, -1) for digest in identity.digests]
+        numbers.append(self._by_id_alone.get(identity.id, -1))
         return self._entries[max(numbers)] if max(numbers) >= 0 else None
 
     def has_id(self, episode_id: str) -> bool:
-        return episode_id in self._by_id
+        return episode_id in self._ids
 
     def last_begun(self) -> Entry | None:
         return next((entry for entry in reversed(self._entries) if entry.event == BEGUN), None)
