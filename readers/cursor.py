@@ -129,9 +129,11 @@ class Cursor:
         decoders.convert(self.picture(row), self.index.coding, out, self._fast_color)
 
     def _enter(self, number: int) -> None:
-        self.close()
         storage, first = self._data.store.storage, number * self._chunk_rows
         self.index: ChunkIndex = self._data.index(self.stream, number)
+        # A long pass has no use for another decoder, and each one holds its frames.
+        if not (self._is_long and self._decoder and self._decoder.coding == self.index.coding):
+            self.close()
         self._chunk, self._path = number, self._record.chunk_path(self.stream, number)
         wanted = [self.index.rows.item(row - first) for row in self._rows if first <= row < first + self._chunk_rows]
         ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)

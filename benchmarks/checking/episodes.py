@@ -28,6 +28,8 @@ class Planted(NamedTuple):
     key: str | None
     start: int
     stop: int
+    element: str | None = None
+    """Where one element of a vector has it, a finding must name that one."""
 
 
 @dataclass

@@ -80,6 +80,8 @@ def _is_about(row: dict[str, Any], fault: Planted) -> bool:
     if row["episode"] is None:
         return row["check"] in fault.checks and fault.key in row["detail"].split(", ")
     is_there = row["start"] < fault.stop and fault.start < row["stop"]
+    if fault.element and not {fault.element, "all"} & set((row["detail"] or "").split(", ")):
+        return False
     return row["check"] in fault.checks and fault.key in (None, row["key"]) and is_there
 
 

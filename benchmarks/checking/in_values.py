@@ -48,9 +48,9 @@ def stuck(episode: Episode, random: Random) -> Planted | None:
         ):
             elements = slice(None) if (is_whole := random.random() < 0.3) else element
             episode.state[start:stop, elements] = episode.state[start - 1, elements]
-            return Planted(
-                "stuck, the whole state" if is_whole else "stuck, one element", ("stuck",), "state", start, stop
-            )
+            if is_whole:
+                return Planted("stuck, the whole state", ("stuck",), "state", start, stop)
+            return Planted("stuck, one element", ("stuck",), "state", start, stop, f"state_{element}")
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..readers.cursor import Cursor
 from ..readers.episode import EpisodeReader
 from ..schema.errors import UndecodableError
 from ..schema.spans import Array
+from ..schema.video.decoder import Picture
 from ..schema.video.opencv import with_opencv
 from ..schema.video.pixels import Greys, millimetres
 
@@ -31,33 +33,46 @@ class Batch(NamedTuple):
 
 
 def batches(data: EpisodeReader, stream: str) -> Iterator[Batch]:
-    chunk_rows, greys = data.record.streams[stream].chunk_rows, Greys()
-    coding = data.index(stream, 0).coding
-    step = -(-coding.height // _STRIP[0])
-    strip = np.zeros((-(-coding.height // step), min(coding.width, _STRIP[1])), np.uint8)
-    lost: tuple[int, int, int] | None = None
+    """The strips of one are overwritten by the next."""
     with closing(Cursor(data, stream, [list(range(data.frames))], is_long=True)) as cursor:
+        shrinker = _Shrinker(data, cursor)
         for first in range(0, data.frames, BATCH_ROWS):
-            count = min(BATCH_ROWS, data.frames - first)
-            strips, pictures = np.empty((count, *strip.shape), np.uint8), np.empty((count, *SIZE), np.uint8)
-            undecodable, empty = np.zeros(count, bool), np.zeros(count, np.float32)
-            for place, row in enumerate(range(first, first + count)):
-                try:
-                    # Each later frame of its GOP would fail too, after decoding all before it again.
-                    undecodable[place] = lost is not None and _follows(lost, _place(data, stream, row, chunk_rows))
-                    picture = None if undecodable[place] else cursor.picture(row)
-                except UndecodableError:
-                    picture, undecodable[place], lost = None, True, _place(data, stream, row, chunk_rows)
-                if picture is None:
-                    lines = strip
-                elif coding.is_depth:
-                    depth = millimetres(picture, coding)[::step, :: -(-coding.width // _STRIP[1])]
-                    lines, empty[place] = (depth // _MM_A_LEVEL).clip(max=255).astype(np.uint8), (depth == 0).mean()
-                else:
-                    lines = greys.lines(picture, step)
-                strip = strips[place]
-                with_opencv(lambda cv2: _shrink(cv2, lines, strips[place], pictures[place]))  # noqa: B023
-            yield Batch(strips, pictures if coding.is_depth else greys.to_full_range(pictures), undecodable, empty)
+            yield with_opencv(partial(shrinker.batch, range(first, min(first + BATCH_ROWS, data.frames))))
+
+
+class _Shrinker:
+    def __init__(self, data: EpisodeReader, cursor: Cursor) -> None:
+        self._cursor, self._greys, self._coding = cursor, Greys(), data.index(cursor.stream, 0).coding
+        self._place = partial(_place, data, cursor.stream, data.record.streams[cursor.stream].chunk_rows)
+        self._step = -(-self._coding.height // _STRIP[0])
+        shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])
+        self._strips = np.zeros((BATCH_ROWS, *shape), np.uint8)
+        self._lost: tuple[int, int, int] | None = None
+
+    def batch(self, rows: range, cv2: Any) -> Batch:
+        coding, strips, pictures = self._coding, self._strips, np.empty((len(rows), *SIZE), np.uint8)
+        undecodable, empty = np.zeros(len(rows), bool), np.zeros(len(rows), np.float32)
+        for place, row in enumerate(rows):
+            if (picture := self._picture(row)) is None:
+                lines, undecodable[place] = strips[place - 1], True
+            elif coding.is_depth:
+                depth = millimetres(picture, coding)[:: self._step, :: -(-coding.width // _STRIP[1])]
+                lines, empty[place] = (depth // _MM_A_LEVEL).clip(max=255).astype(np.uint8), (depth == 0).mean()
+            else:
+                lines = self._greys.lines(picture, self._step)
+            _shrink(cv2, lines, strips[place], pictures[place])
+        levels = pictures if coding.is_depth else self._greys.to_full_range(pictures)
+        return Batch(strips[: len(rows)], levels, undecodable, empty)
+
+    def _picture(self, row: int) -> Picture | None:
+        # Each later frame of its GOP would fail too, after decoding all before it again.
+        if self._lost and _follows(self._lost, self._place(row)):
+            return None
+        try:
+            return self._cursor.picture(row)
+        except UndecodableError:
+            self._lost = self._place(row)
+            return None
 
 
 def _shrink(cv2: Any, lines: Array, strip: Array, picture: Array) -> None:
@@ -67,7 +82,7 @@ def _shrink(cv2: Any, lines: Array, strip: Array, picture: Array) -> None:
     cv2.resize(half, SIZE[::-1], picture, interpolation=cv2.INTER_LINEAR)
 
 
-def _place(data: EpisodeReader, stream: str, row: int, chunk_rows: int) -> tuple[int, int, int]:
+def _place(data: EpisodeReader, stream: str, chunk_rows: int, row: int) -> tuple[int, int, int]:
     """The row's chunk, GOP and frame."""
     index = data.index(stream, row // chunk_rows)
     packet = index.rows[row % chunk_rows]

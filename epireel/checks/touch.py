@@ -11,6 +11,7 @@ from .limits import Limits
 
 _QUIET, _DEAD = 2.0, 0.02
 _CHANGING = 4.0
+_EARLY_ROWS = 2
 _LONGEST_SPIKE_S = 3.0
 
 
@@ -45,6 +46,9 @@ def _freezes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) ->
     repeats = [stop - start for start, stop in stills if stop - start < evidence.rows(limits.frozen)]
     least = max(evidence.rows(limits.frozen, 3), 2 * int(np.median(repeats or [0])) + 2)
     for start, stop in stills:
+        # The frames just before a leap may be coded with a trace of it.
+        leaps = np.flatnonzero(trace["change"][stop : stop + _EARLY_ROWS + 1] > _CHANGING)
+        stop += int(leaps[0]) if len(leaps) and is_usable[stop : stop + leaps[0]].all() else 0
         spoils = _judge(trace, is_usable, start, stop, least // 2, limits) if stop - start >= least else None
         if spoils is not None:
             yield Finding("frozen", name, start, stop, spoils, (stop - start) / evidence.fps, limits.frozen)

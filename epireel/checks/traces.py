@@ -26,6 +26,8 @@ _REGION = 2
 _CELLS = (12, 16)
 _SEAM_LEVELS = 6
 _SEAMS_A_FRAME = 4
+_LINES_AT_ONCE = 960
+"""So many stay in the CPU's cache through all the steps."""
 _MOST_GEL_PICTURES = 256
 _SIGNATURE_ROWS = 8
 
@@ -38,7 +40,7 @@ def trace(data: EpisodeReader) -> Traces:
     for each in zip(*(batches(data, name) for name in names), strict=True):
         cells = {name: tracers[name].add(batch) for name, batch in zip(names, each, strict=True)}
         for first, second in alike:
-            tracers[second].parts[apart_from(first)].append(_largest(cells[first] - cells[second]))
+            tracers[second].note(apart_from(first), _largest(cells[first] - cells[second]))
     return {name: tracer.result() for name, tracer in tracers.items()}
 
 
@@ -49,11 +51,13 @@ def apart_from(stream: str) -> str:
 
 class _Tracer:
     def __init__(self, rows: int, is_gel: bool) -> None:
-        self.parts: dict[str, list[Array]] = defaultdict(list)
+        self._found: dict[str, Array] = {}
+        self._sampled: dict[str, list[Array]] = defaultdict(list)
         self._rows, self._done, self._is_gel = rows, 0, is_gel
         self._before: Array | None = None
         self._gel_step = -(-rows // _MOST_GEL_PICTURES)
         self._first = np.empty(0)
+        self._signed = set(np.linspace(0, rows - 1, _SIGNATURE_ROWS, dtype=int).tolist())
 
     def add(self, batch: Batch) -> Array:
         """Gives the means of its cells, which are larger than regions."""
@@ -73,18 +77,26 @@ class _Tracer:
             **_seams(batch.strips),
             "undecodable": batch.undecodable,
             "empty": batch.empty,
-            "signature": cells[np.isin(rows, np.linspace(0, self._rows - 1, _SIGNATURE_ROWS, dtype=int))],
         }
+        self._sampled["signature"] += [
+            cells[place].copy() for place, row in enumerate(rows.tolist()) if row in self._signed
+        ]
         if self._is_gel:
             self._first = self._first if len(self._first) else cells[0]
             found["glare"] = np.median(cells - self._first, axis=1)
-            found["gel"] = regions[rows % self._gel_step == 0]
+            self._sampled["gel"] += list(regions[rows % self._gel_step == 0])
         for name, values in found.items():
-            self.parts[name].append(values)
+            self.note(name, values)
         return cells
 
+    def note(self, name: str, values: Array) -> None:
+        """For the last batch. Small arrays that stayed would keep the heap between them from being used again."""
+        if name not in self._found:
+            self._found[name] = np.empty((self._rows, *values.shape[1:]), values.dtype)
+        self._found[name][self._done - len(values) : self._done] = values
+
     def result(self) -> dict[str, Array]:
-        found = {name: np.concatenate(parts) for name, parts in self.parts.items()}
+        found = self._found | {name: np.stack(parts) for name, parts in self._sampled.items()}
         if self._is_gel:
             contact = _contact(found.pop("gel"))
             found["contact"] = np.interp(np.arange(self._rows), np.arange(len(contact)) * self._gel_step, contact)
@@ -110,14 +122,19 @@ def _seams(strips: Array) -> dict[str, Array]:
 
     def shares(cv2: Any) -> Array:
         tall = strips.reshape(-1, strips.shape[2])
-        steps = cv2.absdiff(tall[1:], tall[:-1])
-        beside = cv2.max(steps[:-2], steps[2:])
-        stands_out = cv2.compare(cv2.subtract(steps[1:-1], cv2.add(beside, beside)), _SEAM_LEVELS, cv2.CMP_GT)
-        return np.asarray(cv2.reduce(stands_out, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S))
+        counts = np.zeros(len(tall), np.int32)
+        for first in range(0, len(tall) - 3, _LINES_AT_ONCE):
+            lines = tall[first : first + _LINES_AT_ONCE + 3]
+            steps = cv2.absdiff(lines[1:], lines[:-1])
+            work = cv2.max(steps[:-2], steps[2:])
+            cv2.subtract(steps[1:-1], cv2.add(work, work, work), work)
+            cv2.compare(work, _SEAM_LEVELS, cv2.CMP_GT, work)
+            counts[first : first + len(work)] = cv2.reduce(work, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
+        return counts
 
     if strips.shape[1] < _SEAMS_A_FRAME + 3:
         return dict.fromkeys(("seam", "seam_line"), np.zeros((len(strips), 1), np.uint8))
-    counts = np.append(with_opencv(shares), [0, 0, 0]).reshape(strips.shape[:2])[:, :-3]
+    counts = with_opencv(shares).reshape(strips.shape[:2])[:, :-3]
     lines = np.argpartition(counts, -_SEAMS_A_FRAME)[:, -_SEAMS_A_FRAME:]
     widths = np.take_along_axis(counts, lines, axis=1) / (255 * strips.shape[2])
     return {"seam": widths.astype(np.float16), "seam_line": lines.astype(np.uint8)}

@@ -6,6 +6,7 @@ only on threads that last, and a fork waits for the calls under way.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ _gate = threading.Condition(threading.Lock())
 
 def with_opencv(call: Callable[[Any], T]) -> T:
     """`call` gets the module."""
+    if threading.get_ident() in _callers:
+        return call(sys.modules["cv2"])
     if not threads.is_lasting():
         return threads.decoding.submit(lambda: with_opencv(call)).result()
     with _gate:
