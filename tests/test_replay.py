@@ -331,3 +331,12 @@ def test_excluded_episodes_are_left_out_before_the_guards_and_counted(own_store,
     assert "Replay: left out 1 excluded episode" in output and [len(each) for each in server.connections] == [2]
     with pytest.warns(UserWarning, match="1 excluded episode"), pytest.raises(epireel.UsageError, match="no episodes"):
         epireel.replay(epireel.open(own_store)[FIRST], server.uri)
+
+
+def test_spans_fields_and_derived_columns_can_be_sent(own_store, server):
+    epireel.label(own_store, episodes=SECOND, span=(20, 40), text="reach", fields={"operator": "A", "grade": 3})
+    epireel.add_column(own_store, "reward", lambda each: np.arange(len(each)) / 2, episodes=SECOND, progress=False)
+    renames = {"subtask": "span", "who": "operator", "grade": "grade", "r": "reward"}
+    epireel.replay(epireel.open(own_store)[SECOND], server.uri, map=renames)
+    sent = [[request[name] for name in renames] for request in server.requests]
+    assert [row[:2] for row in sent] == [["", "A"], ["reach", "A"]] and sent[1][2] == 3 and sent[1][3][b"data"] == 15

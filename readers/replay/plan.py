@@ -10,11 +10,12 @@ import numpy as np
 
 from ...common.text import counted
 from ...schema import spans
-from ...schema.catalog import SCALAR_FIELDS
+from ...schema.edited import SPAN
 from ...schema.errors import UsageError, suggest
 from ...schema.record import bounds
 from ...schema.spans import Array
 from ..episode import EpisodeReader
+from ..filters import scalar_fields
 from ..store import Selection
 from ..windows.outputs import ALWAYS, Output
 from ..windows.samples import SampleReader
@@ -102,6 +103,10 @@ def _request_keys(
     return names
 
 
+def _known(store: Selection, data: EpisodeReader) -> list[str]:
+    return [*data.keys, *ALWAYS, SPAN, *scalar_fields(store.catalog)]
+
+
 def _spec_for(store: Selection, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
     row = store.catalog.slice(number, 1)
     return WindowSpec.checked(row, length, stride, 1, "window", False, keys)
@@ -114,7 +119,7 @@ def _never(data: EpisodeReader) -> Array:
 
 def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
     data, length = store.episode(number), choices.window or 1
-    names = _request_keys(data, data.record.request.keys, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
+    names = _request_keys(data, data.record.request.keys, choices, _known(store, data))
     due = np.arange(0, data.frames - length + 1, choices.stride)
     barred = _never(data) | (store.withheld_mask(number) if choices.include_bad else ~store.good_mask(number))
     seen = np.concatenate([[0], np.cumsum(barred)])
@@ -132,7 +137,7 @@ def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePla
         own = [key for key in windows.names() if key not in ("episode", "frame_start", "task")]
         names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.names())
     else:
-        names = _request_keys(data, defaults, choices, [*data.keys, *ALWAYS, *SCALAR_FIELDS])
+        names = _request_keys(data, defaults, choices, _known(windows.store, data))
         shared: dict[str, Output] = {output.name: output for output in spec.outputs}
         outputs = _spec_for(windows.store, number, list(names.values()), spec.length, spec.stride).outputs
         spec = replace(spec, outputs=tuple(shared.get(output.name, output) for output in outputs))
