@@ -88,7 +88,7 @@ replay: $(VENV)/.base
 test test-all test-lerobot: export PYTHONDONTWRITEBYTECODE =
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not heavy and not lerobot' $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not heavy and not lerobot' $(ARGS)
 
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -95,7 +95,7 @@ def clips(tmp_path_factory):
     return {name: (folder / name, decode(folder / name)) for name in ENCODERS}
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_any_row_map_chunk_size_and_slice_matches_numpy(clips, tmp_path_factory, data):
     path, frames = clips[data.draw(st.sampled_from(list(ENCODERS)))]

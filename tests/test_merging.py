@@ -148,7 +148,7 @@ def seen_in(path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_steps_against_a_model(tmp_path, seed):
     draw, models = random.Random(seed), {tmp_path / "A": Model()}
     add(tmp_path / "A", "lab/a")

@@ -36,9 +36,18 @@ def test_a_sheet_as_it_is_saved(small, tmp_path, name):
     }
 
 
+def test_numbers_and_spellings_as_people_write_them(small, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(
+        "id;a;b;c;outcome\nlab/a;1.234,25;1 234,5;n/a;done\nlab/b;1,234.25;2E+00;7;Done\nlab/c;;;10.0.0.1;\n"
+    )
+    said = command("label", small, "--from", path)
+    assert "Did you mean 'done'?" in said and "c has been given numbers and text" in said
+    assert [column(small, name)[:2] for name in "abc"] == [[1234.25] * 2, [1234.5, 2], [None, "7"]]
+
+
 def test_rows_in_a_sheet_and_one_undo_for_all(small, tmp_path):
     (path := tmp_path / "labels.csv").write_text(
-        "id,start,stop,text,reason,span\nlab/a,0,2,reach,,\nlab/a,38,,,blur,\nlab/b,,,grasp,,0.1s:0.3s\n"
+        "id,start,stop,text,reason,span\nlab/a,0,2,reach,,\nlab/a,38.0,,,blur,\nlab/b,,,grasp,,0.1s:0.3s\n"
     )
     assert epireel.label(small, from_csv=path) == ["lab/a", "lab/b"] and bad_rows(small) == [38, 39]
     spans = [[{"start": 0, "stop": 2, "reason": "reach"}], [{"start": 1, "stop": 3, "reason": "grasp"}], []]
@@ -55,6 +64,7 @@ def test_rows_in_a_sheet_and_one_undo_for_all(small, tmp_path):
         ('id,task\nlab/a,"pick\nlab/b,place\n', "never closed"),
         ("id,excluded\nlab/a,maybe\n", "true or false"),
         ("id;score\nlab/a;1,234\n", "decimals or thousands"),
+        ("id,score\nlab/a,#DIV/0!\n", "a formula's error"),
         ("id,task,Task\nlab/a,x,y\n", "twice"),
         ("name,task\nlab/a,x\n", "no header"),
         ("id,task\n", "no rows"),

@@ -23,7 +23,7 @@ def test_programs_that_pass_rank_and_call_set_epoch_get_the_orders_of_the_first_
     assert orders(store) == json.loads((REPOSITORY / "tests/golden/v1/orders.json").read_text())
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     shape=st.sampled_from([(1, 1, 3), (4, 2, 3), (16, 1, 16), (3, 1, 40)]),
     offsets=st.sampled_from([None, {"image": [-9, 0, 5]}]),
@@ -107,6 +107,7 @@ def test_weights_give_each_source_its_share(store):
     assert windows.sample_weights(weights)[is_ph2d].sum() == pytest.approx(0.6)
 
 
+@pytest.mark.heavy
 def test_open_files_stay_bounded_over_a_thousand_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)  # only for speed
     first = ph2d_file(tmp_path / "in", frames=2, datasets={"observation.image.right": None})

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 _MOST_NAMED = 8
+_MOST_COMPARED = 50
 
 
 def look_alike(text: str, known: Iterable[str]) -> str | None:
@@ -24,3 +25,4 @@ def new_classes(catalog: pa.Table, column: str, values: Iterable[Any]) -> Iterat
             others = ", ".join(map(repr, known[:_MOST_NAMED])) + ", ..." * (len(known) > _MOST_NAMED)
             hint = f" Did you mean {alike!r}?" if alike else ""
             yield f"The {column} {value!r} makes a new class, beside {others}.{hint}", alike is not None
+        known += [value] if value is not None and value not in known and len(known) < _MOST_COMPARED else []

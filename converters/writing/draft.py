@@ -241,10 +241,15 @@ def _table(
     keys["action"] = Key("column", (len(described.action.names),), "float32", described.action.space)
     for own_name, name in stored_names.items():
         values = own[own_name]
-        table = table.append_column(name, values.cast(_plain_lists(values.type)))
+        table = table.append_column(name, _with_plain_lists(values))
         if key := columns.key_of(table[name], own_name in spec.precise_columns):
             keys[name] = msgspec.structs.replace(key, space=spec.column_spaces.get(own_name))
     return table, {name: keys[name] for name in table.column_names if name in keys}
+
+
+def _with_plain_lists(values: Any) -> Any:
+    # Even a cast to its own type spoils a list of structs that has a field of the null type.
+    return values if (kind := _plain_lists(values.type)) == values.type else values.cast(kind)
 
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -53,6 +54,16 @@ def read_sheet(path: str | os.PathLike[str], first_names: Collection[str]) -> Sh
 
 def plain_name(cell: str) -> str:
     return re.sub(r"[\s_]+", "_", cell.strip().lower())
+
+
+def plain_number(name: str, cell: str, separator: str) -> str:
+    """With a point for decimals and nothing between thousands, if it is a number."""
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
+        raise UsageError(f"the comma in the {name} {cell} may mark decimals or thousands. Write it without one.")
+    if grouped := re.fullmatch(r"(-?[1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)(?!\2)[.,](\d+)", text):
+        return f"{grouped[1].replace(grouped[2], '')}.{grouped[3]}"
+    return text.replace(",", ".") if separator != "," and re.fullmatch(r"-?\d+,\d+", text) else text
 
 
 def _rows(path: object, text: str, separator: str, is_strict: bool, after: int = 0) -> Iterator[tuple[int, list[str]]]:

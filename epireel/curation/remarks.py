@@ -31,9 +31,9 @@ def _on_fields(requests: Collection[LabelRequest], catalog: pa.Table) -> Iterato
             yield f"{name} is a new field, beside {alike}.", True
         if len(kinds := sorted(set(map(_kind, [*before, *given])))) > 1:
             yield f"{name} has been given {' and '.join(kinds)}. While it holds both, it reads as text.", True
-        spellings = {value.casefold(): value for value in before if isinstance(value, str)}
+        seen, spellings = set(before), {value.casefold(): value for value in before if isinstance(value, str)}
         for value in dict.fromkeys(given):
-            if isinstance(value, str) and value not in before and value.casefold() in spellings:
+            if isinstance(value, str) and value not in seen and spellings.setdefault(value.casefold(), value) != value:
                 yield f"The {name} {value!r} makes a new class, beside {spellings[value.casefold()]!r}.", True
 
 

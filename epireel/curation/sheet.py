@@ -13,7 +13,7 @@ from ..schema import catalog, limits
 from ..schema.errors import UsageError, suggest
 from ..schema.fields import as_text
 from ..schema.record import Value
-from .cells import Sheet, csv_text, plain_name, read_sheet
+from .cells import Sheet, csv_text, plain_name, plain_number, read_sheet
 from .names import checked_name, checked_value, typed
 from .ranges import parse_range
 from .request import LabelRequest
@@ -23,6 +23,8 @@ _IDS = ("id", "episode", "episode_id")
 _OF_ROWS = ("bad", "reason", "span", "text", "start", "stop")
 _YES = {"true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui", "verdadero"}
 _NO = {"false", "no", "n", "0", "falsch", "nein", "faux", "non", "falso"}
+_UNKNOWN = {"nan", "n/a", "#n/a"}
+_FAILED_FORMULA = re.compile(r"#[A-Z/0]+[!?]")
 _MOST_TOLD = 10
 
 
@@ -96,7 +98,7 @@ class SheetOfLabels:
         for name, cell in cells.items():
             if name in self._fixed:
                 continue
-            if not cell:
+            if not cell or (cell.lower() in _UNKNOWN and cell != stored.get(name)):
                 self._empty += stored.get(name) not in (None, False)
                 continue
             value = self._value(name, cell)
@@ -113,11 +115,11 @@ class SheetOfLabels:
             if cell.lower() not in _YES | _NO:
                 raise UsageError(f"excluded must be true or false, not {cell!r:.60}.")
             return cell.lower() in _YES
-        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
-            raise UsageError(f"the comma in the {name} {cell} may mark decimals or thousands. Write it without one.")
-        is_decimal = re.fullmatch(r"-?\d+,\d+", cell) and self._sheet.separator != ","
+        if _FAILED_FORMULA.fullmatch(cell):
+            raise UsageError(f"the {name} is {cell}, which is a formula's error.")
         checked_value(name, cell)
-        return typed(cell.replace(",", ".") if is_decimal else cell)
+        number = typed(plain_number(name, cell, self._sheet.separator))
+        return cell if isinstance(number, str) else number
 
 
 def _is_same(stored: Any, cell: str, value: Value) -> bool:
@@ -127,7 +129,7 @@ def _is_same(stored: Any, cell: str, value: Value) -> bool:
 
 
 def _add_rows(request: LabelRequest, bad: str, reason: str, span: str, text: str, start: str, stop: str) -> None:
-    rows = f"{start}:{stop}" if start or stop else ""
+    rows = f"{start.removesuffix('.0')}:{stop.removesuffix('.0')}" if start or stop else ""
     if rows and not reason and not text:
         raise UsageError("start and stop need a text, for a span, or a reason, for bad rows.")
     for name, own, word, said, listed in (

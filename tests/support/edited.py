@@ -48,11 +48,6 @@ def entry(content, timestamp, style="subtask"):
     return fields | {"camera": None, "tool_calls": None}
 
 
-def _typed(inferred):
-    kinds = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
-    return pa.list_(pa.struct([(field.name, kinds.get(field.name, field.type)) for field in inferred.value_type]))
-
-
 def annotated_store(root):
     """Of two episodes of 10 rows as `lerobot-annotate` leaves them."""
     entries = [entry("open it", 0), entry("a plan", 0, "plan"), entry("shut it", 0.6)]
@@ -63,7 +58,7 @@ def annotated_store(root):
     for episode in range(2):
         table = pq.read_table(path := root / f"set/data/{episode}.parquet")
         for key, values in language.items():
-            table = table.append_column(key, pa.array(values, _typed(pa.array(values).type)))
+            table = table.append_column(key, pa.array(values))
             info["features"][key] = {"dtype": "language", "shape": [1], "names": None}
         pq.write_table(table, path)
     (root / "set/meta/info.json").write_text(json.dumps(info))
