@@ -29,7 +29,7 @@ class Page(HTMLParser):
     def __init__(self, shown):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(re.sub(r"<style>.*?</style>", "", shown._repr_html_(), count=1, flags=re.DOTALL))
+        self.feed(re.sub(r"<style>.*?</style>|<wbr>", "", shown._repr_html_(), flags=re.DOTALL))
         self.text = "|".join(self.texts)
 
     def handle_starttag(self, tag, attrs):
@@ -283,6 +283,26 @@ def test_a_plot_has_state_and_shifted_tactile_scalars_with_named_bad_spans(store
     for axes in drawn.values():
         shaded = [tuple(shade.get_paths()[0].get_extents().intervalx) for shade in axes.collections]
         assert shaded == [(84.5, 91.5), (199.5, 209.5), (284.5, 299.5)]
+
+
+@pytest.mark.heavy
+def test_a_plot_has_spans_and_derived_columns(own_store):
+    epireel.label(own_store, episodes=KARMA, span=[(10, 50), (70, 80), (50, 70)], text=["reach", "reach", "grasp"])
+    epireel.add_column(own_store, "reward", lambda episode: np.arange(len(episode)) / 2, progress=False)
+    figure = epireel.open(own_store)[KARMA].plot()
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()][1:3] == ["span reach", "span grasp"]
+    reach = [tuple(path.get_extents().intervalx) for path in figure.axes[0].collections[1].get_paths()]
+    assert reach == [(9.5, 49.5), (69.5, 79.5)]
+    assert lines(panels(figure)["reward"])["reward"][:4].tolist() == [0, 0.5, 1, 1.5]
+
+
+def test_summaries_show_exclusion_fields_and_spans(own_store):
+    epireel.label(own_store, episodes=KARMA, exclude=True, fields={"operator": HOSTILE}, span=(3, 9), text="reach")
+    store = epireel.open(own_store)
+    for shown in (store, store[KARMA]):
+        assert f"excluded|operator: {HOSTILE}" in Page(shown).text
+    assert "excluded|1" in Page(store).text
+    assert "span reach|3:9" in Page(store[KARMA]).text
 
 
 @pytest.mark.heavy

@@ -3,29 +3,40 @@
 import os
 import shutil
 
-import cv2
 import numpy as np
 import pyarrow as pa
 import pytest
 from test_display import sparse_store
 
 import epireel
-from epireel.display import episode_page
-from epireel.display.overview_page import overview_page
+from epireel.display import report_job
+from epireel.display.listing import listing_script
 from epireel.public.episodes import reader_of
 from epireel.schema.layout import record_key
+from support.browsers import (
+    HOSTILE,
+    PHONE,
+    chromium,
+    expect,
+    misfits,
+    numbers,
+    seen,
+    wait_for_list,
+    wait_for_text,
+    watched_page,
+)
 from support.commands import command, converted, files_of
-from support.recordings import NEW, OLD, karma_episode, number_of, ph2d_file, react_task, tag_of
+from support.recordings import NEW, OLD, karma_episode, number_of, numbered, ph2d_file, react_task, tag_of
+from support.rig import camera, later, wandering, write
+from support.servers import web_folder
 
 REACT, UNSHIFTED = f"react/motherboard/{OLD}/episode_000", f"react/motherboard/{NEW}/episode_001"
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
 GRASP, POUR = "ph2d/001-grasp/processed_episode_0", "ph2d/002-pour/processed_episode_3"
-HOSTILE = '</script><!--<img src=x onerror="document.title=1">&amp;\''
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 def reported(store, out, *arguments):
-    command("report", store, "--out", out, *arguments)
+    command("report", store, "--out", out, "--workers", 1, *arguments)
     return out
 
 
@@ -37,38 +48,20 @@ def page_of(report, episode_id):
 def report(store_path, tmp_path_factory):
     """Moved after it was written, to a name that a URL must escape."""
     folder = tmp_path_factory.mktemp("report")
-    return reported(store_path, folder / "first").rename(folder / "the report #1")
+    command("report", store_path, "--out", folder / "first", "--workers", 2)
+    return (folder / "first").rename(folder / "the report #1")
 
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import expect, sync_playwright
-
-    chromium = os.environ.get("EPIREEL_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "Install chromium, or name a browser that plays H.264 in EPIREEL_CHROMIUM."
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium, args=[*QUIET, "--no-first-run"])
+    with chromium() as launched:
         yield launched
-        launched.close()
 
 
 @pytest.fixture
 def page(browser):
-    """No test may leave a console error, or ask for anything but a file."""
-    opened, faults = browser.new_page(viewport={"width": 1400, "height": 1400}), []
-    opened.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-    opened.on("pageerror", lambda error: faults.append(str(error)))
-    opened.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    yield opened
-    opened.close()
-    assert not faults
-
-
-def wait_for_text(page, selector, text):
-    from playwright.sync_api import expect
-
-    expect(page.locator(selector)).to_have_text(text)
+    with watched_page(browser) as opened:
+        yield opened
 
 
 def visit(page, report, episode_id, row=0):
@@ -76,26 +69,40 @@ def visit(page, report, episode_id, row=0):
     wait_for_text(page, "#row", f"row {row}")
 
 
-def scrub(page, position, row=None):
-    page.locator("#scrubber").fill(str(position))
-    wait_for_text(page, "#row", f"row {position if row is None else row}")
-
-
-def seen(locator):
-    """What is on the screen, since a page from disk may not read its own video's pixels."""
-    return cv2.imdecode(np.frombuffer(locator.screenshot(), np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
-
-
-def numbers(page, within):
-    return [number_of(seen(canvas)) for canvas in page.locator(f"{within} canvas").all()]
+def scrub(page, row):
+    page.locator("#scrubber").fill(str(row))
+    wait_for_text(page, "#row", f"row {row}")
 
 
 def listed(page):
-    return page.locator("#list td:nth-child(2)").all_inner_texts()
+    return page.locator("#list .open").all_inner_texts()
 
 
 def cells(page, table, first):
-    return page.locator(f"{table} tbody tr", has=page.get_by_text(first, exact=True)).locator("td").all_inner_texts()
+    (line := page.locator(f"{table} tbody tr", has=page.get_by_text(first, exact=True))).wait_for()
+    return [text.strip() for text in line.locator("td").all_inner_texts()]
+
+
+def kinds(report):
+    """Of each file of an episode, its key and its suffix."""
+    return sorted((path.name.partition(".")[0], path.suffix[1:]) for path in (report / "episodes").iterdir())
+
+
+def rewritten(store, out, *arguments):
+    """The same of the files that a further run writes."""
+    for path in (out / "episodes").iterdir():
+        os.utime(path, (1, 1))
+    reported(store, out, *arguments)
+    paths = [path for path in (out / "episodes").iterdir() if path.stat().st_mtime > 1]
+    return sorted((path.name.partition(".")[0], path.suffix[1:]) for path in paths)
+
+
+def counting_store(path, rows, cameras=("front", "wrist")):
+    """One episode, whose cameras and whose state say the row."""
+    with epireel.writer(path, progress=False) as writer:
+        streams = {name: (numbered(row) for row in range(rows)) for name in cameras}
+        writer.add("test/counting", fps=30, streams=streams, state=np.arange(float(rows))[:, None])
+    return path
 
 
 def test_a_report_replaces_an_earlier_one_and_names_no_path(store_path, tmp_path):
@@ -103,10 +110,58 @@ def test_a_report_replaces_an_earlier_one_and_names_no_path(store_path, tmp_path
     assert f"Open {out / 'index.html'}" in command("report", store_path, "--out", out, "--episodes", GRASP)
     (out / ".DS_Store").write_text("")
     files = files_of(reported(store_path, out, "--episodes", POUR))
-    assert sorted(name for name in files if "ph2d" in name) == [
-        f"episodes/{record_key(POUR)}.{suffix}" for suffix in ("html", "jpg", "mp4")
-    ]
+    assert kinds(out) == [(record_key(POUR), suffix) for suffix in ("html", "jpg", "mp4")]
     assert not any(str(store_path.parent).encode() in content for content in files.values())
+
+
+def test_a_further_run_remakes_only_what_changed(own_store, tmp_path):
+    out, some, key = tmp_path / "out", ["--where", "source=ph2d"], record_key(POUR)
+    reported(own_store, out, *some)
+    assert rewritten(own_store, out, *some) == []
+    epireel.label(own_store, episodes=POUR, bad=(1, 3), reason="blur", fields={"operator": "A"})
+    assert rewritten(own_store, out, *some) == [(key, "html")]
+    epireel.shift(own_store, "image_left", 2, episodes=POUR, progress=False)
+    assert rewritten(own_store, out, *some) == [(key, "html"), (key, "jpg"), (key, "mp4")]
+    next(out.glob(f"episodes/{key}.*.mp4")).unlink()
+    (out / "episodes" / f"{key}.html.tmp").write_text("of a run that was killed")
+    assert rewritten(own_store, out, *some) == [(key, "html"), (key, "jpg"), (key, "mp4")]
+    (out / "stamps.json").write_text("{")
+    assert rewritten(own_store, out, *some) == [(record_key(GRASP), "html"), (key, "html")]
+    assert files_of(out) == files_of(reported(own_store, tmp_path / "fresh", *some))
+
+
+def test_a_check_brings_its_findings_into_an_earlier_report(tmp_path):
+    pictures = camera(state := wandering(1, 60, is_steady=True))
+    pictures[20:40] = 0
+    out = reported(
+        store := write(tmp_path / "store", {"lab/dark": {"state": state, "streams": {"front": pictures}}}),
+        tmp_path / "out",
+    )
+    assert "found black" not in page_of(out, "lab/dark").read_text()
+    command("check", store, status=1)
+    assert rewritten(store, out) == [(record_key("lab/dark"), "html")]
+    assert "found black" in page_of(out, "lab/dark").read_text()
+
+
+def test_a_run_that_is_cut_off_keeps_what_it_finished(store_path, tmp_path, monkeypatch):
+    execute = report_job.PageJob.execute
+
+    def interrupted(job):
+        if job.id == POUR:
+            raise KeyboardInterrupt
+        return execute(job)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(report_job.PageJob, "execute", interrupted)
+        command("report", store_path, "--out", tmp_path, "--where", "source=ph2d", "--workers", 1, status=130)
+    assert {key for key, _ in rewritten(store_path, tmp_path, "--where", "source=ph2d")} == {record_key(POUR)}
+
+
+def test_a_report_of_the_first_release_is_replaced(store_path, tmp_path):
+    (tmp_path / "episodes").mkdir()
+    for name in ("epireel-report.txt", "episode.js", "index.html", f"episodes/{record_key(POUR)}.mp4"):
+        (tmp_path / name).write_text("old")
+    assert b"old" not in files_of(reported(store_path, tmp_path, "--episodes", POUR)).values()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +192,9 @@ def damaged_report(own_store, tmp_path, request):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 0xFF
     path.write_bytes(content)
-    return tmp_path / "out", command("report", own_store, "--out", tmp_path / "out", "--where", "source=ph2d", status=1)
+    return tmp_path / "out", command(
+        "report", own_store, "--out", tmp_path / "out", "--where", "source=ph2d", "--workers", 1, status=1
+    )
 
 
 def test_a_damaged_episode_is_named_and_costs_no_other(damaged_report):
@@ -145,7 +202,9 @@ def test_a_damaged_episode_is_named_and_costs_no_other(damaged_report):
     assert "1 episode could not be read" in output
     assert f"  {GRASP}" in output
     assert "--repair" in page_of(out, GRASP).read_text()
-    assert page_of(out, POUR).with_suffix(".mp4").exists()
+    assert (record_key(POUR), "mp4") in kinds(out)
+    assert str(out.parent) in output
+    assert not any(str(out.parent).encode() in content for content in files_of(out).values())
 
 
 @pytest.mark.heavy
@@ -153,14 +212,14 @@ def test_the_overview_shows_a_damaged_episode_as_such(page, damaged_report):
     page.goto((damaged_report[0] / "index.html").as_uri())
     assert cells(page, "#list", GRASP)[0] == "damaged"
     page.get_by_role("link", name=GRASP).click()
-    page.get_by_role("link", name="Next").click()
+    page.locator("#next[href]").click()
     wait_for_text(page, "h1", POUR)
 
 
 @pytest.mark.heavy
 def test_the_overview_lists_sorts_and_filters(page, report):
     page.goto((report / "index.html").as_uri())
-    assert len(listed(page)) == 6
+    expect(page, "#list .open").to_have_count(6)
     assert cells(page, "#list", REACT)[2:] == ["react", "motherboard", "none", "10.0 s\n300 rows", "10.7%"]
     assert number_of(seen(page.locator("#list tr", has_text=REACT).locator("img"))) == 150
     page.get_by_role("button", name="length").click()
@@ -174,16 +233,199 @@ def test_the_overview_lists_sorts_and_filters(page, report):
 
 
 @pytest.mark.heavy
-def test_the_overview_keeps_its_view_on_the_way_back(page, report):
+def test_every_way_between_pages_keeps_the_filter_and_the_order(page, report):
     page.goto((report / "index.html").as_uri())
     page.get_by_label("with bad rows").check()
     page.get_by_label("source").select_option("react")
     page.get_by_role("button", name="episode").click()
     assert listed(page) == [UNSHIFTED, REACT]
-    page.get_by_role("link", name=REACT).click()
-    wait_for_text(page, "#row", "row 0")
+    page.get_by_role("link", name=UNSHIFTED).click()
+    wait_for_text(page, "#place", "1 of 2")
+    places = [page.locator(name).bounding_box() for name in ("#previous", "#next")]
+    expect(page, "#previous").to_be_disabled()
+    page.locator("#next").click()
+    wait_for_text(page, "#place", "2 of 2")
+    wait_for_text(page, "h1", REACT)
+    expect(page, "#next").to_be_disabled()
+    assert [page.locator(name).bounding_box() for name in ("#previous", "#next")] == places
+    page.get_by_role("link", name="All episodes").click()
+    wait_for_list(page, [UNSHIFTED, REACT])
     page.go_back()
-    wait_for_text(page, "#list td:nth-child(2)", [UNSHIFTED, REACT])
+    wait_for_text(page, "#place", "2 of 2")
+    page.keyboard.press("p")
+    wait_for_text(page, "h1", UNSHIFTED)
+
+
+@pytest.mark.heavy
+def test_an_address_pasted_into_an_open_overview_is_followed(page, report):
+    page.goto(index := (report / "index.html").as_uri())
+    page.get_by_label("Filter").fill("karma")
+    page.goto(f"{index}#outcome=success&sort=seconds&descending=on")
+    wait_for_list(page, [GRASP, POUR])
+    assert [page.get_by_label(name).input_value() for name in ("Filter", "outcome")] == ["", "success"]
+    page.goto(f"{index}#outcome=unheard+of&sort=nonsense&page=-3")
+    wait_for_text(page, "#count", "No episode matches")
+    assert page.get_by_label("outcome").input_value() == "unheard of"
+
+
+@pytest.mark.heavy
+def test_the_address_follows_the_row_and_the_view_and_back_agrees_with_it(page, report):
+    visit(page, report, REACT)
+    page.get_by_label("View").focus()
+    page.get_by_label("View").select_option("view_middle")
+    scrub(page, 40)
+    page.get_by_label("View").focus()
+    page.keyboard.press("ArrowRight")
+    page.wait_for_url("**#*row=41*")
+    page.get_by_role("link", name="All episodes").click()
+    expect(page, "#list .open").to_have_count(6)
+    page.go_back()
+    wait_for_text(page, "#row", "row 41")
+    assert [page.locator(name).input_value() for name in ("#scrubber", "#view")] == ["41", "view_middle"]
+    picture = seen(page.locator("#shift canvas").first)
+    assert (number_of(picture), tag_of(picture)) == (41, 1)
+
+
+@pytest.mark.heavy
+def test_pictures_follow_the_row_on_a_server_without_ranges_and_after_a_new_report(page, tmp_path):
+    out = reported(store := counting_store(tmp_path / "store", 60), tmp_path / "out")
+    for path in out.rglob("*"):
+        os.utime(path, (1e9, 1e9))  # a browser keeps old files for long, without asking
+    with web_folder(out) as url:
+        page.goto(f"{url}/index.html")
+        page.get_by_role("link", name="test/counting").click()
+        wait_for_text(page, "#row", "row 0")
+        for row in (37, 5):
+            scrub(page, row)
+            assert numbers(page, "#frames") == [row, row]
+        page.wait_for_url("**#row=5")
+        epireel.shift(store, "wrist", 9, progress=False)
+        reported(store, out)
+        page.reload()
+        wait_for_text(page, "#frames figcaption output", ["frame 5", "frame 14"])
+        assert numbers(page, "#frames") == [5, 14]
+        epireel.label(store, task="count")
+        reported(store, out)
+        page.get_by_role("link", name="All episodes").click()
+        page.get_by_role("link", name="test/counting").click()
+        expect(page, "#facts").to_contain_text("taskcount")
+
+
+@pytest.mark.heavy
+def test_a_page_says_that_its_video_loads_or_is_missing(page, store_path, tmp_path):
+    out, held = reported(store_path, tmp_path, "--episodes", POUR), []
+    with web_folder(out) as url:
+        page.route("**/*.mp4", lambda route: held.append(route))
+        page.goto(f"{url}/episodes/{record_key(POUR)}.html#row=3")
+        wait_for_text(page, "#loading:visible", "Loading row 3…")
+        wait_for_text(page, "#frames .absent:visible", ["Loading…"] * 2)
+        (video,) = out.glob("episodes/*.mp4")
+        video.unlink()
+        held[0].continue_()
+        expect(page, "#no-pictures").to_contain_text(f"The video {video.name} is missing.")
+    page.unroute_all()
+    visit(page, out, POUR, 4)
+    expect(page, "#no-pictures").to_contain_text("is missing or damaged")
+    assert page.locator("#frames figcaption output").all_inner_texts() == ["", ""]
+
+
+@pytest.fixture(scope="module")
+def edited_report(store_path, tmp_path_factory):
+    store = shutil.copytree(store_path, tmp_path_factory.mktemp("edited") / "store")
+    epireel.label(
+        store, episodes=REACT, bad=[(n, n + 2) for n in range(0, 60, 10)], reason="the left hand hides the gel"
+    )
+    epireel.label(store, episodes=REACT, span=[(10, 50), (50, 90)], text=["reach", "press the connector home"])
+    epireel.add_column(store, "reward", lambda episode: np.arange(len(episode)) / 4, episodes=REACT, progress=False)
+    epireel.label(store, episodes=GRASP, exclude=True, fields={"operator": HOSTILE, "score": 2})
+    epireel.label(store, episodes=POUR, fields={"operator": "B", "score": 10})
+    return reported(store, store.with_name("report"), "--episodes", REACT, "--episodes", "ph2d/*")
+
+
+@pytest.mark.heavy
+def test_spans_and_derived_columns_show_on_the_page(page, edited_report):
+    visit(page, edited_report, REACT, 50)
+    assert page.locator(".timeline .name").all_inner_texts()[1:3] == ["span reach", "span press the connector home"]
+    assert page.locator("#span").inner_text() == "press the connector home"
+    assert page.locator(".legend li", has_text="reward").locator("output").inner_text() == "12.5"
+    for plot in page.locator("#values .track").all()[:2]:
+        picture = seen(plot).astype(int)
+        red, _, blue = picture[-2, [picture.shape[1] * row // 300 for row in (5, 35, 75, 150)]].T
+        assert (blue - red > 100).tolist() == [False, True, True, False]
+    scrub(page, 90)
+    expect(page, "#span").to_be_hidden()
+
+
+@pytest.mark.heavy
+def test_a_lags_curve_peaks_over_its_number_and_a_finding_has_a_lane_over_its_rows(page, tmp_path):
+    pictures = camera(later(state := wandering(3, 600), 9))
+    pictures[300:330] = 0
+    store = write(tmp_path / "store", {"lab/late": {"state": state, "streams": {"front": pictures}}})
+    command("check", store, status=1)
+    page.goto((reported(store, tmp_path / "out") / "index.html").as_uri())
+    figure = page.locator("#lags figure", has_text="front against state")
+    assert "over the limit" in figure.inner_text()
+    picture = seen(figure.locator("svg")).astype(int)
+    down, across = np.nonzero(picture[..., 0] - picture[..., 2] > 90)
+    assert across[down == down.min()].mean() / picture.shape[1] * 90 - 45 == pytest.approx(9, abs=1.5)
+    visit(page, tmp_path / "out", "lab/late")
+    lane = seen(page.locator('[title="found black:front"] + .track'))[5].astype(int)
+    rows = np.flatnonzero(lane[:, 0] - lane[:, 1] > 90) / len(lane) * 600
+    assert [rows[0], rows[-1]] == pytest.approx([300, 330], abs=2)
+
+
+@pytest.mark.heavy
+def test_the_overview_shows_and_filters_by_exclusion_and_fields(page, edited_report):
+    page.goto((edited_report / "index.html").as_uri())
+    wait_for_text(
+        page, "#list .tags span", ["excluded", f"operator: {HOSTILE}", "score: 2", "operator: B", "score: 10"]
+    )
+    expect(page, "#facts").to_contain_text("excluded1")
+    for name, value, ids in (("excluded", "no", [POUR, REACT]), ("operator", "none", [REACT]), ("score", "2", [GRASP])):
+        page.get_by_label(name).select_option(value)
+        assert listed(page) == ids
+        page.get_by_label(name).select_option("")
+    for words, ids in (("score>3", [POUR]), ("score<=2", [GRASP]), ("operator!=B", [GRASP]), ("onerror", [GRASP])):
+        page.get_by_label("Filter").fill(words)
+        assert listed(page) == ids
+    page.get_by_role("link", name=GRASP).click()
+    wait_for_text(page, "#facts .tags span", ["excluded", f"operator: {HOSTILE}", "score: 2"])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+def test_nothing_is_cut_off_or_broken(browser, edited_report, screen):
+    with watched_page(browser, **screen) as page:
+        visit(page, edited_report, REACT, 10)
+        assert misfits(page) == []
+        page.goto((edited_report / "index.html").as_uri())
+        expect(page, "#list .open").to_have_count(3)
+        assert misfits(page) == []
+
+
+@pytest.mark.heavy
+def test_a_finger_scrolls_over_a_plot_and_moves_the_row_only_by_a_tap_or_sideways(browser, report):
+    with watched_page(browser, **PHONE) as page:
+        visit(page, report, REACT, 7)
+        session, plot = page.context.new_cdp_session(page), page.locator("#values .track").first
+
+        def swipe(across, down):
+            plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+            box, before = plot.bounding_box(), page.evaluate("scrollY")
+            for step, kind in enumerate(["touchStart", *["touchMove"] * 10]):
+                x = box["x"] + box["width"] * (100.5 + across * step / 10) / 300
+                points = [{"x": x, "y": box["y"] + 50 + down * step / 10}]
+                session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+            moved = page.evaluate("scrollY") - before
+            session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+            return moved
+
+        swipe(0, 0)
+        wait_for_text(page, "#row", "row 100")
+        swipe(100, 0)
+        wait_for_text(page, "#row", "row 200")
+        assert swipe(3, -150) > 50
+        assert page.locator("#scrubber").input_value() == "200"
 
 
 @pytest.mark.heavy
@@ -194,15 +436,13 @@ def test_the_overview_draws_only_a_page_of_ten_thousand(page, report, store, tmp
     catalog = store.catalog.take(order % 6).drop_columns(list(changes))
     for name, values in changes.items():
         catalog = catalog.append_column(name, pa.array(values))
-    for episode_id in ids:
-        os.link(page_of(out, POUR).with_suffix(".jpg"), page_of(out, episode_id).with_suffix(".jpg"))
-    (out / "index.html").write_bytes(overview_page("many", catalog, [], []))
+    (out / "episodes.js").write_bytes(listing_script(catalog, {}, []))
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((out / "index.html").as_uri())
     wait_for_text(page, "#count", "1\N{EN DASH}50 of 10,000")
     assert listed(page) == ids[:50]
-    assert len(requests) < 60
+    assert len(requests) < 70
     assert page.locator("*").count() < 1500
     page.get_by_role("button", name="Next").click()
     assert listed(page) == ids[50:100]
@@ -275,12 +515,14 @@ def test_each_cameras_offset_is_from_its_own_clock(page, report):
 
 
 @pytest.mark.heavy
-def test_a_thinned_page_says_so_and_keeps_rows_and_frames_together(page, store_path, tmp_path, monkeypatch):
-    monkeypatch.setattr(episode_page, "MOST_FRAMES", 30)
-    visit(page, reported(store_path, tmp_path, "--episodes", REACT), REACT)
-    assert "One row in 10 is shown" in page.locator("#frames").inner_text()
-    scrub(page, 8, row=85)
-    assert numbers(page, "#shift") == [85, 85, 85, 85, 100, 100]
+def test_a_long_episode_shows_every_row_with_its_own_reason(page, tmp_path):
+    epireel.label(store := counting_store(tmp_path / "store", 3700, ["front"]), bad=(1002, 1003), reason="blink")
+    visit(page, reported(store, tmp_path / "out"), "test/counting", 1003)
+    for row in (1003, 1002, 1799, 1800, 3699, 1):
+        scrub(page, row)
+        assert numbers(page, "#frames") == [row]
+        assert page.locator(".legend output").inner_text() == str(row)
+        assert page.locator("#verdict").inner_text() == ("bad: blink" if row == 1002 else "good")
 
 
 @pytest.mark.heavy
@@ -320,9 +562,8 @@ def sparse_report(tmp_path_factory):
 
 
 def test_only_an_episode_with_a_camera_has_a_video_and_a_thumbnail(sparse_report):
-    pages = [f"{record_key(name)}.html" for name in ("test/neither", "test/no_camera")]
-    with_camera = [f"{record_key('test/no_state')}.{suffix}" for suffix in ("html", "jpg", "mp4")]
-    assert sorted(os.listdir(sparse_report / "episodes")) == pages + with_camera
+    pages = [(record_key(name), "html") for name in ("test/neither", "test/no_camera")]
+    assert kinds(sparse_report) == pages + [(record_key("test/no_state"), suffix) for suffix in ("html", "jpg", "mp4")]
 
 
 @pytest.mark.heavy

@@ -36,4 +36,4 @@ def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...]
     from ..common.progress import Progress
     from ..display.report import write_report
 
-    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress())}"))
+    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress(), workers)}"))

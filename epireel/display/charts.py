@@ -1,6 +1,7 @@
-"""The report's plots, as SVG. They need neither matplotlib nor a script to be drawn."""
+"""The pages' plots, as SVG. They need neither matplotlib nor a script to be drawn."""
 
 from itertools import cycle
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,17 +14,30 @@ _MOST_COLUMNS = 1000
 _MARGIN = 0.06
 
 
-def readings(values: Array) -> list[float | None]:
-    """As the page prints them for the row under the scrubber."""
-    return [None if np.isnan(value) else float(f"{value:.4g}") for value in values]
+class Line(NamedTuple):
+    name: str
+    label: str
+    colour: str
+    values: Array
+    path: str
+    compared: Array | None
+    compared_path: str
 
 
-def lines(panel: Panel) -> tuple[float, float, list[tuple[str, str, str, Array, str]]]:
-    """The ends of the y axis, and each line's SVG path, name, label, values and colour."""
-    least, greatest = float(np.nanmin(panel.values)), float(np.nanmax(panel.values))
-    levels = (panel.values - least) / (greatest - least) if greatest > least else panel.values - least + 0.5
-    paths = map(_svg_path, (1 - _MARGIN - (1 - 2 * _MARGIN) * levels).T)
-    return least, greatest, list(zip(paths, panel.names, panel.labels, panel.values.T, cycle(LINE_COLOURS)))
+def lines(panel: Panel) -> tuple[float, float, list[Line]]:
+    """The ends of the y axis, and the lines."""
+    both = panel.values if panel.compared is None else np.concatenate([panel.values, panel.compared])
+    least, greatest = float(np.nanmin(both)), float(np.nanmax(both))
+
+    def path(values: Array) -> str:
+        levels = (values - least) / (greatest - least) if greatest > least else values - least + 0.5
+        return _svg_path(1 - _MARGIN - (1 - 2 * _MARGIN) * levels)
+
+    drawn = []
+    for number, (name, label, colour) in enumerate(zip(panel.names, panel.labels, cycle(LINE_COLOURS))):
+        values, other = panel.values[:, number], None if panel.compared is None else panel.compared[:, number]
+        drawn.append(Line(name, label, colour, values, path(values), other, "" if other is None else path(other)))
+    return least, greatest, drawn
 
 
 def heat_map_png(panel: Panel) -> bytes:
@@ -42,5 +56,5 @@ def _svg_path(heights: Array) -> str:
         firsts = np.arange(start, stop, step)
         rows = np.unique([start, stop - 1, *(firsts + runs.argmin(axis=1)), *(firsts + runs.argmax(axis=1))])
         # h0 makes a dot of a value that stands alone.
-        parts.append("M" + " ".join(f"{row}.5 {heights[row]:.3f}" for row in rows.tolist()) + "h0")
+        parts.append("M" + " ".join(map("{}.5 {:.3f}".format, rows.tolist(), heights[rows].tolist())) + "h0")
     return "".join(parts)

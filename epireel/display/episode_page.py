@@ -1,65 +1,87 @@
-"""An episode's page in the report. Its pictures are the tiles of one video, so they always show the same row."""
+"""What goes into an episode's page, which the report and the viewer share, but for where its pictures come from."""
 
-from contextlib import closing
+import base64
 from dataclasses import astuple
-from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from ..checks.kinds import Finding
 from ..common.text import printable
 from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
 from . import charts, previews
 from .alignment import offset_figures, offsets_ms, offsets_panel, rows_before_shift, source_frames, tactile_shift
-from .mosaic import NO_ROW, Mosaic, Tile, shown_rows
-from .movie import encode_movie
+from .mosaic import Mosaic, Tile
 from .panels import panels_of
-from .templating import report_page
-from .timeline import bad_lanes
+from .timeline import Lane, bad_lanes, lanes_of, span_lanes
 
-MOST_FRAMES = 3600
-MOST_BYTES = 40_000_000
-
-_VIDEO_RATE = 30
-_GOP = 15
-_THUMBNAIL = (120, 160)
+MOST_ROWS_WITH_READINGS = 200_000
 
 
-def episode_files(data: EpisodeReader, neighbours: tuple[str | None, str | None]) -> dict[str, bytes]:
-    """The page, and any video and thumbnail, by suffix. `neighbours` are the ids of the episodes before and after."""
-    streams, shift = previews.stream_names(data), tactile_shift(data)
-    views, tactile = ([name for name in streams if data.keys[name].kind == kind] for kind in ("rgb", "tactile"))
-    rows, step = shown_rows(data, 0, data.frames, MOST_FRAMES)
-    tiles = [Tile(name, rows) for name in streams]
+class Series:
+    """Values for each row, which the page's script looks up by their number here."""
+
+    def __init__(self) -> None:
+        self.packed: list[str] = []
+
+    def add(self, values: Array) -> int:
+        with np.errstate(over="ignore"):
+            self.packed.append(base64.b64encode(values.astype("<f4").tobytes()).decode())
+        return len(self.packed) - 1
+
+
+def page_mosaic(data: EpisodeReader) -> Mosaic | None:
+    """A tile for each stream, and then one for each tactile stream as it was before its shift."""
+    rows, shift = np.arange(data.frames), tactile_shift(data)
+    tiles = [Tile(name, rows) for name in previews.stream_names(data)]
     if shift and shift.total:
-        tiles += [Tile(name, rows_before_shift(data, name, shift, rows)) for name in tactile]
-    mosaic = Mosaic(data, tiles) if tiles else None
-    offsets = {name: offsets_ms(data, name) for name in streams}
-    context = {"data": data, "neighbours": neighbours, "rows": rows, "step": step, "panels": panels_of(data)}
-    context |= {"mosaic": mosaic, "streams": streams, "views": views, "tactile": tactile, "shift": shift}
+        tiles += [Tile(name, rows_before_shift(data, name, shift, rows)) for name in _streams(data, "tactile")]
+    return Mosaic(data, tiles) if tiles else None
+
+
+def page_context(data: EpisodeReader, mosaic: Mosaic | None, findings: list[Finding]) -> dict[str, Any]:
+    streams, times = previews.stream_names(data), data.column("timestamp_ns")
+    context = _timeline_context(data, (times - times[0]) / 1e9, findings)
+    series, offsets = context["series"], {name: offsets_ms(data, name) for name in streams}
+    frames = {name: series.add(source_frames(data, name)) for name in streams}
+    for number, (tile, rect) in enumerate(zip(mosaic.tiles, mosaic.rects, strict=True) if mosaic else ()):
+        rows = series.add(tile.rows) if number >= len(streams) else None
+        entry = {"stream": tile.stream, "rect": astuple(rect), "frames": frames[tile.stream], "rows": rows}
+        context["script_data"]["tiles"].append(entry)
+    context |= {"mosaic": mosaic, "streams": streams, "shift": tactile_shift(data)}
+    context |= {"views": _streams(data, "rgb"), "tactile": _streams(data, "tactile")}
     context |= {"offsets": offsets, "offsets_panel": offsets_panel(offsets), "offset_figures": offset_figures}
-    html = report_page("episode", **context, charts=charts, script_data=_script_data(data, rows, step, mosaic))
-    if mosaic is None:
-        return {"html": html}
-    with closing(mosaic.pictures()) as pictures:
-        movie = encode_movie(pictures, len(rows), mosaic.size, Fraction(_VIDEO_RATE), MOST_BYTES, _GOP)
-    middle = [data.frames // 2]
-    thumbnail = previews.filmstrip(previews.small_frames(data, (views or streams)[0], middle, _THUMBNAIL), middle)
-    return {"html": html, "mp4": movie, "jpg": thumbnail.jpegs[0]}
+    return context | {"panels": panels_of(data), "charts": charts}
 
 
-def _script_data(data: EpisodeReader, rows: Array, step: int, mosaic: Mosaic | None) -> dict[str, object]:
-    times, tiles = data.column("timestamp_ns"), []
-    for tile, rect in zip(mosaic.tiles, mosaic.rects, strict=True) if mosaic else ():
-        frames = np.where(tile.rows == NO_ROW, NO_ROW, source_frames(data, tile.stream)[tile.rows])
-        tiles.append({"rect": astuple(rect), "frames": frames.tolist()})
-    return {
+def damaged_context(data: EpisodeReader, cause: str) -> dict[str, Any]:
+    """From the catalog alone."""
+    return _timeline_context(data, np.arange(data.frames) / data.row["fps"], []) | {"cause": cause}
+
+
+def _timeline_context(data: EpisodeReader, seconds: Array, findings: list[Finding]) -> dict[str, Any]:
+    series = Series()
+    script_data = {
         "length": data.frames,
-        "rows": rows.tolist(),
-        "seconds": ((times[rows] - times[0]) / 1e9).round(3).tolist(),
-        "playRate": data.row["fps"] / step,
-        "videoRate": _VIDEO_RATE,
-        "tiles": tiles,
-        "bad": [{"reason": printable(lane.name), "spans": lane.spans.tolist()} for lane in bad_lanes(data)],
-        "readings": [],  # the template adds a series for each value that it prints
+        "rate": data.row["fps"],
+        "seconds": series.add(seconds),
+        "bad": _lane_data(bad_lanes(data)),
+        "spans": _lane_data(span_lanes(data)),
+        "tiles": [],
+        "series": series.packed,  # the template adds one for each value that it prints
     }
+    context = {"data": data, "lanes": lanes_of(data, findings), "cause": None, "shift": None}
+    return context | {
+        "series": series,
+        "script_data": script_data,
+        "has_readings": data.frames <= MOST_ROWS_WITH_READINGS,
+    }
+
+
+def _lane_data(lanes: list[Lane]) -> list[dict[str, object]]:
+    return [{"name": printable(lane.name), "spans": lane.spans.tolist()} for lane in lanes]
+
+
+def _streams(data: EpisodeReader, kind: str) -> list[str]:
+    return [name for name, key in data.keys.items() if key.kind == kind]

@@ -19,7 +19,7 @@ NO_ROW = -1
 BACKGROUND = 20
 
 _WIDTH = 1280
-_NARROWEST_CELL, _WIDEST_CELL = 320, 480
+_NARROWEST_CELL, _NARROWEST_CAPTIONED, _WIDEST_CELL = 160, 320, 480
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Mosaic:
         shapes = [data.keys[tile.stream].shape for tile in tiles]
         columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
         wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
-        self.cell_width = width = max(wanted, _NARROWEST_CELL) // 16 * 16
+        self.cell_width = width = max(wanted, _NARROWEST_CAPTIONED if caption else _NARROWEST_CELL) // 16 * 16
         sizes = [previews.size_to_fit(shape, (width * 3 // 4, width)) for shape in shapes]
         height = (max(size[0] for size in sizes) + 1) // 2 * 2 + caption
         self.rects = [
@@ -72,17 +72,21 @@ class Mosaic:
             if data.keys[tile.stream].kind == "depth"
         }
 
-    def pictures(self) -> Generator[Array, None, None]:
+    def pictures(self, part: slice = slice(None), on_threads: bool = True) -> Generator[Array, None, None]:
         """One pass through each stream, which holds a single picture at a time."""
         with ExitStack() as cursors:
             painters = []
             for tile, rect in zip(self.tiles, self.rects, strict=True):
-                requests = [[row] for row in tile.rows.tolist() if row != NO_ROW]
+                requests = [[row] for row in tile.rows[part].tolist() if row != NO_ROW]
                 cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_long=True)))
                 painters.append(partial(self._paint, tile, rect, cursor))
-            for number in range(len(self.tiles[0].rows)):
+            for number in range(len(self.tiles[0].rows))[part]:
                 picture = np.full((*self.size, 3), BACKGROUND, np.uint8)
-                decoders.run_all([partial(paint, picture, number) for paint in painters])
+                if on_threads:
+                    decoders.run_all([partial(paint, picture, number) for paint in painters])
+                else:
+                    for paint in painters:
+                        paint(picture, number)
                 yield picture
 
     def _paint(self, tile: Tile, rect: Rect, cursor: Cursor, picture: Array, number: int) -> None:
@@ -92,7 +96,7 @@ class Mosaic:
         limits = self.depth_ranges.get(tile.stream)
         rect.crop(picture)[...] = previews.depth_in_colour(frames[0], limits) if limits else frames[0]
 
-    def notices(self, step: int) -> list[str]:
+    def notices(self, step: int = 1) -> list[str]:
         """How these pictures differ from what the store holds."""
         notices = [f"One row in {step} is shown, a bad one where there is one."] if step > 1 else []
         if self.is_reduced:

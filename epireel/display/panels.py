@@ -1,5 +1,6 @@
 """Which values of an episode to draw, and how they group. Matplotlib and the report draw the same panels."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ class Panel:
     values: Array
     """(rows, names), with NaN wherever a value is not valid."""
     note: str = ""
+    compared: Array | None = None
+    """Of the same shape: values to draw over those, dashed."""
 
     @property
     def is_heat_map(self) -> bool:
@@ -34,7 +37,7 @@ class Panel:
 
     @property
     def is_empty(self) -> bool:
-        return bool(np.isnan(self.values).all())
+        return bool(np.isnan(self.values).all()) and (self.compared is None or bool(np.isnan(self.compared).all()))
 
     @property
     def subtitle(self) -> str:
@@ -67,7 +70,8 @@ class Panel:
 def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
     if keys is None:
         vectors = [name for name in ("state", "action") if has_key(data.keys, name)]
-        return [panel for name in vectors for panel in _column_panels(data, name)] + _source_panels(data)
+        names = [*json.loads(data.row["derived"]), *vectors]
+        return [panel for name in names for panel in _column_panels(data, name)] + _source_panels(data)
     known = [name for name, key in data.keys.items() if not key.is_picture]
     if not (names := as_list(keys)):
         raise UsageError(f"Give at least one column to plot. There is: {', '.join(known)}.")
@@ -78,7 +82,7 @@ def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Pa
     return [panel for name in names for panel in _column_panels(data, name)]
 
 
-def _valid_values(data: EpisodeReader, name: str) -> Array:
+def valid_values(data: EpisodeReader, name: str) -> Array:
     values = data.column(name).astype(np.float64).reshape(data.frames, -1)
     valid, flags = np.isfinite(values), data.keys.get(f"{name}_valid")
     if flags is not None and flags.shape in ((), data.keys[name].shape):
@@ -86,24 +90,28 @@ def _valid_values(data: EpisodeReader, name: str) -> Array:
     return np.where(valid, values, np.nan)
 
 
-def _column_panels(data: EpisodeReader, key: str) -> list[Panel]:
-    values = _valid_values(data, key)
-    width = values.shape[1]
-    names, units = [f"{key}_{number}" for number in range(width)] if data.keys[key].shape else [key], [""] * width
+def names_and_units(data: EpisodeReader, key: str, width: int) -> tuple[list[str], list[str]]:
     vector = {"state": data.record.state, "action": data.record.action}.get(key)
     if vector is not None and len(vector.names) == len(vector.units) == width:
-        names, units = vector.names, vector.units
+        return vector.names, vector.units
+    return [f"{key}_{number}" for number in range(width)] if data.keys[key].shape else [key], [""] * width
+
+
+def _column_panels(data: EpisodeReader, key: str) -> list[Panel]:
+    values = valid_values(data, key)
+    width = values.shape[1]
+    names, units = names_and_units(data, key, width)
     used = [index for index in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, index]).any()]
     used = used or list(range(width))
     note = f"{width - len(used)} of {width} values are always zero or invalid, and left out" * (len(used) < width)
-    parts = {key: used} if len(used) > _MOST_LINES else _legible_parts(key, names, used)
+    parts = {key: used} if len(used) > _MOST_LINES else legible_parts(key, names, used)
     return [
         Panel(title, [names[i] for i in part], [units[i] for i in part], values[:, part], note if not number else "")
         for number, (title, part) in enumerate(parts.items())
     ]
 
 
-def _legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, list[int]]:
+def legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, list[int]]:
     """No more lines than colours in a panel: by the names' first word where that does it, else in equal runs."""
     if len(indices) <= len(LINE_COLOURS):
         return {key: indices}
@@ -121,7 +129,7 @@ def _source_panels(data: EpisodeReader) -> list[Panel]:
     for heading, columns in (data.record.plots or {}).items():
         own = [name for name in columns if name in data.keys and not data.keys[name].shape]
         names = [name.removeprefix(f"{heading}_") for name in own]
-        for title, part in _legible_parts(heading, names, list(range(len(own)))).items() if own else ():
-            values = np.concatenate([_valid_values(data, own[place]) for place in part], axis=1)
+        for title, part in legible_parts(heading, names, list(range(len(own)))).items() if own else ():
+            values = np.concatenate([valid_values(data, own[place]) for place in part], axis=1)
             panels.append(Panel(title, [names[place] for place in part], [""] * len(part), values))
     return panels

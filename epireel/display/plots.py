@@ -11,7 +11,7 @@ from ..common.text import printable
 from ..readers.episode import EpisodeReader
 from ..schema.errors import import_extra
 from .panels import LINE_COLOURS, Panel, panels_of
-from .timeline import Lane, bad_lanes, finding_lanes, segment_lane
+from .timeline import Lane, bad_lanes, lanes_of, span_lanes
 
 # Names come from recordings, and a `$` in one is not mathematics.
 _AS_TEXT = {"parse_math": False, "usetex": False}
@@ -21,8 +21,7 @@ _MOST_HEAT_COLUMNS = 4000
 
 def plot_episode(data: EpisodeReader, keys: Sequence[str] | None) -> Any:
     figures = import_extra("matplotlib.figure", "notebook")
-    panels, bad = panels_of(data, keys), bad_lanes(data)
-    lanes = [segment_lane(data), *bad, *finding_lanes(data)]
+    panels, bad, lanes = panels_of(data, keys), bad_lanes(data), lanes_of(data)
     heights = [0.2 * len(lanes), *map(_height, panels)]
     figure = figures.Figure((_WIDTH_INCHES, sum(heights) + 0.4 * len(heights) + 0.5), layout="constrained")
     top, *rest = axes = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
@@ -30,7 +29,7 @@ def plot_episode(data: EpisodeReader, keys: Sequence[str] | None) -> Any:
     task = f": {data.row['task']}" if data.row["task"] else ""
     top.set_title(_short(data.id + task, 110), loc="left", fontsize=11, fontweight="bold", **_AS_TEXT)
     for each, panel in zip(rest, panels, strict=True):
-        _draw_panel(each, panel, bad)
+        _draw_panel(each, panel, bad, span_lanes(data))
     axes[-1].set(xlim=(-0.5, data.frames - 0.5), xlabel=f"row ({data.row['fps']:.1f} a second)")
     # pyplot never hears of this figure, so a notebook shows it only as the cell's value. IPython learns how to
     # draw figures when pyplot starts, and until then it needs this.
@@ -68,7 +67,7 @@ def _draw_lanes(axes: Any, lanes: list[Lane]) -> None:
     axes.spines[:].set_visible(False)
 
 
-def _draw_panel(axes: Any, panel: Panel, bad: list[Lane]) -> None:
+def _draw_panel(axes: Any, panel: Panel, bad: list[Lane], named: list[Lane]) -> None:
     axes.set_title(_short(panel.title), loc="left", fontsize=10, **_AS_TEXT)
     axes.set_title(panel.subtitle, loc="right", fontsize=8, color="grey")
     axes.spines[["top", "right"]].set_visible(False)
@@ -83,6 +82,8 @@ def _draw_panel(axes: Any, panel: Panel, bad: list[Lane]) -> None:
     limits, opacity = axes.get_ylim(), 0.45 if panel.is_heat_map else 0.16
     for lane in bad:
         axes.broken_barh(_ranges(lane), (0, 1), transform=axes.get_xaxis_transform(), color=lane.colour, alpha=opacity)
+    for lane in named:
+        axes.broken_barh(_ranges(lane), (0, 0.035), transform=axes.get_xaxis_transform(), color=lane.colour)
     axes.set_ylim(limits)
 
 

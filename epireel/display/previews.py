@@ -13,6 +13,7 @@ from ..schema.spans import Array
 
 Size = tuple[int, int]
 _DEPTH_SAMPLES = 5
+_THUMBNAIL = (120, 160)
 
 
 class DepthRange(NamedTuple):
@@ -88,5 +89,17 @@ class Filmstrip(NamedTuple):
 def filmstrip(frames: Array, rows: list[int]) -> Filmstrip:
     limits = depth_range(frames) if frames.ndim == 3 else None
     coloured = (depth_in_colour(frame, limits) if limits else frame for frame in frames)
-    jpegs = [bytes(cv2.imencode(".jpg", frame[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1]) for frame in coloured]
-    return Filmstrip(rows, jpegs, frames.shape[2], limits)
+    return Filmstrip(rows, list(map(jpeg, coloured)), frames.shape[2], limits)
+
+
+def jpeg(picture: Array) -> bytes:
+    return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
+
+
+def main_stream(data: EpisodeReader) -> str:
+    """The one that stands for an episode with a camera."""
+    return min(stream_names(data), key=lambda name: data.keys[name].kind != "rgb")
+
+
+def thumbnail(data: EpisodeReader, row: int) -> bytes:
+    return filmstrip(small_frames(data, main_stream(data), [row], _THUMBNAIL), [row]).jpegs[0]

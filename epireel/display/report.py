@@ -1,81 +1,73 @@
 """`epireel report`: static pages that open from disk, with no server and no network."""
 
-import re
-from pathlib import Path, PurePosixPath
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
+from ..checks.cache import load_survey
+from ..checks.remembered import remembered_lags
+from ..common.machine import usable_cores
 from ..common.progress import Progress
 from ..common.text import counted, printable
+from ..converters.pipeline.executors.processes import run_in_processes
+from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
-from ..schema.errors import StoreError, UsageError
-from ..schema.layout import record_key
-from .episode_page import episode_files
-from .overview_page import overview_page
-from .templating import asset, report_page
+from ..schema.errors import StoreError
+from . import report_folder
+from .listing import LISTING, listing_script, without_paths
+from .overview_page import overview_context
+from .report_folder import EPISODES, INDEX, write_whole
+from .report_job import Outcome, PageJob
+from .templating import report_page
 
-INDEX, EPISODES = "index.html", "episodes"
-_ASSETS = ("common.css", "report.css", "overview.js", "episode.js")
-_EPISODE_FILE = re.compile(r"\w+-[0-9a-f]+\.(html|mp4|jpg)")
-_MARKER = "epireel-report.txt"
-_MARKER_TEXT = f"`epireel report` wrote this folder, and replaces it when run again. Open {INDEX}.\n"
-_OWN_NAMES = (_MARKER, INDEX, *_ASSETS)
-_LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
-_MOST_PROBLEMS_LISTED = 20
+_PAGES_WORTH_A_WORKER = 30
 
 
-def write_report(store: Selection, out: Path, progress: Progress) -> Path:
+def write_report(store: Selection, out: Path, progress: Progress, workers: int | None = None) -> Path:
     """Gives the first page. A damaged episode gets a page that says so, and StoreError is raised at the end."""
-    _prepare(out)
-    ids, failed = store.catalog["id"].to_pylist(), dict[str, str]()
-    with progress.counting("Reporting", len(ids), "episode"):
-        for episode, before, after in zip(store, [None, *ids], [*ids[1:], None], strict=False):
-            try:
-                files = episode_files(episode, (before, after))
-            except StoreError as error:
-                failed[episode.id] = str(error)
-                files = {"html": report_page("damaged", data=episode, neighbours=(before, after), cause=error)}
-            for suffix, content in files.items():
-                (out / EPISODES / f"{record_key(episode.id)}.{suffix}").write_bytes(content)
-            progress.advance(f"failed {episode.id}" if episode.id in failed else episode.id)
-    problems = [*failed.values(), *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
-    if len(problems) > _MOST_PROBLEMS_LISTED:
-        problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
-    # A report gets handed on, so its title leaves out the folders above the store.
-    title = " + ".join(PurePosixPath(each.storage.name).name or "store" for each in store.by_store())
-    (out / INDEX).write_bytes(overview_page(title, store, failed, problems))
+    present, earlier = report_folder.prepare(out), report_folder.read_stamps(out)
+    jobs = {data.id: _job(data, out) for data in store}
+    stamps, failed = {episode: job.stamp for episode, job in jobs.items()}, dict[str, str]()
+    done = {
+        episode: stamps[episode]
+        for episode, job in jobs.items()
+        if earlier.get(episode) == stamps[episode] and present.issuperset([job.page, *job.pictures])
+    }
+    due = [job for episode, job in jobs.items() if episode not in done]
+    report_folder.write_stamps(out, done)  # so that none vouches for a page that a killed run has replaced
+    try:
+        with progress.counting("Reporting", len(due), "episode"), closing(_run(due, present, workers)) as outcomes:
+            for episode, cause in outcomes:
+                if cause is None:
+                    done[episode] = stamps[episode]
+                else:
+                    failed[episode] = cause
+                    jobs[episode].write_damaged(without_paths(cause, store))
+                progress.advance(episode if cause is None else f"failed {episode}")
+    finally:
+        report_folder.write_stamps(out, done)
+    causes = [failed[episode] for episode in sorted(failed)]
+    write_whole(out / LISTING, listing_script(store.catalog, {name: s[:8] for name, s in done.items()}, failed))
+    write_whole(out / INDEX, report_page("overview", **overview_context(store, causes, remembered_lags(store))))
+    pictures = (name for episode in done for name in jobs[episode].pictures)
+    report_folder.tidy(out, {*pictures, *(job.page for job in jobs.values())})
+    if len(due) < len(jobs):
+        progress.say(f"{counted(len(jobs) - len(due), 'episode')} had not changed.")
     if failed:
         opening = f"{counted(len(failed), 'episode')} could not be read. The rest is in {printable(str(out / INDEX))}."
-        raise StoreError("\n".join([opening, *(f"  {cause}" for cause in failed.values())]))
+        raise StoreError("\n".join([opening, *(f"  {cause}" for cause in causes)]))
     return out / INDEX
 
 
-def _prepare(out: Path) -> None:
-    """Leave `out` with the shared files and no page."""
-    if out.parts and re.fullmatch(r"[a-z][a-z0-9]+:", out.parts[0]):
-        raise UsageError("A report is written to a folder on this machine. Give one as --out, and upload it then.")
-    for path in _earlier_report(out):
-        path.unlink()
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).write_text(_MARKER_TEXT, "utf-8")  # first, so that a run that is cut off can be run again
-    (out / EPISODES).mkdir(exist_ok=True)
-    for name in _ASSETS:
-        (out / name).write_text(asset(name), "utf-8")
+def _job(data: EpisodeReader, out: Path) -> PageJob:
+    survey = load_survey(data)
+    return PageJob(data.store.storage, data.row, survey.findings if survey else [], out.absolute() / EPISODES)
 
 
-def _earlier_report(out: Path) -> list[Path]:
-    """The files to replace. Nothing is touched unless all in the folder is ours."""
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file. Give a new or empty folder as --out.")
-    folder = out / EPISODES
-    found = [path for path in out.glob("*") if path.name not in _LEFT_BY_FILE_MANAGERS]
-    is_report = (out / _MARKER).is_file()
-    if is_report and folder.is_dir() and not folder.is_symlink():
-        found.remove(folder)
-        found += [path for path in folder.iterdir() if path.name not in _LEFT_BY_FILE_MANAGERS]
-    for path in sorted(found):
-        is_named_so = _EPISODE_FILE.fullmatch(path.name) if path.parent == folder else path.name in _OWN_NAMES
-        if not (is_report and is_named_so and path.is_file() and not path.is_symlink()):
-            raise UsageError(
-                f"{out} holds {path.relative_to(out)}, which is no part of a report. Give a new or empty folder as "
-                "--out, or one with only an earlier report."
-            )
-    return [path for path in found if path.name != _MARKER]
+def _run(jobs: list[PageJob], present: set[str], workers: int | None) -> Generator[Outcome, None, None]:
+    """Starting a worker costs more than a few pages whose videos are there."""
+    filming = sum(not present.issuperset(job.pictures) for job in jobs)
+    count = max(1, min(workers or usable_cores(), filming + len(jobs) // _PAGES_WORTH_A_WORKER))
+    longest_first = sorted(jobs, key=lambda job: -job.row["frames"])
+    return run_in_processes([replace(job, is_alone=count == 1) for job in longest_first], count)

@@ -2,22 +2,40 @@
 
 import base64
 import re
+from functools import cache
 from importlib import resources
 
-from jinja2 import Environment, FunctionLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
 
 from ..common.text import byte_size, counted, printable
-from ..schema.layout import record_key
-from .timeline import bad_lanes, finding_lanes, reasons_at, segment_lane
+from ..schema import VERSION
+from ..schema.layout import checksum, record_key
+from .listing import duration, fields_of, share
+from .timeline import bad_lanes, lanes_of, reasons_at, span_lanes
 
 
-def asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
+@cache
+def assets(package: str = __package__) -> dict[str, bytes]:
+    """A package's scripts and style sheets, by name."""
+    return {file.name: file.read_bytes() for file in resources.files(package).joinpath("static").iterdir()}
 
 
-def _load(name: str) -> str:
-    """Without its line breaks and indentation, which would show as gaps between inline elements."""
-    return re.sub(r"\n *", "", asset(f"templates/{name}"))
+@cache
+def design() -> str:
+    """It changes when pages would look otherwise, so that neither a browser nor a second report keeps old ones."""
+    templates = resources.files(__package__).joinpath("templates")
+    files = [templates.joinpath("parts.html"), *templates.joinpath("report").iterdir()]
+    return checksum(b"".join([VERSION.encode(), *sorted([*assets().values(), *(f.read_bytes() for f in files)])]))[:8]
+
+
+def _loader(package: str) -> FunctionLoader:
+    def load(name: str) -> str | None:
+        """Without its line breaks and indentation, which would show as gaps between inline elements."""
+        file = resources.files(package).joinpath(f"templates/{name}")
+        return re.sub(r"\n *", "", file.read_text("utf-8")) if file.is_file() else None
+
+    return FunctionLoader(load)
 
 
 def _finalize(value: object) -> object:
@@ -30,31 +48,27 @@ def _data_uri(data: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+def _breakable(name: str) -> Markup:
+    """A long name may then wrap between its words."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_:/.])(?=\S)", printable(name)))
 
 
-def share(part: int, whole: int) -> str:
-    """One bad row in a long episode must not read as none."""
-    if not part:
-        return "0%"
-    return f"{part / whole:.1%}" if part / whole >= 0.001 else "<0.1%"
-
-
-_JINJA = Environment(loader=FunctionLoader(_load), autoescape=True, undefined=StrictUndefined, finalize=_finalize)
+_JINJA = Environment(loader=_loader(__package__), autoescape=True, undefined=StrictUndefined, finalize=_finalize)
 _JINJA.add_extension("jinja2.ext.do")
 _JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 _JINJA.filters.update(byte_size=byte_size, counted=counted, duration=duration, share=share, thousands="{:,}".format)
-_JINJA.filters.update(data_uri=_data_uri, record_key=record_key)
-_JINJA.globals.update(asset=asset, bad_lanes=bad_lanes, segment_lane=segment_lane, reasons_at=reasons_at)
-_JINJA.globals.update(finding_lanes=finding_lanes)
+_JINJA.filters.update(data_uri=_data_uri, record_key=record_key, breakable=_breakable)
+_JINJA.globals.update(assets=assets, design=design, fields_of=fields_of)
+_JINJA.globals.update(bad_lanes=bad_lanes, lanes_of=lanes_of, reasons_at=reasons_at, span_lanes=span_lanes)
 
 
 def report_page(name: str, /, **context: object) -> bytes:
     return _JINJA.get_template(f"report/{name}.html").render(context).encode()
+
+
+def with_templates_of(package: str) -> Environment:
+    """For a package whose own templates extend these."""
+    return _JINJA.overlay(loader=ChoiceLoader([_loader(package), _loader(__package__)]))
 
 
 def notebook_html(name: str, title: str, kind: str | None = None, **context: object) -> str:

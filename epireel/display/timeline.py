@@ -1,9 +1,11 @@
-"""An episode's segments, bad rows and findings, as a lane for each reason."""
+"""An episode's segments, spans, bad rows and findings, as a lane for each text or reason."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 
+from ..checks.kinds import Finding
 from ..checks.remembered import remembered_findings
 from ..readers.episode import EpisodeReader
 from ..schema import spans
@@ -12,7 +14,8 @@ from ..schema.spans import Array
 
 SEGMENT_COLOUR = "#2f9e77"
 _BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
-_SPOILING_COLOUR, _NOTE_COLOUR = "#8b1e3f", "#7f8fa6"
+_SPAN_COLOURS = ("#3b7dd8", "#1aa9bd", "#6a6fdc", "#5aa0e8")
+_SPOILING_COLOUR, _NOTE_COLOUR = "#b3264f", "#7f8fa6"
 _MOST_LISTED = 4
 
 
@@ -31,6 +34,24 @@ class Lane:
         return ", ".join(f"{start}:{stop}" for start, stop in self.spans[:_MOST_LISTED].tolist()) + more
 
 
+def lanes_of(data: EpisodeReader, findings: Iterable[Finding] | None = None) -> list[Lane]:
+    """By default, the findings are those of the last `epireel check` on this machine."""
+    found = remembered_findings(data) if findings is None else findings
+    named = [Lane(f"span {lane.name}", lane.colour, lane.spans) for lane in span_lanes(data)]
+    return [_segment_lane(data), *named, *bad_lanes(data), *_finding_lanes(unmasked(data, found))]
+
+
+def span_lanes(data: EpisodeReader) -> list[Lane]:
+    """In the order in which their texts first come."""
+    by_text: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for span in data.row["spans"]:
+        by_text[span["reason"]].append((span["start"], span["stop"]))
+    return [
+        Lane(text, colour, spans.merge(spans.as_spans(pairs)))
+        for (text, pairs), colour in zip(by_text.items(), cycle(_SPAN_COLOURS))
+    ]
+
+
 def bad_lanes(data: EpisodeReader) -> list[Lane]:
     by_reason: dict[str, list[Span]] = defaultdict(list)
     for span in data.bad:
@@ -41,20 +62,23 @@ def bad_lanes(data: EpisodeReader) -> list[Lane]:
     ]
 
 
-def finding_lanes(data: EpisodeReader) -> list[Lane]:
-    """What the last `epireel check` on this machine found, and the mask does not show."""
+def unmasked(data: EpisodeReader, findings: Iterable[Finding]) -> list[Finding]:
+    """Those that the mask does not show already."""
+    return [each for each in findings if len(spans.gaps(data.bad_rows, each.start, each.stop))]
+
+
+def _finding_lanes(findings: list[Finding]) -> list[Lane]:
     by_name: dict[tuple[bool, str], list[tuple[int, int]]] = defaultdict(list)
-    for finding in remembered_findings(data):
-        if len(spans.gaps(data.bad_rows, finding.start, finding.stop)):
-            name = f"{'found' if finding.spoils else 'note'} {finding.check}" + f":{finding.key}" * bool(finding.key)
-            by_name[finding.spoils, name].append((finding.start, finding.stop))
+    for finding in findings:
+        name = f"{'found' if finding.spoils else 'note'} {finding.check}" + f":{finding.key}" * bool(finding.key)
+        by_name[finding.spoils, name].append((finding.start, finding.stop))
     return [
         Lane(name, _SPOILING_COLOUR if spoils else _NOTE_COLOUR, spans.merge(spans.as_spans(pairs)))
         for (spoils, name), pairs in sorted(by_name.items(), key=lambda item: item[0][1])
     ]
 
 
-def segment_lane(data: EpisodeReader) -> Lane:
+def _segment_lane(data: EpisodeReader) -> Lane:
     pairs = [(span["start"], span["stop"]) for span in data.row["segments"]]
     return Lane("segments", SEGMENT_COLOUR, spans.as_spans(pairs))
 

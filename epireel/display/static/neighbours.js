@@ -1,0 +1,53 @@
+// The ways out of an episode's page. They keep to the filter and the order of the overview.
+"use strict";
+
+const neighbours = (() => {
+  const page = document.body.dataset.page;
+  const loading = listing.load().catch((error) => {
+    tell("trouble", error.message);
+    return [];
+  });
+  let found = {};
+
+  // The episode itself need not match the filter: a label may just have taken it out.
+  async function find() {
+    const episodes = await loading;
+    const [own, matches, order] = [episodes.find((each) => each.page === page), listing.filter(), listing.order()];
+    const ordered = episodes.filter((each) => each === own || matches(each)).sort(order);
+    const place = ordered.indexOf(own);
+    found = { previous: ordered[place - 1], next: ordered[place + 1] };
+    byId("place").textContent = own && matches(own) ? `${place + 1} of ${ordered.length}` : "";
+    drawLinks();
+  }
+
+  function drawLinks() {
+    byId("all").href = listing.overview();
+    for (const name of ["previous", "next"]) {
+      if (found[name]) Object.assign(byId(name), { href: listing.link(found[name]), title: found[name].id });
+      else byId(name).removeAttribute("href");
+      byId(name).ariaDisabled = String(!found[name]);
+    }
+  }
+
+  function leaveFor(link) {
+    address.flush();
+    location.assign(link);
+  }
+
+  // The address of the "previous" or the "next" episode, if there is one.
+  async function linkTo(name) {
+    await finding;
+    return found[name] && listing.link(found[name]);
+  }
+
+  const go = (name) => async () => {
+    const link = await linkTo(name);
+    if (link) leaveFor(link);
+  };
+  let finding = find();
+  drawLinks();
+  address.onChange(() => (finding = find()));
+  shortcuts.add("n p", "the next or the previous episode", { n: go("next"), p: go("previous") });
+  shortcuts.add("l", "the list of all episodes", { l: () => leaveFor(listing.overview()) });
+  return { drawLinks, leaveFor, linkTo };
+})();

@@ -1,0 +1,50 @@
+// What every page uses. Text only ever enters a page as text nodes.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const all = (selector) => [...document.querySelectorAll(selector)];
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+function element(name, properties, ...children) {
+  const made = Object.assign(document.createElement(name), properties);
+  made.append(...children);
+  return made;
+}
+
+// With no text, it hides the paragraph.
+function tell(id, text) {
+  Object.assign(byId(id), { textContent: text ?? "", hidden: !text });
+}
+
+// For elements that may be replaced while the page is open.
+function on(type, selector, handle) {
+  document.addEventListener(type, (event) => {
+    const target = event.target.closest?.(selector);
+    if (target) handle(event, target);
+  });
+}
+
+const shortcuts = (() => {
+  const actions = new Map();
+  const TYPED_INTO = "input[type=text], input[type=search], input[type=number]";
+
+  document.addEventListener("keydown", (event) => {
+    if (event.altKey || event.ctrlKey || event.metaKey || event.target.closest?.(TYPED_INTO)) return;
+    if ([" ", "Enter"].includes(event.key) && event.target.closest?.("a, button, select, summary, [type=checkbox]")) return;
+    const action = actions.get(event.key);
+    if (!action) return;
+    event.preventDefault();
+    action(event);
+  });
+  on("keydown", TYPED_INTO, (event, input) => event.key === "Escape" && input.blur());
+
+  // `keys` maps KeyboardEvent.key to its action. `names` and `meaning` go into the page's list of keys.
+  function add(names, meaning, keys) {
+    for (const [key, action] of Object.entries(keys)) actions.set(key, action);
+    const shown = names.split(" ").map((name) => element("kbd", {}, name));
+    byId("keys").append(element("div", {}, element("dt", {}, ...shown), element("dd", {}, meaning)));
+  }
+
+  add("?", "show these keys", { "?": () => byId("help").togglePopover() });
+  return { add };
+})();

@@ -1,0 +1,65 @@
+// The report's pictures: the tiles of videos that have a frame for each row. player.js says what `pictures` must do.
+"use strict";
+
+const pictures = (() => {
+  const MOST_OPEN = 2;
+  const opened = new Map();
+  const fault = (name, cause) => new Error(`The video ${name} ${cause}. Reload the page, or write the report again.`);
+
+  function settled(video, type, name) {
+    return new Promise((resolve, reject) => {
+      const fail = () => reject(fault(name, video.src.startsWith("blob:") ? "is damaged" : "is missing or damaged"));
+      if (video.error) fail();
+      video.addEventListener(type, resolve, { once: true });
+      video.onerror = fail;
+    });
+  }
+
+  // Whole, since a browser cannot seek in a video from a server that answers no Range requests.
+  async function download(name) {
+    const response = await fetch(name).catch(() => null);
+    if (!response?.ok) throw fault(name, response?.status === 404 ? "is missing" : "could not be loaded");
+    return URL.createObjectURL(await response.blob());
+  }
+
+  async function open(name) {
+    const video = element("video", { muted: true, playsInline: true, preload: "auto" });
+    if (!video.canPlayType('video/mp4; codecs="avc1.64001f"')) {
+      throw new Error("This browser cannot play the H.264 video with the frames.");
+    }
+    video.src = location.protocol === "file:" ? name : await download(name);
+    await settled(video, "loadedmetadata", name);
+    return video;
+  }
+
+  function close(video) {
+    URL.revokeObjectURL(video.src);
+    video.removeAttribute("src");
+    video.load();
+  }
+
+  function videoOf(name) {
+    const video = opened.get(name) ?? open(name);
+    opened.delete(name); // a map keeps the order of setting, so its first is the one unused for longest
+    opened.set(name, video);
+    for (const old of [...opened.keys()].slice(0, -MOST_OPEN)) {
+      opened.get(old).then(close, () => {});
+      opened.delete(old);
+    }
+    return video;
+  }
+
+  async function get(episode, row, tiles, isPlaying) {
+    const { names, rows, rate } = episode.videos;
+    const part = Math.floor(row / rows);
+    const video = await videoOf(names[part]);
+    if (isPlaying && part + 1 < names.length) videoOf(names[part + 1]).catch(() => {});
+    const time = ((row % rows) + 0.5) / rate;
+    video.currentTime = time;
+    await settled(video, "seeked", names[part]);
+    if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not reach this row");
+    return tiles.map(({ rect }) => ({ image: video, rect }));
+  }
+
+  return { get };
+})();
