@@ -14,7 +14,7 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, importing, learning, plot, quality, reading, replaying, scale, touch
+    from . import converting, importing, learning, plot, quality, reading, replaying, scale, touch, viewing
     from .checking import cost, faults, lags
     from .footage import Footage
     from .measure import Bench
@@ -33,7 +33,7 @@ def main() -> None:
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
-        *(planted_faults, planted_shifts, cost.cost),
+        *(planted_faults, planted_shifts, cost.cost, viewing.viewer, viewing.report),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(

@@ -1,0 +1,1 @@
+"""`epireel view`: the report's pages, served from the store as it is now, with edits."""

@@ -1,0 +1,78 @@
+"""The viewer's pages: the report's, with tools to edit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ..checks.kinds import MEANINGS, Finding
+from ..checks.remembered import remembered_findings, remembered_lags
+from ..display.episode_page import damaged_context, page_context
+from ..display.listing import title_of, without_paths
+from ..display.overview_page import overview_context
+from ..display.templating import with_templates_of
+from ..display.timeline import unmasked
+from ..readers.episode import EpisodeReader
+from ..schema.errors import StoreError
+from ..schema.spans import Array
+from .editing import Seen
+from .history import last_edit
+from .live import Opened
+from .replies import reply_panels
+from .stills import BLOCK_ROWS, mosaic_of
+
+_JINJA = with_templates_of(__package__)
+
+
+@dataclass(frozen=True)
+class Pages:
+    is_read_only: bool
+    replies: dict[str, dict[int, Array]] | None
+
+    def overview(self, store: Opened) -> bytes:
+        """The lags have a page of their own, since finding them takes a look at every episode."""
+        context = overview_context(store.selection, [], [])
+        return _render("overview", **context, is_read_only=self.is_read_only, replied=self._replied(store))
+
+    def lags(self, store: Opened) -> bytes:
+        return _render("lags", title=title_of(store.selection), lags=remembered_lags(store.selection))
+
+    def episode(self, store: Opened, page: str) -> bytes:
+        data = store.episode(page)
+        try:
+            findings, last = unmasked(data, remembered_findings(data)), last_edit(data)
+            context = page_context(data, mosaic_of(data), findings)
+            context["replies"] = None if self.replies is None else reply_panels(data, self.replies.get(data.id, {}))
+        except StoreError as error:
+            context, findings, last = damaged_context(data, without_paths(str(error), store.selection)), [], None
+        context["script_data"] |= {"seen": msgspec.to_builtins(Seen.of(data)), "blockRows": BLOCK_ROWS}
+        context["script_data"] |= {"excluded": data.row["excluded"], "lastEdit": last and last.at}
+        context |= {"findings": sorted(map(_finding, findings), key=lambda each: (each["start"], each["stop"]))}
+        context |= {"outcomes": store.outcomes, "shiftable": _shiftable(data), "last_edit": last}
+        return _render("episode", **context, is_read_only=self.is_read_only)
+
+    def _replied(self, store: Opened) -> list[str] | None:
+        return None if self.replies is None else [e for e in self.replies if store.selection.number_of(e) is not None]
+
+
+def compile_templates() -> None:
+    """So that the first click does not wait for it."""
+    for name in ("viewer/overview", "viewer/episode", "parts"):
+        _JINJA.get_template(f"{name}.html")
+    for name in ("base", "overview", "episode", "chart", "frames", "offsets", "decisions"):
+        _JINJA.get_template(f"report/{name}.html")
+
+
+def _render(name: str, **context: object) -> bytes:
+    return _JINJA.get_template(f"viewer/{name}.html").render(context).encode()
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    reason = finding.check + f":{finding.key}" * bool(finding.key)
+    return msgspec.structs.asdict(finding) | {"reason": reason, "meaning": MEANINGS[finding.check]}
+
+
+def _shiftable(data: EpisodeReader) -> list[list[str]]:
+    """The streams of one kind share a lag more often than not, so they are offered together too."""
+    kinds = [[name for name, key in data.keys.items() if key.kind == kind] for kind in ("tactile", "rgb", "depth")]
+    return [choice for names in kinds for choice in [names] * (len(names) > 1) + [[name] for name in names]]

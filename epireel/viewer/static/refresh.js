@@ -1,0 +1,24 @@
+// Brings the page up to the store without loading it anew, so that no key and no typed word is lost.
+"use strict";
+
+const refresh = (() => {
+  let latest = 0;
+
+  async function refresh() {
+    const turn = ++latest;
+    try {
+      const fresh = new DOMParser().parseFromString(await (await ask(location.pathname)).text(), "text/html");
+      if (turn !== latest) return;
+      tell("trouble", null);
+      if (JSON.parse(fresh.getElementById("episode").textContent).seen.record === player.episode.seen.record) return;
+      for (const part of all("[data-live]")) part.replaceWith(fresh.getElementById(part.id));
+      player.reload();
+    } catch (error) {
+      tell("trouble", `This page may be out of date. ${error.message}`);
+    }
+  }
+
+  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  addEventListener("pageshow", (event) => event.persisted && refresh());
+  return refresh;
+})();
