@@ -11,6 +11,8 @@ from ..schema.spans import Array
 from .panels import LINE_COLOURS, Panel
 
 _MOST_COLUMNS = 1000
+_MOST_RUNS = 400
+"""Each gives a line two points. A browser is slow to draw many more, and a plot has no room for them."""
 _MARGIN = 0.06
 
 
@@ -49,12 +51,12 @@ def heat_map_png(panel: Panel) -> bytes:
 
 def _svg_path(heights: Array) -> str:
     """A line that breaks where values are not valid. When it is thinned, each run of rows keeps its extremes."""
-    step = -(-len(heights) // _MOST_COLUMNS)
+    step = -(-len(heights) // _MOST_RUNS)
     parts = []
     for start, stop in spans.runs(~np.isnan(heights)).tolist():
         runs = np.pad(heights[start:stop], (0, (start - stop) % step), "edge").reshape(-1, step)
         firsts = np.arange(start, stop, step)
-        rows = np.unique([start, stop - 1, *(firsts + runs.argmin(axis=1)), *(firsts + runs.argmax(axis=1))])
+        rows = np.unique(np.r_[start, stop - 1, firsts + runs.argmin(axis=1), firsts + runs.argmax(axis=1)])
         # h0 makes a dot of a value that stands alone.
         parts.append("M" + " ".join(map("{}.5 {:.3f}".format, rows.tolist(), heights[rows].tolist())) + "h0")
     return "".join(parts)

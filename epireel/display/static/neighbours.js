@@ -3,7 +3,10 @@
 
 const neighbours = (() => {
   const page = document.body.dataset.page;
-  const loading = listing.load().catch((error) => {
+  const LATEST_MS = 1000;
+  // A long list would hold up the first picture, so it waits for that, or until it is needed.
+  let begin;
+  const loading = new Promise((resolve) => (begin = resolve)).then(listing.load).catch((error) => {
     tell("trouble", error.message);
     return [];
   });
@@ -36,6 +39,7 @@ const neighbours = (() => {
 
   // The address of the "previous" or the "next" episode, if there is one.
   async function linkTo(name) {
+    begin();
     await finding;
     return found[name] && listing.link(found[name]);
   }
@@ -46,8 +50,9 @@ const neighbours = (() => {
   };
   let finding = find();
   drawLinks();
+  setTimeout(begin, LATEST_MS);
   address.onChange(() => (finding = find()));
   shortcuts.add("n p", "the next or the previous episode", { n: go("next"), p: go("previous") });
   shortcuts.add("l", "the list of all episodes", { l: () => leaveFor(listing.overview()) });
-  return { drawLinks, leaveFor, linkTo };
+  return { begin, drawLinks, leaveFor, linkTo };
 })();

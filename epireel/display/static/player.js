@@ -78,6 +78,7 @@ const player = (() => {
       drawRow(row);
       tell("no-pictures", trouble);
       tell("loading", null);
+      neighbours.begin();
     }
     isBusy = false;
   }
