@@ -51,6 +51,8 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
         values = [_as_stored_date(value) for value in values]
     if name not in catalog.SCHEMA.names and column.type == pa.string():  # a field of several kinds is held as text
         values = [None if value is None else as_text(value) for value in values]
+    if pa.types.is_integer(column.type) and any(isinstance(value, float | np.floating) for value in values):
+        column = column.cast(pa.float64(), safe=False)  # Arrow would cut 0.5 to 0
     try:
         found = pc.is_in(column, pa.array(values, column.type))
     except (pa.ArrowException, TypeError):

@@ -10,6 +10,8 @@ from ..common.text import slug
 MARKER = "epireel.json"
 README = "README.md"
 CATALOG = "episodes.parquet"
+EDITED = "epireel.edited"
+"""It tells a store whose catalog 1.0.0 has written again, without the columns of edits, from one that never had any."""
 LOCK = "epireel.lock"
 LEASES = "epireel.leases"
 RECORDS = "records"

@@ -250,6 +250,8 @@ class Record(Description, frozen=True, kw_only=True):
     signals: dict[str, str]
     files: dict[str, FileSum]
     unshifted: Unshifted | None = None
+    former_fingerprints: list[str] = []
+    """Of the same recording under the profiles and sizes that this one replaced."""
 
     @property
     def bad_spans(self) -> list[Span]:
@@ -278,8 +280,9 @@ class Record(Description, frozen=True, kw_only=True):
 
     @property
     def lineage(self) -> list[str]:
-        """Its fingerprint, and then those of the episodes that it is a copy of."""
-        return [self.fingerprint.content, *self.decisions.get("from_store", {}).get("lineage", [])]
+        """Its fingerprint, and then those of the episodes that it has replaced or is a copy of."""
+        originals = self.decisions.get("from_store", {}).get("lineage", [])
+        return [self.fingerprint.content, *self.former_fingerprints, *originals]
 
     @property
     def lossy(self) -> bool:

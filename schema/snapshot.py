@@ -47,8 +47,6 @@ class Snapshot:
     """By path, the records that count but could not be made a row."""
     removed: dict[str, str] = field(default_factory=dict)
     """By record key, the paths of the records of removed episodes."""
-    lacks_edits: bool = False
-    """1.0.0 wrote the catalog, so any spans and fields are in the records alone."""
 
     def encode_catalog(self) -> bytes:
         removed = {_REMOVED: json.dumps(sorted(self.removed.values()))} if self.removed else None
@@ -131,20 +129,31 @@ def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
     if (table := catalog.conformed(stored)) is None:
         return nothing
     removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
-    return Snapshot(marker, table, checksum, removed=removed, lacks_edits=catalog.lacks_edits(stored))
+    if catalog.lacks_edits(stored) and _was_edited(storage):
+        rows = []
+        for path in table["record"].to_pylist():
+            with suppress(StoreError):  # reading the episode will say so
+                rows.append(catalog.row_of(read_record(storage, path)[0], path))
+        table = catalog.updated(table, rows)
+    return Snapshot(marker, table, checksum, removed=removed)
 
 
-def catch_up(storage: Storage, snapshot: Snapshot, afresh: bool = False) -> Snapshot:
-    """The snapshot with its catalog brought up to its list of records. `afresh` makes every row again that it can."""
+def _was_edited(storage: Storage) -> bool:
+    try:
+        storage.get(layout.EDITED)
+    except MissingFileError:
+        return False
+    return True
+
+
+def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
+    """The snapshot with its catalog brought up to its list of records."""
     listed = layout.newest_records([*snapshot.catalog["record"].to_pylist(), *snapshot.removed.values()])
     rows, outdated, unreadable = [], [], {}
     removed = {key: path for key, path in snapshot.removed.items() if listed[key] == path}
     for key, path in layout.newest_records(snapshot.record_paths).items():
         # A row whose record is lost stays, so that reading it raises and nothing vanishes in silence.
         if key in listed and layout.record_number(listed[key]) >= layout.record_number(path):
-            if afresh and listed[key] == path:
-                with suppress(StoreError):
-                    rows.append(catalog.row_of(read_record(storage, path)[0], path))
             continue
         outdated += [listed[key]] if key in listed else []
         removed.pop(key, None)

@@ -1,5 +1,6 @@
 """Excluding, removing, spans, fields, derived columns and undo."""
 
+import hashlib
 import json
 import shutil
 import time
@@ -14,7 +15,7 @@ import epireel
 from epireel.cli import cli
 from support.commands import command, converted, files_of, refusal
 from support.edits import IDS, ROWS, add, bad_rows, column
-from support.recordings import karma_episode, write_camera
+from support.recordings import edit_json, karma_episode, write_camera
 
 A = ("--episodes", "lab/a")
 
@@ -282,10 +283,11 @@ def test_remove_lists_asks_and_is_not_undone_by_a_convert(recordings, own_store,
 def test_remove_needs_a_selection_and_another_recording_is_not_dropped_in_silence(small):
     with pytest.raises(epireel.UsageError, match="Say which"):
         epireel.remove(small)
-    stale = epireel.open(small)
-    add(small, "lab/a", seed=7, overwrite=True)
-    with pytest.raises(epireel.UsageError, match="has changed since"):
-        epireel.remove(stale)
+    for change in (lambda: add(small, "lab/a", seed=7, overwrite=True), lambda: epireel.label(small, task="keep")):
+        stale = epireel.open(small)
+        change()
+        with pytest.raises(epireel.UsageError, match="has changed since"):
+            epireel.remove(stale)
     assert "Removed 3 episodes" in command("remove", small, "--episodes", "*", "--yes")
     assert not len(epireel.open(small)) and add(small, "lab/b", seed=1).skipped == ["lab/b"]
     with pytest.raises(epireel.ConvertError, match="was removed"):
@@ -299,3 +301,45 @@ def test_info_explains_good_rows_outside_the_segments(store, store_path):
         outside += len(set(np.flatnonzero(~episode["bad"]).tolist()) - inside)
     assert outside and f"No segment holds {outside} good rows" in command("info", store_path)
     assert not json.loads(command("info", store_path, "--json", "--where", "source=karma"))["good_frames_in_no_segment"]
+
+
+def test_a_removed_episode_hinders_no_repair_and_no_check(tmp_path):
+    folder, path = karma_episode(tmp_path / "in"), tmp_path / "store"
+    epireel.remove(converted(folder, path, profile="raw"))
+    assert not len(converted(folder, path, repair=True)) and not len(converted(folder, path, profile="raw", check=True))
+
+
+def test_one_call_is_undone_whole_though_a_clock_was_ahead(small, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: int((time.time() + 600) * 1e9))
+        epireel.label(small, episodes="lab/b", task="early")
+    epireel.label(small, exclude=True)
+    assert "Undone in lab/c: excluded True" in command("label", small, "--undo")
+    assert column(small, "excluded") == [False] * 3 and column(small, "task")[1] == "early"
+
+
+def test_a_derived_column_keeps_its_precision_and_has_one_type(small, capsys):
+    epireel.add_column(small, "when", lambda each: 1780000000 + np.arange(ROWS) / 30, episodes="lab/a")
+    epireel.add_column(small, "when", lambda each: np.arange(ROWS), episodes="lab/[bc]")
+    assert len({sample["when"].item() for sample in epireel.open(small).windows(1, keys=["when"])}) == 2 * ROWS
+    epireel.add_column(small, "count", lambda each: np.arange(ROWS), episodes="lab/a")
+    with pytest.raises(epireel.UsageError, match="int64 in other episodes"):
+        epireel.add_column(small, "count", lambda each: np.arange(ROWS) / 2, episodes="lab/b")
+    with epireel.writer(small, overwrite=True) as writer:
+        writer.add("lab/a", fps=10, state=np.ones(ROWS))
+    assert "columns derived from its earlier content: when, count" in capsys.readouterr().err
+
+
+def test_numbers_in_fields_are_not_bent(small):
+    assert "is the number 1.1" in command("label", small, *A, "--set", "a=1.10", "--set", 'b="1.10"', "--set", "c=0")
+    store = epireel.open(small)
+    assert column(small, "b")[0] == "1.10" and not len(store.select(c=0.5)) and len(store.select(c=0.0)) == 1
+
+
+def test_edits_survive_a_catalog_that_the_first_release_wrote_again(small):
+    epireel.label(small, episodes="lab/a", span=(0, 5), text="reach", fields={"operator": "A"})
+    table = pq.read_table(small / "episodes.parquet")
+    pq.write_table(table.select(table.column_names[: table.column_names.index("excluded")]), small / "episodes.parquet")
+    digest = hashlib.sha256((small / "episodes.parquet").read_bytes()).hexdigest()
+    edit_json(small / "epireel.json", lambda marker: marker.update(catalog=digest))
+    assert epireel.open(small).select(operator="A").windows(5, keys=["span"])[0]["span"] == "reach"

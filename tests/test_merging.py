@@ -41,6 +41,32 @@ def test_labels_come_back_from_a_copy_without_its_video(recordings, own_store, t
     assert "No problems" in command("verify", own_store, "--where", "source=karma", "--against", recordings)
 
 
+def test_labels_come_back_after_the_store_got_another_profile(tmp_path):
+    folder, store, copy = karma_episode(tmp_path / "in"), tmp_path / "A", tmp_path / "B"
+    converted(converted(folder, store), copy, resize=(24, 32))
+    epireel.label(copy, outcome="discard", bad=(1, 2), reason="blur")
+    converted(folder, store, profile="raw", overwrite=True)
+    epireel.shift(store, "camera_top", 2)
+    ((remark,),) = epireel.convert(copy, store).conflicts.values()
+    assert "in SRC under another shift" in remark
+    assert column(store, "outcome") == ["discard"] and column(store, "profile") == ["raw"]
+
+
+def test_a_flag_that_once_agreed_with_a_label_is_a_repeat_afterwards(small):
+    for outcome in ("failure", "success"):
+        epireel.label(small, episodes="lab/c", outcome=outcome)
+        add(small, "lab/c", seed=2, outcome="failure")
+    assert column(small, "outcome")[2] == "success"
+
+
+def test_a_copys_checks_do_not_replace_the_stores(small, tmp_path):
+    converted(small, copy := tmp_path / "B")
+    for path, level in ((small, 58), (copy, 12)):
+        epireel.check(path, mark=True, limits={"black": level}, workers=1, progress=False)
+    converted(copy, small)
+    assert bad_rows(small) == list(range(12)) != bad_rows(copy)
+
+
 def test_a_copy_keeps_its_own_mark(small, tmp_path):
     epireel.label(small, episodes="lab/a", bad=[(1, 3), (8, 9)], reason="blur")
     converted(small, copy := tmp_path / "B")
@@ -133,7 +159,7 @@ class Model:
             for where, (time, value) in mine.items()
             if where in self.values() and self.values()[where][0] > time
         )
-        if flag not in (None, self.flag) and (source or flag != self.seen()[0].get("outcome")):
+        if flag not in (None, self.flag):
             self.events.add((now, "set", "outcome", flag))
             self.flag = flag
         return gives_way

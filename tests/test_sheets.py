@@ -89,8 +89,9 @@ def test_a_huge_sheet_is_refused_unread(small, tmp_path):
 
 def test_our_sheet_holds_no_formula_and_comes_back_unchanged(small, tmp_path):
     tasks = ['=HYPERLINK("x")', "'=kept", " @two\nlines"]
+    awkward = {"reason": "1,250", "start": 1 << 62, "stop": 1e-120, "text": "n/a", "exclude": True}
     for episode, task in zip(epireel.open(small), tasks, strict=True):
-        epireel.label(episode, task=task, fields={"rig": "3", "note": "-ü", "gain": -1.5})
+        epireel.label(episode, task=task, fields={"rig": "3", "note": "-ü", "gain": -1.5, **awkward})
     (path := tmp_path / "labels.csv").write_text(text := command("info", small, "--csv"))
     rows = list(csv.DictReader(io.StringIO(text)))
     assert [row["task"] for row in rows] == ["'" + task for task in tasks]
@@ -100,6 +101,15 @@ def test_our_sheet_holds_no_formula_and_comes_back_unchanged(small, tmp_path):
     path.write_text(text.replace("success", "").replace("'=HYPERLINK", "'=LINK"))
     assert "1 empty cell left a label as it is" in command("label", small, "--from", path)
     assert column(small, "task") == ['=LINK("x")', *tasks[1:]] and column(small, "outcome")[0] == "success"
+
+
+def test_an_old_sheet_does_not_take_back_later_edits(small, tmp_path):
+    text = command("info", small, "--csv")
+    epireel.label(small, episodes="lab/[ab]", outcome="discard", exclude=True)
+    (path := tmp_path / "labels.csv").write_text(text.replace("failure", "success").replace("false", "FALSE"))
+    said = command("label", small, "--from", path)
+    assert "3 untouched cells gave way" in said and "lab/b: conflict over outcome: 'discard'" in said
+    assert column(small, "outcome") == ["discard", "success", None] and column(small, "excluded") == [True, True, False]
 
 
 def test_any_bytes_give_labels_or_a_message(small, tmp_path):

@@ -50,6 +50,8 @@ class Job:
     is_removed: bool = False
     to_recheck: Record | None = None
     """For a repair, the stored record. The episode is converted again if the source now describes it otherwise."""
+    stored_options: Options | None = None
+    former_fingerprints: Sequence[str] = ()
     stored_times: Array | None = None
     checked_files: dict[str, FileSum] | None = None
     """The originals, if the checks' marks would still hold for a new conversion of the same."""
@@ -112,7 +114,7 @@ def _convert(job: Job, stamp: str) -> Result:
         if changed and not job.overwrite:
             raise SourceError(
                 f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
-                "Use --overwrite to replace it, or --id-prefix to keep both."
+                "Use --overwrite to replace it, pictures and all, or --id-prefix to keep both."
             )
         spec = job.recording.describe(paths)
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
@@ -122,11 +124,20 @@ def _convert(job: Job, stamp: str) -> Result:
         labels, conflicts = merged(_own_labels(job, draft), job.brought)
         if changed or is_sound:
             labels = _on_new_times(job, labels, draft.table["timestamp_ns"].to_numpy())
-        notes = []
+        former, notes = _former_fingerprints(job, sums), []
+        if job.marks_hold_findings:
+            notes.append(
+                "its record was damaged, so its labels come from the catalog. Their times and any dismissals are lost, "
+                "and the checks' marks now count as yours."
+            )
+        if job.labels.columns and (is_sound or not former):
+            notes.append(f"it keeps columns derived from its earlier content: {', '.join(job.labels.columns)}.")
         if changed and labels.checked and job.checked_files != sums:
             labels = msgspec.structs.replace(labels, checked=None)
             notes.append("the checks' marks were of its earlier content, and are gone. Run `epireel check --mark`.")
         record = write_episode(job.storage, job.run, job.id, draft, job.options, current)
+        others = [each for each in former if each != current.content]
+        record = msgspec.structs.replace(record, former_fingerprints=others)
         record = write_labelled(job.storage, job.run, record, labels, {**job.versions, **job.brought.versions}, None)
         if labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
@@ -143,6 +154,14 @@ def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
         for table in (unshifted_table(storage, record), draft.table)
     )
     return stored == fresh
+
+
+def _former_fingerprints(job: Job, sums: dict[str, FileSum]) -> list[str]:
+    """If the stored episode is this recording but for its profile, copies of it can still bring their labels back."""
+    if job.stored_options is None or job.stored_content is None:
+        return []
+    as_stored = [fingerprint.content(view, job.stored_options, sums) for view in fingerprint.views_of(job.recording)]
+    return [job.stored_content, *job.former_fingerprints] if job.stored_content in as_stored else []
 
 
 def _own_labels(job: Job, draft: Draft) -> Labels:

@@ -8,7 +8,7 @@ from functools import partial
 
 from ...common.progress import Progress
 from ...schema import layout
-from ...schema.errors import StoreError
+from ...schema.errors import DamageError, MissingFileError, StoreError
 from ...schema.files import damage_in, read_table
 from ...schema.record import Edit, Labels, Record, Span
 from ...schema.shifts import PADDING
@@ -99,8 +99,12 @@ class Planner:
         if is_stored:
             return replace(plan, job=self._replacing(job))
         if not settings.overwrite and (path := self._writing.before.removed.get(layout.record_key(claim.id))):
-            removal = read_removal(self._writing.storage, path)
-            if removal.stamp in stamps or (claim.stored and kinship.are_kin(claim.stored, removal.lineage)):
+            try:
+                removal = read_removal(self._writing.storage, path)
+            except (MissingFileError, DamageError):
+                return plan  # the catalog still says that it was removed
+            is_a_copy = claim.stored and kinship.are_kin(claim.stored, removal.lineage)
+            if settings.repair or is_a_copy or removal.stamp in stamps:
                 return plan
             return replace(plan, job=replace(job, stored_content=removal.lineage[0], is_removed=True))
         error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None
@@ -121,7 +125,7 @@ class Planner:
         if (record.frames, record.fps) != (source.frames, source.fps) or not kinship.are_kin(source, record.lineage):
             return False
         asked, stored = settings.options, Options.from_recorded(record.options)
-        is_copy_of_source = source.lineage[0] in record.lineage[1:]
+        is_copy_of_source = source.lineage[0] in record.lineage[1 + len(record.former_fingerprints) :]
         fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
         fits |= asked.profile == "exact" and not is_copy_of_source
         comes_back = kinship.descends_from(source, record.fingerprint.content)
@@ -143,6 +147,8 @@ class Planner:
             job,
             labels=labels,
             versions=versions_of(job.storage, record),
+            stored_options=Options.from_recorded(record.options),
+            former_fingerprints=record.former_fingerprints,
             stored_times=times,
             checked_files=record.fingerprint.files if is_read_alike and record.fingerprint.files else None,
             to_recheck=record if self._settings.repair else None,
@@ -157,10 +163,9 @@ class Planner:
                 f"{damage}. The episode was shifted, and only that record said how. Restore it from a copy, or "
                 "add --overwrite and shift it again."
             )
-        edit, derived = (
-            partial(Edit, edits.next_time(theirs or Labels(), job.brought.now)),
-            json.loads(stored("derived")),
-        )
+        # Their times are lost. They must not give way to SRC's in this very run, nor outrank a copy's later on.
+        at = edits.next_time(theirs, job.brought.now) if theirs else edits.UNTIMED
+        edit, derived = partial(Edit, at), json.loads(stored("derived"))
         log = [edit(name, value=stored(name)) for name in (*edits.LABELLED, "excluded") if stored(name)]
         log += [edit("mark", mark.reason, rows=(mark.start, mark.stop)) for mark in marks if mark.reason != PADDING]
         log += [edit("span", value=span["reason"], rows=(span["start"], span["stop"])) for span in stored("spans")]

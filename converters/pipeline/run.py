@@ -9,6 +9,7 @@ from functools import partial
 
 from ...common.progress import Progress
 from ...common.text import byte_size, counted, normal_name, printable
+from ...schema import layout
 from ...schema.errors import EpireelError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.storage import Storage
@@ -136,11 +137,15 @@ class Run:
         brought, conflicts, folder = plan.brought, list[str](), stored("source_folder")
         moved = {"source_folder": plan.source_folder} if plan.source_folder and plan.source_folder != folder else {}
 
-        def change(record: Record) -> Labels:
+        def change(record: Record, at: int) -> Labels:
             labels, conflicts[:] = merged(record.labels, brought)
             return labels
 
-        may_change = moved or brought.labels or any(text != stored(name) for name, text in brought.flags.items())
+        # A flag that agrees with a later record's label is noted too, so that its repeats are known as such.
+        is_first = layout.record_number(stored("record")) == 1
+        may_change = (
+            moved or brought.labels or any(not is_first or text != stored(name) for name, text in brought.flags.items())
+        )
         is_relabelled = may_change and relabel(self._writing, episode_id, change, brought.versions, moved)
         (self._summary.relabelled if is_relabelled else self._summary.skipped).append(episode_id)
         self._tell_conflicts(episode_id, conflicts)

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
@@ -104,7 +105,8 @@ def unmarking(labels: Labels, at: int, start: int, stop: int, reason: str | None
 def effect(labels: Labels) -> tuple[Any, ...]:
     """What a reader would notice."""
     of_rows = set(labels.marks), labels.spans, labels.columns, set(labels.dismissed), labels.checked
-    return labels.task, labels.outcome, labels.excluded, labels.fields, labels.totals, *of_rows
+    fields = {name: (type(value), value) for name, value in labels.fields.items()}
+    return labels.task, labels.outcome, labels.excluded, fields, labels.totals, *of_rows
 
 
 def undoing(labels: Labels, since: int, now: int) -> Labels:
@@ -156,3 +158,24 @@ def logged(record: Record) -> Labels:
     labels = with_edits(labels, news)
     lacking = [untimed_mark(mark) for mark in stated.marks if mark not in labels.marks]
     return with_edits(labels, [replace(edit, at=at) for edit in lacking] if stated.edits else lacking)
+
+
+def told(edit: Edit) -> str:
+    """Its value and its time, for a person."""
+    value = "none" if edit.value is None else "a version" if edit.kind == "column" else repr(edit.value)
+    return value if edit.at < FIRST_TIME else f"{value} ({_when(edit.at)})"
+
+
+def told_since(labels: Labels, since: int) -> Iterator[str]:
+    for edit in [*standing(labels), *shifts_as_edits(labels)]:
+        if edit.at >= since and edit.kind != "retimed":
+            what = " ".join(filter(None, [edit.kind, edit.name, edit.rows and "{}:{}".format(*edit.rows)]))
+            yield f"{what} ({_when(edit.at)})" if edit.kind in ("mark", "unmark") else f"{what} {told(edit)}"
+
+
+def shifts_as_edits(labels: Labels) -> list[Edit]:
+    return [Edit(shift.at, "shift", key, total) for shift in labels.shifts for key, total in shift.totals.items()]
+
+
+def _when(at: int) -> str:
+    return f"{datetime.fromtimestamp(at / 1e9):%Y-%m-%d %H:%M:%S}"

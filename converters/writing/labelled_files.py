@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...schema import columns, edited, layout
 from ...schema.errors import DamageError, MissingFileError, StoreError, UsageError
 from ...schema.files import read_table
-from ...schema.record import CHECK_MARKS, EXCLUDED, FileSum, Labels, Record
+from ...schema.record import CHECK_MARKS, EXCLUDED, FileSum, Key, Labels, Record
 from ...schema.storage import Storage
 from .shifted_files import write_shifted
 
@@ -33,6 +33,10 @@ def write_labelled(
     storage: Storage, run: str, record: Record, labels: Labels, versions: Versions, begin: Callable[[], None] | None
 ) -> Record:
     """`versions` are stored even where the episode has them. `begin` is called before anything is written."""
+    for name in labels.fields.keys() & labels.columns.keys():
+        raise UsageError(
+            f"{name} would be both a field and a derived column of {record.id}. Take one away with --unset."
+        )
     uses = {CHECK_MARKS: labels.has_check_marks, EXCLUDED: labels.excluded}
     requires = [name for name in record.requires if name not in uses] + [name for name in uses if uses[name]]
     old, new = record.labels, replace(record, labels=labels, requires=requires)
@@ -64,10 +68,18 @@ def write_labelled(
     derived = dict(sorted(derived.items()))
     _require_fit(new, table, derived)
     keys = {name: key for name, key in record.keys.items() if name not in old.columns}
-    keys |= {name: key for name, version in derived.items() if (key := columns.key_of(version[edited.VALUES]))}
+    keys |= {name: key for name, version in derived.items() if (key := _key_of(version[edited.VALUES]))}
     data = columns.encode_table(edited.with_edits(table, new.bad_spans, labels.spans, derived))
     path = put(f"{layout.TABLES}/{layout.new_revision(record.id, run)}.parquet", data)
     return replace(new, table=path, keys=keys, files=files)
+
+
+def _key_of(values: pa.ChunkedArray) -> Key | None:
+    """It reads in the precision that it was given."""
+    kind = values.type
+    while columns.is_list(kind):
+        kind = kind.value_type
+    return columns.key_of(values, kind == pa.float64())
 
 
 def _read_version(episode_id: str, names: list[str], digest: str, places: Versions) -> bytes | None:

@@ -3,12 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...common.progress import Progress
-from ...common.text import valid_text
+from ...common.text import printable, valid_text
 from ...schema.errors import UsageError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.snapshot import read_record
@@ -17,8 +18,9 @@ from . import edits
 from .labelled_files import Versions, versions_of, write_labelled
 from .transaction import Transaction, transaction
 
-Change = Callable[[Record], Labels]
-"""It gets the record with a whole log of edits."""
+Change = Callable[[Record, int], Labels]
+"""It gets the record with a whole log of edits, and the time of the call, which is later than all in it."""
+_MOST_TOLD = 10
 
 
 def label_text(name: str, text: str | None) -> str | None:
@@ -51,16 +53,20 @@ def undo_last(storage: Storage, ids: list[str], progress: Progress) -> list[str]
         times = [edits.last_change(_logged(writing, episode_id).labels) for episode_id in ids]
         if not (since := max((at or 0 for at in times), default=0)):
             raise UsageError("These episodes have no edit to take back.")
-        now = time.time_ns()
+        taken: dict[str, str] = {}
 
-        def change(record: Record) -> Labels:
-            before, labels = record.labels, edits.undoing(record.labels, since, now)
+        def change(record: Record, at: int) -> Labels:
+            before, labels = record.labels, edits.undoing(record.labels, since, at)
+            taken[record.id] = "; ".join(islice(edits.told_since(before, since), _MOST_TOLD))
             adds_rows = not {*labels.marks, *labels.spans} <= {*before.marks, *before.spans}
             if adds_rows and any(edit.kind == "retimed" and edit.at > since for edit in before.edits):
                 raise UsageError(f"{record.id} has other rows than at its last edit, so that cannot be taken back.")
             return labels
 
-        return _change_all(writing, ids, change, progress, None, {})
+        changed = _change_all(writing, ids, change, progress, None, {})
+    for episode_id in changed[:_MOST_TOLD]:
+        progress.say(printable(f"Undone in {episode_id}: {taken[episode_id]}"))
+    return changed
 
 
 def _logged(writing: Transaction, episode_id: str) -> Record:
@@ -74,12 +80,15 @@ def _change_all(
     writing: Transaction, ids: Iterable[str], change: Change, progress: Progress, title: str | None, versions: Versions
 ) -> list[str]:
     """All files are written before the first record is, so a wrong call or an early end changes nothing."""
-    edited, noticed = {}, []
-    for episode_id in ids:
-        record = _logged(writing, episode_id)
-        if (labels := change(record)) != record.labels:
-            edited[episode_id] = labels
-            noticed += [episode_id] if edits.effect(labels) != edits.effect(record.labels) else []
+    ids, at, earliest = list(ids), 0, time.time_ns()
+    while at < earliest:  # once more, if an edit came from a clock that is ahead: a call has one time, for its undo
+        at, edited, noticed = earliest, dict[str, Labels](), list[str]()
+        for episode_id in ids:
+            record = _logged(writing, episode_id)
+            earliest = edits.next_time(record.labels, earliest)
+            if (labels := change(record, earliest)) != record.labels:
+                edited[episode_id] = labels
+                noticed += [episode_id] if edits.effect(labels) != edits.effect(record.labels) else []
     prepared = []
     with progress.counting(title or "", len(edited) if title else 0, "episode"):
         for episode_id, labels in edited.items():
@@ -94,7 +103,7 @@ def _change_all(
 def relabel(writing: Transaction, episode_id: str, change: Change, versions: Versions, news: Mapping[str, str]) -> bool:
     """Whether a reader would notice other labels. `news` are further fields of the record to set."""
     record = _logged(writing, episode_id)
-    labels = change(record)
+    labels = change(record, edits.next_time(record.labels, time.time_ns()))
     if news or labels != record.labels:
         own = versions_of(writing.storage, record)
         lacking = {digest: place for digest, place in versions.items() if digest not in own}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -28,9 +27,9 @@ def merged(own: Labels, brought: Brought) -> tuple[Labels, list[str]]:
     """Also gives the conflicts, as sentences."""
     labels, conflicts = own, []
     if (theirs := brought.labels) is not None:
-        labels = _joined(own, theirs)
+        labels = _joined(own, theirs, brought.is_from_parent)
         labels = _less_forgotten_marks(labels, theirs) if brought.is_from_parent else labels
-        conflicts = list(_conflicts(own, theirs, labels))
+        conflicts = [*_conflicts(own, theirs, labels), *_under_other_shifts(own, theirs, labels)]
     for name, text in brought.flags.items():
         last = edits.latest(edits.standing(labels)).get((name, None))
         is_unsure = last and last.at < edits.FIRST_TIME and getattr(own, name) == text != last.value
@@ -38,15 +37,16 @@ def merged(own: Labels, brought: Brought) -> tuple[Labels, list[str]]:
         if text == labels.from_convert.get(name) and not is_unsure:
             continue
         if last and not last.by_convert and last.value not in (None, text):
-            conflicts.append(f"its {name} was labelled {_told(last)}, and is now {text!r}, as this run says.")
+            conflicts.append(f"its {name} was labelled {edits.told(last)}, and is now {text!r}, as this run says.")
         edit = Edit(edits.next_time(labels, brought.now), name, value=text, by_convert=True)
         labels = edits.with_edits(replace(labels, from_convert=labels.from_convert | {name: text}), [edit])
     return labels, conflicts
 
 
-def _joined(own: Labels, theirs: Labels) -> Labels:
+def _joined(own: Labels, theirs: Labels, is_from_parent: bool) -> Labels:
     shifts = sorted([*own.shifts, *(each for each in theirs.shifts if each not in own.shifts)], key=attrgetter("at"))
     checked = max(filter(None, [own.checked, theirs.checked]), key=attrgetter("at"), default=None)
+    checked = checked if is_from_parent else own.checked or checked  # a copy may have poorer pictures
     known = set(own.edits)
     # Theirs go first, so that of two edits of one time this store keeps its own.
     log = [*(edit for edit in theirs.edits if edit not in known), *own.edits]
@@ -66,31 +66,29 @@ def _conflicts(own: Labels, theirs: Labels, both: Labels) -> Iterator[str]:
     here, there = (
         [edit for edit in _deciding(one) if edit not in seen and edit.at not in gone]
         for one, other in ((own, theirs), (theirs, own))
-        for seen in [{*other.edits, *_shifts(other)}]
+        for seen in [{*other.edits, *edits.shifts_as_edits(other)}]
     )
     for ours in here:
         for other in there:
             rows = ours.rows and other.rows and (max(ours.rows[0], other.rows[0]), min(ours.rows[1], other.rows[1]))
             is_same_thing = (ours.kind, ours.name) == (other.kind, other.name) and (not rows or rows[0] < rows[1])
             # 1.0.0's copies hold their source's label as one of their own.
-            if is_same_thing and ours.value != other.value and min(ours.at, other.at) > 0:
+            if is_same_thing and ours.value != other.value and other.at > 0:
                 what = " ".join(filter(None, [ours.kind, ours.name, rows and "{}:{}".format(*rows)]))
                 stands = "SRC's is later, and stands" if other.at > ours.at else "This store's stands"
-                yield f"conflict over {what}: {_told(ours)} here, and {_told(other)} in SRC. {stands}."
+                yield f"conflict over {what}: {edits.told(ours)} here, and {edits.told(other)} in SRC. {stands}."
+
+
+def _under_other_shifts(own: Labels, theirs: Labels, both: Labels) -> Iterator[str]:
+    for one, other, where in ((own, theirs, "here"), (theirs, own, "in SRC")):
+        unseen = set(edits.standing(one)) - set(other.edits)
+        if one.totals != both.totals and any(edit.kind in edits.OF_ROWS for edit in unseen):
+            yield f"marks, spans or derived columns were made {where} under another shift, and stay on their rows."
 
 
 def _deciding(labels: Labels) -> list[Edit]:
     standing = edits.standing(labels)
-    shifts = {edit.name: edit for edit in _shifts(labels)}
+    shifts = {edit.name: edit for edit in edits.shifts_as_edits(labels)}
     texts = {edit for edit, _ in edits.spans_of(standing)}
     spans = [edit for edit in standing if edit.kind == "span" and (edit.value is None or edit in texts)]
     return [*edits.latest(standing).values(), *shifts.values(), *spans]
-
-
-def _shifts(labels: Labels) -> list[Edit]:
-    return [Edit(shift.at, "shift", key, total) for shift in labels.shifts for key, total in shift.totals.items()]
-
-
-def _told(edit: Edit) -> str:
-    value = "none" if edit.value is None else "a version" if edit.kind == "column" else repr(edit.value)
-    return value if edit.at < edits.FIRST_TIME else f"{value} ({datetime.fromtimestamp(edit.at / 1e9):%Y-%m-%d %H:%M})"

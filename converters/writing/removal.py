@@ -14,17 +14,17 @@ from ...schema.storage import Storage
 from .transaction import transaction
 
 
-def remove_episodes(storage: Storage, fingerprints: Mapping[str, str], progress: Progress) -> None:
-    """`fingerprints` are those that the user saw, by id."""
+def remove_episodes(storage: Storage, records: Mapping[str, str], progress: Progress) -> None:
+    """`records` are the paths of those that the user chose by, for each id."""
     with transaction(storage, progress) as writing:
-        for episode_id, seen in fingerprints.items():
-            if not writing.holds(episode_id) or writing.stored(episode_id, "fingerprint") != seen:
-                raise UsageError(f"{episode_id} has changed since it was chosen, so nothing was removed.")
+        for episode_id, seen in records.items():
+            if not writing.holds(episode_id) or writing.stored(episode_id, "record") != seen:
+                raise UsageError(f"{episode_id} has changed since it was chosen, so nothing was removed. Choose again.")
         now = time.time_ns()
-        for episode_id, seen in fingerprints.items():
-            lineage = [seen]
+        for episode_id, seen in records.items():
+            lineage = [writing.stored(episode_id, "fingerprint")]
             with suppress(StoreError):  # a damaged episode can be removed too
-                lineage = read_record(storage, writing.stored(episode_id, "record"))[0].lineage
+                lineage = read_record(storage, seen)[0].lineage
             stamp = writing.stored(episode_id, "stamp")
             writing.remove(
                 Removal(

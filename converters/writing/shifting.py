@@ -1,6 +1,5 @@
 """`epireel shift`: a change of labels like any other, and an account of what it moved."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from ...schema.errors import UnknownKeyError, UsageError, suggest
 from ...schema.record import Labels, Record, Shift
 from ...schema.storage import Storage
 from . import followers
-from .edits import next_time
 from .labels import label_episodes
 from .shifted_files import require_fit
 
@@ -69,16 +67,16 @@ class ShiftSummary:
 def shift_episodes(
     storage: Storage, ids: Iterable[str], keys: list[str], frames: int, is_total: bool, reason: str, progress: Progress
 ) -> ShiftSummary:
-    summary, now = ShiftSummary(), time.time_ns()
+    summary = ShiftSummary()
 
-    def change(record: Record) -> Labels:
+    def change(record: Record, at: int) -> Labels:
         labels, before = record.labels, record.labels.totals
         for key in keys:
             _require_shiftable(record, key, before)
         asked = {key: frames + (0 if is_total else before.get(key, 0)) for key in keys}
         if all(before.get(key, 0) == total for key, total in asked.items()):
             return labels
-        edit = Shift(next_time(labels, now), asked, reason)
+        edit = Shift(at, asked, reason)
         labels = msgspec.structs.replace(labels, shifts=[*labels.shifts, edit])
         require_fit(record, list(record.keys), labels.totals)
         _account_for(record, labels, summary)

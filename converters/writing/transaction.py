@@ -74,7 +74,7 @@ class Transaction:
         )
         self._rows: dict[str, dict[str, Any]] = {}
         self._replaced: set[str] = set()
-        self._begun = False
+        self._begun = self._is_edited = False
         self._numbers = {episode: number for number, episode in enumerate(self.before.catalog["id"].to_pylist())}
 
     def holds(self, episode_id: str) -> bool:
@@ -100,6 +100,10 @@ class Transaction:
     def commit(self, fields: dict[str, Any]) -> None:
         """Make an episode exist, or change its labels. Its data must be written already."""
         record = parse_record(fields, f"The new record of {fields['id']}")
+        if not self._is_edited and (record.labels.spans or record.labels.fields or record.labels.columns):
+            self.begin()
+            self.storage.create(layout.EDITED, b"This store has spans, fields or derived columns.\n", replace=True)
+            self._is_edited = True
         self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields))
 
     def remove(self, removal: Removal) -> None:
@@ -129,7 +133,7 @@ class Transaction:
         # From the records as they lie, since an interrupt may have come between a record and its row.
         paths = self.storage.names(layout.RECORDS)
         table = catalog.updated(before.catalog, list(self._rows.values()))
-        after = catch_up(self.storage, Snapshot(marker, table, None, paths, removed=before.removed), before.lacks_edits)
+        after = catch_up(self.storage, Snapshot(marker, table, None, paths, removed=before.removed))
         data = after.encode_catalog()
         self._check_lock()
         self.storage.create(layout.CATALOG, data, replace=True)

@@ -1,6 +1,5 @@
 """Findings and the mask: what a user has dismissed, and making the checks' part of it."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -47,7 +46,7 @@ def mark(
         if (idle and row["check"] == IDLE) or (spoiling and row["spoils"]):
             wanted[row["episode"]].append((row["check"], row["key"], row["start"], row["stop"]))
 
-    def change(record: Record) -> Labels:
+    def change(record: Record, at: int) -> Labels:
         if record.arrays != arrays[record.id]:
             raise StoreError(f"{record.id} was replaced during the check, so nothing was marked. Run it again.")
         before = record.labels.checked or Checked(0, [])
@@ -56,7 +55,7 @@ def mark(
         if _undismissed(record, marks) == _undismissed(record, before.marks):
             return record.labels
         ordered = sorted(marks, key=lambda each: (each.start, each.stop, each.reason))
-        return msgspec.structs.replace(record.labels, checked=Checked(max(time.time_ns(), before.at + 1), ordered))
+        return msgspec.structs.replace(record.labels, checked=Checked(max(at, before.at + 1), ordered))
 
     skipped, changed = set(failed), []
     for part in store.by_store():

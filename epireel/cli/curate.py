@@ -14,6 +14,16 @@ if TYPE_CHECKING:
     from ..readers.store import Selection
 
 
+def _set_value(name: str, text: str) -> str | float | bool:
+    from ..curation.names import typed
+
+    if len(text) > 2 and text[0] == text[-1] == '"':
+        return text[1:-1]
+    if isinstance(value := typed(text), float) and str(value) != text.strip():
+        click.echo(printable(f"""Note: {name} is the number {value}. For text: --set '{name}="{text}"'"""), err=True)
+    return value
+
+
 def _named(store: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
     if not episodes and not where:
         raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
@@ -52,11 +62,13 @@ Examples:
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Label, mark or exclude episodes. No video is rewritten."""
-    from ..curation.names import typed
     from ..public.labelling import label
     from ..public.stores import Store
 
-    pairs = [(name.strip(), typed(text)) for name, text in assignments("--set", "NAME=VALUE", change.pop("settings"))]
+    pairs = [
+        (name.strip(), _set_value(name, text))
+        for name, text in assignments("--set", "NAME=VALUE", change.pop("settings"))
+    ]
     fields = dict(given := [*pairs, *((name, None) for name in change.pop("unset"))])
     exclude, include = change.pop("exclude"), change.pop("include")
     if (exclude and include) or any(fields[name] != value for name, value in given):

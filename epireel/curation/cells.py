@@ -24,7 +24,6 @@ _FORMULA = r"'*(\s*[=+\-@]|[\t\r])"
 @dataclass(frozen=True)
 class Sheet:
     header: list[str]
-    """In lower case, with `_` for spaces."""
     rows: list[tuple[int, list[str]]]
     """Each with the number of its line."""
     separator: str
@@ -48,7 +47,7 @@ def read_sheet(path: str | os.PathLike[str], first_names: Collection[str]) -> Sh
             header = [plain_name(cell) for cell in cells]
             if set(header) & set(first_names) and len(list(filter(None, header))) > 1:
                 rows = _rows(path, text, separator, is_strict=True, after=line)
-                return Sheet(header, list(rows), separator, decoded.encoding)
+                return Sheet(cells, list(rows), separator, decoded.encoding)
     raise UsageError(f"{path} has no header with a column {' or '.join(first_names)} and another beside it.")
 
 

@@ -1,7 +1,6 @@
 """Derived columns: all are computed before any is stored, and without the store's lock."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,12 @@ from ..converters.writing import edits
 from ..converters.writing.labelled_files import digest_of
 from ..converters.writing.labels import label_episodes
 from ..readers.episode import EpisodeReader
+from ..readers.filters import equal_to, layouts
 from ..readers.store import Selection
 from ..schema import columns, edited
 from ..schema.errors import StoreError, UsageError
 from ..schema.record import Edit, Labels, Record
+from ..schema.snapshot import take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import open_storage
 
@@ -25,7 +26,7 @@ from ..schema.storage import open_storage
 def add_column(store: Selection, name: str, function: Callable[[EpisodeReader], Any], progress: Progress) -> list[str]:
     storage, digests = store.storage, {}
     with tempfile.TemporaryDirectory(prefix="epireel-") as folder:
-        dtype = _compute_all(store, name, function, Path(folder), progress)
+        dtype = _like_the_others(store, name, _compute_all(store, name, function, Path(folder), progress))
         for number, data in enumerate(store):
             values = columns.from_numpy(np.load(Path(folder, f"{number}.npy")).astype(dtype))
             version = columns.encode_table(
@@ -33,13 +34,13 @@ def add_column(store: Selection, name: str, function: Callable[[EpisodeReader], 
             )
             digests[data.id] = digest_of(version), data.row["arrays"]
             Path(folder, digests[data.id][0]).write_bytes(version)
-        now, spool = time.time_ns(), open_storage(folder)
+        spool = open_storage(folder)
 
-        def change(record: Record) -> Labels:
+        def change(record: Record, at: int) -> Labels:
             digest, arrays = digests[record.id]
             if record.arrays != arrays:
                 raise StoreError(f"{record.id} was replaced or shifted after it was opened. Open the store again.")
-            return edits.with_edits(record.labels, [Edit(edits.next_time(record.labels, now), "column", name, digest)])
+            return edits.with_edits(record.labels, [Edit(at, "column", name, digest)])
 
         versions = {digest: (spool, digest) for digest, _ in digests.values()}
         return label_episodes(storage, digests, change, progress, "Storing", versions)
@@ -68,6 +69,17 @@ def _compute_all(
             np.save(folder / f"{number}.npy", values)
             progress.advance()
     return np.result_type(*dtypes, *[np.float32] * (np.dtype(np.float16) in dtypes))
+
+
+def _like_the_others(store: Selection, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Windows and plain Parquet need one type in all the episodes that have the column."""
+    whole = take_snapshot(store.storage).catalog
+    others = whole.filter(~equal_to(whole, "id", store.catalog["id"].to_pylist()))
+    for known in {keys[name].dtype for keys in layouts(others)[0] if name in keys}:
+        if not np.can_cast(dtype, known, "same_kind"):
+            raise UsageError(f"{name} is {known} in other episodes, and {dtype} here. Compute it for those too.")
+        return np.dtype(known)
+    return np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint64 else dtype
 
 
 def _checked(data: EpisodeReader, name: str, given: Any) -> Array:

@@ -14,7 +14,7 @@ _NAME = re.compile(r"[^\W\d]([\w. -]{0,62}\w)?")
 _OURS = {*catalog.SCHEMA.names, catalog.STORE, *columns.COMMON.names, edited.SPAN, "frame_start", "episodes", "has"}
 _FLAGS = {"task": "--set-task", "outcome": "--set-outcome", "excluded": "--exclude"}
 # Only as a program would print it: 007 and 1e5 are more often names than numbers.
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?|-?\d(\.\d+)?[eE][+-]\d\d", re.ASCII)
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?|-?\d(\.\d+)?[eE][+-][0-2]?\d\d", re.ASCII)
 
 
 def checked_name(name: object) -> str:
@@ -49,5 +49,6 @@ def typed(text: str) -> Value:
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     if _NUMBER.fullmatch(word):
-        return int(word) if word.lstrip("-").isdigit() else float(word)
+        number = int(word) if word.lstrip("-").isdigit() else float(word)
+        return text if isinstance(number, int) and abs(number) >= 1 << 63 else number
     return text

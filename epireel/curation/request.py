@@ -51,14 +51,14 @@ class LabelRequest:
             _paired(bad, "reason", reasons),
             _paired(unmark, "reason", reasons or [None]),
             _paired(unspan, "text", [None]) + _paired(span, "text", texts),
-            [_dismissal(text) for text in as_list(given["dismiss"])],
+            [_dismissal(text) for text in as_list(given["dismiss"] or ())],
         )
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def applied(self, storage: Storage, record: Record, now: int) -> Labels:
-        labels = edits.with_edits(record.labels, self._edits(storage, record, edits.next_time(record.labels, now)))
+    def applied(self, storage: Storage, record: Record, at: int) -> Labels:
+        labels = edits.with_edits(record.labels, self._edits(storage, record, at))
         if len(labels.fields) > limits.FIELDS:
             raise UsageError(f"{record.id} would pass the limit of {limits.FIELDS} fields.")
         return labels
@@ -80,12 +80,12 @@ class LabelRequest:
         dismissed: list[CheckedRows] = []
         for asked, reason in self.unmarks:
             start, stop = asked.rows(record, times_ns, may_pass_the_end=True)
-            yield from edits.unmarking(labels, at, start, stop, reason)
+            yield from edits.unmarking(labels, at, start, stop, reason) if start < stop else ()
             dismissed += _checks_marks_in(record, start, stop, reason)
         yield from (edit("mark", reason, rows=asked.rows(record, times_ns)) for asked, reason in self.marks)
         for asked, text in self.spans:
             start, stop = asked.rows(record, times_ns, may_pass_the_end=text is None)
-            if text is not None or any(each.start < stop and start < each.stop for each in labels.spans):
+            if text is not None or any(max(each.start, start) < min(each.stop, stop) for each in labels.spans):
                 yield edit("span", value=text, rows=(start, stop))
         for (check, key), rows in self.dismissals:
             whole = [CheckedRows(check, key, 0, record.frames)]

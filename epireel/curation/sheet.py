@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections import Counter
 from typing import Any
 
@@ -13,14 +14,20 @@ from ..schema import catalog, limits
 from ..schema.errors import UsageError, suggest
 from ..schema.fields import as_text
 from ..schema.record import Value
-from .cells import Sheet, csv_text, plain_name, plain_number, read_sheet
+from .cells import csv_text, plain_name, plain_number, read_sheet
 from .names import checked_name, checked_value, typed
 from .ranges import parse_range
 from .request import LabelRequest
 
 _FACTS = ("source", "date", "frames", "bad_frames")
+_LABELS = (*LABELLED, "excluded")
 _IDS = ("id", "episode", "episode_id")
 _OF_ROWS = ("bad", "reason", "span", "text", "start", "stop")
+_AS_EXPORTED = "as_exported"
+"""A digest of each cell of the row, so that an old sheet does not take back what was edited since."""
+_OURS = {*_IDS, *_LABELS, *_OF_ROWS, _AS_EXPORTED, "exclude"}
+_FIELD = "field:"
+_INDEX = "#"
 _YES = {"true", "yes", "y", "1", "x", "wahr", "ja", "vrai", "oui", "verdadero"}
 _NO = {"false", "no", "n", "0", "falsch", "nein", "faux", "non", "falso"}
 _UNKNOWN = {"nan", "n/a", "#n/a"}
@@ -29,8 +36,21 @@ _MOST_TOLD = 10
 
 
 def sheet_of(table: pa.Table) -> str:
-    names = ["id", *_FACTS, *LABELLED, "excluded", *catalog.field_names(table)]
-    return csv_text([names, *(row.values() for row in table.select(names).to_pylist())])
+    fields = catalog.field_names(table)
+    alike = Counter([*_OURS, *catalog.SCHEMA.names, *map(plain_name, fields)])
+    titles = [name if alike[plain_name(name)] == 1 else _FIELD + name for name in fields]
+    lines: list[list[Any]] = [["id", *_FACTS, *_LABELS, *titles, _AS_EXPORTED]]
+    for row in table.select(["id", *_FACTS, *_LABELS, *fields]).to_pylist():
+        digests = [_digest(name, row[name]) for name in (*_LABELS, *fields) if row[name] is not None]
+        lines.append([*row.values(), "x" + ".".join(digests)])
+    return csv_text(lines)
+
+
+def _digest(name: str, value: Value) -> str:
+    """The same however a spreadsheet spells the value."""
+    value = typed(value) if isinstance(value, str) else value
+    text = " ".join(as_text(value).split()) if isinstance(value, str | bool) else f"{value:.15g}"
+    return f"{zlib.crc32(f'{name}={text}'.encode()):08x}"
 
 
 class SheetOfLabels:
@@ -40,73 +60,86 @@ class SheetOfLabels:
         self.requests: dict[str, LabelRequest] = {}
         self.remarks: list[str] = []
         self._sheet, fields = read_sheet(path, _IDS), catalog.field_names(table)
-        stored = table.select(["id", *LABELLED, "excluded", *fields]).to_pylist()
-        self._stored = {row["id"]: row for row in stored}
+        self._stored = {row["id"]: row for row in table.select(["id", *_LABELS, *fields]).to_pylist()}
         self._said: dict[tuple[str, str], tuple[int, Value]] = {}
-        self._empty = 0
-        header, problems = self._header(path, self._sheet, fields), list[str]()
+        self._spellings: dict[tuple[str, Value], str] = {}
+        self._empty = self._outdated = 0
+        self._take_all(path, self._header(path, fields))
+        if self._empty:
+            self.remarks.append(f"{counted(self._empty, 'empty cell')} left a label as it is. --unset takes one away.")
+        if self._outdated:
+            self.remarks.append(f"{counted(self._outdated, 'untouched cell')} gave way to a later edit in the store.")
+        if self._sheet.encoding == "cp1252":
+            self.remarks.append(f"{path} is not UTF-8, and was read as Windows-1252.")
+
+    def _header(self, path: object, fields: list[str]) -> list[str]:
+        """A field's name has _FIELD in front, and that of a column to pass over is _INDEX."""
+        plain = [plain_name(title) for title in self._sheet.header]
+        known = {plain_name(name): _FIELD + name for name in fields} | {name: name for name in _OURS - {*_IDS}}
+        known |= {name: _INDEX for name in (*catalog.SCHEMA.names, catalog.STORE, *_IDS) if name not in known}
+        known |= {next(name for name in _IDS if name in plain): "id", "exclude": "excluded", "": ""}
+        header = [
+            title if title.startswith(_FIELD) else known.get(name, _FIELD + name)
+            for title, name in zip(self._sheet.header, plain, strict=True)
+        ]
+        if fixed := [name for name, ours in zip(plain, header, strict=True) if ours == _INDEX]:
+            self.remarks.append(f"These columns cannot be edited, and were passed over: {', '.join(fixed)}.")
+        header[0] = header[0] or _INDEX  # pandas saves its index there
+        named = Counter(name for name in header if name not in ("", _INDEX))
+        if twice := [name for name, count in named.items() if count > 1]:
+            raise UsageError(f"{path} has the column {twice[0].removeprefix(_FIELD)} twice.")
+        if sum(name.startswith(_FIELD) for name in named) > limits.FIELDS:
+            raise UsageError(f"{path} is over the limit of {limits.FIELDS} fields.")
+        try:
+            return [_FIELD + checked_name(name[len(_FIELD) :]) if name.startswith(_FIELD) else name for name in header]
+        except UsageError as error:
+            raise UsageError(f"The header of {path}: {error}") from None
+
+    def _take_all(self, path: object, header: list[str]) -> None:
+        problems = [] if self._sheet.rows else ["  no rows"]
         for line, cells in self._sheet.rows:
             try:
                 if any(cell and (number >= len(header) or not header[number]) for number, cell in enumerate(cells)):
                     raise UsageError("it has a cell under no name. Is a separator inside a text that has no quotes?")
-                if [plain_name(cell) for cell in cells] != self._sheet.header:
-                    self._take(line, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+                if cells != self._sheet.header:
+                    pairs = zip(header, cells, strict=False)
+                    self._take_row(line, {name: cell for name, cell in pairs if name not in ("", _INDEX)})
             except UsageError as error:
                 problems.append(f"  line {line}: {error}")
             if len(problems) > _MOST_TOLD:
                 problems[-1] = "  and more"
                 break
-        if problems or not self._sheet.rows:
-            raise UsageError(
-                "\n".join([f"Nothing was changed, since {path} has faults:", *(problems or ["  no rows"])])
-            )
-        if self._empty:
-            self.remarks.append(f"{counted(self._empty, 'empty cell')} left a label as it is. --unset takes one away.")
-        if self._sheet.encoding == "cp1252":
-            self.remarks.append(f"{path} is not UTF-8, and was read as Windows-1252.")
+        if problems:
+            raise UsageError("\n".join([f"Nothing was changed, since {path} has faults:", *problems]))
 
-    def _header(self, path: object, sheet: Sheet, fields: list[str]) -> list[str]:
-        first = next(name for name in _IDS if name in sheet.header)
-        known = {plain_name(name): name for name in fields} | {first: "id", "exclude": "excluded"}
-        header = [known.get(name, name) for name in sheet.header]
-        if twice := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
-            raise UsageError(f"{path} has the column {twice[0]} twice.")
-        if len(list(filter(None, header))) > limits.FIELDS:
-            raise UsageError(f"{path} is over the limit of {limits.FIELDS} columns.")
-        if not header[0]:  # pandas saves its index there
-            header[0] = "#"
-        ours = {"id", *LABELLED, "excluded", *_OF_ROWS}
-        self._fixed = [
-            name for name in header if name not in ours and name in (*catalog.SCHEMA.names, catalog.STORE, "#")
-        ]
-        if told := [name for name in self._fixed if name != "#"]:
-            self.remarks.append(f"These columns cannot be edited, and were passed over: {', '.join(told)}.")
-        try:
-            return [name if name in {"", *ours, *self._fixed} else checked_name(name) for name in header]
-        except UsageError as error:
-            raise UsageError(f"The header of {path}: {error}") from None
-
-    def _take(self, line: int, cells: dict[str, str]) -> None:
-        episode_id = normal_name(cells.pop("id", ""))
+    def _take_row(self, line: int, cells: dict[str, str]) -> None:
+        episode_id, exported = normal_name(cells.pop("id", "")), cells.pop(_AS_EXPORTED, "")
         if episode_id not in self._stored:
-            nearby = list(self._stored)[:2000]
-            raise UsageError(
-                f"{episode_id!r:.200} is none of the chosen episodes. {suggest(episode_id[:200], nearby, 1)}"
-            )
-        request, stored = self.requests.setdefault(episode_id, LabelRequest()), self._stored[episode_id]
+            advice = suggest(episode_id[:200], list(self._stored)[:2000], 1)
+            raise UsageError(f"{episode_id!r:.200} is none of the chosen episodes. {advice}")
+        request = self.requests.setdefault(episode_id, LabelRequest())
         _add_rows(request, *(cells.pop(name, "") for name in _OF_ROWS))
-        for name, cell in cells.items():
-            if name in self._fixed:
+        for title, cell in cells.items():
+            name = title.removeprefix(_FIELD)
+            stored: Any = self._stored[episode_id].get(name)
+            is_stored = stored is not None and cell.split() == as_text(stored).split()
+            if not cell or (cell.lower() in _UNKNOWN and name not in _LABELS and not is_stored):
+                self._empty += stored is not None and stored is not False
                 continue
-            if not cell or (cell.lower() in _UNKNOWN and cell != stored.get(name)):
-                self._empty += stored.get(name) not in (None, False)
-                continue
-            value = self._value(name, cell)
+            value = stored if is_stored else self._value(name, cell)
             first, earlier = self._said.setdefault((episode_id, name), (line, value))
-            if earlier != value:
+            if _digest(name, earlier) != _digest(name, value):
                 raise UsageError(f"the {name} of {episode_id} is {value!r} here, and {earlier!r} in line {first}.")
-            if not _is_same(stored.get(name), cell, value):
-                (request.values if name in (*LABELLED, "excluded") else request.fields)[name] = value
+            if stored is not None and _digest(name, value) == _digest(name, stored) and not _are_texts(value, stored):
+                continue
+            if _digest(name, value) in exported and (stored is None or _digest(name, stored) not in exported):
+                self._outdated += 1
+                continue
+            if exported and stored is not None and _digest(name, stored) not in exported:
+                self.remarks.append(
+                    f"{episode_id}: conflict over {name}: {stored!r}, set since, gives way to {value!r}."
+                )
+            (request.values if name in _LABELS else request.fields)[name] = value
 
     def _value(self, name: str, cell: str) -> Value:
         if name in LABELLED:
@@ -118,14 +151,17 @@ class SheetOfLabels:
         if _FAILED_FORMULA.fullmatch(cell):
             raise UsageError(f"the {name} is {cell}, which is a formula's error.")
         checked_value(name, cell)
-        number = typed(plain_number(name, cell, self._sheet.separator))
-        return cell if isinstance(number, str) else number
+        if isinstance(value := typed(plain := plain_number(name, cell, self._sheet.separator)), str):
+            return cell
+        if isinstance(value, float) and (other := self._spellings.setdefault((name, value), plain)) != plain:
+            self.remarks.append(f"The {name} {plain} and {other} are stored as one number.")
+            self._spellings[name, value] = plain
+        return value
 
 
-def _is_same(stored: Any, cell: str, value: Value) -> bool:
-    if isinstance(stored, str):
-        return stored.split() == cell.split() or stored == as_text(value)
-    return isinstance(stored, bool) == isinstance(value, bool) and stored == value
+def _are_texts(one: Value, other: Value) -> bool:
+    """And different ones, though they may spell one number."""
+    return isinstance(one, str) and isinstance(other, str) and one != other
 
 
 def _add_rows(request: LabelRequest, bad: str, reason: str, span: str, text: str, start: str, stop: str) -> None:

@@ -14,7 +14,6 @@ from ..converters.pipeline.run import prefixed, run_conversion
 from ..converters.pipeline.summary import ConvertError, ConvertSummary
 from ..converters.writing.labels import label_flags, label_text
 from ..converters.writing.options import Options
-from ..readers.filters import equal_to
 from ..readers.store import open_selection
 from ..schema.errors import EpireelError, UsageError
 from ..schema.snapshot import is_store
@@ -95,9 +94,8 @@ def convert(
         add_stores(found, [selection_of(each) for each in stores], storage)
     prefix = label_text("id_prefix", id_prefix)
     summary, details = run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
-    if check and (ids := [*summary.converted, *summary.skipped, *summary.relabelled]):
-        whole = open_selection(out)
-        chosen = Store(whole.where(equal_to(whole.catalog, "id", ids)))
+    ids = [*summary.converted, *summary.skipped, *summary.relabelled]
+    if check and ids and len(chosen := Store(open_selection(out)).select(id=ids)):
         summary.checked = checking.check(
             chosen,
             mark=True,

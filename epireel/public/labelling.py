@@ -1,7 +1,6 @@
 """Edits: choosing episodes is reading, and changing them is writing."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -97,9 +96,8 @@ def label(
         requests = dict.fromkeys(ids, request)
     else:
         requests = _requests_of_sheet(from_csv, whole.filter(pc.is_in(whole["id"], pa.array(ids))), progress)
-    now = time.time_ns()
     changed = label_episodes(
-        storage, requests, lambda record: requests[record.id].applied(storage, record, now), progress
+        storage, requests, lambda record, at: requests[record.id].applied(storage, record, at), progress
     )
     if request.unmarks and not changed:
         raise UsageError(f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back.")
@@ -149,7 +147,7 @@ def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] |
         Their ids.
 
     Raises:
-        UsageError: no episode matches, or one was replaced since it was chosen. Nothing is removed then.
+        UsageError: no episode matches, or one was edited or replaced since it was chosen. Nothing is removed then.
         StoreError: the store cannot be read or written.
     """
     if episodes is None and not isinstance(store, Store | Episode):
@@ -157,8 +155,8 @@ def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] |
     chosen = _chosen(store, episodes, "removed")
     if chosen.part:
         raise UsageError("One side of source_split() has parts of episodes, and only whole ones can be removed.")
-    ids, fingerprints = (chosen.catalog[name].to_pylist() for name in ("id", "fingerprint"))
-    remove_episodes(chosen.storage, dict(zip(ids, fingerprints, strict=True)), Progress())
+    ids, records = (chosen.catalog[name].to_pylist() for name in ("id", "record"))
+    remove_episodes(chosen.storage, dict(zip(ids, records, strict=True)), Progress())
     return list(ids)
 
 
