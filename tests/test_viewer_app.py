@@ -148,6 +148,9 @@ def test_rows_are_marked_named_and_cleared_and_the_episode_excluded(page, viewer
     press(page, "i", "Shift+ArrowRight", "ArrowRight", "c", "x")
     wait_for_text(page, "#said", "Saved: included.")
     assert (spans(path, B), spans(path, B, "spans")) == ([(14, 22, HOSTILE)], [(0, 2, "reach 1 box")])
+    press(page, "x", "n")
+    arrive(page, C)
+    wait_for_text(page, "#said", f"{B}: Saved: excluded.")
     assert outcomes(path)[1] == "success"
 
 

@@ -74,6 +74,10 @@ class Saved(Struct, frozen=True):
 
 def save(store: LiveStore, page: str, request: Request) -> Saved:
     """One at a time. It waits for the store's lock."""
+    if not isinstance(request, Label):
+        # These depend on the episode's state, so a running convert must end before that is looked at.
+        with store.last.selection.storage.lock(lambda: None):
+            pass
     data = store.current(surely=True).episode(page)
     if isinstance(request, Undo):
         return _undo(store, data, request)

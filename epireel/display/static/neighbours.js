@@ -10,6 +10,7 @@ const neighbours = (() => {
     tell("trouble", error.message);
     return [];
   });
+  const delays = [];
   let found = {};
 
   // The episode itself need not match the filter: a label may just have taken it out.
@@ -32,7 +33,8 @@ const neighbours = (() => {
     }
   }
 
-  function leaveFor(link) {
+  async function leaveFor(link) {
+    await Promise.all(delays.map((delay) => delay()));
     address.flush();
     location.assign(link);
   }
@@ -54,5 +56,10 @@ const neighbours = (() => {
   address.onChange(() => (finding = find()));
   shortcuts.add("n p", "the next or the previous episode", { n: go("next"), p: go("previous") });
   shortcuts.add("l", "the list of all episodes", { l: () => leaveFor(listing.overview()) });
-  return { begin, drawLinks, leaveFor, linkTo };
+  on("click", "nav a[href]", (event, link) => {
+    if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    leaveFor(link.href);
+  });
+  return { begin, drawLinks, leaveFor, linkTo, beforeLeaving: (delay) => delays.push(delay) };
 })();

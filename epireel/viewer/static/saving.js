@@ -3,6 +3,7 @@
 
 const saving = (() => {
   const SLOW_MS = 2000;
+  const PATIENCE_MS = 10_000;
   const page = document.body.dataset.page;
   const failures = []; // each stays in sight until it is saved or let go
   let queue = Promise.resolve();
@@ -46,6 +47,8 @@ const saving = (() => {
     }
   }
 
+  const titled = (said) => `${document.querySelector("h1").textContent}: ${said}`;
+
   // The next page tells what was saved.
   function leavingWith(link, said, remarks) {
     remember("news", [said, remarks]);
@@ -67,7 +70,7 @@ const saving = (() => {
         const { said, remarks, at } = await post(page, { type: "label", seen: { ...player.episode.seen, arrays }, ...request });
         if (at) remember("edits", [...(recall("edits") ?? []), { page, at }]);
         const link = movesOn && !failures.length && (await neighbours.linkTo("next"));
-        if (link) return leavingWith(link, `${document.querySelector("h1").textContent}: ${said}`, remarks);
+        if (link) return leavingWith(link, titled(said), remarks);
         await refresh();
         say(movesOn && !failures.length ? `${said} This is the last episode of the list.` : said, remarks);
       } catch (error) {
@@ -97,6 +100,14 @@ const saving = (() => {
     drawFailures();
   }
 
+  // Moving on just after an edit waits for it. If that takes long, the browser asks.
+  neighbours.beforeLeaving(async () => {
+    if (!unanswered || isLeaving) return;
+    isLeaving = true;
+    await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+    isLeaving = !unanswered && !failures.length;
+    if (isLeaving) leavingWith(null, titled(byId("said").textContent), [byId("remarks").textContent]);
+  });
   addEventListener("beforeunload", (event) => (unanswered || failures.length) && event.preventDefault());
   addEventListener("pageshow", () => (isLeaving = false));
   say(...(recall("news") ?? [null]));
