@@ -5,7 +5,10 @@ import os
 import shutil
 import statistics
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 import epireel
 from epireel.schema import layout
@@ -54,21 +57,32 @@ def viewer(bench: Bench) -> None:
                     rounds.append({"start": time.time() - began, **_visit(page, server.url, 7 * number + 3)})
     times = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     bench.tell("viewer, 10,000 episodes: from the command to its address, s", times["start"])
-    bench.tell("from opening the address to the list, s", times["list"], most=2)
-    bench.tell("from a click to the first picture, s", times["picture"], most=1)
+    bench.tell("from opening the address to the list, s", times["list"], f"{times['list CPU']:.2f} s of CPU", most=2)
+    bench.tell("from a click to the first picture, s", times["picture"], f"{times['picture CPU']:.2f} s of CPU", most=1)
     bench.tell("from a key to the last row's picture, s", times["jump"])
     bench.tell("from an outcome's key to the next episode's picture, s", times["outcome"])
+
+
+def _cpu_of_children() -> float:
+    """The browser's, its driver's and the server's. Unlike the wall time, it hardly grows on a busy machine."""
+    total = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:4])
+    return total
 
 
 def _visit(page, url: str, line: int) -> dict[str, float]:
     """The server is new, so nothing is cached. The click comes while the thumbnails are still being made."""
     times, drawn = {}, "#frames figcaption output:not(:empty)"
-    began = time.time()
+    idle, began = _cpu_of_children(), time.time()
     page.goto(url, wait_until="commit")
     times["list"] = page.evaluate(_WHEN, "#list .open") - began
+    listed = _cpu_of_children()
     with page.expect_navigation(wait_until="commit"):
         began = page.evaluate("n => (document.querySelectorAll('#list .open')[n].click(), Date.now() / 1000)", line)
     times["picture"] = page.evaluate(_WHEN, drawn) - began
+    times |= {"list CPU": listed - idle, "picture CPU": _cpu_of_children() - listed}
     page.evaluate("document.getElementById('row').replaceChildren()")
     began = time.time()
     page.keyboard.press("End")

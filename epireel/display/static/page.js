@@ -31,6 +31,7 @@ const shortcuts = (() => {
   document.addEventListener("keydown", (event) => {
     if (event.altKey || event.ctrlKey || event.metaKey || event.target.closest?.(TYPED_INTO)) return;
     if ([" ", "Enter"].includes(event.key) && event.target.closest?.("a, button, select, summary, [type=checkbox]")) return;
+    if (event.key === "Escape" && byId("help").matches(":popover-open")) return;
     const action = actions.get(event.key);
     if (!action) return;
     event.preventDefault();
