@@ -165,9 +165,10 @@ def in_lerobot(scratch, *arguments, environment=_ENVIRONMENT):
     """Python in LeRobot's own environment, offline."""
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(scratch / "hf")}
     return subprocess.run(
-        [environment / "bin/python", "-I", *map(str, arguments)],
+        [environment / "bin/python", "-P", "-s", *map(str, arguments)],
         cwd=scratch,
-        env=os.environ | offline | {"OMP_NUM_THREADS": "1"},
+        # LeRobot lists an episode's tasks in the order of a set.
+        env=os.environ | offline | {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PYTHONPATH": ""},
         capture_output=True,
         text=True,
     )
