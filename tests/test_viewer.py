@@ -162,7 +162,7 @@ def test_damage_costs_one_tile_or_one_page_and_names_no_path(own_store):
         assert number_of(picture) == 5
         for text in (problem, html):
             assert "--repair" in text and str(own_store) not in text
-        assert "editing.js" not in html and 'id="tools"' not in html
+        assert 'id="tools"' not in html and b"/edits" not in viewer.request("episode.js").body
         refusal = edit(viewer, REACT, outcome="failure")
         assert refusal.status == 403 and b"--read-only" in refusal.body
     assert epireel.open(own_store)[REACT].outcome is None

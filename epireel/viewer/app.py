@@ -11,7 +11,6 @@ from aiohttp import MultipartWriter, web
 from aiohttp.typedefs import Handler
 
 from ..display.listing import LISTING, without_paths
-from ..display.templating import assets
 from ..readers.episode import EpisodeReader
 from ..schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from . import editing
@@ -38,7 +37,7 @@ _EDIT = msgspec.json.Decoder(editing.Request)
 class Viewer:
     def __init__(self, store: LiveStore, pages: Pages) -> None:
         self._store, self._pages, self._stills = store, pages, Stills()
-        self._static = assets() | assets(__package__)
+        self._static = pages.static_files()
         self._thumbnails = asyncio.Semaphore(_THUMBNAILS_AT_ONCE)  # or a click would wait behind fifty of them
         self._saver = ThreadPoolExecutor(1, "epireel-save")
         self.unsaved: set[asyncio.Future[editing.Saved]] = set()
@@ -51,11 +50,11 @@ class Viewer:
         app.add_routes(
             [
                 web.get(root, self.to_overview),
-                web.get(f"{root}/", overview := _serving("text/html", lambda _: pages.overview(store.current()))),
+                web.get(f"{root}/", overview := _serving("text/html", lambda: pages.overview(store.current()))),
                 web.get(f"{root}/index.html", overview),
-                web.get(f"{root}/lags.html", _serving("text/html", lambda _: pages.lags(store.current()))),
-                web.get(f"{root}/{LISTING}", _serving("text/javascript", lambda _: store.current().listing)),
-                web.get(f"{episode}.html", _serving("text/html", lambda page: pages.episode(store.current(), page))),
+                web.get(f"{root}/lags.html", _serving("text/html", lambda: pages.lags(store.current()))),
+                web.get(f"{root}/{LISTING}", _serving("text/javascript", lambda: store.current().listing)),
+                web.get(f"{episode}.html", self.episode),
                 web.get(f"{episode}.jpg", self.thumbnail),
                 web.get(f"{episode}/pictures", self.pictures),
                 web.post(f"{episode}/edits", self.edit),
@@ -86,6 +85,13 @@ class Viewer:
         name, kept = request.url.name, {"Cache-Control": "max-age=86400"}  # the next start has another address
         media_type = mimetypes.types_map[name[name.rindex(".") :]]
         return web.Response(body=self._static[name], content_type=media_type, charset="utf-8", headers=kept)
+
+    async def episode(self, request: web.Request) -> web.Response:
+        store, page = await asyncio.to_thread(self._store.current), request.match_info["page"]
+        body = await asyncio.to_thread(self._pages.episode, store, page)
+        # While the browser lays the page out.
+        asyncio.get_running_loop().run_in_executor(None, self._stills.prepare_start, store.episode(page))
+        return web.Response(body=body, content_type="text/html", charset="utf-8")
 
     async def thumbnail(self, request: web.Request) -> web.Response:
         async with self._thumbnails:
@@ -124,11 +130,8 @@ class Viewer:
         return web.Response(body=msgspec.json.encode(await asyncio.shield(saving)), content_type="application/json")
 
 
-def _serving(media_type: str, make: Callable[[str], bytes]) -> Handler:
-    """`make` gets the name of the episode's page, if the address has one."""
-
-    async def handle(request: web.Request) -> web.Response:
-        body = await asyncio.to_thread(make, request.match_info.get("page", ""))
-        return web.Response(body=body, content_type=media_type, charset="utf-8")
+def _serving(media_type: str, make: Callable[[], bytes]) -> Handler:
+    async def handle(_: web.Request) -> web.Response:
+        return web.Response(body=await asyncio.to_thread(make), content_type=media_type, charset="utf-8")
 
     return handle

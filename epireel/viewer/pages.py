@@ -10,7 +10,7 @@ from ..checks.remembered import remembered_findings, remembered_lags
 from ..display.episode_page import damaged_context, page_context
 from ..display.listing import title_of, without_paths
 from ..display.overview_page import overview_context
-from ..display.templating import with_templates_of
+from ..display.templating import assets, with_templates_of
 from ..display.timeline import unmasked
 from ..readers.episode import EpisodeReader
 from ..schema.errors import StoreError
@@ -22,12 +22,19 @@ from .replies import reply_panels
 from .stills import BLOCK_ROWS, mosaic_of
 
 _JINJA = with_templates_of(__package__)
+_PLAYING = ("neighbours.js", "stills.js", "player.js", "tracks.js", "refresh.js", "full_size.js")
+_EDITING = ("saving.js", "editing.js", "shifting.js")
 
 
 @dataclass(frozen=True)
 class Pages:
     is_read_only: bool
     replies: dict[str, dict[int, Array]] | None
+
+    def static_files(self) -> dict[str, bytes]:
+        """An episode's scripts go as one, since each request delays the first picture."""
+        files, scripts = assets() | assets(__package__), _PLAYING if self.is_read_only else _PLAYING + _EDITING
+        return files | {"episode.js": b"\n".join(files[name] for name in scripts)}
 
     def overview(self, store: Opened) -> bytes:
         """The lags have a page of their own, since finding them takes a look at every episode."""

@@ -1,6 +1,6 @@
 """Pictures of single rows, made when they are asked for, and kept in a cache of bounded size."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import cv2
 
@@ -33,6 +33,11 @@ class Stills:
             return self._previews(data, stream, first, min(first + BLOCK_ROWS, data.frames))[row - first]
         except StoreError:
             return self._previews(data, stream, row, row + 1)[0]  # the damage may be in a neighbour
+
+    def prepare_start(self, data: EpisodeReader) -> None:
+        with suppress(StoreError):  # the page hears of it when it asks
+            for stream in previews.stream_names(data):
+                self.preview(data, stream, 0)
 
     def full_size(self, data: EpisodeReader, stream: str, row: int) -> bytes:
         """A PNG, with the very pixels that a reader gets. Depth is in colour."""
