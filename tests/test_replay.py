@@ -339,4 +339,4 @@ def test_spans_fields_and_derived_columns_can_be_sent(own_store, server):
     renames = {"subtask": "span", "who": "operator", "grade": "grade", "r": "reward"}
     epireel.replay(epireel.open(own_store)[SECOND], server.uri, map=renames)
     sent = [[request[name] for name in renames] for request in server.requests]
-    assert [row[:2] for row in sent] == [["", "A"], ["reach", "A"]] and sent[1][2] == 3 and sent[1][3][b"data"] == 15
+    assert [row[:2] for row in sent] == [["", "A"], ["reach", "A"]] and sent[1][2] == 3 and sent[1][3] == 15
