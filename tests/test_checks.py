@@ -213,6 +213,7 @@ def test_the_samples_are_sound(tmp_path):
     assert summary.ok and not any(summary.findings["spoils"].to_pylist()), summary
 
 
+@pytest.mark.heavy
 def test_the_real_datasets_are_sound(tmp_path):
     summary = epireel.check(converted(shared("real"), tmp_path / "store"))
     assert summary.ok and not any(summary.findings["spoils"].to_pylist()), summary

@@ -136,6 +136,7 @@ def test_a_newer_format_is_refused_by_readers_and_writers(recordings, own_store)
         assert "Upgrade epireel" in command(*arguments, status=1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("profile", ["seek", "raw"])
 def test_a_store_converts_to_another_profile_as_its_originals_do(recordings, own_store, tmp_path, profile):
     epireel.label(own_store, episodes=KARMA, outcome="failure", bad=(3, 5), reason="blur")

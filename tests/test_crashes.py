@@ -90,6 +90,7 @@ def finish(source, store, was_there):
     assert_tidy(store)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("was_there", [True, False])
 def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, was_there):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -104,6 +105,7 @@ def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, w
         finish(source, store, was_there)
 
 
+@pytest.mark.heavy
 def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path, monkeypatch):
     source, before = overwrite
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
@@ -174,6 +176,7 @@ def wait_for_an_episode(process):
     return [child for child in psutil.Process(process.pid).children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_a_run_with_workers(many, tmp_path, number):
     with start(many, store := tmp_path / "store") as process:
@@ -196,6 +199,7 @@ def test_a_dead_workers_episode_is_done_again(many, tmp_path):
     assert_tidy(store)
 
 
+@pytest.mark.heavy
 def test_two_writers_take_turns_while_a_reader_reads(many, recordings, tmp_path):
     converted(recordings / "PH2D", store := tmp_path / "store")
     with open_storage(store).lock(print):

@@ -36,6 +36,7 @@ def rigs(tmp_path_factory):
     return write(tmp_path_factory.mktemp("rigs") / "store", episodes)
 
 
+@pytest.mark.heavy
 def test_each_rig_has_its_own_lag(rigs):
     rows = epireel.check(rigs, workers=1).lags.to_pylist()
     cameras = {row["group"]: row for row in rows if row["key"] == "front"}

@@ -83,6 +83,7 @@ OVER_THE_LIMITS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("cause", OVER_THE_LIMITS)
 def test_past_a_limit_it_refuses_under_a_cap(tmp_path, cause):
     def cap():

@@ -20,6 +20,7 @@ from support.timed import EPISODES, ROWS, intervals, row_at, rows_in, with_inter
 MS = 1_000_000
 
 
+@pytest.mark.heavy
 @settings(max_examples=120)
 @given(
     drawn=st.dictionaries(
