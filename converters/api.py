@@ -36,16 +36,8 @@ from .formats.json_files import read_json_object, read_json_objects
 from .formats.parquet import ParquetFile, numbers
 from .formats.parts import Part, hash_values, remembered
 from .formats.paths import Folder, SourcePath
-from .formats.plain import (
-    PlainEpisode,
-    PlainStream,
-    PlainVideo,
-    SharedFile,
-    as_float32,
-    closest,
-    python_values,
-    rgb_converter,
-)
+from .formats.plain import PlainEpisode, PlainStream, SharedFile, as_float32, closest, python_values
+from .formats.plain_video import PlainVideo, rgb_converter
 from .formats.times import read_times, seconds_to_ns
 from .formats.topics import McapFile, Topic
 from .formats.video_file import VideoFile

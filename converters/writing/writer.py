@@ -9,9 +9,10 @@ from ...schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from ...schema.errors import SourceError, StoreError
 from ...schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
 from ...schema.storage import Storage
-from ...schema.video.index import BLOSC, PNG, Coding
+from ...schema.video.index import BLOSC
 from .draft import Draft
 from .options import Options
+from .requirements import requirements
 from .stream_writer import write_stream
 
 ZARR_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}\n'
@@ -55,7 +56,7 @@ def write_episode(
         **msgspec.structs.asdict(description),
         format_version=FORMAT_VERSION,
         writer=f"epireel {VERSION}",
-        requires=_requirements(description, [coding for _, _, coding in streams.values()]),
+        requires=requirements(description, [coding for _, _, coding in streams.values()]),
         id=episode_id,
         frames=len(draft.table),
         profile=_profile(options, [stored for _, stored, _ in streams.values()]),
@@ -70,16 +71,6 @@ def write_episode(
         signals=signals,
         files=files,
     )
-
-
-def _requirements(description: Description, codings: list[Coding]) -> list[str]:
-    """What an older reader would get wrong, so that it refuses the episode instead."""
-    uses = {
-        "depth_table": any(coding.depth_table for coding in codings),
-        "png": any(coding.codec == PNG for coding in codings),
-        "task_spans": bool(description.task_spans),
-    }
-    return [name for name, is_used in uses.items() if is_used]
 
 
 def _profile(options: Options, streams: list[StoredStream]) -> str:

@@ -1,0 +1,13 @@
+"""What an older reader would get wrong about a new episode, so that it refuses the episode instead."""
+
+from ...schema.record import Description
+from ...schema.video.index import PNG, Coding
+
+
+def requirements(description: Description, codings: list[Coding]) -> list[str]:
+    uses = {
+        "depth_table": any(coding.depth_table for coding in codings),
+        "png": any(coding.codec == PNG for coding in codings),
+        "task_spans": bool(description.task_spans),
+    }
+    return [name for name, is_used in uses.items() if is_used]
