@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .recordings import SIZE, numbered
+from .recordings import SIZE, numbered, write_once
 
 FPS = 30
 CAMERA = "observation.images.top"
@@ -24,18 +24,22 @@ def write_video(path, clips, coding=H264, rate=FPS, times=None):
     """Each clip is encoded alone and their packets are joined, as LeRobot does. `times` are frames' numbers."""
     path.parent.mkdir(parents=True, exist_ok=True)
     codec, pixel_format, options = coding
+
+    def encode(piece, clip):
+        with av.open(str(piece), "w") as container:
+            stream = container.add_stream(codec, rate, options=dict(options))
+            context = stream.codec_context
+            (context.height, context.width), context.pix_fmt = clip[0].shape[:2], pixel_format
+            for count, pixels in enumerate(clip):
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else pixel_format)
+                frame.pts, frame.time_base = times[count] if times else count, Fraction(1, rate)
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode(None))
+
     with av.open(str(path), "w", options={"movflags": "faststart"}) as out:
         joined, done = None, 0
         for number, clip in enumerate(clips):
-            with av.open(str(piece := path.with_name(f".{number}.mp4")), "w") as container:
-                stream = container.add_stream(codec, rate, options=dict(options))
-                context = stream.codec_context
-                (context.height, context.width), context.pix_fmt = clip[0].shape[:2], pixel_format
-                for count, pixels in enumerate(clip):
-                    frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else pixel_format)
-                    frame.pts, frame.time_base = times[count] if times else count, Fraction(1, rate)
-                    container.mux(stream.encode(frame))
-                container.mux(stream.encode(None))
+            write_once(piece := path.with_name(f".{number}.mp4"), clip, (coding, rate, times), encode)
             with av.open(str(piece)) as container:
                 stream = container.streams.video[0]
                 joined = joined or out.add_stream_from_template(stream, opaque=True)

@@ -1,5 +1,6 @@
 """Recordings in each producer's real format and codec. Every frame carries its own number."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cachetools import LRUCache
 
 from epireel.converters.api import rgb_converter
 from epireel.converters.karma import sample as karma
@@ -20,6 +22,26 @@ OLD, NEW = "2026-05-10", "2026-09-14"
 REACT_STREAMS = ("view_left", "view_middle", "view_right", "tactile_left", "tactile_right")
 DEPTH_STREAMS = ("depth_left", "depth_middle", "depth_right")
 SCALARS = [f"tactile_{side}_{name}" for side in ("left", "right") for name in ("intensity", "area", "mixed")]
+
+
+_videos = LRUCache(256 << 20, len)
+
+
+def write_once(path, frames, settings, encode):
+    """The same frames give the same file, which an encoder does not promise, and tests of "unchanged" rely on."""
+    frames, digest = list(frames), hashlib.sha1(repr((path.suffix, settings)).encode())
+    for frame in frames:
+        digest.update(repr((frame.shape, frame.dtype)).encode() + frame.tobytes())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if (key := digest.digest()) in _videos:
+        path.write_bytes(_videos[key])
+    else:
+        encode(path, frames)
+        _videos[key] = path.read_bytes()
+
+
+def record(encoder, path, frames):
+    write_once(path, frames, encoder, encoder.write)
 
 
 def numbered(number, tag=0, size=SIZE):
@@ -97,7 +119,7 @@ def write_arm(path, side, times, message=arm_message, node=None, **options):
 
 def write_camera(folder, node, times, tag=0, frames=None, size=SIZE):
     count = len(times) if frames is None else frames
-    karma.ENCODER.write(folder / f"{node}-images-rgb.mp4", (numbered(n, tag, size) for n in range(count)))
+    record(karma.ENCODER, folder / f"{node}-images-rgb.mp4", (numbered(n, tag, size) for n in range(count)))
     np.save(folder / f"{node}-rgb-timestamp.npy", START + np.asarray(times))
 
 
@@ -128,11 +150,10 @@ def react_episode(task, key, frames, corrected=False, depth=False, size=SIZE, co
     touch = np.minimum(rows + 15, frames - 1) if corrected else rows
     for tag, name in enumerate(streams):
         numbers = touch if name.startswith("tactile") else rows
-        react.ENCODER.write(task / "videos" / key / f"{name}.mp4", (numbered(int(n), tag, size) for n in numbers))
+        record(react.ENCODER, task / "videos" / key / f"{name}.mp4", (numbered(int(n), tag, size) for n in numbers))
     for offset, name in enumerate(DEPTH_STREAMS if depth else ()):
-        react.DEPTH_ENCODER.write(
-            task / "depth" / key / f"{name}.mkv", (depth_frame(n + 500 * offset, size) for n in rows)
-        )
+        depths = (depth_frame(n + 500 * offset, size) for n in rows)
+        record(react.DEPTH_ENCODER, task / "depth" / key / f"{name}.mkv", depths)
     table = {
         "frame_idx": rows.astype(np.int32),
         "timestamp": 1_778_400_000.25 + rows / 29.9,
