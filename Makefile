@@ -1,9 +1,10 @@
 # Every target sets up .venv by itself.
 PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
-# PINS=lerobot or PINS=openpi gives an environment with that trainer's versions of what epireel needs.
+# PINS=lerobot or PINS=openpi gives an environment with that trainer's versions of what epireel needs,
+# and PINS=lowest one with the lowest that pyproject.toml allows.
 PYTHON ?= $(if $(filter lerobot,$(PINS)),$(PYTHON312),python3)
 VENV ?= .venv$(PINS:%=-pins-%)
-PIN_FILE := $(PINS:%=tests/pins/%.txt)
+PIN_FILE := $(if $(filter lowest,$(PINS)),build/lowest.txt,$(PINS:%=tests/pins/%.txt))
 OUT ?= store
 STORE ?= store
 BIN := $(VENV)/bin
@@ -17,13 +18,17 @@ help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
 	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
-	@echo 'make test [PINS=lerobot|openpi] | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
+	@echo 'make test [PINS=lerobot|openpi|lowest] | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
 
 $(VENV)/.base: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e .
 	@touch $@
+
+build/lowest.txt: pyproject.toml
+	@mkdir -p build
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | grep -v setuptools | sed 's/"//; s/>=/==/' | sort -u > $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.gcs $(VENV)/.hub $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) -e '.[$*]'

@@ -43,7 +43,7 @@ class ReactVideoDataset:
         window_step: rows from one window's start to the next's. By default, `window_length`.
         mode: "segment" keeps windows within segments. With any other, they lie anywhere in an episode.
         streams: the videos to decode.
-        skip_bad: leave out windows with a bad row.
+        skip_bad: leave out windows with a bad row, or only those with one of a list of reasons.
         which_sensors: has no effect, as in the loader.
         load_depth: add the depth streams, where an episode has them.
         tactile_latency: must be the shift that the episodes were stored with, since a store is shifted once.
@@ -60,7 +60,7 @@ class ReactVideoDataset:
         window_step: int | None = None,
         mode: str = "segment",
         streams: Sequence[str] = _STREAMS,
-        skip_bad: bool = True,
+        skip_bad: bool | Sequence[str] = True,
         which_sensors: str = "any",
         load_depth: bool = False,
         tactile_latency: int = 0,

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 import jsonc
@@ -13,6 +14,11 @@ from . import limits
 
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BLANK = re.compile(r"\S")
+
+
+def check_size(size: int) -> None:
+    if size > limits.JSON_BYTES:
+        raise ValueError(f"it is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON")
 
 
 def check_depth(text: str) -> None:
@@ -41,8 +47,7 @@ def loads(data: bytes) -> Any:
 
 def load_edited(data: bytes) -> list[Any]:
     """Every value in a JSON or JSON Lines file, which may have comments and trailing commas. Raises ValueError."""
-    if len(data) > limits.JSON_BYTES:
-        raise ValueError(f"it is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON")
+    check_size(len(data))
     try:
         text = data.decode(json.detect_encoding(data)).strip("\ufeff\x1a")
         values: list[Any] = jsonc.loads(text, cls=_EveryValue, object_pairs_hook=_unique_keys)
@@ -53,6 +58,12 @@ def load_edited(data: bytes) -> list[Any]:
         line = f" in line {error.lineno}" * error.doc.startswith(text)
         raise ValueError(f"{error.msg}{line}, at {error.doc[max(error.pos - 30, 0) : error.pos + 30]!r}") from None
     return values
+
+
+def read_edited(path: Path) -> list[Any]:
+    """`load_edited` of a file, whose size is checked first."""
+    check_size(path.stat().st_size)
+    return load_edited(path.read_bytes())
 
 
 class _EveryValue(json.JSONDecoder):

@@ -3,6 +3,8 @@
 is_too_long = rows > limits.ROWS
 """
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from .errors import UsageError, whole_number
@@ -21,6 +23,16 @@ WIRE_MESSAGE_BYTES = 512 << 20
 CSV_BYTES = 32 << 20
 FIELDS = 200
 FIELD_TEXT = 10_000
+
+
+def listed(name: str, values: Any) -> Any:
+    """An argument with a value for each row, as a list. One that cannot be iterated comes back as it is."""
+    if not isinstance(values, Iterable):
+        return values
+    is_too_long = isinstance(values, range) and values[ROWS:]
+    if is_too_long or len(values := list(islice(values, ROWS + 1))) > ROWS:
+        raise UsageError(f"{name} has more than {ROWS:,} values, the rows of the longest episode.")
+    return values
 
 
 def picture_size(name: str, size: Any) -> tuple[int, int]:

@@ -112,6 +112,39 @@ def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
         assert output.count(words) == 1, words
 
 
+WITH_PANDAS = """
+import pyarrow as pa
+from epireel.converters.api import *
+
+def describe(paths):
+    pa.array([1])  # Arrow looks for pandas once, and remembers
+    import pandas
+    table = pa.table(pandas.read_csv(paths["rows.csv"]))
+    return EpisodeSpec(fps=1, columns={"force": table["force"].to_pandas().to_numpy()})
+
+class Sheets(Source):
+    def find(self, folder):
+        for name, file in folder.files.items():
+            yield Candidate(name, file, lambda _, file=file: Recording(files={"rows.csv": file}, describe=describe))
+
+def doubled(episode):
+    return 2 * episode.to_pandas()["force"].to_numpy()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [1, 2])
+def test_users_code_can_use_pandas_in_the_command_and_in_workers(tmp_path, workers):
+    register(site := tmp_path / "site", "sheets", "sheets = sheets:Sheets")
+    (site / "sheets.py").write_text(WITH_PANDAS)
+    (tmp_path / "in").mkdir()
+    for name in "ab":
+        (tmp_path / "in" / f"{name}.csv").write_text("force\n1\n3\n")
+    run(site, "convert", tmp_path / "in", "--out", tmp_path / "store", "--workers", workers)
+    run(site, "add-column", tmp_path / "store", "twice", f"{site}/sheets.py:doubled")
+    assert [episode["twice"].tolist() for episode in epireel.open(tmp_path / "store")] == [[2, 6], [2, 6]]
+
+
 def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
     source = ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", source, "--out", tmp_path / "store", "--tactile-latency", 15)

@@ -67,6 +67,10 @@ def test_selecting(store):
         (lambda s: s.windows(4, keys=["stat"]), KeyError, "Did you mean 'state'"),
         (lambda s: s.windows(4, keys=["bad"], offsets={"action": [0]}), KeyError, "not in keys"),
         (lambda s: s.windows(4, keys=["state"], pad_to={"state": 14}), ValueError, "cannot be padded"),
+        (lambda s: s.windows(4, keys=["state"], pad_to={"state": 10**12}), ValueError, "larger than 4 GiB"),
+        (lambda s: s.windows(4, keys=["bad"], offsets={"bad": range(10**20)}), ValueError, "more than 10,000,000"),
+        (lambda s: s.windows(4, keys=["bad"], seconds={"bad": range(10**9)}), ValueError, "more than 10,000,000"),
+        (lambda s: s[:1].stats("action", offsets=range(10**9)), ValueError, "more than 10,000,000"),
     ],
 )
 def test_errors_are_ours_and_say_what_to_do(store, call, kind, words):
@@ -87,6 +91,19 @@ def test_default_keys_are_what_the_episodes_share(store):
     named = store.select(source="karma").windows(2, keys=["action", "task", "is_robot"])[-1]
     assert set(named) == {"action", "action_valid", "task", "is_robot", "episode", "frame_start"}
     assert (named["task"], named["is_robot"]) == ("fold the towel", True)
+
+
+def test_a_column_wins_over_a_catalog_field_of_its_name(tmp_path):
+    names = ["fps", "stamp", "frames", "task", "span", "frame_start"]
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        writer.add("lab/a", fps=30, columns={name: np.arange(4) + 10 * n for n, name in enumerate(names)})
+    store = epireel.open(tmp_path / "store")
+    sample = store.windows(2, keys=names[:-1])[1]
+    assert [sample[name].tolist() for name in names[:-1]] == [[2, 3], [12, 13], [22, 23], [32, 33], [42, 43]]
+    with pytest.warns(UserWarning, match="frame_start is the first row of a window"):
+        sample = store.windows(2)[1]
+    assert (sample["fps"].tolist(), sample["frame_start"]) == ([2, 3], 2)
+    assert store.windows(2, keys={"other": "frame_start"})[1]["other"].tolist() == [52, 53]
 
 
 def test_results_are_the_callers_own(store):

@@ -103,12 +103,13 @@ def _unpack(chunk: bytes, path: Path) -> bytes:
     if size > limits.MCAP_CHUNK_BYTES:
         raise _over_limit(path)
     compression, position = _text(chunk, _CHUNK_HEADER.size)
-    data = chunk[position + 8 :]
+    (length,) = struct.unpack_from("<Q", chunk, position)
+    data = chunk[position + 8 : position + 8 + length]  # later versions of MCAP may append fields
     try:
         if compression == "zstd":
             import zstandard
 
-            data = zstandard.ZstdDecompressor().stream_reader(data).read(size + 1)
+            data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(size + 1)
         elif compression == "lz4":
             import lz4.frame
 

@@ -16,6 +16,7 @@ from ...schema import columns, limits, spans
 from ...schema.errors import SourceError
 from ...schema.spans import Array
 from .checks import as_source_path, require_file, require_rows
+from .parquet_size import unpacks_past
 from .paths import SourcePath
 
 
@@ -31,9 +32,8 @@ class ParquetFile:
         self._held: dict[int, tuple[pa.Table, Array]] = {}
         self._known_ranges: dict[str, list[tuple[float, float]]] = {}
         with self._explaining_errors():
-            self._file = pq.ParquetFile(
-                file.open() if file.bucket else pa.OSFile(os.fsencode(file.key)), pre_buffer=False
-            )
+            self._source = file.open() if file.bucket else pa.OSFile(os.fsencode(file.key))
+            self._file = pq.ParquetFile(self._source, pre_buffer=False)
             self._groups = [self._file.metadata.row_group(number) for number in range(self._file.num_row_groups)]
             self.names: list[str] = self._file.schema_arrow.names
         if len(set(self.names)) < len(self.names):
@@ -82,13 +82,11 @@ class ParquetFile:
         return values.ravel().astype(np.int64)
 
     def _read(self, numbers: list[int], only: Sequence[str] | None = None) -> pa.Table:
-        groups = [self._groups[number] for number in numbers]
-        require_rows(sum(group.num_rows for group in groups), self._path)
-        values = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
-        if max(8 * values, sum(group.total_byte_size for group in groups)) > limits.TABLE_BYTES:
-            raise SourceError(f"{self._path} unpacks to over the limit of {limits.TABLE_BYTES >> 30} GiB.")
+        require_rows(sum(self._groups[number].num_rows for number in numbers), self._path)
+        names = None if only is None else [name for name in only if name in self.names]
         with self._explaining_errors():
-            names = None if only is None else [name for name in only if name in self.names]
+            if unpacks_past(limits.TABLE_BYTES, self._source, self._file.metadata, numbers, names):
+                raise SourceError(f"{self._path} unpacks to over the limit of {limits.TABLE_BYTES >> 30} GiB.")
             return self._file.read_row_groups(numbers, names, use_threads=False)
 
     @contextmanager

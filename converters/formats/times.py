@@ -9,6 +9,8 @@ from ...schema.errors import SourceError
 from ...schema.spans import Array
 from .checks import require_file, require_rows
 
+_MOST_BYTES = 17 * limits.ROWS  # the widest float, and room for a header
+
 
 def read_times(path: Path) -> Array:
     """A `.npy` file of seconds, as `seconds_to_ns` gives them. Nothing is unpickled.
@@ -17,12 +19,14 @@ def read_times(path: Path) -> Array:
     """
     require_file(path)
     try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise SourceError(f"{path} is too large for the times of {limits.ROWS:,} rows, the limit.")
         seconds = np.load(path, mmap_mode="r", allow_pickle=False)
         if not isinstance(seconds, np.ndarray):
             raise ValueError("it is an archive")
     except (ValueError, EOFError, OverflowError, SyntaxError) as error:
         raise SourceError(f"{path} is not a whole NumPy array of numbers: {str(error).partition('. ')[0]}.") from None
-    require_rows(min(seconds.size, limits.ROWS + 1), path)
+    require_rows(seconds.size, path)
     return seconds_to_ns(seconds, path)
 
 

@@ -4,6 +4,7 @@ import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ...schema.spans import Array
 from .mcap import is_finished, messages
 
 _BATCH_BYTES = 4 << 20
+_EXACT_FLOATS = 2.0**53
 _SHALLOW_BYTES = 512  # too short to nest deep enough to harm a parser
 
 
@@ -98,6 +100,8 @@ def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes
     tables = pending.tables + ([parse(pending.payloads)] if pending.payloads else [])
     values = pa.concat_tables(tables, promote_options="permissive")
     times = np.array(pending.times).astype(np.int64)
+    if (times < 0).any():
+        raise SourceError(f"{path} is damaged: a message of {name} was logged after the year 2262.")
     is_unordered = bool((np.diff(times) < 0).any())
     if is_unordered:
         order = np.argsort(times, kind="stable")
@@ -114,7 +118,20 @@ def _parse_in_bulk(payloads: list[bytes]) -> pa.Table:
     table = pyarrow.json.read_json(pa.BufferReader(lines), read_options=options)
     if len(table) != len(payloads) or not all(_is_plain(kind) for kind in table.schema.types):
         raise ValueError("not one flat object a message")
+    if any(map(_may_be_rounded, table.columns)):
+        raise ValueError("Arrow reads an integer over 2^63, or one among floats, as the nearest float")
     return table
+
+
+def _may_be_rounded(values: pa.ChunkedArray) -> bool:
+    for chunk in values.chunks:
+        while columns.is_list(chunk.type):
+            chunk = chunk.flatten()
+        if pa.types.is_floating(chunk.type):
+            sizes = np.abs(chunk.to_numpy(zero_copy_only=False))
+            if ((sizes >= _EXACT_FLOATS) & (sizes < np.inf)).any():
+                return True
+    return False
 
 
 def _is_plain(kind: pa.DataType) -> bool:
@@ -137,10 +154,10 @@ def _column(values: list[Any]) -> pa.Array:
     """Lone numbers among lists become lists. What still has no one type is kept as JSON text."""
     has_lists = any(isinstance(value, list) for value in values)
     uniform = [[value] if has_lists and isinstance(value, int | float) else value for value in values]
-    try:
-        column = pa.array(uniform)
-        if _is_plain(column.type):
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if _is_plain((column := pa.array(uniform)).type):
             return column
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        pass
+    items = [item for value in uniform for item in (value if isinstance(value, list) else [value])]
+    if all(item is None or (type(item) is int and 0 <= item < 1 << 64) for item in items):
+        return pa.array(uniform, pa.list_(pa.uint64()) if has_lists else pa.uint64())
     return pa.array([None if value is None else json.dumps(value) for value in values], pa.string())

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from ..common.machine import skip_pandas_import
 from ..common.text import printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
@@ -72,8 +71,6 @@ for _command in (cli, *cli.commands.values()):
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads cost start-up time, and nothing here uses them
-    if not any("ray" in argument.split("=") for argument in sys.argv):  # Ray looks for pandas in ways of its own
-        skip_pandas_import()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cli(prog_name="epireel")

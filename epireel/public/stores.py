@@ -136,7 +136,7 @@ class Store:
         stride: int = 1,
         step: int | None = None,
         mode: str = "segment",
-        skip_bad: bool = True,
+        skip_bad: bool | str | Iterable[str] = True,
         keys: Keys = None,
         *,
         offsets: Mapping[str, Iterable[int]] | None = None,
@@ -159,7 +159,8 @@ class Store:
             stride: how many rows apart they lie.
             step: rows from one window's start to the next's. By default, `length`.
             mode: "segment" keeps windows within segments, and "window" lets them lie anywhere in an episode.
-            skip_bad: leave out windows with a bad row.
+            skip_bad: leave out windows with a bad row. Given a list of reasons, only rows with one of those count as
+                bad, and segments run on through the others.
             keys: names of streams, columns and catalog fields, or "span" for the text at the first row; or a mapping
                 from a name of yours to the alternatives for it. By default, all that the episodes share.
             offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.

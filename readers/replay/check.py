@@ -65,7 +65,7 @@ def _state_lines(plans: list[EpisodePlan], theirs: Array | None) -> list[str]:
 def _read_range(path: Path) -> Array:
     path = path / "meta" / "stats.json" if path.is_dir() else path
     try:
-        (content,) = jsontext.load_edited(path.read_bytes())
+        (content,) = jsontext.read_edited(path)
         extremes = np.array([content[_STATE]["min"], content[_STATE]["max"]], np.float64)
         if extremes.ndim != 2 or not np.isfinite(extremes).all():
             raise ValueError("min and max must be lists of numbers")

@@ -1,11 +1,11 @@
 """Finding rows by time, from an episode's own timestamps."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ...schema import limits
 from ...schema.errors import UsageError
 from ...schema.spans import Array
 from ..episode import EpisodeReader
@@ -21,7 +21,7 @@ _TIE = 0.499
 
 def nanoseconds(name: str, seconds: Any, example: str) -> tuple[int, ...]:
     """An argument that must be a list of seconds."""
-    values = np.asarray(list(seconds) if isinstance(seconds, Iterable) else seconds, object)
+    values = np.asarray(limits.listed(name, seconds), object)
     are_numbers = all(isinstance(each, int | float | np.integer | np.floating) for each in values.flat)
     if values.ndim != 1 or not len(values) or not are_numbers or not all(abs(each) <= MOST_SECONDS for each in values):
         raise UsageError(f"{name} must be {example}, and at most {MOST_SECONDS} seconds from the window's first row.")

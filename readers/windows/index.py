@@ -9,6 +9,7 @@ import pyarrow as pa
 from ...schema import catalog, spans
 from ...schema.spans import Array
 from ..filters import Part, withheld
+from .skipping import segments, skipped_in_catalog
 from .spec import WindowSpec
 
 
@@ -46,13 +47,13 @@ class WindowIndex:
 def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bool) -> WindowIndex:
     frames = table["frames"].to_numpy()
     if spec.mode == "segment":
-        episodes, edges = catalog.intervals(table, "segments")
+        episodes, edges = segments(table, spec.skip_bad)
     else:
         episodes, edges = np.arange(len(frames)), np.stack([np.zeros_like(frames), frames], axis=1)
     line = _Line(frames, episodes, edges, margin=spec.reach[1] - spec.reach[0] + 1)
     barred = [line.starts_touching(withheld(table, part), range(spec.reach[0], spec.reach[1] + 1), beyond_edges=True)]
     if spec.skip_bad:
-        barred.append(line.starts_touching(catalog.intervals(table, "bad_intervals"), spec.rows))
+        barred.append(line.starts_touching(skipped_in_catalog(table, spec.skip_bad), spec.rows))
     if valid_actions:
         actions = [output for output in spec.outputs if "action" in output.choices]
         taken = {row for output in actions if not output.offsets_ns for row in spec.rows_of(output)}

@@ -10,6 +10,7 @@ from ...schema.spans import Array
 from ..episode import EpisodeReader
 from .clock import Clock
 from .outputs import Output
+from .skipping import SkipBad, skipped_rows
 
 
 @dataclass(frozen=True)
@@ -25,28 +26,29 @@ class Offsets:
         values = output.offsets_ns or output.offsets or (0,)
         return cls(np.array(values), output.offsets_ns is not None, min(values), max(values))
 
-    def taken(self, data: EpisodeReader, starts: Array, edges: Array, skip_bad: bool) -> tuple[Array, Array]:
+    def taken(self, data: EpisodeReader, starts: Array, edges: Array, skip_bad: SkipBad) -> tuple[Array, Array]:
         """A line of rows for each start, and which of them only stand in for what was asked."""
         if self.is_timed:
             asked, is_pad = Clock.of(data).rows_at(starts, self.values)
         else:
             asked = starts[:, None] + self.values
             is_pad = np.zeros(asked.shape, bool)
-        if len(starts) == 1 and self._is_clear(data, asked, int(starts[0]), edges, skip_bad):
+        bad, bad_bounds = skipped_rows(data, skip_bad)
+        if len(starts) == 1 and self._is_clear(asked, int(starts[0]), edges, bad_bounds):
             return asked, is_pad
         rows = np.minimum(np.maximum(asked, edges[:, :1]), edges[:, 1:] - 1)
-        if skip_bad and data.bad_bounds:
-            rows = _beside_bad(data.bad_rows, rows, starts)
+        if bad_bounds:
+            rows = _beside_bad(bad, rows, starts)
         return rows, is_pad | (rows != asked)
 
-    def _is_clear(self, data: EpisodeReader, asked: Array, start: int, edges: Array, skip_bad: bool) -> bool:
+    def _is_clear(self, asked: Array, start: int, edges: Array, bad_bounds: list[int]) -> bool:
         """Whether one window is far from edges and bad rows, as most are. Plain numbers are quickest for that."""
         rows = asked[0].tolist() if self.is_timed else (start + self.least, start + self.most)
         least, most, ((low, high),) = min(rows), max(rows), edges.tolist()
         if least < low or most >= high:
             return False
-        passed = bisect_right(data.bad_bounds, least)
-        return not skip_bad or (passed % 2 == 0 and passed == bisect_right(data.bad_bounds, most))
+        passed = bisect_right(bad_bounds, least)
+        return passed % 2 == 0 and passed == bisect_right(bad_bounds, most)
 
 
 def _beside_bad(bad: Array, rows: Array, starts: Array) -> Array:

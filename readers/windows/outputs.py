@@ -1,5 +1,6 @@
 """What each sample holds, settled against the catalog before anything is read."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,8 @@ from .clock import nanoseconds
 
 Keys = str | Iterable[str] | Mapping[str, str | Sequence[str]] | None
 
-ALWAYS = ("episode", "frame_start")
+START = "frame_start"
+ALWAYS = ("episode", START)
 FIELD = "field"
 SIGNAL = "signal"
 
@@ -135,6 +137,9 @@ def settle_outputs(
         keys if isinstance(keys, Mapping) else {name: name for name in (known.names if keys is None else as_list(keys))}
     )
     wanted = {name: Output(name, tuple(as_list(choices))) for name, choices in asked.items() if name not in ALWAYS}
+    if START in asked and START in known.names:
+        message = f'{START} is the first row of a window. For the column of that name: keys={{"other": "{START}"}}.'
+        warnings.warn(message, stacklevel=4)
     for argument, names in (("offsets", offsets), ("seconds", seconds), ("optional", optional), ("pad_to", pad_to)):
         for name in names:
             if name not in wanted:
@@ -144,6 +149,8 @@ def settle_outputs(
             raise UsageError(f"keys gives {name!r} nothing to choose from.")
         output = with_offsets(output, offsets.get(name), seconds.get(name)) if name in {*offsets, *seconds} else output
         width = whole_number(f"pad_to[{name!r}]", pad_to[name]) if name in pad_to else None
+        if width and width > limits.TABLE_BYTES // 4:
+            raise UsageError(f"pad_to[{name!r}] would make one row larger than {limits.TABLE_BYTES >> 30} GiB.")
         wanted[name] = replace(output, optional=name in optional, width=width)
     _add_companions(wanted, {*offsets, *seconds, *optional, *pad_to})
     outputs, left_out = [], []
@@ -187,7 +194,7 @@ def _add_companions(wanted: dict[str, Output], shaped: set[str]) -> None:
 
 
 def _checked_offsets(name: str, offsets: Iterable[int]) -> tuple[int, ...]:
-    values = np.asarray(list(offsets) if isinstance(offsets, Iterable) else offsets)
+    values = np.asarray(limits.listed(f"offsets[{name!r}]", offsets))
     if values.ndim != 1 or not len(values) or values.dtype.kind not in "iu" or np.abs(values).max() > limits.ROWS:
         raise UsageError(f"offsets[{name!r}] must be a list of whole numbers of rows, such as [-1, 0] or range(16).")
     return tuple(values.tolist())

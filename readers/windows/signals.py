@@ -16,6 +16,7 @@ from ..episode import EpisodeReader
 from ..filters import as_list
 from .clock import Clock, nanoseconds
 from .outputs import SIGNAL, Output
+from .skipping import SkipBad, skipped_rows
 
 Signals = str | Iterable[str] | Mapping[str, EllipsisType | Sequence[float]] | None
 
@@ -43,7 +44,7 @@ class Signal:
             + [Output(f"{self.name}_present", (), Key(SIGNAL, (), "bool"), (0,), companion=True)] * self.optional
         )
 
-    def messages(self, data: EpisodeReader, skip_bad: bool) -> "Messages | None":
+    def messages(self, data: EpisodeReader, skip_bad: SkipBad) -> "Messages | None":
         def load() -> Messages | None:
             return Messages.read(data, self.name, skip_bad) if self.name in data.record.signals else None
 
@@ -110,14 +111,14 @@ class Messages:
     values: dict[str, Array]
 
     @classmethod
-    def read(cls, data: EpisodeReader, name: str, skip_bad: bool) -> Self:
+    def read(cls, data: EpisodeReader, name: str, skip_bad: SkipBad) -> Self:
         table = data.signal(name)
         if _TIME not in table.column_names or not pa.types.is_integer(table[_TIME].type) or table[_TIME].null_count:
             raise UsageError(f"The signal {name} of {data.id} lacks {_TIME}, so no window can place its messages.")
         times = table[_TIME].to_numpy().astype(np.int64)
         order = np.argsort(times, kind="stable")
         if skip_bad:
-            bad = spans.merge(time_of_rows(data, data.bad_rows))
+            bad = spans.merge(time_of_rows(data, skipped_rows(data, skip_bad)[0]))
             order = order[bad.ravel().searchsorted(times[order], side="right") % 2 == 0]
         keys = {
             column: columns.key_of(table[column], is_time="time" in column.lower() or "stamp" in column.lower())
@@ -140,7 +141,7 @@ class SignalWindows:
     """One signal, for the windows of one episode that begin at `starts`."""
 
     def __init__(
-        self, data: EpisodeReader, signal: Signal, skip_bad: bool, last_row: int, starts: Array, edges: Array
+        self, data: EpisodeReader, signal: Signal, skip_bad: SkipBad, last_row: int, starts: Array, edges: Array
     ) -> None:
         self._signal, self._messages = signal, signal.messages(data, skip_bad)
         if self._messages:

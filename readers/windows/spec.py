@@ -12,6 +12,7 @@ from ...schema.errors import UsageError, whole_number
 from ..filters import as_list
 from .outputs import FIELD, SIGNAL, Keys, Output, settle_outputs
 from .signals import Signal, Signals, checked_signals
+from .skipping import SkipBad, checked_skip_bad
 
 Transform = Callable[[dict[str, Any]], Any]
 
@@ -22,7 +23,7 @@ class WindowSpec:
     stride: int
     step: int
     mode: str
-    skip_bad: bool
+    skip_bad: SkipBad
     fast_color: bool
     outputs: tuple[Output, ...]
     left_out: tuple[str, ...]
@@ -39,7 +40,7 @@ class WindowSpec:
         stride: int,
         step: int | None,
         mode: str,
-        skip_bad: bool,
+        skip_bad: bool | str | Iterable[str],
         keys: Keys,
         *,
         offsets: Mapping[str, Iterable[int]] | None = None,
@@ -66,7 +67,7 @@ class WindowSpec:
         asked = checked_signals(signals, optional := as_list(optional))
         optional = [name for name in optional if name not in {signal.name for signal in asked}]
         outputs, left_out = settle_outputs(table, keys, offsets or {}, seconds or {}, optional, pad_to or {}, size)
-        flags = bool(skip_bad), bool(fast_color)
+        flags = checked_skip_bad(table, skip_bad), bool(fast_color)
         return cls(length, stride, step, mode, *flags, outputs, left_out, keys is not None, transform, asked)
 
     @cached_property

@@ -20,6 +20,7 @@ from .index import WindowIndex
 from .offsets import Offsets
 from .outputs import Output, require_distinct_names
 from .signals import time_of_rows
+from .skipping import SkipBad
 from .spec import WindowSpec
 
 _ROWS_AT_ONCE = 1 << 18
@@ -132,7 +133,7 @@ def _touching(intervals: Array, merged: Array) -> Array:
     return np.asarray(merged[:, 1].searchsorted(intervals[:, 0], "right") < merged[:, 0].searchsorted(intervals[:, 1]))
 
 
-def _has_actions(data: EpisodeReader, offsets: Offsets, starts: Array, edges: Array, skip_bad: bool) -> Array:
+def _has_actions(data: EpisodeReader, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
     has_actions, is_valid = np.ones(len(starts), bool), data.column("action_valid")
     size = max(1, _ROWS_AT_ONCE // len(offsets.values))
     for first in range(0, len(starts), size):
