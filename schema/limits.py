@@ -3,7 +3,7 @@
 is_too_long = rows > limits.ROWS
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
@@ -25,14 +25,21 @@ FIELDS = 200
 FIELD_TEXT = 10_000
 
 
-def listed(name: str, values: Any) -> Any:
-    """An argument with a value for each row, as a list. One that cannot be iterated comes back as it is."""
-    if not isinstance(values, Iterable):
-        return values
-    is_too_long = isinstance(values, range) and values[ROWS:]
-    if is_too_long or len(values := list(islice(values, ROWS + 1))) > ROWS:
+def bounded(name: str, values: Any) -> Any:
+    """An argument that has a value for each row, measured before anything copies it. An iterator becomes a list."""
+    if isinstance(values, Iterator):
+        values = list(islice(values, ROWS + 1))
+    counted = values[: ROWS + 1] if isinstance(values, range) else values  # len() has a limit of its own
+    if isinstance(counted, Sized) and getattr(counted, "ndim", 1) and len(counted) > ROWS:
         raise UsageError(f"{name} has more than {ROWS:,} values, the rows of the longest episode.")
+    if getattr(values, "nbytes", 0) > TABLE_BYTES:
+        raise UsageError(f"{name} is over the limit of {TABLE_BYTES >> 30} GiB for a table.")
     return values
+
+
+def listed(name: str, values: Any) -> Any:
+    """Likewise, as a list. What cannot be iterated comes back as it is."""
+    return list(bounded(name, values)) if isinstance(values, Iterable) else values
 
 
 def picture_size(name: str, size: Any) -> tuple[int, int]:

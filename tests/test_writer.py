@@ -195,6 +195,43 @@ def test_what_does_not_fit_is_refused_and_costs_nothing(out, cause):
     )
 
 
+def _zeros(*shape):
+    return np.broadcast_to(np.uint8(0), shape)
+
+
+def _endless_nest():
+    (nest := {})["again"] = nest
+    return nest
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"state": range(10**9)}, "state has more than 10,000,000"),
+        ({"action": _zeros(8, 10**12)}, "action is over the limit of 4 GiB"),
+        ({"columns": {"x": itertools.repeat(0)}}, "column x has more than 10,000,000"),
+        ({"timestamps_ns": range(10**20)}, "timestamps_ns has more than"),
+        ({"timestamps_ns": np.arange(8, dtype="u8") + np.uint64(2**63)}, "after the year 2262"),
+        ({"signals": {"arm": {"timestamp_ns": range(10**9)}}}, "timestamp_ns of the signal arm has more"),
+        ({"streams": {"front": _zeros(10**9, 8, 8, 3)}, "state": None}, "front has 1,000,000,000 rows"),
+        ({"streams": {"front": _zeros(8, 10**6, 10**6, 3)}}, "8192 pixels a side"),
+        ({"metadata": _endless_nest()}, "nests deeper"),
+        ({"metadata": {"map": _zeros(10**12)}}, "256 MiB for JSON"),
+        ({"fps": 1e-300}, "not whole nanoseconds"),
+        ({"fps": 1e300}, "not whole nanoseconds"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_before_it_is_copied(out, given, cause):
+    with pytest.raises(epireel.EpireelError, match=cause):
+        add(out, **given)
+
+
+def test_a_derived_column_has_those_limits_too(out):
+    add(out)
+    with pytest.raises(epireel.UsageError, match="reward for lab/run_007 is over the limit"):
+        epireel.add_column(out, "reward", lambda episode: _zeros(8, 10**12), progress=False)
+
+
 @pytest.mark.parametrize("name", ["run_007", "lab/", "/x", 7])
 def test_an_id_has_a_source_and_a_name(out, name):
     with pytest.raises(epireel.UsageError, match="source/name"):

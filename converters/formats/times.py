@@ -50,4 +50,6 @@ def seconds_to_ns(seconds: Array, where: object) -> Array:
 
 
 def times_from_rate(count: int, fps: float, start_ns: int = 0) -> Array:
+    if fps > 1e9 or start_ns + (count - 1) * 1e9 / fps >= 2**63:
+        raise SourceError(f"At {fps:g} rows a second, the times of {count:,} rows are not whole nanoseconds in int64.")
     return np.asarray(start_ns + np.round(np.arange(count) * 1e9 / fps).astype(np.int64))

@@ -19,6 +19,7 @@ from ...schema import jsontext, limits
 from ...schema.errors import SourceError, UsageError
 from ...schema.record import Vector
 from ..api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
+from ..formats.checks import require_rows
 from ..formats.paths import locate
 from ..formats.pictures import Pictures
 from ..writing.draft import as_column, as_signal, as_vectors
@@ -42,18 +43,19 @@ def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collect
     """`spec` has all but the streams."""
     if unknown := [name for name in tactile if name not in streams]:
         raise UsageError(f"tactile names {unknown[0]!r}, which is not in streams.")
+    _require_small(spec.source_metadata)
     spec = replace(
         spec,
-        state=as_vectors("state", spec.state),
-        action=as_vectors("action", spec.action),
-        columns={name: as_column(f"The column {name}", values) for name, values in spec.columns.items()},
-        signals={name: as_signal(name, table) for name, table in spec.signals.items()},
+        state=as_vectors("state", limits.bounded("state", spec.state)),
+        action=as_vectors("action", limits.bounded("action", spec.action)),
+        columns={name: _column(f"The column {name}", values) for name, values in spec.columns.items()},
+        signals={name: _signal(name, table) for name, table in spec.signals.items()},
     )
     if untimed := [name for name, table in spec.signals.items() if not _is_timed(table)]:
         raise SourceError(f"The signal {untimed[0]} needs a timestamp_ns, of integer nanoseconds.")
     spec = replace(spec, precise_columns=[name for name, values in spec.columns.items() if _is_float64(values.type)])
     if spec.timestamps_ns is not None:
-        spec = _with_checked_times(spec, as_column("timestamps_ns", spec.timestamps_ns))
+        spec = _with_checked_times(spec, _column("timestamps_ns", spec.timestamps_ns))
     files = {name: _video(name, given) for name, given in streams.items() if isinstance(given, str | os.PathLike)}
     frames = {name: given for name, given in streams.items() if name not in files}
     with ExitStack() as cleanup:
@@ -84,6 +86,28 @@ def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collect
         )
 
 
+def _column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    return as_column(title, limits.bounded(title, values))
+
+
+def _signal(name: str, table: Any) -> pa.Table:
+    if isinstance(table, Mapping):
+        table = {key: limits.bounded(f"{key} of the signal {name}", values) for key, values in table.items()}
+    return as_signal(name, limits.bounded(f"The signal {name}", table))
+
+
+def _require_small(value: Any, depth: int = 1, room: int = limits.JSON_BYTES) -> int:
+    """Metadata goes into the record, as JSON. Gives the room that is left, at a byte or two for each value."""
+    if depth > limits.JSON_DEPTH:
+        raise UsageError(f"metadata nests deeper than the limit of {limits.JSON_DEPTH} levels.")
+    room -= len(value) if isinstance(value, str | bytes) else 2 * (value.size if isinstance(value, np.ndarray) else 1)
+    if room < 0:
+        raise UsageError(f"metadata is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON.")
+    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
+        room = _require_small(item, depth + 1, room)
+    return room
+
+
 def _is_timed(signal: pa.Table) -> bool:
     return "timestamp_ns" in signal.column_names and pa.types.is_integer(signal["timestamp_ns"].type)
 
@@ -96,6 +120,8 @@ def _with_checked_times(spec: EpisodeSpec, given: pa.Array | pa.ChunkedArray) ->
     if not pa.types.is_integer(given.type) or given.null_count:
         raise SourceError(f"timestamps_ns must be integer nanoseconds, one a row, not {given.type}.")
     times = given.to_numpy().astype(np.int64)
+    if given.type == pa.uint64() and (times < 0).any():
+        raise SourceError("timestamps_ns has a time after the year 2262, which int64 cannot hold.")
     backward = np.flatnonzero(np.diff(times) < 0)
     notes = [f"Its timestamps are out of order from row {row + 1}. They are kept as given." for row in backward[:1]]
     return replace(spec, timestamps_ns=times, notes=notes)
@@ -112,6 +138,9 @@ def _fill(spools: dict[str, Spool], frames: dict[str, Any], most: int) -> None:
     """In step, since iterators that share one source would otherwise pile up each other's frames."""
     if wrong := [name for name, given in frames.items() if not isinstance(given, Iterable)]:
         raise UsageError(f"The stream {wrong[0]} must be a video file, an array or an iterator of frames.")
+    for name, given in frames.items():
+        if isinstance(given, np.ndarray) and given.ndim and len(given) > limits.ROWS:
+            require_rows(len(given), name)
     for number, pictures in enumerate(zip_longest(*frames.values(), fillvalue=_ENDED)):
         for name, picture in zip(frames, pictures, strict=True):
             if picture is not _ENDED:

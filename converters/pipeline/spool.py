@@ -22,7 +22,7 @@ class Spool:
     def add(self, picture: Any) -> None:
         from numcodecs import blosc
 
-        frame = np.ascontiguousarray(picture)
+        frame = np.asarray(picture)
         is_picture = (frame.dtype.str, frame.ndim, frame.shape[2:]) in (("|u1", 3, (3,)), ("<u2", 2, ()))
         if not is_picture or frame.shape != (self._shape or frame.shape):
             wanted = self._shape or "uint8 RGB of (H, W, 3), or uint16 depth of (H, W)"
@@ -30,7 +30,7 @@ class Spool:
                 f"Frame {self.count} of {self._name} is {frame.dtype} {frame.shape}, and must be {wanted}."
             )
         require_picture_size(frame.shape[0], frame.shape[1], self._name)
-        self._shape, self.count = frame.shape, self.count + 1
+        self._shape, self.count, frame = frame.shape, self.count + 1, np.ascontiguousarray(frame)
         self._digest.update(frame.data)
         if self._file:
             self._ends.append(self._ends[-1] + self._file.write(blosc.compress(frame, b"lz4", 1, blosc.SHUFFLE)))

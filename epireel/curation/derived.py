@@ -15,7 +15,7 @@ from ..converters.writing.labels import label_episodes
 from ..readers.episode import EpisodeReader
 from ..readers.filters import equal_to, layouts
 from ..readers.store import Selection
-from ..schema import columns, edited
+from ..schema import columns, edited, limits
 from ..schema.errors import StoreError, UsageError
 from ..schema.record import Edit, Labels, Record
 from ..schema.snapshot import take_snapshot
@@ -83,6 +83,7 @@ def _like_the_others(store: Selection, name: str, dtype: np.dtype[Any]) -> np.dt
 
 
 def _checked(data: EpisodeReader, name: str, given: Any) -> Array:
+    given = limits.bounded(f"{name} for {data.id}", given)
     try:
         values = np.asarray(given.astype(np.float64).filled(np.nan) if np.ma.is_masked(given) else given)
     except ValueError:
