@@ -200,7 +200,8 @@ def _zeros(*shape):
 
 
 def _endless_nest():
-    (nest := {})["again"] = nest
+    nest = {}
+    nest["again"] = nest
     return nest
 
 
