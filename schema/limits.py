@@ -30,7 +30,7 @@ def bounded(name: str, values: Any) -> Any:
     if isinstance(values, Iterator):
         values = list(islice(values, ROWS + 1))
     counted = values[: ROWS + 1] if isinstance(values, range) else values  # len() has a limit of its own
-    if isinstance(counted, Sized) and getattr(counted, "ndim", 1) and len(counted) > ROWS:
+    if isinstance(counted, Sized) and getattr(counted, "ndim", 1) > 0 and len(counted) > ROWS:
         raise UsageError(f"{name} has more than {ROWS:,} values, the rows of the longest episode.")
     if getattr(values, "nbytes", 0) > TABLE_BYTES:
         raise UsageError(f"{name} is over the limit of {TABLE_BYTES >> 30} GiB for a table.")
