@@ -105,6 +105,9 @@ class Recording:
             SourceError for a recording that is damaged or ambiguous.
         files: the recording's own, under names that stay the same wherever it lies.
         parts: its shares of files that hold other episodes too.
+        side_files: small files to keep byte for byte, under the names that `episode.side_files` gives them: those of
+            `files` that are no video, MCAP, HDF5 or Parquet file, and index or calibration files. One that several
+            episodes name is stored once. They are no part of the fingerprint.
         shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
         may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
         ignored: the names of files that belong to it and are not read.
@@ -116,6 +119,7 @@ class Recording:
     describe: Callable[[dict[str, Path]], EpisodeSpec]
     files: Mapping[str, SourcePath] = field(default_factory=dict)
     parts: Mapping[str, Part] = field(default_factory=dict)
+    side_files: Mapping[str, SourcePath] = field(default_factory=dict)
     shaped_by: Mapping[str, Any] = field(default_factory=dict)
     may_be_growing: bool = False
     ignored: tuple[str, ...] = ()
@@ -188,7 +192,7 @@ class Source:
         return None
 
     def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
-        """The index files that these recordings drew on. Verify lists every other file as not held."""
+        """The index files and the files of parts that these recordings drew on, compared with their records."""
         return ()
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:

@@ -47,7 +47,16 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
                     source=record.source,
                     origin=SourcePath(f"{data.id} of {storage.name}"),
                     prepare=partial(_as_is, replace(recording, source_folder=record.source_folder)),
-                    stored=Stored(logged(record), versions, record.lineage, record.options, record.frames, record.fps),
+                    stored=Stored(
+                        logged(record),
+                        versions,
+                        record.lineage,
+                        record.options,
+                        record.frames,
+                        record.fps,
+                        storage,
+                        record.side_files,
+                    ),
                 )
             )
 

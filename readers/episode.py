@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ..schema import catalog, columns, edited, files, layout, spans
+from ..schema import catalog, columns, edited, files, layout, side_files, spans
 from ..schema.catalog import STORE
 from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
 from ..schema.record import Key, Record, Span, bounds
@@ -146,6 +146,15 @@ class EpisodeReader:
             lambda: files.read_index(self.store.storage, self.record, stream, number),
             lambda index: index.nbytes,
         )
+
+    def side_file(self, name: str) -> bytes:
+        def read(record: Record) -> bytes:
+            path = next((path for path, names in record.side_files.items() if name in names), "")
+            return side_files.unpack(side_files.read_archive(storage, path), name, storage.where(path))
+
+        storage = self.store.storage
+        with self.explaining_errors():
+            return self._with_record(read)
 
     def cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
         """Anything that is made from the episode's files, kept in its store's cache."""

@@ -19,6 +19,8 @@ ARRAYS = "arrays.zarr"
 TABLES = "tables"
 SIGNALS = "signals"
 DATA_FOLDERS = (ARRAYS, TABLES, SIGNALS)
+SIDE_FILES = "side_files"
+"""Not among the data folders, in which 1.0.0 deletes what its catalog does not name."""
 UNFINISHED_SUFFIX = ".tmp"
 
 _RECORD = re.compile(rf"{RECORDS}/(\w+-[0-9a-f]{{16}})\.(\d{{1,18}})\.json", re.ASCII)
@@ -67,6 +69,11 @@ def revision_of(path: str) -> tuple[str, str] | None:
     parts = path.split("/")
     match = _REVISION.match(parts[1]) if len(parts) > 1 and parts[0] in DATA_FOLDERS else None
     return (match[0], match[1]) if match else None
+
+
+def slug_of(path: str) -> str:
+    """Of the episode that a record or a revision is named after."""
+    return path.rpartition("/")[2].partition("-")[0]
 
 
 def chunk_path(array: str, number: int, dimensions: int) -> str:

@@ -252,6 +252,8 @@ class Record(Description, frozen=True, kw_only=True):
     unshifted: Unshifted | None = None
     former_fingerprints: list[str] = []
     """Of the same recording under the profiles and sizes that this one replaced."""
+    side_files: dict[str, list[str]] = {}
+    """From the path of an archive to the names in it that are this episode's."""
 
     @property
     def bad_spans(self) -> list[Span]:

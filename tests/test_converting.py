@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
+from epireel.converters.pipeline import job
 from support.commands import command, converted, files_of, refusal
+from support.lerobot_datasets import dataset
 from support.recordings import NEW, OLD, edit_json, karma_episode, number_of, ph2d_file, react_task, write_camera
 
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
@@ -22,11 +24,44 @@ def test_workers_make_the_same_store_as_one_process(recordings, store, tmp_path)
         assert sums[0] == sums[1]
 
 
-def test_a_second_run_changes_nothing_even_from_a_copy(recordings, own_store, tmp_path):
+def test_a_second_run_changes_nothing(recordings, own_store):
     before = files_of(own_store)
     assert "0 converted, 6 skipped" in command("convert", recordings, "--out", own_store, "--overwrite")
-    assert len(epireel.convert(shutil.copytree(recordings, tmp_path / "copy"), own_store, workers=1).skipped) == 6
     assert files_of(own_store) == before
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The recordings whose files are read, by any run in this process."""
+    recordings, on_disk = [], job.on_disk
+    monkeypatch.setattr(job, "on_disk", lambda recording: recordings.append(recording) or on_disk(recording))
+    return recordings
+
+
+def test_a_copied_or_touched_source_is_hashed_once(recordings, own_store, tmp_path, read):
+    def data():
+        return {name: content for name, content in files_of(own_store).items() if "/" in name and "records" not in name}
+
+    epireel.label(own_store, episodes=KARMA, task="mine")
+    epireel.remove(epireel.open(own_store)[2])
+    before, copy = data(), shutil.copytree(recordings, tmp_path / "copy")
+    for touched, count in ((None, 6), (None, 0), (next(copy.rglob("left.mcap")), 1), (None, 0)):
+        if touched:
+            touched.touch()
+        read.clear()
+        assert len(epireel.convert(copy, own_store, workers=1).skipped) == 6 and len(read) == count
+    assert data() == before and len(os.listdir(own_store / "records")) == 6
+    assert len(store := epireel.open(own_store)) == 5 and store[KARMA].task == "mine"
+
+
+def test_an_appended_dataset_is_hashed_once(tmp_path, read):
+    converted(root := dataset(tmp_path / "set", "v3.0", (4, 4)), tmp_path / "store")
+    dataset(root, "v3.0", (4, 4, 6))
+    for converts, count in ((1, 3), (0, 0)):
+        read.clear()
+        summary = epireel.convert(root, tmp_path / "store", workers=1)
+        assert (len(summary.converted), len(summary.skipped), len(read)) == (converts, 3 - converts, count)
+    assert "are safe to delete" in command("verify", tmp_path / "store", "--against", root)
 
 
 def test_content_decides_even_where_size_and_time_are_the_same(tmp_path):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import epireel
+from epireel.converters.ph2d.sample import write_metadata
 from epireel.schema.storage import open_storage
 from support.commands import EPIREEL, converted, files_of
 from support.recordings import karma_episode, number_of, ph2d_file
@@ -52,6 +53,7 @@ def lengths(path):
     for episode in epireel.open(path):
         for name in episode.metadata["streams"]:
             assert number_of(episode[name]) == episode[f"{name}_source_index"].tolist()
+        assert episode.side_files and all(episode.side_files.values())
         found[episode.id[-1]] = len(episode.table)
     return found
 
@@ -62,6 +64,7 @@ def assert_tidy(path):
     expected |= {
         *store.catalog["record"].to_pylist(),
         *(file for episode in store for file in episode.metadata["files"]),
+        *(file for episode in store for file in episode.metadata["side_files"]),
     }
     assert set(files_of(path)) == expected
     assert not [folder for folder in path.rglob("*") if folder.is_dir() and not any(folder.iterdir())]
@@ -71,11 +74,13 @@ def assert_tidy(path):
 
 @pytest.fixture
 def overwrite(tmp_path):
-    """A store of episodes 0 and 1, and a source in which 0 has changed and 2 is new."""
+    """A store of episodes 0 and 1, and a source in which 0 has changed 2 is new, and the index has grown."""
     source = tmp_path / "in"
     for number in (0, 1):
         ph2d_file(source, number=number, frames=5)
+    write_metadata(source, {"001-grasp": "human_zed"})
     converted(source, tmp_path / "before")
+    write_metadata(source, {"001-grasp": "human_zed", "002-later": "human_zed"})
     for number in (0, 2):
         ph2d_file(source, number=number, frames=6)
     return source, tmp_path / "before"
@@ -145,7 +150,8 @@ def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(ove
         monkeypatch.setattr(os, name, spy)
     episode = converted(source / "001-grasp/processed_episode_0.hdf5", store, overwrite=True)[0]
     commit = next(number for number, (name, path) in enumerate(events) if name == "replace" and "/records/" in path)
-    for path in episode.metadata["files"]:
+    assert len(episode.metadata["side_files"]) == 2
+    for path in (*episode.metadata["files"], *episode.metadata["side_files"]):
         assert {("fsync", f"{store / path}.tmp"), ("fsync", str((store / path).parent))} <= set(events[:commit])
     assert [name for name, _ in events].index("unlink") > events.index(("fsync", str(store / "records"))) > commit
 

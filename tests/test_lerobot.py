@@ -103,7 +103,9 @@ def test_an_episode_takes_its_own_gops_from_a_shared_video(root, convert, coding
 def test_appending_episodes_leaves_the_earlier_ones_unchanged(root, convert, tmp_path):
     dataset(root, "v3.0")
     convert()
-    before = {name: data for name, data in files_of(tmp_path / "store").items() if "/" in name}
+    before = {
+        name: data for name, data in files_of(tmp_path / "store").items() if "/" in name and "records/" not in name
+    }
     dataset(root, "v3.0", (*LENGTHS, 7, 8))
     made.write_table(root / "meta/tasks.parquet", pa.table({"task_index": range(4), "task": [*TASKS, "a new one"]}))
     summary = epireel.convert(root, tmp_path / "store", workers=1, progress=False)
@@ -335,12 +337,22 @@ def test_a_short_video_does_not_end_in_the_next_episodes_frames(root, convert):
     assert reasons(episode := convert()[0]) == {("top_ended", 10, 12)} and set(tag_of(episode["top"][:])) == {0}
 
 
-def test_a_table_of_another_episode_and_fields_of_tasks_are_told(root, convert, tmp_path):
+def test_a_table_of_another_episode_is_told_and_fields_of_tasks_are_kept(root, convert, tmp_path):
     dataset(root, lengths=(4, 4))
     shutil.copyfile(table_path(root, 1), table_path(root, 0))
     made.write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": TASKS[0], "steps": ["reach"]}])
     assert "they are of episode 1" in notes(convert()[0])
-    assert 'tasks.jsonl: "steps"' in command("verify", tmp_path / "store", "--against", root)
+    assert b'"steps": ["reach"]' in epireel.open(tmp_path / "store")[0].side_files["meta/tasks.jsonl"]
+
+
+def test_a_huge_depth_png_is_refused_by_its_header(root, tmp_path):
+    def rows(episode, length):
+        (image,) = made.images([np.zeros((4, 4), np.uint16)]).to_pylist()
+        image["bytes"] = image["bytes"][:16] + (30_000).to_bytes(4) * 2 + image["bytes"][24:]
+        return {"depth": pa.array([image])}
+
+    dataset(root, lengths=(1,), rows=rows, features={"depth": {"dtype": "image", "shape": [4, 4, 1]}})
+    assert "depth in row 0 is over the limit of 8192 pixels a side" in refusal(root, tmp_path / "store")
 
 
 def test_a_drifting_from_timestamp_finds_the_nearest_frame(root, convert):
@@ -503,5 +515,5 @@ def test_workers_and_every_profile(root, tmp_path):
 def test_the_sample_is_written_only_when_asked_for(tmp_path):
     command("sample", tmp_path / "in", "--source", "lerobot")
     assert converted(tmp_path / "in", tmp_path / "store").catalog["source"].to_pylist() == ["lerobot"] * 2
-    assert "safe to delete" in command("verify", tmp_path / "store", "--against", tmp_path / "in")
+    assert "are safe to delete" in command("verify", tmp_path / "store", "--against", tmp_path / "in")
     assert "Did you mean 'lerobot'" in command("sample", tmp_path / "other", "--source", "lerobo", status=2)

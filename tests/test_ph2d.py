@@ -124,3 +124,14 @@ def test_a_faulty_file_is_named(tmp_path, cause, datasets):
         path.write_bytes(path.read_bytes()[:9000])
     message = refusal(path, tmp_path / "store")
     assert cause in message and str(path) in message
+
+
+@pytest.mark.parametrize(
+    ("rows", "others", "cause"), [(10**9, 0, "1,000,000,000 rows, over the limit"), (50_000, 3, "4 GiB in all")]
+)
+def test_sizes_are_checked_before_anything_is_read(tmp_path, rows, others, cause):
+    with h5py.File(path := tmp_path / "processed_episode_0.hdf5", "w") as file:
+        file.create_dataset("observation.image.left", (rows, 3, 1, 1), np.uint8)
+        for number in range(others):
+            file.create_dataset(f"wide_{number}", (rows, 4096), np.float64)
+    assert cause in refusal(path, tmp_path / "store")

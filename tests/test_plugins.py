@@ -145,6 +145,42 @@ def test_users_code_can_use_pandas_in_the_command_and_in_workers(tmp_path, worke
     assert [episode["twice"].tolist() for episode in epireel.open(tmp_path / "store")] == [[2, 6], [2, 6]]
 
 
+VOUCHING = """
+import h5py
+from epireel.converters.api import *
+
+def describe(paths):
+    with h5py.File(paths["run.h5"]) as file:
+        return EpisodeSpec(fps=1, state=file["qpos"][()])
+
+class Lab(Source):
+    def find(self, folder):
+        if "run.h5" in folder.files:
+            files = {name: file for name, file in folder.files.items() if name != "rig.yaml"}
+            recording = Recording(describe=describe, files=files, side_files={"rig.yaml": folder.files["rig.yaml"]})
+            yield Candidate(folder.path.name, folder.path, lambda _: recording)
+
+    def read_plainly(self, original, paths):
+        common = {"timestamp_ns": [0], "state": [[1.0]], "state_valid": [[True]]}
+        common |= {"action": [None], "action_valid": [False]}
+        return PlainEpisode(common=common, streams={}, compared={"run.h5": ["qpos"], "vouched.bin": []})
+"""
+
+
+def test_what_a_plug_in_does_not_vouch_for_is_listed(tmp_path):
+    register(site := tmp_path / "site", "lab", "lab = lab:Lab")
+    (site / "lab.py").write_text(VOUCHING)
+    (source := tmp_path / "run").mkdir()
+    with h5py.File(source / "run.h5", "w") as file:
+        file["qpos"], file["qvel"], file.attrs["rig"] = [[1.0]], [[2.0]], "B"
+    for name in ("rig.yaml", "vouched.bin", "other.bin"):
+        (source / name).write_text("# left arm")
+    run(site, "convert", source, "--out", tmp_path / "store", "--workers", 1)
+    output = run(site, "verify", tmp_path / "store", "--against", source)
+    assert f"does not hold:\n  {source}: other.bin\n  {source}: run.h5: qvel\nNo problems" in output
+    assert epireel.open(tmp_path / "store")[0].side_files["rig.yaml"] == b"# left arm"
+
+
 def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
     source = ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", source, "--out", tmp_path / "store", "--tactile-latency", 15)

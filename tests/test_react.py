@@ -180,6 +180,24 @@ def test_conflicting_evidence_asks_for_a_number(tmp_path, case):
         assert shift_of(converted(task / "videos" / key, tmp_path / "store", tactile_latency=15)[0]) == (15, 0)
 
 
+@pytest.mark.parametrize("latency", [20, 10**30])
+def test_a_latency_longer_than_the_episode_is_said(tmp_path, latency):
+    task, store = react_task(tmp_path, {KEY: (20, {})}), tmp_path / "store"
+    output = command("convert", task, "--out", store, "--tactile-latency", latency, "--workers", 1)
+    assert f"latency of {latency:,} frames is no shorter than its 20 rows" in output
+    assert converted(task, store, tactile_latency=latency)[0]["bad"].all()
+    assert "are safe to delete" in command("verify", store, "--against", task)
+
+
+def test_another_length_in_episodes_jsonl_is_a_note(tmp_path):
+    task = react_task(tmp_path, {KEY: (20, {})})
+    edit_json(task / "episodes.jsonl", lambda line: line.update(n_frames=21))
+    assert (
+        "episodes.jsonl gives it another length than its 20 frames."
+        in converted(task, tmp_path / "store")[0].metadata["notes"]
+    )
+
+
 def test_the_tail_of_a_cut_is_no_evidence_whatever_its_name(tmp_path):
     task = react_task(tmp_path, {KEY: (40, {})}, columns={"source_frame_idx": np.arange(40) + 100})
     assert "its last rows cannot tell" in refusal(task, tmp_path / "store")

@@ -57,4 +57,4 @@ def test_they_replay(real):
 @pytest.mark.heavy
 def test_they_verify_against_the_originals(real):
     output = command("verify", real, "--against", shared("real"))
-    assert "Compared 4,514 rows of 14 episodes" in output and "No problems." in output
+    assert "Compared 4,514 rows of 14 episodes" in output and "The originals are safe to delete" in output

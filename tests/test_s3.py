@@ -63,6 +63,7 @@ def assert_tidy(port, url):
         *store.catalog["record"].to_pylist(),
     }
     expected |= {file for episode in store for file in episode.metadata["files"]}
+    expected |= {file for episode in store for file in episode.metadata["side_files"]}
     assert {path.removeprefix(url[5:] + "/") for path in objectstore.client(port).find(url)} == expected
 
 

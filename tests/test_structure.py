@@ -129,8 +129,8 @@ def test_video_has_one_home():
     assert others == {
         "formats.video_file",
         "formats.video_part",
-        "formats.plain",
-        "lerobot.plain_meta",
+        "formats.plain_video",
+        "formats.wrapper_mp4",
         "lerobot.plain_pictures",
     }
 

@@ -195,7 +195,7 @@ CHANGES = {
     "bad_frames.json differs from the store in the entry of": lambda src: made.edit_json(
         src / "React/data/motherboard/bad_frames.json", lambda bad: bad["episodes"][KEY].update(ot_loss_L=[[1, 2]])
     ),
-    "right.mcap cannot be read to its end": lambda src: flip(src / KARMA / "right.mcap", 400),
+    "right.mcap is damaged": lambda src: flip(src / KARMA / "right.mcap", 400),
     "camera_right_source_index is not in the original": lambda src: (
         src / KARMA / "camera_right-images-rgb.mp4"
     ).unlink(),
@@ -246,8 +246,10 @@ def test_what_the_store_does_not_hold_is_listed(tmp_path):
     np.save(task / "calibration" / "T_mocap_to_cam_left.npy", np.eye(4))
     np.save(task / "calibration" / "T_mocap_to_cam_right.npy", 2 * np.eye(4))
     made.ph2d_file(source, frames=4, datasets={"short": np.zeros(2), "action": np.full((4, 128), 0.1)})
-    for path in (folder / "notes\x1b[2J.txt", source / ".hidden", source / ".DS_Store", folder / "._left.mcap"):
+    for path in (folder / "notes\x1b[2J.txt", source / ".hidden", folder / "._right.mcap"):
         path.write_text("x")
+    (source / ".DS_Store").write_bytes(b"\0\0\0\1Bud1" + bytes(100))
+    (folder / "._left.mcap").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X".ljust(4096, b"\0"))
     converted(source, store := source / "store")
     output = against(store, source)
     listed = output.partition("The store does not hold:\n")[2].partition("No problems")[0].splitlines()
@@ -255,12 +257,9 @@ def test_what_the_store_does_not_hold_is_listed(tmp_path):
         ".hidden",
         "001-grasp/processed_episode_0.hdf5: short",
         "001-grasp/processed_episode_0.hdf5: the digits of action beyond float32",
+        f"20260602/{folder.name}/._right.mcap",
         f"20260602/{folder.name}/notes\\x1b[2J.txt",
         f"20260602/{folder.name}: health.mcap: the topic /arm/health",
-        'data/motherboard/bad_frames.json: "thresholds"',
-        "data/motherboard/calibration/T_mocap_to_cam_right.npy",
-        "data/motherboard/calibration/epoch_2027-01-01/ (3 files)",
-        "data/motherboard/segments.json: the entry of gone/ep",
     ]
     assert f"{UNSAFE} until you have saved" in output and f"The store lies inside {source}" in output
 
@@ -367,12 +366,13 @@ def test_a_salvaged_episode_matches_as_far_as_it_goes(tmp_path):
     assert "left.mcap: whatever follows its last whole record" in output and UNSAFE in output
 
 
-def test_other_bytes_with_the_same_values_are_a_notice(pair):
+def test_other_bytes_with_the_same_values_are_a_notice_and_are_listed(pair):
     source, store = pair
     meta = source / KARMA / "session_meta.json"
     meta.write_text(json.dumps(json.loads(meta.read_text())), encoding="utf-8-sig")
     output = against(store, source / "karma")
-    assert "the bytes of session_meta.json are not those" in output and SAFE in output
+    assert "the bytes of session_meta.json are not those" in output and "No problems" in output
+    assert f"{KARMA[6:]}: session_meta.json\n" in output and SAFE not in output
 
 
 @pytest.mark.heavy

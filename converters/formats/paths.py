@@ -1,5 +1,6 @@
 """A file or folder of a recording, on disk or on an object store."""
 
+import errno
 import io
 import os
 import posixpath
@@ -53,7 +54,7 @@ class SourcePath:
             found = [(SourcePath(entry.path, self.bucket, entry), entry.is_folder) for entry in entries]
         else:
             try:
-                found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(self.key)]
+                found = [(SourcePath(entry.path), _is_folder(entry)) for entry in os.scandir(self.key)]
             except (FileNotFoundError, NotADirectoryError):
                 found = []
             except OSError as error:
@@ -97,6 +98,11 @@ class SourcePath:
     def status(self) -> Entry:
         if self.listed:
             return self.listed
+        if self.bucket:
+            for entry in self.bucket.entries(self.parent.key):
+                if entry.path == self.key:
+                    return entry
+            raise SourceError(f"{self} is missing.")
         try:
             status = os.stat(self.key)
         except OSError as error:
@@ -118,6 +124,15 @@ class Folder:
     folders: dict[str, SourcePath]
     files: dict[str, SourcePath]
     partial: bool = False
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return False  # a link to itself
 
 
 def locate(source: Location) -> Folder:

@@ -4,7 +4,7 @@ It uses none of the converters' parsing, alignment or decoding, so that a fault 
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,10 +24,13 @@ class PlainStream:
     Args:
         frames: gives every picture in order, and None for one that is lost.
         rows: the frame that each row should show.
+        encoded: where the pictures are image files, such as JPEGs in a dataset, gives the bytes of each. Where they are
+            plain pixels, it gives none. A video needs none of this.
     """
 
     frames: Callable[[], Iterator[Array | None]]
     rows: Sequence[int]
+    encoded: Callable[[], Iterable[bytes]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,10 @@ class PlainEpisode:
         metadata: what the record's `source_metadata` should have.
         described: what other fields of the record should be, as JSON values.
         bad: for a reason, the rows that must be marked with it.
-        unheld: whatever is in the recording's files and not in the store, in words. Safe deletion rests on it.
+        compared: for each of the recording's files and parts, the MCAP topics, HDF5 datasets or Parquet columns whose
+            every value is in this reading. Verify lists the others. Videos and side files need no entry. For a file of
+            any other format, an entry vouches for all of it, and without one it is listed.
+        unheld: what the store lacks of those all the same, in words.
     """
 
     common: dict[str, Sequence[Any]]
@@ -55,18 +61,19 @@ class PlainEpisode:
     metadata: dict[str, Any] = field(default_factory=dict)
     described: dict[str, Any] = field(default_factory=dict)
     bad: dict[str, Sequence[int]] = field(default_factory=dict)
+    compared: Mapping[str, Collection[str]] = field(default_factory=dict)
     unheld: list[str] = field(default_factory=list)
 
 
 @dataclass
 class SharedFile:
-    """A file that several episodes draw on, such as an index.
+    """A file that several episodes draw on, such as an index, or a table that parts are cut from.
 
-        SharedFile(root / "index.json", unheld=['"comment"'])
+        SharedFile(root / "index.json", differing=["the entry of run_7"])
 
     Args:
         path: the file.
-        unheld: what in it no record keeps.
+        unheld: for a file of parts, what in it belongs to none of these episodes.
         differing: what a record keeps otherwise.
     """
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,9 +52,13 @@ class _Topic:
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     record, unheld = original.record, list[str]()
     topics: dict[str, _Topic] = {}
+    owners: dict[str, tuple[str, str]] = {}
     for name in [name for name in paths if name.endswith(".mcap")]:
-        topics |= _read_mcap(original, name, paths[name], unheld)
-    meta = _read_meta(original, paths, unheld)
+        topics |= (its_topics := _read_mcap(original, name, paths[name], unheld))
+        for topic in its_topics:  # of two that would be one signal, the one that is spelled as karma's are
+            if slug(topic) not in owners or re.fullmatch(r"/\w+/\w+", topic):
+                owners[slug(topic)] = name, topic
+    meta = _read_meta(original, paths)
     videos, clocks, nodes = {}, {}, {}
     for name, (node, camera) in {name: found for name in paths if (found := camera_of(name))}.items():
         camera, stored = slug(camera), record["streams"].get(slug(camera))
@@ -68,7 +73,6 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             clocks[camera] = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
         else:
             raise SourceError(f"{node}{TIMES_SUFFIX} is missing")
-    unheld += [n for n in paths if n.endswith(TIMES_SUFFIX) and n.removesuffix(TIMES_SUFFIX) not in nodes.values()]
     leader = record["decisions"]["alignment"]["rows_from"]
     if leader not in videos:
         raise SourceError(f"the video of {leader} is missing")
@@ -105,9 +109,10 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         signals={
             **frame_times,
             **{f"{camera}_timestamps": [{"timestamp_ns": t} for t in clock] for camera, clock in clocks.items()},
-            **{slug(name): topic.rows() for name, topic in topics.items()},
+            **{signal: topics[topic].rows() for signal, (_, topic) in owners.items()},
         },
         metadata=meta,
+        compared={name: [topic for file, topic in owners.values() if file == name] for name, _ in owners.values()},
         unheld=unheld,
     )
 
@@ -156,12 +161,8 @@ def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> 
                     )
                 elif isinstance(item, records.Message) and is_kept[item.channel_id]:
                     messages[channels[item.channel_id].topic].append((item.log_time, item.data))
-                    if item.publish_time != item.log_time:
-                        others.add(f"the publish times of {channels[item.channel_id].topic}")
                 elif isinstance(item, records.Message):
                     others.add(f"the topic {channels[item.channel_id].topic}")
-                elif isinstance(item, records.Attachment | records.Metadata):
-                    others.add(f"the {type(item).__name__.lower()} {item.name}")
         except Exception as error:  # a file that ends early fails in many ways
             if not original.options["salvage"] or _has_footer(path):
                 raise SourceError(f"{path} cannot be read to its end ({type(error).__name__}: {error})") from None
@@ -177,13 +178,12 @@ def _has_footer(path: Path) -> bool:
         return file.read() == MCAP0_MAGIC
 
 
-def _read_meta(original: Original, paths: dict[str, Path], unheld: list[str]) -> dict[str, Any]:
+def _read_meta(original: Original, paths: dict[str, Path]) -> dict[str, Any]:
     try:
         return read_json_object(paths[META]) or {} if META in paths else {}
     except SourceError:
         if not original.options["salvage"]:
             raise
-        unheld.append(META)
         return {}
 
 

@@ -84,6 +84,7 @@ def _prepare(
     """`first_read` are the files that 1.0.0 read: no stereo pair, and no name in another letter case."""
     recording = Recording(
         files=files,
+        side_files={name: file for name, file in files.items() if not name.endswith((".mcap", ".mp4"))},
         shaped_by={"align": options["align"]},
         describe=partial(describe, folder, options),
         may_be_growing=_lacks_times(files),

@@ -17,6 +17,8 @@ from .info import Info, number_in
 WHEREABOUTS = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")
 _MOST_STRAYS = 20
 _FEW_NAMES = 50
+_CARDS = ("README", "LICENSE", "LICENCE", "NOTICE")
+_META_DEPTH = 2
 _SLIGHT_OVERLAP_S = 0.2
 
 
@@ -169,6 +171,22 @@ class Dataset:
         if (file := self.file(name)) is None:
             raise SourceError(f"{self.root / name} is missing.")
         return file
+
+    @cached_property
+    def side_files(self) -> dict[str, SourcePath]:
+        """Its card and licence, and all of meta/, with the upper folders first."""
+        files = self._listings[""].files
+        found = {name: file for name, file in files.items() if name.upper().startswith(_CARDS)}
+        with suppress(SourceError):  # listings leave it out, as they do all hidden names
+            if (attributes := self.root / ".gitattributes").version:
+                found[attributes.name] = attributes
+        folders = ["meta"]
+        for folder in folders:
+            with suppress(SourceError):  # one that cannot be listed is not kept, and verify lists it
+                if listing := self._listing(folder):
+                    found |= {f"{folder}/{name}": file for name, file in listing.files.items()}
+                    folders += [f"{folder}/{name}" for name in listing.folders if folder.count("/") < _META_DEPTH]
+        return found
 
     @cached_property
     def strays(self) -> tuple[str, ...]:

@@ -81,6 +81,11 @@ def of_images(name: str, key: str, column: pa.Array, fps: float, unit: Any) -> P
 def _decoded(data: bytes, key: str, row: int) -> NDArray[Any]:
     import cv2
 
+    if (
+        data.startswith(_COPIED[1])
+        and max(int.from_bytes(data[16:20]), int.from_bytes(data[20:24])) > limits.PICTURE_SIDE
+    ):
+        raise SourceError(f"The image of {key} in row {row} is over the limit of {limits.PICTURE_SIDE} pixels a side.")
     image = (
         cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if 0 < len(data) <= limits.JPEG_BYTES

@@ -1,6 +1,8 @@
 """A LeRobot episode by way of pyarrow and PyAV alone, read from the shared files themselves."""
 
 import math
+import re
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -54,7 +56,7 @@ def _episodes_of(table: pa.Table) -> NDArray[Any]:
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     meta, record, number = meta_of(original), original.record, int(original.origin.name.rpartition("_")[2])
     entry, fps, own = meta.entries[number], float(meta.info["fps"]), _own_rows(original, number, meta.is_v3)
-    count = len(next(iter(own.values())))
+    count, columns = len(next(iter(own.values()))), ["frame_index", *own]
     is_recorded = record["clock"] == "recorded"
     seconds = (
         [float(_single(value)) for value in own["timestamp"]] if is_recorded else [row / fps for row in range(count)]
@@ -78,14 +80,15 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             video = VideoSpan(source, start, stop, last, details)
             rows, bad[f"{name}_ended"], bad[f"{name}_gap"] = paired(video.seconds, video.lead_s, seconds, fps)
             streams[name] = PlainStream(video.frames, rows)
-            unheld += [f"{source.name}: its {kind} track" for kind in video.other_tracks]
         elif str(feature.get("dtype")).lower() == "image" and key in own:
+            unheld += [f"{key}: the paths of its images"] * any(map(_says_more, own[key], range(count)))
             images = [(image["bytes"] if isinstance(image, dict) else image) or b"" for image in own.pop(key)]
             streams[name] = image_stream(images, details.get("depth_unit"))
             if f"{name}_originals" in record["signals"]:
                 signals[f"{name}_originals"] = [
                     {"timestamp_ns": t, "bytes": b} for t, b in zip(times, images, strict=True)
                 ]
+                streams[name] = replace(streams[name], encoded=tuple)
             unheld += [f"{key}: the broken images"] * (len(set(streams[name].rows)) < count)
     states, actions = (
         _vectors(own, key, record, part, count) for key, part in ((_STATE, "state"), (_ACTION, "action"))
@@ -113,8 +116,16 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         },
         described={"features": meta.info["features"], **({"task": runs[0][0] or None} if runs else {})},
         bad=dict(bad),
+        compared={TABLE: columns},
         unheld=unheld,
     )
+
+
+def _says_more(image: Any, row: int) -> bool:
+    """Beside its bytes, than the name that LeRobot gives every frame."""
+    others = {name: value for name, value in image.items() if name != "bytes"} if isinstance(image, dict) else {}
+    name = re.fullmatch(r"frame[-_]?(\d*)\.(png|jpe?g|tiff?)", str(others.pop("path", None) or "frame.png"))
+    return name is None or int(name[1] or row) != row or any(value is not None for value in others.values())
 
 
 def _vectors(own: dict[str, list[Any]], key: str, record: dict[str, Any], part: str, count: int) -> list[list[float]]:

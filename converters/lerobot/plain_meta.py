@@ -1,12 +1,10 @@
-"""The plain reading of meta/, and what of a dataset's shared files no episode holds."""
+"""The plain reading of meta/, and the rows of shared tables that no episode holds."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,12 +13,15 @@ from numpy.typing import NDArray
 from ..api import (
     Original,
     SharedFile,
+    SourceError,
     SourcePath,
+    limits,
     read_json_object,
     read_json_objects,
     remembered,
     strict_json,
 )
+from .rows import TABLE
 
 
 class Meta:
@@ -46,7 +47,6 @@ class Meta:
         self.tasks = {
             int(float(row["task_index"])): str(row.get("task", row.get("__index_level_0__"))) for row in tasks
         }
-        self.task_fields = {name for row in tasks for name in row} - {"task_index", "task", "__index_level_0__"}
         self._ends: dict[tuple[Any, ...], NDArray[Any]] = {}
 
     def times_of(self, entry: dict[str, Any], key: str) -> tuple[float, float, float]:
@@ -65,15 +65,19 @@ def meta_of(original: Original) -> Meta:
     return remembered("plain meta", str(original.origin.parent), lambda: Meta(original.origin.parent))
 
 
-def whole_table(file: SourcePath) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(file.read() or b"")).read(use_threads=False)
+def whole_table(file: SourcePath, without: str | None = None) -> pa.Table:
+    with file.open() as opened:
+        table = pq.ParquetFile(opened, pre_buffer=False)
+        if sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)) > limits.TABLE_BYTES:
+            raise SourceError(f"{file} unpacks to over the limit of {limits.TABLE_BYTES >> 30} GiB.")
+        names = without and [name for name in table.schema_arrow.names if not name.startswith(without)]
+        return table.read(names, use_threads=False)
 
 
 def _rows(file: SourcePath) -> list[dict[str, Any]]:
     if not file.name.lower().endswith(".parquet"):
         return read_json_objects(file) or []
-    table = whole_table(file)
-    return list(table.select([name for name in table.column_names if not name.startswith("stats/")]).to_pylist())
+    return list(whole_table(file, without="stats/").to_pylist())
 
 
 def shared_files(originals: list[Original]) -> Iterator[SharedFile]:
@@ -81,7 +85,7 @@ def shared_files(originals: list[Original]) -> Iterator[SharedFile]:
     for _, group in groupby(ordered, lambda each: str(each.origin.parent)):
         members = list(group)
         yield from _meta_files(meta_of(members[0]), [each.record["source_metadata"] for each in members])
-        yield from _spare_content(meta_of(members[0]), members)
+        yield from _spare_rows(meta_of(members[0]), members)
 
 
 def _meta_files(meta: Meta, kept: list[dict[str, Any]]) -> Iterator[SharedFile]:
@@ -90,38 +94,25 @@ def _meta_files(meta: Meta, kept: list[dict[str, Any]]) -> Iterator[SharedFile]:
         for name, value in strict_json(meta.info).items()
         if name != "features" and not name.startswith("total_")
     }
-    has_split = bool(set(info.pop("splits", None) or ()) - {"train"})
+    info.pop("splits", None)
     differing = [f'"{name}"' for name, value in info.items() if any(each["info"].get(name) != value for each in kept)]
-    yield SharedFile(meta.files["info.json"], ['"splits"'] * has_split, differing)
-    if meta.modality is not None:
-        yield SharedFile(meta.files["modality.json"])
-    absent = meta.entries.keys() - {int(float(each["episode"]["episode_index"])) for each in kept}
-    unheld = [f"the entries of {len(absent):,} other episodes"] * bool(absent)
-    yield from (SharedFile(file, unheld + ["the statistics"] * meta.is_v3) for file in meta.lists)
+    yield SharedFile(meta.files["info.json"], differing=differing)
     if meta.tasks_file:
         held = {int(index): text for each in kept for index, text in each["tasks"].items()}
         wrong = [f"task {index}" for index, text in held.items() if strict_json(meta.tasks.get(index)) != text]
-        unheld = [f'"{name}"' for name in sorted(meta.task_fields)]
-        yield SharedFile(
-            meta.tasks_file, unheld + [f"task {index}" for index in meta.tasks if index not in held], wrong
-        )
+        yield SharedFile(meta.tasks_file, differing=wrong)
 
 
-def _spare_content(meta: Meta, members: list[Original]) -> Iterator[SharedFile]:
-    """Rows and frames of shared files that none of these episodes took."""
-    files: dict[str, SourcePath] = {}
-    taken = Counter[str]()
-    for original in members if meta.is_v3 else ():
-        streams = {stream["source_file"]: stream["source_frames"] for stream in original.record["streams"].values()}
-        for name, part in original.recording.parts.items():
-            files |= {str(file): file for file in part.files}
-            taken[str(part.files[0])] += streams.get(name, original.record["frames"])
-    for name, file in files.items():
-        with file.open() as opened:
-            if file.name.endswith(".parquet"):
-                spare, noun = pq.ParquetFile(opened).metadata.num_rows - taken[name], "rows"
-            else:
-                with av.open(opened, "r", options={"format_whitelist": "mov,matroska"}) as container:
-                    spare, noun = sum(packet.size > 0 for packet in container.demux(video=0)) - taken[name], "frames"
-        if spare > 0:
-            yield SharedFile(file, [f"{spare:,} {noun} that belong to no compared episode"])
+def _spare_rows(meta: Meta, members: list[Original]) -> Iterator[SharedFile]:
+    """Before v3 an episode takes its whole table."""
+    users: dict[SourcePath, list[int]] = {}
+    for original in members:
+        for file in original.recording.parts[TABLE].files:
+            users.setdefault(file, []).append(int(original.origin.name.rpartition("_")[2]))
+    for file, numbers in users.items():
+        spare = 0
+        if meta.is_v3:
+            with file.open() as opened:
+                column = pq.ParquetFile(opened, pre_buffer=False).read(["episode_index"], use_threads=False)[0]
+            spare = int((~np.isin(np.array(column.to_pylist()).ravel(), numbers)).sum())
+        yield SharedFile(file, [f"{spare:,} rows that belong to no compared episode"] * bool(spare))

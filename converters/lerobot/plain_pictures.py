@@ -47,7 +47,7 @@ class VideoSpan:
         self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, details: dict[str, Any]
     ) -> None:
         self._file, self._details = file, details
-        times, keyframes, tick, half, self.other_tracks = remembered(f"plain {file.parent}", file.version, self._scan)
+        times, keyframes, tick, half = remembered(f"plain {file.parent}", file.version, self._scan)
         in_file = times * tick
         # Times count from the first frame, unless the list's last time shows that the file has lost its start.
         end = in_file[-1] + 2 * half
@@ -66,13 +66,12 @@ class VideoSpan:
     def _open(self, opened: Any) -> Any:
         return av.open(opened, options={"format_whitelist": "mov,matroska"})
 
-    def _scan(self) -> tuple[NDArray[Any], NDArray[Any], float, float, list[str]]:
+    def _scan(self) -> tuple[NDArray[Any], NDArray[Any], float, float]:
         with self._file.open() as opened, self._open(opened) as container:
             stream = container.streams.video[0]
             packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
             times, are_keys = np.array(sorted(packets)).T
-            others = [other.type for other in container.streams if other != stream]
-            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30), others
+            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30)
 
     def frames(self) -> Iterator[NDArray[Any]]:
         with self._file.open() as opened, self._open(opened) as container:
@@ -115,7 +114,8 @@ def image_stream(images: list[bytes], unit: Any) -> PlainStream:
     shapes = [None if picture is None else picture.shape for picture in frames()]
     usual = Counter(filter(None, shapes)).most_common(1)[0][0]
     good = [row for row, shape in enumerate(shapes) if shape == usual]
-    return PlainStream(frames, [good[closest(good, row)] for row in range(len(images))])
+    rows = [good[closest(good, row)] for row in range(len(images))]
+    return PlainStream(frames, rows, lambda: filter(None, (data.rstrip(b"\0") for data in images)))
 
 
 def _picture(data: bytes, unit: Any) -> NDArray[Any] | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from .describe import Episode, describe
 from .rows import TABLE, cut_rows, read_tasks
 
 _CACHED = "datasets--"
+_LONGEST_NAME = 256
 
 
 class LeRobot(Source):
@@ -96,7 +98,10 @@ def _name_of(root: SourcePath) -> str:
 def _leave_older_snapshots(folder: Folder) -> None:
     """A cache may hold several revisions of a dataset, which would get the same ids. That of `main` counts."""
     if folder.path.name == "snapshots" and folder.path.parent.name.startswith(_CACHED):
-        current = ((folder.path.parent / "refs" / "main").read() or b"").decode(errors="replace").strip()
+        current = ""
+        if main := (folder.path.parent / "refs").listing().files.get("main"):
+            with suppress(OSError), main.open() as opened:
+                current = opened.read(_LONGEST_NAME).decode(errors="replace").strip()
         for name in [name for name in folder.folders if name != current] if current in folder.folders else []:
             del folder.folders[name]
 
@@ -115,6 +120,7 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
     return Recording(
         files=files,
         parts=parts,
+        side_files=dataset.side_files,
         shaped_by={
             "info": info.lasting,
             "features": info.features,

@@ -51,6 +51,8 @@ def _describe(location: SourcePath, shared: dict[str, Any] | None, path: Path, f
     rows = max(lengths.values())
     if min(lengths.values()) != rows:
         raise SourceError(f"{path} has datasets of different lengths: {lengths}.")
+    if rows > limits.ROWS:
+        raise SourceError(f"{path} has {rows:,} rows, over the limit of {limits.ROWS:,}.")
     attributes = strict_json(dict(file.attrs))
     entry = (shared or {}).get("folder") or {}
     embodiment = _text(attributes.get("embodiment")) or _text(entry.get("embodiment_type"))
@@ -86,6 +88,8 @@ def _describe(location: SourcePath, shared: dict[str, Any] | None, path: Path, f
             if not np.array_equal(values, datasets[STATE if name == "state" else ACTION][()], equal_nan=True):
                 lost.append(f"the precision of its {name} beyond float32")
     extra = {name: each for name, each in datasets.items() if name not in lengths and _fits_a_column(each, rows)}
+    if sum(each.nbytes for each in extra.values()) > limits.TABLE_BYTES:
+        raise SourceError(f"{path}: its further datasets are over the limit of {limits.TABLE_BYTES >> 30} GiB in all.")
     has_state, state = state is not None, np.zeros((rows, 128)) if state is None else state
     state_vector = slots.vector(embodiment, state.shape[1])
     action_vector = slots.vector(embodiment, (state if action is None else action).shape[1])

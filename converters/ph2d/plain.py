@@ -37,9 +37,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         known = {*CAMERAS.values(), STATE, ACTION} & datasets.keys()
         own = {key: datasets[key][()].tolist() for key in datasets.keys() - known if {key, f"raw_{key}"} & keys.keys()}
         vectors = {key: datasets[key][()] for key in (STATE, ACTION) if key in datasets}
-        unheld = [key for key in file if key not in known and key not in own]
-        unheld += [f"the attributes of {key}" for key in sorted({*known, *own}) if len(datasets[key].attrs)]
-        unheld += [
+        unheld = [
             f"the digits of {key} beyond float32"
             for key, values in vectors.items()
             if not np.array_equal(values, as_float32(values), equal_nan=True)
@@ -63,6 +61,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         streams=streams,
         own=own,
         metadata={"attributes": attributes},
+        compared={FILE: [*known, *own]},
         unheld=unheld,
     )
 
@@ -80,7 +79,17 @@ def _stream(path: Path, key: str) -> PlainStream:
     if not usual:
         raise SourceError(f"{key} of {path} has no picture that decodes")
     good = [row for row, shape in enumerate(shapes) if shape == usual[0][0]]
-    return PlainStream(partial(_pictures, path, key), [good[closest(good, row)] for row in range(len(shapes))])
+    return PlainStream(
+        partial(_pictures, path, key),
+        [good[closest(good, row)] for row in range(len(shapes))],
+        partial(_jpegs, path, key),
+    )
+
+
+def _jpegs(path: Path, key: str) -> Iterator[bytes]:
+    with h5py.File(path, "r", locking=False) as file:
+        if file[key].ndim < 4:
+            yield from filter(None, (row.tobytes().rstrip(b"\0") for row in file[key]))
 
 
 def _pictures(path: Path, key: str) -> Iterator[NDArray[Any] | None]:
@@ -108,10 +117,6 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
             unicodedata.normalize("NFC", folder): entry for folder, entry in content["per_task_attributes"].items()
         }
         kept = [(each.recording.files[FILE].parent.name, each.record["source_metadata"]) for each in members]
-        unheld = [f'"{key}"' for key in sorted(content.keys() - {"metadata", "per_task_attributes"})]
-        unheld += [f"the entry of {folder}" for folder in sorted(entries.keys() - {folder for folder, _ in kept})]
-        if all(held.get("metadata") != content.get("metadata") for _, held in kept):
-            unheld.append('"metadata"')
         differing = {f"the entry of {folder}" for folder, held in kept if held.get("folder") != entries.get(folder)}
-        files.append(SharedFile(location, unheld, sorted(differing)))
+        files.append(SharedFile(location, differing=sorted(differing)))
     return files

@@ -29,7 +29,7 @@ class PH2D(Source):
 
     def __init__(self) -> None:
         self._metadata: dict[str, dict[str, Any] | None] = {}
-        self._in_other_case: set[str] = set()
+        self._files: dict[str, SourcePath] = {}
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         if METADATA in map(str.lower, folder.files) and not folder.partial:
@@ -60,7 +60,7 @@ class PH2D(Source):
     def _read_metadata(self, root: SourcePath) -> dict[str, Any] | None:
         if str(root) not in self._metadata:
             content = read_json_object(file := (root / METADATA).in_any_case())
-            self._in_other_case |= {str(root)} if file.name != METADATA else set()
+            self._files[str(root)] = file
             if content is not None:
                 folders = content.get("per_task_attributes")
                 if not isinstance(folders, dict) or not all(isinstance(entry, dict) for entry in folders.values()):
@@ -78,10 +78,11 @@ class PH2D(Source):
             "metadata": content.get("metadata"),
         }
         shaped_by = {"folder": shared and shared["folder"]}
+        small = {METADATA: self._files[str(location.parent.parent)]} if content else {}
         recording = Recording(
-            files={FILE: location}, shaped_by=shaped_by, describe=partial(_describe, location, shared)
+            files={FILE: location}, side_files=small, shaped_by=shaped_by, describe=partial(_describe, location, shared)
         )
-        if str(location.parent.parent) in self._in_other_case:  # 1.0.0 passed over such a metadata file
+        if self._files[str(location.parent.parent)].name != METADATA:  # 1.0.0 passed over such a metadata file
             return replace(recording, formerly=replace(recording, shaped_by={"folder": None}))
         return recording
 

@@ -10,7 +10,7 @@ from ...common.text import valid_text
 from ...schema import layout
 from ...schema.errors import EpireelError, SourceError
 from ...schema.record import Labels
-from ...schema.storage import Location
+from ...schema.storage import Location, Storage
 from ..api import Candidate, Recording, Source, installed_sources
 from ..formats.paths import Folder, SourcePath, locate
 from ..writing.labelled_files import Versions
@@ -28,6 +28,9 @@ class Stored:
     options: dict[str, Any]
     frames: int
     fps: float
+    storage: Storage
+    kept: dict[str, list[str]]
+    """Its archives of side files there."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """The work on one episode, the same in this process, in a worker and on a cluster."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -25,6 +26,7 @@ from ..writing.shifted_files import unshifted_table
 from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
+from .keeping import Packed, is_shared, keepsakes, packed
 
 _VALUES = ("state", "action", "findings", "segments", "held_out", "task_spans")
 
@@ -55,6 +57,8 @@ class Job:
     stored_times: Array | None = None
     checked_files: dict[str, FileSum] | None = None
     """The originals, if the checks' marks would still hold for a new conversion of the same."""
+    own_parts: Collection[str] = ()
+    """The parts whose files no other job of the run uses."""
 
     def execute(self) -> "Result":
         return _run(self)
@@ -81,6 +85,11 @@ class Result:
     details: str = ""
     notes: Sequence[str] = ()
     conflicts: Sequence[str] = ()
+    own: Packed | None = None
+    """Its own side files and wrappers, if it was converted or rechecked."""
+    stamp: str | None = None
+    """For one that is skipped: how its files look now, so that the next run need not read them."""
+    is_changed: bool = False
 
 
 def _run(job: Job) -> Result:
@@ -101,11 +110,13 @@ def _run(job: Job) -> Result:
 def _convert(job: Job, stamp: str) -> Result:
     with on_disk(job.recording) as (paths, sums):
         current = Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums)
-        known = [fingerprint.content(view, job.options, sums) for view in fingerprint.views_of(job.recording)]
+        views = reversed(fingerprint.views_of(job.recording))
+        known = {fingerprint.content(view, job.options, sums): fingerprint.stamp(view, job.options) for view in views}
+        skipped = Result(job.id, "skipped", stamp=known.get(job.stored_content or ""))
         changed = job.stored_content not in (None, *known)
         is_sound = job.stored_content is not None and not changed and not job.damaged
         if is_sound and job.to_recheck is None:
-            return Result(job.id, "skipped")
+            return skipped
         if changed and job.is_removed:
             raise SourceError(
                 f"An episode with this id was removed from the store, and was made from other files or options than "
@@ -120,7 +131,7 @@ def _convert(job: Job, stamp: str) -> Result:
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
         draft = make_draft(spec, job.id, job.defaults)
         if is_sound and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
-            return Result(job.id, "skipped")
+            return replace(skipped, own=_own_files(job, paths))
         labels, conflicts = merged(_own_labels(job, draft), job.brought)
         if changed or is_sound:
             labels = _on_new_times(job, labels, draft.table["timestamp_ns"].to_numpy())
@@ -142,7 +153,20 @@ def _convert(job: Job, stamp: str) -> Result:
         if labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
             notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
-        return Result(job.id, "converted", record, notes=notes, conflicts=conflicts)
+        return Result(
+            job.id,
+            "converted",
+            record,
+            notes=notes,
+            conflicts=conflicts,
+            own=_own_files(job, paths),
+            is_changed=changed,
+        )
+
+
+def _own_files(job: Job, paths: dict[str, Path]) -> Packed:
+    own = (each for each in keepsakes(job.recording) if not is_shared(each, job.recording, job.own_parts))
+    return packed(each.at(paths, job.recording) for each in own)
 
 
 def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:

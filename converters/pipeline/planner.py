@@ -40,6 +40,7 @@ class Plan:
     brought: Brought
     source_folder: str | None
     """Where the recording lies now, if this is the one that the episode was made from."""
+    stored: Stored | None = None
 
 
 class Planner:
@@ -78,7 +79,7 @@ class Planner:
         brought, defaults = Brought(now, {**claim.flags, **settings.flags}), claim.defaults(recording)
         if claim.stored:
             brought = replace(brought, labels=claim.stored.labels, versions=claim.stored.versions)
-        plan = Plan(None, brought, defaults["source_folder"])
+        plan = Plan(None, brought, defaults["source_folder"], claim.stored)
         stamps = (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording))
         if is_stored and not settings.repair and self._writing.stored(claim.id, "stamp") in stamps:
             return plan

@@ -3,25 +3,28 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from ...common.progress import Progress
 from ...common.text import byte_size, counted, normal_name, printable
 from ...schema import layout
-from ...schema.errors import EpireelError
+from ...schema.errors import DamageError, EpireelError, MissingFileError
 from ...schema.record import Labels, Record, to_fields
+from ...schema.snapshot import read_record
 from ...schema.storage import Storage
 from ..formats.parts import forgetting
 from ..writing.classes import new_classes
 from ..writing.labels import relabel
 from ..writing.merging import merged
+from ..writing.remembering import remember
 from ..writing.transaction import Transaction, transaction
 from .discovery import Claim, Found
 from .executors import Executor
 from .fetching import files_of
 from .job import Job, Result
+from .keeper import Keeper, Kept
 from .planner import Plan, Planner, RunSettings
 from .summary import ConvertSummary
 
@@ -71,12 +74,23 @@ def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim
     return [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
 
 
+def _with_own_parts(jobs: list[Job]) -> list[Job]:
+    users = Counter(str(file) for job in jobs for part in job.recording.parts.values() for file in part.files)
+
+    def own(job: Job) -> list[str]:
+        return [name for name, part in job.recording.parts.items() if all(users[str(file)] == 1 for file in part.files)]
+
+    return [replace(job, own_parts=own(job)) for job in jobs]
+
+
 class Run:
     def __init__(self, writing: Transaction, planner: Planner, summary: ConvertSummary, progress: Progress) -> None:
         self._writing, self._planner, self._summary, self._progress = writing, planner, summary, progress
         self._plans: dict[str, Plan] = {}
         self._now = time.time_ns()
         self._notes = Counter[str]()
+        self._keeper = Keeper(writing, self._note)
+        self._jobs: dict[str, Job] = {}
 
     def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
@@ -89,6 +103,8 @@ class Run:
 
     def _execute(self, jobs: list[Job], execute: Executor) -> list[str]:
         self._announce_raw(jobs)
+        jobs = _with_own_parts(jobs)
+        self._jobs = {job.id: job for job in jobs}
         self._writing.begin()
         details = []
         with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
@@ -113,11 +129,12 @@ class Run:
     def _take(self, result: Result) -> str:
         try:
             if result.record:
-                self._writing.commit(to_fields(result.record))
+                self._writing.commit(to_fields(result.record) | self._side_files(result))
                 self._planner.damaged.pop(result.id, None)
                 self._summary.converted.append(result.id)
             elif result.status == "skipped":
                 self._skip(result.id)
+                remember(self._writing, result.id, result.stamp, self._side_files(result))
             elif result.status == "waiting":
                 self._summary.waiting.append(result.id)
                 return "still being recorded:"
@@ -127,6 +144,17 @@ class Run:
             self._summary.failed[result.id] = str(error)
             return "failed"
         return result.status
+
+    def _side_files(self, result: Result) -> dict[str, Kept]:
+        if result.own is None:
+            return {}
+        before: Kept = {}
+        if self._writing.holds(result.id) and not result.is_changed:
+            with suppress(MissingFileError, DamageError):
+                before = read_record(self._writing.storage, self._writing.stored(result.id, "record"))[0].side_files
+        return {
+            "side_files": self._keeper.keep(self._jobs[result.id], result.own, self._plans[result.id].stored, before)
+        }
 
     def _skip(self, episode_id: str) -> None:
         plan, stored = self._plans[episode_id], partial(self._writing.stored, episode_id)

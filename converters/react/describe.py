@@ -42,7 +42,8 @@ def describe(
     rows = np.arange(len(table))
     if "frame_idx" in table.column_names and not np.array_equal(_numbers(table, "frame_idx", (), where), rows):
         raise SourceError(f"{where}: frame_idx does not run from 0 to {len(rows) - 1}, so rows may not match frames.")
-    shifted = (rows + min(shift.ours, len(rows))).clip(max=len(rows) - 1)
+    lag = min(shift.ours, len(rows))
+    shifted = (rows + lag).clip(max=len(rows) - 1)
     videos = {Path(name).stem: _video(path, name, len(rows), where) for name, path in paths.items() if name != TABLE}
     kinds = {name: _KINDS[name.partition("_")[0]] for name in videos}
     intervals = Intervals(task, entries, shift, len(rows))
@@ -59,7 +60,7 @@ def describe(
     own = {name: table[name] for name in table.column_names if name != "action" or not is_moved}
     tactile = [name for name in own if name.startswith(FROM_TACTILE)]
     scalars = [name for name in tactile if pa.types.is_floating(own[name].type) and not _TIME_COLUMN.search(name)]
-    pushed_out = {"source_index": rows[: shift.ours], **{name: own[name][: shift.ours] for name in tactile}}
+    pushed_out = {"source_index": rows[:lag], **{name: own[name][:lag] for name in tactile}}
     task_text = _uniform_text(table, "task") or task.name
     origin = _uniform_text(table, "source_episode") or uncut_name(episode)
     pose_names = [f"{side}_{part}" for side in ("left", "right") for part in _POSE]
@@ -67,6 +68,11 @@ def describe(
     state = Vector(f"{space}-poses", pose_names, (["m"] * 3 + [""] * 4) * 2)
     if (entries.summary or {}).get("n_frames") not in (None, len(rows), str(len(rows))):
         notes.append(f"episodes.jsonl gives it another length than its {len(rows)} frames.")
+    if shift.ours >= len(rows):
+        notes.append(
+            f"Its tactile latency of {shift.ours:,} frames is no shorter than its {len(rows):,} rows. So no row has "
+            "its tactile frame, and every row is bad. --tactile-latency counts frames."
+        )
     return EpisodeSpec(
         recording=f"react/{task_text}/{origin if '/' in origin else f'{date}/{origin}'}",
         date=date[:10],

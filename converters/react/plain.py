@@ -1,6 +1,5 @@
 """A React episode by way of pyarrow and a full decode, with the recorded tactile shift applied row by row."""
 
-import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from ..api import (
     PlainStream,
     PlainVideo,
     SharedFile,
-    SourceError,
     SourcePath,
     as_float32,
     python_values,
@@ -27,10 +25,6 @@ from ..api import (
 from .task_folder import TABLE
 
 _NO_POSE = [None] * 7
-# These name a file's format, or follow from a segment's range, so nothing is lost with them.
-_FORMAT_KEYS = {"schema", "format"}
-_SEGMENT_KEYS = {"source_episode", "frame_range", "segment_idx", "n_frames"}
-_MARKER_KEYS = {"status", "frames_shifted"}
 
 
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
@@ -85,6 +79,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         described={"action": {"space": f"react/{original.record['decisions']['up_axis']}-up-next-poses"}}
         if any(actions)
         else {},
+        compared={TABLE: table.column_names},
         unheld=unheld,
     )
 
@@ -104,18 +99,12 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
         task = table.parent.parent.parent
         records = tasks.setdefault(str(task), (task, defaultdict(list)))[1]
         records[f"{table.parent.name}/{table.name.removesuffix('.parquet')}"].append(original.record)
-    files: list[SharedFile] = []
-    for task, records in tasks.values():
-        files += _index_files(task, records)
-        files += _calibration_files(task / "calibration", [record for each in records.values() for record in each])
-    roots = {str(task.parent.parent): task.parent.parent for task, _ in tasks.values()}
-    return files + [file for root in roots.values() for file in _marker_file((root / "tasks.json").in_any_case())]
+    return [file for task, records in tasks.values() for file in _index_files(task, records)]
 
 
 def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> Iterator[SharedFile]:
-    def compared(name: str, field: str, entries: dict[str, Any], rest: set[str]) -> SharedFile:
-        file = SharedFile((task / name).in_any_case(), [f'"{key}"' for key in sorted(rest - _FORMAT_KEYS)])
-        file.unheld += [f"the entry of {key}" for key in entries if key not in records]
+    def compared(name: str, field: str, entries: dict[str, Any]) -> SharedFile:
+        file = SharedFile((task / name).in_any_case())
         for key, kept in records.items():
             if any(
                 (record["source_metadata"].get(field) or None) != (strict_json(entries.get(key)) or None)
@@ -126,45 +115,11 @@ def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> 
 
     for name, field in (("bad_frames.json", "bad_frames"), ("splits.json", "splits")):
         if (content := read_json_object((task / name).in_any_case())) is not None:
-            yield compared(name, field, content["episodes"], content.keys() - {"episodes"})
+            yield compared(name, field, content["episodes"])
     if (content := read_json_object((task / "segments.json").in_any_case())) is not None:
-        ranges, rest = defaultdict(list), content.keys() - {"segments"}
+        ranges = defaultdict(list)
         for segment in content["segments"]:
             ranges[segment["source_episode"]].append(segment.get("frame_range"))
-            rest |= {f"segments[].{key}" for key in segment.keys() - _SEGMENT_KEYS}
-        yield compared("segments.json", "segments", ranges, rest)
+        yield compared("segments.json", "segments", ranges)
     if (lines := read_json_objects((task / "episodes.jsonl").in_any_case())) is not None:
-        yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines}, set())
-
-
-def _calibration_files(location: SourcePath, records: list[dict[str, Any]]) -> Iterator[SharedFile]:
-    """Only those that some record has as they stand. The rest count as unknown files."""
-    folder = location.listing()
-    for name, file in folder.files.items():
-        kept = [record["calibration"][stem] for record in records if (stem := Path(name).stem) in record["calibration"]]
-        try:
-            if name.lower().endswith(".json") and strict_json(read_json_object(file)) in kept:
-                yield SharedFile(file)
-            elif name.endswith(".npy"):
-                matrix = np.load(io.BytesIO(file.read() or b""), allow_pickle=False).tolist()
-                if any(content.get("T_mocap_to_cam") == matrix for content in kept):
-                    yield SharedFile(file)
-        except (SourceError, ValueError, EOFError):
-            continue
-    if location.name == "calibration":
-        for epoch in folder.folders.values():
-            yield from _calibration_files(epoch, records)
-
-
-def _marker_file(location: SourcePath) -> Iterator[SharedFile]:
-    """Of tasks.json, the records keep only what it says about the tactile shift."""
-    try:
-        content = read_json_object(location) or {}
-    except SourceError:
-        return
-    if isinstance(marker := content.get("tactile_latency"), dict):
-        rest = [
-            *(content.keys() - {"tactile_latency"}),
-            *(f"tactile_latency.{k}" for k in marker.keys() - _MARKER_KEYS),
-        ]
-        yield SharedFile(location, [f'"{key}"' for key in sorted(rest)])
+        yield compared("episodes.jsonl", "episodes", {line["episode"]: line for line in lines})

@@ -107,6 +107,7 @@ def _prepare(task: TaskFolder, date: str, episode: str, options: Mapping[str, An
     entries, shift = task.entries(date, episode), resolve_shift(task, date, episode, options)
     return Recording(
         files=files,
+        side_files=task.once("side files", task.side_files),
         shaped_by={**entries.fingerprinted(), "shift": [shift.ours, shift.producers]},
         describe=partial(describe, task.path, date, episode, entries, shift),
         ignored=tuple(name for name in listed if name not in files),

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from ..api import (
 T = TypeVar("T")
 
 TABLE = "table.parquet"
+_DATA_FOLDERS = ("data", "old_data")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,23 @@ class TaskFolder:
     def side_file(self, path: SourcePath) -> SourcePath:
         found = path.in_any_case() if self._any_case else path
         self.has_other_case |= found.name != path.name
+        return found
+
+    def side_files(self) -> dict[str, SourcePath]:
+        """The index and calibration files, by their paths in the task folder, and the dataset's tasks.json."""
+        found: dict[str, SourcePath] = {}
+        with suppress(SourceError):  # one that cannot be listed is not kept, and verify lists it
+            top, calibration = self.path.listing(), (self.path / "calibration").listing()
+            found |= {name: file for name, file in top.files.items() if name.lower().endswith((".json", ".jsonl"))}
+            found |= {f"calibration/{name}": file for name, file in calibration.files.items()}
+            for epoch, folder in calibration.folders.items():
+                found |= {f"calibration/{epoch}/{name}": file for name, file in folder.listing().files.items()}
+        with suppress(Exception):  # a folder above SRC may be closed to us
+            # It lies outside the task folder, where a file of that name may be anyone's.
+            tasks = (self.path.parent.parent / "tasks.json").in_any_case()
+            content = read_json_object(tasks)
+            if content is not None and ("tactile_latency" in content or self.path.parent.name in _DATA_FOLDERS):
+                found = {"dataset/tasks.json": tasks} | found
         return found
 
     def tables(self, date: str) -> dict[str, SourcePath]:

@@ -8,6 +8,7 @@ from ...schema import layout
 from ...schema.errors import RemovedError, StoreError
 from ...schema.snapshot import Snapshot, read_record
 from ...schema.storage import Storage
+from .archive_sweep import unused_archives
 
 REMOTE_GRACE_S = 24 * 3600
 
@@ -26,10 +27,17 @@ def unreferenced(storage: Storage, snapshot: Snapshot) -> list[str]:
     return [path for path in listed if path not in used and layout.revision_of(path)]
 
 
-def sweep(storage: Storage, snapshot: Snapshot, runs: set[str], replaced: set[str], check: Callable[[], None]) -> None:
-    """`replaced` are the keys of records that this run superseded."""
+def sweep(
+    storage: Storage,
+    snapshot: Snapshot,
+    runs: set[str],
+    replaced: set[str],
+    committed: set[str],
+    check: Callable[[], None],
+) -> None:
+    """`replaced` are the keys of records that this run superseded, and `committed` the archives of its records."""
     newest = layout.newest_records(snapshot.record_paths)
-    doubted = {_slug(path) for path in snapshot.unreadable}
+    doubted = {layout.slug_of(path) for path in snapshot.unreadable}
     old_records = []
     for path in snapshot.record_paths:
         if (parts := layout.split_record_path(path)) and path != newest[parts[0]]:
@@ -38,21 +46,18 @@ def sweep(storage: Storage, snapshot: Snapshot, runs: set[str], replaced: set[st
                     read_record(storage, newest[parts[0]])
                 old_records.append(path)
             except StoreError:
-                doubted.add(_slug(path))
-    outdated = {_slug(name) for name in (*old_records, *replaced)}
+                doubted.add(layout.slug_of(path))
+    outdated = {layout.slug_of(name) for name in (*old_records, *replaced)}
     litter = [
         path
         for path in unreferenced(storage, snapshot)
         if (revision := layout.revision_of(path))
-        and _slug(path) not in doubted
-        and (revision[1] in runs or _slug(path) in outdated)
+        and layout.slug_of(path) not in doubted
+        and (revision[1] in runs or layout.slug_of(path) in outdated)
     ]
+    litter += unused_archives(storage, snapshot, runs, old_records, committed)
     unfinished = [path for path in snapshot.record_paths if path.endswith(f".json{layout.UNFINISHED_SUFFIX}")]
     # Old records go last: while one stands, the next run knows that its data is still to be deleted.
     for path in (*litter, *unfinished, *old_records):
         check()
         storage.delete(path)
-
-
-def _slug(path: str) -> str:
-    return path.rpartition("/")[2].partition("-")[0]

@@ -31,6 +31,7 @@ With plain tools (picture chunks need the epireel package installed, unless the 
     arrays = zarr.open_group(row["arrays"], mode="r")   # one array for each stream
 
 `records/` holds each episode's metadata and checksums, and `signals/` whatever has a rate of its own.
+`side_files/` has the recordings' small files as they came, in ZIP archives.
 """
 _BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINISHED_SUFFIX, "lost+found")
 
@@ -74,6 +75,7 @@ class Transaction:
         )
         self._rows: dict[str, dict[str, Any]] = {}
         self._replaced: set[str] = set()
+        self._archives: dict[str, list[str]] = {}
         self._begun = self._is_edited = False
         self._numbers = {episode: number for number, episode in enumerate(self.before.catalog["id"].to_pylist())}
 
@@ -105,9 +107,11 @@ class Transaction:
             self.storage.create(layout.EDITED, b"This store has spans, fields or derived columns.\n", replace=True)
             self._is_edited = True
         self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields))
+        self._archives[record.id] = list(record.side_files)
 
     def remove(self, removal: Removal) -> None:
         """The episode's files go with the sweep."""
+        self._archives.pop(removal.id, None)
         self._add_record(removal.id, to_fields(removal))
 
     def _add_record(self, episode_id: str, fields: dict[str, Any]) -> str:
@@ -142,7 +146,8 @@ class Transaction:
         current, last = (None, checksum) if after.unreadable else (checksum, None)
         self._set_marker(current, last, runs)
         swept = due_runs(self.storage, runs) | {self.run}
-        sweep(self.storage, after, swept, self._replaced, self._check_lock)
+        committed = {path for paths in self._archives.values() for path in paths}
+        sweep(self.storage, after, swept, self._replaced, committed, self._check_lock)
         self._set_marker(current, last, {run: began for run, began in runs.items() if run not in swept})
 
     def _set_marker(self, checksum: str | None, last: str | None, runs: dict[str, int]) -> None:

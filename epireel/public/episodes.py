@@ -94,6 +94,17 @@ class Episode:
         return _Signals(self._data)
 
     @property
+    def side_files(self) -> Mapping[str, bytes]:
+        """The recording's small files by name, byte for byte: its metadata, index and calibration files.
+
+            text = episode.side_files["session_meta.json"].decode()
+
+        A name that ends in `.wrapper` holds what a video, MCAP, HDF5 or Parquet file had beside its packets or values.
+        docs/format.md says how to read one. An episode of 1.0.0 has none, until `epireel convert --repair` adds them.
+        """
+        return _SideFiles(self._data)
+
+    @property
     def segments(self) -> list[tuple[int, int]]:
         """The (start, stop) pairs within which windows lie, half-open like a slice.
 
@@ -208,3 +219,25 @@ class _Signals(Mapping[str, pa.Table]):
 
     def __repr__(self) -> str:
         return f"<Signals: {', '.join(self) or 'none'}>"
+
+
+class _SideFiles(Mapping[str, bytes]):
+    def __init__(self, data: EpisodeReader) -> None:
+        self._data, self._names = data, sorted(name for names in data.record.side_files.values() for name in names)
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._names:
+            raise UnknownKeyError(f"{self._data.id} has no side file {name!r}. {suggest(name, self._names)}")
+        return self._data.side_file(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return printable(f"<Side files: {', '.join(self) or 'none'}>")

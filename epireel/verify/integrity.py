@@ -1,11 +1,13 @@
 """A store against its own records."""
 
+from contextlib import suppress
+
 import pyarrow as pa
 
 from ..common.text import counted
 from ..converters.writing.sweep import unreferenced
 from ..readers.episode import EpisodeReader
-from ..schema import catalog, layout
+from ..schema import catalog, layout, side_files
 from ..schema.errors import DamageError, MissingFileError, StoreError
 from ..schema.files import damage_in
 from ..schema.snapshot import Snapshot, read_record, take_snapshot
@@ -34,6 +36,30 @@ def check_episode(data: EpisodeReader, verdict: Verdict) -> bool:
     verdict.files += len(record.files)
     verdict.problems += problems
     return not problems
+
+
+def check_side_files(data: EpisodeReader, checked: set[str], verdict: Verdict) -> None:
+    """`checked` are the archives that other episodes share, and gains this one's."""
+    with suppress(StoreError):  # its record's fault has been told
+        for path in sorted(data.record.side_files.keys() - checked):
+            checked.add(path)
+            verdict.files += 1
+            try:
+                side_files.read_archive(data.store.storage, path)
+            except StoreError as error:
+                names = ", ".join(data.record.side_files[path])
+                verdict.problems.append(f"{data.id}: {error}. It holds {names}. {_REPAIR}")
+
+
+def note_unused_archives(storage: Storage, used: set[str], verdict: Verdict) -> None:
+    with suppress(StoreError):  # a store that cannot be listed has had its notice
+        if unused := sorted(set(filter(side_files.archive_at, storage.names(layout.SIDE_FILES))) - used):
+            verdict.notices.append(
+                f"No episode uses {unused[0]}"
+                + (f" and {len(unused) - 1} more" if len(unused) > 1 else "")
+                + ". Such side files are from a conversion that is running or was stopped, or from an episode whose "
+                "record is lost, or which 1.0.0 has replaced."
+            )
 
 
 def _exists(storage: Storage, record_path: str) -> bool:

@@ -5,7 +5,11 @@ import posixpath
 
 from ..common.text import counted
 from ..converters.formats.paths import SourcePath, locate
+from ..schema.errors import EpireelError
 from ..schema.storage import Storage
+
+_APPLE_DOUBLE, _DS_STORE = b"\0\x05\x16\x07", b"\0\0\0\1Bud1"
+_APPLE_DOUBLE_BYTES = 4096
 
 
 def identity(location: SourcePath) -> str:
@@ -34,32 +38,59 @@ class Leftovers:
         except OSError as error:
             return [f"{folder}/, which cannot be listed ({error.strerror})"], 1, True
         for location, is_folder in entries:
-            if location.name.startswith("._") or location.name == ".DS_Store":
-                continue
             real = location.resolved()
             if not is_folder:
                 self.files.add(name := identity(location))
                 if name in self._known:
                     has_known = True
-                else:
-                    unknown.append(str(location))
+                elif not _is_finders(location):
+                    unknown.append(str(location) + _target(location))
                     count += 1
             elif str(real).rstrip("/") == self._store.rstrip("/"):
                 self.has_store = has_known = True
-            # A link back up leads to what lies beside SRC, which deleting SRC would not touch.
-            elif real.key not in self._seen and not self._root.key.startswith(real.key.rstrip("/") + "/"):
+            elif real.key in self._seen or (_target(location) and self._is_near(real)):
+                unknown.append(str(location) + _target(location))
+                count += 1
+            else:
                 self._seen.add(real.key)
                 inside, files, is_mixed = self._walk(real)
+                if not inside and not is_mixed:
+                    inside = [f"{location}/, an empty folder"]
                 unknown += inside if is_mixed or files < 2 else [f"{location}/ ({counted(files, 'file')})"]
                 count, has_known = count + files, has_known or is_mixed
         return unknown, count, has_known
+
+    def _is_near(self, folder: SourcePath) -> bool:
+        """One inside SRC is walked in its own turn. One above leads to what deleting SRC would not touch."""
+        one, other = (key.rstrip("/") + "/" for key in (folder.key, self._root.key))
+        return one.startswith(other) or other.startswith(one)
+
+
+def _target(location: SourcePath) -> str:
+    return f", a link to {os.readlink(location.key)}" if not location.bucket and os.path.islink(location.key) else ""
+
+
+def _is_finders(file: SourcePath) -> bool:
+    """What macOS leaves everywhere. An AppleDouble file that has outgrown its one block holds a resource fork."""
+    is_double = file.name.startswith("._")
+    if not (is_double or file.name == ".DS_Store") or not (file.bucket or os.path.isfile(file.key)) or _target(file):
+        return False
+    try:
+        with file.open() as opened:
+            head = bytes(opened.read(_APPLE_DOUBLE_BYTES + 1))
+    except (OSError, EpireelError):
+        return False
+    return (
+        head.startswith(_APPLE_DOUBLE) and len(head) <= _APPLE_DOUBLE_BYTES if is_double else head.startswith(_DS_STORE)
+    )
 
 
 def _entries(folder: SourcePath) -> list[tuple[SourcePath, bool]]:
     if folder.bucket:
         found = [
-            (SourcePath(entry.path, folder.bucket), entry.is_folder) for entry in folder.bucket.entries(folder.key)
+            (SourcePath(entry.path, folder.bucket, entry), entry.is_folder)
+            for entry in folder.bucket.entries(folder.key)
         ]
     else:
-        found = [(SourcePath(entry.path), entry.is_dir()) for entry in os.scandir(folder.key)]
+        found = [(SourcePath(entry.path), os.path.isdir(entry.path)) for entry in os.scandir(folder.key)]
     return sorted(found, key=lambda entry: entry[0].key)

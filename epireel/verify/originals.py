@@ -5,11 +5,12 @@ from contextlib import suppress
 
 from ..common.progress import Progress
 from ..common.text import counted
-from ..converters.api import Original, PlainEpisode, installed_sources
+from ..converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
 from ..converters.formats.parts import forgetting
 from ..converters.pipeline import fingerprint
 from ..converters.pipeline.discovery import Claim, Found
-from ..converters.pipeline.fetching import files_of, on_disk
+from ..converters.pipeline.fetching import on_disk
+from ..converters.pipeline.keeping import keepsakes
 from ..converters.writing.options import Options
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
@@ -17,6 +18,7 @@ from ..schema import layout
 from ..schema.errors import EpireelError, SourceError, StoreError
 from ..schema.record import FileSum, Record
 from ..schema.snapshot import take_snapshot
+from .accounts import Accounts
 from .leftovers import Leftovers, identity
 from .pairing import converted_files, original_of, pairs
 from .pixels import TOLERANCE, compare_stream
@@ -27,6 +29,10 @@ from .verdict import Comparison, Verdict
 _ADVICE = "If the original is the right one, convert it again with --overwrite."
 _INDEX_ADVICE = "If the file is the right one, convert it again with --overwrite --repair."
 _MEND = "The recording has not changed. `epireel convert SRC --out STORE --repair` mends the episode."
+_KEEP = (
+    "The store lacks side files or wrappers as they are now. `epireel convert SRC --out STORE --repair` adds them to "
+    "unchanged episodes, and leaves their pictures alone."
+)
 _MEND_FIRST = (
     "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
     "this one again with --repair --overwrite."
@@ -41,13 +47,19 @@ def _is_unchanged(original: Original, record: Record, sums: dict[str, FileSum]) 
     return record.fingerprint.content in [fingerprint.content(view, options, sums) for view in views]
 
 
+def _item_of(claim: Claim, item: str) -> str:
+    """A recording that is one file is named once."""
+    return f"{claim.origin}: {item.removeprefix(f'{claim.origin.name}: ')}"
+
+
 class Originals:
     def __init__(self, store: Selection, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
         self._store, self._damaged, self._is_whole, self._verdict = store, damaged, is_whole, verdict
         self._result = verdict.comparison = Comparison()
         self._by_source: dict[str, list[Original]] = defaultdict(list)
         self._sources = {name: source() for name, source in installed_sources().items()}
-        self._known_files: set[str] = set()
+        self._known_files: dict[str, SourcePath] = {}
+        self._accounts = Accounts()
         self._removed = take_snapshot(store.storage).removed
 
     def compare(self, sources: tuple[str, ...], found: Found, progress: Progress) -> None:
@@ -65,6 +77,8 @@ class Originals:
         if unpaired:
             example = self._store.catalog["id"][min(unpaired)].as_py()
             verdict.notices.append(f"SRC has no original for {counted(len(unpaired), 'episode')}, such as {example}.")
+        if self._accounts.lacks_bytes:
+            verdict.notices.append(_KEEP)
         if self._result.lossy:
             verdict.notices.append(TOLERANCE)
         for source, count in self._result.unvouched.items():
@@ -75,9 +89,12 @@ class Originals:
         if not self._result.episodes and not self._result.unvouched:
             verdict.problems.append("Nothing was compared. Give --against the folder that was converted.")
 
+    def _know(self, recording: Recording) -> None:
+        self._known_files |= {str(each.file): each.file for each in keepsakes(recording)}
+
     def _pass_over(self, claim: Claim) -> None:
         with suppress(EpireelError):  # its files then show as unknown ones
-            self._known_files |= set(map(identity, files_of(claim.prepare({}))))
+            self._know(claim.prepare({}))
         if layout.record_key(claim.id) in self._removed:
             self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
         elif self._is_whole:
@@ -91,7 +108,7 @@ class Originals:
         data, problems = self._store.episode(number), self._verdict.problems
         try:
             original = original_of(claim, data.record)
-            self._known_files |= set(map(identity, files_of(original.recording)))
+            self._know(original.recording)
             self._by_source[claim.source].append(original)
             if number in self._damaged:
                 return
@@ -99,8 +116,12 @@ class Originals:
                 then = converted_files(data.record)
                 changed = [name for name, now in sums.items() if now != then.get(name)]
                 is_unchanged = _is_unchanged(original, data.record, sums)
+                if changed:  # the converter's limits and refusals guard the plain reading, which has none
+                    original.recording.describe(paths)
                 plain = self._sources[claim.source].read_plainly(original, paths)
                 differences = [] if plain is None else self._differences(data, plain, claim)
+                unheld = [] if plain is None else self._accounts.of_episode(data, original.recording, paths, plain)
+                self._result.unheld += [_item_of(claim, item) for item in unheld]
         except StoreError as error:
             problems += [] if number in self._damaged else [str(error)]
         except Exception as error:  # a plain reader has no guards, and one recording must not stop the rest
@@ -144,15 +165,17 @@ class Originals:
 
     def _list_the_rest(self, sources: tuple[str, ...]) -> None:
         shared = [file for name, each in self._by_source.items() for file in self._sources[name].shared_files(each)]
-        known = self._known_files | {identity(file.path) for file in shared}
+        # What a link leads to is held as well as the link is, as in a Hugging Face cache.
+        known = {name for file in self._known_files.values() for name in (identity(file), str(file.resolved()))}
         walks = {source: Leftovers(source, known, self._store.storage) for source in sources}
         for file in shared:
             if file.differing:
                 self._verdict.problems.append(
                     f"{file.path} differs from the store in {', '.join(file.differing)}. {_INDEX_ADVICE}"
                 )
-            if file.unheld and any(identity(file.path) in walk.files for walk in walks.values()):
-                more = f" and {len(file.unheld) - 10} more" if len(file.unheld) > 10 else ""
-                self._result.unheld.append(f"{file.path}: {', '.join(file.unheld[:10])}{more}")
-        self._result.unheld += dict.fromkeys(item for walk in walks.values() for item in walk.unknown)
+        present = {name for walk in walks.values() for name in walk.files}
+        unknown = (item for walk in walks.values() for item in walk.unknown)
+        self._result.unheld = list(
+            dict.fromkeys([*self._result.unheld, *self._accounts.of_shared(shared, present), *unknown])
+        )
         self._result.stores_inside = [source for source, walk in walks.items() if walk.has_store]

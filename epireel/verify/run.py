@@ -5,7 +5,7 @@ from ..converters.pipeline.discovery import discover
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema.errors import StoreError
-from .integrity import check_episode, check_store
+from .integrity import check_episode, check_side_files, check_store, note_unused_archives
 from .verdict import Verdict
 
 
@@ -14,13 +14,17 @@ def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: boo
     found = discover(against)  # first, so that a mistyped SRC costs no wait
     storage = store.storage
     verdict, damaged = Verdict(storage.name, len(store), decoded=0 if deep else None), set()
+    archives: set[str] = set()
     check_store(storage, is_whole, verdict)
     with progress.counting("Checking", len(store), "episode"):
         for number in range(len(store)):
             data = store.episode(number)
             if not check_episode(data, verdict) or (deep and not _decodes(data, verdict)):
                 damaged.add(number)
+            check_side_files(data, archives, verdict)
             progress.advance(f"decoded {data.id}" if deep else None)
+    if is_whole:
+        note_unused_archives(storage, archives, verdict)
     if against:
         from .originals import Originals
 

@@ -1,0 +1,67 @@
+"""The ZIP archives in which a store keeps a recording's small files, and its containers' wrappers, byte for byte."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from . import layout
+from .errors import DamageError
+from .storage import Storage
+
+MOST_BYTES = 64 << 20
+"""Of one side file or wrapper."""
+MOST_FILES = 200
+"""Of one episode's side files."""
+WRAPPER = ".wrapper"
+
+_SHARED = "shared."
+_PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
+
+
+class Archive(NamedTuple):
+    """What an archive's name says."""
+
+    owner: str | None
+    """The slug of its episode, or None if any may use it."""
+    run: str
+    sha256: str
+
+
+def new_path(episode_id: str | None, run: str, sha256: str) -> str:
+    revision = layout.new_revision(episode_id or "", run)
+    name = revision if episode_id else _SHARED + revision.partition("-")[2]
+    return f"{layout.SIDE_FILES}/{name}.{sha256}.zip"
+
+
+def archive_at(path: str) -> Archive | None:
+    match = _PATH.fullmatch(path)
+    return Archive(None if match[1] == _SHARED else match[1][:-1], match[2], match[3]) if match else None
+
+
+def pack(files: Mapping[str, bytes]) -> bytes:
+    """Without times, so that the same files give the same archive."""
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED, compresslevel=1)
+    return out.getvalue()
+
+
+def read_archive(storage: Storage, path: str) -> bytes:
+    if (archive := archive_at(path)) is None:
+        raise DamageError(f"{path!r} is not the name of an archive of side files")
+    if layout.checksum(data := storage.get(path)) != archive.sha256:
+        raise DamageError(f"{storage.where(path)} does not match its checksum")
+    return data
+
+
+def unpack(data: bytes, name: str, where: str) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive, archive.open(name) as file:
+            if archive.getinfo(name).file_size > MOST_BYTES:
+                raise ValueError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
+            return file.read(MOST_BYTES + 1)
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError) as error:
+        raise DamageError(f"{where} does not give {name}: {error}") from None
