@@ -11,7 +11,9 @@ from .errors import DamageError, RemovedError, StoreError
 from .record import CHECK_MARKS, EXCLUDED, Record, Removal, bounds
 
 REMOVED = "removed"
-UNDERSTOOD_REQUIREMENTS = frozenset({CHECK_MARKS, EXCLUDED, REMOVED, "depth_table", "png", "task_spans"})
+UNDERSTOOD_REQUIREMENTS = frozenset(
+    {CHECK_MARKS, EXCLUDED, REMOVED, "depth_table", "mirrored", "parameter_sets", "png", "task_spans"}
+)
 
 _OPENING = b'{"checksum":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')

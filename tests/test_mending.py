@@ -8,12 +8,14 @@ import pytest
 
 import epireel
 from support.commands import command, converted
-from support.recordings import NEW, number_of
+from support.recordings import NEW, decode, number_of
 from support.servers import prefix_server
 
 MISREAD = Path(__file__).parent / "golden" / "misread"
 SOURCE = MISREAD / "recordings"
 DROPPED, SOUND, STEREO = (f"karma/20260602/episode_{name}" for name in ("dropped", "sound", "stereo"))
+VIDEOS = MISREAD.with_name("misread_video")
+MIRRORED, RESIZED, SETS = (f"karma/20260602/episode_{name}" for name in ("mirrored", "resized", "sets"))
 SIDES, SPLIT = (f"react/{task}/{NEW}/episode_000" for task in ("sides", "split"))
 
 
@@ -68,3 +70,19 @@ def test_what_later_records_say_is_understood_of_old_ones(old, tmp_path):
     small = converted(store[SIDES], tmp_path / "small", resize=(12, 16))[0].metadata
     assert small["calibration"]["T_mocap_to_cam_left"]["intrinsics"]["fx"] == pytest.approx(0.95 * 16)
     assert small["plots"]["tactile_left"] == [f"tactile_left_{name}" for name in ("intensity", "area", "mixed")]
+
+
+def test_videos_that_were_stored_wrongly_read_as_before_are_skipped_and_are_found(tmp_path):
+    old, source = shutil.copytree(VIDEOS / "exact", tmp_path / "store"), VIDEOS / "recordings"
+    assert len(epireel.convert(source, old, workers=1, align="index", progress=False).skipped) == 3
+    expected = decode(source / "20260602/episode_sets/camera_top-images-rgb.mp4")
+    assert np.array_equal(
+        converted(epireel.open(old)[SETS], tmp_path / "raw", profile="raw")[0]["camera_top"], expected
+    )
+    problems = [
+        line for line in command("verify", old, "--against", source, status=1).splitlines() if "Problem" in line
+    ]
+    causes = {MIRRORED: "pixels of camera_top", RESIZED: "parameter sets", SETS: "parameter sets"}
+    for (episode, cause), line in zip(causes.items(), problems, strict=True):
+        assert episode in line and cause in line and "--repair" in line
+    assert f"{SETS}: camera_top was stored without the parameter sets" in command("verify", old, "--deep", status=1)

@@ -12,6 +12,7 @@ from ...schema import spans
 from ...schema.errors import DamageError, SourceError
 from ...schema.spans import Array
 from ...schema.video import remux
+from ...schema.video.bitstream import jpeg_frame_header
 from ...schema.video.decoder import Picture, decode_image
 from ...schema.video.index import BLOSC, JPEG, PNG, Coding
 from ...schema.video.remux import Chunk
@@ -19,7 +20,6 @@ from .checks import require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
-_FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
 
 
 class PixelFrames(Pictures):
@@ -132,9 +132,5 @@ def _proven_size(data: bytes, where: str) -> tuple[str, int, int] | None:
 
 def _declared_size(data: bytes) -> tuple[int, int] | None:
     """From the header, so that a huge picture is refused before it is decoded."""
-    position = 2
-    while position + 9 <= len(data) and data[position] == 0xFF:
-        if data[position + 1] in _FRAME_HEADERS:
-            return int.from_bytes(data[position + 5 : position + 7]), int.from_bytes(data[position + 7 : position + 9])
-        position += 2 + int.from_bytes(data[position + 2 : position + 4])
-    return None
+    header = jpeg_frame_header(memoryview(data))
+    return (int.from_bytes(header[5:7]), int.from_bytes(header[7:9])) if header else None

@@ -1,9 +1,9 @@
 """The pictures of one stream, as a source holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,16 @@ class Chunks:
     lossy: bool = False
 
 
+class Oddity(NamedTuple):
+    """Something unusual about a video, which its episode's record tells."""
+
+    kind: str
+    note: str = ""
+    """What a user should know, as the rest of a sentence that starts with the file's name."""
+    unreadable: Sequence[int] = ()
+    """The frames that cannot be served because of it."""
+
+
 class Pictures(ABC):
     name: str
     """The source's file, or the dataset in it."""
@@ -34,6 +44,7 @@ class Pictures(ABC):
     """Some earlier conversion has changed the pixels."""
     seeks_fast = False
     """The `seek` profile has nothing to gain by encoding it again."""
+    oddities: Sequence[Oddity] = ()
 
     @abstractmethod
     def decode(self, frames: Array) -> Iterator["Picture"]:

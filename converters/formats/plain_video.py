@@ -1,7 +1,8 @@
 """A video decoded the slow and obvious way, for `epireel verify --against`."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ...schema.errors import SourceError
 from ...schema.spans import Array
+from ...schema.video.damage import fails_own_checksum, strict_options
 from ...schema.video.versions import Scaler
 
 
@@ -39,16 +41,47 @@ class PlainVideo:
     def frames(self) -> Iterator[Array]:
         """RGB, or depth as it is coded."""
         with self._open() as container:
-            context, to_rgb = container.streams.video[0].codec_context, rgb_converter()
-            context.thread_count = 1
+            to_rgb = rgb_converter()
             packets = takewhile(lambda packet: packet.size and not packet.is_corrupt, container.demux(video=0))
-            decoded = (frame for packet in chain(packets, [None]) for frame in context.decode(packet))
+            decoded = self.decoded(container.streams.video[0], packets)
             for number in range(self.count):
-                frame = next(decoded, None)
-                if frame is None or frame.is_corrupt:
+                if (shown := next(decoded, None)) is None:
                     raise SourceError(f"{self._path} does not decode at frame {number}")
-                pixels = frame.to_ndarray() if frame.format.name == "gray16le" else to_rgb(frame)
-                yield np.rot90(pixels, round(frame.rotation / 90))
+                frame, upright = shown
+                yield upright(frame.to_ndarray() if frame.format.name == "gray16le" else to_rgb(frame))
+
+    @staticmethod
+    def decoded(stream: Any, packets: Iterable[Any]) -> Iterator[tuple[av.VideoFrame, Callable[[Array], Array]]]:
+        """The frames up to the first sign of damage, each with a function that turns its pixels as a player would."""
+        upright = None
+        for frame in takewhile(lambda frame: not frame.is_corrupt, _decode(stream.codec_context, packets)):
+            yield frame, (upright := upright or _upright(frame))
+
+
+def _decode(context: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
+    context.thread_count, codec, extradata = 1, context.codec.canonical_name, context.extradata or b""
+    with suppress(av.InvalidDataError):
+        for packet in (packet for packet in packets if packet.size):
+            if not context.is_open:
+                context.options |= strict_options(codec, memoryview(packet))
+            if fails_own_checksum(codec, extradata, memoryview(packet)):
+                return
+            yield from context.decode(packet)
+        yield from context.decode(None)
+
+
+def _upright(frame: av.VideoFrame) -> Callable[[Array], Array]:
+    """The display matrix sends a step to the right to (a, b), and a step down to (c, d)."""
+    try:
+        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # it has side data that PyAV cannot list
+        return lambda pixels: np.rot90(pixels, round(frame.rotation / 90))
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+    if a * d == b * c:
+        return lambda pixels: pixels
+    if abs(b * c) > abs(a * d):
+        return lambda pixels: pixels.swapaxes(0, 1)[:: np.sign(b), :: np.sign(c)]
+    return lambda pixels: pixels[:: np.sign(d), :: np.sign(a)]
 
 
 def rgb_converter() -> Callable[[av.VideoFrame], Array]:

@@ -17,15 +17,19 @@ from ...schema import limits
 from ...schema.errors import SourceError, UndecodableError
 from ...schema.spans import Array
 from ...schema.video import remux
+from ...schema.video.changes import Changes
 from ...schema.video.decoder import Picture, coding_of, decode_in_order
-from ...schema.video.index import HIDDEN
+from ...schema.video.index import HIDDEN, Coding
+from ...schema.video.orientation import orientation_of
+from ...schema.video.parameters import ParameterSets
 from ...schema.video.remux import Chunk
-from ...schema.video.versions import last_place
+from ...schema.video.versions import last_place, new_extradata
 from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
+from .video_oddities import of_changes, of_orientation
 
-# Playlists are containers too, and would send FFmpeg to other files and hosts.
 _DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
+# Playlists are containers too, and would send FFmpeg to other files and hosts.
 OPEN_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
 
 
@@ -62,21 +66,25 @@ class VideoFile(Pictures):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
             self.rate = remux.rate_of(stream)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            self._scan(container, stream, salvage, length_s)
+            first, changes = self._scan(container, stream, salvage, length_s)
         self.pixel_format = self.coding.pixel_format
         if depth_table is not None and _DEEP_FORMAT.fullmatch(self.pixel_format):
             self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
         self.seeks_fast = self.is_depth = self.coding.is_depth
+        self.oddities = of_orientation(orientation_of(first)) + of_changes(changes, self.coding, self._frames)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         with explaining_errors(self.path), av.open(str(self.path), options=OPEN_OPTIONS) as container:
             yield container, video_of(container, self.path)
 
-    def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> None:
+    def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> tuple[av.VideoFrame, Changes]:
         context, is_cut, reached = stream.codec_context, False, 0
         has_lengths = context.name in ("h264", "hevc")
         times, sizes, flags, first = array("q"), array("q"), array("b"), None
+        changes = Changes(
+            Coding(context.codec.canonical_name, context.height, context.width, "", context.extradata or b"")
+        )
         for packet in container.demux(stream):
             is_cut |= packet.is_corrupt
             if packet.is_corrupt or not packet.size:
@@ -85,6 +93,7 @@ class VideoFile(Pictures):
                 raise SourceError(f"{self.path} does not start with a keyframe, or has frames without a time.")
             if has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
                 raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
+            changes.follow(memoryview(packet), packet.is_keyframe, new_extradata(packet))
             times.append(packet.pts)
             sizes.append(packet.size)
             reached = packet.pos
@@ -119,7 +128,8 @@ class VideoFile(Pictures):
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
         self._frames = np.full(len(shown), HIDDEN)
         self._frames[shown] = remux.showing_order(self._times[shown], shown[shown])
-        self.coding = coding_of(context, first, self._times)
+        self.coding = changes.flagged(coding_of(context, first, self._times))
+        return first, changes
 
     def _keep_whole_start(self) -> None:
         """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""
@@ -145,7 +155,17 @@ class VideoFile(Pictures):
         packet_of = np.argsort(self._frames, kind="stable")[-self.count :]
         with self._opened() as (container, stream):
             video = remux.Video(stream, self.rate, self.coding, self._frames, self._times, starts)
-            yield from remux.cut(video, container.demux(stream), [packet_of[part] for part in parts])
+            packets = _with_parameter_sets(stream) if self.coding.parameters_vary else container.demux(stream)
+            yield from remux.cut(video, packets, [packet_of[part] for part in parts])
+
+
+def _with_parameter_sets(stream: Any) -> Iterator[Any]:
+    """Its packets, with those in force put into each keyframe, so that any reader can start there."""
+    sets = ParameterSets(stream.codec_context.codec.canonical_name, stream.codec_context.extradata or b"")
+    for packet in stream.container.demux(stream):
+        if packet.size:
+            sets.follow(data := memoryview(packet), packet.is_keyframe, new_extradata(packet))
+            yield sets.completed(data) if packet.is_keyframe else data
 
 
 def video_of(container: Any, where: object) -> Any:

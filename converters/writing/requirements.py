@@ -7,6 +7,9 @@ from ...schema.video.index import PNG, Coding
 def requirements(description: Description, codings: list[Coding]) -> list[str]:
     uses = {
         "depth_table": any(coding.depth_table for coding in codings),
+        "mirrored": any(coding.mirrored for coding in codings),
+        # It would decode the next video with the sets that this one left in its decoder.
+        "parameter_sets": any(coding.parameters_vary for coding in codings),
         "png": any(coding.codec == PNG for coding in codings),
         "task_spans": bool(description.task_spans),
     }

@@ -37,9 +37,11 @@ class StoredPictures(Pictures):
         return np.concatenate([index.crcs[index.rows] for index in self._indexes])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
+        decoder = Decoder(self.coding)  # one for all, since 1.0.0's chunks may need an earlier one's parameter sets
         for number, places in groupby(map(self._homes.__getitem__, frames.tolist()), itemgetter(0)):
             index, fetch = self._indexes[number], partial(self._storage.get, self._path(number))
-            decoder, feed = Decoder(index.coding), PacketFeed(index, [(0, len(index.sizes))], fetch, _PIECE_BYTES)
+            decoder = decoder if decoder.coding == index.coding else Decoder(index.coding)
+            feed = PacketFeed(index, [(0, len(index.sizes))], fetch, _PIECE_BYTES)
             yield from (decoder.picture(index, packet, feed) for _, packet in places)
 
     def copy(self, rows: Array) -> Chunks | None:

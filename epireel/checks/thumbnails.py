@@ -43,11 +43,9 @@ def batches(data: EpisodeReader, stream: str) -> Iterator[Batch]:
 class _Shrinker:
     def __init__(self, data: EpisodeReader, cursor: Cursor) -> None:
         self._cursor, self._greys, self._coding = cursor, Greys(), data.index(cursor.stream, 0).coding
-        self._place = partial(_place, data, cursor.stream, data.record.streams[cursor.stream].chunk_rows)
         self._step = -(-self._coding.height // _STRIP[0])
         shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])
         self._strips = np.zeros((BATCH_ROWS, *shape), np.uint8)
-        self._lost: tuple[int, int, int] | None = None
 
     def batch(self, rows: range, cv2: Any) -> Batch:
         coding, strips, pictures = self._coding, self._strips, np.empty((len(rows), *SIZE), np.uint8)
@@ -65,13 +63,9 @@ class _Shrinker:
         return Batch(strips[: len(rows)], levels, undecodable, empty)
 
     def _picture(self, row: int) -> Picture | None:
-        # Each later frame of its GOP would fail too, after decoding all before it again.
-        if self._lost and _follows(self._lost, self._place(row)):
-            return None
         try:
             return self._cursor.picture(row)
         except UndecodableError:
-            self._lost = self._place(row)
             return None
 
 
@@ -80,14 +74,3 @@ def _shrink(cv2: Any, lines: Array, strip: Array, picture: Array) -> None:
     # Halving twice is many times faster than OpenCV's general mean over areas.
     half = cv2.resize(strip, (SIZE[1], 2 * SIZE[0]), interpolation=cv2.INTER_LINEAR)
     cv2.resize(half, SIZE[::-1], picture, interpolation=cv2.INTER_LINEAR)
-
-
-def _place(data: EpisodeReader, stream: str, chunk_rows: int, row: int) -> tuple[int, int, int]:
-    """The row's chunk, GOP and frame."""
-    index = data.index(stream, row // chunk_rows)
-    packet = index.rows[row % chunk_rows]
-    return row // chunk_rows, int(index.starts[packet]), int(index.frames[packet])
-
-
-def _follows(lost: tuple[int, int, int], place: tuple[int, int, int]) -> bool:
-    return place[:2] == lost[:2] and place[2] >= lost[2]

@@ -26,7 +26,7 @@ class Obstacle(StrEnum):
     RAW_PIXELS = "it is stored as raw pixels"
     IMAGES = "it is stored as JPEG or PNG images"
     CODEC = "its codec is not AV1, H.264, HEVC, MPEG-4 or VP9"
-    ROTATED = "it is rotated"
+    ROTATED = "it is rotated or mirrored"
     MIXED_CHUNKS = "its chunks were encoded in different ways"
     OPEN_GOPS = "its GOPs depend on each other"
     UNEVEN_ROWS = "its rows repeat or skip frames"
@@ -111,7 +111,7 @@ def _obstacle_in(coding: Coding) -> Obstacle | None:
         return {BLOSC: Obstacle.RAW_PIXELS, JPEG: Obstacle.IMAGES, PNG: Obstacle.IMAGES}.get(
             coding.codec, Obstacle.CODEC
         )
-    return Obstacle.ROTATED if coding.rotation else None
+    return None if coding.is_upright else Obstacle.ROTATED
 
 
 def _joined(

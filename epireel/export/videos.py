@@ -53,9 +53,11 @@ class StreamVideos:
     def _encode(self, path: Path, rows: list[int]) -> Coding:
         source = self._data.index(self._stream, 0).coding
         pictures: Iterator[Picture]
-        if source.rotation:  # not every decoder of LeRobot's obeys a rotation tag, so the pixels are turned
+        if not source.is_upright:  # not every decoder of LeRobot's obeys a display matrix, so the pixels are turned
             pictures = each_frame(self._data, self._stream, rows)
-            source = Coding(BLOSC, source.shape[0], source.shape[1], source.pixel_format)
+            source = Coding(
+                BLOSC, source.shape[0], source.shape[1], "gray16le" if source.is_depth else source.pixel_format
+            )
         else:
             # Never closed: the encoder retimes these frames, so their decoder must not serve anyone else.
             pictures = map(Cursor(self._data, self._stream, [rows], is_long=True).picture, rows)

@@ -11,11 +11,14 @@ from ..readers.cursor import PIECE_BYTES
 from ..readers.episode import EpisodeReader
 from ..schema.errors import DamageError
 from ..schema.spans import Array
+from ..schema.video import parameters
 from ..schema.video.decoder import Decoder
 from ..schema.video.index import HIDDEN
 from ..schema.video.packets import PacketFeed
 from ..schema.video.pixels import PixelConverter
 from .verdict import ranges_text
+
+LACKS_SETS = "was stored without the parameter sets that its frames need to be read out of order"
 
 
 def _feed(data: EpisodeReader, stream: str, chunk: int) -> PacketFeed:
@@ -23,21 +26,37 @@ def _feed(data: EpisodeReader, stream: str, chunk: int) -> PacketFeed:
     return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
 
 
+def lacks_parameter_sets(data: EpisodeReader, stream: str) -> bool:
+    """Whether they change in a stream that 1.0.0 copied, whose frames then depend on what was read before them."""
+    stored, coding = data.record.streams[stream], data.index(stream, 0).coding
+    if coding.codec not in parameters.CODECS or coding.parameters_vary:
+        return False
+    sets = parameters.ParameterSets(coding.codec, coding.extradata)
+    for chunk in range(len(stored.chunks)):
+        feed = _feed(data, stream, chunk)
+        with data.explaining_errors(data.record.chunk_path(stream, chunk)):
+            for packet, start in enumerate(data.index(stream, chunk).starts.tolist()):
+                sets.follow(feed[packet], start == packet)
+    return sets.vary
+
+
 def decode_all(data: EpisodeReader, stream: str) -> tuple[int, list[str]]:
     """How many frames decode, and a problem for each chunk in which some do not."""
     stored, decoded, problems = data.record.streams[stream], 0, []
+    if lacks_parameter_sets(data, stream):
+        return 0, [f"{data.id}: {stream} {LACKS_SETS}. `epireel convert SRC --out STORE --repair` mends it."]
     for chunk in range(len(stored.chunks)):
         index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
         decoder, failed, causes = Decoder(index.coding), np.zeros(len(index.sizes), bool), []
         for packet in np.argsort(index.frames, kind="stable").tolist():
-            if index.frames[packet] == HIDDEN or failed[packet]:
+            if index.frames[packet] == HIDDEN:
                 continue
             try:
                 decoder.picture(index, packet, feed)
                 decoded += 1
             except DamageError as error:
                 causes.append(str(error))
-                failed |= (index.starts == index.starts[packet]) & (index.frames >= index.frames[packet])
+                failed[packet] = True
         if causes:
             rows = np.zeros(data.frames, bool)
             rows[chunk * stored.chunk_rows + np.flatnonzero(failed[index.rows])] = True

@@ -12,7 +12,7 @@ from ..converters.formats.plain import PlainStream
 from ..readers.episode import EpisodeReader
 from ..readers.stream import each_frame
 from ..schema.spans import Array
-from .frames import unshown_frames
+from .frames import LACKS_SETS, lacks_parameter_sets, unshown_frames
 from .verdict import ranges_text
 
 _BLOCK = 4
@@ -58,6 +58,8 @@ class _SourceFrames:
 
 
 def compare_stream(data: EpisodeReader, name: str, plain: PlainStream) -> StreamResult:
+    if lacks_parameter_sets(data, name):
+        return StreamResult([f"{name} {LACKS_SETS}"], [])
     stored, source = data.record.streams[name], _SourceFrames(plain.frames())
     # Rows come through the reader that training uses. A row of -1 is a frame that no row shows.
     shown = ((plain.rows[row], row, pixels) for row, pixels in enumerate(each_frame(data, name, range(data.frames))))

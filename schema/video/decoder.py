@@ -1,16 +1,21 @@
 """Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import av
+import msgspec
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
 from ..errors import DamageError, StoreError, UndecodableError
 from ..spans import Array
-from .index import BLOSC, JPEG, PNG, ChunkIndex, Coding
+from .bitstream import is_disposable, must_give_a_frame
+from .damage import fails_own_checksum, strict_options
+from .index import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding
 from .opencv import with_opencv
+from .orientation import orientation_of
 from .packets import PacketFeed
 from .versions import reorder_depth
 
@@ -21,15 +26,24 @@ _DECODER_NAMES = {"av1": "libdav1d"}
 
 
 class Decoder:
-    """For one thread at a time. It serves any chunk of its coding."""
+    """For one thread at a time. It serves any chunk of its coding.
+
+    A concealed error is a made-up picture, and so is every frame predicted from it. So a frame is served only once all
+    the reference frames that were decoded before it have come out whole.
+    """
 
     def __init__(self, coding: Coding) -> None:
         self.coding = coding
         self._context: VideoCodecContext | None = None
+        self._options: dict[str, str] = {}
         self._index: ChunkIndex | None = None
         self._began = self._next = self._shown = 0
         self._drained = False
         self._ready: dict[int, av.VideoFrame] = {}
+        self._awaited: list[int] = []
+        """The packets that went in and have not come out, in order."""
+        self._spoiled: tuple[ChunkIndex, int, int, int] | None = None
+        """The chunk, start and packet that failed over a reference frame, and that one. Later ones fail at once."""
 
     def packets_to(self, index: ChunkIndex, packet: int) -> int | None:
         """How many packets lie between here and that frame, or None if it takes a fresh start."""
@@ -46,62 +60,148 @@ class Decoder:
         if self.coding.codec == BLOSC:
             return _decode_blosc(feed[packet], self.coding)
         try:
-            return self._frame(index, packet, feed)
-        except BaseException as error:
+            frame = self._frame(index, packet, feed)
+        except BaseException:
             self._index = None  # its position is unknown now
-            if isinstance(error, av.FFmpegError):
-                raise UndecodableError(f"frame {index.frames[packet]} does not decode ({error.strerror})") from None
             raise
+        if unlike := misfit(frame, self.coding):
+            raise UndecodableError(f"frame {index.frames[packet]} is {unlike}, unlike the start of its video")
+        return frame
 
     def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> av.VideoFrame:
-        context = self._context = self._context or _open_context(self.coding)
+        start = index.starts.item(packet)
+        if self._spoiled and self._spoiled[:2] == (index, start) and self._spoiled[2] <= packet:
+            raise _damage(index, packet, self._spoiled[3])
         if self.packets_to(index, packet) is None:
-            context.flush_buffers()
-            self._index, self._drained, self._ready = index, False, {}
-            self._began = self._next = index.starts.item(packet)
-        frame_of, start_of = index.frames.item, index.starts.item
+            self._restart(index, start, feed)
+        if self._run(index, packet, feed, alone=False) is not None:
+            # The fault may lie in a frame that this one does not need. Alone, it has one verdict for any reader.
+            self._context = None
+            self._restart(index, start, feed)
+            if (fault := self._run(index, packet, feed, alone=True)) is not None:
+                self._context, self._spoiled = None, None if fault == packet else (index, start, packet, fault)
+                raise _damage(index, packet, fault)
+        return self._ready[packet]
+
+    def _restart(self, index: ChunkIndex, start: int, feed: PacketFeed) -> None:
+        codec = self.coding.codec
+        options = strict_options(codec, feed[start] if codec == "hevc" else memoryview(b""))
+        # A flush keeps the parameter sets, and any colour tags that the next ones leave out.
+        if self._context is None or options != self._options or self.coding.parameters_vary:
+            self._context, self._options = open_context(self.coding, options), options
+        self._context.flush_buffers()
+        self._index, self._drained, self._ready, self._awaited = index, False, {}, []
+        self._began = self._next = start
+
+    def _run(self, index: ChunkIndex, packet: int, feed: PacketFeed, alone: bool) -> int | None:
+        """Until the frame is ready. Otherwise gives the first packet at which something was amiss."""
+        context, frame_of, start_of, awaited = self._context, index.frames.item, index.starts.item, self._awaited
+        assert context is not None
         target = self._shown = frame_of(packet)
         ready = self._ready = {number: frame for number, frame in self._ready.items() if frame_of(number) >= target}
-        while packet not in ready:
+        stop = packet + 1 if alone else index.limits.item(packet)
+        while packet not in ready or (awaited and awaited[0] < packet):
             if self._drained:
-                raise UndecodableError(f"frame {target} does not decode")
-            if self._next <= packet or self._next < index.limits.item(packet):
-                if self.coding.reorder_depth:
-                    context.skip_frame = "NONREF" if frame_of(self._next) < target else "DEFAULT"
-                decoded = context.decode(make_packet(feed[self._next], self._next))
-                self._next += 1
-            else:
-                decoded, self._drained = context.decode(None), True
+                lost = [number for number in awaited if number < packet and frame_of(number) != HIDDEN]
+                return lost[0] if lost else None if packet in ready else packet
+            fed, self._drained = self._next, self._next >= max(stop, packet + 1)
+            try:
+                if self._drained:
+                    decoded = context.decode(None)
+                else:
+                    data, self._next = feed[fed], fed + 1
+                    if fails_own_checksum(self.coding.codec, self.coding.extradata, data):
+                        return fed
+                    self._expect(index, fed, data, is_wanted=fed == packet or (not alone and frame_of(fed) >= target))
+                    decoded = context.decode(make_packet(data, fed))
+            except av.FFmpegError:
+                return min(fed, packet)
             for frame in decoded:
                 number: Any = frame.pts
                 if start_of(number) < self._began:
                     continue
-                # A concealed error is a made-up picture, and so is every frame predicted from it.
                 if frame.is_corrupt:
-                    raise UndecodableError(f"frame {frame_of(number)} was damaged in the recording")
+                    return int(number)
+                if number in awaited:
+                    awaited.remove(number)
                 if frame_of(number) >= target:
                     ready[number] = frame
-        frame = ready[packet]
-        if (frame.height, frame.width) != (self.coding.height, self.coding.width):
-            raise UndecodableError(f"frame {target} is {frame.height}x{frame.width}, unlike the rest of its video")
-        return frame
+        return None
+
+    def _expect(self, index: ChunkIndex, packet: int, data: memoryview, is_wanted: bool) -> None:
+        """Tell the decoder whether it may skip the packet, and note it if its frame has to be seen."""
+        assert self._context is not None
+        # Those at the start of an open GOP lean on frames that are not there, and never come out.
+        is_early = index.frames.item(packet) == HIDDEN and not 0 < index.last_shown - packet <= MOST_REORDERED + 1
+        may_skip = is_early or index.starts.item(packet) < self._began
+        if self.coding.reorder_depth:
+            # Asked of the packet itself, since a decoder that may skip keeps quiet about one that it cannot read.
+            may_skip = may_skip or (not is_wanted and is_disposable(self.coding.codec, data))
+            self._context.skip_frame = "NONREF" if may_skip or index.frames.item(packet) == HIDDEN else "DEFAULT"
+        if not may_skip and must_give_a_frame(self.coding.codec, data):
+            self._awaited.append(packet)
+
+
+def _damage(index: ChunkIndex, packet: int, fault: int) -> UndecodableError:
+    frame, cause = index.frames[packet], index.frames[fault]
+    if fault == packet:
+        return UndecodableError(f"frame {frame} was damaged in the recording, and does not decode")
+    other = "a hidden frame" if cause == HIDDEN else f"frame {cause}"
+    return UndecodableError(f"frame {frame} does not decode, since {other} was damaged in the recording")
+
+
+def misfit(frame: av.VideoFrame, coding: Coding) -> str | None:
+    """What the frame is, if it cannot be served as one of this coding. Colour converts from any pixel format."""
+    if (frame.height, frame.width) != (coding.height, coding.width):
+        return f"{frame.height}x{frame.width}"
+    return frame.format.name if coding.is_depth and frame.format.name != coding.pixel_format else None
 
 
 def decode_in_order(stream: Any, coding: Coding, times: Array) -> Iterator[av.VideoFrame]:
     """The frames of a file's stream, which must be those with these presentation times."""
-    stream.codec_context.thread_count = 1
-    frames = stream.container.decode(stream)
+    frames = _whole_frames(stream, coding, set(times.tolist()))
     for number, time in enumerate(times.tolist()):
-        if (frame := next(frames, None)) is None:
-            raise UndecodableError(f"ends before frame {number}")
-        if frame.is_corrupt or (frame.pts, frame.height, frame.width) != (time, coding.height, coding.width):
+        try:
+            frame = next(frames, None)
+        except UndecodableError:
+            frame = None
+        if frame is None or frame.pts != time:
             raise UndecodableError(f"is damaged at frame {number}")
+        if unlike := misfit(frame, coding):
+            raise UndecodableError(f"changes to {unlike} at frame {number}")
         yield frame
+
+
+def _whole_frames(stream: Any, coding: Coding, wanted: set[int]) -> Iterator[av.VideoFrame]:
+    """Each is held back until the frames that were decoded before it have come out whole."""
+    context, held, first = stream.codec_context, deque[tuple[av.VideoFrame, int]](), min(wanted)
+    context.thread_count, extradata, awaited = 1, context.extradata or b"", dict[int, int]()
+    for number, packet in enumerate(stream.container.demux(stream)):
+        if packet.size:
+            if not context.is_open:
+                context.options |= strict_options(coding.codec, memoryview(packet))
+            if fails_own_checksum(coding.codec, extradata, memoryview(packet)):
+                raise UndecodableError
+            if packet.pts >= first and must_give_a_frame(coding.codec, memoryview(packet)):
+                awaited[packet.pts] = number
+        try:
+            # The decoder would drop the frame of a packet that an edit list hides, and the sign of its damage too.
+            decoded = context.decode(make_packet(packet, packet.pts) if packet.is_discard else packet)
+        except av.FFmpegError:
+            raise UndecodableError from None
+        for frame in decoded:
+            if frame.is_corrupt or len(held) > 2 * MOST_REORDERED:
+                raise UndecodableError
+            place = awaited.pop(frame.pts, 0)
+            if frame.pts in wanted:
+                held.append((frame, place))
+            while held and held[0][1] <= min(awaited.values(), default=number):
+                yield held.popleft()[0]
 
 
 def coding_of(context: Any, frame: av.VideoFrame, times: Array) -> Coding:
     """Of a stream whose decoder has given this frame. `times` are its packets', in decoding order."""
-    rotation: Any = round(frame.rotation / 90) * 90 % 360
+    orientation = orientation_of(frame)
     return Coding(
         codec=context.codec.canonical_name,
         height=frame.height,
@@ -112,7 +212,8 @@ def coding_of(context: Any, frame: av.VideoFrame, times: Array) -> Coding:
         colorspace=int(frame.colorspace),
         color_primaries=int(context.color_primaries),
         color_trc=int(context.color_trc),
-        rotation=rotation,
+        rotation=orientation.rotation,
+        mirrored=orientation.mirrored or msgspec.UNSET,
     )
 
 
@@ -124,7 +225,7 @@ def make_packet(data: Any, pts: int) -> "av.Packet[Any]":
     return packet
 
 
-def _open_context(coding: Coding) -> VideoCodecContext:
+def open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
     try:
         context = av.CodecContext.create(_DECODER_NAMES.get(coding.codec, coding.codec), "r")
     except ValueError:
@@ -133,7 +234,7 @@ def _open_context(coding: Coding) -> VideoCodecContext:
         raise DamageError(f"{coding.codec!r} is not a video codec")
     context.thread_count = 1  # FFmpeg's threads delay frames, and hang in a forked child
     context.height, context.width = coding.height, coding.width
-    context.options = {"has_b_frames": str(coding.reorder_depth)}
+    context.options = {"has_b_frames": str(coding.reorder_depth)} | options
     context.extradata = coding.extradata or None
     tag_colours(context, coding)
     return context

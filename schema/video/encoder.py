@@ -59,10 +59,11 @@ def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
     """The source's chroma format and colour tags, so that its planes go to the encoder as they are."""
     height, width = (source.height, source.width) if size is None else size[:: -1 if source.rotation % 180 else 1]
     if source.is_depth:
-        return Coding("ffv1", height, width, "gray16le", rotation=source.rotation)
+        return Coding("ffv1", height, width, "gray16le", rotation=source.rotation, mirrored=source.mirrored)
     coding = msgspec.structs.replace(source, codec="h264", height=height, width=width, reorder_depth=0, channels="rgb")
-    if source.codec in (JPEG, BLOSC) or source.pixel_format not in _ENCODABLE:
-        chroma = "yuv420p" if "420" in source.pixel_format else "yuv444p"
+    coding = msgspec.structs.replace(coding, parameters_vary=msgspec.UNSET, colours_vary=msgspec.UNSET)
+    if not _has_planes_to_keep(source):
+        chroma = "yuv420p" if "420" in source.pixel_format and not source.colours_vary else "yuv444p"
         coding = msgspec.structs.replace(coding, pixel_format=chroma, colorspace=_BT601, color_range=_LIMITED_RANGE)
     if height % 2 or width % 2:  # H.264 cannot halve the chroma of an odd side
         coding = msgspec.structs.replace(coding, pixel_format=coding.pixel_format[:-4] + "444p")
@@ -72,8 +73,12 @@ def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
 def lossless_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
     """The source's own planes where H.264 can hold them as they are. Otherwise RGB, as a read at that size gives it."""
     coding = encoded_coding(source, size)
-    keeps_planes = size is None and coding.pixel_format == source.pixel_format and source.codec not in (JPEG, BLOSC)
+    keeps_planes = size is None and coding.pixel_format == source.pixel_format and _has_planes_to_keep(source)
     return coding if keeps_planes else msgspec.structs.replace(coding, **_RGB)
+
+
+def _has_planes_to_keep(source: Coding) -> bool:
+    return source.codec not in (JPEG, BLOSC) and source.pixel_format in _ENCODABLE and not source.colours_vary
 
 
 def write_video(
@@ -81,14 +86,14 @@ def write_video(
 ) -> Array:
     """An MP4 of H.264, or of FFV1 for depth. On one thread, its bytes do not depend on the machine.
 
-    Gives which packets are keyframes. With a rotation, `file` must be a BytesIO.
+    Gives which packets are keyframes. Unless the coding is upright, `file` must be a BytesIO.
     """
     scaler = Scaler()
     with open_mp4(file, coding.codec) as container:
         frames = (_frame_for(picture, coding, scaler) for picture in pictures)
         keys = _encode(container, frames, coding, rate, _FFV1_OPTIONS if coding.is_depth else options, threads)
-    if coding.rotation:
-        tag_rotation(file, coding.rotation)
+    if not coding.is_upright:
+        tag_rotation(file, coding.rotation, bool(coding.mirrored))
     return keys
 
 
@@ -125,5 +130,6 @@ def _frame_for(picture: Picture, coding: Coding, scaler: Scaler) -> av.VideoFram
         picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
     if coding.pixel_format == "gbrp":
         return scaler.scale(picture, "rgb24", coding.width, coding.height)
-    to_bt601 = picture.format.name not in _ENCODABLE
+    wanted, tags = (coding.colorspace, coding.color_range), (picture.colorspace, picture.color_range)
+    to_bt601 = picture.format.name not in _ENCODABLE or tags != wanted == (_BT601, _LIMITED_RANGE)
     return scaler.scale(picture, coding.pixel_format, coding.width, coding.height, to_bt601)

@@ -26,6 +26,8 @@ _COUNTS = struct.Struct("<III")
 _PACKET_FIELDS = ("offsets", "sizes", "crcs", "frames", "starts")
 _Side = Annotated[int, msgspec.Meta(ge=1, le=limits.PICTURE_SIDE)]
 _Tag = Annotated[int, msgspec.Meta(ge=0, le=255)]
+_Flag = bool | msgspec.UnsetType
+MOST_REORDERED = 16
 
 
 class Coding(msgspec.Struct, frozen=True):
@@ -36,7 +38,7 @@ class Coding(msgspec.Struct, frozen=True):
     width: _Side
     pixel_format: str
     extradata: bytes = b""
-    reorder_depth: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
+    reorder_depth: Annotated[int, msgspec.Meta(ge=0, le=MOST_REORDERED)] = 0
     color_range: _Tag = 0
     colorspace: _Tag = 2
     color_primaries: _Tag = 2
@@ -45,6 +47,16 @@ class Coding(msgspec.Struct, frozen=True):
     channels: Literal["rgb", "bgr"] = "rgb"
     depth_table: bytes | msgspec.UnsetType = msgspec.UNSET
     """For quantised depth, the millimetres of each code, as little-endian uint16."""
+    mirrored: _Flag = msgspec.UNSET
+    """Left to right, before the rotation."""
+    parameters_vary: _Flag = msgspec.UNSET
+    """The parameter sets change within the stream, and each keyframe has those that it needs."""
+    colours_vary: _Flag = msgspec.UNSET
+    """Some frames have another pixel format, matrix or range than the first, which is the one described here."""
+
+    @property
+    def is_upright(self) -> bool:
+        return not self.rotation and not self.mirrored
 
     @property
     def is_depth(self) -> bool:
@@ -84,8 +96,16 @@ class ChunkIndex:
         """One past the last packet worth feeding for each: reordering delays a frame, but a GOP's end flushes it."""
         packets = np.arange(len(self.starts))
         gop_ends = np.append(np.flatnonzero(self.starts == packets), len(packets))
-        delay = 4 * self.coding.reorder_depth
+        depth = self.coding.reorder_depth
+        # A frame also waits for those that it is predicted from, which may be shown after it.
+        overtaken = (np.maximum.accumulate(self.frames) - self.frames).clip(max=MOST_REORDERED + 1)
+        delay = np.maximum(4 * depth, overtaken + depth) if depth else 0
         return np.asarray(np.minimum(packets + 1 + delay, gop_ends[np.searchsorted(gop_ends, packets, side="right")]))
+
+    @cached_property
+    def last_shown(self) -> int:
+        """The last packet that is not hidden."""
+        return int(np.flatnonzero(self.frames != HIDDEN)[-1])
 
     @cached_property
     def longest_gop(self) -> int:

@@ -1,4 +1,4 @@
-"""Decoded frames to output pixels: colour, size and rotation."""
+"""Decoded frames to output pixels: colour, size and orientation."""
 
 from functools import lru_cache
 from typing import Any
@@ -29,6 +29,8 @@ class PixelConverter:
         """Fill `out`, scaling to its size."""
         if coding.rotation:
             out = np.rot90(out, -coding.rotation // 90)
+        if coding.mirrored:
+            out = out[:, ::-1]
         height, width = out.shape[:2]
         if coding.is_depth:
             out[...] = resize_nearest(millimetres(picture, coding), height, width)

@@ -1,7 +1,6 @@
 """Packets into an MP4, and an MP4 into a chunk."""
 
 import io
-import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from ..record import IndexPlace
 from ..spans import Array
 from .decoder import make_packet
 from .index import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
+from .orientation import mp4_matrix
 from .versions import add_image_stream, add_stream_like, mp4_muxer, packet_places
 
 
@@ -39,13 +39,12 @@ def open_mp4(file: Any, codec: str) -> Any:
     return av.open(file, "w", format=muxer, options={"fflags": "+bitexact"} | options)
 
 
-def tag_rotation(file: io.BytesIO, degrees: int) -> None:
+def tag_rotation(file: io.BytesIO, degrees: int, mirrored: bool = False) -> None:
     """Set the display matrix of an MP4 that `open_mp4` wrote, counter-clockwise. PyAV can only from release 18 on."""
-    cos, sin = {90: (0, 1), 180: (-1, 0), 270: (0, -1)}[degrees]
     mp4 = file.getvalue()
     header = mp4.rindex(b"tkhd") + 4
     file.seek(header + (52 if mp4[header] else 40))  # version 1 has wider times
-    file.write(struct.pack(">5i", *(entry << 16 for entry in (cos, -sin, 0, sin, cos))))
+    file.write(mp4_matrix(degrees, mirrored))
 
 
 def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
@@ -61,13 +60,21 @@ def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Arr
                 container, "mjpeg" if like.codec == JPEG else like.codec, rate, like.height, like.width
             )
         else:
-            stream = add_stream_like(container, like)
+            stream = _add_copied_stream(container, like)
         stream.time_base = tick
         for number, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True)):
             packet = make_packet(data, pts)
             packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
             packet.is_keyframe, packet.stream = is_key, stream
             container.mux_one(packet)
+
+
+def _add_copied_stream(container: Any, like: Any) -> Any:
+    try:
+        return add_stream_like(container, like)
+    except ValueError:
+        codec = like.codec_context.name
+        raise SourceError(f"An MP4 cannot hold packets of {codec}. Use --profile seek or raw.") from None
 
 
 def mux_as_timed(file: Any, like: Any, packets: Iterable[Any]) -> None:

@@ -135,6 +135,12 @@ def reorder_depth(context: Any, times: Array) -> int:
     return min(max(int(overtaken.max()), int(context.has_b_frames)), 16)
 
 
+def new_extradata(packet: Any) -> bytes:
+    """What an MP4 with several sample descriptions gives where the next one starts. PyAV 15 does not show it."""
+    is_there = _MAJOR > 15 and packet.has_sidedata("new_extradata")
+    return bytes(packet.get_sidedata("new_extradata")) if is_there else b""
+
+
 def packet_places(stream: Any) -> list[tuple[int, int]]:
     """The offset and size of each packet of an MP4 that was just opened."""
     if hasattr(stream, "index_entries"):
