@@ -45,6 +45,7 @@ class Cursor:
         self._held: dict[int, Any] = {}
         self._chunk, self._path = -1, ""
         self._decoder: Decoder | None = None
+        self._gives_up_place = False
         self.detour = 0
         """How many packets had to be decoded only to reach the first row."""
 
@@ -114,9 +115,11 @@ class Cursor:
         if self._decoder is None:
             self._decoder = decoders.take_decoder(self.index, packet)
             if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
-                self.detour = packet - self.index.starts.item(packet)
+                self.detour = packet - (start := self.index.starts.item(packet))
+                if self.detour and self.index.coding.reorder_depth and not self._is_long:
+                    self._gives_up_place = decoders.is_first_visit(self.index, start)
         try:
-            return self._decoder.picture(self.index, packet, self._feed)
+            return self._decoder.picture(self.index, packet, self._feed, self._gives_up_place and row == self._rows[-1])
         except StoreError as error:
             raise self._data.explained(error, self._path) from None
 

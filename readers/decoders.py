@@ -24,6 +24,7 @@ class _Shared:
     def __init__(self) -> None:
         self.guard = threading.Lock()
         self.idle: list[Decoder] = []
+        self.visited: deque[tuple[int, int]] = deque(maxlen=_MOST_IDLE)
         self.converters = threading.local()
 
 
@@ -53,6 +54,14 @@ def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
             return Decoder(index.coding)
         _shared.idle.remove(chosen)
         return chosen
+
+
+def is_first_visit(index: ChunkIndex, start: int) -> bool:
+    """Whether no recent read began in this GOP. A reader that comes back is likely to go on from where it stops."""
+    with _shared.guard:
+        is_new = (place := (id(index), start)) not in _shared.visited
+        _shared.visited.append(place)
+    return is_new
 
 
 def return_decoder(decoder: Decoder) -> None:

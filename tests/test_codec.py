@@ -11,6 +11,7 @@ from epireel.schema.video.encoder import Encoder
 from support.recordings import decode, depth_frame, number_of, numbered
 from support.shared import shared
 from support.streams import stored_video, upright_frames
+from support.videos import packets_of
 
 VIDEOS = [
     "footage/robot_wrist_640x480_av1.mp4",
@@ -145,3 +146,16 @@ def test_a_decoder_runs_on_instead_of_starting_again(clips, tmp_path, monkeypatc
     fed.clear()
     stream[45]
     assert min(fed) == 40
+
+
+def test_a_read_at_random_decodes_nothing_past_its_frame_until_the_reader_comes_back(clips, tmp_path, monkeypatch):
+    from epireel.schema.video import decoder
+
+    path, frames = clips["b-frames.mp4"]
+    stream, fed, real = stored_video(path, tmp_path / "store")[0], [], decoder.make_packet
+    monkeypatch.setattr(decoder, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))
+    monkeypatch.setattr("epireel.readers.decoders._shared.visited", [])
+    assert np.array_equal(stream[29], frames[29])
+    assert fed == list(range(20, [frame for _, frame in packets_of(path.read_bytes())].index(29) + 1))
+    fed.clear()
+    assert np.array_equal([stream[row] for row in range(30, 40)], frames[30:40]) and fed == list(range(20, 40))

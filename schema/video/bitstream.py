@@ -44,7 +44,7 @@ def is_disposable(codec: str, packet: memoryview) -> bool:
 
 def must_give_a_frame(codec: str, packet: memoryview) -> bool:
     """Other packets may hold no picture, and their decoders tell of damage at once."""
-    return codec in (*NAL_CODECS, "mpeg2video") or (codec == "mpeg4" and len(packet) > _LONGEST_UNCODED_MPEG4_FRAME)
+    return codec in ("h264", "hevc", "mpeg2video") or (codec == "mpeg4" and len(packet) > _LONGEST_UNCODED_MPEG4_FRAME)
 
 
 def has_picture_hash(hevc_packet: memoryview) -> bool:

@@ -54,13 +54,14 @@ class Decoder:
         runs_on = not self._drained and self._began <= index.starts.item(packet) <= self._next
         return max(packet + 1 - self._next, 0) if runs_on and index.frames.item(packet) > self._shown else None
 
-    def picture(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> Picture:
+    def picture(self, index: ChunkIndex, packet: int, feed: PacketFeed, is_last: bool = False) -> Picture:
+        """`is_last` gives up the decoder's place, which saves the packets that only push this frame out."""
         if self.coding.codec in (JPEG, PNG):
             return decode_image(feed[packet], self.coding)
         if self.coding.codec == BLOSC:
             return _decode_blosc(feed[packet], self.coding)
         try:
-            frame = self._frame(index, packet, feed)
+            frame = self._frame(index, packet, feed, is_last)
         except BaseException:
             self._index = None  # its position is unknown now
             raise
@@ -68,13 +69,13 @@ class Decoder:
             raise UndecodableError(f"frame {index.frames[packet]} is {unlike}, unlike the start of its video")
         return frame
 
-    def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed) -> av.VideoFrame:
+    def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed, is_last: bool) -> av.VideoFrame:
         start = index.starts.item(packet)
         if self._spoiled and self._spoiled[:2] == (index, start) and self._spoiled[2] <= packet:
             raise _damage(index, packet, self._spoiled[3])
         if self.packets_to(index, packet) is None:
             self._restart(index, start, feed)
-        if self._run(index, packet, feed, alone=False) is not None:
+        if self._run(index, packet, feed, alone=is_last) is not None:
             # The fault may lie in a frame that this one does not need. Alone, it has one verdict for any reader.
             self._context = None
             self._restart(index, start, feed)
@@ -100,19 +101,22 @@ class Decoder:
         target = self._shown = frame_of(packet)
         ready = self._ready = {number: frame for number, frame in self._ready.items() if frame_of(number) >= target}
         stop = packet + 1 if alone else index.limits.item(packet)
+        codec, extradata, reorders = self.coding.codec, self.coding.extradata, self.coding.reorder_depth
         while packet not in ready or (awaited and awaited[0] < packet):
             if self._drained:
                 lost = [number for number in awaited if number < packet and frame_of(number) != HIDDEN]
                 return lost[0] if lost else None if packet in ready else packet
-            fed, self._drained = self._next, self._next >= max(stop, packet + 1)
+            fed, self._drained = self._next, self._next >= stop
             try:
                 if self._drained:
                     decoded = context.decode(None)
                 else:
                     data, self._next = feed[fed], fed + 1
-                    if fails_own_checksum(self.coding.codec, self.coding.extradata, data):
+                    if codec == "ffv1" and fails_own_checksum(codec, extradata, data):
                         return fed
-                    self._expect(index, fed, data, is_wanted=fed == packet or (not alone and frame_of(fed) >= target))
+                    is_wanted = fed == packet or (not alone and frame_of(fed) >= target)
+                    if not (reorders and self._spare(index, fed, data, is_wanted)) and must_give_a_frame(codec, data):
+                        awaited.append(fed)
                     decoded = context.decode(make_packet(data, fed))
             except av.FFmpegError:
                 return min(fed, packet)
@@ -128,18 +132,18 @@ class Decoder:
                     ready[number] = frame
         return None
 
-    def _expect(self, index: ChunkIndex, packet: int, data: memoryview, is_wanted: bool) -> None:
-        """Tell the decoder whether it may skip the packet, and note it if its frame has to be seen."""
+    def _spare(self, index: ChunkIndex, packet: int, data: memoryview, is_wanted: bool) -> bool:
+        """Tell the decoder whether it may skip the packet. True if its frame need not come out."""
         assert self._context is not None
-        # Those at the start of an open GOP lean on frames that are not there, and never come out.
-        is_early = index.frames.item(packet) == HIDDEN and not 0 < index.last_shown - packet <= MOST_REORDERED + 1
-        may_skip = is_early or index.starts.item(packet) < self._began
-        if self.coding.reorder_depth:
-            # Asked of the packet itself, since a decoder that may skip keeps quiet about one that it cannot read.
-            may_skip = may_skip or (not is_wanted and is_disposable(self.coding.codec, data))
-            self._context.skip_frame = "NONREF" if may_skip or index.frames.item(packet) == HIDDEN else "DEFAULT"
-        if not may_skip and must_give_a_frame(self.coding.codec, data):
-            self._awaited.append(packet)
+        if is_hidden := index.frames.item(packet) == HIDDEN:
+            # Only one that is shown after the last frame has to be waited for. Those before the first may never come.
+            is_spare = not 0 < index.last_shown - packet <= MOST_REORDERED + 1
+        else:
+            is_spare = index.starts.item(packet) < self._began  # it leans on the GOP before
+        # Asked of the packet itself, since a decoder that may skip keeps quiet about one that it cannot read.
+        is_spare = is_spare or (not is_wanted and is_disposable(self.coding.codec, data))
+        self._context.skip_frame = "NONREF" if is_spare or is_hidden else "DEFAULT"
+        return is_spare
 
 
 def _damage(index: ChunkIndex, packet: int, fault: int) -> UndecodableError:
