@@ -73,6 +73,7 @@ def test_each_orientation_in_each_way_of_reading(matrix, mp4, tmp_path):
         assert store[0].metadata["requires"] == ["mirrored"] * (matrix in MIRRORS and profile != "raw")
 
 
+@pytest.mark.heavy
 def test_a_mirrored_video_is_verified_shuffled_and_exported_upright(mp4, tmp_path):
     folder = karma_episode(tmp_path / "src", seconds=0.5)
     (folder / "camera_top-images-rgb.mp4").write_bytes(with_matrix(mp4, -1, 0, 0, 1))

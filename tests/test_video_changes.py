@@ -71,6 +71,7 @@ def test_sets_that_are_only_repeated_change_nothing(tmp_path):
     assert epireel.open(tmp_path / "store")[0].metadata["requires"] == []
 
 
+@pytest.mark.heavy
 def test_changed_sets_survive_a_shift_and_an_export(tmp_path):
     folder = karma_episode(tmp_path / "src", seconds=0.8)
     expected = each_alone(parts := two_parts("h264 quietly"), tmp_path)

@@ -118,6 +118,7 @@ def test_motion_jpeg_that_ends_early_is_an_error(tmp_path):
     assert_spoils(sound, sound.replace(packet, cut), [1], tmp_path)
 
 
+@pytest.mark.heavy
 def test_every_tool_tells_of_a_damaged_frame(tmp_path):
     folder = karma_episode(tmp_path / "src", seconds=0.5)
     Encoder("ffv1", "yuv420p", (("level", "3"), ("g", "4"))).write(clip := tmp_path / "clip.mkv", grainy(15))
@@ -134,3 +135,20 @@ def test_every_tool_tells_of_a_damaged_frame(tmp_path):
     assert "frame 9 was damaged" in refusal(path, tmp_path / "seek", profile="seek")
     command("check", path, "--mark")
     assert np.flatnonzero(epireel.open(path)[0]["bad"]).tolist() == [9, 10, 11]
+
+
+def test_a_damaged_frame_that_an_edit_list_hides_spoils_those_that_are_shown(tmp_path):
+    sound = encoded(grainy(16), "libx264", **B_FRAMES)
+    for name, data in (("sound", sound), ("damaged", concealed(sound, 3))):
+        with av.open(io.BytesIO(data)) as container, av.open(str(tmp_path / f"{name}.mp4"), "w") as out:
+            stream = out.add_stream_from_template(container.streams.video[0])
+            for packet in filter(lambda packet: packet.size, container.demux(video=0)):
+                hidden = round(5 / 30 / packet.time_base)
+                packet.pts, packet.dts, packet.stream = packet.pts - hidden, packet.dts - hidden, stream
+                out.mux(packet)
+    expected = decode(tmp_path / "sound.mp4")
+    assert len(expected) == 11
+    assert np.array_equal(stored_video(tmp_path / "sound.mp4", tmp_path / "raw", profile="raw")[0][:], expected)
+    assert failing_rows(stored_video(tmp_path / "damaged.mp4", tmp_path / "exact")[0], range(11), expected) == [0, 1, 2]
+    with pytest.raises(epireel.SourceError, match="is damaged at frame 0"):
+        stored_video(tmp_path / "damaged.mp4", tmp_path / "seek", profile="seek")

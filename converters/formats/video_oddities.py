@@ -13,7 +13,7 @@ from .pictures import Oddity
 def of_orientation(orientation: Orientation) -> list[Oddity]:
     note = (
         "has a display matrix that is no multiple of 90 degrees. "
-        f"Its pictures are turned by {orientation.rotation} degrees instead, so a player shows them otherwise."
+        f"Its pictures are turned by {orientation.rotation} degrees instead."
     )
     return [Oddity("mirrored")] * orientation.mirrored + [Oddity("oblique", note)] * (not orientation.is_exact)
 

@@ -190,7 +190,7 @@ def _whole_frames(stream: Any, coding: Coding, wanted: set[int]) -> Iterator[av.
                 awaited[packet.pts] = number
         try:
             # The decoder would drop the frame of a packet that an edit list hides, and the sign of its damage too.
-            decoded = context.decode(make_packet(packet, packet.pts) if packet.is_discard else packet)
+            decoded = context.decode(make_packet(bytes(packet), packet.pts) if packet.is_discard else packet)
         except av.FFmpegError:
             raise UndecodableError from None
         for frame in decoded:
