@@ -64,6 +64,18 @@ def test_parameter_sets_may_come_as_a_second_sample_description(tmp_path):
     assert_reads_in_any_order(join(tmp_path / "joined.mp4", parts, in_band=False), expected, tmp_path / "store")
 
 
+def test_a_cut_that_has_only_the_later_sets_does_not_mislead_the_next_video(tmp_path):
+    parts = [encoded(grainy(4), "libx264", **{"x264-params": each}) for each in SETTINGS["h264 quietly"][2:]]
+    expected, joined = each_alone(parts, tmp_path), join(tmp_path / "joined.mp4", parts)
+    with av.open(str(joined)) as container, av.open(str(tmp_path / "cut.mp4"), "w") as out:
+        stream = out.add_stream_from_template(container.streams.video[0])
+        for packet in list(container.demux(video=0))[4:8]:
+            packet.stream = stream
+            out.mux(packet)
+    cut, untouched = (stored_video(tmp_path / f"{name}.mp4", tmp_path / name)[0] for name in ("cut", "0"))
+    assert np.array_equal(cut[:], expected[4:]) and np.array_equal(untouched[:], expected[:4])
+
+
 def test_sets_that_are_only_repeated_change_nothing(tmp_path):
     path = join(tmp_path / "joined.mp4", two_parts("h264")[:1] * 2)
     array = stored_video(path, tmp_path / "store")[1]

@@ -62,6 +62,7 @@ class Changes:
 
     def flagged(self, coding: Coding) -> Coding:
         colours_vary = any(old[2:] != new[2:] for _, old, new in self.found)
+        sets_vary = self.parameters.differ_from_extradata
         return msgspec.structs.replace(
-            coding, parameters_vary=self.parameters.vary or msgspec.UNSET, colours_vary=colours_vary or msgspec.UNSET
+            coding, parameters_vary=sets_vary or msgspec.UNSET, colours_vary=colours_vary or msgspec.UNSET
         )

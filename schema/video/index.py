@@ -50,7 +50,7 @@ class Coding(msgspec.Struct, frozen=True):
     mirrored: _Flag = msgspec.UNSET
     """Left to right, before the rotation."""
     parameters_vary: _Flag = msgspec.UNSET
-    """The parameter sets change within the stream, and each keyframe has those that it needs."""
+    """The stream has other parameter sets than the extradata, and each keyframe has those that it needs."""
     colours_vary: _Flag = msgspec.UNSET
     """Some frames have another pixel format, matrix or range than the first, which is the one described here."""
 

@@ -40,6 +40,11 @@ class ParameterSets:
             self.vary |= self._declared | own != self._current
         self._has_begun = True
 
+    @property
+    def differ_from_extradata(self) -> bool:
+        """Even if they never vary, they would then mislead the next stream of a decoder."""
+        return self.vary or not self._declared.items() <= self._current.items()
+
     def in_force(self) -> bytes:
         """As a packet would hold them."""
         units = [unit for _, unit in sorted(self._current.items())]
