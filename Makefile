@@ -12,13 +12,13 @@ INSTALL := $(BIN)/python -m pip install --quiet $(PIN_FILE:%=--constraint %)
 # The recipes read these from the environment, so spaces and quotes in paths are safe.
 export SRC OUT STORE URI
 
-.PHONY: help demo convert replay test test-all test-lerobot lint format bench tools which-python312 clean
+.PHONY: help demo convert replay test test-all test-lerobot lint format docs bench tools which-python312 clean
 
 help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
 	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
-	@echo 'make test [PINS=lerobot|openpi|lowest] | test-all | test-lerobot | lint | format | bench [ARGS=] [LEROBOT=1]'
+	@echo 'make test [PINS=lerobot|openpi|lowest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1]'
 
 $(VENV)/.base: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -112,6 +112,9 @@ lint: $(VENV)/.lint
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.base
+	$(BIN)/python docs/make_api.py
 
 bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready)
 	$(if $(LEROBOT),$(INSTALL) lerobot-doctor==0.2.0)

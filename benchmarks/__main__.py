@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def main() -> None:
         "--tuning-half", action="store_true", help="plant in the episodes that the checks were tuned on"
     )
     parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="but one that takes over a minute is not repeated")
     parser.add_argument("--keep-stores", action="store_true", help="read the stores of the run before")
     parser.add_argument("--plot", type=Path, help="draw the latest results to this file")
     options = parser.parse_args()
@@ -69,7 +70,9 @@ def main() -> None:
     for part in parts:
         if options.only is None or part.__name__ in options.only:
             print(f"\n{part.__name__}", flush=True)
+            began = time.monotonic()
             part(bench)
+            print(f"({time.monotonic() - began:.0f} s)")
             saved.write_text(json.dumps(results(), indent=1))
     if options.plot:
         plot.draw(results(), options.plot)

@@ -89,7 +89,7 @@ def _to_lance(bench: Bench, source: Path) -> tuple[Usage, Path]:
 def _costs(bench: Bench, sides: _Sides) -> dict[str, _Cost]:
     """Medians. A side gives its usage and the folder that it wrote, and the sides take turns."""
     rounds: dict[str, list[tuple[float, ...]]] = {name: [] for name in sides}
-    for _ in range(bench.rounds):
+    for _ in bench.each_round():
         for name, side in sides.items():
             usage, out = side()
             rounds[name].append((usage.cpu, usage.wall, usage.peak_mb, size_of(out)))

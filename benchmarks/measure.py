@@ -16,6 +16,7 @@ from typing import Any
 from .footage import Footage
 
 EPIREEL = [sys.executable, "-m", "epireel"]
+_LONG_ROUND_S = 60
 # A small process in between, since a child's peak memory starts at that of the parent that forked it.
 _METER = """
 import json, os, subprocess, sys, time
@@ -78,9 +79,17 @@ class Bench:
     rounds: int
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def medians(self, sides: Mapping[str, Callable[[], float]], most: int | None = None) -> dict[str, float]:
-        """The sides take turns, so that a slow spell of the machine hits them all. Whole epochs take `most` rounds."""
-        rounds = [{name: side() for name, side in sides.items()} for _ in range(min(most or self.rounds, self.rounds))]
+    def each_round(self) -> Iterator[int]:
+        """A long round is not repeated: it evens out the machine's drift by itself."""
+        for number in range(self.rounds):
+            began = time.monotonic()
+            yield number
+            if time.monotonic() - began > _LONG_ROUND_S:
+                return
+
+    def medians(self, sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+        """The sides take turns, so that a slow spell of the machine hits them all."""
+        rounds = [{name: side() for name, side in sides.items()} for _ in self.each_round()]
         return {name: statistics.median(each[name] for each in rounds) for name in sides}
 
     def scratch(self, name: str) -> Path:

@@ -109,7 +109,7 @@ def shuffling(bench: Bench) -> None:
             sides |= {name: _seeded(ask, "random", root, rows, count) for name, root in datasets.items()}
             if datasets:
                 sides["LeRobot streaming"] = partial(ask, "streaming", datasets["LeRobot"], rows, count)
-            _tell_against(bench, what, bench.medians(sides, most=1), {"limit": 0.9} if rows == 1 else {})
+            _tell_against(bench, what, bench.medians(sides), {"limit": 0.9} if rows == 1 else {})
         epochs.tell_memory(bench, what)
         if rows == 1:
             mixing.tell(bench, what, subject.store(), epochs.last["order"], 64)
@@ -131,7 +131,7 @@ def batches(bench: Bench) -> None:
             loaders |= {"LeRobot streaming": (datasets["LeRobot"], True)} if datasets else {}
             for (name, loader), workers in itertools.product(loaders.items(), (0, 2)):
                 sides[f"{name}, {workers} workers"] = partial(ask, "loader", *loader, workers, 20)
-            times = bench.medians(sides, most=1)
+            times = bench.medians(sides)
         goals = dict.fromkeys(times, 4.0) if subject.name == "karma" else {}
         _tell_against(bench, what, times, goals | {"one core": 1.8})
         epochs.tell_memory(bench, what)

@@ -1,9 +1,23 @@
 """The manual's own examples, for tests to run."""
 
 import re
+import shlex
 
 from support.shared import REPOSITORY
 
+PAGES = {path.stem: path for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")))}
+
+
+def blocks(text):
+    """The language and the code of each."""
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text)
+
 
 def blocks_of(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / f"docs/{page}.md").read_text())
+    return [code for kind, code in blocks(PAGES[page].read_text()) if kind == language]
+
+
+def commands_in(code):
+    """The arguments of each line that calls epireel."""
+    lines = re.findall(r"(?m)^(?:\.venv/bin/)?epireel (.*)", code.replace("\\\n", " "))
+    return [shlex.split(line, comments=True) for line in lines]
