@@ -99,7 +99,7 @@ def test_no_module_reads_anothers_private_names():
             n.rpartition(".")[2] for n in imported_by(module)
         ]
         read += [f"{module}: {name}" for name in names if re.fullmatch(r"_[a-zA-Z]\w*", name)]
-    assert sorted(read) == ["epireel.common.machine: _exit", "epireel.common.machine: _getframe"]  # os's and sys's
+    assert sorted(read) == ["epireel.common.machine: _exit"]  # that of os
 
 
 def test_no_code_outside_its_package_names_a_source():
