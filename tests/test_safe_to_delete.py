@@ -132,6 +132,7 @@ LISTED = {
     "left.mcap: the schema s": (MCAP, partial(plant.mcap, schema=MARK, repeat_schemas=False)),
     "the channel record of /left/joint_state": (MCAP, partial(plant.mcap, metadata={"a": TEXT}, repeat_channels=False)),
     "records of kind 0x80": (MCAP, partial(plant.private_record, in_chunk=True)),
+    "a message index that does not follow": (MCAP, plant.into_message_index),
     "the sequence numbers of /left": (MCAP, partial(plant.mcap, each=lambda number: {"sequence": number * number})),
     "the publish times of /left": (MCAP, partial(plant.mcap, each=lambda number: {"publish_time": number})),
     "left.mcap: the topic /left/joint-state": (MCAP, partial(plant.mcap, more=plant.other_topic("/left/joint-state"))),

@@ -23,6 +23,8 @@ def unused_archives(
         if not shared <= suspects:
             named = _named_by(storage, path)
             suspects |= shared if named is None else shared & named
+    if not suspects:
+        return []
     current = [*snapshot.unreadable, *snapshot.catalog["record"].to_pylist()]
     owners = {listed[path].owner for path in suspects}
     # An episode's neighbours share its files, so starting there ends the search early.

@@ -1,6 +1,7 @@
 """Each file of the recordings against what the store holds of it. What nobody vouches for is listed."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ..converters.formats.wrapper import format_of
 from ..converters.formats.wrapper_png import is_only_pixels
 from ..converters.pipeline.keeping import Keepsake, keepsakes
 from ..readers.episode import EpisodeReader
-from ..schema import layout
+from ..schema import layout, side_files
 from ..schema.errors import StoreError
 from ..schema.files import read_index
 from ..schema.spans import Array
@@ -36,7 +37,7 @@ class _Use:
 class Accounts:
     def __init__(self) -> None:
         self._shared: dict[tuple[str, bool], _Use] = {}
-        self._digests: dict[tuple[str, str], str | None] = {}
+        self._digests: dict[tuple[str, str], str] = {}
         self.lacks_bytes = False
         """Whether a side file or a wrapper is among what was listed."""
 
@@ -78,13 +79,16 @@ class Accounts:
 
     def _digest(self, data: EpisodeReader, name: str) -> str | None:
         """Of the bytes as they come out of the store."""
-        path = next((path for path, names in data.record.side_files.items() if name in names), None)
+        storage, path = (
+            data.store.storage,
+            next((at for at, names in data.record.side_files.items() if name in names), ""),
+        )
         if path and (path, name) not in self._digests:
-            try:
-                self._digests[path, name] = layout.checksum(data.side_file(name))
-            except StoreError:
-                self._digests[path, name] = None
-        return self._digests[path, name] if path else None
+            with suppress(StoreError):  # it is among the problems
+                archive = side_files.read_archive(storage, path)
+                for each in data.record.side_files[path]:
+                    self._digests[path, each] = layout.checksum(side_files.unpack(archive, each, storage.where(path)))
+        return self._digests.get((path, name))
 
     def _lacking(self, use: _Use) -> list[str]:
         """An empty text stands for the whole file."""

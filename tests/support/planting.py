@@ -182,6 +182,13 @@ def private_record(path, in_chunk):
     path.write_bytes(data[:start] + record * (not in_chunk) + struct.pack("<BQ", 6, len(chunk)) + chunk + data[stop:])
 
 
+def into_message_index(path):
+    mcap(path, enable_crcs=False)
+    data = path.read_bytes()
+    start = data.index(struct.pack("<BQHI", 7, 6 + 4 * 16, 1, 4 * 16)) + 15
+    path.write_bytes(data[:start] + MARK + data[start + len(MARK) :])
+
+
 def other_topic(topic):
     def add(writer):
         writer.add_message(writer.register_channel(topic, "json", 0), 1, json.dumps({"x": TEXT}).encode(), 1)
