@@ -74,7 +74,8 @@ class ImageFrames(Pictures):
         channels: Literal["rgb", "bgr"] = "rgb",
     ) -> None:
         require_rows(count, name)
-        self.name, self.count, self._padded, self._rate = name, count, read, Fraction(fps).limit_denominator(1001)
+        self.name, self.count, self._padded = name, count, read
+        self._rate = Fraction(min(max(fps, 1e-3), 1e6)).limit_denominator(1001)  # as much as an MP4 can say
         sizes: list[tuple[str, int, int] | None] = []
         self._bytes = 0
         for data in map(self._read, range(count)):

@@ -12,7 +12,7 @@ import numpy as np
 from ...schema.errors import SourceError
 from ...schema.spans import Array
 from ...schema.video.damage import fails_own_checksum, strict_options
-from ...schema.video.versions import Scaler
+from ...schema.video.versions import Scaler, open_input
 
 
 class PlainVideo:
@@ -23,7 +23,7 @@ class PlainVideo:
 
     def __init__(self, path: Path, name: str, most_frames: int | None = None) -> None:
         self._path = path
-        with self._open() as container:
+        with self.opened(str(self._path)) as container:
             stream = container.streams.video[0]
             self.rate = float(stream.average_rate or stream.guessed_rate or 30)
             self.unheld = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
@@ -34,13 +34,14 @@ class PlainVideo:
         if self.count < len(is_whole):
             self.unheld.append(f"{name}: its cut-off end")
 
-    def _open(self) -> Any:
+    @staticmethod
+    def opened(file: Any) -> Any:
         # A playlist would send FFmpeg to other files and hosts.
-        return av.open(str(self._path), options={"format_whitelist": "mov,matroska"})
+        return open_input(file, {"format_whitelist": "mov,matroska"})
 
     def frames(self) -> Iterator[Array]:
         """RGB, or depth as it is coded."""
-        with self._open() as container:
+        with self.opened(str(self._path)) as container:
             to_rgb = rgb_converter()
             packets = takewhile(lambda packet: packet.size and not packet.is_corrupt, container.demux(video=0))
             decoded = self.decoded(container.streams.video[0], packets)

@@ -23,7 +23,7 @@ from ...schema.video.index import HIDDEN, Coding
 from ...schema.video.orientation import orientation_of
 from ...schema.video.parameters import ParameterSets
 from ...schema.video.remux import Chunk
-from ...schema.video.versions import last_place, new_extradata
+from ...schema.video.versions import last_place, new_extradata, open_input
 from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
 from .video_oddities import of_changes, of_orientation
@@ -75,7 +75,7 @@ class VideoFile(Pictures):
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        with explaining_errors(self.path), av.open(str(self.path), options=OPEN_OPTIONS) as container:
+        with explaining_errors(self.path), open_input(str(self.path), OPEN_OPTIONS) as container:
             yield container, video_of(container, self.path)
 
     def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> tuple[av.VideoFrame, Changes]:

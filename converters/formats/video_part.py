@@ -7,15 +7,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import av
-
 from ...schema.errors import SourceError
 from ...schema.video import remux
-from ...schema.video.versions import last_place, offset_after
+from ...schema.video.versions import last_place, offset_after, open_input
 from .checks import require_file
 from .parts import Hash, Part, remembered
 from .paths import RemoteFile, SourcePath
 from .video_file import OPEN_OPTIONS, explaining_errors, video_of
+
+_MOST_TICKS = 1 << 62
 
 
 def video_part(
@@ -52,7 +52,7 @@ class _SharedVideo:
     def __init__(self, file: SourcePath) -> None:
         require_file(file)
         self._file, self._remote = file, file.open() if file.bucket else None
-        self._container: Any = av.open(self._remote or file.key, options=OPEN_OPTIONS)
+        self._container: Any = open_input(self._remote or file.key, OPEN_OPTIONS)
         self.stream = video_of(self._container, file)
         self._half_frame = (
             Fraction(1, 2) / (self.stream.average_rate or self.stream.guessed_rate or 30) / self.stream.time_base
@@ -62,6 +62,8 @@ class _SharedVideo:
         """With `start_s` at time 0. Only one GOP is held at a time."""
         tick = self.stream.time_base
         start, length = self._zero(last_s) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
+        if not abs(start) + abs(length) < _MOST_TICKS:
+            raise SourceError(f"{self._file} has no frames from {start_s:g} to {stop_s:g} s.")
         low, high = float(start - self._half_frame), float(start + self._half_frame)
         demuxed, opening = self._from_keyframe(high, float(start + length)), list[Any]()
         # No later packet is shown before it is decoded, so the first frame is known once the decoding times pass it.

@@ -76,7 +76,7 @@ def seen_of(row: dict[str, Any]) -> dict[str, Any]:
 def read_link(root: Path) -> Link:
     anew = "Make it anew with `epireel export STORE --lerobot DIR --link`"
     try:
-        values = jsontext.load_edited((root / LINK_FILE).read_bytes())  # its "store" may be set by hand
+        values = jsontext.read_edited(root / LINK_FILE)  # its "store" may be set by hand
         if len(values) != 1:
             raise ValueError(f"it holds {len(values)} JSON values, and a link is one")
         if isinstance(fields := values[0], dict) and fields.get("version", _VERSION) != _VERSION:

@@ -21,6 +21,12 @@ _MARK = 0x5EED5EED
 _PACKETS_AHEAD = 8
 
 
+def open_input(file: Any, options: dict[str, str], container: str | None = None) -> Any:
+    """Cameras write tags in other encodings than UTF-8, on which PyAV before 19 would fail."""
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if _MAJOR < 19 else {}
+    return av.open(file, "r", format=container, options=options, **lenient)
+
+
 class Scaler:
     """Changes a frame's size and pixel format as its colour tags ask. For one thread at a time, and starts none."""
 
