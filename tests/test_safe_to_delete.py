@@ -187,6 +187,16 @@ def test_pixels_and_bare_pngs_are_held_as_pixels(clean, tmp_path):
     assert SAFE in planted(clean, tmp_path, "set", lambda path: plant.with_images(path.parent, DEPTHS))[1]
 
 
+@pytest.mark.parametrize("ending", [b"", MARK])
+def test_what_lerobots_recorder_leaves_is_safe(ending, clean, tmp_path):
+    def as_recorded(root):
+        plant.with_images(root.parent, DEPTHS, lambda image: {"bytes": plant.depth_tiff() + ending})
+        (root / "images/observation.images.still").mkdir(parents=True)
+
+    output = planted(clean, tmp_path, "set", as_recorded)[1]
+    assert (SAFE in output) == (not ending) and listed(output).count("the bytes of 2 images\n") == 2 * bool(ending)
+
+
 def same_slug(folder):
     for suffix in ("-images-rgb.mp4", "-rgb-timestamp.npy"):
         shutil.copy(folder / f"camera_top{suffix}", folder / f"camera top{suffix}")

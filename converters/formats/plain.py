@@ -72,7 +72,7 @@ class SharedFile:
         SharedFile(root / "index.json", differing=["the entry of run_7"])
 
     Args:
-        path: the file.
+        path: the file. Or a folder that the recorder leaves empty, which is then not listed for that.
         unheld: for a file of parts, what in it belongs to none of these episodes.
         differing: what a record keeps otherwise.
     """

@@ -85,6 +85,9 @@ def shared_files(originals: list[Original]) -> Iterator[SharedFile]:
     for _, group in groupby(ordered, lambda each: str(each.origin.parent)):
         members = list(group)
         yield from _meta_files(meta_of(members[0]), [each.record["source_metadata"] for each in members])
+        # LeRobot's recorder puts frames there until they are encoded, and leaves the folders.
+        images = members[0].origin.parent / "images"
+        yield from map(SharedFile, [images, *(images / key for key in meta_of(members[0]).info["features"])])
         yield from _spare_rows(meta_of(members[0]), members)
 
 

@@ -115,7 +115,12 @@ def image_stream(images: list[bytes], unit: Any) -> PlainStream:
     usual = Counter(filter(None, shapes)).most_common(1)[0][0]
     good = [row for row, shape in enumerate(shapes) if shape == usual]
     rows = [good[closest(good, row)] for row in range(len(images))]
-    return PlainStream(frames, rows, lambda: filter(None, (data.rstrip(b"\0") for data in images)))
+    return PlainStream(frames, rows, lambda: filter(None, map(_unpadded, images)))
+
+
+def _unpadded(data: bytes) -> bytes:
+    """Zeros after a JPEG are padding, and at the end of a TIFF they are pixels."""
+    return data.rstrip(b"\0") if data.startswith(b"\xff\xd8") else data
 
 
 def _picture(data: bytes, unit: Any) -> NDArray[Any] | None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..common.text import counted
 from ..converters.api import PlainEpisode, Recording, SharedFile
+from ..converters.formats.bare_images import is_only_pixels
 from ..converters.formats.payload import Held, packet_key, packet_keys
 from ..converters.formats.wrapper import format_of
-from ..converters.formats.wrapper_png import is_only_pixels
 from ..converters.pipeline.keeping import Keepsake, keepsakes
 from ..readers.episode import EpisodeReader
 from ..schema import layout, side_files

@@ -18,7 +18,9 @@ def identity(location: SourcePath) -> str:
 
 
 class Leftovers:
-    def __init__(self, source: str, known: set[str], store: Storage) -> None:
+    def __init__(self, source: str, known: set[str], expected: set[str], store: Storage) -> None:
+        """`expected` are the folders that may be empty."""
+        self._expected = expected
         self._known, self._store = known, store.name if store.remote else os.path.realpath(store.name)
         root = locate(source)
         self._root, self._seen = root.path, {root.path.key}
@@ -54,6 +56,7 @@ class Leftovers:
             else:
                 self._seen.add(real.key)
                 inside, files, is_mixed = self._walk(real)
+                is_mixed |= not inside and identity(location) in self._expected
                 if not inside and not is_mixed:
                     inside = [f"{location}/, an empty folder"]
                 unknown += inside if is_mixed or files < 2 else [f"{location}/ ({counted(files, 'file')})"]

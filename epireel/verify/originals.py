@@ -167,7 +167,8 @@ class Originals:
         shared = [file for name, each in self._by_source.items() for file in self._sources[name].shared_files(each)]
         # What a link leads to is held as well as the link is, as in a Hugging Face cache.
         known = {name for file in self._known_files.values() for name in (identity(file), str(file.resolved()))}
-        walks = {source: Leftovers(source, known, self._store.storage) for source in sources}
+        expected = {identity(file.path) for file in shared}
+        walks = {source: Leftovers(source, known, expected, self._store.storage) for source in sources}
         for file in shared:
             if file.differing:
                 self._verdict.problems.append(

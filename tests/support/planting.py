@@ -256,6 +256,15 @@ def with_images(root, frames, change=lambda image: image):
     write_lerobot(root, rows=rows, features={"observation.images.still": {"dtype": "image", "shape": [*SIZE, 3]}})
 
 
+def depth_tiff():
+    """Depth as LeRobot has Pillow write it. Its last pixels are 0."""
+    pixels = np.arange(SIZE[0] * SIZE[1], dtype="<u2")[::-1].tobytes()
+    tags = [(256, 4, SIZE[1]), (257, 4, SIZE[0]), (258, 3, 16), (259, 3, 1), (262, 3, 1), (273, 4, 122)]
+    tags += [(278, 4, SIZE[0]), (279, 4, len(pixels)), (284, 3, 1)]
+    directory = b"".join(struct.pack("<HHII", number, kind, 1, value) for number, kind, value in tags)
+    return b"II*\0\x08\0\0\0\x09\0" + directory + bytes(4) + pixels
+
+
 def png_text(image):
     text = b"tEXtComment\0" + MARK
     chunk = struct.pack(">I", len(text) - 4) + text + struct.pack(">I", zlib.crc32(text))
