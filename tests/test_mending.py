@@ -86,3 +86,17 @@ def test_videos_that_were_stored_wrongly_read_as_before_are_skipped_and_are_foun
     for (episode, cause), line in zip(causes.items(), problems, strict=True):
         assert episode in line and cause in line and "--repair" in line
     assert f"{SETS}: camera_top was stored without the parameter sets" in command("verify", old, "--deep", status=1)
+
+
+@pytest.mark.parametrize(("profile", "episodes"), [("exact", [MIRRORED, RESIZED, SETS]), ("raw", [MIRRORED])])
+def test_repair_mends_videos_that_were_stored_wrongly(profile, episodes, tmp_path):
+    old, days = shutil.copytree(VIDEOS / profile, tmp_path / "store"), VIDEOS / "recordings/20260602"
+    folders = [days / episode.rpartition("/")[2] for episode in episodes]
+    assert epireel.convert(folders, old, repair=True, workers=1, progress=False).converted == episodes
+    assert epireel.convert(folders, old, repair=True, workers=1, progress=False).skipped == episodes
+    store, video = epireel.open(old), "camera_top-images-rgb.mp4"
+    assert np.array_equal(store[MIRRORED]["camera_top"][:], decode(folders[0] / video)[:, :, ::-1])
+    command("verify", old, "--deep", "--episodes", MIRRORED, "--against", folders[0])
+    if profile == "exact":
+        assert np.array_equal(store[SETS]["camera_top"][13], decode(folders[2] / video)[13])
+        assert np.flatnonzero(store[RESIZED]["bad"]).tolist() == [12, 13, 14]

@@ -11,6 +11,7 @@ import epireel
 from epireel.converters.api import PlainVideo, VideoFile
 from epireel.display.previews import small_frames
 from support.commands import command, converted
+from support.lerobot_datasets import dataset, video_path
 from support.recordings import SIZE, age, decode, karma_episode
 from support.streams import stored_video
 from support.videos import encoded, with_matrix
@@ -101,3 +102,12 @@ def test_any_other_matrix_gives_the_nearest_orientation(matrix, shown, is_said, 
     assert quarters(stored_video(path, tmp_path / "store")[0][0]) == shown
     assert quarters(next(PlainVideo(path, "video").frames())) == shown
     assert any("no multiple of 90 degrees" in each.note for each in VideoFile(path, "video").oddities) == is_said
+
+
+def test_a_lerobot_dataset_is_mirrored_and_verified_and_an_oblique_matrix_is_said(mp4, tmp_path):
+    dataset(root := tmp_path / "dataset", lengths=(15,))
+    video_path(root, 0).write_bytes(with_matrix(mp4, -0.966, 0.259, 0.259, 0.966))
+    age(root)
+    assert "no multiple of 90 degrees" in command("convert", root, "--out", tmp_path / "store", "--workers", 1)
+    assert quarters(epireel.open(tmp_path / "store")[0]["top"][3]) == "ba/dc"
+    command("verify", tmp_path / "store", "--against", root)

@@ -148,3 +148,15 @@ def test_a_codec_that_an_mp4_cannot_hold_is_sent_to_another_profile(tmp_path):
     with pytest.raises(epireel.SourceError, match=r"prores\. Use --profile seek or raw"):
         stored_video(path, tmp_path / "exact")
     assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], decode(path))
+
+
+def test_conversion_says_that_the_size_changes_and_no_window_shows_those_rows(tmp_path):
+    folder = karma_episode(tmp_path / "src", seconds=0.5)
+    parts = [encoded(grainy(12), "libx264"), encoded(grainy(3, (24, 32)), "libx264")]
+    join(folder / "camera_top-images-rgb.mp4", parts)
+    age(folder)
+    said = command("convert", folder, "--out", tmp_path / "store", "--align", "index", "--workers", 1)
+    assert "camera_top-images-rgb.mp4 changes from 48x64 yuv420p to 24x32 yuv420p at frame 12" in said
+    store = epireel.open(tmp_path / "store")
+    assert store[0].table["bad_reasons"].to_pylist() == [[]] * 12 + [["camera_top_unreadable"]] * 3
+    assert len(list(store.windows(1))) == 12

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..api import (
     PlainStream,
+    PlainVideo,
     SourceError,
     SourcePath,
     closest,
@@ -76,17 +77,18 @@ class VideoSpan:
     def frames(self) -> Iterator[NDArray[Any]]:
         with self._file.open() as opened, self._open(opened) as container:
             stream, to_rgb = container.streams.video[0], rgb_converter()
-            stream.codec_context.thread_count = 1
             if self._seek_to is not None:
                 container.seek(self._seek_to, stream=stream)
                 # FFmpeg may land on a later keyframe. Then the way is from the file's start.
                 is_early = next(container.demux(stream)).pts <= self._times[0]
                 container.seek(self._seek_to if is_early else 0, stream=stream)
-            decoded = (frame for frame in container.decode(stream) if frame.pts >= self._times[0])
+            decoded = PlainVideo.decoded(stream, container.demux(stream))
+            decoded = (each for each in decoded if each[0].pts >= self._times[0])
             for number, time in enumerate(self._times):
-                if (frame := next(decoded, None)) is None or frame.is_corrupt or frame.pts != time:
+                if (shown := next(decoded, None)) is None or shown[0].pts != time:
                     raise SourceError(f"{self._file} does not decode at frame {number} of the episode")
-                yield np.rot90(self._pixels(frame, to_rgb), round(frame.rotation / 90))
+                frame, upright = shown
+                yield upright(self._pixels(frame, to_rgb))
 
     def _pixels(self, frame: av.VideoFrame, to_rgb: Callable[[av.VideoFrame], NDArray[Any]]) -> NDArray[Any]:
         bits = frame.format.components[0].bits

@@ -17,7 +17,7 @@ from ...schema.snapshot import read_marker
 from ...schema.spans import Array
 from ...schema.storage import Storage
 from ..api import Recording
-from ..writing import edits
+from ..writing import edits, oddities
 from ..writing.draft import Draft, make_draft
 from ..writing.labelled_files import Versions, write_labelled
 from ..writing.merging import Brought, merged
@@ -171,6 +171,8 @@ def _own_files(job: Job, paths: dict[str, Path]) -> Packed:
 
 def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
     if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _VALUES):
+        return False
+    if record.decisions.get(oddities.DECISION) != draft.description.decisions.get(oddities.DECISION):
         return False
     # As Parquet bytes, since NaN differs from itself.
     stored, fresh = (

@@ -17,6 +17,7 @@ from ...schema.spans import Array, finite_rows
 from ..formats.checks import require_rows
 from ..formats.pictures import Pictures
 from ..formats.times import times_from_rate
+from .oddities import with_oddities
 from .spec import EpisodeSpec, StreamSpec
 
 AS_GIVEN = [
@@ -81,7 +82,7 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     fields["original_keys"] = {**spec.original_keys, **{new: old for old, new in stored_names.items() if new != old}}
     fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
     fields.setdefault("request", Request({name: name for name in sent}))
-    description = _description(fields)
+    description = _description(with_oddities(fields, {name: (s.pictures, s.rows) for name, s in streams.items()}))
     table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
 
