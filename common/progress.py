@@ -19,9 +19,9 @@ class Progress:
         if not self._shown:
             return
         if self._bar is not None:
-            self._bar.write(printable(message, keep_lines=True), file=sys.stderr)
+            self._bar.write(printable(message), file=sys.stderr)
         else:
-            print(printable(message, keep_lines=True), file=sys.stderr, flush=True)
+            print(printable(message), file=sys.stderr, flush=True)
 
     @contextmanager
     def counting(self, title: str, total: int, unit: str) -> Iterator[None]:

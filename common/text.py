@@ -2,17 +2,31 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class Lines(str):
+    """Printable text whose line breaks are ours. Any other may come from a name, and would pass for a line of ours."""
+
+    def __str__(self) -> str:
+        return self
+
+
+def as_lines(lines: Iterable[str]) -> Lines:
+    return Lines("\n".join(map(printable, lines)))
+
+
 def printable(text: str, keep_lines: bool = False) -> str:
     """Spell out whatever a terminal would obey instead of showing."""
+    if isinstance(text, Lines):
+        return text
 
     def escape(match: re.Match[str]) -> str:
         return "\n" if keep_lines and match[0] == "\n" else match[0].encode("unicode_escape").decode()
 
-    return _CONTROLS.sub(escape, text)
+    return (Lines if keep_lines else str)(_CONTROLS.sub(escape, text))
 
 
 def valid_text(text: str) -> str:

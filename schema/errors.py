@@ -19,7 +19,7 @@ class EpireelError(Exception):
 
     def __str__(self) -> str:
         # Messages quote names from recordings, which must not steer a terminal.
-        return printable(str(self.args[0]) if self.args else "", keep_lines=True)
+        return printable(str(self.args[0]) if self.args else "")
 
 
 class UsageError(EpireelError, ValueError):

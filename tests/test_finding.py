@@ -99,6 +99,25 @@ def test_two_recordings_with_one_id_are_never_merged(tmp_path):
     assert {episode.id: len(episode) for episode in store} == {PH2D: 5, f"lab2/{PH2D}": 6}
 
 
+def test_a_newline_in_a_name_starts_no_line(tmp_path):
+    forged = "a\nNo problems here"
+    source, store = tmp_path / forged, tmp_path / f"store of {forged}"
+    karma_episode(source, f"episode_{forged}", seconds=0.5)
+    (karma_episode(source, f"episode_broken{forged}", seconds=0.5) / "left.mcap").write_text("no MCAP")
+    (empty := tmp_path / f"empty{forged}").mkdir()
+    outputs = [
+        command("convert", source, empty, "--out", store, "--workers", 1, status=1),
+        command("convert", source / "none", "--out", store, status=2),
+        command("verify", store, "--against", source, status=1),
+        command("info", store),
+        command("info", source, status=1),
+        command("label", store, "--episodes", "*", "--bad", "900:990", "--reason", "x", status=2),
+        command("export", store, "--lerobot", source, status=2),
+    ]
+    assert all("\nNo problems here" not in each and "a\\nNo problems here" in each for each in outputs), outputs
+    assert "\n    epireel takes:\n" in outputs[0]
+
+
 def test_names_stay_inside_the_store_and_stay_text_in_a_terminal(tmp_path):
     hostile = "\x1b]0;owned\x07\x1b[2J"
     folder = karma_episode(

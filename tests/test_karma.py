@@ -7,7 +7,7 @@ import threading
 import av
 import numpy as np
 import pytest
-from mcap.reader import make_reader
+from mcap.reader import NonSeekingReader, make_reader
 from mcap.writer import CompressionType, Writer
 
 import epireel
@@ -140,7 +140,7 @@ def test_the_fast_path_gives_what_the_mcap_reader_gives(folder, convert, monkeyp
 )
 def test_the_walk_gives_the_messages_of_public_files(name):
     with shared(f"formats/{name}").open("rb") as file:
-        theirs = [(c.topic, m.log_time, m.data) for _, c, m in make_reader(file).iter_messages(log_time_order=False)]
+        theirs = [(c.topic, m.log_time, m.data) for _, c, m in NonSeekingReader(file).iter_messages()]
     ours = [(channel.topic, time, data) for channel, time, data in mcap.messages(shared(f"formats/{name}"))]
     assert sorted(ours) == sorted(theirs) and ours
 

@@ -100,6 +100,15 @@ def test_an_episode_takes_its_own_gops_from_a_shared_video(root, convert, coding
     assert [episode.metadata["streams"]["top"]["source_frames"] for episode in store] == list(lengths)
 
 
+@BOTH
+def test_a_tag_that_is_not_utf8_is_no_fault(root, convert, version):
+    dataset(root, version)
+    for path in root.rglob("*.mp4"):
+        before, after = path.read_bytes().split(b"VideoHandler")
+        path.write_bytes(before + "Vidéo caméra".encode("latin-1") + after)
+    assert_numbered(convert())
+
+
 def test_appending_episodes_leaves_the_earlier_ones_unchanged(root, convert, tmp_path):
     dataset(root, "v3.0")
     convert()

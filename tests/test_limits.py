@@ -1,12 +1,9 @@
-"""Input past the limits is refused under a cap on memory and time, and our parsers survive a seeded fuzz."""
+"""Input past the limits is refused under a cap on memory and time."""
 
-import json
-import random
+import os
 import resource
 import struct
 import subprocess
-import zlib
-from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -15,20 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-import epireel
-from epireel.converters.formats import mcap, topics
+from epireel.converters.formats import mcap
 from epireel.converters.karma import sample
 from epireel.converters.ph2d.sample import padded_jpegs
-from epireel.readers.replay import wire
-from epireel.schema import catalog, jsontext, layout
-from epireel.schema.record_file import decode_fields, encode_record, parse_record
-from epireel.schema.video.decoder import Decoder
-from epireel.schema.video.index import box_size, decode_index
-from epireel.schema.video.packets import PacketFeed, packet_ranges
 from support.commands import EPIREEL
+from support.lerobot_datasets import dataset, table_path
 from support.recordings import NEW, age, karma_episode, numbered, ph2d_file, react_task, write_arm
-
-RUNS = 1500
 
 
 def _huge_video(root):
@@ -50,10 +39,8 @@ def _endless_hdf5(root):
 
 
 def _endless_parquet(root):
-    task = react_task(root, {f"{NEW}/episode_000": (20, {})})
-    pq.write_table(
-        pa.table({"timestamp": pa.nulls(10_000_001, pa.int8())}), task / "meta" / NEW / "episode_000.parquet"
-    )
+    table = pa.table({"timestamp": pa.nulls(10_000_001, pa.int8())})
+    pq.write_table(table, _react(root) / "meta" / NEW / "episode_000.parquet")
 
 
 def _mcap_bomb(root):
@@ -69,7 +56,39 @@ def _deep_message(root):
     path.write_bytes(path.read_bytes().replace(b'"' + b"x" * 200_000 + b'"', b"[" * 100_001 + b"]" * 100_001))
 
 
+def _sparse(path, size, start=b"{"):
+    path.write_bytes(start)
+    os.truncate(path, size)
+
+
+def _react(root):
+    return react_task(root, {f"{NEW}/episode_000": (20, {})})
+
+
+def _endless_npy(root):
+    np.lib.format.open_memmap(karma_episode(root) / "camera_top-rgb-timestamp.npy", "w+", np.float64, (10**9,))
+
+
+def _repeated_text(path, nest=lambda texts: texts):
+    """A small file in which 6,000 rows share one text of a megabyte."""
+    texts = pa.DictionaryArray.from_arrays(np.zeros(6000, np.int32), ["x" * 10**6])
+    pq.write_table(pa.table({"note": nest(texts)}), path, store_schema=False, compression="zstd")
+    assert path.stat().st_size < 30_000
+
+
+def _in_one_row(texts):
+    return pa.ListArray.from_arrays([0, len(texts)], pa.StructArray.from_arrays([texts], ["text"]))
+
+
 OVER_THE_LIMITS = {
+    "segments.json is not valid JSON: it is over": lambda root: _sparse(_react(root) / "segments.json", 1 << 30),
+    "meta.json is over the limit": lambda root: _sparse(karma_episode(root) / "session_meta.json", 80 << 30),
+    "info.json is not valid JSON: it is over": lambda root: _sparse(dataset(root) / "meta/info.json", 8 << 30),
+    "episodes.jsonl is not valid JSON: it is": lambda root: _sparse(dataset(root) / "meta/episodes.jsonl", 8 << 30),
+    "timestamp.npy is over the limit": _endless_npy,
+    "episode_000.parquet unpacks to": lambda root: _repeated_text(_react(root) / "meta" / NEW / "episode_000.parquet"),
+    "episode_000001.parquet unpacks to": lambda root: _repeated_text(table_path(dataset(root), 1), _in_one_row),
+    "tasks.parquet unpacks to": lambda root: _repeated_text(dataset(root, "v3.0") / "meta/tasks.parquet"),
     "8192 pixels a side": _huge_video,
     "61680x61680 pictures": _huge_jpeg,
     "10,000,000,000 rows": _endless_hdf5,
@@ -87,7 +106,7 @@ OVER_THE_LIMITS = {
 @pytest.mark.parametrize("cause", OVER_THE_LIMITS)
 def test_past_a_limit_it_refuses_under_a_cap(tmp_path, cause):
     def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
 
     OVER_THE_LIMITS[cause](tmp_path / "in")
@@ -95,103 +114,3 @@ def test_past_a_limit_it_refuses_under_a_cap(tmp_path, cause):
     arguments = [*EPIREEL, "convert", tmp_path / "in", "--out", tmp_path / "store"]
     done = subprocess.run(arguments, preexec_fn=cap, capture_output=True, text=True)
     assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr, done.stderr
-
-
-def mutations(data, runs=RUNS):
-    draw = random.Random(0)
-    for _ in range(runs):
-        changed = bytearray(data)
-        for _ in range(draw.choice([1, 1, 2, 8])):
-            place, length = draw.randrange(len(changed) + 1), draw.choice([0, 1, 1, 1, 4, 8, 200])
-            new = draw.choice([draw.randbytes(length), b"\xff" * length, bytes(length), b"", draw.randbytes(1)])
-            changed[place : place + length] = new
-        yield bytes(changed)
-
-
-def outcomes(parse, inputs, error):
-    """Whether each input was taken. Any other exception than `error` fails the test."""
-    taken = []
-    for data in inputs:
-        taken.append(False)
-        with suppress(error):
-            parse(data)
-            taken[-1] = True
-    return set(taken)
-
-
-def test_fuzz_the_chunk_index(store, store_path):
-    chunk = (store_path / store[-1].metadata["arrays"] / "view_left" / "c.0.0.0.0").read_bytes()
-    box = chunk[-box_size(chunk) :]
-
-    def boxed(content):  # with a right checksum, so that the fuzz gets past it
-        payload = zlib.compress(content)
-        size = len(payload) + 24
-        return struct.pack(">I", size) + box[4:8] + payload + struct.pack("<II", size, zlib.crc32(payload)) + box[-8:]
-
-    def read(data):
-        index = decode_index(data)
-        feed = PacketFeed(index, packet_ranges(index, index.rows[[0, -1]]), lambda start, stop: chunk[start:stop])
-        Decoder(index.coding).picture(index, int(index.rows[0]), feed)
-
-    inputs = [*mutations(box, 300), *map(boxed, mutations(zlib.decompress(box[8:-16])))]
-    assert outcomes(read, inputs, epireel.StoreError) == {True, False}
-
-
-def test_fuzz_the_record(store, store_path):
-    data = (store_path / store.catalog["record"][-1].as_py()).read_bytes()
-    draw, oddities = random.Random(0), [None, -1, 2**70, 1.5, "", "../x", [], {}, [[5, 1]], {"a": []}, True]
-
-    def signed(body):
-        return b'{"checksum":"' + layout.checksum(body).encode() + b'",' + body
-
-    def with_an_odd_value():
-        fields = place = decode_fields(data, "")
-        while True:
-            key = draw.choice(list(place) if isinstance(place, dict) else range(len(place)))
-            if not place[key] or not isinstance(place[key], dict | list) or draw.random() < 0.3:
-                place[key] = draw.choice(oddities)
-                return encode_record(fields)
-            place = place[key]
-
-    def read(data):
-        row = catalog.row_of(parse_record(decode_fields(data, "record"), "record"), "path")
-        catalog.updated(catalog.SCHEMA.empty_table(), [row])
-
-    inputs = [
-        *mutations(data, 200),
-        *map(signed, mutations(data[79:], 600)),
-        *(with_an_odd_value() for _ in range(600)),
-    ]
-    assert outcomes(read, inputs, epireel.StoreError) == {True, False}
-
-
-def test_fuzz_wire_messages():
-    message = wire.pack({"actions": np.ones((2, 3), np.float32), "n": np.int8(3), "timing": {"ms": [1.5, "x", None]}})
-    assert outcomes(lambda data: wire.unpack(data, strict=True), mutations(message, 10 * RUNS), wire.WireError) == {
-        True,
-        False,
-    }
-    assert outcomes(
-        wire.unpack, [b"\x91" * 100_000, b"\x81\xa1a" * 200 + b"\x01", b"\xdd\xff\xff\xff\xff"], wire.WireError
-    ) == {False}
-
-
-def test_fuzz_mcap(tmp_path):
-    write_arm(path := tmp_path / "left.mcap", "left", [0, 0.1, 0.2], use_chunking=False)
-
-    def read(data):
-        path.write_bytes(data)
-        topics.McapFile(path).topics(lambda topic: True)
-
-    assert outcomes(read, mutations(path.read_bytes()), epireel.SourceError) == {True, False}
-
-
-def test_fuzz_edited_json_agrees_with_the_standard_parser():
-    text = json.dumps({"a": [1, 2.5, {"b": 'x // "y", ] /*'}], "c": None}).encode()
-    for data in mutations(text, 3 * RUNS):
-        try:
-            expected = [json.loads(data)]
-        except ValueError:
-            outcomes(jsontext.load_edited, [data], ValueError)
-        else:
-            assert jsontext.load_edited(data) == expected

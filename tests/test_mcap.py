@@ -11,6 +11,8 @@ import epireel
 from epireel.converters.api import McapFile
 from epireel.converters.formats.mcap import MAGIC
 from epireel.converters.karma.sample import write_mcap
+from support.commands import command, converted
+from support.recordings import arm_message, karma_episode, write_arm
 
 
 def values_in(path):
@@ -62,3 +64,14 @@ def test_a_time_that_int64_cannot_hold_is_refused(tmp_path):
     write_mcap(path := tmp_path / "a.mcap", [("/arm", 5, {"n": 0}), ("/arm", 2**63 + 5, {"n": 1})])
     with pytest.raises(epireel.SourceError, match="after the year 2262"):
         values_in(path)
+
+
+def test_repair_mends_a_signal_that_was_rounded(tmp_path, monkeypatch):
+    folder = karma_episode(tmp_path / "in", seconds=0.5)
+    write_arm(folder / "left.mcap", "left", [0, 0.5], lambda *place: arm_message(*place) | {"serial": 2**63 + 1})
+    with monkeypatch.context() as as_in_the_first_release:
+        as_in_the_first_release.setattr("epireel.converters.formats.topics._may_be_rounded", lambda _: False)
+        converted(folder, store := tmp_path / "store")
+    assert "--repair" in command("verify", store, "--against", folder, status=1)
+    assert converted(folder, store, repair=True)[0].signals["left_joint_state"]["serial"][0].as_py() == 2**63 + 1
+    command("verify", store, "--against", folder)

@@ -128,9 +128,7 @@ def test_video_has_one_home():
     others = {module.removeprefix("epireel.converters.") for module in users if not within(module, "schema.video")}
     assert others == {
         "formats.video_file",
-        "formats.video_part",
         "formats.plain_video",
-        "formats.wrapper_mp4",
         "lerobot.plain_pictures",
     }
 

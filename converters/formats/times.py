@@ -9,8 +9,6 @@ from ...schema.errors import SourceError
 from ...schema.spans import Array
 from .checks import require_file, require_rows
 
-_MOST_BYTES = 17 * limits.ROWS  # the widest float, and room for a header
-
 
 def read_times(path: Path) -> Array:
     """A `.npy` file of seconds, as `seconds_to_ns` gives them. Nothing is unpickled.
@@ -19,7 +17,7 @@ def read_times(path: Path) -> Array:
     """
     require_file(path)
     try:
-        if path.stat().st_size > _MOST_BYTES:
+        if path.stat().st_size > limits.TIMES_BYTES:
             raise SourceError(f"{path} is too large for the times of {limits.ROWS:,} rows, the limit.")
         seconds = np.load(path, mmap_mode="r", allow_pickle=False)
         if not isinstance(seconds, np.ndarray):

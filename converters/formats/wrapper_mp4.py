@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import av
-
 from ...common.text import counted
+from ...schema.video.versions import open_input
 from .payload import Held, Range, gaps, packet_key, read_at
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
@@ -33,7 +32,7 @@ def unheld(file: BinaryIO, size: int, held: Held) -> Iterator[str]:
     explained, keys, others = gaps(payload(file, size), size), [], set()
     file.seek(0)
     # The edit list would hide the packets that it leaves out.
-    with av.open(file, "r", format="mp4", options={"ignore_editlist": "1"}) as container:
+    with open_input(file, {"ignore_editlist": "1"}, "mp4") as container:
         for packet in container.demux():
             if packet.size and packet.pos is not None:
                 explained.append((packet.pos, packet.pos + packet.size))

@@ -15,7 +15,9 @@ from ..api import (
     PlainEpisode,
     Recording,
     Source,
+    SourceError,
     SourcePath,
+    limits,
 )
 from .describe import describe
 from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
@@ -82,6 +84,10 @@ def _prepare(
     options: Mapping[str, Any],
 ) -> Recording:
     """`first_read` are the files that 1.0.0 read: no stereo pair, and no name in another letter case."""
+    for name, file in files.items():  # before they are fetched and hashed
+        most = limits.JSON_BYTES if name == META else limits.TIMES_BYTES if name.endswith(TIMES_SUFFIX) else None
+        if most and file.status().size > most:
+            raise SourceError(f"{file} is over the limit of {most >> 20} MiB for such a file.")
     recording = Recording(
         files=files,
         side_files={name: file for name, file in files.items() if not name.endswith((".mcap", ".mp4"))},

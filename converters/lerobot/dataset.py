@@ -11,6 +11,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+import pyarrow as pa
+
 from ..api import Folder, ParquetFile, SourceError, SourcePath, limits, read_json_object, read_json_objects
 from .info import Info, number_in
 
@@ -92,8 +94,8 @@ class Dataset:
         for chunk in top.folders.values() if top else ():
             for file in [file for name, file in chunk.listing().files.items() if name.endswith(".parquet")]:
                 table = ParquetFile(file)
-                rows = table.read([name for name in table.names if not name.startswith("stats/")]).to_pylist()
-                yield from ((file, fields) for fields in rows)
+                rows = table.read([name for name in table.names if not name.startswith("stats/")])
+                yield from ((file, fields) for fields in with_sound_text(rows, file).to_pylist())
 
     def table_name(self, entry: Entry) -> str:
         return self.info.file_name("data_path", **self._numbers(entry, "data"))
@@ -203,6 +205,15 @@ class Dataset:
                 strays += [name for name in names if name.lower().removesuffix("/") not in known]
         more = [f"{len(strays) - _MOST_STRAYS:,} more stray files"] * (len(strays) > _MOST_STRAYS)
         return (*strays[:_MOST_STRAYS], *more)
+
+
+def with_sound_text(table: pa.Table, file: SourcePath) -> pa.Table:
+    """Arrow reads text without looking at it."""
+    try:
+        table.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise SourceError(f"{file} is damaged: {error}.") from None
+    return table
 
 
 def _named(paths: dict[str, SourcePath], name: str) -> SourcePath | None:

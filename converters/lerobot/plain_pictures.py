@@ -64,18 +64,15 @@ class VideoSpan:
         earlier = keyframes[keyframes <= self._times[0]]
         self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
 
-    def _open(self, opened: Any) -> Any:
-        return av.open(opened, options={"format_whitelist": "mov,matroska"})
-
     def _scan(self) -> tuple[NDArray[Any], NDArray[Any], float, float]:
-        with self._file.open() as opened, self._open(opened) as container:
+        with self._file.open() as opened, PlainVideo.opened(opened) as container:
             stream = container.streams.video[0]
             packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
             times, are_keys = np.array(sorted(packets)).T
             return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30)
 
     def frames(self) -> Iterator[NDArray[Any]]:
-        with self._file.open() as opened, self._open(opened) as container:
+        with self._file.open() as opened, PlainVideo.opened(opened) as container:
             stream, to_rgb = container.streams.video[0], rgb_converter()
             if self._seek_to is not None:
                 container.seek(self._seek_to, stream=stream)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..api import ParquetFile, SourceError, SourcePath, hash_values, numbers, read_json_objects, remembered
-from .dataset import Entry
+from .dataset import Entry, with_sound_text
 from .info import number_in
 
 TABLE = "rows.arrow"
@@ -20,7 +20,8 @@ def read_tasks(file: SourcePath | None) -> dict[int, str]:
     """By task_index. In tasks.parquet the text is pandas' index, whose column has either of two names."""
     if file is None:
         return {}
-    rows = ParquetFile(file).read().to_pylist() if file.name.lower().endswith(".parquet") else read_json_objects(file)
+    is_table = file.name.lower().endswith(".parquet")
+    rows = with_sound_text(ParquetFile(file).read(), file).to_pylist() if is_table else read_json_objects(file)
     tasks: dict[int, str] = {}
     for row in rows or []:
         index, text = number_in(row.get("task_index")), row.get("task", row.get("__index_level_0__"))
@@ -54,6 +55,7 @@ def cut_rows(
             f"{' and '.join(map(str, files))} has {len(table):,} rows of episode {entry.number}, and {entry.where} "
             f"gives it {entry.length:,}."
         )
+    with_sound_text(table, files[0])
     table = pa.table({name: _plain(table[name].combine_chunks()) for name in table.column_names})
     tasks, indexes = remembered("tasks", tasks_file and tasks_file.version, lambda: _both_ways(read_tasks(tasks_file)))
     # GR00T's annotations point into the table of tasks too.

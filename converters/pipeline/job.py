@@ -9,8 +9,9 @@ from typing import Literal
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
-from ...schema import columns, spans
+from ...schema import columns, files, spans
 from ...schema.errors import EpireelError, SourceError
 from ...schema.record import Edit, FileSum, Fingerprint, Labels, Record, bounds
 from ...schema.snapshot import read_marker
@@ -174,12 +175,17 @@ def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
         return False
     if record.decisions.get(oddities.DECISION) != draft.description.decisions.get(oddities.DECISION):
         return False
-    # As Parquet bytes, since NaN differs from itself.
-    stored, fresh = (
-        columns.encode_table(columns.decode_table(columns.encode_table(table.drop_columns(["bad", "bad_reasons"]))))
-        for table in (unshifted_table(storage, record), draft.table)
-    )
-    return stored == fresh
+    if record.signals.keys() != draft.signals.keys():
+        return False
+    tables = [each.drop_columns(["bad", "bad_reasons"]) for each in (unshifted_table(storage, record), draft.table)]
+    signals = ((files.read_table(storage, record, path), draft.signals[name]) for name, path in record.signals.items())
+    return _are_equal(*tables) and all(_are_equal(*pair) for pair in signals)
+
+
+def _are_equal(one: pa.Table, other: pa.Table) -> bool:
+    """As Parquet bytes, since NaN differs from itself."""
+    first, second = (columns.encode_table(columns.decode_table(columns.encode_table(each))) for each in (one, other))
+    return first == second
 
 
 def _former_fingerprints(job: Job, sums: dict[str, FileSum]) -> list[str]:

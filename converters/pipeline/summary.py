@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...common.text import printable
+from ...common.text import Lines, as_lines, printable
 from ...schema.errors import SourceError
 
 
@@ -51,8 +51,11 @@ class ConvertError(SourceError):
     """
 
     def __init__(self, summary: ConvertSummary) -> None:
-        causes = [f"  {printable(name)}: {cause}".replace("\n", "\n    ") for name, cause in summary.failed.items()]
-        super().__init__("\n".join([repr(summary), *causes]))
+        causes = [
+            Lines(f"  {printable(name)}: {printable(cause)}".replace("\n", "\n    "))
+            for name, cause in summary.failed.items()
+        ]
+        super().__init__(as_lines([repr(summary), *causes]))
         self.summary = summary
 
     def __reduce__(self) -> tuple[type["ConvertError"], tuple[ConvertSummary]]:

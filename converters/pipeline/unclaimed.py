@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ...common.text import as_lines
 from ...schema.errors import EpireelError
 from ..api import Source
 from ..formats.mcap import profile_of
@@ -57,7 +58,7 @@ class Unclaimed:
         seen = self._sightings() + [f"{path} has the XDOF layout." for path in list(self.refused)[:1]]
         closest = f"What came closest: {self._closest[1] or 'nothing; there is no video, table or log'}."
         takes = [f"  {source}: {each.looks_for}" for source, each in sources.items()]
-        return "\n".join(
+        return as_lines(
             [f"No recording at or under {name}.", *(seen or [closest]), "epireel takes:", *takes, _OTHER_WAYS]
         )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ...common.progress import Progress
-from ...common.text import counted, printable
+from ...common.text import as_lines, counted
 from ...schema import columns
 from ...schema.errors import UnknownKeyError, UsageError, suggest
 from ...schema.record import Labels, Record, Shift
@@ -59,7 +59,7 @@ class ShiftSummary:
             lines += [f"  and {counted(len(self.marks_left) - _MOST_LISTED, 'more episode')}"] * (
                 len(self.marks_left) > _MOST_LISTED
             )
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
     __repr__ = __str__
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from glob import escape
 from typing import Any
 
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted
 from .kinds import MEANINGS
 
 Rows = list[dict[str, Any]]
@@ -56,7 +56,7 @@ def as_text(
     )
     if masked := [f"{check} ({len(kinds[rank, check]):,})" for rank, check in ordered if rank == 2]:
         lines += ["", f"Masked already: {', '.join(masked)}."]
-    return "\n".join(map(printable, lines))
+    return as_lines(lines)
 
 
 def _kind_lines(store: str, rows: Rows) -> list[str]:

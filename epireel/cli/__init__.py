@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..common.text import printable
+from ..common.text import as_lines, printable
 from ..schema import VERSION
 from ..schema.errors import EpireelError, UsageError
 from . import checking, curate, exporting, inspect, serving, viewing, writing
@@ -49,8 +49,7 @@ class _Commands(click.Group):
                 raise
             is_expected = isinstance(error, EpireelError | OSError)
             cause = str(error) if is_expected else f"{type(error).__name__}: {error}. Add --debug for the traceback."
-            cause = "\n".join([cause, *getattr(error, "__notes__", [])])
-            click.echo(f"Error: {printable(cause, keep_lines=True)}", err=True)
+            click.echo(f"Error: {as_lines([cause, *getattr(error, '__notes__', [])])}", err=True)
             context.exit(2 if isinstance(error, UsageError) else 1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..common.text import counted, normal_name
+from ..common.text import as_lines, counted, normal_name
 from ..converters.writing.edits import LABELLED
 from ..schema import catalog, limits
 from ..schema.errors import UsageError, suggest
@@ -110,7 +110,7 @@ class SheetOfLabels:
                 problems[-1] = "  and more"
                 break
         if problems:
-            raise UsageError("\n".join([f"Nothing was changed, since {path} has faults:", *problems]))
+            raise UsageError(as_lines([f"Nothing was changed, since {path} has faults:", *problems]))
 
     def _take_row(self, line: int, cells: dict[str, str]) -> None:
         episode_id, exported = normal_name(cells.pop("id", "")), cells.pop(_AS_EXPORTED, "")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..common.text import byte_size, counted, printable
+from ..common.text import as_lines, byte_size, counted, printable
 from ..readers.filters import layouts
 from ..readers.store import Selection
 from ..schema import FORMAT_VERSION, catalog, fields, spans
@@ -97,7 +97,7 @@ def as_text(facts: dict[str, Any]) -> str:
             f"No segment holds {counted(outside, 'good row')}: the source lists its own segments, and left them out.",
             'Windows pass over them, unless they have mode="window".',
         ]
-    return "\n".join(map(printable, lines))
+    return as_lines(lines)
 
 
 def _fields(episodes: list[dict[str, Any]]) -> list[list[Any]]:

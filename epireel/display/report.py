@@ -9,7 +9,7 @@ from ..checks.cache import load_survey
 from ..checks.remembered import remembered_lags
 from ..common.machine import usable_cores
 from ..common.progress import Progress
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted
 from ..converters.pipeline.executors.processes import run_in_processes
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
@@ -55,8 +55,8 @@ def write_report(store: Selection, out: Path, progress: Progress, workers: int |
     if len(due) < len(jobs):
         progress.say(f"{counted(len(jobs) - len(due), 'episode')} had not changed.")
     if failed:
-        opening = f"{counted(len(failed), 'episode')} could not be read. The rest is in {printable(str(out / INDEX))}."
-        raise StoreError("\n".join([opening, *(f"  {cause}" for cause in causes)]))
+        opening = f"{counted(len(failed), 'episode')} could not be read. The rest is in {out / INDEX}."
+        raise StoreError(as_lines([opening, *(f"  {cause}" for cause in causes)]))
     return out / INDEX
 
 

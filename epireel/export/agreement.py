@@ -7,7 +7,7 @@ from statistics import median
 
 import pyarrow as pa
 
-from ..common.text import counted
+from ..common.text import as_lines, counted
 from ..readers.store import Selection
 from ..schema.errors import UsageError
 from ..schema.upgrade import same_space
@@ -61,4 +61,4 @@ def _selecting(group: list[float], rates: list[float]) -> str:
 
 def _refusal(what: str, choices: list[tuple[int, str, str]]) -> UsageError:
     lines = [f"  {counted(count, 'episode')}{detail}: {flags}" for count, detail, flags in choices]
-    return UsageError("\n".join([f"A LeRobot dataset has one {what}, and these episodes differ. Select one:", *lines]))
+    return UsageError(as_lines([f"A LeRobot dataset has one {what}, and these episodes differ. Select one:", *lines]))

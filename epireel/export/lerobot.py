@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..common.machine import usable_cores
 from ..common.progress import Progress
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted, printable
 from ..readers.store import Selection
 from ..schema.errors import UsageError
 from .dataset import Dataset
@@ -41,7 +41,7 @@ class ExportSummary:
 
     def account(self) -> str:
         lines = [*(f"Note: {notice}" for notice in self.notices), "Left out:", *(f"  {x}" for x in self.left_out)]
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
     def __str__(self) -> str:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.frames, 'frame')} at {self.fps} fps"

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..common.text import counted
+from ..common.text import as_lines, counted
 from ..readers.store import Selection, open_selection
 from ..schema import jsontext
 from ..schema.errors import StoreError
@@ -91,11 +91,9 @@ def linked_store(link: Link, root: Path) -> Selection:
     store = _find_store(link, root)
     if changes := _changes(link, store):
         more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] * (len(changes) > _MOST_NAMED)
-        listed = "".join(f"  {line}\n" for line in changes[:_MOST_NAMED] + more)
-        raise StoreError(
-            f"{store.storage.name} has changed since the link {root} was made:\n{listed}"
-            f"Make the link anew:\n  {command_for(link, root, store.storage.name)}"
-        )
+        lines = [f"{store.storage.name} has changed since the link {root} was made:"]
+        lines += [f"  {line}" for line in changes[:_MOST_NAMED] + more]
+        raise StoreError(as_lines([*lines, "Make the link anew:", f"  {command_for(link, root, store.storage.name)}"]))
     return store
 
 
@@ -104,10 +102,11 @@ def _find_store(link: Link, root: Path) -> Selection:
     for place in [str((root / link.relative).resolve()), link.store] if link.relative else [link.store]:
         with suppress(NotAStoreError):
             return open_selection(place)
-    raise StoreError(
+    cause = (
         f'The link {root} reads from {link.store}, and no store is there. If it was moved, set "store" in '
-        f"{root / LINK_FILE}, or make the link anew:\n  {command_for(link, root, 'NEW_PLACE')}"
+        f"{root / LINK_FILE}, or make the link anew:"
     )
+    raise StoreError(as_lines([cause, f"  {command_for(link, root, 'NEW_PLACE')}"]))
 
 
 def _changes(link: Link, store: Selection) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..common.text import counted
+from ..common.text import as_lines, counted
 from ..readers import recycling
 from ..readers.cache import Cache
 from ..readers.cursor import Cursor
@@ -51,10 +51,11 @@ class LinkedRows:
             return kept, None
         anew = command_for(self.link, self._root, self.store.storage.name)
         if not kept:
-            raise StoreError(
+            cause = (
                 f"Every episode that was asked of the link {self._root} has been excluded since it was made. Take some "
-                f"back with `epireel label --include`, or make the link anew:\n  {anew}"
+                "back with `epireel label --include`, or make the link anew:"
             )
+            raise StoreError(as_lines([cause, f"  {anew}"]))
         count = len({self.numbers[episode] for episode in episodes} - {self.numbers[episode] for episode in kept})
         return kept, (
             f"The link {self._root} leaves out {counted(count, 'episode')} of the store, excluded since it was made. "

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted, printable
 from ..readers.episode import EpisodeReader
 from ..schema import columns
 from ..schema.errors import UnknownKeyError, suggest
@@ -184,7 +184,7 @@ class Episode:
             f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
             f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
         ]
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
     def _repr_html_(self) -> str:
         from ..display import summaries

@@ -91,7 +91,7 @@ def replay(
     what = window_set_of(store) if isinstance(store, Windows) else selection_of(store).included("Replay")
     plans = plan_episodes(what, choices, mix)
     if check:
-        print(printable(describe_plan(plans, address), keep_lines=True))
+        print(describe_plan(plans, address))
         print(check_report(plans, None if stats is None else Path(stats)))
         if log is not None and (warning := outcome_warning(ReplayLog(Path(log), address).history(), plans, address)):
             warnings.warn(printable(warning), stacklevel=2)

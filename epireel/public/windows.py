@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted
 from ..readers.training.ranks import ANY_RANK, ANY_WORLD_SIZE
 from ..readers.windows.window_set import WindowSet
 from ..schema.errors import UsageError
@@ -171,7 +171,7 @@ class Windows:
         if len(barren := np.flatnonzero(counts == 0)):
             example = self._set.store.catalog["id"][int(barren[0])].as_py()
             lines.append(f"  no window fits in {counted(len(barren), 'episode')}, such as {example}")
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
     def _repr_html_(self) -> str:
         from ..display import summaries

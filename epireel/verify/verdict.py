@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..common.text import counted, printable
+from ..common.text import as_lines, counted
 from ..schema.spans import Array, runs
 
 
@@ -46,7 +46,7 @@ class Verdict:
         lines.append(f"{counted(len(self.problems), 'problem')}." if self.problems else "No problems.")
         if compared:
             lines.append(self._on_deleting(compared))
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
     def _on_deleting(self, compared: Comparison) -> str:
         obstacles = {

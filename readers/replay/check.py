@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...common.text import byte_size, printable
+from ...common.text import as_lines, byte_size
 from ...schema import jsontext
 from ...schema.errors import UsageError
 from ...schema.spans import Array
@@ -27,7 +27,7 @@ def check_report(plans: list[EpisodePlan], stats_file: Path | None) -> str:
     for space, alike in by_space.items():
         lines += [*_request_lines(alike[0]), f"State ({space}), over all valid values of good rows:"]
         lines += _state_lines(alike, theirs)
-    return "\n".join(map(printable, [*lines, "Nothing was sent."]))
+    return as_lines([*lines, "Nothing was sent."])
 
 
 def _request_lines(plan: EpisodePlan) -> list[str]:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
-from ...common.text import byte_size
+from ...common.text import byte_size, printable
 from ...schema import limits
 from ...schema.errors import ServerError, UsageError
 from ...schema.jsontext import strict
@@ -117,4 +117,4 @@ class Connection:
 
     def _error(self, cause: str) -> ServerError:
         cause = cause.replace(self._uri, public_address(self._uri))
-        return ServerError(cause.replace(self._key, "***") if self._key else cause)
+        return ServerError(printable(cause.replace(self._key, "***") if self._key else cause, keep_lines=True))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...common.text import counted
+from ...common.text import as_lines, counted
 from ...schema import spans
 from ...schema.edited import SPAN
 from ...schema.errors import UsageError, suggest
@@ -87,7 +87,7 @@ def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> l
     if problems:
         more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
         advice = "Nothing was sent. Leave such episodes out with --episodes, or change the request with --map NAME=KEY."
-        raise UsageError("\n".join([*problems[:10], *more, advice]))
+        raise UsageError(as_lines([*problems[:10], *more, advice]))
     return plans
 
 
@@ -170,4 +170,4 @@ def describe_plan(plans: list[EpisodePlan], address: str) -> str:
         fate = f'will get "{task}"' if task else "will be sent with none"
         lines.append(f"Note: {counted(count, 'episode')} without a task {fate}. Set it with --task.")
     lines += [f"Note: {plan.data.id} has no row to send." for plan in plans if not len(plan.rows)]
-    return "\n".join(lines)
+    return as_lines(lines)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.progress import Progress
-from ...common.text import printable
+from ...common.text import Lines, printable
 from ...schema.errors import ServerError, StoreError, UsageError
 from ...schema.storage import Location
 from .connection import Connection, public_address
@@ -86,8 +86,8 @@ class _Sender:
                 self._stream(connection)
         except (ServerError, StoreError) as error:
             row = int(plan.rows[min(self._acknowledged, len(plan.rows) - 1)])
-            summary.failed[plan.data.id] = cause = (
-                f"{summary.address}, {printable(plan.data.id)}, row {row}, after {self._acknowledged} of "
+            summary.failed[plan.data.id] = cause = Lines(
+                f"{printable(summary.address)}, {printable(plan.data.id)}, row {row}, after {self._acknowledged} of "
                 f"{len(plan.rows)} requests were acknowledged: {error}"
             )
             self._replies.add_failure(plan, row, connection.greeting, cause)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...common.text import counted, printable
+from ...common.text import as_lines, counted
 from ...schema.errors import ServerError
 
 
@@ -50,7 +50,7 @@ class ReplaySummary:
         if self.action_error:
             lines.append("Mean absolute error of the first action against the recorded one:")
             lines += [f"  {name:<22}{value:.4f}" for name, value in self.action_error.items()]
-        return "\n".join(map(printable, lines))
+        return as_lines(lines)
 
 
 class ReplayError(ServerError):
@@ -63,7 +63,7 @@ class ReplayError(ServerError):
     """
 
     def __init__(self, summary: ReplaySummary) -> None:
-        super().__init__("\n".join([*summary.failed.values(), repr(summary)]))
+        super().__init__(as_lines([*summary.failed.values(), repr(summary)]))
         self.summary = summary
 
     def __reduce__(self) -> tuple[type["ReplayError"], tuple[ReplaySummary]]:
