@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from .. import layout
 from ..errors import FileTakenError, MissingFileError, StoreError
+from . import durable
 from .base import Entry, Storage
 
 _MOST_AT_ONCE = 1 << 28
@@ -47,7 +48,7 @@ class LocalStorage(Storage):
             with open(unfinished, "wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                durable.sync(file.fileno())
             os.replace(unfinished, target)
             _sync_folder(os.path.dirname(target))
         except OSError as error:
@@ -120,6 +121,6 @@ def _make_folder(folder: str) -> None:
 def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        durable.sync(descriptor)
     finally:
         os.close(descriptor)
