@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from support import objectstore
 from support.cluster import ray_cluster
 from support.commands import EPIREEL, command, converted
 from support.recordings import karma_episode
+from support.servers import refusing_port
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
@@ -23,8 +25,13 @@ def port(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(port):
-    with ray_cluster(objectstore.environment(port)) as cluster:
+def client_port():
+    return objectstore.free_ports(1)[0]
+
+
+@pytest.fixture(scope="module")
+def cluster(port, client_port):
+    with ray_cluster(objectstore.environment(port), client_port) as cluster:
         yield cluster
 
 
@@ -95,3 +102,23 @@ def test_a_check_on_the_cluster_finds_what_one_here_does(cluster, store_path, tm
     here = epireel.check(store_path, workers=1)
     assert done.returncode == (not here.ok) and "checked karma/" in done.stderr, done.stderr
     assert json.loads(done.stdout)["lags"] == here.lags.to_pylist() and len(here.lags)
+
+
+@pytest.mark.parametrize("way", ["flag", "variable"])
+def test_a_driver_outside_the_cluster_converts_through_rays_client(cluster, client_port, recordings, tmp_path, way):
+    address = f"ray://127.0.0.1:{client_port}"
+    flags, variables = (["--ray-address", address], {}) if way == "flag" else ([], {"RAY_ADDRESS": address})
+    arguments = [*EPIREEL, "convert", recordings / "PH2D", "--out", tmp_path / "ray", "--executor", "ray", *flags]
+    done = subprocess.run(arguments, env=cluster[1] | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert content(epireel.open(tmp_path / "ray")) == content(converted(recordings / "PH2D", tmp_path / "local"))
+
+
+def test_the_want_of_rays_client_is_said_before_anything_is_written(recordings, tmp_path):
+    code = "import sys; sys.modules['grpc'] = None; from epireel.cli import main; main()"
+    with refusing_port() as nobody:
+        flags = ["--out", tmp_path / "store", "--executor", "ray", "--ray-address", f"ray://127.0.0.1:{nobody}"]
+        done = subprocess.run(
+            [sys.executable, "-c", code, "convert", recordings, *flags], capture_output=True, text=True
+        )
+    assert done.returncode == 1 and 'pip install "ray[client]"' in done.stderr and not (tmp_path / "store").exists()

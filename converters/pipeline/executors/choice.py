@@ -3,16 +3,16 @@
 from functools import partial
 
 from ....common.machine import usable_cores
-from ....schema.errors import UsageError, import_extra, whole_number
+from ....schema.errors import UsageError, whole_number
 from . import Executor
-from .cluster import run_on_ray
+from .cluster import require_ray, run_on_ray
 from .processes import run_in_processes
 
 
 def executor_named(name: str, workers: int | None, ray_address: str | None) -> Executor:
     workers = None if workers is None else whole_number("workers", workers)
     if name == "ray":
-        import_extra("ray", "ray")
+        require_ray(ray_address)
         return partial(run_on_ray, workers=workers, address=ray_address)
     if name != "processes":
         raise UsageError(f"executor must be processes or ray, not {name!r}.")

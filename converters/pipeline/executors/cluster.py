@@ -1,7 +1,9 @@
 """The same jobs on a Ray cluster. Workers reach the store themselves, and send back little."""
 
 import logging
+import os
 from collections.abc import Callable, Generator, Sequence
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,15 @@ from ....schema.errors import EpireelError, UsageError, import_extra
 from . import Work
 
 _RETRIES = 3
+
+
+def require_ray(address: str | None) -> None:
+    import_extra("ray", "ray")
+    if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://") and not find_spec("grpc"):
+        raise EpireelError(
+            'A ray:// address needs Ray\'s client. Install it with: pip install "ray[client]"  '
+            '(in a checkout: pip install ".[ray]")'
+        )
 
 
 def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -> Generator[Any, None, None]:
