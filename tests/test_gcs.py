@@ -4,19 +4,40 @@ import email
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
 import epireel
-from support.commands import command, converted
+from epireel.schema.errors import FileTakenError
+from epireel.schema.storage import open_storage
+from support.commands import command, converted, python
+from support.network import skip_waits, without_proxies
 from support.recordings import number_of
-from support.servers import serving
+from support.servers import refusing_port, serving
 
 pytestmark = pytest.mark.heavy
+# In a process of its own, since gcsfs picks its default class as it is imported.
+READ_AFTER_A_FORK = """
+import gc, multiprocessing
+from gcsfs.core import GCSFileSystem
+from epireel.schema.storage import open_storage
+
+def read():
+    return storage.get("file", 1, 4)
+
+storage = open_storage("gs://lab")
+print(storage.get("file"), flush=True)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply(read))
+print(*{type(each).__module__ for each in gc.get_objects() if issubclass(type(each), GCSFileSystem)})
+"""
 
 
-def handler_for(objects):
+def handler_for(state):
+    objects = state.objects
+
     def described(name):
         times = dict.fromkeys(("updated", "timeCreated"), "2026-01-01T00:00:00.000Z")
         return {"kind": "storage#object", "bucket": "lab", "name": name, "size": str(len(objects[name])), **times}
@@ -25,11 +46,15 @@ def handler_for(objects):
         def answer(self):
             url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
             query = {key: values[0] for key, values in parse_qs(url.query).items()}
-            status, reply = self.result(unquote(url.path.partition("/o/")[2]), query, body)
+            status, reply = state.spoil(self), None
+            if not status:
+                status, reply = self.result(unquote(url.path.partition("/o/")[2]), query, body)
+            if lost := state.lose(self):
+                status, reply = lost, None
             data = (
                 reply
                 if isinstance(reply, bytes)
-                else json.dumps(reply or {"error": {"code": status, "message": ""}}).encode()
+                else json.dumps(reply or {"error": {"code": status, "message": "invalid" * (status == 400)}}).encode()
             )
             self.send_response_only(status)
             self.send_header("Content-Length", str(len(data)))
@@ -57,21 +82,66 @@ def handler_for(objects):
             if query.get("alt") != "media":
                 return 200, described(name)
             first, last = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", "bytes=-")).groups()
-            return 200, objects[name][int(first or 0) : int(last) + 1 if last else None]
+            return 206 if first else 200, objects[name][int(first or 0) : int(last) + 1 if last else None]
 
         do_GET = do_POST = do_DELETE = answer
 
     return Handler
 
 
-def test_a_store_is_written_labelled_and_read(recordings, monkeypatch):
-    objects = {}
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler_for(objects))) as port:
-        # With this set epireel connects anonymously, so nothing looks for credentials or a metadata server.
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
-        converted(recordings / "PH2D", "gs://lab/store")
-        epireel.label("gs://lab/store", bad=(0, 2), reason="blur")
-        episode = epireel.open("gs://lab/store")[0]
-        assert number_of(episode["image_left"][5:8]) == [5, 6, 7] and episode["bad"].sum() == 2
-        command("verify", "gs://lab/store")
-    assert len([name for name in objects if "/tables/" in name or "/records/" in name or "lease" in name]) == 4
+@pytest.fixture
+def waits(monkeypatch):
+    return skip_waits(monkeypatch)
+
+
+@pytest.fixture
+def server(waits, monkeypatch):
+    """`spoil(handler)` may give a status for a request, and `lose(handler)` one for a request that was carried out."""
+    state = SimpleNamespace(objects={}, spoil=lambda handler: None, lose=lambda handler: None)
+    without_proxies(monkeypatch)
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", raising=False)
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler_for(state))) as state.port:
+        # With these set epireel connects anonymously, and nothing looks for credentials or a metadata server.
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{state.port}")
+        monkeypatch.setenv("NO_GCE_CHECK", "true")
+        yield state
+
+
+def test_a_store_is_written_labelled_and_read(recordings, server):
+    converted(recordings / "PH2D", "gs://lab/store")
+    epireel.label("gs://lab/store", bad=(0, 2), reason="blur")
+    episode = epireel.open("gs://lab/store")[0]
+    assert number_of(episode["image_left"][5:8]) == [5, 6, 7] and episode["bad"].sum() == 2
+    command("verify", "gs://lab/store")
+    assert len([name for name in server.objects if "/tables/" in name or "/records/" in name or "lease" in name]) == 4
+
+
+def test_a_forked_worker_reads_and_the_class_that_runs_is_the_one_without_grpc(server):
+    server.objects["file"] = b"content"
+    assert python(READ_AFTER_A_FORK, timeout=120).split() == ["b'content'", "b'ont'", "gcsfs.core"]
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(503, 60), (502, 60), (429, 60), (403, 0), (401, 0), (400, 0)])
+def test_a_busy_server_gets_a_minute_and_a_refusing_one_none(server, waits, status, seconds):
+    server.spoil = lambda handler: status
+    with pytest.raises(epireel.StoreError, match="Cannot read gs://lab/file"):
+        open_storage("gs://lab").get("file")
+    assert seconds <= sum(waits) <= 1.2 * seconds
+
+
+def test_a_create_that_lost_its_reply_is_told_from_anothers(server):
+    statuses, storage = iter([503]), open_storage("gs://lab")
+    server.lose = lambda handler: next(statuses, None)
+    storage.create("file", b"ours")
+    with pytest.raises(FileTakenError):
+        storage.create("file", b"theirs")
+    assert server.objects == {"file": b"ours"}
+
+
+def test_a_wrong_address_fails_soon_unless_the_environments_proxy_knows_it(server, waits, monkeypatch):
+    server.objects["file"] = b"content"
+    with refusing_port() as nobody:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{nobody}")
+        assert "Cannot connect" in command("info", "gs://lab", status=1) and 0 < sum(waits) < 6
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.port}")
+        assert open_storage("gs://lab").get("file") == b"content"

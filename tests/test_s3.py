@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -16,12 +17,13 @@ from test_lerobot import assert_numbered
 
 import epireel
 from epireel.converters.writing import sweep
-from epireel.schema.storage import lease, open_storage, remote, retries
+from epireel.schema.storage import bucket, lease, open_storage
 from support import objectstore
 from support.commands import EPIREEL, command, converted, files_of, refusal
 from support.lerobot_datasets import dataset
+from support.network import skip_waits, without_proxies
 from support.recordings import number_of, ph2d_file
-from support.servers import prefix_server
+from support.servers import prefix_server, refusing_port
 
 pytestmark = pytest.mark.heavy
 SHORT_LEASE = (
@@ -36,8 +38,13 @@ def port(tmp_path_factory):
 
 
 @pytest.fixture
-def proxy(port, monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_BACKOFF_S", 0.01)
+def waits(monkeypatch):
+    return skip_waits(monkeypatch)
+
+
+@pytest.fixture
+def proxy(port, waits, monkeypatch):
+    without_proxies(monkeypatch)
     with objectstore.proxy(port) as proxy:
         for name, value in objectstore.environment(proxy.port).items():
             monkeypatch.setenv(name, value)
@@ -143,7 +150,7 @@ def test_passing_faults_are_retried_and_lasting_ones_named(recordings, url, port
     proxy.spoil = lambda handler: 503 if next(turns) % 3 == 0 else None
     assert number_of(converted(recordings / "PH2D", url)[0]["image_left"][7]) == 7
     proxy.spoil = lambda handler: 500
-    assert re.search(r"Cannot read s3://.*epireel\.json after 5 tries", command("info", url, status=1))
+    assert re.search(r"Cannot read s3://.*epireel\.json after \d+ tries", command("info", url, status=1))
     proxy.spoil = lambda handler: None
     assert_tidy(port, url)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
@@ -183,10 +190,8 @@ def test_racing_writers_take_turns(recordings, store, url, port):
 
 
 def test_a_server_that_ignores_conditional_puts_is_refused(recordings, url, proxy, monkeypatch):
-    real = remote.RemoteStorage.create
-    monkeypatch.setattr(
-        remote.RemoteStorage, "create", lambda self, path, data, replace=False: real(self, path, data, True)
-    )
+    real = bucket.Bucket.create
+    monkeypatch.setattr(bucket.Bucket, "create", lambda self, path, data, replace=False: real(self, path, data, True))
     assert "does not enforce conditional puts" in command("convert", recordings, "--out", url, status=1)
 
 
@@ -226,9 +231,162 @@ def test_a_lease_outlasts_its_holders_work_but_not_its_life(url, port, proxy, tm
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_a_lerobot_dataset_converts_from_it(url, tmp_path, version):
-    root, bucket = dataset(tmp_path / "cubes", version), open_storage(url)
+    root, storage = dataset(tmp_path / "cubes", version), open_storage(url)
     for name, data in files_of(root).items():
-        bucket.create(f"cubes/{name}", data)
+        storage.create(f"cubes/{name}", data)
     assert_numbered(remote_store := converted(f"{url}/cubes", tmp_path / "store", workers=2))
     assert remote_store.catalog["fingerprint"] == converted(root, tmp_path / "local").catalog["fingerprint"]
     command("verify", tmp_path / "store", "--against", f"{url}/cubes")
+
+
+def the_first(method, part):
+    """A test that is true of one request only."""
+    left = iter([True])
+    return lambda handler: handler.command == method and part in handler.path and next(left, False)
+
+
+def test_deleting_and_listing_never_list_the_parent(url, port, proxy):
+    storage, names = open_storage(url), ["top/a", "top/ab", "top/b/c/d", "top/b/e", "top/bb/f"]
+    for name in names:
+        storage.create(name, b"x")
+    proxy.seen.clear()
+    for path in ("top/a", "top/b", "top/never"):
+        storage.delete(path)
+    assert storage.entries("top/none") == []
+    listed = [query["prefix"][0] for _, path, _ in proxy.seen if (query := parse_qs(urlsplit(path).query))]
+    assert [prefix.partition("/top/")[2] for prefix in listed] == ["a/", "b/", "b/c/", "never/", "none/"]
+    assert objectstore.client(port).find(url) == [f"{url[5:]}/top/ab", f"{url[5:]}/top/bb/f"]
+
+
+def test_a_listing_spans_pages_and_keeps_odd_names(url, port):
+    names = sorted(["a b+c%2F", "é&<", *(f"{number:04}" for number in range(1000))])
+    objectstore.client(port).pipe({f"{url}/many/{name}": b"" for name in [*names, "sub/x"]}, batch_size=8)
+    found = [(entry.path, entry.is_folder) for entry in open_storage(url).entries("many")]
+    assert found == sorted([*((f"many/{name}", False) for name in names), ("many/sub", True)])
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_server_gets_a_minute_and_then_no_second_one(url, proxy, waits, status):
+    (storage := open_storage(url)).create("file", b"content")
+    proxy.spoil = lambda handler: status if sum(waits) < 45 else None
+    assert storage.get("file", 1, 4) == b"ont" and len(set(waits)) == len(waits)
+    waits.clear()
+    proxy.spoil = lambda handler: status
+    with pytest.raises(epireel.StoreError, match=r"Cannot write .*other after \d+ tries"):
+        storage.create("other", b"")
+    with pytest.raises(epireel.StoreError, match="Cannot list"):
+        storage.delete("other")
+    assert 60 <= sum(waits) < 85
+
+
+def test_a_wrong_address_or_key_fails_soon(url, waits, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "PermissionError" in command("info", url, status=1) and not waits
+    with refusing_port() as nobody:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nobody}")
+        assert "Could not connect" in command("info", url, status=1) and 0 < sum(waits) < 6
+
+
+def test_a_run_outlives_the_loss_of_each_first_reply(url, port, proxy, tmp_path):
+    ph2d_file(tmp_path / "in", frames=5)
+    before = set()
+
+    def is_new(handler):
+        request = handler.command, handler.path.partition("X-Amz")[0]
+        return request not in before and not before.add(request)
+
+    proxy.cut = is_new
+    assert number_of(converted(tmp_path / "in", url)[0]["image_left"][:]) == list(range(5))
+    assert_tidy(port, url)
+
+
+def test_an_upload_in_parts_that_lost_its_last_reply_counts(url, proxy):
+    proxy.cut = the_first("POST", "uploadId")
+    (storage := open_storage(url)).create("large", bytes(100 << 20) + b"end")
+    assert storage.get("large", 100 << 20) == b"end"
+    assert any(method == "POST" and "uploadId" in path for method, path, _ in proxy.seen)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+@pytest.mark.parametrize("reply_arrives", [True, False])
+def test_a_renewal_that_the_holder_never_heard_of_is_its_own(url, proxy, monkeypatch, reply_arrives, goes_on):
+    monkeypatch.setattr(lease, "TERM_S", 600)  # so that only the test renews
+    storage, real_time = open_storage(url), time.time
+
+    def go_down(handler):
+        if handler.command == "PUT":
+            proxy.spoil = lambda handler: 503
+        return handler.command == "PUT" and not reply_arrives
+
+    with storage.lock(pytest.fail) as check:
+        monkeypatch.setattr(time, "time", lambda: real_time() + lease.TERM_S / 2)  # a renewal is due
+        proxy.cut = go_down
+        with pytest.raises(epireel.StoreError, match="tries"):
+            check()
+        proxy.spoil, proxy.cut = lambda handler: None, lambda handler: False
+        if goes_on:
+            check()
+    assert storage.names("epireel.leases") == []
+
+
+def test_a_release_that_lost_its_reply_spares_the_next_writers_lease(url, port, proxy):
+    is_release = the_first("DELETE", "leases")
+
+    def next_writer_comes(handler):
+        if not is_release(handler):
+            return None
+        objectstore.client(port).pipe_file(f"{url}/epireel.leases/0", b"the next writer's")
+        return 504
+
+    with open_storage(url).lock(pytest.fail):
+        proxy.spoil = next_writer_comes
+    assert objectstore.client(port).cat_file(f"{url}/epireel.leases/0") == b"the next writer's"
+
+
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+def test_tries_end_once_another_writer_has_taken_over(url, port, proxy, monkeypatch, method):
+    monkeypatch.setattr(lease, "TERM_S", 600)
+    storage, files, real_time = open_storage(url), objectstore.client(port), time.time
+    is_first = the_first(method, "/marker")
+
+    def fail_and_take_over(handler):
+        if not is_first(handler):
+            return None
+        files.pipe({f"{url}/epireel.leases/1": b"theirs", f"{url}/marker": b"theirs"})
+        monkeypatch.setattr(time, "time", lambda: real_time() + lease.TERM_S)
+        return 503
+
+    proxy.spoil = fail_and_take_over
+    with storage.lock(pytest.fail), pytest.raises(epireel.StoreError, match="Another writer took over"):
+        storage.create("marker", b"ours", replace=True) if method == "PUT" else storage.delete("marker")
+    assert files.cat_file(f"{url}/marker") == b"theirs"
+
+
+def test_ranges_come_by_a_signed_address_and_without_one_where_that_is_refused(url, proxy):
+    data, name = bytes(range(256)), "é +%41"
+    open_storage(url).create(name, data)
+
+    def signed_and_not(storage):
+        proxy.seen.clear()
+        assert [storage.get(name, n, n + 250) for n in range(20)] == [data[n : n + 250] for n in range(20)]
+        signed = sum("X-Amz-Algorithm=AWS4-HMAC-SHA256" in path for _, path, _ in proxy.seen)
+        return signed, len(proxy.seen) - signed
+
+    assert signed_and_not(storage := open_storage(url)) == (20, 0) and storage.get(name, 300, 310) == b""
+    proxy.cut = the_first("GET", "X-Amz-Signature")
+    assert signed_and_not(storage) == (20, 1)
+    proxy.spoil = lambda handler: 403 if "X-Amz-Signature" in handler.path else None
+    signed, others = signed_and_not(open_storage(url))
+    assert signed < 10 and others == 20
+
+
+def test_requests_go_through_the_environments_proxy(url, port, proxy, monkeypatch):
+    open_storage(url).create("file", b"content")
+    proxy.seen.clear()
+    proxy.spoil = lambda handler: setattr(handler, "path", "/" + handler.path.split("/", 3)[3])
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.port}")
+    monkeypatch.delenv("no_proxy")
+    with refusing_port() as nobody:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nobody}")
+        storage = open_storage(url)
+        assert (storage.get("file"), storage.get("file", 1, 4), len(proxy.seen)) == (b"content", b"ont", 2)

@@ -1,15 +1,52 @@
 """A store in a plain web folder."""
 
+import base64
 import multiprocessing
+import re
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 
 import epireel
-from epireel.schema.storage import retries
+from epireel.schema.storage import open_storage
 from support.commands import command, converted
+from support.network import skip_waits, without_proxies
 from support.recordings import number_of
-from support.servers import web_folder
+from support.servers import refusing_port, serving, web_folder
+
+SIGNATURE = "Policy=a%2Fb%7Ec%3d&Key=%41+%2B"
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    without_proxies(monkeypatch)
+    return skip_waits(monkeypatch)
+
+
+@contextmanager
+def answering(answer):
+    """`answer(request)` gives a status, a body and headers, or None to hang up. Gives the address and the requests."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers))
+            if reply := answer(self):
+                self.send_response_only(reply[0])
+                for name, value in ({"Content-Length": len(reply[1])} | reply[2]).items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(reply[1])
+
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as port:
+        yield f"127.0.0.1:{port}", seen
+
+
+def digits(request):
+    wanted = re.fullmatch(r"bytes=(\d)-(\d)", request.headers["Range"] or "")
+    return (206, b"0123456789"[int(wanted[1]) : int(wanted[2]) + 1], {}) if wanted else (200, b"0123456789", {})
 
 
 def _first_frames(store):
@@ -27,17 +64,62 @@ def test_it_reads_as_the_folder_does_also_after_a_fork(store, own_store, tmp_pat
         assert "read-only" in command("label", url, "--episodes", "*", "--set-task", "x", status=2)
 
 
-def test_passing_faults_are_retried_and_lasting_ones_named_without_the_password(store_path, monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_BACKOFF_S", 0.001)
-    with web_folder(store_path, [503, 500, 429]) as url:
+def test_passing_faults_are_retried_and_lasting_ones_named_without_the_password(store_path, waits):
+    with web_folder(store_path, [503, 500, 429, 502, 504, 408, 503, 503]) as url:
         assert len(epireel.open(url)) == 6
-    for status, cause in ((503, "after 5 tries.*503"), (403, r"epireel\.json: .*403")):
-        with web_folder(store_path, [status] * 5) as url, pytest.raises(epireel.StoreError, match=cause) as caught:
+    for status, cause, seconds in ((503, r"after \d+ tries.*503", 60), (403, r"epireel\.json: .*403", 0)):
+        waits.clear()
+        with web_folder(store_path, [status] * 99) as url, pytest.raises(epireel.StoreError, match=cause) as caught:
             epireel.open(url.replace("//", "//user:hunter2@") + "?token=hunter3")
-        assert "hunter" not in str(caught.value)
+        assert "hunter" not in str(caught.value) and seconds <= sum(waits) <= 1.2 * seconds
 
 
 def test_a_catalog_that_cannot_be_trusted_is_not_served(own_store):
     (own_store / "episodes.parquet").write_bytes(b"x")
     with web_folder(own_store) as url, pytest.raises(epireel.StoreError, match="cannot be listed"):
         epireel.open(url)
+
+
+def test_only_a_server_that_has_answered_is_waited_for(waits):
+    with refusing_port() as port, pytest.raises(epireel.StoreError, match="Cannot connect"):
+        epireel.open(f"http://127.0.0.1:{port}/store")
+    assert 0 < sum(waits) < 6
+    waits.clear()
+    with answering(lambda request: digits(request) if len(seen) == 1 or sum(waits) > 45 else None) as (host, seen):
+        storage = open_storage(f"http://{host}")
+        assert storage.get("file") == storage.get("file") == b"0123456789" and sum(waits) > 45
+
+
+@pytest.mark.parametrize(
+    ("location", "asked"), [(f"/a%2Fb%7E?{SIGNATURE}", f"/a%2Fb%7E?{SIGNATURE}"), ("/a b?c=d e", "/a%20b?c=d%20e")]
+)
+def test_signed_addresses_are_sent_as_they_are_and_the_password_stays_with_its_host(location, asked):
+    with (
+        answering(digits) as (other, at_other),
+        answering(lambda request: (302, b"", {"Location": f"http://{other}{location}"})) as (host, at_host),
+    ):
+        assert open_storage(f"http://me:secret@{host}/my é?{SIGNATURE}").get("a%b", 2, 5) == b"234"
+    assert [(path, headers["Authorization"]) for path, headers in at_host + at_other] == [
+        (f"/my%20%C3%A9/a%25b?{SIGNATURE}", f"Basic {base64.b64encode(b'me:secret').decode()}"),
+        (asked, None),
+    ]
+
+
+def test_a_range_is_right_where_the_server_ignores_it():
+    with answering(lambda request: (200, b"0123456789", {})) as (host, _):
+        storage = open_storage(f"http://{host}")
+        found = [storage.get("file", *part) for part in ((2, 5), (7, 99), (7, None), (20, 99))]
+    assert found == [b"234", b"789", b"789", b""]
+
+
+@pytest.mark.parametrize(("variable", "scheme"), [("http_proxy", "http://"), ("HTTP_PROXY", "")])
+def test_the_environments_proxy_is_used_but_for_the_hosts_it_leaves_out(monkeypatch, variable, scheme):
+    with answering(digits) as (proxy, at_proxy), answering(digits) as (host, at_host):
+        monkeypatch.setenv(variable, f"{scheme}me:secret@{proxy}")
+        assert open_storage(f"http://{host}?{SIGNATURE}").get("first", 2, 5) == b"234"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert open_storage(f"http://{host}").get("second", 2, 5) == b"234"
+    assert [(path, headers["Proxy-Authorization"]) for path, headers in at_proxy + at_host] == [
+        (f"http://{host}/first?{SIGNATURE}", f"Basic {base64.b64encode(b'me:secret').decode()}"),
+        ("/second", None),
+    ]

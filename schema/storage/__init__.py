@@ -1,6 +1,7 @@
 import os
 import re
 
+from ..errors import UsageError
 from .base import Entry, Storage
 from .local import LocalStorage
 
@@ -16,10 +17,23 @@ def is_url(location: Location) -> bool:
 def open_storage(location: Location) -> Storage:
     if not is_url(location):
         return LocalStorage(os.fspath(location))
-    if os.fspath(location).lower().startswith("hf://"):
-        from .hub import HubStorage
+    # Each is imported only when it is needed, since their libraries are slow to load.
+    url = os.fspath(location)
+    match (scheme := url.partition("://")[0]).lower():
+        case "s3":
+            from .s3 import S3Storage
 
-        return HubStorage(os.fspath(location))
-    from .remote import RemoteStorage
+            return S3Storage(url)
+        case "gs":
+            from .gcs import GcsStorage
 
-    return RemoteStorage(os.fspath(location))
+            return GcsStorage(url)
+        case "hf":
+            from .hub import HubStorage
+
+            return HubStorage(url)
+        case "http" | "https":
+            from .web import WebStorage
+
+            return WebStorage(url)
+    raise UsageError(f"{scheme}:// is not supported. Use a folder, s3://, gs://, hf://, http:// or https://.")

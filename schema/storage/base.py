@@ -42,6 +42,10 @@ class Storage(ABC):
     def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
         """Be the only writer. The context gives a check that raises once the lock has been lost."""
 
+    def require_writable(self) -> None:
+        """Raise if this kind of storage can only be read. It asks no server."""
+        return
+
     def names(self, folder: str) -> list[str]:
         return [entry.path for entry in self.entries(folder)]
 

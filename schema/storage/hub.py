@@ -1,21 +1,26 @@
 """hf://datasets/owner/name[@revision]/path, read-only. The Hub's own library finds the endpoint and the token."""
 
+import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NoReturn, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from ..errors import MissingFileError, StoreError, UsageError, import_extra
-from .base import Entry, Storage
-from .retries import retried, status_of
+from .base import Entry
+from .read_only import ReadOnly, asked_part, range_headers
+from .retries import READ_TIMEOUT_S, Retries, status_of
 
 T = TypeVar("T")
 _ROOT = "hf://datasets"
-_TIMEOUT_S = 60
+# As in the Hub's own URLs, a revision's slashes are written %2F, but for the two kinds that the Hub itself makes.
+_PLACE = re.compile(rf"{_ROOT}/([^/]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]*))?(?:/(.*))?", re.DOTALL)
+_MOST_ADDRESSES = 4096
 
 
-class HubStorage(Storage):
+class HubStorage(ReadOnly):
     remote = True
+    _what = "on the Hub, which epireel only reads"
 
     def __init__(self, url: str) -> None:
         self.name = "hf://" + url[len("hf://") :].rstrip("/")
@@ -23,23 +28,40 @@ class HubStorage(Storage):
             raise UsageError(
                 f"A dataset on the Hub is {_ROOT}/OWNER/NAME, with @REVISION if you like. A token goes in HF_TOKEN."
             )
+        self._retries = Retries()
         self._commits: dict[tuple[str, str], str] = {}
+        self._addresses: dict[str, str] = {}
+        """By path, the signed address that the Hub sent us on to. The Hub limits how often it may be asked for one."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_addresses": {}}
 
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         def read(hub: Any, repository: str, commit: str, inside: str) -> bytes:
             if not inside:
                 raise FileNotFoundError
-            headers = hub.utils.build_hf_headers() | {"Accept-Encoding": "identity"}
-            if start or stop is not None:
-                headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
-            url = hub.hf_hub_url(repository, inside, repo_type="dataset", revision=commit)
-            response = hub.get_session().get(url, headers=headers, timeout=_TIMEOUT_S)
-            if response.status_code == 416:
-                return b""
-            hub.utils.hf_raise_for_status(response)
-            return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+            session, headers, response = hub.get_session(), range_headers(start, stop), None
+            if address := self._addresses.get(path):
+                with suppress(Exception):
+                    response = session.get(address, headers=headers, timeout=READ_TIMEOUT_S)
+            if response is None or response.status_code not in (200, 206):  # a signature runs out
+                self._addresses.pop(path, None)
+                url = hub.hf_hub_url(repository, inside, repo_type="dataset", revision=commit)
+                response = session.get(url, headers=hub.utils.build_hf_headers() | headers, timeout=READ_TIMEOUT_S)
+                if response.status_code == 416:
+                    return b""
+                hub.utils.hf_raise_for_status(response)
+                response.raise_for_status()  # the Hub's own check passes a redirect that leads nowhere
+                self._remember(path, response)
+            return asked_part(response.status_code, response.content, start, stop)
 
         return b"" if stop is not None and stop <= start else self._ask("read", path, read)
+
+    def _remember(self, path: str, response: Any) -> None:
+        if response.history and "authorization" not in response.request.headers:
+            if len(self._addresses) >= _MOST_ADDRESSES:
+                self._addresses.clear()
+            self._addresses[path] = str(response.url)
 
     def entries(self, folder: str = "") -> list[Entry]:
         def listed(hub: Any, repository: str, commit: str, inside: str) -> list[Entry]:
@@ -57,20 +79,17 @@ class HubStorage(Storage):
 
     def _ask(self, action: str, path: str, request: Callable[[Any, str, str, str], T]) -> T:
         hub, where = import_extra("huggingface_hub", "hub"), self.where(path).rstrip("/")
-        owner, name, inside = [*where.removeprefix(f"{_ROOT}/").split("/", 2), "", ""][:3]
-        if not name or where == _ROOT:
+        if not (place := _PLACE.fullmatch(where)):
             raise MissingFileError(f"{where} is missing")
-        name, _, revision = name.partition("@")
-        key = (f"{owner}/{name}", unquote(revision) or "main")
+        key = (place[1], unquote(place[2] or "main"))
 
         def call() -> T:
             try:
                 # One commit for the whole run, so that a push meanwhile cannot mix two versions.
                 if key not in self._commits:
-                    self._commits[key] = (
-                        hub.HfApi().dataset_info(key[0], revision=key[1], expand=["sha"], timeout=_TIMEOUT_S).sha
-                    )
-                return request(hub, key[0], self._commits[key], inside)
+                    info = hub.HfApi().dataset_info(key[0], revision=key[1], expand=["sha"], timeout=READ_TIMEOUT_S)
+                    self._commits.setdefault(key, info.sha)
+                return request(hub, key[0], self._commits[key], place[3] or "")
             except Exception as error:
                 if (status := status_of(error)) in (401, 403) or (status == 404 and key not in self._commits):
                     raise StoreError(
@@ -81,16 +100,4 @@ class HubStorage(Storage):
                     raise FileNotFoundError from None
                 raise
 
-        return retried(action, where, call, [hub.get_token()])
-
-    def create(self, path: str, data: bytes, replace: bool = False) -> None:
-        self._refuse()
-
-    def delete(self, path: str) -> None:
-        self._refuse()
-
-    def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise UsageError(f"{self.name} is on the Hub, which epireel only reads. Write to a folder, s3:// or gs://.")
+        return self._retries.call(action, where, call, lambda: [hub.get_token()])

@@ -22,7 +22,6 @@ _Held = tuple[int, bytes]
 @contextmanager
 def hold_lease(storage: Storage, on_wait: Callable[[], None]) -> Iterator[Callable[[], None]]:
     lease = _Lease(storage)
-    lease.acquire(on_wait)
     done = threading.Event()
 
     def keep_renewing() -> None:
@@ -31,13 +30,15 @@ def hold_lease(storage: Storage, on_wait: Callable[[], None]) -> Iterator[Callab
                 lease.renew()
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
-    renewer.start()
     try:
+        lease.acquire(on_wait)
+        renewer.start()
         lease.require_exclusive_creates()
         yield lease.check
     finally:
         done.set()
-        renewer.join()
+        if renewer.is_alive():
+            renewer.join()
         with suppress(StoreError):  # an unreleased lease runs out by itself
             lease.release()
 
@@ -47,6 +48,8 @@ class _Lease:
         self._storage = storage
         self._held: _Held | None = None
         self._renewed = 0.0
+        self._in_doubt: tuple[_Held, float] | None = None
+        """A number and token that we began to create, and when, without hearing how it went."""
         self._guard = threading.RLock()
 
     def acquire(self, on_wait: Callable[[], None]) -> None:
@@ -80,13 +83,15 @@ class _Lease:
 
     def check(self) -> None:
         with self._guard:
-            # The wall clock, unlike the monotonic one, counts the time that a laptop slept.
-            if self._held is None or abs(time.time() - self._renewed) > TERM_S / 3:
-                self.renew()
+            for _ in range(2):  # a renewal that sat out a fault is old as it ends
+                # The wall clock, unlike the monotonic one, counts the time that a laptop slept.
+                if self._held is None or abs(time.time() - self._renewed) > TERM_S / 3:
+                    self.renew()
 
     def release(self) -> None:
-        if self._held is not None and self._token(self._held[0]) == self._held[1]:
-            self._storage.delete(_path(self._held[0]))
+        for number, token in filter(None, (self._held, self._in_doubt and self._in_doubt[0])):
+            if self._token(number) == token:
+                self._storage.delete(_path(number))
 
     def _numbers(self) -> list[int]:
         names = (path.rpartition("/")[2] for path in self._storage.names(layout.LEASES))
@@ -105,18 +110,21 @@ class _Lease:
         return None
 
     def _succeed(self, previous: _Held | None) -> bool:
-        began = time.time()
-        number, token = previous[0] + 1 if previous else 0, secrets.token_hex(16).encode()
+        # After a fault the same token is sent again, so that a create that did arrive is known as ours.
+        fresh = (previous[0] + 1 if previous else 0, secrets.token_hex(16).encode()), time.time()
+        (number, token), began = self._in_doubt = self._in_doubt or fresh
         try:
             self._storage.create(_path(number), token)
         except FileTakenError:
+            self._in_doubt = None
             return False
         # The number may have been free only because others came, went past it and tidied up.
         numbers = self._numbers()
         if numbers[-1:] != [number] or (previous and self._token(previous[0]) != previous[1]):
             self._storage.delete(_path(number))
+            self._in_doubt = None
             return False
-        self._held, self._renewed = (number, token), began
+        self._held, self._renewed, self._in_doubt = (number, token), began, None
         for older in numbers[:-1]:
             self._storage.delete(_path(older))
         return True

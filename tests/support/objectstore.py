@@ -1,13 +1,15 @@
-"""A real S3 server on loopback, and a proxy that counts, delays and spoils its requests."""
+"""A real S3 server on loopback, and a proxy that counts and spoils its requests, and a relay that delays them."""
 
 import http.client
 import json
 import os
 import shutil
 import socket
+import socketserver
 import subprocess
+import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -32,6 +34,7 @@ def environment(port):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "*",
     }
 
 
@@ -50,6 +53,7 @@ def client(port):
         endpoint_url=f"http://127.0.0.1:{port}",
         use_listings_cache=False,
         skip_instance_cache=True,
+        config_kwargs={"proxies": {}},
     )
 
 
@@ -94,9 +98,12 @@ def _wait_for_bucket(port, server, log):
 
 
 @contextmanager
-def proxy(port, delay=0.0):
-    """`state.seen` has (method, path, bytes). `state.spoil(handler)` may change a request, or give a status for it."""
-    state = SimpleNamespace(seen=[], spoil=lambda handler: None)
+def proxy(port):
+    """`state.seen` has (method, path, bytes). `state.spoil(handler)` may change a request, or give a status for it.
+
+    Where `state.cut(handler)` is true, the server has done its work, and the reply breaks off.
+    """
+    state = SimpleNamespace(seen=[], spoil=lambda handler: None, cut=lambda handler: False)
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -104,7 +111,6 @@ def proxy(port, delay=0.0):
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            time.sleep(delay)
             if status := state.spoil(self):
                 headers, data = [("Content-Length", "0")], b""
             else:
@@ -116,11 +122,14 @@ def proxy(port, delay=0.0):
                 headers = [pair for pair in reply.getheaders() if pair[0] != "Transfer-Encoding"]
                 headers += [] if reply.getheader("Content-Length") else [("Content-Length", str(len(data)))]
             state.seen.append((self.command, self.path, len(data)))
+            self.close_connection = is_cut = state.cut(self)
+            if is_cut and self.command != "GET":
+                return
             self.send_response_only(status)
             for name, value in headers:
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(data)
+            self.wfile.write(data[: len(data) // 2] if is_cut else data)
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
@@ -132,3 +141,31 @@ def proxy(port, delay=0.0):
 
     with serving(Server(("127.0.0.1", 0), Handler)) as state.port:
         yield state
+
+
+@contextmanager
+def delayed(port, seconds):
+    """A port that holds up each request to `port`. It parses nothing, so as to leave the cores to a benchmark."""
+
+    def forward(source, target, delay):
+        buffer = memoryview(bytearray(1 << 20))
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while count := source.recv_into(buffer):
+                if delay:
+                    time.sleep(delay)
+                target.sendall(buffer[:count])
+            target.shutdown(socket.SHUT_WR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as upstream:
+                (replies := threading.Thread(target=forward, args=(upstream, self.request, 0))).start()
+                forward(self.request, upstream, seconds)
+                replies.join()
+
+    class Server(socketserver.ThreadingTCPServer):
+        request_queue_size, daemon_threads = 128, True
+
+    with serving(Server(("127.0.0.1", 0), Handler)) as own_port:
+        yield own_port
