@@ -1,6 +1,7 @@
 """Many episodes, object stores, and more workers."""
 
 import os
+import statistics
 from pathlib import Path
 from unittest import mock
 
@@ -60,20 +61,23 @@ def object_store(bench: Bench) -> None:
             objectstore.client(port).put(
                 str(karma(bench).store(profile)), f"{objectstore.BUCKET}/{profile}", recursive=True
             )
-        with (
-            objectstore.proxy(port, delay=0.02) as proxy,
-            mock.patch.dict(os.environ, objectstore.environment(proxy.port)),
-        ):
+        with objectstore.proxy(port) as proxy, mock.patch.dict(os.environ, objectstore.environment(proxy.port)):
             _tell_requests(bench, proxy.seen)
+        with objectstore.delayed(port, 0.02) as far, mock.patch.dict(os.environ, objectstore.environment(far)):
             for profile in ("exact", "seek"):
-                places = {"local": karma(bench).store(profile), "s3": f"s3://{objectstore.BUCKET}/{profile}"}
-                times = bench.medians(
-                    {name: lambda at=at: probe("epoch", at, 1, 0)["wall"] for name, at in places.items()}
-                )
-                detail = f"{1 / times['s3']:.0f}, {1 / times['local']:.0f} rows/s"
-                bench.tell(
-                    f"shuffled {profile} from S3 at +20 ms / local rate", times["local"] / times["s3"], detail, 0.8
-                )
+                _tell_rate(bench, profile)
+
+
+def _tell_rate(bench: Bench, profile: str) -> None:
+    """The server shares the cores, which lowers the rate. The reader's own CPU time is free of that."""
+    places = {"local": karma(bench).store(profile), "s3": f"s3://{objectstore.BUCKET}/{profile}"}
+    rounds = [{name: probe("epoch", at, 1, 0) for name, at in places.items()} for _ in range(bench.rounds)]
+    wall, cpu = (
+        {name: statistics.median(each[name][kind] for each in rounds) for name in places} for kind in ("wall", "cpu")
+    )
+    detail = f"{1 / wall['s3']:.0f}, {1 / wall['local']:.0f} rows/s"
+    bench.tell(f"shuffled {profile} from S3 at +20 ms / local rate", wall["local"] / wall["s3"], detail, 0.9)
+    bench.tell(f"shuffled {profile} from S3 / local, the reader's CPU time", cpu["s3"] / cpu["local"])
 
 
 def _tell_requests(bench: Bench, seen: list[tuple[str, str, int]]) -> None:

@@ -14,6 +14,8 @@ from .schedule import Read
 from .waiting import Keeper, Waiting
 
 _BLOCKS_AHEAD = 12
+_FETCHING_THREADS = 32
+"""More than run ahead, since a pass opens dozens of blocks at once as it starts, and waits for them."""
 
 _Task = Future[list[Waiting]]
 _Decoding = dict[str, _Task]
@@ -69,7 +71,7 @@ class OpenBlocks:
         self._open: dict[int, _Block] = {}
         self._coming: dict[int, Future[_Block]] = {}
         self._asked = 0
-        self._fetching = ThreadPoolExecutor(_BLOCKS_AHEAD, "epireel-ahead") if windows.store.is_remote else None
+        self._fetching = ThreadPoolExecutor(_FETCHING_THREADS, "epireel-ahead") if windows.store.is_remote else None
 
     def pass_over(self, event: Read) -> range:
         self._next[event.block] += event.windows
