@@ -24,18 +24,18 @@ class Bucket(RemoteStorage):
         return super().__getstate__() | {"_check_lease": None}
 
     @abstractmethod
-    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+    def call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
         """One try of a method of the fsspec file system."""
 
-    def _read(self, path: str, start: int, stop: int | None) -> bytes:
-        data = bytes(self._call("cat_file", path, start=start if start or stop is not None else None, end=stop))
+    def read_once(self, path: str, start: int, stop: int | None) -> bytes:
+        data = bytes(self.call("cat_file", path, start=start if start or stop is not None else None, end=stop))
         # A server that ignores the range sends the whole file.
         return data[start:stop] if stop is not None and len(data) > stop - start else data
 
     def create(self, path: str, data: bytes, replace: bool = False) -> None:
-        put = partial(self._call, "pipe_file", path, data, mode="overwrite" if replace else "create")
+        put = partial(self.call, "pipe_file", path, data, mode="overwrite" if replace else "create")
         try:
-            self._retried("write", path, put, None if _is_lease(path) else self._require_lease)
+            self.retried("write", path, put, None if _is_lease(path) else self._require_lease)
         except StoreError as error:
             # A put whose reply was lost meets its own object when it is tried again, or its upload is unknown by then.
             with suppress(MissingFileError if isinstance(error, FileTakenError) else StoreError):
@@ -63,7 +63,7 @@ class Bucket(RemoteStorage):
 
     def _delete_object(self, path: str, before_another: Callable[[], None]) -> None:
         with suppress(MissingFileError):
-            self._retried("delete", path, partial(self._call, "rm_file", path), before_another)
+            self.retried("delete", path, partial(self.call, "rm_file", path), before_another)
 
     def _require_lease(self) -> None:
         """The tries of a change can outlast the lease, and must not then undo the next writer's work."""

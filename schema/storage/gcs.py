@@ -14,7 +14,7 @@ from .remote import FSSPEC_OPTIONS
 
 
 class GcsStorage(Bucket):
-    def _connect(self) -> Any:
+    def connect(self) -> Any:
         gcsfs = import_extra("gcsfs", "gcs")
         # gcsfs's default class asks about each bucket over gRPC, which hangs in a forked DataLoader worker.
         kind = gcsfs.GCSFileSystem if "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ else gcsfs.core.GCSFileSystem
@@ -28,8 +28,8 @@ class GcsStorage(Bucket):
         vars(files)["_request"] = partial(inspect.unwrap(inspect.getattr_static(kind, "_request")), files)
         return files
 
-    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        files = self._client
+    def call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        files = self.client
         try:
             return getattr(files, method)(self.where(path).rstrip("/"), *arguments, **options)
         except Exception as error:
@@ -37,7 +37,7 @@ class GcsStorage(Bucket):
 
     def entries(self, folder: str = "") -> list[Entry]:
         try:
-            listed = self._retried("list", folder, lambda: self._call("ls", folder, detail=True))
+            listed = self.retried("list", folder, lambda: self.call("ls", folder, detail=True))
         except MissingFileError:
             return []
         inside = self.where(folder).rstrip("/").removeprefix("gs://") + "/"

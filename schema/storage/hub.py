@@ -20,7 +20,7 @@ _MOST_ADDRESSES = 4096
 
 class HubStorage(ReadOnly):
     remote = True
-    _what = "on the Hub, which epireel only reads"
+    what = "on the Hub, which epireel only reads"
 
     def __init__(self, url: str) -> None:
         self.name = "hf://" + url[len("hf://") :].rstrip("/")

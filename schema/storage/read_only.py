@@ -9,10 +9,10 @@ from .base import Storage
 
 
 class ReadOnly(Storage):
-    _what: str
+    what: str
 
     def require_writable(self) -> NoReturn:
-        raise UsageError(f"{self.name} is {self._what}. Write to a folder, s3:// or gs://.")
+        raise UsageError(f"{self.name} is {self.what}. Write to a folder, s3:// or gs://.")
 
     def create(self, path: str, data: bytes, replace: bool = False) -> None:
         self.require_writable()

@@ -29,20 +29,20 @@ class RemoteStorage(Storage):
         self._clients: dict[int, Any] = {}
 
     @abstractmethod
-    def _connect(self) -> Any: ...
+    def connect(self) -> Any: ...
 
     @abstractmethod
-    def _read(self, path: str, start: int, stop: int | None) -> bytes:
+    def read_once(self, path: str, start: int, stop: int | None) -> bytes:
         """One try. It may raise what its library does."""
 
-    def _secrets(self) -> list[str | None]:
+    def secrets(self) -> list[str | None]:
         """What no message may show."""
         return []
 
     @property
-    def _client(self) -> Any:
+    def client(self) -> Any:
         # Connections do not survive a fork. The parent's client is kept, since its finalizer would close them.
-        return self._clients.get(os.getpid()) or self._clients.setdefault(os.getpid(), self._connect())
+        return self._clients.get(os.getpid()) or self._clients.setdefault(os.getpid(), self.connect())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_clients": {}}
@@ -50,15 +50,15 @@ class RemoteStorage(Storage):
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         def read() -> bytes:
             try:
-                return self._read(path, start, stop)
+                return self.read_once(path, start, stop)
             except Exception as error:
                 if status_of(error) == 416 or "not satisfiable" in str(error).lower():
                     return b""
                 raise
 
-        return b"" if stop is not None and stop <= start else self._retried("read", path, read)
+        return b"" if stop is not None and stop <= start else self.retried("read", path, read)
 
-    def _retried(
+    def retried(
         self, action: str, path: str, request: Callable[[], T], before_another: Callable[[], None] | None = None
     ) -> T:
-        return self._retries.call(action, self.where(path), request, self._secrets, before_another)
+        return self._retries.call(action, self.where(path), request, self.secrets, before_another)

@@ -20,7 +20,7 @@ class _Client(NamedTuple):
 
 
 class S3Storage(Bucket):
-    def _connect(self) -> _Client:
+    def connect(self) -> _Client:
         settings = {
             "retries": {"total_max_attempts": 1},
             "max_pool_connections": CONNECTIONS,
@@ -32,14 +32,14 @@ class S3Storage(Bucket):
         files.retries = 1  # we do it, the same way for every kind of storage
         return _Client(files, SignedReads(files))
 
-    def _secrets(self) -> list[str | None]:
+    def secrets(self) -> list[str | None]:
         return [os.environ.get(name) for name in _SECRET_VARIABLES]
 
-    def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(self._client.files, method)(self.where(path).rstrip("/"), *arguments, **options)
+    def call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
+        return getattr(self.client.files, method)(self.where(path).rstrip("/"), *arguments, **options)
 
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        if stop is not None and start < stop and (data := self._client.signed.get(self.where(path), start, stop)):
+        if stop is not None and start < stop and (data := self.client.signed.get(self.where(path), start, stop)):
             return bytes(data)
         return super().get(path, start, stop)
 
@@ -53,7 +53,7 @@ class S3Storage(Bucket):
 
         while True:
             try:
-                page = self._retried("list", folder, partial(self._list, asked))
+                page = self.retried("list", folder, partial(self._list, asked))
             except MissingFileError:
                 return []
             found += [Entry(path_of(item["Prefix"]), True) for item in page.get("CommonPrefixes", [])]
@@ -67,4 +67,4 @@ class S3Storage(Bucket):
             asked["ContinuationToken"] = page["NextContinuationToken"]
 
     def _list(self, asked: dict[str, str]) -> Any:
-        return self._client.files.call_s3("list_objects_v2", **asked)
+        return self.client.files.call_s3("list_objects_v2", **asked)

@@ -14,21 +14,21 @@ from .remote import FSSPEC_OPTIONS, RemoteStorage
 
 
 class WebStorage(ReadOnly, RemoteStorage):
-    _what = "a web folder, which is read-only"
+    what = "a web folder, which is read-only"
 
     def __init__(self, url: str) -> None:
         self._parts = parts = urlsplit(url)
         self._root = f"{parts.scheme}://{parts.netloc}/{parts.path.lstrip('/')}".rstrip("/")
         super().__init__(self._root.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1))
 
-    def _connect(self) -> Any:
+    def connect(self) -> Any:
         return fsspec.filesystem("http", **FSSPEC_OPTIONS, client_kwargs=dict(SESSION_OPTIONS))
 
-    def _secrets(self) -> list[str | None]:
+    def secrets(self) -> list[str | None]:
         return [self._parts.query, self._parts.password, unquote(self._parts.password or "")]
 
-    def _read(self, path: str, start: int, stop: int | None) -> bytes:
-        files, query = self._client, self._parts.query and f"?{self._parts.query}"
+    def read_once(self, path: str, start: int, stop: int | None) -> bytes:
+        files, query = self.client, self._parts.query and f"?{self._parts.query}"
         url = URL(f"{URL(f'{self._root}/{quote(path)}')}{query}", encoded=True)
 
         # Not fsspec's `cat_file`, which does not tell whether the range was honoured.
