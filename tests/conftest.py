@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 # No test may look for a cloud's metadata server, or report anywhere.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "RAY_USAGE_STATS_ENABLED": "0"}
-os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # its gRPC calls would not go to a test's stand-in
+os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
 
 
 @pytest.fixture(autouse=True)
