@@ -140,6 +140,7 @@ LISTED = {
     "depth_left.mkv: 1 of its 4 packets": (DEPTH, plant.with_sound),
     "depth_left.mkv: the times of its frames": (DEPTH, partial(plant.remux, each=plant.late_frame)),
     "hdf5: a/b": (HDF5, edited_hdf5(lambda file: file.update({"a/b": np.frombuffer(MARK, np.uint8)}))),
+    "hdf5: state": (HDF5, edited_hdf5(lambda file: file.update(state=np.arange(7)))),
     "file-000.mp4: 24 bytes among its packets": (SHARED_VIDEO, plant.into_mdat),
     "file-000.parquet: 1 rows that belong to no compared episode": (
         ROWS,
@@ -217,6 +218,34 @@ def test_what_came_after_the_conversion_is_not_held(change, words, clean, tmp_pa
     change(tmp_path / "src" / EPISODE)
     later = verdict(store, tmp_path / "src", status=int("rgb.mp4" not in words and "Copy" not in words))
     assert SAFE in output and words in later and SAFE not in later
+
+
+@pytest.mark.parametrize("source", plant.WRITERS)
+def test_every_file_of_a_removed_episode_is_listed(source, clean, tmp_path):
+    """Whoever saves what is listed must have the whole recording."""
+    root = shutil.copytree(clean / source, tmp_path / "src")
+    made.ph2d_file(root / "data/other", "002-other", frames=2, size=plant.SIZE)
+    store = converted(root, tmp_path / "store")
+    epireel.remove(store.select(episodes=[each.id for each in store if "002-other" not in each.id]))
+    items = listed(verdict(tmp_path / "store", root))
+    paths = [line.strip().partition(" (")[0] for line in items.splitlines() if "was removed" not in line]
+    for file in filter(os.path.isfile, (clean / source).rglob("*")):
+        assert str(root / file.relative_to(clean / source)).startswith(tuple(paths))
+    assert "002-other" not in items
+
+
+def test_the_advice_on_side_files_works_for_a_changed_recording_and_for_a_copy(clean, tmp_path):
+    root, store, copy = shutil.copytree(clean / "ph2d", tmp_path / "src"), tmp_path / "store", tmp_path / "copy"
+    converted(converted(root, store), copy)
+    plant.comment(root / "ph2d_metadata.json")
+    assert "and convert it into this one again with --repair." in verdict(copy, root)
+    converted(converted(root, store, repair=True), copy, repair=True)
+    assert SAFE in verdict(copy, root)
+    plant.append(root / HDF5)
+    output = verdict(store, root)
+    assert "--overwrite` takes those" in output and "--repair" not in output
+    converted(root, store, overwrite=True)
+    assert SAFE in verdict(store, root)
 
 
 def test_reacts_files_as_its_producer_writes_them_are_safe(clean, tmp_path):

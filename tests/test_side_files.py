@@ -13,7 +13,8 @@ import pytest
 
 import epireel
 from epireel.converters.ph2d.sample import write_metadata
-from epireel.schema import side_files
+from epireel.schema import limits, side_files
+from support import lerobot_datasets
 from support import planting as plant
 from support.commands import command, converted, files_of, refusal
 from support.recordings import ph2d_file
@@ -123,6 +124,21 @@ def test_repair_from_a_copy_that_lacks_one_keeps_it(tmp_path):
     assert converted(tmp_path / "set", tmp_path / "store", repair=True)[1].side_files["LICENSE"] == plant.MARK
 
 
+def test_they_outlast_another_profile_but_not_another_recording(tmp_path):
+    plant.write_lerobot(tmp_path)
+    bare = converted(tmp_path / "set", tmp_path / "bare")
+    copy = converted(bare, tmp_path / "copy", profile="raw")
+    plant.write(licence := tmp_path / "set/LICENSE")
+    converted(tmp_path / "set", store := tmp_path / "store")
+    licence.unlink()
+    for source, profile in ((tmp_path / "set", "seek"), (copy, "raw")):
+        episode = converted(source, store, overwrite=True, profile=profile)[1]
+        assert episode.metadata["profile"] == profile and episode.side_files["LICENSE"] == plant.MARK
+    shutil.rmtree(tmp_path / "set")
+    lerobot_datasets.dataset(tmp_path / "set", "v3.0", (3, 3))
+    assert "LICENSE" not in converted(tmp_path / "set", store, overwrite=True)[1].side_files
+
+
 def test_an_episode_of_the_first_release_is_skipped_and_gains_them_by_repair(tmp_path):
     golden = REPOSITORY / "tests/golden/misread"
     store, (source,) = shutil.copytree(golden / "store", tmp_path / "store"), golden.rglob("episode_sound")
@@ -176,6 +192,15 @@ def test_what_is_over_the_limit_converts_and_is_listed(tmp_path):
     )
     output = command("verify", tmp_path / "store", "--against", tmp_path / "set")
     assert "meta/stats.json\n" in output and "meta/pipe.json\n" in output and SAFE not in output
+
+
+@pytest.mark.parametrize(("name", "salvage"), [("session_meta.json", True), ("gone-rgb-timestamp.npy", False)])
+def test_a_file_that_need_not_be_read_is_not_refused_for_its_size(name, salvage, tmp_path, monkeypatch):
+    plant.write_karma(tmp_path / "in")
+    plant.write(tmp_path / "in" / plant.EPISODE / name, bytes(10_001))
+    monkeypatch.setattr(limits, "JSON_BYTES", 10_000)
+    monkeypatch.setattr(limits, "TIMES_BYTES", 10_000)
+    assert name in converted(tmp_path / "in", tmp_path / "store", salvage=salvage)[0].metadata["not_kept"]
 
 
 def test_an_episode_keeps_only_so_many(tmp_path, monkeypatch):

@@ -84,9 +84,11 @@ def _prepare(
     options: Mapping[str, Any],
 ) -> Recording:
     """`first_read` are the files that 1.0.0 read: no stereo pair, and no name in another letter case."""
+    nodes = {camera[0] for name in files if (camera := camera_of(name))}
     for name, file in files.items():  # before they are fetched and hashed
         most = limits.JSON_BYTES if name == META else limits.TIMES_BYTES if name.endswith(TIMES_SUFFIX) else None
-        if most and file.status().size > most:
+        may_go_unread = options["salvage"] if name == META else name.removesuffix(TIMES_SUFFIX) not in nodes
+        if most and not may_go_unread and file.status().size > most:
             raise SourceError(f"{file} is over the limit of {most >> 20} MiB for such a file.")
     recording = Recording(
         files=files,

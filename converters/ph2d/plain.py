@@ -35,7 +35,10 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         if not streams:
             raise SourceError(f"{path} has no pictures")
         known = {*CAMERAS.values(), STATE, ACTION} & datasets.keys()
-        own = {key: datasets[key][()].tolist() for key in datasets.keys() - known if {key, f"raw_{key}"} & keys.keys()}
+        count = len(next(iter(streams.values())).rows)
+        # The store has keys of its own, such as `state`, so the name alone does not make a dataset a column.
+        named = {key: datasets[key] for key in datasets.keys() - known if {key, f"raw_{key}"} & keys.keys()}
+        own = {key: each[()].tolist() for key, each in named.items() if _has_numbers(each, count)}
         vectors = {key: datasets[key][()] for key in (STATE, ACTION) if key in datasets}
         unheld = [
             f"the digits of {key} beyond float32"
@@ -46,7 +49,6 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     unheld += [
         f"{CAMERAS[name]}: the broken JPEGs" for name, each in streams.items() if len(set(each.rows)) < len(each.rows)
     ]
-    count = len(next(iter(streams.values())).rows)
     fps = 50 if original.record["embodiment"] == "sim_aloha" else 30
     states = as_float32(vectors.get(STATE, np.zeros((count, 128))))
     actions = as_float32(vectors.get(ACTION, np.full((count, 1), np.nan)))
@@ -71,6 +73,10 @@ def _is_inside(file: Any, key: str) -> bool:
         return False
     item = file.get(key)
     return isinstance(item, h5py.Dataset) and item.file == file and not item.is_virtual and not item.external
+
+
+def _has_numbers(dataset: Any, rows: int) -> bool:
+    return bool(dataset.shape) and dataset.shape[0] == rows and dataset.dtype.kind in "biuf"
 
 
 def _stream(path: Path, key: str) -> PlainStream:

@@ -90,7 +90,6 @@ class Result:
     """Its own side files and wrappers, if it was converted or rechecked."""
     stamp: str | None = None
     """For one that is skipped: how its files look now, so that the next run need not read them."""
-    is_changed: bool = False
 
 
 def _run(job: Job) -> Result:
@@ -154,15 +153,7 @@ def _convert(job: Job, stamp: str) -> Result:
         if labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
             notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
-        return Result(
-            job.id,
-            "converted",
-            record,
-            notes=notes,
-            conflicts=conflicts,
-            own=_own_files(job, paths),
-            is_changed=changed,
-        )
+        return Result(job.id, "converted", record, notes=notes, conflicts=conflicts, own=_own_files(job, paths))
 
 
 def _own_files(job: Job, paths: dict[str, Path]) -> Packed:

@@ -25,6 +25,7 @@ from .executors import Executor
 from .fetching import files_of
 from .job import Job, Result
 from .keeper import Keeper, Kept
+from .kinship import are_kin
 from .planner import Plan, Planner, RunSettings
 from .summary import ConvertSummary
 
@@ -148,13 +149,16 @@ class Run:
     def _side_files(self, result: Result) -> dict[str, Kept]:
         if result.own is None:
             return {}
+        source = self._plans[result.id].stored
         before: Kept = {}
-        if self._writing.holds(result.id) and not result.is_changed:
+        if self._writing.holds(result.id):
             with suppress(MissingFileError, DamageError):
-                before = read_record(self._writing.storage, self._writing.stored(result.id, "record"))[0].side_files
-        return {
-            "side_files": self._keeper.keep(self._jobs[result.id], result.own, self._plans[result.id].stored, before)
-        }
+                held = read_record(self._writing.storage, self._writing.stored(result.id, "record"))[0]
+                # Under another profile, or by way of a copy, it is still the recording that they came with.
+                is_same = not set(held.lineage).isdisjoint((result.record or held).lineage)
+                if is_same or (source and are_kin(source, held.lineage)):
+                    before = held.side_files
+        return {"side_files": self._keeper.keep(self._jobs[result.id], result.own, source, before)}
 
     def _skip(self, episode_id: str) -> None:
         plan, stored = self._plans[episode_id], partial(self._writing.stored, episode_id)

@@ -28,6 +28,7 @@ class _Use:
     """What the episodes that draw on a file hold of it, together."""
 
     keepsake: Keepsake
+    advice: str
     digests: set[str | None] = field(default_factory=set)
     packets: list[Array] = field(default_factory=list)
     names: set[str] | None = None
@@ -38,17 +39,17 @@ class Accounts:
     def __init__(self) -> None:
         self._shared: dict[tuple[str, bool], _Use] = {}
         self._digests: dict[tuple[str, str], str] = {}
-        self.lacks_bytes = False
-        """Whether a side file or a wrapper is among what was listed."""
+        self.advice: set[str] = set()
+        """How the store gets the side files and wrappers that were listed."""
 
     def of_episode(
-        self, data: EpisodeReader, recording: Recording, paths: dict[str, Path], plain: PlainEpisode
+        self, data: EpisodeReader, recording: Recording, paths: dict[str, Path], plain: PlainEpisode, advice: str
     ) -> list[str]:
         """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
         packets, unheld, bare = _packets_of(data), list[str](), list[str]()
         for each in keepsakes(recording):
             names = set(plain.compared[each.key]) if each.key is not None and each.key in plain.compared else None
-            use = _Use(each.at(paths, recording), names=names)
+            use = _Use(each.at(paths, recording), advice, names=names)
             if each.key not in recording.files:
                 use = self._shared.setdefault((identity(each.file), each.is_whole), use)
                 use.names = None if use.names is None or names is None else use.names & names
@@ -94,7 +95,8 @@ class Accounts:
         """An empty text stands for the whole file."""
         content, file = use.keepsake.content(), use.keepsake.file
         is_kept = content is not None and layout.checksum(content) in use.digests
-        self.lacks_bytes |= content is not None and not is_kept
+        if content is not None and not is_kept:
+            self.advice.add(use.advice)
         if use.keepsake.is_whole:
             return [] if is_kept else [""]
         try:

@@ -33,6 +33,14 @@ _KEEP = (
     "The store lacks side files or wrappers as they are now. `epireel convert SRC --out STORE --repair` adds them to "
     "unchanged episodes, and leaves their pictures alone."
 )
+_KEEP_CHANGED = (
+    "The store lacks side files or wrappers of recordings that have changed. "
+    "`epireel convert SRC --out STORE --overwrite` takes those as they are now."
+)
+_KEEP_FIRST = (
+    "The store lacks side files or wrappers of episodes that came from another store. Add them to that one with "
+    "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
+)
 _MEND_FIRST = (
     "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
     "this one again with --repair --overwrite."
@@ -77,8 +85,7 @@ class Originals:
         if unpaired:
             example = self._store.catalog["id"][min(unpaired)].as_py()
             verdict.notices.append(f"SRC has no original for {counted(len(unpaired), 'episode')}, such as {example}.")
-        if self._accounts.lacks_bytes:
-            verdict.notices.append(_KEEP)
+        verdict.notices += sorted(self._accounts.advice)
         if self._result.lossy:
             verdict.notices.append(TOLERANCE)
         for source, count in self._result.unvouched.items():
@@ -93,11 +100,13 @@ class Originals:
         self._known_files |= {str(each.file): each.file for each in keepsakes(recording)}
 
     def _pass_over(self, claim: Claim) -> None:
+        if layout.record_key(claim.id) in self._removed:
+            # Its files stay unknown, and are listed: not all of them lie at its origin.
+            self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
+            return
         with suppress(EpireelError):  # its files then show as unknown ones
             self._know(claim.prepare({}))
-        if layout.record_key(claim.id) in self._removed:
-            self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
-        elif self._is_whole:
+        if self._is_whole:
             self._verdict.problems.append(
                 f"The store lacks {claim.origin}. Add it with `epireel convert`; its id would be {claim.id}."
             )
@@ -120,8 +129,11 @@ class Originals:
                     original.recording.describe(paths)
                 plain = self._sources[claim.source].read_plainly(original, paths)
                 differences = [] if plain is None else self._differences(data, plain, claim)
-                unheld = [] if plain is None else self._accounts.of_episode(data, original.recording, paths, plain)
-                self._result.unheld += [_item_of(claim, item) for item in unheld]
+                is_copy = "from_store" in data.record.decisions
+                if plain is not None:
+                    advice = _KEEP_CHANGED if not is_unchanged else _KEEP_FIRST if is_copy else _KEEP
+                    unheld = self._accounts.of_episode(data, original.recording, paths, plain, advice)
+                    self._result.unheld += [_item_of(claim, item) for item in unheld]
         except StoreError as error:
             problems += [] if number in self._damaged else [str(error)]
         except Exception as error:  # a plain reader has no guards, and one recording must not stop the rest
@@ -141,9 +153,7 @@ class Originals:
                 self._result.rows += data.frames
                 self._result.lossy += data.record.lossy
             if differences:
-                advice = (
-                    _ADVICE if not is_unchanged else _MEND_FIRST if "from_store" in data.record.decisions else _MEND
-                )
+                advice = _ADVICE if not is_unchanged else _MEND_FIRST if is_copy else _MEND
                 problems.append(f"{data.id} differs from {claim.origin}: {'; '.join(differences)}. {advice}")
             elif changed:
                 self._verdict.notices.append(
