@@ -248,6 +248,23 @@ def test_the_advice_on_side_files_works_for_a_changed_recording_and_for_a_copy(c
     assert SAFE in verdict(store, root)
 
 
+def test_repair_brings_in_an_index_that_the_first_release_passed_over(clean, tmp_path):
+    root, store = shutil.copytree(clean / "ph2d", tmp_path / "src"), tmp_path / "store"
+    index = (root / "ph2d_metadata.json").rename(tmp_path / "index")
+    converted(root, store)
+    index.rename(root / "PH2D_metadata.json")
+    assert "the entry of 001-grasp" in verdict(store, root, status=1)
+    converted(root, store, repair=True)
+    assert SAFE in verdict(store, root)
+
+
+def test_a_calibration_that_has_changed_is_told(clean, tmp_path):
+    store, before = planted(clean, tmp_path, TASK, lambda path: None)
+    calibration = tmp_path / "src" / TASK / "calibration/T_mocap_to_cam_left.json"
+    made.edit_json(calibration, lambda content: content.update(T_mocap_to_cam=(2 * np.eye(4)).tolist()))
+    assert "Note" not in before and "another index or calibration" in verdict(store, tmp_path / "src")
+
+
 def test_reacts_files_as_its_producer_writes_them_are_safe(clean, tmp_path):
     def as_published(task):
         made.edit_json(task / "bad_frames.json", lambda index: index.update(task="motherboard", tau_intensity=30))

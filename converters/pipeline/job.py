@@ -130,7 +130,9 @@ def _convert(job: Job, stamp: str) -> Result:
         spec = job.recording.describe(paths)
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
         draft = make_draft(spec, job.id, job.defaults)
-        if is_sound and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
+        # One that matches only an earlier release's view was made without some of its files.
+        is_current = is_sound and job.stored_content == current.content
+        if is_current and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
             return replace(skipped, own=_own_files(job, paths))
         labels, conflicts = merged(_own_labels(job, draft), job.brought)
         if changed or is_sound:

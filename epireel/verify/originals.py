@@ -159,6 +159,10 @@ class Originals:
                 self._verdict.notices.append(
                     f"{data.id}: the bytes of {names} are not those that were converted, but all values match."
                 )
+            elif not is_unchanged:
+                self._verdict.notices.append(
+                    f"{data.id} was converted with another index or calibration than SRC has now. {_INDEX_ADVICE}"
+                )
 
     def _differences(self, data: EpisodeReader, plain: PlainEpisode, claim: Claim) -> list[str]:
         if (rows := len(plain.common["timestamp_ns"])) != data.frames:
