@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,15 @@ from ...schema.video import remux
 from ...schema.video.changes import Changes
 from ...schema.video.decoder import Picture, coding_of, decode_in_order
 from ...schema.video.index import HIDDEN, Coding
+from ...schema.video.order import has_disposable_frames, order_of_output
 from ...schema.video.orientation import orientation_of
 from ...schema.video.parameters import ParameterSets
+from ...schema.video.refresh import Refreshes
 from ...schema.video.remux import Chunk
 from ...schema.video.versions import last_place, new_extradata, open_input
 from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
-from .video_oddities import of_changes, of_orientation
+from .video_oddities import MISTIMED, REFRESHED, of_changes, of_orientation
 
 _DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
@@ -72,6 +75,8 @@ class VideoFile(Pictures):
             self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
         self.seeks_fast = self.is_depth = self.coding.is_depth
         self.oddities = of_orientation(orientation_of(first)) + of_changes(changes, self.coding, self._frames)
+        self.oddities += [MISTIMED] * (self._order is not self._times)
+        self.oddities += [REFRESHED] * bool((self._whole_at != np.flatnonzero(self._keys)).any())
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -85,6 +90,7 @@ class VideoFile(Pictures):
         changes = Changes(
             Coding(context.codec.canonical_name, context.height, context.width, "", context.extradata or b"")
         )
+        refreshes = Refreshes(context.name)
         for packet in container.demux(stream):
             is_cut |= packet.is_corrupt
             if packet.is_corrupt or not packet.size:
@@ -94,6 +100,7 @@ class VideoFile(Pictures):
             if has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
                 raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
             changes.follow(memoryview(packet), packet.is_keyframe, new_extradata(packet))
+            refreshes.follow(memoryview(packet), packet.is_keyframe)
             times.append(packet.pts)
             sizes.append(packet.size)
             reached = packet.pos
@@ -124,12 +131,32 @@ class VideoFile(Pictures):
         reorders = bool((np.diff(self._times) < 0).any())
         if reorders and len(np.unique(self._times)) < len(self._times):
             raise SourceError(f"{self.path} has frames that share a time, so their order is unknown.")
-        if (self._times[shown] < self._times[0]).any():
+        self._order = self._order_by_decoding() if context.has_b_frames and not reorders else self._times
+        if (self._order[shown] < self._order[0]).any():
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
+        self._whole_at = refreshes.whole_at(self._keys)
         self._frames = np.full(len(shown), HIDDEN)
-        self._frames[shown] = remux.showing_order(self._times[shown], shown[shown])
-        self.coding = changes.flagged(coding_of(context, first, self._times))
+        self._frames[shown] = remux.showing_order(self._order[shown], shown[shown])
+        self.coding = changes.flagged(coding_of(context, first, self._order))
         return first, changes
+
+    def _order_by_decoding(self) -> Array:
+        """Numbers that sort the packets as their frames are shown. The times themselves, where those do."""
+        with self._opened() as (_, stream):
+            if not has_disposable_frames(stream):
+                return self._times
+        with self._opened() as (container, stream):
+            numbers = order_of_output(stream.codec_context, islice(container.demux(stream), len(self._times)))
+        if numbers == (in_order := sorted(numbers)):
+            return self._times
+        if in_order != list(range(len(self._times))):
+            raise SourceError(
+                f"{self.path} has times that do not tell its frames' order, and frames that do not decode."
+            )
+        return np.argsort(numbers)
+
+    def _packets_of_frames(self) -> Array:
+        return np.argsort(self._frames, kind="stable")[-self.count :]
 
     def _keep_whole_start(self) -> None:
         """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""
@@ -139,7 +166,7 @@ class VideoFile(Pictures):
         self.notes.append(f"{self.name} is cut off. Its first {len(self._times)} frames were salvaged.")
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        times, wanted = np.sort(self._times[self._frames != HIDDEN])[: frames[-1] + 1], set(frames.tolist())
+        times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
         with self._opened() as (_, stream):
             try:
                 yield from (frame for n, frame in enumerate(decode_in_order(stream, self.coding, times)) if n in wanted)
@@ -151,10 +178,10 @@ class VideoFile(Pictures):
         return Chunks(length, self._chunks(split_rows(rows, length)))
 
     def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
-        starts = remux.decoding_starts(self._times, self._keys)
-        packet_of = np.argsort(self._frames, kind="stable")[-self.count :]
+        starts = remux.decoding_starts(self._order, self._keys, self._whole_at)
+        packet_of = self._packets_of_frames()
         with self._opened() as (container, stream):
-            video = remux.Video(stream, self.rate, self.coding, self._frames, self._times, starts)
+            video = remux.Video(stream, self.rate, self.coding, self._frames, self._order, starts)
             packets = _with_parameter_sets(stream) if self.coding.parameters_vary else container.demux(stream)
             yield from remux.cut(video, packets, [packet_of[part] for part in parts])
 

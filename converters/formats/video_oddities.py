@@ -9,6 +9,9 @@ from ...schema.video.index import HIDDEN, Coding
 from ...schema.video.orientation import Orientation
 from .pictures import Oddity
 
+REFRESHED = Oddity("intra_refresh")
+MISTIMED = Oddity("mistimed", "has times in decoding order. Its frames are in the order in which a player shows them.")
+
 
 def of_orientation(orientation: Orientation) -> list[Oddity]:
     note = (

@@ -7,6 +7,7 @@ from .index import Coding
 
 NAL_CODECS = ("h264", "hevc")
 _HEVC_SUFFIX_SEI, _PICTURE_HASH = 40, 132
+_HEVC_WITHOUT_PICTURE = range(32, 41)  # parameter sets, delimiters, filler and SEI
 _AV1_SEQUENCE_HEADER = 1
 _LONGEST_UNCODED_MPEG4_FRAME = 19
 _JPEG_FRAME_HEADERS = (0xC0, 0xC1, 0xC2)
@@ -31,6 +32,16 @@ def is_slice(codec: str, kind: int) -> bool:
     return 1 <= kind <= 5 if codec == "h264" else kind < 32
 
 
+def bits_of(unit: memoryview | bytes) -> str:
+    return "".join(f"{byte:08b}" for byte in bytes(unit).replace(b"\0\0\3", b"\0\0"))
+
+
+def exp_golomb(bits: str, at: int) -> tuple[int, int]:
+    """The number that starts there, and the place after it."""
+    zeros = (bits[at:] + "1").index("1")
+    return max(int("0" + bits[at : at + 2 * zeros + 1], 2) - 1, 0), at + 2 * zeros + 1
+
+
 def is_disposable(codec: str, packet: memoryview) -> bool:
     """Whether it says that no other frame is predicted from it."""
     if codec in NAL_CODECS:
@@ -44,6 +55,10 @@ def is_disposable(codec: str, packet: memoryview) -> bool:
 
 def must_give_a_frame(codec: str, packet: memoryview) -> bool:
     """Other packets may hold no picture, and their decoders tell of damage at once."""
+    if codec == "hevc" and len(packet) > 4 and nal_type(codec, packet[4:]) in _HEVC_WITHOUT_PICTURE:
+        units = list(nal_units(packet))
+        is_whole = sum(4 + len(unit) for unit in units) == len(packet)
+        return not (is_whole and all(nal_type(codec, unit) in _HEVC_WITHOUT_PICTURE for unit in units))
     return codec in ("h264", "hevc", "mpeg2video") or (codec == "mpeg4" and len(packet) > _LONGEST_UNCODED_MPEG4_FRAME)
 
 

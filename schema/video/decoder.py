@@ -17,6 +17,7 @@ from .index import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding
 from .opencv import with_opencv
 from .orientation import orientation_of
 from .packets import PacketFeed
+from .refresh import frames_to_recover, may_be_lost
 from .versions import reorder_depth
 
 Picture = av.VideoFrame | Array
@@ -38,7 +39,7 @@ class Decoder:
         self._options: dict[str, str] = {}
         self._index: ChunkIndex | None = None
         self._began = self._next = self._shown = 0
-        self._drained = False
+        self._drained = self._is_recovering = False
         self._ready: dict[int, av.VideoFrame] = {}
         self._awaited: list[int] = []
         """The packets that went in and have not come out, in order."""
@@ -105,13 +106,15 @@ class Decoder:
         while packet not in ready or (awaited and awaited[0] < packet):
             if self._drained:
                 lost = [number for number in awaited if number < packet and frame_of(number) != HIDDEN]
-                return lost[0] if lost else None if packet in ready else packet
+                return lost[0] if lost and not self._is_recovering else None if packet in ready else packet
             fed, self._drained = self._next, self._next >= stop
             try:
                 if self._drained:
                     decoded = context.decode(None)
                 else:
                     data, self._next = feed[fed], fed + 1
+                    if fed == self._began:
+                        self._is_recovering = _will_recover(index, fed, data)
                     if codec == "ffv1" and fails_own_checksum(codec, extradata, data):
                         return fed
                     is_wanted = fed == packet or (not alone and frame_of(fed) >= target)
@@ -122,12 +125,15 @@ class Decoder:
                 return min(fed, packet)
             for frame in decoded:
                 number: Any = frame.pts
+                if number in awaited:
+                    awaited.remove(number)
                 if start_of(number) < self._began:
                     continue
                 if frame.is_corrupt:
                     return int(number)
-                if number in awaited:
-                    awaited.remove(number)
+                if self._is_recovering:  # those before the first whole picture are not lost, but never come
+                    awaited[:] = [other for other in awaited if frame_of(other) > frame_of(number)]
+                    self._is_recovering = False
                 if frame_of(number) >= target:
                     ready[number] = frame
         return None
@@ -144,6 +150,14 @@ class Decoder:
         is_spare = is_spare or (not is_wanted and is_disposable(self.coding.codec, data))
         self._context.skip_frame = "NONREF" if is_spare or is_hidden else "DEFAULT"
         return is_spare
+
+
+def _will_recover(index: ChunkIndex, start: int, keyframe: memoryview) -> bool:
+    """Whether it begins an intra refresh, after which the frames that the index starts here are whole."""
+    if not frames_to_recover(index.coding.codec, keyframe):
+        return False
+    allows_for_loss = index.starts.item(start) < start or index.frames.item(start) == HIDDEN  # 1.0.0's does not
+    return allows_for_loss or not may_be_lost(keyframe)
 
 
 def _damage(index: ChunkIndex, packet: int, fault: int) -> UndecodableError:

@@ -6,7 +6,7 @@ A decoder keeps the last that it saw. So where they change, a keyframe decodes a
 import re
 from collections.abc import Iterable, Iterator
 
-from .bitstream import NAL_CODECS, is_slice, nal_type, nal_units
+from .bitstream import NAL_CODECS, bits_of, exp_golomb, is_slice, nal_type, nal_units
 
 CODECS = (*NAL_CODECS, "mpeg4")
 _H264_SPS, _H264_PPS, _VPS, _HEVC_SPS, _HEVC_PPS = 7, 8, 32, 33, 34
@@ -99,7 +99,7 @@ def _listed_units(codec: str, record: bytes) -> Iterator[bytes]:
 
 
 def _id_of(kind: int, unit: bytes) -> int:
-    bits = "".join(f"{byte:08b}" for byte in unit[:160].replace(b"\0\0\3", b"\0\0")).ljust(1024, "0")
+    bits = bits_of(unit[:160]).ljust(1024, "0")
     layer = int(bits[7:13], 2) if kind >= _VPS else 0
     if kind == _VPS:
         return int(bits[16:20], 2)
@@ -107,5 +107,4 @@ def _id_of(kind: int, unit: bytes) -> int:
     if kind == _HEVC_SPS and (sub_layers := int(bits[20:23], 2)):  # each may have a profile and a level of its own
         flags = bits[at : at + 2 * sub_layers]
         at += 16 + 88 * flags[::2].count("1") + 8 * flags[1::2].count("1")
-    zeros = min((bits[at:] + "1").index("1"), 8)  # Exp-Golomb
-    return layer * _MOST_IDS + (int(bits[at : at + 2 * zeros + 1], 2) - 1) % _MOST_IDS
+    return layer * _MOST_IDS + exp_golomb(bits, at)[0] % _MOST_IDS

@@ -103,11 +103,15 @@ def showing_order(times: Array, shown: Array) -> Array:
     return np.asarray(ranks - (ranks[shown].min() if shown.any() else 0))
 
 
-def decoding_starts(times: Array, keys: Array) -> Array:
-    """In an open GOP, a frame shown before its keyframe needs the GOP before that one."""
+def decoding_starts(times: Array, keys: Array, whole_at: Array | None = None) -> Array:
+    """In an open GOP, a frame shown before its keyframe needs the GOP before that one.
+
+    `whole_at` has the packet that takes each keyframe's place in that rule, where the picture is renewed gradually.
+    """
     keyframes = np.flatnonzero(keys)
-    gop = np.cumsum(keys) - 1
-    return np.asarray(keyframes[np.maximum(gop - (times < times[keyframes[gop]]), 0)])
+    whole_at = keyframes if whole_at is None else whole_at
+    gop = whole_at.searchsorted(np.arange(len(keys)), side="right") - 1
+    return np.asarray(keyframes[np.maximum(gop - (times < times.take(whole_at[gop], mode="clip")), 0)])
 
 
 def rate_of(stream: Any) -> Fraction:
@@ -134,7 +138,7 @@ class Video(NamedTuple):
 
 def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Chunk]:
     """A chunk for each part, which has the number of the packet that each of its rows shows."""
-    starts, keys = video.starts, video.starts == np.arange(len(video.starts))
+    starts, keys = video.starts, np.bincount(video.starts, minlength=len(video.starts)) > 0
     ranges = covering_ranges([(int(starts[part].min()), int(part.max()) + 1) for part in parts], len(starts))
     held, held_from = list[Any](), 0
     for number, (part, (first, stop)) in enumerate(zip(parts, ranges, strict=True)):

@@ -87,3 +87,16 @@ def _describe_anew(packet, extradata):
     side = av.packet.PacketSideData(av.packet.packet_sidedata_type_from_literal("new_extradata"), len(extradata))
     side.update(extradata)
     packet.set_sidedata(side)
+
+
+def rewritten(path, mp4, packets):
+    """A file with that MP4's stream, of (bytes, frame number, whether a keyframe) in decoding order."""
+    with av.open(io.BytesIO(mp4)) as container, av.open(str(path), "w") as out:
+        stream = out.add_stream_from_template(container.streams.video[0], opaque=True)
+        for data, time, is_keyframe in packets:
+            packet = av.Packet(len(data))
+            packet.update(data)
+            packet.pts, packet.dts, packet.time_base, packet.duration = time, time, Fraction(1, 30), 1
+            packet.is_keyframe, packet.stream = is_keyframe, stream
+            out.mux(packet)
+    return path
