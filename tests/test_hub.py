@@ -94,6 +94,7 @@ def test_faults_are_named_and_the_token_is_never_printed(hub, run, tmp_path):
     )
     assert "does not exist" in run("convert", f"{URL}@nowhere", *out, status=1)
     assert "hf://datasets/OWNER/NAME" in run("convert", "hf://cubes", *out, status=2)
+    assert "only reads" in run("convert", tmp_path / "served", "--out", f"{URL}@nowhere", status=2)
     hub.failures = 100
     assert " tries: " in run("convert", URL, *out, status=1)
 

@@ -28,7 +28,8 @@ def unused_archives(
     current = [*snapshot.unreadable, *snapshot.catalog["record"].to_pylist()]
     owners = {listed[path].owner for path in suspects}
     # An episode's neighbours share its files, so starting there ends the search early.
-    first = sum(layout.slug_of(path) < min(outdated, default="") for path in current)
+    nearest = min(outdated, default="")
+    first = sum(layout.slug_of(path) < nearest for path in current)
     for path in [*current[first:], *reversed(current[:first])]:
         if (slug := layout.slug_of(path)) in owners or not suspects.isdisjoint(shared):
             named = _named_by(storage, path)

@@ -38,6 +38,7 @@ _BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINIS
 
 @contextmanager
 def transaction(storage: Storage, progress: Progress, create: bool = False) -> Iterator["Transaction"]:
+    storage.require_writable()
     if read_marker(storage) is None:
         _require_store_or_empty(storage) if create else take_snapshot(storage)
     with storage.lock(lambda: progress.say(f"Waiting for another run that is writing to {storage.name}")) as check:
