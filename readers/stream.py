@@ -48,7 +48,8 @@ def sliced(data: EpisodeReader, name: str, selection: Any) -> Array:
 def _rows(selection: Any, count: int, title: str) -> Array:
     if isinstance(selection, slice):
         return np.arange(*selection.indices(count))
-    rows = np.asarray(selection)
+    # A range has no repeats, so a longer one has a row that is outside among these.
+    rows = np.asarray(selection[: 2 * count + 1] if isinstance(selection, range) else selection)
     if rows.dtype == bool and rows.shape == (count,):
         return np.flatnonzero(rows)
     if rows.size and rows.dtype.kind not in "iu":

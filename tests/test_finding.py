@@ -144,3 +144,7 @@ def test_side_files_are_read_in_any_letter_case(recordings, tmp_path):
     assert shouted[REACT].metadata["held_out"] and shouted.catalog["fingerprint"] == clean.catalog["fingerprint"]
     for field in ("task", "findings", "segments", "held_out", "calibration", "source_metadata", "not_kept"):
         assert [each.metadata[field] for each in shouted] == [each.metadata[field] for each in clean]
+
+
+def test_a_newline_in_an_extra_argument_starts_no_line(tmp_path):
+    assert "(a\\nb)" in command("info", tmp_path, "a\nb", status=2)

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+import epireel
 from epireel.converters.formats import mcap
 from epireel.converters.karma import sample
 from epireel.converters.ph2d.sample import padded_jpegs
@@ -114,3 +115,12 @@ def test_past_a_limit_it_refuses_under_a_cap(tmp_path, cause):
     arguments = [*EPIREEL, "convert", tmp_path / "in", "--out", tmp_path / "store"]
     done = subprocess.run(arguments, preexec_fn=cap, capture_output=True, text=True)
     assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr, done.stderr
+
+
+def test_a_huge_range_of_rows_is_refused_before_it_is_listed(tmp_path):
+    with epireel.writer(tmp_path / "store") as writer:
+        writer.add("lab/run", fps=30, streams={"front": np.zeros((2, 8, 8, 3), np.uint8)}, state=np.zeros((2, 1)))
+    stream = epireel.open(tmp_path / "store")[0]["front"]
+    assert len(stream[range(-2, 2)]) == 4
+    with pytest.raises(IndexError, match="there is no row 2"):
+        stream[range(-2, 10**15)]

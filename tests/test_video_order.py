@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import epireel
-from epireel.converters.api import VideoFile
+from epireel.converters.api import PlainVideo, VideoFile
 from epireel.schema.video.refresh import Refreshes
 from support.recordings import decode
 from support.streams import stored_video
@@ -17,7 +17,7 @@ from support.videos import X265, encoded, grainy, rewritten
 WITH_B_FRAMES = {
     "libx264": {"x264-params": "keyint=8:bframes=3:b-adapt=0:scenecut=0:open-gop=1"},
     "libx265": {"x265-params": f"{X265}:keyint=8:bframes=3"},
-    "mpeg4": {"g": "8", "bf": "2"},
+    "mpeg4": {"g": "8", "bf": "2", "sc_threshold": "1000000000"},
 }
 
 
@@ -79,3 +79,11 @@ def test_a_packet_without_a_picture_spoils_no_other(tmp_path):
     packets.insert(3, (len(message).to_bytes(4) + message, False))
     path = rewritten(tmp_path / "video.mp4", mp4, [(data, n, is_key) for n, (data, is_key) in enumerate(packets)])
     assert np.array_equal(stored_video(path, tmp_path / "store")[0][[0, 1, 2, 4, 5, 6]], decode(sound))
+
+
+def test_vp9_may_show_a_frame_again_that_an_edit_list_hides(tmp_path):
+    (sound := tmp_path / "sound.mp4").write_bytes(mp4 := encoded(grainy(1), "libvpx-vp9"))
+    show_again = b"\x88"
+    packets = [(in_decoding_order(mp4)[0][0], -1, True), (show_again, 0, False), (show_again, 1, False)]
+    path, expected = rewritten(tmp_path / "cut.mp4", mp4, packets), decode(sound)[[0, 0]]
+    assert np.array_equal(list(PlainVideo(path, "video").frames()), expected)

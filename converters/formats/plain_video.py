@@ -61,14 +61,25 @@ class PlainVideo:
 
 def _decode(context: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
     context.thread_count, codec, extradata = 1, context.codec.canonical_name, context.extradata or b""
+    hidden = set[int]()
     with suppress(av.InvalidDataError):
         for packet in (packet for packet in packets if packet.size):
             if not context.is_open:
                 context.options |= strict_options(codec, memoryview(packet))
             if fails_own_checksum(codec, extradata, memoryview(packet)):
                 return
-            yield from context.decode(packet)
+            if codec == "vp9" and packet.is_discard:  # or FFmpeg would also drop a later frame that shows it again
+                hidden.add(packet.pts)
+                packet = _unmarked(packet)
+            yield from (frame for frame in context.decode(packet) if frame.pts not in hidden)
         yield from context.decode(None)
+
+
+def _unmarked(packet: Any) -> Any:
+    copy: Any = av.Packet(packet.size)
+    copy.update(packet)
+    copy.pts = packet.pts
+    return copy
 
 
 def _upright(frame: av.VideoFrame) -> Callable[[Array], Array]:

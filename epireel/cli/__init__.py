@@ -39,7 +39,9 @@ class _Commands(click.Group):
                 warnings.simplefilter("always", UserWarning)
                 warnings.showwarning = _show_warning
                 return super().invoke(context)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError) as error:
+            if type(error) is click.UsageError:  # it repeats an extra argument as it is, which a glob may have given
+                raise click.UsageError(printable(error.message), error.ctx) from None
             raise
         except KeyboardInterrupt:
             click.echo("\nInterrupted. What was finished is kept.", err=True)
