@@ -75,3 +75,11 @@ def test_repair_mends_a_signal_that_was_rounded(tmp_path, monkeypatch):
     assert "--repair" in command("verify", store, "--against", folder, status=1)
     assert converted(folder, store, repair=True)[0].signals["left_joint_state"]["serial"][0].as_py() == 2**63 + 1
     command("verify", store, "--against", folder)
+
+
+def test_a_messages_own_times_get_names_that_are_free(tmp_path):
+    folder, times = karma_episode(tmp_path / "in", seconds=0.5), {"timestamp_ns": 1, "raw_timestamp_ns": 2}
+    write_arm(folder / "left.mcap", "left", [0, 0.5], lambda *place: arm_message(*place) | times)
+    row = converted(folder, tmp_path / "store")[0].signals["left_joint_state"].to_pylist()[0]
+    assert (row["raw_raw_timestamp_ns"], row["raw_timestamp_ns"]) == (1, 2)
+    command("verify", tmp_path / "store", "--against", folder)

@@ -40,7 +40,10 @@ class Topic:
 
     def signal(self) -> pa.Table:
         """As `EpisodeSpec.signals` takes it."""
-        names = [f"raw_{name}" if name == "timestamp_ns" else name for name in self.values.column_names]
+        free = "raw_timestamp_ns"
+        while free in self.values.column_names:
+            free = f"raw_{free}"
+        names = [free if name == "timestamp_ns" else name for name in self.values.column_names]
         return pa.table([pa.array(self.times_ns), *self.values.columns], ["timestamp_ns", *names])
 
 

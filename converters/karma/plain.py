@@ -44,8 +44,11 @@ class _Topic:
         return json.loads(self._payloads[number])
 
     def rows(self) -> Iterator[dict[str, Any]]:
+        free = "raw_timestamp_ns"
+        while any(f'"{free}"'.encode() in payload and free in json.loads(payload) for payload in self._payloads):
+            free = f"raw_{free}"
         for number, time in enumerate(self.times):
-            values = {f"raw_{key}" if key == "timestamp_ns" else key: value for key, value in self[number].items()}
+            values = {free if key == "timestamp_ns" else key: value for key, value in self[number].items()}
             yield {"timestamp_ns": time, **values}
 
 

@@ -13,6 +13,7 @@ import msgspec
 from ...common.text import slug
 from ...schema import layout
 from ...schema.errors import EpireelError, UsageError
+from ...schema.storage import durable
 from .identity import Identity
 
 BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
@@ -95,7 +96,7 @@ class ReplayLog:
                 entry = Entry(identity.id, event, time, identity.digests, outcomes)
                 self._file.write("\n" + json.dumps(msgspec.to_builtins(entry)))
             self._file.flush()
-            os.fsync(self._file.fileno())
+            durable.sync(self._file.fileno())
         except OSError as error:
             raise self._fault(error) from error
 

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from ...schema import jsontext
 from ...schema.errors import EpireelError, UsageError
+from ...schema.storage import durable
 from .reply_columns import PREFIX, ReplyColumns
 from .saved import SCHEMA, open_saved, unreadable
 from .wire import actions_of, unpack
@@ -96,7 +97,7 @@ class SaveFile:
                     for rows in _groups(self._rows()):
                         writer.write_table(_table(rows, columns))
                 file.flush()
-                os.fsync(file.fileno())
+                durable.sync(file.fileno())
             new.replace(self._path)
         except OSError as error:
             raise EpireelError(
