@@ -10,9 +10,9 @@ import zarr
 import epireel
 from epireel.converters.api import PlainVideo, VideoFile
 from epireel.schema.video.refresh import Refreshes
-from support.recordings import decode
+from support.recordings import decode, number_of
 from support.streams import stored_video
-from support.videos import X265, encoded, grainy, rewritten
+from support.videos import X265, encoded, grainy, packets_of, rewritten
 
 WITH_B_FRAMES = {
     "libx264": {"x264-params": "keyint=8:bframes=3:b-adapt=0:scenecut=0:open-gop=1"},
@@ -65,7 +65,7 @@ def test_frames_whose_times_are_in_decoding_order_are_in_a_players_order(codec, 
     packets = [(data, time, is_key) for time, (data, is_key) in enumerate(in_decoding_order(mp4), first)]
     expected = decode(path := rewritten(tmp_path / "video.mp4", mp4, packets))
     assert len(expected) == 18 + first
-    assert "decoding order" in VideoFile(path, "video").oddities[-1].note
+    assert "not in its frames' order" in VideoFile(path, "video").oddities[-1].note
     assert_reads_in_any_order(path, expected, tmp_path / "exact")
     assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], expected)
 
@@ -87,3 +87,13 @@ def test_vp9_may_show_a_frame_again_that_an_edit_list_hides(tmp_path):
     packets = [(in_decoding_order(mp4)[0][0], -1, True), (show_again, 0, False), (show_again, 1, False)]
     path, expected = rewritten(tmp_path / "cut.mp4", mp4, packets), decode(sound)[[0, 0]]
     assert np.array_equal(list(PlainVideo(path, "video").frames()), expected)
+
+
+def test_cuts_whose_times_overlap_where_they_were_joined_are_in_a_players_order(tmp_path):
+    mp4 = encoded(grainy(16), "libx264", **{"x264-params": "keyint=8:bframes=3:b-adapt=0:scenecut=0"})
+    times = [2 * number - 3 * (number >= 8) for _, number in packets_of(mp4)]
+    packets = [(data, time, is_key) for time, (data, is_key) in zip(times, in_decoding_order(mp4), strict=True)]
+    expected = decode(path := rewritten(tmp_path / "video.mp4", mp4, packets))
+    assert number_of(expected) == list(range(16))
+    assert_reads_in_any_order(path, expected, tmp_path / "exact")
+    assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], expected)

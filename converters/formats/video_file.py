@@ -131,7 +131,11 @@ class VideoFile(Pictures):
         reorders = bool((np.diff(self._times) < 0).any())
         if reorders and len(np.unique(self._times)) < len(self._times):
             raise SourceError(f"{self.path} has frames that share a time, so their order is unknown.")
-        self._order = self._order_by_decoding() if context.has_b_frames and not reorders else self._times
+        # No frame is shown after a keyframe that is decoded later. Where cuts were joined, their times may say so.
+        latest = np.maximum.accumulate(self._times[shown])
+        overlaps = bool((self._times[shown] < latest)[self._keys[shown]].any())
+        is_in_doubt = overlaps or (context.has_b_frames and not reorders)
+        self._order = self._order_by_decoding(overlaps) if is_in_doubt else self._times
         if (self._order[shown] < self._order[0]).any():
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
         self._whole_at = refreshes.whole_at(self._keys)
@@ -140,16 +144,16 @@ class VideoFile(Pictures):
         self.coding = changes.flagged(coding_of(context, first, self._order))
         return first, changes
 
-    def _order_by_decoding(self) -> Array:
+    def _order_by_decoding(self, overlaps: bool) -> Array:
         """Numbers that sort the packets as their frames are shown. The times themselves, where those do."""
         with self._opened() as (_, stream):
-            if not has_disposable_frames(stream):
+            if not overlaps and not has_disposable_frames(stream):
                 return self._times
         with self._opened() as (container, stream):
             numbers = order_of_output(stream.codec_context, islice(container.demux(stream), len(self._times)))
-        if numbers == (in_order := sorted(numbers)):
+        if (np.diff(self._times[numbers]) >= 0).all():
             return self._times
-        if in_order != list(range(len(self._times))):
+        if sorted(numbers) != list(range(len(self._times))):
             raise SourceError(
                 f"{self.path} has times that do not tell its frames' order, and frames that do not decode."
             )

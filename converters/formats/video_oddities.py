@@ -10,7 +10,7 @@ from ...schema.video.orientation import Orientation
 from .pictures import Oddity
 
 REFRESHED = Oddity("intra_refresh")
-MISTIMED = Oddity("mistimed", "has times in decoding order. Its frames are in the order in which a player shows them.")
+MISTIMED = Oddity("mistimed", "has times that are not in its frames' order. Its frames are in a player's.")
 
 
 def of_orientation(orientation: Orientation) -> list[Oddity]:

@@ -93,10 +93,11 @@ def rewritten(path, mp4, packets):
     """A file with that MP4's stream, of (bytes, frame number, whether a keyframe) in decoding order."""
     with av.open(io.BytesIO(mp4)) as container, av.open(str(path), "w") as out:
         stream = out.add_stream_from_template(container.streams.video[0], opaque=True)
-        for data, time, is_keyframe in packets:
+        delay = max(number - time for number, (_, time, _) in enumerate(packets))
+        for number, (data, time, is_keyframe) in enumerate(packets):
             packet = av.Packet(len(data))
             packet.update(data)
-            packet.pts, packet.dts, packet.time_base, packet.duration = time, time, Fraction(1, 30), 1
+            packet.pts, packet.dts, packet.time_base, packet.duration = time, number - delay, Fraction(1, 30), 1
             packet.is_keyframe, packet.stream = is_keyframe, stream
             out.mux(packet)
     return path
