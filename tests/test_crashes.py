@@ -197,6 +197,7 @@ def test_stopping_a_run_with_workers(many, tmp_path, number):
     assert_tidy(store)
 
 
+@pytest.mark.heavy
 def test_a_dead_workers_episode_is_done_again(many, tmp_path):
     with start(many, store := tmp_path / "store") as process:
         wait_for_an_episode(process)[0].kill()

@@ -257,6 +257,7 @@ def test_edits_of_rows_never_land_on_other_moments(tmp_path, kind):
     assert "other" in command("label", path, "--undo", status=2)
 
 
+@pytest.mark.heavy
 def test_remove_lists_asks_and_is_not_undone_by_a_convert(recordings, own_store, tmp_path):
     ids, before = column(own_store, "id"), epireel.open(own_store)
     files, gone = files_of(own_store), ("remove", str(own_store), "--episodes", ids[0])

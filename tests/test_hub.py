@@ -74,6 +74,7 @@ def test_a_private_dataset_converts_verifies_and_is_skipped(hub, run, tmp_path):
     assert all(name.startswith("meta/") for name in hub.sent)
 
 
+@pytest.mark.heavy
 def test_a_shared_file_is_fetched_about_once(hub, run, tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(8, 240, 320, 3), dtype=np.uint8)
     root = dataset(
@@ -86,6 +87,7 @@ def test_a_shared_file_is_fetched_about_once(hub, run, tmp_path):
     assert np.array_equal(epireel.open(tmp_path / "store")[5]["top"][:], decode(video_path(root))[40:48])
 
 
+@pytest.mark.heavy
 def test_faults_are_named_and_the_token_is_never_printed(hub, run, tmp_path):
     dataset(tmp_path / "served", lengths=(2,))
     out = ("--out", tmp_path / "store")

@@ -134,6 +134,7 @@ def packets_of(array):
     return found
 
 
+@pytest.mark.heavy
 @settings(max_examples=40)
 @given(data=st.data())
 def test_any_stream_under_any_profile_keeps_its_packets(clips, tmp_path_factory, data):
