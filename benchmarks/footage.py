@@ -122,7 +122,7 @@ class Footage:
         return self.made("ph2d", make)
 
     def small(self, episodes: int) -> Path:
-        """Many real karma episodes of one second and 64x48 pixels."""
+        """Many karma episodes of one second and 64x48 pixels."""
 
         def make(root: Path) -> None:
             first = root / "20260101" / "episode_100000_00000000"

@@ -33,8 +33,8 @@ def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
         both = epireel.open(["store", "s3://bucket/other"])
 
     Args:
-        store: a folder, or an s3://, gs:// or http(s):// URL. Or a list of such, and of Stores and Episodes, to read as
-            one. Their catalog then has the column `store`, and an episode that several hold alike counts once.
+        store: a folder, or an s3://, gs://, hf:// or http(s):// URL. Or a list of such, and of Stores and Episodes, to
+            read as one. Their catalog then has the column `store`, and an episode that several hold alike counts once.
 
     Returns:
         A Store. An episode whose record is unreadable or too new is left out, with a warning.
