@@ -125,6 +125,12 @@ def test_a_gel_may_rest_and_repeat(tmp_path, name):
     assert len(rows) == bool(expected) and all(is_at(row, *expected) for row in rows), rows
 
 
+def test_a_press_that_pauses_and_sets_off_gently_is_not_spoilt(tmp_path):
+    depths = np.interp(np.arange(ROWS), [90, 100, 118, 120, 123, 125], [0, 1.2, 1.2, 1.0, 0.4, 0])
+    rows = found_in(tmp_path, streams={"gel": gel(depths, noise=0.5)}, tactile="gel")
+    assert [(row["check"], row["spoils"]) for row in rows] == [("frozen", False)]
+
+
 SWITCH = (np.arange(ROWS) // 50 % 2).astype(float)
 VALUE_FAULTS = {
     "NaN": ({"state": changed(STATE, (SPAN, 1), np.nan)}, ("not_finite", "state", 100, 130)),

@@ -11,6 +11,7 @@ from .limits import Limits
 
 _QUIET, _DEAD = 2.0, 0.02
 _CHANGING = 4.0
+_FAR_LARGER = 1.5
 _EARLY_ROWS = 2
 _LONGEST_SPIKE_S = 3.0
 
@@ -62,11 +63,13 @@ def _judge(trace: dict[str, Array], is_usable: Array, start: int, stop: int, rea
     was_changing = has_start and most(change, start - reach, start) > _CHANGING
     leaps_on = has_end and change[stop] > _CHANGING
     # A first touch comes out of stillness too, but it grows, and a frozen gel is far into it when it wakes.
-    is_sudden = leaps_on and motion[stop] > 1.5 * most(motion, stop + 1, stop + 1 + reach)
+    next_steps = most(motion, stop + 1, stop + 1 + reach)
+    is_sudden = leaps_on and motion[stop] > _FAR_LARGER * next_steps
+    sets_off_gently = leaps_on and next_steps > _FAR_LARGER * motion[stop]
     catches_up = is_sudden and drift[stop - 1] < 2 * _QUIET
     stays_put = most(drift, start + 8, stop) < 2 * _QUIET
     is_cut = is_pressed and was_changing and stays_put and (leaps_on or not has_end)
     is_dead = is_pressed and np.percentile(motion[start:stop], 90) < _DEAD
-    if (catches_up and (is_pressed or was_changing)) or (is_cut and (has_end or is_dead)):
+    if (catches_up and (is_pressed or was_changing)) or (is_cut and (is_dead or (has_end and not sets_off_gently))):
         return True
     return False if catches_up or is_cut or is_dead else None

@@ -28,12 +28,12 @@ def camera(state, seed=0, is_mirrored=False):
     return np.array(frames, np.uint8)
 
 
-def gel(depths, seed=0):
+def gel(depths, seed=0, noise=1):
     """Three rows in five repeat the one before, as React's do."""
     down, across = np.mgrid[-1 : 1 : SIZE[0] * 1j, -1 : 1 : SIZE[1] * 1j]
     dent, random = (np.exp(-(down**2 + across**2) * 9) * across)[..., None], np.random.default_rng(seed)
     fresh = 120 + 20 * down[..., None] + depths[:, None, None, None] * dent * [500, 400, 100]
-    frames = (fresh + random.normal(0, 1, fresh.shape)).clip(0, 255).astype(np.uint8)
+    frames = (fresh + random.normal(0, noise, fresh.shape)).clip(0, 255).astype(np.uint8)
     return frames[(np.arange(len(depths)) * 2 // 5 * 5 + 1) // 2]
 
 
