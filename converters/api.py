@@ -26,7 +26,7 @@ from ..common.text import slug
 from ..schema import limits
 from ..schema.errors import SourceError
 from ..schema.jsontext import strict as strict_json
-from ..schema.record import Request, Span, Vector, spans_where
+from ..schema.record import Request, Span, Vector, doubtful_pairing, spans_where
 from ..schema.spans import nearest
 from ..schema.video.encoder import Encoder
 from .formats import scene
@@ -55,7 +55,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     # Files that episodes share
     "Part", "video_part", "hash_values", "remembered",
     # Making rows
-    "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
+    "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
     # Optional: the plain reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
     "rgb_converter", "Encoder", "scene",

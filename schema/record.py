@@ -13,7 +13,10 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=limits.ROWS)]
 
-PICTURE_KINDS = ("rgb", "tactile", "depth")
+SIXTEEN_BIT_KINDS = ("depth", "grey16")
+"""One channel: millimetres, or values with no unit, such as a segmentation's labels."""
+PICTURE_KINDS = ("rgb", "tactile", *SIXTEEN_BIT_KINDS)
+DOUBTFUL_PAIRING = "doubtful_pairing"
 CHECK_MARKS = "check_marks"
 EXCLUDED = "excluded"
 
@@ -43,6 +46,10 @@ class Key(Struct, frozen=True, omit_defaults=True):
     @property
     def is_picture(self) -> bool:
         return self.kind in PICTURE_KINDS
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.kind in SIXTEEN_BIT_KINDS
 
 
 class Vector(Struct, frozen=True):
@@ -203,6 +210,8 @@ class Description(Struct, frozen=True, kw_only=True):
     source: str
     recording: str
     source_folder: str
+    source_path: str | None = None
+    """The recording's path under SRC, with SRC's own name in front."""
     date: str | None = None
     task: str | None = None
     task_spans: list[Span] = []
@@ -249,6 +258,8 @@ class Record(Description, frozen=True, kw_only=True):
     table: str
     signals: dict[str, str]
     files: dict[str, FileSum]
+    content_digest: str | None = None
+    """Equal for one recording, whatever its name, its number and its profile."""
     unshifted: Unshifted | None = None
     former_fingerprints: list[str] = []
     """Of the same recording under the profiles and sizes that this one replaced."""
@@ -320,6 +331,14 @@ def spans_where(mask: spans.Array, reason: str) -> list[Span]:
     findings = spans_where(force > 40, "overload")
     """
     return [Span(start, stop, reason) for start, stop in spans.runs(mask).tolist()]
+
+
+def doubtful_pairing(stream: str, mask: spans.Array) -> list[Span]:
+    """For rows that may show another row's picture, where the data cannot say. A user can dismiss these.
+
+    findings = doubtful_pairing("wrist", np.ones(rows, bool))
+    """
+    return spans_where(mask, f"{DOUBTFUL_PAIRING}:{stream}")
 
 
 def to_fields(value: Struct) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .record import CHECK_MARKS, EXCLUDED, Record, Removal, bounds
 
 REMOVED = "removed"
 UNDERSTOOD_REQUIREMENTS = frozenset(
-    {CHECK_MARKS, EXCLUDED, REMOVED, "depth_table", "mirrored", "parameter_sets", "png", "task_spans"}
+    {CHECK_MARKS, EXCLUDED, REMOVED, "depth_table", "grey16", "mirrored", "parameter_sets", "png", "task_spans"}
 )
 
 _OPENING = b'{"checksum":"'

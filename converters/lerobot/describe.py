@@ -15,6 +15,7 @@ from . import pictures
 from .dataset import Entry
 from .info import ACTION, STATE, Info
 from .rows import TABLE, listed_tasks, read_rows
+from .vectors import vector
 
 _EVEN_WITHIN_S = 1e-3
 
@@ -63,9 +64,9 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         streams={name: each.stream for name, each in paired.items()},
         state=state,
         state_valid=flags if has_flags else None,
-        state_vector=None if state is None else info.vector(STATE, state.shape[1], episode.dataset),
+        state_vector=None if state is None else vector(info, STATE, state.shape[1], episode.dataset),
         action=action,
-        action_vector=None if action is None else info.vector(ACTION, action.shape[1], episode.dataset),
+        action_vector=None if action is None else vector(info, ACTION, action.shape[1], episode.dataset),
         columns=own
         | (
             {"task": [run.reason for run in runs for _ in range(run.start, run.stop)]}

@@ -1,7 +1,5 @@
 """meta/info.json: a dataset's version, rate and features, and the names of its files."""
 
-import hashlib
-import json
 import math
 import re
 import string
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import SourceError, SourcePath, Vector, slug
+from ..api import SourceError, SourcePath, slug
 
 STATE, ACTION = "observation.state", "action"
 CHANGING = re.compile(r"total_\w+|splits|features")
@@ -147,36 +145,6 @@ class Info:
         )
         metres = np.exp(line.astype(np.float64)).astype(np.float32) - np.float32(shift) if is_log else line
         return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
-
-    def vector(self, key: str, width: int, dataset: str) -> Vector:
-        """Datasets share a space only where they name the same robot and the same values."""
-        part = "state" if key == STATE else "action"
-        declared = _flat_names(self.features.get(key, {}).get("names"))
-        names = self._modality_names(part, key, width, declared) or (declared if len(declared) == width else None)
-        if names and self.robot:
-            mark = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:6]
-            return Vector(f"lerobot/{self.robot}/{part}-{width}-{mark}", names)
-        return Vector(f"lerobot/{dataset}/{part}-{width}", names or [f"{part}_{number}" for number in range(width)])
-
-    def _modality_names(self, part: str, key: str, width: int, declared: list[str]) -> list[str] | None:
-        slices = (self.modality or {}).get(part)
-        names, is_used = list(declared) if len(declared) == width else [f"{part}_{n}" for n in range(width)], False
-        for name, piece in slices.items() if isinstance(slices, dict) else ():
-            if isinstance(piece, dict) and piece.get("original_key") in (None, key):
-                start, stop = number_in(piece.get("start")), number_in(piece.get("end"))
-                if 0 <= start < stop <= width:
-                    names[int(start) : int(stop)] = [f"{name}_{n}" for n in range(int(stop) - int(start))]
-                    is_used = True
-        return names if is_used else None
-
-
-def _flat_names(names: Any) -> list[str]:
-    """They come as a list, a list inside a list, a mapping of lists, or a mapping to each one's index."""
-    if isinstance(names, dict) and names and all(type(index) is int for index in names.values()):
-        return sorted(names, key=names.__getitem__)
-    if isinstance(names, dict | list):
-        return [name for item in (names.values() if isinstance(names, dict) else names) for name in _flat_names(item)]
-    return [] if names is None else [str(names)]
 
 
 def number_in(value: Any) -> float:

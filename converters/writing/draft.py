@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ...schema import columns, jsontext, layout
 from ...schema.errors import SourceError
-from ...schema.record import PICTURE_KINDS, Description, Key, Request, Span, Vector, spans_where
+from ...schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
 from ...schema.spans import Array, finite_rows
 from ..formats.checks import require_rows
 from ..formats.pictures import Pictures
@@ -21,7 +21,9 @@ from .oddities import with_oddities
 from .spec import EpisodeSpec, StreamSpec
 
 AS_GIVEN = [
-    name for name in Description.__struct_fields__ if name not in ("source", "source_folder", "state", "action")
+    name
+    for name in Description.__struct_fields__
+    if name not in ("source", "source_folder", "source_path", "state", "action")
 ]
 """The fields that an EpisodeSpec and a Description have alike."""
 
@@ -74,7 +76,9 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     findings, notes = _lost_frames(spec, streams)
     if spec.state_valid is None:
         findings += spans_where(~finite_rows(state), "state_not_finite")
-    sent = ["state"] * (spec.state is not None) + [name for name, each in streams.items() if each.kind != "depth"]
+    sent = ["state"] * (spec.state is not None) + [
+        name for name, each in streams.items() if each.kind not in SIXTEEN_BIT_KINDS
+    ]
     fields = {**defaults, **{name: value for name in AS_GIVEN if (value := getattr(spec, name)) is not None}}
     fields |= {"fps": fps, "state": state_vector, "action": action_vector}
     fields |= {"findings": [*spec.findings, *findings], "notes": [*spec.notes, *notes]}
@@ -114,7 +118,7 @@ def _stream(name: str, spec: StreamSpec) -> StreamDraft:
     pictures = spec.pictures
     rows = pictures.usual_rows() if spec.rows is None else np.asarray(spec.rows)
     kind = spec.kind or ("depth" if pictures.coding.is_depth else "rgb")
-    if kind not in PICTURE_KINDS or (kind == "depth") != pictures.coding.is_depth:
+    if kind not in PICTURE_KINDS or (kind in SIXTEEN_BIT_KINDS) != pictures.coding.is_depth:
         raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, which do not fit {kind}.")
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= pictures.count)).any():
         raise SourceError(f"The rows of {name} must be numbers of its {pictures.count} frames.")

@@ -1,12 +1,13 @@
 """What an older reader would get wrong about a new episode, so that it refuses the episode instead."""
 
-from ...schema.record import Description
+from ...schema.record import Description, Key
 from ...schema.video.index import PNG, Coding
 
 
-def requirements(description: Description, codings: list[Coding]) -> list[str]:
+def requirements(description: Description, keys: list[Key], codings: list[Coding]) -> list[str]:
     uses = {
         "depth_table": any(coding.depth_table for coding in codings),
+        "grey16": any(key.kind == "grey16" for key in keys),
         "mirrored": any(coding.mirrored for coding in codings),
         # It would decode the next video with the sets that this one left in its decoder.
         "parameter_sets": any(coding.parameters_vary for coding in codings),

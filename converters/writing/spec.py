@@ -19,7 +19,8 @@ class StreamSpec:
     Args:
         pictures: a VideoFile, ImageFrames or PixelFrames.
         rows: for each row, the number of the frame that it shows. By default there is one frame a row.
-        kind: "rgb", "tactile" or "depth". By default "depth" for depth pixels, and otherwise "rgb".
+        kind: "rgb", "tactile", "depth", or "grey16" for 16-bit values that are no distances, such as labels. By default
+            "depth" for 16-bit pixels, and otherwise "rgb".
         clock: the signal whose `timestamp_ns` gives each frame's own time, if there is one.
     """
 

@@ -70,7 +70,7 @@ def _array_metadata(coding: Coding, rows: int, chunk_rows: int, kind: str) -> di
         "codecs": raw_profile.zarr_codecs(coding)
         if coding.codec == BLOSC
         else [{"name": CODEC_NAME, "configuration": {}}],
-        "attributes": {"kind": kind, **({"unit": "mm"} if coding.is_depth else {})},
+        "attributes": {"kind": kind, **({"unit": "mm"} if kind == "depth" else {})},
         # xarray needs one length for each dimension name, and an episode's cameras may differ in size.
         "dimension_names": ["row", f"y{coding.shape[0]}", f"x{coding.shape[1]}", "channel"][: 1 + len(coding.shape)],
     }

@@ -56,7 +56,9 @@ def write_episode(
         **msgspec.structs.asdict(description),
         format_version=FORMAT_VERSION,
         writer=f"epireel {VERSION}",
-        requires=requirements(description, [coding for _, _, coding in streams.values()]),
+        requires=requirements(
+            description, [key for key, _, _ in streams.values()], [coding for _, _, coding in streams.values()]
+        ),
         id=episode_id,
         frames=len(draft.table),
         profile=_profile(options, [stored for _, stored, _ in streams.values()]),

@@ -69,7 +69,7 @@ class Mosaic:
         self.depth_ranges = {
             tile.stream: previews.sampled_depth_range(data, tile.stream, tile.rows[tile.rows != NO_ROW])
             for tile in tiles
-            if data.keys[tile.stream].kind == "depth"
+            if data.keys[tile.stream].is_16_bit
         }
 
     def pictures(self, part: slice = slice(None), on_threads: bool = True) -> Generator[Array, None, None]:

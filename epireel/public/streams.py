@@ -15,9 +15,9 @@ class Stream:
 
         frames = episode["camera_top"][100:116]
 
-    It is (T, H, W, 3) uint8 RGB, or (T, H, W) uint16 depth in millimetres, and has `name`, `kind`, `shape`, `dtype` and
-    `ndim`. Rows go by an int, a slice, a list or a mask, and the other axes by slices or ints. A row that is not there
-    raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    It is (T, H, W, 3) uint8 RGB, or (T, H, W) uint16 for depth in millimetres and for `grey16`, and has `name`, `kind`,
+    `shape`, `dtype` and `ndim`. Rows go by an int, a slice, a list or a mask, and the other axes by slices or ints. A
+    row that is not there raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
     """
 
     def __init__(self, data: EpisodeReader, name: str) -> None:

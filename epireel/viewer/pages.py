@@ -81,5 +81,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 def _shiftable(data: EpisodeReader) -> list[list[str]]:
     """The streams of one kind share a lag more often than not, so they are offered together too."""
-    kinds = [[name for name, key in data.keys.items() if key.kind == kind] for kind in ("tactile", "rgb", "depth")]
+    kinds = [
+        [name for name, key in data.keys.items() if key.kind == kind] for kind in ("tactile", "rgb", "depth", "grey16")
+    ]
     return [choice for names in kinds for choice in [names] * (len(names) > 1) + [[name] for name in names]]

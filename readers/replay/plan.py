@@ -46,7 +46,7 @@ class EpisodePlan:
         return self.task or self.data.task_at(row) or self.data.record.request.task
 
     def requests(self) -> Generator[dict[str, Any], None, None]:
-        pictures = {output.name for output in self.spec.pictures if output.key.kind != "depth"}
+        pictures = {output.name for output in self.spec.pictures if not output.key.is_16_bit}
         with closing(self.reader()) as reader:
             for row in self.rows.tolist():
                 (sample,) = reader.take(1)

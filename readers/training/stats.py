@@ -61,8 +61,7 @@ def _of_pictures(store: Selection, name: str, key: Key, sample: int) -> dict[str
     taken = min(sample, total)
     picks = (2 * np.arange(taken) + 1) * total // max(2 * taken, 1)
     episodes = np.searchsorted(firsts + counts, picks, side="right")
-    is_depth = key.kind == "depth"
-    histograms = np.zeros((1, 1 << 16) if is_depth else (3, 1 << 8), np.int64)
+    histograms = np.zeros((1, 1 << 16) if key.is_16_bit else (3, 1 << 8), np.int64)
     for number in np.unique(episodes).tolist():
         data = store.episode(number)
         rows = np.flatnonzero(store.good_mask(number))[picks[episodes == number] - firsts[number]]
@@ -71,7 +70,7 @@ def _of_pictures(store: Selection, name: str, key: Key, sample: int) -> dict[str
             for _ in rows:
                 cursor.fill(pixels)
                 add_to_histograms(histograms, pixels)
-    if is_depth:
+    if key.kind == "depth":
         histograms[0, 0] = 0  # no reading
-    figures = {figure: values[0] if is_depth else values for figure, values in of_histograms(histograms).items()}
+    figures = {figure: values[0] if key.is_16_bit else values for figure, values in of_histograms(histograms).items()}
     return figures | {"sample": {"rows": taken, "of": total, "method": "evenly spaced good rows, every pixel"}}

@@ -30,7 +30,7 @@ def waits_as_planes(spec: WindowSpec, output: Output, stream: Key) -> bool:
     """Planes are converted for each window that shows them, so rows that many windows share wait as RGB."""
     return (
         stream.shape == output.key.shape
-        and stream.kind != "depth"
+        and not stream.is_16_bit
         and fits_planes(stream.pixel_format, *stream.shape[:2])
         and len(spec.rows_of(output)) <= _MOST_CONVERSIONS * spec.step
     )

@@ -104,7 +104,7 @@ class Layouts:
                 raise UsageError(f"{output.name} has shape {key.shape}, so it cannot be padded to {output.width}.")
             return Key(key.kind, (output.width,), key.dtype)
         if key.is_picture:
-            kind = "depth" if key.kind == "depth" else "rgb"
+            kind = key.kind if key.is_16_bit else "rgb"
             return Key(kind, (*(self._size or key.shape[:2]), *key.shape[2:]), key.dtype)
         return key
 
