@@ -15,6 +15,7 @@ from ..schema.record import Key, Record, Span, bounds
 from ..schema.snapshot import read_record, take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import Storage
+from ..schema.times import without_strays
 from ..schema.video.index import ChunkIndex
 from .cache import Cache
 
@@ -135,6 +136,12 @@ class EpisodeReader:
             return {name: columns.to_numpy(self.table()[name], keys[name].shape, keys[name].dtype) for name in names}
 
         return self.cached(("columns", names), load, _weigh_columns)
+
+    def steady_times(self) -> Array:
+        """`timestamp_ns`, but a stray one is put where its row was. For whatever measures time from row to row."""
+        return self.cached(
+            ("steady times",), lambda: without_strays(self.column("timestamp_ns")), lambda times: times.nbytes + 500
+        )
 
     def signal(self, name: str) -> pa.Table:
         with self.explaining_errors():

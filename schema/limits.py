@@ -11,6 +11,7 @@ from .errors import UsageError, whole_number
 
 PICTURE_SIDE = 8192
 ROWS = 10_000_000
+LOWEST_FPS, HIGHEST_FPS = 1e-4, 10_000
 JPEG_BYTES = 64 << 20
 JSON_BYTES = 256 << 20
 TIMES_BYTES = 160 << 20  # ROWS of the widest float

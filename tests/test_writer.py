@@ -84,7 +84,7 @@ def test_everything_that_goes_in_comes_out(out, tmp_path):
 
 def test_no_digit_mask_or_disorder_is_lost_in_silence(out):
     stamps, points = 1.7e9 + np.arange(8) / 30, [{"x": 1, "y": 2}] * 8
-    given = {"state": np.ma.masked_equal(STATE, 3), "timestamps_ns": [0, 5, 3, 6, 7, 8, 9, 10]}
+    given = {"state": np.ma.masked_equal(STATE, 3), "timestamps_ns": np.array([0, 5, 3, 6, 7, 8, 9, 10]) * 10**7}
     add(out, columns={"stamp": stamps, "point": points}, **given)
     episode = epireel.open(out)[0]
     assert np.array_equal(episode["stamp"], stamps) and np.flatnonzero(episode["bad"]).tolist() == [1]

@@ -18,11 +18,12 @@ import pyarrow as pa
 from ...schema import jsontext, limits
 from ...schema.errors import SourceError, UsageError
 from ...schema.record import Vector
+from ...schema.times import without_strays
 from ..api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
 from ..formats.checks import require_rows
 from ..formats.paths import locate
 from ..formats.pictures import Pictures
-from ..writing.draft import as_column, as_signal, as_vectors
+from ..writing.draft import as_column, as_signal, as_vectors, is_timed
 from .spool import Spool
 
 _ENDED = object()
@@ -51,7 +52,7 @@ def recording_of(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collect
         columns={name: _column(f"The column {name}", values) for name, values in spec.columns.items()},
         signals={name: _signal(name, table) for name, table in spec.signals.items()},
     )
-    if untimed := [name for name, table in spec.signals.items() if not _is_timed(table)]:
+    if untimed := [name for name, table in spec.signals.items() if not is_timed(table)]:
         raise SourceError(f"The signal {untimed[0]} needs a timestamp_ns, of integer nanoseconds.")
     spec = replace(spec, precise_columns=[name for name, values in spec.columns.items() if _is_float64(values.type)])
     if spec.timestamps_ns is not None:
@@ -108,10 +109,6 @@ def _require_small(value: Any, depth: int = 1, room: int = limits.JSON_BYTES) ->
     return room
 
 
-def _is_timed(signal: pa.Table) -> bool:
-    return "timestamp_ns" in signal.column_names and pa.types.is_integer(signal["timestamp_ns"].type)
-
-
 def _is_float64(kind: pa.DataType) -> bool:
     return _is_float64(kind.value_type) if hasattr(kind, "value_type") else bool(kind == pa.float64())
 
@@ -122,7 +119,7 @@ def _with_checked_times(spec: EpisodeSpec, given: pa.Array | pa.ChunkedArray) ->
     times = given.to_numpy().astype(np.int64)
     if given.type == pa.uint64() and (times < 0).any():
         raise SourceError("timestamps_ns has a time after the year 2262, which int64 cannot hold.")
-    backward = np.flatnonzero(np.diff(times) < 0)
+    backward = np.flatnonzero(np.diff(without_strays(times)) < 0)
     notes = [f"Its timestamps are out of order from row {row + 1}. They are kept as given." for row in backward[:1]]
     return replace(spec, timestamps_ns=times, notes=notes)
 

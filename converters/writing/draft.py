@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ...schema import columns, jsontext, layout
+from ...schema import columns, jsontext, layout, limits
 from ...schema.errors import SourceError
 from ...schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
 from ...schema.spans import Array, finite_rows
+from ...schema.times import measured_rate, without_strays
 from ..formats.checks import require_rows
 from ..formats.pictures import Pictures
-from ..formats.times import times_from_rate
+from ..formats.times import require_nanoseconds, require_signal_nanoseconds, times_from_rate
 from .oddities import with_oddities
 from .spec import EpisodeSpec, StreamSpec
 
@@ -54,7 +55,7 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     state, action = as_vectors("state", spec.state), as_vectors("action", spec.action)
     given = {"timestamps_ns": spec.timestamps_ns, "state": state, "action": action}
     count = _row_count([*given.items(), *((name, each.rows) for name, each in streams.items()), *own.items()])
-    times, fps = _times(spec, count)
+    times, fps, is_stray = _times(spec, count, signals)
     state_vector = _vector("state", spec.state_vector, state, defaults["source"])
     action_vector = _vector("action", spec.action_vector, action, defaults["source"])
     state = np.zeros((count, len(state_vector.names)), np.float32) if state is None else state
@@ -74,6 +75,12 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
         "bad_reasons": pa.nulls(count, columns.COMMON.field("bad_reasons").type),
     }
     findings, notes = _lost_frames(spec, streams)
+    if is_stray.any():
+        findings += spans_where(is_stray, "stray_timestamp")
+        notes.append(
+            f"{is_stray.sum()} of its timestamps are far from the others, first that of row {is_stray.argmax()}. "
+            "Their rows are bad."
+        )
     if spec.state_valid is None:
         findings += spans_where(~finite_rows(state), "state_not_finite")
     sent = ["state"] * (spec.state is not None) + [
@@ -187,21 +194,39 @@ def _row_count(parts: list[tuple[str, Any]]) -> int:
     return lengths[0][1]
 
 
-def _times(spec: EpisodeSpec, count: int) -> tuple[Array, float]:
+def _times(spec: EpisodeSpec, count: int, signals: dict[str, pa.Table]) -> tuple[Array, float, Array]:
+    """Each row's time as it was given, the rate, and which of those times are stray."""
+    if "from_store" in spec.decisions and spec.fps:  # a copy is what its original is, whatever release made that
+        return np.asarray(spec.timestamps_ns), spec.fps, np.zeros(count, bool)
     fps = spec.fps
     if fps is not None and (not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
         raise SourceError(f"fps must be a positive number, not {fps!r}.")
-    if spec.timestamps_ns is None:
-        if fps is None:
-            raise SourceError("The episode needs fps or timestamps_ns.")
-        return times_from_rate(count, fps), float(fps)
-    times = np.asarray(spec.timestamps_ns)
+    if spec.timestamps_ns is not None:
+        times = np.asarray(spec.timestamps_ns)
+    elif fps:
+        times = times_from_rate(count, fps)
+    else:
+        raise SourceError("The episode needs fps or timestamps_ns.")
     if times.ndim != 1 or times.dtype.kind not in "iu":
         raise SourceError(f"timestamps_ns must be integer nanoseconds, not {times.dtype} of shape {times.shape}.")
     times = times.astype(np.int64)
-    if fps is None and times.max() == times.min():
+    steady, stated = without_strays(times), fps or spec.declared_fps
+    require_nanoseconds(steady, stated, bool(spec.streams))
+    for name, table in signals.items():
+        if is_timed(table):
+            require_signal_nanoseconds(name, table["timestamp_ns"].drop_null().to_numpy(), steady)
+    if not (rate := fps or measured_rate(steady) or stated):
         raise SourceError("The timestamps span no time, so the episode needs fps too.")
-    return times, float(fps or (count - 1) * 1e9 / int(times.max() - times.min()))
+    if not limits.LOWEST_FPS <= rate <= limits.HIGHEST_FPS:
+        raise SourceError(
+            f"{'fps gives' if fps else 'The timestamps give'} {float(rate):.6g} rows a second, and the limits are "
+            f"{limits.LOWEST_FPS:g} and {limits.HIGHEST_FPS:,}."
+        )
+    return times, float(rate), times != steady
+
+
+def is_timed(signal: pa.Table) -> bool:
+    return "timestamp_ns" in signal.column_names and pa.types.is_integer(signal["timestamp_ns"].type)
 
 
 def _vector(name: str, given: Vector | None, values: Array | None, source: str) -> Vector:

@@ -37,7 +37,7 @@ class Clock:
     @classmethod
     def of(cls, data: EpisodeReader) -> "Clock":
         def load() -> "Clock":
-            steps = np.diff(data.column("timestamp_ns"))
+            steps = np.diff(data.steady_times())
             period = np.median(steps[steps > 0]) if (steps > 0).any() else 1e9 / data.row["fps"]
             return cls(np.concatenate([[0], np.cumsum(np.where(steps < 0, _BREAK_NS, steps))]), round(period))
 

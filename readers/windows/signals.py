@@ -58,7 +58,7 @@ class Signal:
 
     def spans_ns(self, data: EpisodeReader, last_row: int, starts: Array, edges: Array) -> Array:
         """The time that each window takes of it, which ends at its edges."""
-        times = data.column(_TIME)
+        times = data.steady_times()
         if self.span_ns is None:
             last = starts + last_row
             return np.stack([times[starts], times[last] + Clock.of(data).lasts_ns(last)], axis=1)
@@ -96,7 +96,7 @@ def checked_signals(signals: Signals, optional: list[str]) -> tuple[Signal, ...]
 
 def time_of_rows(data: EpisodeReader, intervals: Array) -> Array:
     """A message belongs to the last row at or before it, and the earliest ones to the first row."""
-    times = data.column(_TIME).take(intervals, mode="clip")
+    times = data.steady_times().take(intervals, mode="clip")
     times[intervals == 0], times[intervals == data.frames] = _EARLIEST, _LATEST
     return np.asarray(times)
 
@@ -145,7 +145,7 @@ class SignalWindows:
     ) -> None:
         self._signal, self._messages = signal, signal.messages(data, skip_bad)
         if self._messages:
-            self._zeros_ns = data.column(_TIME)[starts]
+            self._zeros_ns = data.steady_times()[starts]
             places = self._messages.times_ns.searchsorted(signal.spans_ns(data, last_row, starts, edges))
             if len(starts) > 1:  # it may stay open for long, and must not hold the whole signal meanwhile
                 self._messages, places = self._messages.part(places.min(), places.max()), places - places.min()

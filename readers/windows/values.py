@@ -16,6 +16,9 @@ from .spec import WindowSpec
 
 Sample = dict[str, Any]
 
+_STEADY_TIMES = ""
+"""Their place among the columns."""
+
 
 class _Entry(NamedTuple):
     """An output, as the episodes of one layout give it."""
@@ -44,8 +47,8 @@ class _Plan:
         self.offsets = [Offsets.of(output) for output in shifted.values()]
         lines = [(None, None), *shifted]
         self.entries = [self._entry(spec, keys, each, lines.index((each.offsets, each.offsets_ns))) for each in outputs]
-        timestamps = ["timestamp_ns"] if any(entry.seconds for entry in self.entries) else []
-        self.columns = tuple(sorted({*timestamps, *(entry.column for entry in self.entries if entry.column)}))
+        self.columns = tuple(sorted({entry.column for entry in self.entries if entry.column}))
+        self.needs_times = any(entry.seconds for entry in self.entries)
 
     def _entry(self, spec: WindowSpec, keys: dict[str, Key], output: Output, line: int) -> _Entry:
         key, source, masks = output.key, self.sources[output.name], output.masks
@@ -84,6 +87,8 @@ class WindowValues:
             SignalWindows(data, each, spec.skip_bad, spec.rows[-1], starts, edges) for each in spec.signals
         ]
         self._base, self._columns = 0, data.columns(plan.columns)
+        if plan.needs_times:
+            self._columns = self._columns | {_STEADY_TIMES: data.steady_times()}
         if len(starts) > 1:
             # Only the rows in reach are kept: with many readers open, whole tables would outlive their cache.
             self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
@@ -107,7 +112,7 @@ class WindowValues:
             if is_pad:
                 sample[is_pad] = self._padded[line - 1][number].copy()
             if seconds:
-                times = columns["timestamp_ns"]
+                times = columns[_STEADY_TIMES]
                 sample[seconds] = ((times.take(lines[line]) - times[start - base]) / 1e9).astype(np.float32)
             if present:
                 sample[present[0]] = present[1]

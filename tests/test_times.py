@@ -1,0 +1,98 @@
+"""Stray timestamps, pauses, and times in the wrong unit."""
+
+import numpy as np
+import pytest
+
+import epireel
+from epireel.schema.times import measured_rate, stray_times, without_strays
+
+ROWS, SECOND = 90, 10**9
+UNIX, DAY = 1_760_000_000 * SECOND, 86400 * SECOND
+EVEN = np.arange(ROWS) * SECOND // 30
+
+
+def add(out, **given):
+    with epireel.writer(out, progress=False) as writer:
+        writer.add("lab/a", **{"state": np.arange(ROWS)} | given)
+    return epireel.open(out)
+
+
+@pytest.mark.parametrize("start", [UNIX, 5000 * SECOND])
+@pytest.mark.parametrize(
+    ("rows", "stamp"),
+    [
+        *((rows, 0) for rows in ([0], [1], [40], [89], [0, 1, 2, 50, 89], list(range(60)))),
+        *(([row], stamp) for row in (0, 40, 89) for stamp in (2 * UNIX, 2**63 - 1, -(2**63))),
+    ],
+)
+def test_stray_stamps_are_found_and_leave_the_rate(start, rows, stamp):
+    times = start + EVEN
+    times[rows] = stamp
+    assert np.flatnonzero(stray_times(times)).tolist() == rows
+    assert np.abs(without_strays(times) - start - EVEN).max() < 100
+    assert measured_rate(without_strays(times)) == pytest.approx(30)
+
+
+@pytest.mark.parametrize("rows", [[0], [40], [89], [40, 41, 42]])
+def test_stamps_a_day_ahead_are_stray(rows):
+    times = UNIX + EVEN
+    times[rows] += DAY
+    assert np.flatnonzero(stray_times(times)).tolist() == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "seconds"), [(45, 5), (45, 3 * 86400), (2, 86400), (1, 30), (89, 3600), (45, -60), (80, -3600)]
+)
+@pytest.mark.parametrize("start", [0, UNIX])
+def test_a_pause_or_a_step_back_is_not_stray_and_leaves_the_rate(start, row, seconds):
+    times = start + EVEN
+    times[row:] += seconds * SECOND
+    assert not stray_times(times).any() and measured_rate(times) == pytest.approx(30)
+
+
+def test_windows_go_round_a_stray_row_and_keep_the_signals(tmp_path):
+    times = UNIX + EVEN
+    times[[0, 40]], times[70] = 0, 2 * UNIX
+    store = add(tmp_path, timestamps_ns=times, signals={"imu": {"timestamp_ns": UNIX + EVEN + 10**6, "n": range(ROWS)}})
+    assert store.catalog["fps"].to_pylist() == pytest.approx([30])
+    assert np.flatnonzero(store[0]["bad"]).tolist() == [0, 40, 70] and np.array_equal(store[0]["timestamp_ns"], times)
+    windows = store.windows(1, keys=["state"], seconds={"state": [0.1]}, signals="imu")
+    good = sorted(set(range(ROWS)) - {0, 40, 70})
+    assert [each["imu.n"][each["imu_mask"]].tolist() for each in windows] == [[row] for row in good]
+    across = store.windows(1, mode="window", skip_bad=False, keys=["state"], seconds={"state": [0.1]})[37]
+    assert across["state"].item() == 40 and across["state_seconds"].item() == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("fps", [None, 30])
+@pytest.mark.parametrize("start", [0, UNIX])
+@pytest.mark.parametrize("unit", [10**3, 10**6, 10**9])
+def test_another_unit_is_refused_even_with_a_pause(tmp_path, unit, start, fps):
+    times = start + EVEN + (np.arange(ROWS) > 50) * 60 * SECOND
+    with pytest.raises(epireel.SourceError, match="must be nanoseconds"):
+        add(tmp_path, timestamps_ns=times // unit, fps=fps)
+    signal = {"timestamp_ns": (start + EVEN) // unit}
+    with pytest.raises(epireel.SourceError, match="signal imu must be nanoseconds"):
+        add(tmp_path, timestamps_ns=None if fps else start + EVEN, fps=fps, signals={"imu": signal})
+
+
+@pytest.mark.parametrize("fps", [3e7, 2e-8])
+def test_an_absurd_rate_is_refused(tmp_path, fps):
+    with pytest.raises(epireel.SourceError, match="rows a second"):
+        add(tmp_path, fps=fps)
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        ({"timestamps_ns": UNIX + np.arange(ROWS) * 250_000}, 4000),
+        ({"timestamps_ns": np.arange(ROWS) * 125_000, "fps": 8000}, 8000),
+        ({"timestamps_ns": np.arange(ROWS) * 600 * SECOND}, 1 / 600),
+        ({"timestamps_ns": np.arange(ROWS) // 30 * SECOND + np.arange(ROWS), "fps": 30}, 30),
+        ({"fps": 30, "signals": {"sound": {"timestamp_ns": np.arange(144_000) * SECOND // 48_000}}}, 30),
+        ({"fps": 30, "signals": {"tap": {"timestamp_ns": SECOND + np.arange(50) * 50_000}}}, 30),
+        ({"fps": 30, "signals": {"button": {"timestamp_ns": [0]}}}, 30),
+    ],
+)
+def test_fast_slow_and_bursty_clocks_are_taken(tmp_path, given, rate):
+    (row,) = add(tmp_path, **given).catalog.to_pylist()
+    assert row["fps"] == pytest.approx(rate) and row["bad_frames"] == 0
