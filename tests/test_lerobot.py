@@ -526,3 +526,46 @@ def test_the_sample_is_written_only_when_asked_for(tmp_path):
     assert converted(tmp_path / "in", tmp_path / "store").catalog["source"].to_pylist() == ["lerobot"] * 2
     assert "are safe to delete" in command("verify", tmp_path / "store", "--against", tmp_path / "in")
     assert "Did you mean 'lerobot'" in command("sample", tmp_path / "other", "--source", "lerobo", status=2)
+
+
+def test_the_kind_of_a_stream_comes_from_its_declaration_and_its_name(root, convert):
+    deep, colour = made.images([depth_frame(0)] * 2), made.images(clip_of(0, 2))
+    cases = {
+        "labels": (deep, {"is_depth_map": False}, "grey16"),
+        "depth_mask": (deep, {}, "grey16"),
+        "wrist_Depth": (deep, {"is_depth_map": False}, "depth"),
+        "tof": (deep, {"is_depth_map": True}, "depth"),
+        "depth_preview": (colour, {}, "rgb"),
+        "gel": (colour, {"is_tactile": True}, "tactile"),
+    }
+    features = {key: {"dtype": "image", "info": info} for key, (_, info, _) in cases.items()}
+    features[CAMERA] = {"dtype": "video", "info": {"is_tactile": True}}
+    dataset(root, lengths=(2,), rows=lambda *_: {key: case[0] for key, case in cases.items()}, features=features)
+    episode = convert()[0]
+    assert {key: episode[key].kind for key in cases} == {key: case[2] for key, case in cases.items()}
+    assert episode["top"].kind == "tactile" and np.array_equal(episode["labels"][0], depth_frame(0))
+
+
+def test_an_exported_episode_names_its_recording(root, convert):
+    dataset(root, features={CAMERA: None})
+    ours = [{"epireel/recording": "karma/a", "epireel/episode": "karma/a_1"}, {"epireel/episode": "karma/b"}, {}]
+    lines = [{"episode_index": n, "length": LENGTHS[n]} | ours[n] for n in range(3)]
+    made.write_lines(root / "meta/episodes.jsonl", lines)
+    assert [each.metadata["recording"] for each in convert()] == ["karma/a", "karma/b", "lerobot/cubes/episode_000002"]
+
+
+@BOTH
+def test_subtasks_get_their_texts_and_a_changed_text_is_noticed(root, convert, version, tmp_path):
+    def write(*texts):
+        table = pa.table({"subtask_index": range(len(texts)), "__index_level_0__": texts})
+        made.write_table(root / "meta/subtasks.parquet", table)
+
+    dataset(root, version, (3, 3), rows=lambda n, _: {"subtask_index": [-1, 0, 2 * n]}, features={CAMERA: None})
+    write("reach", "unused", "lift")
+    episode = convert()[1]
+    assert episode["subtask"].tolist() == ["", "reach", "lift"]
+    assert episode.metadata["source_metadata"]["subtasks"] == {"0": "reach", "2": "lift"}
+    write("reach", "unused", "pour", "new")
+    with pytest.raises(epireel.ConvertError) as caught:
+        converted(root, tmp_path / "store")
+    assert list(caught.value.summary.failed) == ["lerobot/cubes/episode_000001"]

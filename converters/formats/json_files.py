@@ -1,5 +1,6 @@
 """JSON and JSON Lines files, as programs and editors save them."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,23 +11,56 @@ from ...schema.errors import MissingFileError, SourceError
 from .checks import as_source_path, require_content
 from .paths import SourcePath
 
+_MOST_BROKEN_LINES = 100
 
-def read_json_objects(path: Path | SourcePath) -> list[dict[str, Any]] | None:
+
+def read_json_objects(path: Path | SourcePath, broken_lines: list[str] | None = None) -> list[dict[str, Any]] | None:
     """The objects of a JSON Lines file, or of a JSON list. None if there is no such file, and SourceError if it is bad.
 
-    episodes = read_json_objects(folder.path / "episodes.jsonl") or []
+        episodes = read_json_objects(folder.path / "episodes.jsonl") or []
+
+    With a list as `broken_lines`, a line that is no JSON object is left out, and the list gets a sentence about it.
     """
     try:
         if (data := _content(as_source_path(path))) is None:
             return None
-        require_content(data, path)
-        values = jsontext.load_edited(data)
     except ValueError as error:
         raise SourceError(f"{path} is not valid JSON: {error}.") from None
+    require_content(data, path)
+    try:
+        return _objects_in(data, str(path))
+    except SourceError:
+        objects, broken = _by_line(data, path) if broken_lines is not None else ([], [])
+        if broken_lines is None or not objects:
+            raise
+        broken_lines += broken
+        return objects
+
+
+def _objects_in(data: bytes, where: str) -> list[dict[str, Any]]:
+    try:
+        values = jsontext.load_edited(data)
+    except ValueError as error:
+        raise SourceError(f"{where} is not valid JSON: {error}.") from None
     objects = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     if not all(isinstance(value, dict) for value in objects):
-        raise SourceError(f"{path} must hold JSON objects, and holds something else.")
+        raise SourceError(f"{where} must hold JSON objects, and holds something else.")
     return objects
+
+
+def _by_line(data: bytes, path: Path | SourcePath) -> tuple[list[dict[str, Any]], list[str]]:
+    """The objects of the sound lines, and what is wrong with the others. No objects if too many are broken."""
+    if (encoding := json.detect_encoding(data)) not in ("utf-8", "utf-8-sig"):
+        data = data.decode(encoding, "replace").encode()
+    objects, broken = list[dict[str, Any]](), list[str]()
+    for number, line in enumerate(data.splitlines(), 1):
+        try:
+            objects += _objects_in(line, f"Line {number} of {path}") if line.strip() else []
+        except SourceError as error:
+            broken.append(str(error))
+        if len(broken) > _MOST_BROKEN_LINES:
+            return [], broken
+    return objects, broken
 
 
 def _content(file: SourcePath) -> bytes | None:

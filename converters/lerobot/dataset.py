@@ -11,10 +11,9 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-import pyarrow as pa
-
 from ..api import Folder, ParquetFile, SourceError, SourcePath, limits, read_json_object, read_json_objects
 from .info import Info, number_in
+from .texts import with_sound_text
 
 WHEREABOUTS = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")
 _MOST_STRAYS = 20
@@ -48,6 +47,7 @@ class Dataset:
         modality = self.file("meta/modality.json")
         self.info = Info(info_file, content, read_json_object(modality) if modality else None)
         self.tasks_file = self.file("meta/tasks.parquet" if self.info.shares_files else "meta/tasks.jsonl")
+        self.subtasks_file = self.file("meta/subtasks.parquet") or self.file("meta/subtasks.jsonl")
         self.entries = self._read_entries()
         named = {key: {self.video_name(entry, key) for entry in self.entries} for key in self.info.keys_of("video")}
         self.cameras = [key for key, names in named.items() if any(map(self.file, names))]
@@ -205,15 +205,6 @@ class Dataset:
                 strays += [name for name in names if name.lower().removesuffix("/") not in known]
         more = [f"{len(strays) - _MOST_STRAYS:,} more stray files"] * (len(strays) > _MOST_STRAYS)
         return (*strays[:_MOST_STRAYS], *more)
-
-
-def with_sound_text(table: pa.Table, file: SourcePath) -> pa.Table:
-    """Arrow reads text without looking at it."""
-    try:
-        table.validate(full=True)
-    except pa.ArrowInvalid as error:
-        raise SourceError(f"{file} is damaged: {error}.") from None
-    return table
 
 
 def _named(paths: dict[str, SourcePath], name: str) -> SourcePath | None:

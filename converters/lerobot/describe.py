@@ -1,7 +1,7 @@
 """A LeRobot episode: a row for each row of its table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ..api import EpisodeSpec, SourceError, Span, VideoFile, numbers, seconds_to
 from . import pictures
 from .dataset import Entry
 from .info import ACTION, STATE, Info
-from .rows import TABLE, listed_tasks, read_rows
+from .rows import SUBTASKS, TABLE, listed_tasks, read_rows, read_subtasks
 from .vectors import vector
 
 _EVEN_WITHIN_S = 1e-3
@@ -53,6 +53,9 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
     flags = numbers(own["state_valid"], "bool") if "state_valid" in own else None
     has_flags = state is not None and flags is not None and flags.shape == state.shape and np.isfinite(state).all()
     runs = _task_runs(own, tasks, episode.entry, notes)
+    if len(runs) > 1 and "task" not in own:
+        own["task"] = pa.array([run.reason for run in runs for _ in range(run.start, run.stop)])
+    subtasks = _add_subtasks(own, paths)
     success = _scalars(own, "next.success")
     names = {"state": STATE if state is not None else None, "action": ACTION if action is not None else None}
     names |= {name: key for key, name in info.stream_names.items() if name in paired}
@@ -67,12 +70,7 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         state_vector=None if state is None else vector(info, STATE, state.shape[1], episode.dataset),
         action=action,
         action_vector=None if action is None else vector(info, ACTION, action.shape[1], episode.dataset),
-        columns=own
-        | (
-            {"task": [run.reason for run in runs for _ in range(run.start, run.stop)]}
-            if len(runs) > 1 and "task" not in own
-            else {}
-        ),
+        columns=own,
         precise_columns=[name for name, column in own.items() if _item_type(column.type) == pa.float64()],
         signals={
             f"{name}_originals": row_times | {"bytes": each.originals}
@@ -85,6 +83,7 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         outcome=None if success is None or np.isnan(success).all() else "success" if (success > 0).any() else "failure",
         embodiment=info.robot,
         is_robot=True if info.robot else None,
+        recording=_recording(episode.entry),
         features=info.features,
         original_keys={name: key for name, key in names.items() if key},
         notes=notes + [note for each in paired.values() for note in each.notes],
@@ -94,8 +93,24 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
             "episode": episode.entry.lasting,
             "tasks": tasks,
             "modality": info.modality,
+            **subtasks,
         },
     )
+
+
+def _recording(entry: Entry) -> str | None:
+    """Our own export says what each episode was cut from."""
+    named = entry.fields.get("epireel/recording") or entry.fields.get("epireel/episode")
+    return named if named and isinstance(named, str) else None
+
+
+def _add_subtasks(own: dict[str, pa.Array], paths: dict[str, Path]) -> dict[str, Any]:
+    """Gives the rows their texts, and returns what the record keeps. An index without a text gives an empty one."""
+    if SUBTASKS not in paths or (indexes := _scalars(own, "subtask_index")) is None:
+        return {}
+    texts = read_subtasks(paths[SUBTASKS])
+    own.setdefault("subtask", pa.array([texts.get(index, "") for index in indexes.tolist()]))
+    return {"subtasks": texts}
 
 
 def _scalars(columns: dict[str, pa.Array], name: str) -> NDArray[Any] | None:
@@ -154,6 +169,9 @@ def _pictures(
             paired[name] = pictures.of_images(name, key, own.pop(key), info.fps, info.details(key).get("depth_unit"))
         else:
             notes.append(f"Its features list the camera {key}, which no episode has.")
+            continue
+        stream = paired[name].stream
+        paired[name].stream = replace(stream, kind=stream.kind or info.kind_of(key, stream.pictures.coding.is_depth))
     return paired, not_kept
 
 

@@ -26,6 +26,9 @@ _RESERVED = (
     "bad",
     "bad_reasons",
 )
+_TRUE = (True, "true", "True")
+_DEPTH_NAME = re.compile("depth|distance", re.IGNORECASE)
+_LABEL_NAME = re.compile("mask|label|segment|confidence", re.IGNORECASE)
 _DEPTH_CODES = 4096
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 
@@ -127,7 +130,15 @@ class Info:
         }
 
     def is_depth(self, key: str) -> bool:
-        return self.details(key).get("is_depth_map") in (True, "true", "True")
+        return self.details(key).get("is_depth_map") in _TRUE
+
+    def kind_of(self, key: str, is_16_bit: bool) -> str:
+        """Many writers declare no depth, or call every camera no depth map, so its name counts too."""
+        details = self.details(key)
+        if not is_16_bit:
+            return "tactile" if details.get("is_tactile") in _TRUE else "rgb"
+        is_named = _DEPTH_NAME.search(key) and not _LABEL_NAME.search(key)
+        return "depth" if self.is_depth(key) or details.get("depth_unit") or is_named else "grey16"
 
     def depth_table(self, key: str) -> NDArray[np.uint16]:
         """The millimetres of each 12-bit code. In float32, as LeRobot's reader has it, so that both round alike."""
@@ -145,6 +156,12 @@ class Info:
         )
         metres = np.exp(line.astype(np.float64)).astype(np.float32) - np.float32(shift) if is_log else line
         return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
+
+
+def whole_number(value: Any) -> int | None:
+    """None unless it is 0 or more."""
+    number = number_in(value)
+    return int(number) if 0 <= number < 10**12 and not number % 1 else None
 
 
 def number_in(value: Any) -> float:

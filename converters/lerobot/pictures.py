@@ -69,7 +69,8 @@ def of_images(name: str, key: str, column: pa.Array, fps: float, unit: Any) -> P
         return _as_stored(_decoded(read(row), key, row), unit)
 
     first = _decoded(read(0), key, 0)
-    paired = Paired(StreamSpec(PixelFrames(key, (len(images), *_as_stored(first, unit).shape), pixels)))
+    frames = PixelFrames(key, (len(images), *_as_stored(first, unit).shape), pixels)
+    paired = Paired(StreamSpec(frames, kind="depth" if first.dtype.kind == "f" else None))  # floats are read as metres
     is_whole = first.dtype == np.uint8 or (first.dtype == np.uint16 and unit != "m")
     if not is_whole or first.shape[2:] == (4,):
         paired.originals = images

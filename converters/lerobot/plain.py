@@ -99,6 +99,9 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     runs = [(task, len(list(run))) for task, run in groupby(tasks)] if None not in tasks else []
     if len(runs) > 1:
         own.setdefault("task", tasks)
+    indexes = [_single(index) for index in own.get("subtask_index", [])]
+    if meta.subtasks is not None and indexes and all(isinstance(index, int | float | None) for index in indexes):
+        own.setdefault("subtask", [meta.subtasks.get(index, "") for index in indexes])
     return PlainEpisode(
         common={
             "timestamp_ns": times,

@@ -1,6 +1,7 @@
 """The plain reading of meta/, and the rows of shared tables that no episode holds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -43,10 +44,9 @@ class Meta:
         )
         self.entries = {int(float(row["episode_index"])): row for file in self.lists for row in _rows(file)}
         self.tasks_file = self.files.get("tasks.parquet" if self.is_v3 else "tasks.jsonl")
-        tasks = _rows(self.tasks_file) if self.tasks_file else []
-        self.tasks = {
-            int(float(row["task_index"])): str(row.get("task", row.get("__index_level_0__"))) for row in tasks
-        }
+        self.tasks = _texts(self.tasks_file, "task") if self.tasks_file else {}
+        subtasks_file = self.files.get("subtasks.parquet") or self.files.get("subtasks.jsonl")
+        self.subtasks = _texts(subtasks_file, "subtask") if subtasks_file else None
         self._ends: dict[tuple[Any, ...], NDArray[Any]] = {}
 
     def times_of(self, entry: dict[str, Any], key: str) -> tuple[float, float, float]:
@@ -75,9 +75,30 @@ def whole_table(file: SourcePath, without: str | None = None) -> pa.Table:
 
 
 def _rows(file: SourcePath) -> list[dict[str, Any]]:
-    if not file.name.lower().endswith(".parquet"):
-        return read_json_objects(file) or []
-    return list(whole_table(file, without="stats/").to_pylist())
+    """Those that can be read. Finding the recordings reports the rest."""
+    try:
+        if not file.name.lower().endswith(".parquet"):
+            return read_json_objects(file, broken_lines=[]) or []
+        return list(whole_table(file, without="stats/").to_pylist())
+    except (SourceError, pa.ArrowException, OSError, UnicodeError):
+        return []
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _texts(file: SourcePath, name: str) -> dict[float, str]:
+    found = defaultdict(set)
+    for row in _rows(file):
+        named = [row[key] for key in (name, "__index_level_0__") if key in row][:1]
+        texts = named or [value for value in row.values() if isinstance(value, str)]
+        if len(texts) == 1 and texts[0] is not None and (index := _number(row.get(f"{name}_index"))) >= 0:
+            found[index].add(str(texts[0]))
+    return {index: texts.pop() for index, texts in found.items() if len(texts) == 1}
 
 
 def shared_files(originals: list[Original]) -> Iterator[SharedFile]:

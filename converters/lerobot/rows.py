@@ -8,28 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..api import ParquetFile, SourceError, SourcePath, hash_values, numbers, read_json_objects, remembered
-from .dataset import Entry, with_sound_text
-from .info import number_in
+from ..api import ParquetFile, SourceError, SourcePath, hash_values, numbers, remembered
+from .dataset import Entry
+from .texts import read_texts, with_sound_text
 
-TABLE = "rows.arrow"
+TABLE, SUBTASKS = "rows.arrow", "subtasks.json"
 _TASKS = b"tasks"
-
-
-def read_tasks(file: SourcePath | None) -> dict[int, str]:
-    """By task_index. In tasks.parquet the text is pandas' index, whose column has either of two names."""
-    if file is None:
-        return {}
-    is_table = file.name.lower().endswith(".parquet")
-    rows = with_sound_text(ParquetFile(file).read(), file).to_pylist() if is_table else read_json_objects(file)
-    tasks: dict[int, str] = {}
-    for row in rows or []:
-        index, text = number_in(row.get("task_index")), row.get("task", row.get("__index_level_0__"))
-        if not 0 <= index < 10**12 or index % 1 or text is None:
-            raise SourceError(f"{file} has an entry without a task_index and a task: {row!r:.200}.")
-        if tasks.setdefault(int(index), str(text)) != str(text):
-            raise SourceError(f"{file} has two different tasks with the task_index {index:.0f}.")
-    return tasks
 
 
 def listed_tasks(entry: Entry) -> list[str]:
@@ -57,13 +41,14 @@ def cut_rows(
         )
     with_sound_text(table, files[0])
     table = pa.table({name: _plain(table[name].combine_chunks()) for name in table.column_names})
-    tasks, indexes = remembered("tasks", tasks_file and tasks_file.version, lambda: _both_ways(read_tasks(tasks_file)))
+    listed = remembered("tasks", tasks_file and tasks_file.version, lambda: read_texts(tasks_file, "task"))
+    tasks = listed.by_index
+    if listed.faults and (lost := _indexes_in(table, "task_index") - tasks.keys()):
+        raise SourceError(f"The task {min(lost):g} of episode {entry.number} is unknown. {' '.join(listed.faults[:3])}")
     # GR00T's annotations point into the table of tasks too.
-    pointers = (
-        numbers(table[name]) for name in table.column_names if name == "task_index" or name.startswith("annotation.")
-    )
-    used = {index for each in pointers if each is not None for index in np.unique(each).tolist()}
-    used |= set(map(indexes.get, listed_tasks(entry)))
+    pointers = [name for name in table.column_names if name == "task_index" or name.startswith("annotation.")]
+    used = {index for name in pointers for index in _indexes_in(table, name)}
+    used |= set(map(listed.indexes.get, listed_tasks(entry)))
     texts = json.dumps({index: tasks[index] for index in sorted(int(index) for index in used if index in tasks)})
     hash_of(texts.encode())
     for name in table.column_names:
@@ -71,6 +56,32 @@ def cut_rows(
         hash_values(table[name], hash_of)
     with pa.ipc.new_file(str(out), table.schema.with_metadata({_TASKS: texts})) as writer:
         writer.write_table(table)
+
+
+def cut_subtasks(
+    files: tuple[SourcePath, ...],
+    are_shared: bool,
+    number: int,
+    subtasks_file: SourcePath,
+    out: Path,
+    hash_of: Callable[[Any], None],
+) -> None:
+    """The texts that the episode's rows name, so that others may be added to the table."""
+    tables = [_rows_in(file, number) if are_shared else ParquetFile(file).read(["subtask_index"]) for file in files]
+    used = {index for table in tables for index in _indexes_in(table, "subtask_index")}
+    listed = remembered("subtasks", subtasks_file.version, lambda: read_texts(subtasks_file, "subtask")).by_index
+    texts = json.dumps({int(index): listed[index] for index in sorted(used & listed.keys())}).encode()
+    hash_of(texts)
+    out.write_bytes(texts)
+
+
+def read_subtasks(path: Path) -> dict[int, str]:
+    return {int(index): text for index, text in json.loads(path.read_bytes()).items()}
+
+
+def _indexes_in(table: pa.Table, name: str) -> set[Any]:
+    values = numbers(table[name]) if name in table.column_names else None
+    return set() if values is None else set(np.unique(values).tolist())
 
 
 def read_rows(path: Path) -> tuple[pa.Table, dict[int, str]]:
@@ -81,10 +92,6 @@ def read_rows(path: Path) -> tuple[pa.Table, dict[int, str]]:
 
 def _rows_in(file: SourcePath, episode: int) -> pa.Table:
     return remembered("rows", file.version, lambda: ParquetFile(file)).rows_where("episode_index", episode)
-
-
-def _both_ways(tasks: dict[int, str]) -> tuple[dict[int, str], dict[str, int]]:
-    return tasks, {text: index for index, text in tasks.items()}
 
 
 def _plain(values: pa.Array) -> pa.Array:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,12 @@ from ..api import (
 )
 from .dataset import Dataset, Entry
 from .describe import Episode, describe
-from .rows import TABLE, cut_rows, read_tasks
+from .rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
+from .texts import read_texts
 
 _CACHED = "datasets--"
 _LONGEST_NAME = 256
+_MOST_FAULTS = 5
 
 
 class LeRobot(Source):
@@ -47,7 +50,9 @@ class LeRobot(Source):
             raise SourceError(f"{folder.path} lists {len(dataset.entries):,} episodes, and has the files of none.")
         if absent := len(dataset.entries) - len(present):
             yield f"{folder.path}: {absent:,} of its {len(dataset.entries):,} episodes are absent."
-        tasks = hashlib.sha256(json.dumps(read_tasks(dataset.tasks_file)).encode()).hexdigest()
+        texts = read_texts(dataset.tasks_file, "task")
+        yield from (*texts.faults[:_MOST_FAULTS], *read_texts(dataset.subtasks_file, "subtask").faults[:_MOST_FAULTS])
+        tasks = hashlib.sha256(json.dumps(texts.by_index).encode()).hexdigest()
         for entry in present:
             episode = f"episode_{entry.number:06d}"
             yield Candidate(f"{name}/{episode}", folder.path / episode, partial(_prepare, dataset, name, tasks, entry))
@@ -117,7 +122,7 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
             parts[f"{key}.mp4"], lengths_s[key] = video_part(file, start, stop, key, last), stop - start
         else:
             files[f"{key}.mp4"] = file
-    return Recording(
+    recording = Recording(
         files=files,
         parts=parts,
         side_files=dataset.side_files,
@@ -131,3 +136,8 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
         ignored=dataset.strays,
         source_folder=name,
     )
+    if dataset.subtasks_file is None:
+        return recording
+    cut = partial(cut_subtasks, tables, info.shares_files, entry.number, dataset.subtasks_file)
+    subtasks = Part((), cut, dataset.subtasks_file.version[1:])
+    return replace(recording, parts=parts | {SUBTASKS: subtasks}, formerly=recording)
