@@ -131,5 +131,8 @@ def _frame_for(picture: Picture, coding: Coding, scaler: Scaler) -> av.VideoFram
     if coding.pixel_format == "gbrp":
         return scaler.scale(picture, "rgb24", coding.width, coding.height)
     wanted, tags = (coding.colorspace, coding.color_range), (picture.colorspace, picture.color_range)
-    to_bt601 = picture.format.name not in _ENCODABLE or tags != wanted == (_BT601, _LIMITED_RANGE)
+    to_bt601 = picture.format.name not in (*_ENCODABLE, coding.pixel_format) or tags != wanted == (
+        _BT601,
+        _LIMITED_RANGE,
+    )
     return scaler.scale(picture, coding.pixel_format, coding.width, coding.height, to_bt601)

@@ -47,12 +47,15 @@ def tag_rotation(file: io.BytesIO, degrees: int, mirrored: bool = False) -> None
     file.write(mp4_matrix(degrees, mirrored))
 
 
-def mux(file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array) -> None:
+def mux(
+    file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array, delay: int = 0
+) -> None:
     """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only.
 
-    `like` is the stream that they come from, or for still pictures their Coding.
+    `like` is the stream that they come from, or for still pictures their Coding. A packet is decoded at least `delay`
+    frames before its turn.
     """
-    delay = int((np.arange(len(order)) - order).max())
+    delay = max(delay, int((np.arange(len(order)) - order).max()))
     tick = 1 / rate
     with open_mp4(file, like.codec if isinstance(like, Coding) else like.codec_context.name) as container:
         if isinstance(like, Coding):
