@@ -18,6 +18,7 @@ SIXTEEN_BIT_KINDS = ("depth", "grey16")
 PICTURE_KINDS = ("rgb", "tactile", *SIXTEEN_BIT_KINDS)
 DOUBTFUL_PAIRING = "doubtful_pairing"
 CHECK_MARKS = "check_marks"
+DISMISSED_FINDINGS = "dismissed_findings"
 EXCLUDED = "excluded"
 
 Value = str | bool | int | float
@@ -94,7 +95,7 @@ class Shift(Struct, frozen=True):
 
 
 class CheckedRows(Struct, frozen=True):
-    """Rows of a check's finding, counted as before any shift of its key. In a dismissal, no key means any."""
+    """Rows of a finding, counted as before any shift of its key. In a dismissal, no key means any."""
 
     check: str
     key: str | None
@@ -190,12 +191,14 @@ class Request(Struct, frozen=True):
         gaps: for a key that is incomplete, what it lacks. Replay then refuses to send it.
         never_send: reasons whose rows are left out even when bad rows are asked for.
         task: what to send for an episode that has none. With None, the request has no task.
+        always_send: reasons that alone do not keep a row from being sent.
     """
 
     keys: dict[str, str]
     gaps: dict[str, str] = {}
     never_send: list[str] = []
     task: str | None = None
+    always_send: list[str] = []
 
 
 class Fingerprint(Struct, frozen=True):
@@ -268,7 +271,30 @@ class Record(Description, frozen=True, kw_only=True):
 
     @property
     def bad_spans(self) -> list[Span]:
-        return [*self.findings, *self.check_marks, *self.labels.marks]
+        return [*self.open_findings, *self.check_marks, *self.labels.marks]
+
+    @property
+    def open_findings(self) -> list[Span]:
+        """The converter's findings, less the doubts that a user has dismissed."""
+        if not self.labels.dismissed:
+            return self.findings
+        left = []
+        for span in self.findings:
+            if stream := doubted_stream(span):
+                frames = self.shift_of(stream)
+                parts = self.labels.undismissed(
+                    CheckedRows(DOUBTFUL_PAIRING, stream, span.start + frames, span.stop + frames)
+                )
+                left += [Span(part.start - frames, part.stop - frames, span.reason) for part in parts]
+            else:
+                left.append(span)
+        return left
+
+    @property
+    def doubts(self) -> list[CheckedRows]:
+        """The converter's findings that a user may dismiss."""
+        named = ((doubted_stream(span), span) for span in self.as_converted().findings)
+        return [CheckedRows(DOUBTFUL_PAIRING, stream, span.start, span.stop) for stream, span in named if stream]
 
     @property
     def check_marks(self) -> list[Span]:
@@ -319,6 +345,9 @@ class Removal(Struct, frozen=True, kw_only=True):
     at: Count
     stamp: str
     lineage: Annotated[list[str], Meta(min_length=1)]
+    content_digest: str | None = None
+    texts: list[str] = []
+    """Digests of its texts, by which a later convert knows them in a side file that it shares."""
 
 
 def bounds(marked: list[Span]) -> spans.Array:
@@ -339,6 +368,11 @@ def doubtful_pairing(stream: str, mask: spans.Array) -> list[Span]:
     findings = doubtful_pairing("wrist", np.ones(rows, bool))
     """
     return spans_where(mask, f"{DOUBTFUL_PAIRING}:{stream}")
+
+
+def doubted_stream(finding: Span) -> str | None:
+    kind, _, stream = finding.reason.partition(":")
+    return stream if kind == DOUBTFUL_PAIRING else None
 
 
 def to_fields(value: Struct) -> dict[str, Any]:

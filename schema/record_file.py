@@ -8,11 +8,12 @@ import msgspec
 
 from . import FORMAT_VERSION, jsontext, layout
 from .errors import DamageError, RemovedError, StoreError
-from .record import CHECK_MARKS, EXCLUDED, Record, Removal, bounds
+from .record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, Record, Removal, bounds
 
 REMOVED = "removed"
 UNDERSTOOD_REQUIREMENTS = frozenset(
-    {CHECK_MARKS, EXCLUDED, REMOVED, "depth_table", "grey16", "mirrored", "parameter_sets", "png", "task_spans"}
+    {CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, REMOVED}
+    | {"depth_table", "grey16", "mirrored", "parameter_sets", "png", "task_spans"}
 )
 
 _OPENING = b'{"checksum":"'

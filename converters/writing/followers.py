@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from glob import escape
 
 from ...schema import columns, shifts
-from ...schema.record import Record, Span, Unshifted
+from ...schema.record import DOUBTFUL_PAIRING, Record, Span, Unshifted
 
-_FAULTS_OF_A_STREAM = ("lost", "gap", "ended")
+_FAULTS_OF_A_STREAM = ("lost", "gap", "ended", "damaged", "unreadable")
 
 
 def owners(record: Record, name: str, is_column: bool) -> list[str]:
@@ -17,8 +17,8 @@ def owners(record: Record, name: str, is_column: bool) -> list[str]:
         patterns = list(record.derived.get(stream, []))
         if record.keys[stream].kind == "tactile":
             patterns.append(f"{escape(stream)}_*")
-        own = [columns.source_index(stream)] if is_column else [f"{stream}_{each}" for each in _FAULTS_OF_A_STREAM]
-        if name in own:
+        reasons = [f"{DOUBTFUL_PAIRING}:{stream}", *(f"{stream}_{each}" for each in _FAULTS_OF_A_STREAM)]
+        if name in ([columns.source_index(stream)] if is_column else reasons):
             return [stream]
         fitting[stream] = max((len(pattern) for pattern in patterns if fnmatchcase(name, pattern)), default=0)
     longest = max(fitting.values(), default=0)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...schema import columns, edited, layout
 from ...schema.errors import DamageError, MissingFileError, StoreError, UsageError
 from ...schema.files import read_table
-from ...schema.record import CHECK_MARKS, EXCLUDED, FileSum, Key, Labels, Record
+from ...schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, FileSum, Key, Labels, Record
 from ...schema.storage import Storage
 from .shifted_files import write_shifted
 
@@ -37,9 +37,7 @@ def write_labelled(
         raise UsageError(
             f"{name} would be both a field and a derived column of {record.id}. Take one away with --unset."
         )
-    uses = {CHECK_MARKS: labels.has_check_marks, EXCLUDED: labels.excluded}
-    requires = [name for name in record.requires if name not in uses] + [name for name in uses if uses[name]]
-    old, new = record.labels, replace(record, labels=labels, requires=requires)
+    old, new = record.labels, _with_labels(record, labels)
     is_same = (set(new.bad_spans), labels.spans, labels.columns) == (set(record.bad_spans), old.spans, old.columns)
     if is_same and labels.totals == old.totals and not versions:
         return new
@@ -47,7 +45,7 @@ def write_labelled(
         begin()
     if labels.totals != old.totals:
         shifted, table = write_shifted(storage, run, record, labels.totals)
-        new = replace(shifted, labels=labels, requires=requires)
+        new = _with_labels(shifted, labels)
     else:
         table = edited.without_edits(read_table(storage, record, record.table), old)
     files = {path: file for path, file in new.files.items() if path != record.table}
@@ -72,6 +70,18 @@ def write_labelled(
     data = columns.encode_table(edited.with_edits(table, new.bad_spans, labels.spans, derived))
     path = put(f"{layout.TABLES}/{layout.new_revision(record.id, run)}.parquet", data)
     return replace(new, table=path, keys=keys, files=files)
+
+
+def _with_labels(record: Record, labels: Labels) -> Record:
+    """An older reader must refuse an episode whose mask it would work out otherwise."""
+    record = replace(record, labels=labels)
+    uses = {
+        CHECK_MARKS: labels.has_check_marks,
+        DISMISSED_FINDINGS: record.open_findings != record.findings,
+        EXCLUDED: labels.excluded,
+    }
+    requires = [name for name in record.requires if name not in uses] + [name for name in uses if uses[name]]
+    return replace(record, requires=requires)
 
 
 def _key_of(values: pa.ChunkedArray) -> Key | None:

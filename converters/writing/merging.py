@@ -50,7 +50,17 @@ def _joined(own: Labels, theirs: Labels, is_from_parent: bool) -> Labels:
     known = set(own.edits)
     # Theirs go first, so that of two edits of one time this store keeps its own.
     log = [*(edit for edit in theirs.edits if edit not in known), *own.edits]
-    return edits.with_edits(replace(own, shifts=shifts, checked=checked, edits=log), [])
+    both = edits.with_edits(replace(own, shifts=shifts, checked=checked, edits=log), [])
+    withdrawn = _withdrawn_values(both) - known
+    return replace(both, edits=[edit for edit in both.edits if edit not in withdrawn])
+
+
+def _withdrawn_values(labels: Labels) -> set[Edit]:
+    """A field's value that was unset or undone may be private, so it goes into no other store."""
+    unset = {edit.name: edit.at for edit in edits.standing(labels) if edit.kind == "field" and edit.value is None}
+    gone = edits.undone(labels.edits)
+    values = (edit for edit in labels.edits if edit.kind == "field" and edit.value is not None)
+    return {edit for edit in values if edit.at in gone or edit.at < unset.get(edit.name, 0)}
 
 
 def _less_forgotten_marks(labels: Labels, theirs: Labels) -> Labels:

@@ -56,7 +56,12 @@ Examples:
 @click.option("--span", multiple=True, metavar="ROWS", help="Name these rows. Repeatable.")
 @click.option("--text", multiple=True, metavar="TEXT", help="Their name, for all or for each.")
 @click.option("--unspan", multiple=True, metavar="ROWS", help="Take the text from these rows.")
-@click.option("--dismiss", multiple=True, metavar="CHECK[:KEY][@ROWS]", help="Never report or mark this again.")
+@click.option(
+    "--dismiss",
+    multiple=True,
+    metavar="CHECK[:KEY][@ROWS]",
+    help="A check to stop reporting and marking, or doubtful_pairing.",
+)
 @click.option("--from", "from_csv", metavar="FILE.csv", help="Take labels from a sheet, as `info --csv` writes it.")
 @click.option("--undo", is_flag=True, help="Take back the last edit or shift.")
 @selecting
@@ -87,7 +92,7 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @selecting
 def remove(store: str, yes: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Delete episodes for good. A later convert leaves them out, unless it has --overwrite."""
+    """Delete episodes for good. A later convert leaves them out, unless --restore names them."""
     from ..public.labelling import remove
     from ..public.stores import Store
 

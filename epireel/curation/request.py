@@ -1,22 +1,23 @@
 """What one call asks to have changed in an episode, and the edits that it comes to."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ..checks.kinds import Reason, parse_reason
+from ..checks.kinds import MEANINGS, Reason
 from ..converters.writing import edits
 from ..converters.writing.labels import label_flags, label_text
 from ..readers.filters import as_list
 from ..schema import limits
-from ..schema.errors import UsageError
+from ..schema.errors import UsageError, suggest
 from ..schema.files import read_table
-from ..schema.record import CheckedRows, Edit, Labels, Record, Value
+from ..schema.record import DOUBTFUL_PAIRING, CheckedRows, Edit, Labels, Record, Value
 from ..schema.spans import Array
 from ..schema.storage import Storage
+from ..schema.times import without_strays
 from .names import checked_name, checked_value
 from .ranges import Range, parse_range, parse_ranges
 
@@ -66,8 +67,7 @@ class LabelRequest:
     def _edits(self, storage: Storage, record: Record, at: int) -> Iterator[Edit]:
         @cache
         def times_ns() -> Array:
-            times: Array = read_table(storage, record, record.table)["timestamp_ns"].to_numpy()
-            return times
+            return without_strays(read_table(storage, record, record.table)["timestamp_ns"].to_numpy())
 
         labels, edit = record.labels, partial(Edit, at)
         # Saying again what is so already counts too: it outranks an earlier edit in a copy of the store.
@@ -81,15 +81,22 @@ class LabelRequest:
         for asked, reason in self.unmarks:
             start, stop = asked.rows(record, times_ns, may_pass_the_end=True)
             yield from edits.unmarking(labels, at, start, stop, reason) if start < stop else ()
-            dismissed += _checks_marks_in(record, start, stop, reason)
+            found = [*record.doubts, *(labels.checked.marks if labels.checked else [])]
+            found = [each for each in found if reason in (None, each.reason, each.check)]
+            dismissed += _undismissed_in(record, found, (start, stop))
         yield from (edit("mark", reason, rows=asked.rows(record, times_ns)) for asked, reason in self.marks)
         for asked, text in self.spans:
             start, stop = asked.rows(record, times_ns, may_pass_the_end=text is None)
             if text is not None or any(max(each.start, start) < min(each.stop, stop) for each in labels.spans):
                 yield edit("span", value=text, rows=(start, stop))
         for (check, key), rows in self.dismissals:
-            whole = [CheckedRows(check, key, 0, record.frames)]
-            dismissed += record.rows_as_converted(check, key, *rows.rows(record, times_ns)) if rows else whole
+            pair = rows.rows(record, times_ns) if rows else None
+            if check == DOUBTFUL_PAIRING:  # only the doubts that are there: nobody has seen a later one
+                dismissed += _undismissed_in(record, [each for each in record.doubts if key in (None, each.key)], pair)
+            elif pair:
+                dismissed += record.rows_as_converted(check, key, *pair)
+            else:
+                dismissed.append(CheckedRows(check, key, 0, record.frames))
         yield from (edit("dismiss", each.check, each.key, (each.start, each.stop)) for each in dismissed)
 
 
@@ -106,12 +113,20 @@ def _paired(ranges: list[Range], name: str, texts: Sequence[str | None]) -> list
 
 def _dismissal(text: object) -> tuple[Reason, Range | None]:
     reason, sign, rows = str(text).rpartition("@")
-    return (parse_reason(reason), parse_range("dismiss", rows)) if sign and ":" in rows else (parse_reason(text), None)
+    if not sign or ":" not in rows:
+        reason, rows = str(text), ""
+    check, _, key = reason.partition(":")
+    if check != DOUBTFUL_PAIRING and check not in MEANINGS:
+        raise UsageError(
+            f"There is no check {check!r}. Of the converter's findings, only {DOUBTFUL_PAIRING} can be dismissed. "
+            + suggest(check, [*MEANINGS, DOUBTFUL_PAIRING])
+        )
+    return Reason(check, key or None), parse_range("dismiss", rows) if rows else None
 
 
-def _checks_marks_in(record: Record, start: int, stop: int, reason: str | None) -> Iterable[CheckedRows]:
-    for mark in record.labels.checked.marks if record.labels.checked else []:
-        if reason in (None, mark.reason, mark.check):
-            for asked in record.rows_as_converted(mark.check, mark.key, start, stop):
-                both = replace(mark, start=max(mark.start, asked.start), stop=min(mark.stop, asked.stop))
-                yield from record.labels.undismissed(both) if both.start < both.stop else []
+def _undismissed_in(record: Record, found: list[CheckedRows], rows: tuple[int, int] | None) -> Iterator[CheckedRows]:
+    """`rows` are counted as they are shown now, and None is all."""
+    for each in found:
+        for asked in record.rows_as_converted(each.check, each.key, *rows) if rows else [each]:
+            both = replace(each, start=max(each.start, asked.start), stop=min(each.stop, asked.stop))
+            yield from record.labels.undismissed(both) if both.start < both.stop else []

@@ -59,10 +59,10 @@ def label(
         outcome: the new outcome.
         bad: rows to mark bad. They need a `reason`.
         reason: why, or a list with one for each range. With `unmark`, only marks for this reason are taken back.
-        unmark: rows in which to take back your marks, and to dismiss those of the checks. What the converter found
-            stays.
+        unmark: rows in which to take back your marks, and to dismiss those of the checks and `doubtful_pairing`.
+            All else that the converter found stays.
         dismiss: checks that shall never report or mark these episodes again, each as "frozen", "frozen:cam_high", or
-            for some rows only "frozen:cam_high@40:90".
+            for some rows only "frozen:cam_high@40:90". The converter's "doubtful_pairing" is dismissed likewise.
         exclude: True leaves the episodes out of windows, statistics, splits, replay and export. False takes that back.
         span: rows to name with a `text`, such as a subtask. A row has one text, the latest.
         text: the span's, or a list with one for each.
@@ -100,7 +100,9 @@ def label(
         storage, requests, lambda record, at: requests[record.id].applied(storage, record, at), progress
     )
     if request.unmarks and not changed:
-        raise UsageError(f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back.")
+        raise UsageError(
+            f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back, but for doubtful_pairing."
+        )
     remark_on([request] if request else requests.values(), whole, progress)
     return changed
 
@@ -136,7 +138,7 @@ def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] |
 
         epireel.remove(store.select(outcome="discard"))
 
-    The recordings are not touched. A later `convert` leaves them out, unless it is given `overwrite`. To leave episodes
+    The recordings are not touched. A later `convert` leaves them out, unless `restore` names them. To leave episodes
     out and keep them, use `label(..., exclude=True)`.
 
     Args:

@@ -14,6 +14,7 @@ from ..display.templating import assets, with_templates_of
 from ..display.timeline import unmasked
 from ..readers.episode import EpisodeReader
 from ..schema.errors import StoreError
+from ..schema.record import doubted_stream
 from ..schema.spans import Array
 from .editing import Seen
 from .history import last_edit
@@ -47,14 +48,16 @@ class Pages:
     def episode(self, store: Opened, page: str) -> bytes:
         data = store.episode(page)
         try:
-            findings, last = unmasked(data, remembered_findings(data)), last_edit(data)
+            findings, doubts, last = unmasked(data, remembered_findings(data)), _doubts(data), last_edit(data)
             context = page_context(data, mosaic_of(data), findings)
             context["replies"] = None if self.replies is None else reply_panels(data, self.replies.get(data.id, {}))
         except StoreError as error:
-            context, findings, last = damaged_context(data, without_paths(str(error), store.selection)), [], None
+            context = damaged_context(data, without_paths(str(error), store.selection))
+            findings, doubts, last = [], [], None
         context["script_data"] |= {"seen": msgspec.to_builtins(Seen.of(data)), "blockRows": BLOCK_ROWS}
         context["script_data"] |= {"excluded": data.row["excluded"], "lastEdit": last and last.at}
-        context |= {"findings": sorted(map(_finding, findings), key=lambda each: (each["start"], each["stop"]))}
+        listed = [*map(_finding, findings), *doubts]
+        context |= {"findings": sorted(listed, key=lambda each: (each["start"], each["stop"]))}
         context |= {"outcomes": store.outcomes, "shiftable": _shiftable(data), "last_edit": last}
         return _render("episode", **context, is_read_only=self.is_read_only)
 
@@ -77,6 +80,13 @@ def _render(name: str, **context: object) -> bytes:
 def _finding(finding: Finding) -> dict[str, Any]:
     reason = finding.check + f":{finding.key}" * bool(finding.key)
     return msgspec.structs.asdict(finding) | {"reason": reason, "meaning": MEANINGS[finding.check]}
+
+
+def _doubts(data: EpisodeReader) -> list[dict[str, Any]]:
+    """Their rows are bad already. One that a user has marked for the same reason is settled."""
+    meaning = {"meaning": "these rows may show another row's picture, and are bad until that is dismissed"}
+    doubts = [span for span in data.record.open_findings if doubted_stream(span)]
+    return [msgspec.structs.asdict(span) | meaning for span in doubts if span not in data.record.labels.marks]
 
 
 def _shiftable(data: EpisodeReader) -> list[list[str]]:
