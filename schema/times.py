@@ -30,7 +30,10 @@ def stray_times(times_ns: Array) -> Array:
 
 
 def without_strays(times_ns: Array) -> Array:
-    """The timestamps, with each stray one put where its neighbours say that its row was."""
+    """The timestamps, with each stray one put where its neighbours say that its row was.
+
+    frames = nearest(frame_times_ns, without_strays(row_times_ns))
+    """
     is_stray = stray_times(times_ns)
     if not is_stray.any():
         return times_ns

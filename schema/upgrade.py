@@ -1,10 +1,11 @@
-"""What the records of 1.0.0 mean where later ones have a field. Nothing stored is changed."""
+"""What the records of earlier releases mean, where later ones say more. Nothing stored is changed."""
 
 from typing import Any
 
 import msgspec
 
 from .record import Record
+from .spaces import described_of_robot, keys_in
 
 _DEFAULT_TASK = "stack the cubes"
 _INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]
@@ -21,7 +22,15 @@ def names_of_space(space: Any) -> list[Any]:
     return next(([old, new] for old, new in _RENAMED_SPACES.items() if space in (old, new)), [space])
 
 
+def with_robots_spaces(record: Record) -> Record:
+    """1.1.0 named default spaces after the width alone."""
+    if (renamed := described_of_robot(record, record.id)) is record:
+        return record
+    return msgspec.structs.replace(renamed, keys=keys_in(record.keys, renamed.state.space, renamed.action.space))
+
+
 def upgraded(record: Record) -> Record:
+    record = with_robots_spaces(record)
     if record.plots is not None:  # every later release writes it
         return record
     scalars = [name for name, key in record.keys.items() if not key.shape and key.dtype == "float32"]

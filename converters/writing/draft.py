@@ -13,6 +13,7 @@ import pyarrow as pa
 from ...schema import columns, jsontext, layout, limits
 from ...schema.errors import SourceError
 from ...schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
+from ...schema.spaces import described_of_robot
 from ...schema.spans import Array, finite_rows
 from ...schema.times import measured_rate, without_strays
 from ..formats.checks import require_rows
@@ -94,6 +95,7 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
     fields.setdefault("request", Request({name: name for name in sent}))
     description = _description(with_oddities(fields, {name: (s.pictures, s.rows) for name, s in streams.items()}))
+    description = described_of_robot(description, episode_id)
     table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
 

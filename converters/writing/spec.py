@@ -45,7 +45,8 @@ class EpisodeSpec:
         streams: by name, of ASCII letters, digits, `_`, `.` and `-`.
         state: (T, N) numbers, stored as float32.
         state_valid: (T, N) flags. By default the finite values are valid, and a row with another is bad.
-        state_vector: what the values mean. By default they are numbered, in a space of this source and width.
+        state_vector: what the values mean. By default they are numbered, in a space of this source, width and
+            embodiment.
         action: (T, M) numbers, stored as float32. A row of NaN has none.
         action_valid: (T,) flags. By default, the finite rows.
         action_vector: as for the state.
