@@ -18,6 +18,7 @@ MOST_FILES = 200
 WRAPPER = ".wrapper"
 
 _SHARED = "shared."
+_TRIMMED = b"epireel: without the entries of other episodes"
 _PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
 
 
@@ -41,12 +42,22 @@ def archive_at(path: str) -> Archive | None:
     return Archive(None if match[1] == _SHARED else match[1][:-1], match[2], match[3]) if match else None
 
 
-def pack(files: Mapping[str, bytes]) -> bytes:
+def is_shared(path: str) -> bool:
+    return (archive := archive_at(path)) is not None and archive.owner is None
+
+
+def pack(files: Mapping[str, bytes], is_trimmed: bool = False) -> bytes:
     """Without times, so that the same files give the same archive."""
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.comment = _TRIMMED if is_trimmed else b""
         for name in sorted(files):
             archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED, compresslevel=1)
     return out.getvalue()
+
+
+def is_trimmed(data: bytes) -> bool:
+    """A ZIP file ends in its comment."""
+    return data.endswith(_TRIMMED)
 
 
 def read_archive(storage: Storage, path: str) -> bytes:
@@ -65,3 +76,11 @@ def unpack(data: bytes, name: str, where: str) -> bytes:
             return file.read(MOST_BYTES + 1)
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError) as error:
         raise DamageError(f"{where} does not give {name}: {error}") from None
+
+
+def unpack_all(data: bytes, where: str) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {name: unpack(data, name, where) for name in archive.namelist()}
+    except zipfile.BadZipFile as error:
+        raise DamageError(f"{where} is no archive: {error}") from None

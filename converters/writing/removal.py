@@ -1,38 +1,69 @@
-"""Deleting episodes for good."""
+"""Deleting episodes for good, with their entries in the side files that others share."""
 
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...common.progress import Progress
-from ...schema import FORMAT_VERSION
-from ...schema.errors import StoreError, UsageError
+from ...schema import FORMAT_VERSION, catalog, layout, side_files
+from ...schema.errors import UsageError
 from ...schema.record import Removal
 from ...schema.record_file import REMOVED
-from ...schema.snapshot import read_record
 from ...schema.storage import Storage
-from .transaction import transaction
+from ..formats.entries import digest
+from .archives import Archives
+from .transaction import Transaction, transaction
+from .trimming import Gone, readable_records, removed_from, trimmed
 
 
 def remove_episodes(storage: Storage, records: Mapping[str, str], progress: Progress) -> None:
-    """`records` are the paths of those that the user chose by, for each id."""
+    remove_chosen(storage, [{"id": name, "record": path} for name, path in records.items()], progress)
+
+
+def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress: Progress) -> None:
+    """`rows` are those of the catalog that the user chose by. Even with none, earlier removals are completed."""
     with transaction(storage, progress) as writing:
-        for episode_id, seen in records.items():
-            if not writing.holds(episode_id) or writing.stored(episode_id, "record") != seen:
-                raise UsageError(f"{episode_id} has changed since it was chosen, so nothing was removed. Choose again.")
-        now = time.time_ns()
-        for episode_id, seen in records.items():
-            lineage = [writing.stored(episode_id, "fingerprint")]
-            with suppress(StoreError):  # a damaged episode can be removed too
-                lineage = read_record(storage, seen)[0].lineage
-            stamp = writing.stored(episode_id, "stamp")
+        for row in rows:
+            if not _is_as_chosen(writing, row):
+                raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Choose again.")
+        ids, now = [row["id"] for row in rows], time.time_ns()
+        # A damaged episode can be removed too.
+        gone = {name: Gone(name) for name in ids}
+        lineages = {name: [writing.stored(name, "fingerprint")] for name in ids}
+        for record in readable_records(storage, (writing.stored(name, "record") for name in ids)):
+            gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
+        # First, so that after a kill the same command finds the episodes again.
+        _trim_the_others(writing, gone)
+        for name in ids:
             writing.remove(
                 Removal(
                     format_version=FORMAT_VERSION,
                     requires=[REMOVED],
-                    id=episode_id,
+                    id=name,
                     at=now,
-                    stamp=stamp,
-                    lineage=lineage,
+                    stamp=writing.stored(name, "stamp"),
+                    lineage=lineages[name],
+                    texts=sorted(map(digest, gone[name].texts)),
                 )
             )
+
+
+def _is_as_chosen(writing: Transaction, row: Mapping[str, Any]) -> bool:
+    """Its record may be a newer one, since removing another episode gives it other side files."""
+    if not writing.holds(row["id"]):
+        return False
+    if writing.stored(row["id"], "record") == row["record"]:
+        return True
+    return all(writing.stored(row["id"], name) == row.get(name) for name in catalog.SCHEMA.names if name != "record")
+
+
+def _trim_the_others(writing: Transaction, chosen: dict[str, Gone]) -> None:
+    storage = writing.storage
+    if not any(map(side_files.is_shared, storage.names(layout.SIDE_FILES))):
+        return
+    gone = [*chosen.values(), *removed_from(storage, writing.before.removed.values())]
+    rows = writing.before.catalog.select(["id", "source", "record"]).to_pylist()
+    sources = {source for source in {row["source"] for row in rows} if any(each.may_be_of(source) for each in gone)}
+    paths = (row["record"] for row in rows if row["source"] in sources and row["id"] not in chosen)
+    staying = list(readable_records(storage, paths))
+    Archives(writing).commit(staying, trimmed(storage, staying, gone))

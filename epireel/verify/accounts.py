@@ -21,6 +21,10 @@ from .leftovers import identity
 
 _MOST_NAMED = 10
 _WRAPPER = "the headers, tags and indexes"
+_TRIMMED = (
+    "The store has some side files without the entries of episodes that were removed or not copied. It does not hold "
+    "those files whole, so they are listed."
+)
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Accounts:
     def __init__(self) -> None:
         self._shared: dict[tuple[str, bool], _Use] = {}
         self._digests: dict[tuple[str, str], str] = {}
+        self._trimmed: set[str] = set()
         self.advice: set[str] = set()
         """How the store gets the side files and wrappers that were listed."""
 
@@ -87,8 +92,13 @@ class Accounts:
         if path and (path, name) not in self._digests:
             with suppress(StoreError):  # it is among the problems
                 archive = side_files.read_archive(storage, path)
-                for each in data.record.side_files[path]:
-                    self._digests[path, each] = layout.checksum(side_files.unpack(archive, each, storage.where(path)))
+                digests = {
+                    (path, each): layout.checksum(side_files.unpack(archive, each, storage.where(path)))
+                    for each in data.record.side_files[path]
+                }
+                self._digests |= digests
+                if side_files.is_trimmed(archive):
+                    self._trimmed.update(digests.values())
         return self._digests.get((path, name))
 
     def _lacking(self, use: _Use) -> list[str]:
@@ -96,7 +106,7 @@ class Accounts:
         content, file = use.keepsake.content(), use.keepsake.file
         is_kept = content is not None and layout.checksum(content) in use.digests
         if content is not None and not is_kept:
-            self.advice.add(use.advice)
+            self.advice.add(use.advice if self._trimmed.isdisjoint(use.digests) else _TRIMMED)
         if use.keepsake.is_whole:
             return [] if is_kept else [""]
         try:

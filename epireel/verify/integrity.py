@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from ..common.text import counted
 from ..converters.writing.sweep import unreferenced
+from ..converters.writing.trimming import readable_records, removed_from, trimmed
 from ..readers.episode import EpisodeReader
 from ..schema import catalog, layout, side_files
 from ..schema.errors import DamageError, MissingFileError, StoreError
@@ -59,6 +60,17 @@ def note_unused_archives(storage: Storage, used: set[str], verdict: Verdict) -> 
                 + (f" and {len(unused) - 1} more" if len(unused) > 1 else "")
                 + ". Such side files are from a conversion that is running or was stopped, or from an episode whose "
                 "record is lost, or which 1.0.0 has replaced."
+            )
+
+
+def note_unfinished_removals(storage: Storage, verdict: Verdict) -> None:
+    with suppress(StoreError):  # a store that cannot be listed has had its notice
+        snapshot = take_snapshot(storage)
+        gone = removed_from(storage, snapshot.removed.values())
+        if gone and trimmed(storage, readable_records(storage, snapshot.catalog["record"].to_pylist()), gone):
+            verdict.notices.append(
+                "Side files still have entries of episodes that were removed. `epireel remove STORE --finish` takes "
+                "them out."
             )
 
 

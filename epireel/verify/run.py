@@ -5,7 +5,7 @@ from ..converters.pipeline.discovery import discover
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema.errors import StoreError
-from .integrity import check_episode, check_side_files, check_store, note_unused_archives
+from .integrity import check_episode, check_side_files, check_store, note_unfinished_removals, note_unused_archives
 from .verdict import Verdict
 
 
@@ -25,6 +25,7 @@ def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: boo
             progress.advance(f"decoded {data.id}" if deep else None)
     if is_whole:
         note_unused_archives(storage, archives, verdict)
+        note_unfinished_removals(storage, verdict)
     if against:
         from .originals import Originals
 
