@@ -1,5 +1,6 @@
 """hf:// against a stand-in. Each command is a process, since the Hub's library reads its endpoint on import."""
 
+import json
 import shutil
 import subprocess
 
@@ -36,11 +37,22 @@ try:
 except epireel.UsageError as error:
     print(error)
 """
-READ_RANGES = """
-import sys
+# Each line of its input is an expression, and gets a line back: the value or the error, and the waits that it cost.
+SERVE_CALLS = """
+import json, pickle, sys, types, tenacity.nap
+import epireel.schema.storage.retries as retries
+from epireel import StoreError
 from epireel.schema.storage import open_storage
-storage = open_storage(sys.argv[1])
-print(*(storage.get("a é#", start, start + 2).decode() for start in range(6)))
+
+retries.READ_TIMEOUT_S = 3
+for line in sys.stdin:
+    tenacity.nap.time = types.SimpleNamespace(sleep=(waits := []).append)
+    storage = open_storage(sys.argv[1])
+    try:
+        value = eval(line)
+    except StoreError as error:
+        value = str(error)
+    print(json.dumps([value, waits]), flush=True)
 """
 
 
@@ -109,16 +121,73 @@ def test_a_store_opens_at_any_revision_and_reads_as_the_folder_does(hub, store_p
     assert hub.asked[:4] == ["refs/pr/7", "try/this", COMMIT, "main"] and any("/c." in name for name in hub.signed)
 
 
-def test_a_signed_address_is_used_until_it_runs_out(hub, tmp_path):
-    (tmp_path / "served").mkdir()
-    (tmp_path / "served" / "a é#").write_text("0123456")
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One process for the tests below. Gives the stand-in, and what an expression comes to there."""
+    served = tmp_path_factory.mktemp("served")
+    for name in ("a é#", "b", "c", "d", "e.json"):
+        (served / name).write_text("0123456")
+    with hub_serving(served) as hub:
+        options = {"env": hub.environment(tmp_path_factory.mktemp("home")), "text": True}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([EPIREEL[0], "-c", SERVE_CALLS, URL], **options, **pipes) as process:
+
+            def call(expression):
+                hub.requests.clear()
+                hub.signed.clear()
+                print(expression, file=process.stdin, flush=True)
+                return json.loads(process.stdout.readline())
+
+            yield hub, call
+
+
+NAMES, LIST = ["a é#", "b", "c", "d", "e.json"], "storage.names('')"
+PAIRS = ["01", "12", "23", "34", "45", "56", "6", ""]
+
+
+def test_one_signed_address_serves_every_range_and_every_job_until_it_runs_out(client):
+    hub, call = client
+    ranges = "[pickle.loads(pickle.dumps(storage)).get({!r}, at, at + 2).decode() for at in range(8)]".format
+    assert call(ranges("a é#")) == [PAIRS, []] and hub.signed == ["a é#"]
+    assert call(ranges("e.json")) == [PAIRS, []] and sum("/resolve/" in each for each in hub.requests) == 1
     hub.uses = 3
-    assert python(READ_RANGES, URL, env=hub.environment(tmp_path / "home")).split() == [
-        "01",
-        "12",
-        "23",
-        "34",
-        "45",
-        "56",
-    ]
-    assert (len(hub.signed), hub.asked, hub.tokens_elsewhere) == (2, ["main"], [])
+    assert call(ranges("b")) == [PAIRS, []] and hub.signed == ["b"] * 3
+    hub.uses = 10**6
+    assert not hub.tokens_elsewhere
+
+
+@pytest.mark.parametrize(
+    ("limited", "expression", "expected"),
+    [
+        ("/revision/", LIST, NAMES),
+        ("cursor=2", LIST, NAMES),
+        ("/resolve/", "storage.get('c', 1, 3).decode()", "12"),
+        ("Policy=", "storage.get('d', 1, 3).decode()", "12"),
+    ],
+)
+def test_the_rate_limit_is_waited_out_and_only_that_request_is_made_again(client, limited, expression, expected):
+    hub, call = client
+    hub.limited = [limited] * 2
+    value, waits = call(expression)
+    assert value == expected and len(waits) == 2 and all(290 < wait < 293 for wait in waits)
+    others = [each for each in hub.requests if limited not in each]
+    assert len(others) == len(set(others))
+
+
+def test_a_limit_that_never_ends_is_given_up_and_an_unspent_one_explains_no_fault(client):
+    hub, call = client
+    hub.limited = ["/tree/"] * 4
+    error, waits = call(LIST)
+    assert "wait 291 s" in error and "15 minutes" in error and len(waits) == 3
+    hub.failures = 1
+    names, waits = call(LIST)
+    assert names == NAMES and 0 < sum(waits) < 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("stalled", ["/revision/", "/tree/", "cursor=4", "/resolve/.*missing"])
+def test_a_request_that_stalls_is_made_again(client, stalled):
+    hub, call = client
+    hub.stalled = [stalled]
+    value, waits = call(f"{LIST} + [storage.get('missing')]")
+    assert value.endswith("missing is missing") and waits and not hub.stalled

@@ -74,6 +74,40 @@ def test_passing_faults_are_retried_and_lasting_ones_named_without_the_password(
         assert "hunter" not in str(caught.value) and seconds <= sum(waits) <= 1.2 * seconds
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "200"}, 200),
+        (503, {"retry-after": " 90 "}, 90),
+        (503, {"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 120),
+        (429, {"RateLimit": '"burst";r=7;t=800, "window";t=70;r=0'}, 71),
+        (429, {"RateLimit": '"api";r=0;t=10', "Retry-After": "30"}, 30),
+        (429, {"RateLimit": '"api";r=5;t=70'}, 0),
+        *((429, {"Retry-After": text}, 0) for text in ("0", "-5", "nan", "soon", "Wed, 21 Oct 2015 07:30:00 GMT")),
+    ],
+)
+def test_a_wait_that_the_server_asks_for_is_kept_and_explained(waits, caplog, status, headers, seconds):
+    with answering(lambda request: digits(request) if waits else (status, b"", headers)) as (host, _):
+        assert open_storage(f"http://me:hunter2@{host}?token=hunter3").get("file") == b"0123456789"
+    assert len(waits) == 1 and seconds < waits[0] <= seconds + 0.2
+    said = [f"Waiting {seconds} s to read http://{host}/file, as the server asks"] if seconds else []
+    assert [message.partition(": ")[0] for message in caplog.messages] == said
+
+
+def test_asked_waits_have_a_bound_and_do_not_use_up_the_minute_for_other_faults(waits):
+    replies = [(429, b"", {"Retry-After": "300"}), *[(503, b"", {})] * 6]
+    with answering(lambda request: replies.pop(0) if replies else digits(request)) as (host, _):
+        assert open_storage(f"http://{host}").get("file") == b"0123456789"
+    for asked, least, most in (("3600", 0, 0), ("9" * 400, 0, 0), ("400", 800, 801), ("1", 890, 911)):
+        waits.clear()
+        with answering(lambda _, asked=asked: (429, b"", {"Retry-After": asked})) as (host, _):
+            storage = open_storage(f"http://{host}")
+            for _ in range(2):  # the second does not wait as long again
+                with pytest.raises(epireel.StoreError, match="at most 15 minutes"):
+                    storage.get("file")
+        assert least <= sum(waits) <= most + 3
+
+
 def test_a_catalog_that_cannot_be_trusted_is_not_served(own_store):
     (own_store / "episodes.parquet").write_bytes(b"x")
     with web_folder(own_store) as url, pytest.raises(epireel.StoreError, match="cannot be listed"):

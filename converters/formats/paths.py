@@ -145,11 +145,13 @@ def locate(source: Location) -> Folder:
                 f"{open_storage(text).name} cannot be listed. Give recordings as s3://, gs:// or hf:// URLs."
             )
         bucket, _, key = rest.partition("/")
-        location = SourcePath(key.strip("/"), open_storage(f"{scheme}://{bucket}"))
+        location = SourcePath(key.strip("/"), storage := open_storage(f"{scheme}://{bucket}"))
         folder = location.listing()
         if folder.files or folder.folders:
             return folder
         file = location.parent.listing().files.get(location.name)
+        if file is None and storage.entries(location.key):  # it holds hidden files alone
+            return folder
     else:
         text = os.path.expanduser(text)
         if os.path.isdir(text):

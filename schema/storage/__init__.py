@@ -2,10 +2,10 @@ import os
 import re
 
 from ..errors import UsageError
-from .base import Entry, Storage
+from .base import Entry, Revision, Storage
 from .local import LocalStorage
 
-__all__ = ["Entry", "Location", "Storage", "is_url", "open_storage"]
+__all__ = ["Entry", "Location", "Revision", "Storage", "is_url", "open_storage"]
 
 Location = str | os.PathLike[str]
 

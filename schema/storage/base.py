@@ -1,7 +1,7 @@
 """The interface through which every file of a store is reached."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -13,6 +13,15 @@ class Entry:
     size: int = 0
     modified: float = 0.0
     version: str = ""
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A folder as it is at one tag or branch."""
+
+    name: str
+    commit: str
+    location: str
 
 
 class Storage(ABC):
@@ -45,6 +54,10 @@ class Storage(ABC):
     def require_writable(self) -> None:
         """Raise if this kind of storage can only be read. It asks no server."""
         return
+
+    def revisions(self, names: Iterable[str]) -> list[Revision]:
+        """Those of these tags and branches that exist. Only the Hub has any, and only for a URL that names none."""
+        return []
 
     def names(self, folder: str) -> list[str]:
         return [entry.path for entry in self.entries(folder)]

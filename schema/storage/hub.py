@@ -1,21 +1,36 @@
-"""hf://datasets/owner/name[@revision]/path, read-only. The Hub's own library finds the endpoint and the token."""
+"""hf://datasets/owner/name[@revision]/path, read-only.
 
+The Hub's own library gives the endpoint, the token and the connection. The requests are ours, since its listings have
+no timeout.
+"""
+
+import inspect
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
-from urllib.parse import unquote
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ..errors import MissingFileError, StoreError, UsageError, import_extra
-from .base import Entry
+from .base import Entry, Revision
 from .read_only import ReadOnly, asked_part, range_headers
-from .retries import READ_TIMEOUT_S, Retries, status_of
+from .retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Retries, status_of
 
 T = TypeVar("T")
 _ROOT = "hf://datasets"
 # As in the Hub's own URLs, a revision's slashes are written %2F, but for the two kinds that the Hub itself makes.
 _PLACE = re.compile(rf"{_ROOT}/([^/]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]*))?(?:/(.*))?", re.DOTALL)
-_MOST_ADDRESSES = 4096
+_MOST_ADDRESSES, _MOST_REDIRECTS = 4096, 10
+_EXPIRED = (400, 401, 403, 404, 410)
+_ADDRESSES: dict[str, str] = {}
+"""Where the Hub sent us for a file of a commit. It limits how often it may be asked, so a worker's jobs share these."""
+
+
+class _Place(NamedTuple):
+    repository: str
+    revision: str
+    """Empty where the URL names none."""
+    inside: str
 
 
 class HubStorage(ReadOnly):
@@ -30,74 +45,143 @@ class HubStorage(ReadOnly):
             )
         self._retries = Retries()
         self._commits: dict[tuple[str, str], str] = {}
-        self._addresses: dict[str, str] = {}
-        """By path, the signed address that the Hub sent us on to. The Hub limits how often it may be asked for one."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_addresses": {}}
 
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        def read(hub: Any, repository: str, commit: str, inside: str) -> bytes:
-            if not inside:
-                raise FileNotFoundError
-            session, headers, response = hub.get_session(), range_headers(start, stop), None
-            if address := self._addresses.get(path):
-                with suppress(Exception):
-                    response = session.get(address, headers=headers, timeout=READ_TIMEOUT_S)
-            if response is None or response.status_code not in (200, 206):  # a signature runs out
-                self._addresses.pop(path, None)
-                url = hub.hf_hub_url(repository, inside, repo_type="dataset", revision=commit)
-                response = session.get(url, headers=hub.utils.build_hf_headers() | headers, timeout=READ_TIMEOUT_S)
-                if response.status_code == 416:
-                    return b""
-                hub.utils.hf_raise_for_status(response)
-                response.raise_for_status()  # the Hub's own check passes a redirect that leads nowhere
-                self._remember(path, response)
-            return asked_part(response.status_code, response.content, start, stop)
-
-        return b"" if stop is not None and stop <= start else self._ask("read", path, read)
-
-    def _remember(self, path: str, response: Any) -> None:
-        if response.history and "authorization" not in response.request.headers:
-            if len(self._addresses) >= _MOST_ADDRESSES:
-                self._addresses.clear()
-            self._addresses[path] = str(response.url)
+        if stop is not None and stop <= start:
+            return b""
+        place = self._place(path)
+        if not place.inside:
+            raise MissingFileError(f"{self.where(path)} is missing")
+        commit = self._required_commit("read", path)
+        url = _library().hf_hub_url(place.repository, place.inside, repo_type="dataset", revision=commit)
+        return self._retried("read", path, partial(_read, url, start, stop))
 
     def entries(self, folder: str = "") -> list[Entry]:
-        def listed(hub: Any, repository: str, commit: str, inside: str) -> list[Entry]:
-            items = hub.HfApi().list_repo_tree(repository, inside or None, repo_type="dataset", revision=commit)
-            paths = ((f"{folder}/{item.path.rpartition('/')[2]}".lstrip("/"), item) for item in items)
-            return [
-                Entry(path, False, item.size, version=item.blob_id) if hasattr(item, "blob_id") else Entry(path, True)
-                for path, item in paths
-            ]
-
+        entries = []
         try:
-            return self._ask("list", folder, listed)
+            place, commit = self._place(folder), self._required_commit("list", folder)
+            url = _api(place.repository, "tree", commit, place.inside)
+            while url:
+                items, url = self._retried("list", folder, partial(_page, url))
+                for item in items:
+                    path = f"{folder}/{item['path'].rpartition('/')[2]}".lstrip("/")
+                    is_file = item["type"] == "file"
+                    entries.append(
+                        Entry(path, False, item["size"], version=item["oid"]) if is_file else Entry(path, True)
+                    )
         except MissingFileError:
+            if entries:
+                raise  # half a listing must not pass for the whole
+        return entries
+
+    def revisions(self, names: Iterable[str]) -> list[Revision]:
+        if not (place := _PLACE.fullmatch(self.name)) or place[2]:
             return []
+        return [
+            Revision(name, commit, f"{_ROOT}/{place[1]}@{quote(name, safe='')}/{place[3] or ''}".rstrip("/"))
+            for name in names
+            if (commit := self._commit("list", "", name))
+        ]
 
-    def _ask(self, action: str, path: str, request: Callable[[Any, str, str, str], T]) -> T:
-        hub, where = import_extra("huggingface_hub", "hub"), self.where(path).rstrip("/")
-        if not (place := _PLACE.fullmatch(where)):
+    def _place(self, path: str) -> _Place:
+        if not (place := _PLACE.fullmatch(where := self.where(path).rstrip("/"))):
             raise MissingFileError(f"{where} is missing")
-        key = (place[1], unquote(place[2] or "main"))
+        return _Place(place[1], unquote(place[2] or ""), place[3] or "")
 
+    def _commit(self, action: str, path: str, revision: str) -> str | None:
+        """One commit for the whole run, so that a push meanwhile cannot mix two versions."""
+        repository = self._place(path).repository
+        if (repository, revision) not in self._commits:
+            url = _api(repository, "revision", revision) + "?expand=sha"
+            try:
+                commit = self._retried(action, path, lambda: _checked(_request("GET", url)).json()["sha"])
+            except MissingFileError:
+                return None
+            self._commits.setdefault((repository, revision), commit)
+        return self._commits[repository, revision]
+
+    def _required_commit(self, action: str, path: str) -> str:
+        if commit := self._commit(action, path, self._place(path).revision or "main"):
+            return commit
+        raise self._no_access(action, path, 404)
+
+    def _retried(self, action: str, path: str, request: Callable[[], T]) -> T:
         def call() -> T:
             try:
-                # One commit for the whole run, so that a push meanwhile cannot mix two versions.
-                if key not in self._commits:
-                    info = hub.HfApi().dataset_info(key[0], revision=key[1], expand=["sha"], timeout=READ_TIMEOUT_S)
-                    self._commits.setdefault(key, info.sha)
-                return request(hub, key[0], self._commits[key], place[3] or "")
+                return request()
             except Exception as error:
-                if (status := status_of(error)) in (401, 403) or (status == 404 and key not in self._commits):
-                    raise StoreError(
-                        f"Cannot {action} {where} (HTTP {status}): the dataset or revision does not exist, or is "
-                        "private or gated. A token with access goes in HF_TOKEN."
-                    ) from None
+                if (status := status_of(error)) in (401, 403):
+                    raise self._no_access(action, path, status) from None
                 if status == 404:
                     raise FileNotFoundError from None
                 raise
 
-        return self._retries.call(action, where, call, lambda: [hub.get_token()])
+        return self._retries.call(action, self.where(path).rstrip("/"), call, lambda: [_library().get_token()])
+
+    def _no_access(self, action: str, path: str, status: int) -> StoreError:
+        return StoreError(
+            f"Cannot {action} {self.where(path).rstrip('/')} (HTTP {status}): the dataset or revision does not exist, "
+            "or is private or gated. A token with access goes in HF_TOKEN."
+        )
+
+
+def _library() -> Any:
+    return import_extra("huggingface_hub", "hub")
+
+
+def _api(repository: str, *parts: str) -> str:
+    rest = "/".join(quote(part, safe="") for part in parts if part)
+    return f"{_library().HfApi().endpoint}/api/datasets/{quote(repository)}/{rest}"
+
+
+def _is_on_hub(url: str) -> bool:
+    ours, theirs = urlsplit(_library().HfApi().endpoint), urlsplit(url)
+    return theirs.netloc.lower() == ours.netloc.lower() and theirs.scheme in (ours.scheme, "https")
+
+
+def _request(method: str, url: str, headers: dict[str, str] | None = None) -> Any:
+    """The token goes to the Hub alone. A GET follows redirects, and a HEAD does not."""
+    hub = _library()
+    send, sent = hub.get_session().request, hub.utils.build_hf_headers(token=None if _is_on_hub(url) else False)
+    # The session is that of requests before huggingface_hub 1.0, and that of httpx since.
+    follows = "follow_redirects" if "follow_redirects" in inspect.signature(send).parameters else "allow_redirects"
+    options = {"timeout": (CONNECT_TIMEOUT_S, READ_TIMEOUT_S), follows: method == "GET"}
+    return send(method, url, headers=sent | (headers or {}), **options)
+
+
+def _checked(response: Any) -> Any:
+    _library().utils.hf_raise_for_status(response)
+    if response.status_code >= 300:  # the Hub's own check passes a redirect that leads nowhere
+        raise ConnectionError(f"a redirect (HTTP {response.status_code}) leads nowhere")
+    return response
+
+
+def _page(url: str) -> tuple[list[dict[str, Any]], str]:
+    """A part of a listing, and the address of the next."""
+    response = _checked(_request("GET", url))
+    return response.json(), response.links.get("next", {}).get("url", "")
+
+
+def _read(url: str, start: int, stop: int | None) -> bytes:
+    headers, address = range_headers(start, stop), _ADDRESSES.get(url)
+    response = _request("GET", address, headers) if address else None
+    if response is None or response.status_code in _EXPIRED:
+        if len(_ADDRESSES) >= _MOST_ADDRESSES:
+            _ADDRESSES.clear()
+        address = _ADDRESSES[url] = _resolve(url)
+        response = _request("GET", address, headers)
+    if response.status_code == 416:
+        return b""
+    return asked_part(_checked(response).status_code, response.content, start, stop)
+
+
+def _resolve(url: str) -> str:
+    """Without a range: an address that is signed for one serves no other."""
+    for _ in range(_MOST_REDIRECTS):
+        response = _request("HEAD", url, range_headers(0, None))
+        if not (300 <= response.status_code < 400 and "Location" in response.headers):
+            _checked(response)
+            break
+        if not _is_on_hub(url := urljoin(url, response.headers["Location"])):
+            break
+    return url

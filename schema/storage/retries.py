@@ -1,30 +1,41 @@
 """Requests to a server: tried again where that may help, and with every fault as one of our errors."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
 
 import tenacity
 
+from ...common.text import printable
 from ..errors import EpireelError, FileTakenError, MissingFileError, StoreError
 
 T = TypeVar("T")
 
 CONNECT_TIMEOUT_S, READ_TIMEOUT_S = 10, 60
 _PATIENCE_S, _BRIEFLY_S = 60, 2
+_MOST_ASKED_WAIT_S = 15 * 60  # the Hub's limit starts afresh every five minutes
 _FEWEST_TRIES = 3  # one that stalls can use up all the time
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.2, 10
 _HALF_WAIT = {"multiplier": _FIRST_WAIT_S / 2, "max": _LONGEST_WAIT_S / 2}
+_BACKOFF = tenacity.wait_exponential(**_HALF_WAIT) + tenacity.wait_random_exponential(**_HALF_WAIT)
+_LOG = logging.getLogger("epireel")
 _LASTING = re.compile(r"Credentials|Invalid(URL|Url)|ParamValidation|Certificate|Redirects|Offline")
 
 
 class Retries:
-    """For one server. It gets a minute if it says that it is busy, or if it has answered before and now does not."""
+    """For one server. It gets a minute if it says that it is busy, or if it has answered before and now does not.
+
+    The time that it asks us to wait comes on top of that.
+    """
 
     def __init__(self) -> None:
         self._has_answered = False
         self._gave_up = 0.0
+        self._announced_until = 0.0
 
     def call(
         self,
@@ -34,11 +45,19 @@ class Retries:
         secrets: Callable[[], Iterable[str | None]],
         before_another: Callable[[], None] | None = None,
     ) -> T:
+        asked_waits: list[float] = []
+
+        def before_sleep(state: tenacity.RetryCallState) -> None:
+            if _asked_wait_s(_error_of(state)):
+                asked_waits.append(state.upcoming_sleep)
+                self._announce(f"{action} {where}", state)
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
-            stop=self._is_enough,
-            wait=tenacity.wait_exponential(**_HALF_WAIT) + tenacity.wait_random_exponential(**_HALF_WAIT),
+            stop=lambda state: self._is_enough(state, sum(asked_waits)),
+            wait=lambda state: _asked_wait_s(_error_of(state)) + _BACKOFF(state),
             before=lambda state: before_another() if before_another and state.attempt_number > 1 else None,
+            before_sleep=before_sleep,
             reraise=True,
         )
         try:
@@ -52,22 +71,73 @@ class Retries:
                 self._has_answered = True
                 raise MissingFileError(f"{where} is missing") from None
             tries = f" after {count} tries" if (count := retrying.statistics["attempt_number"]) > 1 else ""
+            cause = _cause(error, secrets())
+            if _may_pass(error) and (asked := _asked_wait_s(error)):
+                cause = (
+                    f"the server asks us to wait {asked:,.0f} s, and epireel waits at most "
+                    f"{_MOST_ASKED_WAIT_S // 60} minutes for a request. Run it again later. {cause}"
+                )
             # Not chained: the library's own message may quote a key.
-            raise StoreError(f"Cannot {action} {where}{tries}: {_cause(error, secrets())}") from None
+            raise StoreError(f"Cannot {action} {where}{tries}: {cause}") from None
         self._has_answered, self._gave_up = True, 0.0
         return result
 
-    def _is_enough(self, state: tenacity.RetryCallState) -> bool:
-        if state.outcome and (error := state.outcome.exception()) and status_of(error):
+    def _is_enough(self, state: tenacity.RetryCallState, waited_as_asked: float) -> bool:
+        error = _error_of(state)
+        if status_of(error):
             self._has_answered = True
         # A run that has given up still tidies up, and must not wait as long again for each of those requests.
         is_patient = self._has_answered and time.time() - self._gave_up > _PATIENCE_S
-        spent = max(state.idle_for, state.seconds_since_start or 0)
-        if state.attempt_number < _FEWEST_TRIES or spent < (_PATIENCE_S if is_patient else _BRIEFLY_S):
-            return False
-        if self._has_answered:
+        if asked := _asked_wait_s(error):
+            goes_on = waited_as_asked + asked <= (_MOST_ASKED_WAIT_S if is_patient else _BRIEFLY_S)
+        else:
+            spent = max(state.idle_for, state.seconds_since_start or 0) - waited_as_asked
+            goes_on = state.attempt_number < _FEWEST_TRIES or spent < (_PATIENCE_S if is_patient else _BRIEFLY_S)
+        if not goes_on and self._has_answered:
             self._gave_up = time.time()
-        return True
+        return not goes_on
+
+    def _announce(self, request: str, state: tenacity.RetryCallState) -> None:
+        """Once for all the threads that wait together."""
+        if time.time() >= self._announced_until:
+            error = _error_of(state)
+            self._announced_until = time.time() + _asked_wait_s(error)
+            why = "it limits the rate of requests" if status_of(error) == 429 else "it is busy"
+            _LOG.warning("Waiting %.0f s to %s, as the server asks: %s.", state.upcoming_sleep, printable(request), why)
+
+
+def _error_of(state: tenacity.RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
+def _asked_wait_s(error: BaseException) -> float:
+    """What the reply asks for in `Retry-After`, or in `RateLimit` as the Hub does. Zero if it does not say."""
+    response = _response_of(error)
+    if isinstance(response, dict):
+        found = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        found = getattr(error, "headers", None) or getattr(response, "headers", None)
+    headers, waits = {name.lower(): value.strip() for name, value in (found or {}).items()}, [0.0]
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after := headers.get("retry-after", "")):
+        waits.append(float(after))
+    elif until := _moment(after):
+        waits.append(until - (_moment(headers.get("date", "")) or time.time()))  # our clock may differ from its own
+    # Every reply has this header. It names the cause only where no request remains.
+    for limit in headers.get("ratelimit", "").split(",") if status_of(error) == 429 else []:
+        values = dict(re.findall(r";\s*(\w+)\s*=\s*([0-9]+)", limit))
+        if values.get("r") == "0" and "t" in values:
+            waits.append(float(values["t"]) + 1)  # its seconds are rounded
+    return max(waits)
+
+
+def _moment(http_date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(http_date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _cause(error: Exception, secrets: Iterable[str | None]) -> str:
@@ -77,11 +147,14 @@ def _cause(error: Exception, secrets: Iterable[str | None]) -> str:
     return text[:500]
 
 
+def _response_of(error: BaseException) -> Any:
+    response = getattr(error, "response", None)  # that of requests is false if it is an error's
+    return getattr(error.__cause__, "response", None) if response is None else response
+
+
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error of aiohttp, gcsfs, botocore, requests or httpx."""
-    response = getattr(error, "response", None)
-    if response is None:  # that of requests is false if it is an error's
-        response = getattr(error.__cause__, "response", None)
+    response = _response_of(error)
     if isinstance(response, dict):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)) or None
     status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
