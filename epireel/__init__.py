@@ -11,6 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .schema import VERSION
+from .schema import errors as _errors
 from .schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(".compat", __name__)
     for module, names in _MODULES.items():
         if name in names:
+            _errors.require_pyarrow()
             return globals().setdefault(name, getattr(importlib.import_module(f".{module}", __name__), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import shlex
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -112,6 +114,22 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value.__index__())
+
+
+def require_pyarrow() -> None:
+    """pyarrow 26 and later need NumPy 2 and do not declare it, so pip installs them beside NumPy 1 too."""
+    try:
+        import pyarrow  # noqa: F401
+    except ImportError as error:
+        import numpy
+
+        if isinstance(error, ModuleNotFoundError) or not numpy.__version__.startswith("1."):
+            raise
+        python = shlex.quote(sys.executable)
+        raise EpireelError(
+            f"The installed pyarrow does not work with NumPy {numpy.__version__}. Install one that does with: "
+            f"{python} -m pip install 'pyarrow<26'  (with uv: uv pip install --python {python} 'pyarrow<26')"
+        ) from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

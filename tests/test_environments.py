@@ -2,14 +2,16 @@
 
 import json
 import platform
+import shlex
 import subprocess
+import sys
 
 import av
 import numpy as np
 import pytest
 
 import epireel
-from support.commands import command
+from support.commands import command, python
 from support.lerobot_cases import NEEDS_LEROBOT, run_in_lerobot
 from support.same_pixels import GOLDEN, clip_digests, read, store_digests, write_clips
 from support.shared import REPOSITORY
@@ -69,3 +71,35 @@ def test_installing_beside_lerobot_moved_nothing():
     assert "lerobot==0.7.1" in chosen
     assert not chosen - set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
     assert subprocess.run([*pip, "check"], capture_output=True, text=True).stdout == "No broken requirements found.\n"
+
+
+# As pyarrow 26 and later are beside NumPy 1. tests/test_install.py has the real ones.
+BESIDE_NUMPY_1 = """
+import importlib, sys, numpy, epireel, epireel.cli
+from click.testing import CliRunner
+
+class Refusing:
+    def find_spec(name, *_):
+        if name == "pyarrow":
+            raise ImportError("pyarrow requires NumPy 2.0 or newer")
+
+numpy.__version__ = "1.26.4"
+sys.meta_path.insert(0, Refusing)
+for arguments in (["convert", "in", "--out", "store"], ["info", "store"], ["verify", "store"], ["check", "store"]):
+    print(CliRunner().invoke(epireel.cli.cli, arguments).output.strip())
+for way_in in (
+    "epireel.open", "epireel.CheckSummary", "epireel.Normalizer", "import epireel.compat",
+    "import epireel.converters.api", "import epireel.converters.pipeline.job",
+):
+    try:
+        exec(way_in)
+    except epireel.EpireelError as error:
+        print(error)
+"""
+
+
+def test_a_pyarrow_that_needs_numpy_2_gives_the_command_that_mends_it(tmp_path):
+    lines = python(BESIDE_NUMPY_1, cwd=tmp_path).splitlines()
+    assert len(lines) == 10 and all(
+        f"{shlex.quote(sys.executable)} -m pip install 'pyarrow<26'" in each for each in lines
+    )

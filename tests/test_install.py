@@ -1,5 +1,7 @@
 """The wheel, an install from git, and the Makefile, each outside the checkout."""
 
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -62,6 +64,20 @@ def test_the_wheel_has_every_module_and_converts_and_so_does_an_install_from_git
     run(programs / "pip", "install", "--force-reinstall", "--no-deps", f"git+{checkout.as_uri()}")
     assert "6 converted" in run(programs / "epireel", "convert", recordings, "--out", "b", cwd=tmp_path)
     assert_aligned(run(programs / "python", "-c", READ, "b", REACT, cwd=tmp_path))
+
+
+def test_beside_numpy_1_and_no_other_pin_it_converts_or_gives_the_command_after_which_it_does(
+    checkout, recordings, tmp_path
+):
+    """pip chooses all else, as it does for a user. A library that needs NumPy 2 and does not say so shows here."""
+    programs = environment(tmp_path / "my env", "numpy==1.26.4", checkout)
+    convert = [programs / "epireel", "convert", recordings, "--out", tmp_path / "store", "--workers", "2"]
+    if (first := subprocess.run(convert, capture_output=True, text=True)).returncode:
+        assert (mend := re.search(r"with: (.* -m pip install .*?)  ", first.stderr)), first.stderr
+        run(*shlex.split(mend[1]))
+        run(*convert)
+    assert_aligned(run(programs / "python", "-c", READ, "store", REACT, cwd=tmp_path))
+    assert run(programs / "python", "-c", "import numpy; print(numpy.__version__)") == "1.26.4\n"
 
 
 def test_a_raw_store_reads_where_epireel_is_not_installed(store, tmp_path):

@@ -9,7 +9,7 @@ import click
 
 from ..common.text import as_lines, printable
 from ..schema import VERSION
-from ..schema.errors import EpireelError, UsageError
+from ..schema.errors import EpireelError, UsageError, require_pyarrow
 from . import checking, curate, exporting, inspect, serving, viewing, writing
 
 _EXAMPLES = """\b
@@ -38,7 +38,11 @@ class _Commands(click.Group):
             with warnings.catch_warnings():
                 warnings.simplefilter("always", UserWarning)
                 warnings.showwarning = _show_warning
-                return super().invoke(context)
+                try:
+                    return super().invoke(context)
+                except ImportError:
+                    require_pyarrow()
+                    raise
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError) as error:
             if type(error) is click.UsageError:  # it repeats an extra argument as it is, which a glob may have given
                 raise click.UsageError(printable(error.message), error.ctx) from None
