@@ -335,3 +335,35 @@ def test_a_mangled_container_is_never_read_past_its_end(name, clean):
         assert len(wrapper_of(file, len(data))) < 2 * len(data) + 50
         with contextlib.suppress(Exception):  # verify lists such a file
             list(kind.unheld(file, len(data), Held((), [])))
+
+
+NOTES, COMMIT = "set/.cache/huggingface", "c0ffee" * 6 + "0000"
+LITTER = {
+    f"{NOTES}/.gitignore": b"*",
+    f"{NOTES}/CACHEDIR.TAG": b"Signature: 8a477f597d28d172789f06886806bc55\n# This file is a cache directory tag.\n",
+    f"{NOTES}/download/meta/info.json.lock": b"",
+    f"{NOTES}/download/meta/info.json.metadata": f"{COMMIT}\r\n{COMMIT}\r\n1767000000.5\r\n".encode(),
+    f"{NOTES}/trees/{COMMIT}.json": b'{"format_version": 1, "files": {}}',
+    "datasets--lab--set/refs/main": COMMIT.encode(),
+    f"datasets--lab--set/.no_exist/{COMMIT}/README.md": b"",
+    ".gitattributes": b"*.7z filter=lfs diff=lfs merge=lfs -text\n# Video files - compressed\n",
+    "set/videos/Thumbs.db": bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504),
+    "set/ehthumbs.db": bytes.fromhex("d0cf11e0a1b11ae1") + bytes(504),
+    "Desktop.ini": "\r\n[ViewState]\r\nMode=\r\nVid=\r\nFolderType=Videos\r\n".encode("utf-16"),
+}
+
+
+def test_what_tools_leave_is_known_by_its_content_and_a_persons_files_there_are_listed(clean, tmp_path):
+    def leave(dataset):
+        for name, data in LITTER.items():
+            plant.write(dataset.parent / name, data)
+        (dataset.parent / NOTES / "download/videos").mkdir()
+
+    store, output = planted(clean, tmp_path, "set", leave)
+    assert SAFE in output
+    others = [f"{NOTES}/notes.txt", f"{NOTES}/download/a.1f.incomplete", "set/.git/HEAD"]
+    for name in [*LITTER, *others]:
+        plant.write(tmp_path / "src" / name)
+    (tmp_path / "src/Desktop.ini").write_text(f"[.ShellClassInfo]\nInfoTip={TEXT}\n")
+    items = listed(verdict(store, tmp_path / "src"))
+    assert [name for name in [*LITTER, *others] if f"src/{name}" not in items] == [] and "did not finish" in items

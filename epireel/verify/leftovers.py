@@ -5,11 +5,8 @@ import posixpath
 
 from ..common.text import counted
 from ..converters.formats.paths import SourcePath, locate
-from ..schema.errors import EpireelError
 from ..schema.storage import Storage
-
-_APPLE_DOUBLE, _DS_STORE = b"\0\x05\x16\x07", b"\0\0\0\1Bud1"
-_APPLE_DOUBLE_BYTES = 4096
+from .litter import is_clients_folder, is_litter, is_unfinished_download
 
 
 def identity(location: SourcePath) -> str:
@@ -45,8 +42,9 @@ class Leftovers:
                 self.files.add(name := identity(location))
                 if name in self._known:
                     has_known = True
-                elif not _is_finders(location):
-                    unknown.append(str(location) + _target(location))
+                elif not is_litter(location):
+                    remark = ", of a download that did not finish" if is_unfinished_download(location) else ""
+                    unknown.append(str(location) + (_target(location) or remark))
                     count += 1
             elif str(real).rstrip("/") == self._store.rstrip("/"):
                 self.has_store = has_known = True
@@ -56,7 +54,7 @@ class Leftovers:
             else:
                 self._seen.add(real.key)
                 inside, files, is_mixed = self._walk(real)
-                is_mixed |= not inside and identity(location) in self._expected
+                is_mixed |= is_clients_folder(real) or (not inside and identity(location) in self._expected)
                 if not inside and not is_mixed:
                     inside = [f"{location}/, an empty folder"]
                 unknown += inside if is_mixed or files < 2 else [f"{location}/ ({counted(files, 'file')})"]
@@ -71,21 +69,6 @@ class Leftovers:
 
 def _target(location: SourcePath) -> str:
     return f", a link to {os.readlink(location.key)}" if not location.bucket and os.path.islink(location.key) else ""
-
-
-def _is_finders(file: SourcePath) -> bool:
-    """What macOS leaves everywhere. An AppleDouble file that has outgrown its one block holds a resource fork."""
-    is_double = file.name.startswith("._")
-    if not (is_double or file.name == ".DS_Store") or not (file.bucket or os.path.isfile(file.key)) or _target(file):
-        return False
-    try:
-        with file.open() as opened:
-            head = bytes(opened.read(_APPLE_DOUBLE_BYTES + 1))
-    except (OSError, EpireelError):
-        return False
-    return (
-        head.startswith(_APPLE_DOUBLE) and len(head) <= _APPLE_DOUBLE_BYTES if is_double else head.startswith(_DS_STORE)
-    )
 
 
 def _entries(folder: SourcePath) -> list[tuple[SourcePath, bool]]:
