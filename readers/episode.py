@@ -36,6 +36,10 @@ class OpenStore:
         self._later_records: dict[str, str] = {}
         self.removed_since: dict[str, str] = {}
 
+    @property
+    def storages(self) -> list[Storage]:
+        return [self.storage]
+
     def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
         def load() -> EpisodeReader:
             return EpisodeReader(self, table.slice(number, 1).to_pylist()[0])
@@ -60,6 +64,10 @@ class OpenStores:
         cache = Cache(_CACHE_BYTES)
         self.members = {storage.name: OpenStore(storage, unreadable, cache) for storage, unreadable in stores}
         self.unreadable = {path: error for _, unreadable in stores for path, error in unreadable.items()}
+
+    @property
+    def storages(self) -> list[Storage]:
+        return [member.storage for member in self.members.values()]
 
     def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
         return self.members[table[STORE][number].as_py()].episode(table, number)

@@ -22,6 +22,8 @@ from ..schema.storage import Location, Storage, open_storage
 from . import filters
 from .episode import EpisodeReader, OpenStore, OpenStores
 
+_MOST_NAMED = 20
+
 
 def open_selection(store: Location) -> "Selection":
     storage = open_storage(store)
@@ -107,7 +109,7 @@ class Selection:
     ) -> "Selection":
         chosen = np.ones(len(self), bool)
         for name, wanted in columns.items():
-            chosen &= filters.equal_to(self.catalog, name, wanted)
+            chosen &= filters.equal_to(self.catalog, name, self._known_ids(wanted) if name == "id" else wanted)
         if episodes is not None:
             chosen &= filters.matching(self.catalog, "id", filters.as_list(episodes))
         if names := filters.as_list(has):
@@ -121,6 +123,24 @@ class Selection:
                 ) from None
             chosen &= filters.equal_to(self.catalog, "id", kept)
         return self.where(chosen)
+
+    def _known_ids(self, wanted: Any) -> list[str]:
+        """An id that the store has outside this selection is no mistake: conditions narrow each other."""
+        given = wanted.to_pylist() if isinstance(wanted, pa.Array | pa.ChunkedArray) else wanted
+        items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if wrong := [item for item in items if not isinstance(item, str)]:
+            raise UsageError(f"id takes ids, which are text, not {wrong[0]!r:.80}.")
+        ids, known = [normal_name(item) for item in items], set(self.catalog["id"].to_pylist())
+        for storage in self.opened.storages:
+            if not known.issuperset(ids):
+                known.update(take_snapshot(storage).catalog["id"].to_pylist())
+        if unknown := list(dict.fromkeys(each for each in ids if each not in known)):
+            named = ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if len(unknown) > _MOST_NAMED else "")
+            raise UnknownKeyError(
+                f"{self.name} lacks {counted(len(unknown), 'episode')} that id= names: {named}. "
+                f"{suggest(unknown[0], sorted(known)[:5000], most=3)}"
+            )
+        return ids
 
     def episode(self, number: int) -> EpisodeReader:
         return self.opened.episode(self.catalog, number)

@@ -261,3 +261,15 @@ def test_the_index_and_offsets_match_a_plain_loop(store_path, drawn, shape, mode
         for s in windows
     ]
     assert found == expected and len(windows) == len(expected)
+
+
+def test_select_names_the_ids_that_the_store_lacks(store):
+    first, second = store[0].id, store[1].id
+    for ids in ([second, first], np.array([first, second]), store[:2].catalog["id"], iter([first, second])):
+        assert [episode.id for episode in store.select(id=ids)] == [first, second]
+    assert [episode.id for episode in store[1:].select(id=[first, second])] == [second] and not store.select(id=[])
+    for chosen, ids in ((store, [first, "lab/x", "lab/y"]), (store[1:], ("lab/x", "lab/y", first))):
+        with pytest.raises(epireel.UsageError, match=r"lacks 2 episodes .*: 'lab/x', 'lab/y'\."):
+            chosen.select(id=ids)
+    with pytest.raises(epireel.UsageError, match="'lab/x'"):
+        store.select(id="lab/x")
