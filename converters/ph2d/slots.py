@@ -10,7 +10,8 @@ def vector(embodiment: str | None, width: int) -> Vector:
     is_aloha = embodiment == ALOHA
     named = (_aloha_slots() if is_aloha else _unified_slots()) if width == 128 else {}
     slots = [named.get(slot, (f"{'unused' if named else 'value'}_{slot}", "")) for slot in range(width)]
-    space = f"ph2d/{'aloha' if is_aloha else 'unified'}" + ("" if width == 128 else f"-{width}")
+    # The 128 slots are one layout for people and robots, which is the dataset's point. Other widths have no names.
+    space = f"ph2d/{'aloha' if is_aloha else 'unified'}" + ("" if named else f"-{width}@{embodiment}")
     return Vector(space, [name for name, _ in slots], [unit for _, unit in slots])
 
 

@@ -18,7 +18,8 @@ from ..windows.outputs import Output, with_offsets
 from ..windows.spec import WindowSpec
 from ..windows.window_set import WindowSet
 from .figures import FIGURES, of_pieces, of_values
-from .relative import Dims, paired
+from .pooling import names_in_source, valid_values
+from .relative import Dims, Elements, paired
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,6 @@ class Chunk:
     @property
     def counts_rows(self) -> bool:
         return any(self.output.offsets or ())
-
-
-def valid_values(data: EpisodeReader, name: str) -> Array:
-    """A column, with NaN in place of what is not valid."""
-    values = data.column(name).copy()
-    if name in ("state", "action"):
-        values[~data.column(f"{name}_valid")] = np.nan
-    return values
 
 
 def of_chunks(store: Selection, chunk: Chunk, key: Key, base: Key | None) -> dict[str, Any]:
@@ -107,9 +100,10 @@ def _pairs(store: Selection, name: str, base: str, dims: Dims) -> list[list[int]
         return []  # there is no action, so nothing counts
     if not has_key(data.keys, base):
         raise UsageError(f"{data.id} has no {base} for its {name} to be relative to.")
-    return paired(_vector(data, name), _vector(data, base), dims)
+    return paired(_elements(data, name), _elements(data, base), dims)
 
 
-def _vector(data: EpisodeReader, name: str) -> Vector:
-    named = {"state": data.record.state, "action": data.record.action}
-    return named.get(name) or Vector(name, [str(number) for number in range(data.keys[name].shape[0])])
+def _elements(data: EpisodeReader, name: str) -> Elements:
+    named, in_source = {"state": data.record.state, "action": data.record.action}, names_in_source(data, name)
+    vector = named.get(name) or Vector(name, in_source or [str(number) for number in range(data.keys[name].shape[0])])
+    return Elements(vector.space, in_source or vector.names, vector.names, vector.units)

@@ -12,8 +12,9 @@ from ..cursor import Cursor
 from ..filters import equal_to, layouts, require_field, warn_of_mixed_rates
 from ..store import Selection
 from ..windows.outputs import FIELD, ClashError, Layouts, Output
-from .chunks import Chunk, of_chunks, valid_values
+from .chunks import Chunk, of_chunks
 from .figures import add_to_histograms, blow_up_warning, of_histograms, of_values
+from .pooling import require_poolable, valid_values
 
 __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 
@@ -52,6 +53,8 @@ def _shared_key(store: Selection, name: str) -> Key:
         raise UsageError(f'{clash.finding} They cannot be pooled: give by="{clash.column}".') from None
     if key.kind == FIELD:
         raise UsageError(f"{name} is a catalog field. Statistics are for streams and numeric columns.")
+    if not key.is_picture:
+        require_poolable(store, name)
     return key
 
 

@@ -1,0 +1,159 @@
+"""Whether the datasets of one space may be pooled. A space goes by names, and those say nothing of units."""
+
+import glob
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ...common.text import as_lines
+from ...schema.errors import UsageError
+from ...schema.spaces import are_placeholders, declared_names
+from ...schema.spans import Array
+from ..episode import EpisodeReader
+from ..filters import having
+from ..store import Selection
+
+_EPISODES = 15
+"""Of each dataset, evenly spaced."""
+_MOST_COMPARED = 200
+"""Every dataset is held against this many of the smallest."""
+_MOST_NAMED = 10
+_OTHER_UNIT = 25
+"""Degrees are 57 times radians, and two datasets never hold quite the same poses."""
+_LARGER, _WIDER = 10, 4
+"""How many times an element's size and its spread must be the other's, to count as larger."""
+_DEGREES, _MILLIMETRES = (40, 80), (300, 3000)
+_NO_RADIANS = 10
+_JITTER, _SMOOTH = 0.2, 0.1
+"""The mean step over the spread. It is 0.34 for white noise."""
+
+
+def datasets_of(catalog: pa.Table) -> dict[str, list[int]]:
+    """A dataset is the episodes whose ids differ only in their last part."""
+    datasets = defaultdict(list)
+    for number, episode_id in enumerate(catalog["id"].to_pylist()):
+        datasets[episode_id.rpartition("/")[0]].append(number)
+    return datasets
+
+
+def valid_values(data: EpisodeReader, name: str) -> Array:
+    """A column, with NaN in place of what is not valid."""
+    values = data.column(name).copy()
+    if name in ("state", "action"):
+        values[~data.column(f"{name}_valid")] = np.nan
+    return values
+
+
+def names_in_source(data: EpisodeReader, name: str) -> list[str] | None:
+    """What an imported dataset itself calls the elements of a vector, if that says anything."""
+    feature, shape = data.record.features.get(data.record.original_keys.get(name, name)), data.keys[name].shape
+    names = declared_names(feature.get("names"), shape[0]) if isinstance(feature, dict) and len(shape) == 1 else None
+    return names if names and not are_placeholders(names) else None
+
+
+def require_poolable(store: Selection, name: str) -> None:
+    """For a numeric column that has one shape and one space wherever it is."""
+    store = store.where(having(store.catalog, [name]))
+    if len(datasets := datasets_of(store.catalog)) < 2:
+        return
+    _require_one_order({dataset: store.episode(numbers[0]) for dataset, numbers in datasets.items()}, name)
+    key = store.episode(0).keys[name]
+    if key.space and len(key.shape) == 1 and key.dtype.startswith("float"):
+        figures = np.stack([_figures(store, numbers, name) for numbers in datasets.values()], axis=1)
+        _require_one_scale(list(datasets), _Scales(*figures), f"{name} ({key.space})")
+
+
+def _require_one_order(examples: dict[str, EpisodeReader], name: str) -> None:
+    """Most columns have no space, and the spaces of 1.1.0 did not always show the names."""
+    named = {tuple(names): dataset for dataset, data in examples.items() if (names := names_in_source(data, name))}
+    if len(named) > 1:
+        lines = [f"  {dataset}: {', '.join(names):.200}" for names, dataset in list(named.items())[:_MOST_NAMED]]
+        cause = f"These datasets give the elements of {name} other names or another order, so they cannot be pooled:"
+        raise UsageError(as_lines([cause, *lines, _way_out(next(iter(named.values())))]))
+
+
+@dataclass(frozen=True)
+class _Scales:
+    """Each has a line for each dataset, and a figure for each element."""
+
+    size: Array
+    """How far from 0 the values lie. A dataset that merely moves less still has its poses."""
+    spread: Array
+    step: Array
+
+
+def _figures(store: Selection, numbers: list[int], name: str) -> Array:
+    """Those of `_Scales` in the typical episode, so that neither a spike nor one odd episode decides."""
+    chosen = [numbers[place] for place in np.linspace(0, len(numbers) - 1, min(len(numbers), _EPISODES), dtype=int)]
+    each = [valid_values(store.episode(number), name)[store.good_mask(number)].astype(np.float64) for number in chosen]
+    return np.nan_to_num(_quantile(np.stack([_of_episode(values) for values in each]), 0.5))
+
+
+def _of_episode(values: Array) -> Array:
+    values[~np.isfinite(values)] = np.nan
+    low, high, steps = _quantile(values, 0.05), _quantile(values, 0.95), np.abs(np.diff(values, axis=0))
+    step = np.nansum(steps, axis=0) / np.maximum(np.isfinite(steps).sum(axis=0), 1)
+    return np.stack([np.maximum(np.abs(low), np.abs(high)), high - low, step])
+
+
+def _quantile(values: Array, share: float) -> Array:
+    """Along the first axis, without NaN. NumPy's own loops in Python, and warns where there is nothing else."""
+    if not len(values):
+        return np.full(values.shape[1:], np.nan)
+    ranks = np.rint(share * (np.isfinite(values).sum(axis=0, keepdims=True) - 1)).astype(np.intp)
+    return np.asarray(np.take_along_axis(np.sort(values, axis=0), ranks, axis=0)[0])
+
+
+def _require_one_scale(datasets: list[str], scales: _Scales, what: str) -> None:
+    smallest = np.argsort(scales.size.sum(axis=1), kind="stable")[:_MOST_COMPARED]
+    factors = np.stack([_factors_over(scales, small) for small in smallest])
+    if not factors.any():
+        return
+    line = np.count_nonzero(factors, axis=1).argmax()
+    large = factors[line].argmax()
+    larger, smaller = (
+        ", ".join([datasets[each] for each in found[:_MOST_NAMED]] + (["..."] if len(found) > _MOST_NAMED else []))
+        for found in (np.flatnonzero(factors[line]), np.sort(smallest[factors[:, large] > 0]))
+    )
+    raise UsageError(
+        f"The {what} is about {factors[line, large]:,.0f} times larger in {larger} than in {smaller}, as with degrees "
+        f"and radians, or millimetres and metres. They cannot be pooled. {_way_out(datasets[smallest[line]])}"
+    )
+
+
+def _factors_over(scales: _Scales, small: int) -> Array:
+    """For each dataset, how many times larger its unit makes it than the dataset `small`, or 0."""
+    size, spread, step = scales.size[small], scales.spread[small], scales.step[small]
+    is_used = (scales.size > 0) & (size > 0)
+    ratios = np.divide(scales.size, size, out=np.zeros_like(scales.size), where=is_used)
+    is_larger = (ratios > _LARGER) & (scales.spread > _WIDER * spread)
+    # A joint that rests near 0 is small in any unit, so it says nothing.
+    is_at_rest = (spread == 0) | ((step > _JITTER * spread) & (scales.step < _SMOOTH * scales.spread))
+    is_silent = (ratios > _LARGER) & (is_at_rest | (scales.spread == 0))
+    is_larger &= ~is_silent
+    count = is_larger.sum(axis=1)
+    # Most elements, since a gripper may run from 0 to 1 in both.
+    is_throughout = (3 * count >= 2 * (is_used & ~is_silent).sum(axis=1)) & (3 * count >= is_used.sum(axis=1))
+    # Or a position in millimetres, beside a rotation that is the same in both.
+    low, high = _MILLIMETRES
+    is_position = is_larger & (low < ratios) & (ratios < high) & (scales.size > _NO_RADIANS)
+    is_position &= scales.spread < _WIDER * high * spread
+    factors = np.zeros(len(ratios))
+    for large in np.flatnonzero((is_throughout & (count > 0)) | (is_position.sum(axis=1) >= 3)):
+        factor = np.median(ratios[large][is_larger[large]])
+        # Where both could be radians or metres, as differences and speeds can, only a known factor tells.
+        is_known = _DEGREES[0] < factor < _DEGREES[1] or factor > low
+        if is_known or (factor > _OTHER_UNIT and scales.size[large][is_larger[large]].max() > _NO_RADIANS):
+            factors[large] = factor
+    return factors
+
+
+def _way_out(dataset: str) -> str:
+    pattern = f"{glob.escape(dataset)}/*"
+    return (
+        f"Choose those that agree, as with select(episodes={pattern!r}) or --episodes {shlex.quote(pattern)}. "
+        'Statistics also take by="source_folder".'
+    )
