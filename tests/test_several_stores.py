@@ -31,6 +31,7 @@ def ids(store):
     return [episode.id for episode in store]
 
 
+@pytest.mark.filterwarnings("ignore:Split. there is no validation")
 def test_they_read_as_the_whole_does(store, halves):
     both = pickle.loads(pickle.dumps(epireel.open(halves[::-1])))
     assert ids(both) == ids(store) and both.catalog["store"].to_pylist() == [str(path) for path in halves] * 3
@@ -41,7 +42,8 @@ def test_they_read_as_the_whole_does(store, halves):
     np.testing.assert_equal(ours[-1], whole[-1])
     np.testing.assert_equal(both.stats("state", by="source"), store.stats("state", by="source"))
     assert list(map(ids, both.split(0.5, by="source"))) == list(map(ids, store.split(0.5, by="source")))
-    assert [len(side.select(store=str(halves[0]))) for side in both.split(1 / 3, by="store")] == [2, 1]
+    assert list(map(ids, both.split(0.5, by="store"))) == list(map(ids, store.split(0.5)))
+    assert ids(both[:1].select(id=ids(store))) == ids(store[:1])
     assert set(both.stats("bad", by="store")) == {each["store"] for each in both.windows(20, keys="store")}
     assert all(f"{halves[1]} + {halves[0]}" in text for text in (repr(both), both._repr_html_()))
     assert "0 episodes" in repr(both[:0]) and ids(epireel.open([both[:0]])) == []

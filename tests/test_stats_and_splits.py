@@ -1,6 +1,5 @@
 import hashlib
 import json
-import math
 import tracemalloc
 import warnings
 
@@ -195,6 +194,7 @@ def test_chunks_of_rows_warn_of_mixed_rates(timed):
     assert [each.filename for each in caught] == [__file__]
 
 
+@pytest.mark.filterwarnings("ignore:Split. there is no validation")
 def test_a_hash_split_keeps_cuts_together_and_old_episodes_in_place(tmp_path):
     react_task(tmp_path / "in", {f"{NEW}/episode_00{n}_seg0{cut}": (2, {}) for n in range(4) for cut in range(2)})
     before = converted(tmp_path / "in", tmp_path / "store")
@@ -222,32 +222,45 @@ def with_outcomes(timed, episodes):
     return Store(Selection(selection_of(timed).opened, pa.Table.from_pylist(rows, timed.catalog.schema)))
 
 
-@settings(max_examples=80)
+@pytest.mark.filterwarnings("ignore:Split. there is no validation")
+@settings(max_examples=40)
 @given(
     episodes=st.lists(st.tuples(st.integers(0, 40), st.sampled_from(["a", "b", "c", None])), max_size=60),
     percent=st.integers(0, 100),
     seed=st.integers(0, 5),
 )
-def test_a_stratified_split_holds_out_each_values_share(timed_path, episodes, percent, seed):
+def test_a_side_follows_from_the_recording_alone(timed_path, episodes, percent, seed):
     store = with_outcomes(epireel.open(timed_path), episodes)
-    sides = store.split(percent / 100, seed=seed, by="outcome")
-    train, held = ({int(name) for name in side.catalog["recording"].to_pylist()} for side in sides)
-    assert not train & held and sum(map(len, sides)) == len(episodes)
-    assert len(held) == (percent * len(train | held) + 50) // 100
-    outcomes = {name: [outcome for other, outcome in episodes if other == name] for name in train | held}
-    for value in ("a", "b", "c", None):
-        own = {name for name, each in outcomes.items() if max(each, key=each.count) == value}
-        assert math.floor(len(own) * percent / 100) <= len(own & held) <= math.ceil(len(own) * percent / 100)
-    digests = {name: hashlib.sha256(f"{seed}/{name}".encode()).hexdigest() for name in outcomes}
-    as_released = {str(name) for name, digest in digests.items() if int(digest[:12], 16) / 2**48 < percent / 100}
-    assert set(store.split(percent / 100, seed=seed)[1].catalog["recording"].to_pylist()) == as_released
+    digests = {str(name): hashlib.sha256(f"{seed}/{name}".encode()).hexdigest() for name, _ in episodes}
+    as_released = {name for name, digest in digests.items() if int(digest[:12], 16) / 2**48 < percent / 100}
+    for by in (None, "outcome"):
+        train, held = (side.catalog["recording"].to_pylist() for side in store.split(percent / 100, seed=seed, by=by))
+        assert set(held) == as_released and set(train) == digests.keys() - as_released
+        assert len(train) + len(held) == len(episodes)
 
 
-def test_a_rare_value_is_on_both_sides(timed):
-    store = with_outcomes(timed, enumerate(["success"] * 96 + ["failure"] * 3 + ["odd"]))
-    held = [store.split(0.1, seed=seed, by="outcome")[1].catalog for seed in range(5)]
-    assert all(each["outcome"].to_pylist() == ["success"] * 9 + ["failure"] for each in held)
-    assert len({tuple(each["id"].to_pylist()) for each in held}) == 5
+def test_a_split_says_what_has_no_validation_episode(tmp_path):
+    draws = {f"take {n}": int(hashlib.sha256(f"0/take {n}".encode()).hexdigest()[:12], 16) / 2**48 for n in range(9)}
+    held, trained = min(draws, key=draws.get), max(draws, key=draws.get)
+    with epireel.writer(tmp_path, progress=False) as writer:
+        for name, recording, robot, outcome in [
+            ("lab/x/0", held, "arm", "success"),
+            ("lab/x/1", held, "arm", "success"),
+            ("lab/x/2", trained, "arm", "failure"),
+            ("lab/y/0", trained, "leg", "success"),
+        ]:
+            writer.add(
+                name,
+                fps=30,
+                state=[[len(outcome)], [int(name[-1])]],
+                outcome=outcome,
+                embodiment=robot,
+                recording=recording,
+            )
+    store = epireel.open(tmp_path)
+    with pytest.warns(UserWarning, match="embodiment 'leg'; nor of the dataset 'lab/y'; nor of the outcome 'failure'"):
+        assert [episode.id for episode in store.split(0.5, by="outcome")[1]] == ["lab/x/0", "lab/x/1"]
+    assert [len(side) for side in (*store[:3].split(0.5), *store.split(0))] == [1, 2, 4, 0]  # without a warning
     with pytest.raises(epireel.UsageError, match="Did you mean 'outcome'"):
         store.split(by="outcom")
 

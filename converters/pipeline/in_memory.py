@@ -30,7 +30,7 @@ _ENDED = object()
 
 
 def named_vector(source: str, part: str, names: Sequence[str] | None) -> Vector | None:
-    """Episodes of a source are pooled only where they name the same values."""
+    """Episodes of a source are pooled only where they name the same values. The draft adds the robot."""
     if names is None:
         return None
     if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
@@ -163,6 +163,7 @@ def _content(spec: EpisodeSpec) -> dict[str, Any]:
             spaces,
             spec.embodiment,
             dict(spec.source_metadata),
+            *([] if spec.recording is None else [spec.recording]),
         ]
     )
     return {"values": {name: digest.hexdigest() for name, digest in digests.items()}, "facts": facts}

@@ -98,7 +98,7 @@ class Store:
         if isinstance(which, str):
             return Episode(self._selection.by_id(which))
         if not hasattr(which, "__index__") or np.ndim(which):
-            raise UsageError("A store takes a number, an id or a slice. For several ids, use select(episodes=[...]).")
+            raise UsageError("A store takes a number, an id or a slice. For several ids, use select(id=[...]).")
         if not -len(self) <= operator.index(which) < len(self):
             raise OutOfRangeError(f"There is no episode {which}: the selection has {len(self)}.")
         return Episode(self._selection.episode(operator.index(which) % len(self)))
@@ -120,13 +120,14 @@ class Store:
             expression: a pyarrow.compute expression over the catalog.
             episodes: one or more globs of ids.
             has: keys that they must have.
-            columns: for a catalog column, a value, None, or a list of values.
+            columns: for a catalog column, a value, None, or a list of values. Each `id` must be one of the store's,
+                though it need not be in this selection.
 
         Returns:
             A Store, which may be empty.
 
         Raises:
-            UsageError: there is no such column, or a value or the expression does not fit it.
+            UsageError: there is no such column or id, or a value or the expression does not fit the column.
         """
         return Store(self._selection.select(expression, episodes, has, columns))
 
@@ -242,8 +243,8 @@ class Store:
             a mapping from each value to such a mapping. `Normalizer` and `save_stats` take either.
 
         Raises:
-            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; or an
-                element cannot be made relative.
+            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
+                datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
         """
         from ..readers.training.chunks import Chunk
         from ..readers.training.stats import stats
@@ -252,18 +253,18 @@ class Store:
         return stats(self._selection.included("Statistics"), key, by, sample, chunk)
 
     def split(self, validation: float = 0.1, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
-        """Split by a hash of each recording, so that cuts stay together and new episodes move no old one.
+        """Split by a hash of each recording, so that cuts stay together, and no new episode or label moves another.
 
             train, validation = store.split(0.1)
 
         Args:
             validation: the share to hold out, on average.
             seed: another gives another split.
-            by: a catalog column. Each of its values then gives up that share of its recordings, rounded up or down.
-                New episodes can move old ones then.
+            by: a catalog column, each of whose values should have validation episodes. It moves no episode.
 
         Returns:
-            Two Stores: (train, validation).
+            Two Stores: (train, validation). If a robot, a dataset or a value of `by` has no validation episode, there
+            is a warning.
 
         Raises:
             UsageError: `validation` is not between 0 and 1, or the catalog has no such column.

@@ -106,6 +106,7 @@ class Writer:
         action_names: Sequence[str] | None = None,
         embodiment: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        recording: str | None = None,
     ) -> ConvertSummary:
         """Commit one episode. Row i of everything is the same moment, so all have one length, T.
 
@@ -117,7 +118,7 @@ class Writer:
         Args:
             id: "source/name". Its first part is the catalog's `source`.
             fps: rows a second. Give this or `timestamps_ns`.
-            timestamps_ns: each row's time, as integer nanoseconds.
+            timestamps_ns: each row's time, as integer nanoseconds. A row with a stray one, such as 0, is bad.
             streams: by name, an MP4 or Matroska file, an array, or an iterator of frames. A frame is uint8 RGB of
                 (H, W, 3), or uint16 depth in millimetres of (H, W). An iterator's frames wait in a temporary file.
             state: (T, N) numbers, stored as float32. A row with a value that is not finite is bad.
@@ -129,8 +130,9 @@ class Writer:
             tactile: the streams that come from tactile sensors.
             state_names: a name for each value. Episodes are pooled only where they have the same.
             action_names: likewise.
-            embodiment: the robot.
+            embodiment: the robot. Episodes are pooled only where it is the same.
             metadata: JSON values to keep, as `episode.metadata["source_metadata"]`.
+            recording: a name that the pieces of one recording share, so that no split parts them. By default, the id.
 
         Returns:
             A ConvertSummary, with the id in `converted`, `skipped` or `relabelled`.
@@ -158,14 +160,15 @@ class Writer:
             signals=signals or {},
             embodiment=embodiment,
             source_metadata=metadata or {},
+            recording=recording,
         )
         with self._turn:
             if self._open is None:
                 raise UsageError("A writer adds episodes only inside its `with` block.")
             with recording_of(
                 spec, streams or {}, [tactile] if isinstance(tactile, str) else list(tactile or ())
-            ) as recording:
-                placed = replace(recording, source_folder=id.rpartition("/")[0])
+            ) as given:
+                placed = replace(given, source_folder=id.rpartition("/")[0])
                 claim = Claim(id=id, source=source, origin=SourcePath(id), prepare=lambda _: placed, flags=flags)
                 summary = ConvertSummary(self._storage.name)
                 Run(*self._open, summary, self._progress).convert([claim], partial(run_in_processes, workers=1))

@@ -2,18 +2,24 @@
 
 import hashlib
 import numbers
-from collections import Counter, defaultdict
+import warnings
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...schema import catalog
 from ...schema.errors import UsageError, whole_number
+from ...schema.spans import Array
 from ..filters import require_field
 from ..store import Selection
+from .pooling import datasets_of
+
+_MOST_NAMED = 5
 
 
 def hash_split(store: Selection, validation: float, seed: int, by: str | None = None) -> tuple[Selection, Selection]:
+    """A recording's side follows from its name alone. Any rule that looked at the others would let them move it."""
     if not isinstance(validation, numbers.Real) or not 0 <= validation <= 1:
         raise UsageError(f"validation must be a share between 0 and 1, not {validation!r}.")
     seed = whole_number("seed", seed, 0)
@@ -21,37 +27,35 @@ def hash_split(store: Selection, validation: float, seed: int, by: str | None = 
     draws = {
         name: int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:6]) / 2**48 for name in recordings
     }
-    if by is None:
-        chosen = {name for name, draw in draws.items() if draw < validation}
-    else:
-        values = store.catalog[require_field(by, store.catalog)].to_pylist()
-        chosen = _from_each(_strata(recordings, values, draws), validation, draws)
-    held = np.array([name in chosen for name in recordings], bool)
+    held = np.array([draws[name] < validation for name in recordings], bool)
+    if (lacking := _without_validation(store.catalog, held, by)) and validation:
+        warnings.warn(
+            f"Split: there is no validation episode of {'; nor of '.join(lacking)}. Before you train, choose a larger "
+            "share or another seed.",
+            stacklevel=3,
+        )
     return store.where(~held), store.where(held)
 
 
-def _strata(recordings: list[str], values: list[Any], draws: dict[str, float]) -> list[list[str]]:
-    """The recordings of each value, in the order of their draws. One whose cuts differ goes by its commonest."""
-    seen: dict[str, Counter[Any]] = defaultdict(Counter)
-    for name, value in zip(recordings, values, strict=True):
-        seen[name][value] += 1
-    strata = defaultdict(list)
-    for name in sorted(seen, key=draws.__getitem__):
-        strata[seen[name].most_common(1)[0][0]].append(name)
-    return list(strata.values())
+def _without_validation(table: pa.Table, held: Array, by: str | None) -> list[str]:
+    """In words: the robots, the datasets and the values of `by` of which nothing is held out."""
 
+    def values_of(column: str) -> list[Any]:
+        found = set(table[column].filter(pa.array(held)).to_pylist())
+        return [value for value in table[column].unique().to_pylist() if value not in found]
 
-def _from_each(strata: list[list[str]], share: float, draws: dict[str, float]) -> set[str]:
-    """Each stratum gives its share rounded down, and then some give one more, so that the total is right too."""
-    due = [round(share * len(names), 9) for names in strata]  # 0.29 * 100 is not 28.99...
-    chosen = {name for names, count in zip(strata, due, strict=True) for name in names[: int(count)]}
-    # First those that are not held out at all, and last those that would then not be trained on.
-    further = sorted(
-        (int(count) + 1 == len(names), count > 1, -(count % 1), draws[names[int(count)]], names[int(count)])
-        for names, count in zip(strata, due, strict=True)
-        if count % 1
-    )
-    return chosen | {name for *_, name in further[: int(round(share * len(draws), 9) + 0.5) - len(chosen)]}
+    groups = {
+        "embodiment": [robot for robot in values_of("embodiment") if robot is not None],
+        "dataset": [name for name, numbers in datasets_of(table).items() if not held[numbers].any()],
+    }
+    if by is not None:
+        groups[by] = values_of(require_field(by, table))
+    return [
+        f"the {title} {', '.join(map(repr, values[:_MOST_NAMED]))}"
+        + (f" and {len(values) - _MOST_NAMED:,} more" if len(values) > _MOST_NAMED else "")
+        for title, values in groups.items()
+        if values
+    ]
 
 
 def source_split(store: Selection) -> tuple[Selection, Selection]:
