@@ -1,11 +1,15 @@
 """One episode's packets out of a video that holds several."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import av
 
 from ...schema.errors import SourceError
 from ...schema.video import remux
@@ -32,11 +36,47 @@ def video_part(
     return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s), [start_s, stop_s, last_s])
 
 
+@dataclass(frozen=True)
+class VideoExtent:
+    """What a shared video holds, to be compared with what its index says.
+
+        is_short = video_extent(file, "top").length_s(30.0) < 29.9
+
+    Args:
+        start_s, end_s: in the file's own times, where its first frame begins and its last one ends.
+        frame_s: the usual length of a frame.
+        other_tracks: the kinds of those that a `video_part` leaves out, such as "audio".
+    """
+
+    start_s: float
+    end_s: float
+    frame_s: float
+    other_tracks: tuple[str, ...]
+
+    def length_s(self, last_s: float) -> float:
+        """In the times of a `video_part` with that `last_s`."""
+        lacks_start = self.start_s > 0 and abs(self.end_s - last_s) < abs(self.end_s - self.start_s - last_s)
+        return self.end_s if lacks_start else self.end_s - self.start_s
+
+
+def video_extent(file: SourcePath, slot: str = "video") -> VideoExtent:
+    """From the file's header and its last GOP. It shares the open file with the `video_part` of the same slot.
+
+    extent = video_extent(file, "top")
+    """
+    with explaining_errors(file):
+        return _opened(file, slot).extent
+
+
+def _opened(file: SourcePath, slot: str) -> "_SharedVideo":
+    return remembered(f"video of {slot}", file.version, lambda: _SharedVideo(file))
+
+
 def _cut(
     file: SourcePath, start_s: float, stop_s: float, slot: str, last_s: float | None, out: Path, hash_of: Hash
 ) -> None:
     with explaining_errors(file):
-        shared = remembered(f"video of {slot}", file.version, lambda: _SharedVideo(file))
+        shared = _opened(file, slot)
         hash_of(shared.stream.codec_context.extradata or b"")
 
         def hashed() -> Iterator[Any]:
@@ -57,6 +97,21 @@ class _SharedVideo:
         self._half_frame = (
             Fraction(1, 2) / (self.stream.average_rate or self.stream.guessed_rate or 30) / self.stream.time_base
         )
+
+    @cached_property
+    def extent(self) -> VideoExtent:
+        stream, tick = self.stream, self.stream.time_base
+        first = stream.start_time or 0
+        # Holes lower the average rate. Uneven times raise the guessed one without bounds.
+        rates = [rate for rate in (stream.guessed_rate, stream.average_rate) if rate] or [30]
+        frame = 1 / Fraction(rates[0] if rates[0] < 2 * rates[-1] else rates[-1]) / tick
+        end = first + (stream.duration or 0)
+        with suppress(SourceError, av.FFmpegError):  # a file that is cut off fails the episodes that lie there
+            # A header may leave out the last frame's length, and some have no length at all.
+            packets = self._from_keyframe(end if stream.duration else _MOST_TICKS >> 20, 0)
+            end = max([end, *(packet.pts + frame for packet in packets if not packet.is_discard)])
+        others = tuple(other.type for other in self._container.streams if other != stream)
+        return VideoExtent(float(first * tick), float(end * tick), float(frame * tick), others)
 
     def packets(self, start_s: float, stop_s: float, last_s: float | None) -> Iterator[Any]:
         """With `start_s` at time 0. Only one GOP is held at a time."""
@@ -93,11 +148,8 @@ class _SharedVideo:
                 waiting = []
 
     def _zero(self, last_s: float | None) -> int:
-        first, length = self.stream.start_time or 0, self.stream.duration or 0
-        if last_s is None or first <= 0:
-            return int(first)
-        last = last_s / self.stream.time_base
-        return 0 if abs(first + length - last) < abs(length - last) else int(first)
+        first = int(self.stream.start_time or 0)
+        return 0 if first > 0 and last_s is not None and self.extent.length_s(last_s) == self.extent.end_s else first
 
     def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
         """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""
