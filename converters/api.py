@@ -27,7 +27,9 @@ from ..schema import limits
 from ..schema.errors import SourceError
 from ..schema.jsontext import strict as strict_json
 from ..schema.record import Request, Span, Vector, doubtful_pairing, spans_where
+from ..schema.spaces import are_placeholders, declared_names
 from ..schema.spans import nearest
+from ..schema.times import stray_times, without_strays
 from ..schema.video.encoder import Encoder
 from .formats import scene
 from .formats.checks import require_file
@@ -55,7 +57,8 @@ __all__ = [  # noqa: RUF022 (by purpose)
     # Files that episodes share
     "Part", "video_part", "hash_values", "remembered",
     # Making rows
-    "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "strict_json",
+    "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "stray_times", "strict_json",
+    "without_strays", "are_placeholders", "declared_names",
     # Optional: the plain reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
     "rgb_converter", "Encoder", "scene",
@@ -64,7 +67,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
 _GROUP = "epireel.sources"
 _OWN_OPTIONS = {
     *("src", "out", "profile", "resize", "task", "outcome", "id_prefix", "overwrite", "repair", "workers"),
-    *("executor", "ray_address", "progress", "episodes", "where", "debug", "help"),
+    *("executor", "ray_address", "progress", "episodes", "where", "debug", "help", "restore", "keep_labels"),
 }
 
 
@@ -111,8 +114,8 @@ class Recording:
         shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
         may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
         ignored: the names of files that belong to it and are not read.
-        formerly: the same recording as an earlier release of the source saw it, if that read fewer files. An episode
-            that was made so still counts as unchanged, and --repair brings it up to date.
+        formerly: the same recording as an earlier release of the source saw it, if that read fewer files or cut its
+            parts otherwise. An episode that was made so still counts as unchanged, and --repair brings it up to date.
         source_folder: for the catalog. By default the two folders above the recording. It follows a move.
     """
 
@@ -173,12 +176,14 @@ class Source:
 
     `looks_for` says what it takes, for the message when nothing is found. `options` are its Options. It needs `find`,
     and the other methods are optional. `epireel sample` calls `write_samples` when --source names it, or with
-    `is_sampled_unasked` when none is named.
+    `is_sampled_unasked` when none is named. `revisions` are the tags or branches that its datasets are read at, best
+    first, where SRC is on the Hub or in its cache and names no revision.
     """
 
     looks_for = ""
     options: tuple[Option, ...] = ()
     is_sampled_unasked = False
+    revisions: tuple[str, ...] = ()
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         """The recordings that it is sure of in this folder, and notices as text. Every folder under SRC comes here.

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from .converters.writing.edits import logged
 from .converters.writing.labelled_files import versions_of
 from .converters.writing.shifted_files import unshifted_crcs, unshifted_table
 from .converters.writing.stored_pictures import StoredPictures
+from .converters.writing.trimming import trimmed_for
 from .readers.episode import EpisodeReader, OpenStore
 from .readers.store import Selection
 from .schema import columns
 from .schema.errors import StoreError, UsageError
+from .schema.record import Record
 from .schema.storage import Storage
 
 
@@ -33,12 +35,15 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
         if not len(store):
             found.failures[storage.name] = "The selection has no episodes."
         found.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
+        chosen: list[Record] = []
+        trimmed = cache(partial(trimmed_for, storage, chosen))  # called when all are chosen, if one is copied
         for data in store:
             try:
                 record = data.record
             except StoreError as error:
                 found.failures[data.id] = str(error)
                 continue
+            chosen.append(record)
             recording = copy_of(data.row["fingerprint"], partial(_describe, storage, data.row))
             versions = versions_of(storage, record)
             found.claims.append(
@@ -47,6 +52,7 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
                     source=record.source,
                     origin=SourcePath(f"{data.id} of {storage.name}"),
                     prepare=partial(_as_is, replace(recording, source_folder=record.source_folder)),
+                    source_path=record.source_path,
                     stored=Stored(
                         logged(record),
                         versions,
@@ -54,8 +60,10 @@ def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
                         record.options,
                         record.frames,
                         record.fps,
+                        record.lossy,
                         storage,
                         record.side_files,
+                        trimmed,
                     ),
                 )
             )

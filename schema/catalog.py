@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from . import spans
 from .record import EXCLUDED, Key, Record, bounds
+from .spaces import catalog_of_robots
 from .spans import Array
-from .upgrade import same_space
+from .upgrade import same_space, with_robots_spaces
 
 _ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
 _MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))
@@ -55,19 +56,23 @@ SCHEMA = pa.schema(
         ("spans", _MARKED_ROWS),
         ("fields", _SHARED_JSON),
         ("derived", _SHARED_JSON),
+        ("path_under_src", pa.string()),
+        ("content_digest", pa.string()),
     ]
 )
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
 STORE = "store"
 """The column that the catalog of several stores has beside the others."""
 _OF_EDITS = {"excluded": False, "spans": [], "fields": "{}", "derived": "{}"}
+_ADDED_LATER = _OF_EDITS | {"path_under_src": None, "content_digest": None}
 _AS_RECORDED = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
-    *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table"),
+    *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table", "content_digest"),
 )
 
 
 def row_of(record: Record, path: str) -> dict[str, Any]:
+    record = with_robots_spaces(record)
     bad = spans.merge(bounds(record.bad_spans))
     good = spans.as_pairs(spans.gaps(bad, 0, record.frames))
     return {
@@ -87,6 +92,7 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "fingerprint": record.fingerprint.content,
         "stamp": record.fingerprint.stamp,
         "record": path,
+        "path_under_src": record.source_path,
         "excluded": record.labels.excluded,
         "spans": msgspec.to_builtins(record.labels.spans),
         "fields": msgspec.json.encode(record.labels.fields, order="sorted").decode(),
@@ -106,17 +112,19 @@ def lacks_edits(catalog: pa.Table) -> bool:
 
 def conformed(catalog: pa.Table) -> pa.Table | None:
     """A file's table in today's columns, or None if it is no catalog."""
-    if not set(SCHEMA.names) - _OF_EDITS.keys() <= set(catalog.column_names):
+    if not set(SCHEMA.names) - _ADDED_LATER.keys() <= set(catalog.column_names):
         return None
     if lacks_edits(catalog):
-        catalog = catalog.select([name for name in SCHEMA.names if name not in _OF_EDITS])
+        catalog = catalog.select([name for name in SCHEMA.names if name not in _ADDED_LATER])
         requires, is_excluded = catalog["requires"].combine_chunks(), np.zeros(len(catalog), bool)
         names = requires.flatten().to_numpy(zero_copy_only=False)
         is_excluded[requires.value_parent_indices().to_numpy()[names == EXCLUDED]] = True
-        for name, value in _OF_EDITS.items():
-            usual = pa.array([value], SCHEMA.field(name).type).take(np.zeros(len(catalog), np.int32))
-            catalog = catalog.append_column(name, pa.array(is_excluded) if name == "excluded" else usual)
-    return catalog.select(SCHEMA.names).cast(SCHEMA).replace_schema_metadata().unify_dictionaries().combine_chunks()
+        catalog = catalog.append_column("excluded", pa.array(is_excluded))
+    for name in _ADDED_LATER.keys() - set(catalog.column_names):
+        usual = pa.array([_ADDED_LATER[name]], SCHEMA.field(name).type)
+        catalog = catalog.append_column(name, usual.take(np.zeros(len(catalog), np.int32)))
+    catalog = catalog.select(SCHEMA.names).cast(SCHEMA).replace_schema_metadata()
+    return catalog_of_robots(catalog.unify_dictionaries().combine_chunks())
 
 
 def _less_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:

@@ -1,12 +1,13 @@
 """The walk that finds recordings at or under each SRC, whatever their source."""
 
+import posixpath
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ...common.text import valid_text
+from ...common.text import normal_name, valid_text
 from ...schema import layout
 from ...schema.errors import EpireelError, SourceError
 from ...schema.record import Labels
@@ -28,9 +29,12 @@ class Stored:
     options: dict[str, Any]
     frames: int
     fps: float
+    lossy: bool
     storage: Storage
     kept: dict[str, list[str]]
     """Its archives of side files there."""
+    trimmed: Callable[[], Mapping[str, bytes]]
+    """Those that have entries of episodes which are not copied, without them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,16 +50,36 @@ class Claim:
     """Its own task and outcome, which count like those of the run."""
     stored: Stored | None = None
     prefix: str = ""
+    source_path: str | None = None
+    """Under SRC, with SRC's own name in front."""
+    parents: str = ""
+    """The folders that its id has in front of its name, to tell it from a namesake. Each ends in `/`."""
+
+    @property
+    def is_from_memory(self) -> bool:
+        return self.source_path is None and self.stored is None
 
     def defaults(self, recording: Recording) -> dict[str, str]:
         """For what its EpisodeSpec does not say."""
         above = self.origin.parent
-        folders = recording.source_folder or "/".join(filter(None, [above.parent.name, above.name]))
-        return {
+        named = recording.source_folder and self.parents + recording.source_folder
+        defaults = {
             "source": self.source,
             "recording": self.id.removeprefix(self.prefix),
-            "source_folder": valid_text(folders),
+            "source_folder": valid_text(named or "/".join(filter(None, [above.parent.name, above.name]))),
         }
+        return defaults | ({"source_path": self.source_path} if self.source_path else {})
+
+    def with_parents(self) -> list["Claim"]:
+        """Under each longer id that it may get beside a namesake, the shortest first."""
+        if self.source_path is None or self.stored:
+            return []
+        start = f"{self.prefix}{self.source}/"
+        name, folders = self.id.removeprefix(start), normal_name(self.origin.key).strip("/").split("/")
+        first = name.partition("/")[0]
+        above = folders[: len(folders) - 1 - folders[::-1].index(first)] if first in folders else folders[:-1]
+        longer = ("".join(f"{folder}/" for folder in above[-count:]) for count in range(1, len(above) + 1))
+        return [replace(self, id=start + parents + name, parents=parents) for parents in longer]
 
 
 @dataclass
@@ -72,7 +96,11 @@ def discover(locations: Iterable[Location]) -> Found:
         unclaimed, any_found, failed_before = Unclaimed(), False, len(found.failures)
         for folder in _walk(root, found):
             claims = [claim for name, source in sources.items() for claim in _claims(name, source, folder, found)]
-            distinct |= {(claim.id, str(claim.origin)): claim for claim in claims}
+            for claim in claims:
+                path, seen = _path_under(root, claim.origin), distinct.get((claim.id, str(claim.origin)))
+                distinct[claim.id, str(claim.origin)] = replace(
+                    claim, source_path=fuller_path(seen.source_path if seen else None, path)
+                )
             any_found |= bool(claims)
             unclaimed.look_at(folder, [claim.origin for claim in claims])
         if any_found or len(found.failures) > failed_before:
@@ -83,6 +111,17 @@ def discover(locations: Iterable[Location]) -> Found:
             found.failures[name] = unclaimed.nothing_found(name, sources)
     found.claims, found.notices = list(distinct.values()), list(dict.fromkeys(found.notices))
     return found
+
+
+def _path_under(root: Folder, origin: SourcePath) -> str:
+    """A link may lead out of SRC. The path then starts where the two part."""
+    shared = posixpath.commonpath([root.path.parent.key, origin.parent.key])
+    return normal_name(origin.key.removeprefix(shared).lstrip("/"))
+
+
+def fuller_path(known: str | None, seen: str) -> str:
+    """A run with a SRC further down sees less of a path, and must not make the store forget the rest."""
+    return known if known and known.endswith(f"/{seen}") else seen
 
 
 def _claims(name: str, source: Source, folder: Folder, found: Found) -> list[Claim]:

@@ -2,11 +2,15 @@
 
 import json
 import time
+from contextlib import suppress
+from dataclasses import replace
 
 from ...schema import jsontext, layout
+from ...schema.errors import SourceError
 from ...schema.record import FileSum
 from ..api import Recording
 from ..writing.options import Options
+from .fetching import on_disk
 
 _RECENT_S = 10.0
 _WATCH_S = 3.0
@@ -26,6 +30,18 @@ def content(recording: Recording, options: Options, sums: dict[str, FileSum]) ->
 def views_of(recording: Recording) -> list[Recording]:
     """As this release sees it, and as earlier ones did."""
     return [recording, *(views_of(recording.formerly) if recording.formerly else [])]
+
+
+def view_that_made(
+    stored: str | None, recording: Recording, options: Options, sums: dict[str, FileSum]
+) -> Recording | None:
+    """The view that has this fingerprint. Parts that an earlier release cut otherwise are cut again only if need be."""
+    for view in views_of(recording) if stored else ():
+        others = {name: part for name, part in view.parts.items() if part is not recording.parts.get(name)}
+        with suppress(SourceError), on_disk(replace(view, files={}, parts=others)) as (_, their_sums):
+            if content(view, options, sums | their_sums) == stored:
+                return view
+    return None
 
 
 def is_growing(recording: Recording, options: Options) -> bool:

@@ -1,26 +1,26 @@
 """The work on one episode, the same in this process, in a worker and on a cluster."""
 
+import shlex
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
-from ...schema import columns, files, spans
+from ...schema import columns, files
 from ...schema.errors import EpireelError, SourceError
-from ...schema.record import Edit, FileSum, Fingerprint, Labels, Record, bounds
+from ...schema.record import FileSum, Fingerprint, Labels, Record, Removal
 from ...schema.snapshot import read_marker
-from ...schema.spans import Array
 from ...schema.storage import Storage
 from ..api import Recording
-from ..writing import edits, oddities
+from ..writing import oddities
+from ..writing.content import Content, motion_digest
 from ..writing.draft import Draft, make_draft
-from ..writing.labelled_files import Versions, write_labelled
+from ..writing.labelled_files import write_labelled
 from ..writing.merging import Brought, merged
 from ..writing.options import Options
 from ..writing.shifted_files import unshifted_table
@@ -28,8 +28,12 @@ from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
 from .keeping import Packed, is_shared, keepsakes, packed
+from .replacing import Held, Replacement
 
-_VALUES = ("state", "action", "findings", "segments", "held_out", "task_spans")
+_READ_FROM_THE_SOURCE = (
+    *("state", "action", "findings", "segments", "held_out", "task", "task_spans", "outcome"),
+    *("embodiment", "fps", "clock", "alignment"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,23 +47,21 @@ class Job:
     options: Options
     brought: Brought
     overwrite: bool
+    repair: bool
+    """The episode is converted again if the source now describes it otherwise."""
+    keep_labels: bool
     damaged: bool
-    labels: Labels = field(default_factory=Labels)
-    """Those of the stored episode that it may replace."""
-    versions: Versions = field(default_factory=dict)
-    marks_hold_findings: bool = False
     stored_content: str | None = None
     """The fingerprint of what the store holds, or held, under this id."""
-    is_removed: bool = False
-    to_recheck: Record | None = None
-    """For a repair, the stored record. The episode is converted again if the source now describes it otherwise."""
-    stored_options: Options | None = None
-    former_fingerprints: Sequence[str] = ()
-    stored_times: Array | None = None
-    checked_files: dict[str, FileSum] | None = None
-    """The originals, if the checks' marks would still hold for a new conversion of the same."""
+    held: Held | None = None
+    """The stored episode, if the run may replace it."""
+    removal: Removal | None = None
     own_parts: Collection[str] = ()
     """The parts whose files no other job of the run uses."""
+
+    @property
+    def to_recheck(self) -> Record | None:
+        return self.held.record if self.held and self.repair else None
 
     def execute(self) -> "Result":
         return _run(self)
@@ -80,7 +82,7 @@ def _has_run(storage: Storage, run: str) -> bool:
 @dataclass(frozen=True)
 class Result:
     id: str
-    status: Literal["converted", "skipped", "waiting", "failed"]
+    status: Literal["converted", "skipped", "left out", "waiting", "failed"]
     record: Record | None = None
     message: str = ""
     details: str = ""
@@ -90,6 +92,10 @@ class Result:
     """Its own side files and wrappers, if it was converted or rechecked."""
     stamp: str | None = None
     """For one that is skipped: how its files look now, so that the next run need not read them."""
+    news: Mapping[str, Any] = field(default_factory=dict)
+    """For one that is rechecked and skipped: fields that its record lacks."""
+    is_other_recording: bool = False
+    """Its id was another recording's, whose labels it has not been given."""
 
 
 def _run(job: Job) -> Result:
@@ -110,52 +116,80 @@ def _run(job: Job) -> Result:
 def _convert(job: Job, stamp: str) -> Result:
     with on_disk(job.recording) as (paths, sums):
         current = Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums)
-        views = reversed(fingerprint.views_of(job.recording))
-        known = {fingerprint.content(view, job.options, sums): fingerprint.stamp(view, job.options) for view in views}
-        skipped = Result(job.id, "skipped", stamp=known.get(job.stored_content or ""))
-        changed = job.stored_content not in (None, *known)
-        is_sound = job.stored_content is not None and not changed and not job.damaged
-        if is_sound and job.to_recheck is None:
+        view = fingerprint.view_that_made(job.stored_content, job.recording, job.options, sums)
+        skipped = Result(job.id, "skipped", stamp=fingerprint.stamp(view, job.options) if view else stamp)
+        if view and not job.damaged and not job.repair:
             return skipped
-        if changed and job.is_removed:
-            raise SourceError(
-                f"An episode with this id was removed from the store, and was made from other files or options than "
-                f"{job.origin} has now. Use --overwrite to bring this one in."
-            )
-        if changed and not job.overwrite:
+        if job.stored_content and not view and not job.overwrite and not job.removal:
             raise SourceError(
                 f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
                 "Use --overwrite to replace it, pictures and all, or --id-prefix to keep both."
             )
         spec = job.recording.describe(paths)
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
-        draft = make_draft(spec, job.id, job.defaults)
+        draft, stored = make_draft(spec, job.id, job.defaults), job.held.record if job.held else None
+        if job.removal and job.removal.content_digest == (motion_digest(draft.table, draft.keys) or ""):
+            return skipped
+        if job.removal and not job.overwrite:
+            raise removed_id_error(job)
         # One that matches only an earlier release's view was made without some of its files.
-        is_current = is_sound and job.stored_content == current.content
+        is_current = job.stored_content == current.content and not job.damaged
         if is_current and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
-            return replace(skipped, own=_own_files(job, paths))
-        labels, conflicts = merged(_own_labels(job, draft), job.brought)
-        if changed or is_sound:
-            labels = _on_new_times(job, labels, draft.table["timestamp_ns"].to_numpy())
-        former, notes = _former_fingerprints(job, sums), []
-        if job.marks_hold_findings:
-            notes.append(
-                "its record was damaged, so its labels come from the catalog. Their times and any dismissals are lost, "
-                "and the checks' marks now count as yours."
-            )
-        if job.labels.columns and (is_sound or not former):
-            notes.append(f"it keeps columns derived from its earlier content: {', '.join(job.labels.columns)}.")
-        if changed and labels.checked and job.checked_files != sums:
-            labels = msgspec.structs.replace(labels, checked=None)
-            notes.append("the checks' marks were of its earlier content, and are gone. Run `epireel check --mark`.")
+            return replace(skipped, own=_own_files(job, paths), news=_lacking(job, job.to_recheck, draft))
+        former = _former_fingerprints(job, stored, sums)
         record = write_episode(job.storage, job.run, job.id, draft, job.options, current)
-        others = [each for each in former if each != current.content]
-        record = msgspec.structs.replace(record, former_fingerprints=others)
-        record = write_labelled(job.storage, job.run, record, labels, {**job.versions, **job.brought.versions}, None)
-        if labels.totals:
-            shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
-            notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
-        return Result(job.id, "converted", record, notes=notes, conflicts=conflicts, own=_own_files(job, paths))
+        record = msgspec.structs.replace(
+            record,
+            content_digest=motion_digest(draft.table, draft.keys) or Content(job.storage, record).digest(),
+            former_fingerprints=[each for each in former if each != current.content],
+        )
+        result = _with_labels(job, record, draft, is_unchanged=bool(view or former))
+        return replace(result, own=_own_files(job, paths))
+
+
+def removed_id_error(job: Job) -> SourceError:
+    return SourceError(
+        f"An episode with this id was removed from the store, and was made from other files or options than "
+        f"{job.origin} has now. To bring this one in, add --restore {shlex.quote(job.id)}."
+    )
+
+
+def _with_labels(job: Job, record: Record, draft: Draft, is_unchanged: bool) -> Result:
+    if job.held and (stored := job.held.record) and record.recording == job.defaults["recording"]:
+        same = msgspec.structs.replace(record, recording=stored.recording)  # it stays on its side of a split
+    else:
+        same = record
+    if job.held:
+        replacement = Replacement(job.storage, job.held, same, job.origin, is_unchanged)
+        is_same = replacement.is_same_recording()
+        if is_same and not is_unchanged and job.held.record:
+            _require_no_smaller(job, job.held.record, draft)
+        if is_same or job.keep_labels:
+            record, conflicts = replacement.labelled(job.run, job.brought, job.keep_labels)
+            return Result(job.id, "converted", record, notes=replacement.notes, conflicts=conflicts)
+    labels, conflicts = merged(Labels(), job.brought)
+    record = write_labelled(job.storage, job.run, record, labels, job.brought.versions, None)
+    return Result(job.id, "converted", record, conflicts=conflicts, is_other_recording=bool(job.held or job.removal))
+
+
+def _require_no_smaller(job: Job, stored: Record, draft: Draft) -> None:
+    """A resized copy may also come back by way of an export, which says nothing of its lineage."""
+    for name in draft.streams.keys() & stored.streams.keys():
+        (height, width), then = draft.streams[name].pictures.coding.shape[:2], stored.keys[name].shape
+        if height * width < then[0] * then[1] and not stored.streams[name].lossy:
+            raise SourceError(
+                f"{job.origin} is a smaller copy of this episode: its {name} is {height}x{width}, and the store's is "
+                f"{then[0]}x{then[1]}. A copy never replaces exact pictures. Convert it into another store."
+            )
+
+
+def _lacking(job: Job, stored: Record, draft: Draft) -> dict[str, Any]:
+    """What this release knows of an episode whose values are right, and an earlier one did not note."""
+    news: dict[str, Any] = {"content_digest": stored.content_digest or Content(job.storage, stored).digest()}
+    news["not_kept"] = list(dict.fromkeys([*stored.not_kept, *draft.description.not_kept]))
+    if draft.description.recording != job.defaults["recording"]:
+        news["recording"] = draft.description.recording
+    return news
 
 
 def _own_files(job: Job, paths: dict[str, Path]) -> Packed:
@@ -164,7 +198,9 @@ def _own_files(job: Job, paths: dict[str, Path]) -> Packed:
 
 
 def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
-    if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _VALUES):
+    if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _READ_FROM_THE_SOURCE):
+        return False
+    if {name: record.keys[name].kind for name in record.streams} != {name: s.kind for name, s in draft.streams.items()}:
         return False
     if record.decisions.get(oddities.DECISION) != draft.description.decisions.get(oddities.DECISION):
         return False
@@ -181,34 +217,11 @@ def _are_equal(one: pa.Table, other: pa.Table) -> bool:
     return first == second
 
 
-def _former_fingerprints(job: Job, sums: dict[str, FileSum]) -> list[str]:
+def _former_fingerprints(job: Job, stored: Record | None, sums: dict[str, FileSum]) -> list[str]:
     """If the stored episode is this recording but for its profile, copies of it can still bring their labels back."""
-    if job.stored_options is None or job.stored_content is None:
+    if stored is None:
         return []
-    as_stored = [fingerprint.content(view, job.stored_options, sums) for view in fingerprint.views_of(job.recording)]
-    return [job.stored_content, *job.former_fingerprints] if job.stored_content in as_stored else []
-
-
-def _own_labels(job: Job, draft: Draft) -> Labels:
-    if not job.marks_hold_findings:
-        return job.labels
-    found = {("mark", span.reason, (span.start, span.stop)) for span in draft.description.findings}
-    log = [edit for edit in job.labels.edits if (edit.kind, edit.name, edit.rows) not in found]
-    return edits.with_edits(msgspec.structs.replace(job.labels, edits=[]), log)
-
-
-def _on_new_times(job: Job, labels: Labels, times_ns: Array) -> Labels:
-    """The marks and spans that were made on the stored rows must keep their moments."""
-    before, own = job.stored_times, job.labels.marks + job.labels.spans
-    has_edits_of_rows = any(edit.kind in edits.OF_ROWS for edit in job.labels.edits)
-    if not has_edits_of_rows or (before is not None and np.array_equal(before, times_ns)):
-        return labels
-    _, kept = spans.overlaps(bounds(own), spans.merge(bounds(labels.marks + labels.spans)))
-    for start, stop in kept.tolist():
-        if before is None or not np.array_equal(before[start:stop], times_ns[start:stop]):
-            rows = ", ".join(f"{start}:{stop}" for start, stop in spans.merge(kept).tolist())
-            raise SourceError(
-                f"The rows that you marked ({rows}) do not have the same times in {job.origin}, so the marks would "
-                "fall on other moments. Take them back with `epireel label --unmark` or `--unspan`, then convert again."
-            )
-    return edits.with_edits(labels, [Edit(edits.next_time(labels, job.brought.now), "retimed")])
+    made = fingerprint.view_that_made(
+        stored.fingerprint.content, job.recording, Options.from_recorded(stored.options), sums
+    )
+    return [stored.fingerprint.content, *stored.former_fingerprints] if made else []

@@ -1,26 +1,27 @@
 """What each found recording needs, given what the store holds: nothing, new labels, or a job."""
 
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 
 from ...common.progress import Progress
 from ...schema import layout
-from ...schema.errors import DamageError, MissingFileError, StoreError
-from ...schema.files import damage_in, read_table
+from ...schema.errors import DamageError, MissingFileError, SourceError, StoreError
+from ...schema.files import damage_in
 from ...schema.record import Edit, Labels, Record, Span
 from ...schema.shifts import PADDING
 from ...schema.snapshot import read_record, read_removal
 from ..writing import edits
-from ..writing.labelled_files import versions_of
 from ..writing.merging import Brought
 from ..writing.options import Options
 from ..writing.transaction import Transaction
 from . import fingerprint, kinship
 from .discovery import Claim, Stored
+from .duplicates import Duplicates
 from .job import Job
+from .replacing import Held
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,27 @@ class RunSettings:
     """The task and the outcome, where they are given."""
     overwrite: bool = False
     repair: bool = False
+    restore: Sequence[str] = ()
+    """Globs of the ids of removed episodes that may come back."""
+    keep_labels: bool = False
+
+    def restores(self, episode_id: str) -> bool:
+        return any(glob == episode_id or fnmatchcase(episode_id, glob) for glob in self.restore)
 
 
 @dataclass(frozen=True)
 class Plan:
     job: Job | None
     brought: Brought
-    source_folder: str | None
+    claim: Claim
+    source_folder: str | None = None
     """Where the recording lies now, if this is the one that the episode was made from."""
-    stored: Stored | None = None
 
 
 class Planner:
     def __init__(self, writing: Transaction, settings: RunSettings, progress: Progress) -> None:
-        self._writing, self._settings = writing, settings
+        self._writing, self.settings = writing, settings
+        self.duplicates = Duplicates(writing)
         self._unreadable = {
             key: writing.before.unreadable[path]
             for key, path in layout.newest_records(writing.before.unreadable).items()
@@ -71,7 +79,7 @@ class Planner:
             return error
 
     def plan(self, claim: Claim, now: int) -> Plan:
-        settings, is_stored = self._settings, self._writing.holds(claim.id)
+        settings, is_stored = self.settings, self._writing.holds(claim.id)
         options = settings.options
         if is_stored and settings.repair:
             options = Options.from_recorded(json.loads(self._writing.stored(claim.id, "options")))
@@ -79,12 +87,17 @@ class Planner:
         brought, defaults = Brought(now, {**claim.flags, **settings.flags}), claim.defaults(recording)
         if claim.stored:
             brought = replace(brought, labels=claim.stored.labels, versions=claim.stored.versions)
-        plan = Plan(None, brought, defaults["source_folder"], claim.stored)
+        plan = Plan(None, brought, claim, defaults["source_folder"])
         stamps = (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording))
         if is_stored and not settings.repair and self._writing.stored(claim.id, "stamp") in stamps:
             return plan
         if is_stored and claim.stored and self._brings_only_labels(claim.id, claim.stored):
-            return Plan(None, replace(brought, is_from_parent=False), None)
+            return Plan(None, replace(brought, is_from_parent=False), claim)
+        if is_stored and claim.stored and self._would_lose_pictures(claim.id, claim.stored):
+            raise SourceError(
+                f"{claim.origin} is a lossy or resized copy, and never replaces the better pictures of this store. "
+                "Convert the original recording, or keep both with --id-prefix."
+            )
         job = Job(
             storage=self._writing.storage,
             run=self._writing.run,
@@ -95,11 +108,13 @@ class Planner:
             options=options,
             brought=brought,
             overwrite=settings.overwrite,
+            repair=settings.repair,
+            keep_labels=settings.keep_labels,
             damaged=claim.id in self.damaged,
         )
         if is_stored:
             return replace(plan, job=self._replacing(job))
-        if not settings.overwrite and (path := self._writing.before.removed.get(layout.record_key(claim.id))):
+        if not settings.restores(claim.id) and (path := self._writing.before.removed.get(layout.record_key(claim.id))):
             try:
                 removal = read_removal(self._writing.storage, path)
             except (MissingFileError, DamageError):
@@ -107,7 +122,7 @@ class Planner:
             is_a_copy = claim.stored and kinship.are_kin(claim.stored, removal.lineage)
             if settings.repair or is_a_copy or removal.stamp in stamps:
                 return plan
-            return replace(plan, job=replace(job, stored_content=removal.lineage[0], is_removed=True))
+            return replace(plan, job=replace(job, stored_content=removal.lineage[0], removal=removal))
         error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None
         if error and type(error) is StoreError:
             raise error
@@ -120,11 +135,13 @@ class Planner:
 
     def _brings_only_labels(self, episode_id: str, source: Stored) -> bool:
         """As a copy does that comes back. A run that asks for other pictures than the stored ones means more."""
-        settings, record = self._settings, self._record(episode_id)
+        settings, record = self.settings, self._record(episode_id)
         if isinstance(record, StoreError) or episode_id in self.damaged:
             return False
         if (record.frames, record.fps) != (source.frames, source.fps) or not kinship.are_kin(source, record.lineage):
             return False
+        if self._would_lose_pictures(episode_id, source):
+            return True
         asked, stored = settings.options, Options.from_recorded(record.options)
         is_copy_of_source = source.lineage[0] in record.lineage[1 + len(record.former_fingerprints) :]
         fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
@@ -132,31 +149,21 @@ class Planner:
         comes_back = kinship.descends_from(source, record.fingerprint.content)
         return fits and (comes_back or not (settings.overwrite or settings.repair))
 
+    def _would_lose_pictures(self, episode_id: str, source: Stored) -> bool:
+        """A lossy episode replaces only one that is lossy too, and that it was not made from."""
+        stored = partial(self._writing.stored, episode_id)
+        return source.lossy and (not stored("lossy") or kinship.descends_from(source, stored("fingerprint")))
+
     def _replacing(self, job: Job) -> Job:
         job = replace(job, stored_content=self._writing.stored(job.id, "fingerprint"))
-        if not job.overwrite and not self._settings.repair:
+        if not job.overwrite and not job.repair:
             return job
-        record, times = self._record(job.id), None
-        if isinstance(record, StoreError):
-            return self._with_labels_of_the_catalog(job, record)
-        labels = edits.logged(record)
-        if any(edit.kind in edits.OF_ROWS for edit in labels.edits):
-            with suppress(StoreError):  # without its table, only unchanged content can keep the marks
-                times = read_table(job.storage, record, record.table)["timestamp_ns"].to_numpy()
-        is_read_alike = Options.from_recorded(record.options).of_sources == job.options.of_sources
-        return replace(
-            job,
-            labels=labels,
-            versions=versions_of(job.storage, record),
-            stored_options=Options.from_recorded(record.options),
-            former_fingerprints=record.former_fingerprints,
-            stored_times=times,
-            checked_files=record.fingerprint.files if is_read_alike and record.fingerprint.files else None,
-            to_recheck=record if self._settings.repair else None,
-        )
+        record = self._record(job.id)
+        held = self._from_the_catalog(job, record) if isinstance(record, StoreError) else Held.of(job.storage, record)
+        return replace(job, held=held)
 
-    def _with_labels_of_the_catalog(self, job: Job, damage: StoreError) -> Job:
-        """They are the latest. The catalog does not tell marks from findings, so the job drops the repeats."""
+    def _from_the_catalog(self, job: Job, damage: StoreError) -> Held:
+        """Its labels there are the latest."""
         stored, theirs = partial(self._writing.stored, job.id), job.brought.labels
         marks = [Span(**span) for span in stored("bad_intervals")]
         if any(mark.reason == PADDING for mark in marks) and not (theirs and theirs.shifts) and not job.overwrite:
@@ -174,4 +181,4 @@ class Planner:
         log += [edit("column", *item) for item in derived.items()]
         versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
         labels = edits.with_edits(Labels(from_convert=dict(job.brought.flags)), log)
-        return replace(job, labels=labels, versions=versions, marks_hold_findings=True)
+        return Held(job.id, None, labels, versions)

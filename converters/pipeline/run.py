@@ -1,7 +1,7 @@
 """A conversion from start to end: plan, hand out the jobs, commit what comes back."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,7 +10,7 @@ from functools import partial
 from ...common.progress import Progress
 from ...common.text import byte_size, counted, normal_name, printable
 from ...schema import layout
-from ...schema.errors import DamageError, EpireelError, MissingFileError
+from ...schema.errors import DamageError, EpireelError, MissingFileError, UsageError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.snapshot import read_record
 from ...schema.storage import Storage
@@ -20,13 +20,15 @@ from ..writing.labels import relabel
 from ..writing.merging import merged
 from ..writing.remembering import remember
 from ..writing.transaction import Transaction, transaction
-from .discovery import Claim, Found
+from .discovery import Claim, Found, fuller_path
 from .executors import Executor
 from .fetching import files_of
 from .job import Job, Result
 from .keeper import Keeper, Kept
 from .kinship import are_kin
+from .namesakes import with_unique_ids
 from .planner import Plan, Planner, RunSettings
+from .renumbering import Renumbering
 from .summary import ConvertSummary
 
 _RAW_GROWTH = 90
@@ -47,10 +49,13 @@ def run_conversion(
     summary = ConvertSummary(storage.name, failed=dict(found.failures))
     for notice in found.notices:
         progress.say(f"Note: {printable(notice)}")
-    claims = _with_unique_ids(found.claims, summary)
     details: list[str] = []
-    if claims:
+    if found.claims:
         with transaction(storage, progress, create=True) as writing, forgetting():
+            claims = with_unique_ids(found.claims, writing, settings.options, summary.failed)
+            for glob in settings.restore:
+                if not any(replace(settings, restore=[glob]).restores(claim.id) for claim in claims):
+                    raise UsageError(f"--restore {glob!r} is the id of no recording under SRC.")
             planner = Planner(writing, settings, progress)
             for remark, _ in new_classes(writing.before.catalog, "outcome", [settings.flags.get("outcome")]):
                 progress.say(f"Note: {printable(remark)}")
@@ -60,19 +65,6 @@ def run_conversion(
     for ids in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         ids.sort()
     return summary, details
-
-
-def _with_unique_ids(claims: list[Claim], summary: ConvertSummary) -> list[Claim]:
-    by_id = defaultdict(list)
-    for claim in claims:
-        by_id[claim.id].append(claim)
-    for episode_id, sharing in by_id.items():
-        if len(sharing) > 1:
-            summary.failed[episode_id] = (
-                f"{' and '.join(str(each.origin) for each in sharing)} would get this one id, so none was converted. "
-                "Convert them in separate runs, with an --id-prefix."
-            )
-    return [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
 
 
 def _with_own_parts(jobs: list[Job]) -> list[Job]:
@@ -96,7 +88,11 @@ class Run:
     def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
         jobs = [job for claim in claims if (job := self._plan(claim))]
-        details = self._execute(jobs, execute) if jobs else []
+        with closing(self._keeper):
+            details = self._execute(jobs, execute) if jobs else []
+        summary = self._summary
+        for duplicate, first in self._planner.duplicates.unite(summary.converted, summary.skipped + summary.relabelled):
+            self._note(duplicate, f"it is the same recording as {first}. A split keeps the two on one side.")
         for note, count in self._notes.items():
             if count > _REPEATS_OF_A_NOTE:
                 self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
@@ -107,14 +103,15 @@ class Run:
         jobs = _with_own_parts(jobs)
         self._jobs = {job.id: job for job in jobs}
         self._writing.begin()
-        details = []
+        details, planner = [], self._planner
+        renumbering = Renumbering(self._writing, planner.duplicates, planner.settings, self._plans)
         with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
             for result in results:
                 details += [result.details] if result.details else []
-                self._progress.advance(f"{self._take(result)} {result.id}")
-                if result.record:
-                    self._tell(result.record, result.notes)
-                    self._tell_conflicts(result.id, result.conflicts)
+                status = "waiting for the others:" if renumbering.holds_back(result) else self._take(result)
+                self._progress.advance(f"{status} {result.id}")
+        for result in renumbering.settled():
+            self._take(result)
         return details
 
     def _plan(self, claim: Claim) -> Job | None:
@@ -130,12 +127,19 @@ class Run:
     def _take(self, result: Result) -> str:
         try:
             if result.record:
-                self._writing.commit(to_fields(result.record) | self._side_files(result))
+                path = {} if result.is_other_recording else self._path(result.id)
+                self._writing.commit(to_fields(result.record) | path | self._side_files(result))
+                self._planner.duplicates.add(result.record)
                 self._planner.damaged.pop(result.id, None)
                 self._summary.converted.append(result.id)
+                self._tell(result.record, result.notes)
+                self._tell_conflicts(result.id, result.conflicts)
+            elif result.status == "left out":
+                self._note(result.id, result.message)
+                self._summary.skipped.append(result.id)
             elif result.status == "skipped":
                 self._skip(result.id)
-                remember(self._writing, result.id, result.stamp, self._side_files(result))
+                remember(self._writing, result.id, result.stamp, {**result.news, **self._side_files(result)})
             elif result.status == "waiting":
                 self._summary.waiting.append(result.id)
                 return "still being recorded:"
@@ -146,10 +150,16 @@ class Run:
             return "failed"
         return result.status
 
+    def _path(self, episode_id: str) -> dict[str, str]:
+        """The record's `source_path`, given what the store knew of it."""
+        seen = self._plans[episode_id].claim.source_path
+        known = self._writing.stored(episode_id, "path_under_src") if self._writing.holds(episode_id) else None
+        return {"source_path": path} if (path := fuller_path(known, seen) if seen else known) else {}
+
     def _side_files(self, result: Result) -> dict[str, Kept]:
         if result.own is None:
             return {}
-        source = self._plans[result.id].stored
+        source = self._plans[result.id].claim.stored
         before: Kept = {}
         if self._writing.holds(result.id):
             with suppress(MissingFileError, DamageError):
@@ -158,16 +168,18 @@ class Run:
                 is_same = not set(held.lineage).isdisjoint((result.record or held).lineage)
                 if is_same or (source and are_kin(source, held.lineage)):
                     before = held.side_files
-        return {"side_files": self._keeper.keep(self._jobs[result.id], result.own, source, before)}
+        return {"side_files": self._keeper.keep(self._jobs[result.id], result.own, source, before, result.record)}
 
     def _skip(self, episode_id: str) -> None:
         plan, stored = self._plans[episode_id], partial(self._writing.stored, episode_id)
         if not self._writing.holds(episode_id):
-            self._note(episode_id, "it was removed from this store, and stays out. --overwrite brings it back.")
+            self._note(episode_id, "it was removed from this store, and stays out. --restore ID brings it back.")
             self._summary.skipped.append(episode_id)
             return
         brought, conflicts, folder = plan.brought, list[str](), stored("source_folder")
         moved = {"source_folder": plan.source_folder} if plan.source_folder and plan.source_folder != folder else {}
+        path = self._path(episode_id) if plan.source_folder else {}
+        news = moved | (path if path and path["source_path"] != stored("path_under_src") else {})
 
         def change(record: Record, at: int) -> Labels:
             labels, conflicts[:] = merged(record.labels, brought)
@@ -176,11 +188,18 @@ class Run:
         # A flag that agrees with a later record's label is noted too, so that its repeats are known as such.
         is_first = layout.record_number(stored("record")) == 1
         may_change = (
-            moved or brought.labels or any(not is_first or text != stored(name) for name, text in brought.flags.items())
+            news or brought.labels or any(not is_first or text != stored(name) for name, text in brought.flags.items())
         )
-        is_relabelled = may_change and relabel(self._writing, episode_id, change, brought.versions, moved)
+        is_relabelled = may_change and relabel(self._writing, episode_id, change, brought.versions, news)
         (self._summary.relabelled if is_relabelled else self._summary.skipped).append(episode_id)
         self._tell_conflicts(episode_id, conflicts)
+        if (
+            plan.claim.stored
+            and plan.claim.stored.lossy
+            and not plan.source_folder
+            and self._planner.settings.overwrite
+        ):
+            self._note(episode_id, "its pictures stay. SRC is a lossy copy, from which only labels come back.")
         if moved:
             self._note(episode_id, f"its source_folder was {folder}, and is now {plan.source_folder}.")
         for name, text in brought.flags.items():

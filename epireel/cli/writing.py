@@ -49,7 +49,15 @@ Examples:
 @click.option("--outcome", help="Label them with this outcome, such as success or failure.")
 @click.option("--id-prefix", metavar="TEXT", help="Put this before each id, to keep recordings of one name apart.")
 @click.option("--overwrite", is_flag=True, help="Replace episodes whose files or options have changed.")
-@click.option("--repair", is_flag=True, help="Convert damaged episodes again, with their recorded options.")
+@click.option(
+    "--keep-labels", is_flag=True, help="With --overwrite: they are the same recordings, so keep their labels."
+)
+@click.option(
+    "--restore", multiple=True, metavar="GLOB", help="Bring back removed episodes with these ids. Repeatable."
+)
+@click.option(
+    "--repair", is_flag=True, help="Convert damaged or misread episodes again, with their options and labels."
+)
 @click.option("--check", is_flag=True, help="Then run `epireel check --mark` on these episodes.")
 @click.option("--trim-idle", is_flag=True, help="With --check, mark their idle ends too.")
 @executing

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..common.progress import Progress
+from ..common.text import normal_name
 from ..converters.pipeline import source_options
 from ..converters.pipeline.discovery import discover
 from ..converters.pipeline.executors.choice import executor_named
@@ -14,6 +15,7 @@ from ..converters.pipeline.run import prefixed, run_conversion
 from ..converters.pipeline.summary import ConvertError, ConvertSummary
 from ..converters.writing.labels import label_flags, label_text
 from ..converters.writing.options import Options
+from ..readers.filters import as_list, equal_to
 from ..readers.store import open_selection
 from ..schema.errors import EpireelError, UsageError
 from ..schema.snapshot import is_store
@@ -33,6 +35,8 @@ def convert(
     outcome: str | None = None,
     id_prefix: str | None = None,
     overwrite: bool = False,
+    keep_labels: bool = False,
+    restore: str | Iterable[str] = (),
     repair: bool = False,
     check: bool = False,
     trim_idle: bool = False,
@@ -56,7 +60,11 @@ def convert(
         task: label the episodes with this task.
         outcome: label them with this outcome, such as "success" or "failure".
         id_prefix: put this before each id, to keep recordings of one name apart.
-        overwrite: replace episodes whose files or options have changed. Their labels stay. Bring removed ones back.
+        overwrite: replace episodes whose files or options have changed. Labels follow their recording, also to another
+            id, and an episode whose labels cannot is left alone. Removed episodes stay out.
+        keep_labels: with `overwrite`, vouch that each id is still the same recording, so that its labels stay on it
+            though its values or pictures differ.
+        restore: one or more globs of the ids of removed episodes to bring back, without their labels.
         repair: convert episodes again, with their recorded options, if they are damaged in the store or this release
             reads their recordings otherwise than the one that wrote them.
         check: then run `epireel.check` with `mark=True` on the episodes of `src`.
@@ -75,8 +83,11 @@ def convert(
         StoreError: the store cannot be reached or written.
     """
     options = Options(profile or ("seek" if resize else "exact"), resize, source_options.checked(of_sources))
-    settings = RunSettings(options, label_flags(task, outcome), overwrite, repair)
+    globs = [normal_name(label_text("restore", glob) or "") for glob in as_list(restore)]
+    settings = RunSettings(options, label_flags(task, outcome), overwrite, repair, globs, keep_labels)
     execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
+    if keep_labels and not overwrite:
+        raise UsageError("--keep-labels needs --overwrite.")
     if trim_idle and not check:
         raise UsageError("--trim-idle needs --check.")
     sources: list[Any] = [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
@@ -95,7 +106,8 @@ def convert(
     prefix = label_text("id_prefix", id_prefix)
     summary, details = run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
-    if check and ids and len(chosen := Store(open_selection(out)).select(id=ids)):
+    stored = open_selection(out) if check and ids else None
+    if stored and len(chosen := Store(stored.where(equal_to(stored.catalog, "id", ids)))):
         summary.checked = checking.check(
             chosen,
             mark=True,

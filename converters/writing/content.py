@@ -1,0 +1,150 @@
+"""Whether two written episodes are one recording, and where they show the same, whatever their names and profiles."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from ...schema import columns
+from ...schema.errors import UndecodableError
+from ...schema.record import FileSum, Key, Record
+from ...schema.spans import Array
+from ...schema.storage import Storage
+from ...schema.video.pixels import PixelConverter
+from .shifted_files import unshifted_crcs, unshifted_table
+from .stored_pictures import StoredPictures
+
+_SAMPLES = 5
+_THUMBNAIL = (24, 32)
+# In levels of a thumbnail. Encoding again stays under these, and a hand or a gripper that is elsewhere does not.
+_MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
+
+
+def motion_digest(table: pa.Table, keys: dict[str, Key]) -> str | None:
+    """Of the state and the action, which outlive every conversion and export. None where neither moves."""
+    values = [_values(table, keys, name) for name in ("state", "action")]
+    return _digest(values) if any(map(_moves, values)) else None
+
+
+def _values(table: pa.Table, keys: dict[str, Key], name: str) -> Array:
+    """As their bits, so that NaN equals itself."""
+    values = columns.to_numpy(table[name], keys[name].shape, "float32")
+    return np.where(np.isnan(values), np.float32("nan"), values).astype("<f4").view("<u4")
+
+
+def _moves(values: Array) -> bool:
+    return bool((values != values[0]).any())
+
+
+def _digest(arrays: Iterable[Array]) -> str:
+    return hashlib.sha256(b"".join(repr(each.shape).encode() + each.tobytes() for each in arrays)).hexdigest()[:32]
+
+
+def spread(rows: Array) -> Array:
+    """A few of them, with the first and the last."""
+    return np.asarray(rows[np.unique(np.linspace(0, len(rows) - 1, _SAMPLES).round().astype(int))])
+
+
+class Content:
+    """An episode as it was converted, before any shift. It need not be committed."""
+
+    def __init__(self, storage: Storage, record: Record) -> None:
+        self._storage, self.record = storage, record
+        self._pictures: dict[str, tuple[StoredPictures, Array]] = {}
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return unshifted_table(self._storage, self.record)
+
+    @cached_property
+    def motion(self) -> Array:
+        """For each row, the state, or the action where only that moves."""
+        state, action = (_values(self.table, self.record.keys, name) for name in ("state", "action"))
+        return action if _moves(action) and not _moves(state) else state
+
+    @cached_property
+    def _logs(self) -> dict[str, FileSum]:
+        """Its signals, but for the cameras' clocks."""
+        clocks = {stream.clock for stream in self.record.streams.values()}
+        return {name: self.record.files[path] for name, path in self.record.signals.items() if name not in clocks}
+
+    def digest(self) -> str:
+        """Episodes of one digest are likely one recording. `is_recording_of` makes sure."""
+        if motion := motion_digest(self.table, self.record.keys):
+            return motion
+        packets = [self._stream(name)[1].astype("<i8") for name in sorted(self.record.streams)]
+        return _digest(packets) if packets else self.record.fingerprint.content
+
+    def frames(self, stream: str) -> Array:
+        """The source's frame that each row shows."""
+        return np.asarray(self.table[columns.source_index(stream)].to_numpy())
+
+    def is_recording_of(self, other: "Content") -> bool:
+        """They have most of the shorter one's moments in common, so one may be a longer or a trimmed copy."""
+        streams = [name for name in self.record.streams if name in other.record.streams]
+        if self.motion.shape[1] != other.motion.shape[1]:
+            return False
+        if not _moves(self.motion) and not _moves(other.motion):
+            rows = spread(np.arange(min(self.record.frames, other.record.frames)))
+            verdicts = [each for name in streams for each in self.looks_like(other, name, rows, rows)]
+            return bool(verdicts) and all(verdicts) and self.has_motion_of(other, rows)
+        if self._logs and self._logs == other._logs:  # rows that are sampled from them at other times differ
+            return True
+        own, theirs = (np.ascontiguousarray(each.motion).view(f"V{each.motion[0].nbytes}") for each in (self, other))
+        _, rows, their_rows = np.intersect1d(own, theirs, return_indices=True)
+        if 2 * len(rows) <= max(2, min(len(np.unique(own)), len(np.unique(theirs)))):
+            return False
+        chosen = spread(np.argsort(rows))
+        verdicts = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
+        return not verdicts or 2 * sum(verdicts) > len(verdicts)
+
+    def has_motion_of(self, other: "Content", rows: Array) -> bool:
+        return np.array_equal(self.motion[rows], other.motion[rows])
+
+    def has_frames_of(self, other: "Content", stream: str, rows: Array) -> bool:
+        """The very same frames, as their packets or their source's file prove."""
+        if stream not in self.record.streams or stream not in other.record.streams:
+            return False
+        own, theirs = (
+            each.record.fingerprint.files.get(each.record.streams[stream].source_file) for each in (self, other)
+        )
+        if own and own == theirs:
+            return np.array_equal(self.frames(stream)[rows], other.frames(stream)[rows])
+        return np.array_equal(self._stream(stream)[1][rows], other._stream(stream)[1][rows])
+
+    def looks_like(self, other: "Content", stream: str, rows: Array, their_rows: Array) -> list[bool]:
+        """For each pair of rows whose pictures both decode."""
+        if np.array_equal(self._stream(stream)[1][rows], other._stream(stream)[1][their_rows]):
+            return [True] * len(rows)
+        own, theirs = self.record.keys[stream], other.record.keys[stream]
+        if own.dtype != theirs.dtype:
+            return [False] * len(rows)
+        sides = zip(own.shape, theirs.shape, _THUMBNAIL, strict=False)
+        size = tuple(max(2, min(one // 4, another // 4, most)) for one, another, most in sides)
+        verdicts = []
+        for row, their_row in zip(rows.tolist(), their_rows.tolist(), strict=True):
+            try:
+                difference = np.abs(self._thumbnail(stream, row, size) - other._thumbnail(stream, their_row, size))
+            except UndecodableError:
+                continue
+            verdicts.append(bool(difference.mean() <= _MEAN_DIFFERENCE and difference.max() <= _LARGEST_DIFFERENCE))
+        return verdicts
+
+    def _stream(self, name: str) -> tuple[StoredPictures, Array]:
+        """With the CRC of each row's packet."""
+        if name not in self._pictures:
+            pictures, unshifted = (
+                StoredPictures(self._storage, self.record, name),
+                unshifted_crcs(self._storage, self.record),
+            )
+            self._pictures[name] = pictures, unshifted[name] if name in unshifted else pictures.crcs_of_rows()
+        return self._pictures[name]
+
+    def _thumbnail(self, stream: str, row: int, size: tuple[int, ...]) -> Array:
+        pictures = self._stream(stream)[0]
+        pixels = np.empty((*size, *pictures.coding.shape[2:]), pictures.coding.dtype)
+        for picture in pictures.decode(self.frames(stream)[row : row + 1]):
+            PixelConverter().convert(picture, pictures.coding, pixels)
+        return pixels.astype(np.int32)
