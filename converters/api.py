@@ -43,7 +43,7 @@ from .formats.plain_video import PlainVideo, rgb_converter
 from .formats.times import read_times, seconds_to_ns
 from .formats.topics import McapFile, Topic
 from .formats.video_file import VideoFile
-from .formats.video_part import video_part
+from .formats.video_part import VideoExtent, video_extent, video_part
 from .writing.spec import EpisodeSpec, StreamSpec
 
 # fmt: off
@@ -55,7 +55,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
     "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
     # Files that episodes share
-    "Part", "video_part", "hash_values", "remembered",
+    "Part", "video_part", "VideoExtent", "video_extent", "hash_values", "remembered",
     # Making rows
     "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "stray_times", "strict_json",
     "without_strays", "are_placeholders", "declared_names",

@@ -94,10 +94,10 @@ def discover(locations: Iterable[Location]) -> Found:
     distinct: dict[tuple[str, str], Claim] = {}
     for root in [locate(location) for location in locations]:
         unclaimed, any_found, failed_before = Unclaimed(), False, len(found.failures)
-        for folder in _walk(root, found):
+        for folder, walked in _walk(root, found):
             claims = [claim for name, source in sources.items() for claim in _claims(name, source, folder, found)]
             for claim in claims:
-                path, seen = _path_under(root, claim.origin), distinct.get((claim.id, str(claim.origin)))
+                path, seen = _path_of(claim.origin, folder, walked), distinct.get((claim.id, str(claim.origin)))
                 distinct[claim.id, str(claim.origin)] = replace(
                     claim, source_path=fuller_path(seen.source_path if seen else None, path)
                 )
@@ -113,10 +113,10 @@ def discover(locations: Iterable[Location]) -> Found:
     return found
 
 
-def _path_under(root: Folder, origin: SourcePath) -> str:
-    """A link may lead out of SRC. The path then starts where the two part."""
-    shared = posixpath.commonpath([root.path.parent.key, origin.parent.key])
-    return normal_name(origin.key.removeprefix(shared).lstrip("/"))
+def _path_of(origin: SourcePath, folder: Folder, walked: str) -> str:
+    """By way of the links that led there. A source may also name a place beside SRC."""
+    path = posixpath.normpath(posixpath.join(walked, posixpath.relpath(f"/{origin.key}", f"/{folder.path.key}")))
+    return normal_name("/".join(part for part in path.split("/") if part != ".."))
 
 
 def fuller_path(known: str | None, seen: str) -> str:
@@ -154,19 +154,20 @@ def _described(error: Exception) -> str:
     return f"{error!r} in {last.filename}, line {last.lineno}."
 
 
-def _walk(root: Folder, found: Found) -> Iterator[Folder]:
-    waiting, seen = [root], {root.path.key}
+def _walk(root: Folder, found: Found) -> Iterator[tuple[Folder, str]]:
+    """Each folder with its path under SRC, from SRC's own name on."""
+    waiting, seen = [(root, root.path.name)], {root.path.key}
     while waiting:
-        folder = waiting.pop()
+        folder, walked = waiting.pop()
         if layout.MARKER in folder.files:
             continue
-        yield folder
+        yield folder, walked
         for path in reversed(folder.folders.values()):
             real = path.resolved()
             # A link back up would bring in everything beside SRC.
             if real.key not in seen and not root.path.key.startswith(real.key.rstrip("/") + "/"):
                 seen.add(real.key)
                 try:
-                    waiting.append(real.listing())
+                    waiting.append((real.listing(), posixpath.join(walked, path.name)))
                 except SourceError as error:
                     found.failures[str(path)] = str(error)

@@ -10,7 +10,7 @@ from ...common.progress import Progress
 from ...schema import layout
 from ...schema.errors import DamageError, MissingFileError, SourceError, StoreError
 from ...schema.files import damage_in
-from ...schema.record import Edit, Labels, Record, Span
+from ...schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
 from ...schema.shifts import PADDING
 from ...schema.snapshot import read_record, read_removal
 from ..writing import edits
@@ -156,6 +156,9 @@ class Planner:
 
     def _replacing(self, job: Job) -> Job:
         job = replace(job, stored_content=self._writing.stored(job.id, "fingerprint"))
+        # A doubt may come from its neighbours in a shared file, which can be mended while its own part stays the same.
+        if any(span["reason"].startswith(DOUBTFUL_PAIRING) for span in self._writing.stored(job.id, "bad_intervals")):
+            job = replace(job, repair=True)
         if not job.overwrite and not job.repair:
             return job
         record = self._record(job.id)
