@@ -33,6 +33,8 @@ class Oddity(NamedTuple):
     """What a user should know, as the rest of a sentence that starts with the file's name."""
     unreadable: Sequence[int] = ()
     """The frames that cannot be served because of it."""
+    damaged: Sequence[int] = ()
+    """The frames that may look wrong because of it."""
 
 
 class Pictures(ABC):

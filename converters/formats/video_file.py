@@ -20,7 +20,8 @@ from ...schema.spans import Array
 from ...schema.video import remux
 from ...schema.video.changes import Changes
 from ...schema.video.decoder import Picture, coding_of, decode_in_order
-from ...schema.video.index import HIDDEN, Coding
+from ...schema.video.index import HIDDEN, MOST_REORDERED, Coding
+from ...schema.video.losses import Losses
 from ...schema.video.order import has_disposable_frames, order_of_output
 from ...schema.video.orientation import orientation_of
 from ...schema.video.parameters import ParameterSets
@@ -29,7 +30,7 @@ from ...schema.video.remux import Chunk
 from ...schema.video.versions import last_place, new_extradata, open_input
 from .checks import require_file, require_picture_size, require_rows
 from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
-from .video_oddities import MISTIMED, REFRESHED, of_changes, of_orientation
+from .video_oddities import MISTIMED, REFRESHED, of_changes, of_damage, of_orientation
 
 _DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
@@ -42,8 +43,11 @@ class VideoFile(Pictures):
         video = VideoFile(paths["top.mp4"], "top.mp4")
 
     It has `name`; `count`, from the packets since headers lie; `rate`, the nominal one; `seconds`, each frame's time in
-    the file from the first one's, which is `start_s`; `pixel_format` and `is_depth`; and `notes` and `not_kept`, for
-    the EpisodeSpec.
+    the file from the first one's, which is `start_s`; `pixel_format` and `is_depth`; `is_cut`, if it was salvaged;
+    and `notes` and `not_kept`, for the EpisodeSpec.
+
+    The rows of frames that are predicted from a lost H.264 packet become bad without the source's help. `skips` has the
+    losses that left no hole in `seconds`, so that later frames are early: (the next frame, the least number lost).
 
     Args:
         path: one of those that `describe` is given.
@@ -69,7 +73,7 @@ class VideoFile(Pictures):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
             self.rate = remux.rate_of(stream)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            first, changes = self._scan(container, stream, salvage, length_s)
+            first, changes, losses = self._scan(container, stream, salvage, length_s)
         self.pixel_format = self.coding.pixel_format
         if depth_table is not None and _DEEP_FORMAT.fullmatch(self.pixel_format):
             self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
@@ -77,20 +81,26 @@ class VideoFile(Pictures):
         self.oddities = of_orientation(orientation_of(first)) + of_changes(changes, self.coding, self._frames)
         self.oddities += [MISTIMED] * (self._order is not self._times)
         self.oddities += [REFRESHED] * bool((self._whole_at != np.flatnonzero(self._keys)).any())
+        self._starts = remux.decoding_starts(self._order, self._keys, self._whole_at)
+        self._is_damaged = losses.damaged(self._starts)
+        self.oddities += of_damage(self._frames[self._is_damaged])
+        self.skips = self._skips(losses)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         with explaining_errors(self.path), open_input(str(self.path), OPEN_OPTIONS) as container:
             yield container, video_of(container, self.path)
 
-    def _scan(self, container: Any, stream: Any, salvage: bool, length_s: float) -> tuple[av.VideoFrame, Changes]:
+    def _scan(
+        self, container: Any, stream: Any, salvage: bool, length_s: float
+    ) -> tuple[av.VideoFrame, Changes, Losses]:
         context, is_cut, reached = stream.codec_context, False, 0
         has_lengths = context.name in ("h264", "hevc")
         times, sizes, flags, first = array("q"), array("q"), array("b"), None
         changes = Changes(
             Coding(context.codec.canonical_name, context.height, context.width, "", context.extradata or b"")
         )
-        refreshes = Refreshes(context.name)
+        refreshes, losses = Refreshes(context.name), Losses(context.name, context.extradata or b"")
         for packet in container.demux(stream):
             is_cut |= packet.is_corrupt
             if packet.is_corrupt or not packet.size:
@@ -99,8 +109,10 @@ class VideoFile(Pictures):
                 raise SourceError(f"{self.path} does not start with a keyframe, or has frames without a time.")
             if has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
                 raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
-            changes.follow(memoryview(packet), packet.is_keyframe, new_extradata(packet))
-            refreshes.follow(memoryview(packet), packet.is_keyframe)
+            data, extradata = memoryview(packet), new_extradata(packet)
+            changes.follow(data, packet.is_keyframe, extradata)
+            refreshes.follow(data, packet.is_keyframe)
+            losses.follow(data, extradata)
             times.append(packet.pts)
             sizes.append(packet.size)
             reached = packet.pos
@@ -117,6 +129,7 @@ class VideoFile(Pictures):
             raise SourceError(f"{self.path} is cut off after {len(times)} frames. Copy it again.")
         if not times:
             raise _unreadable(self.path, "it holds no frames")
+        self.is_cut = is_cut
         if is_cut:
             self._keep_whole_start()
         shown = (np.array(flags) < 2)[: len(self._times)]
@@ -142,7 +155,21 @@ class VideoFile(Pictures):
         self._frames = np.full(len(shown), HIDDEN)
         self._frames[shown] = remux.showing_order(self._order[shown], shown[shown])
         self.coding = changes.flagged(coding_of(context, first, self._order))
-        return first, changes
+        return first, changes, losses
+
+    def _skips(self, losses: Losses) -> list[tuple[int, int]]:
+        if not losses.found or self.count < 2:
+            return []
+        steps, skips = np.diff(self.seconds, prepend=self.seconds[0]), []
+        is_hole = steps > 1.5 * np.median(steps[1:])
+        next_frames = np.minimum.accumulate(np.where(self._frames == HIDDEN, self.count, self._frames)[::-1])[::-1]
+        # Frames that are decoded after a lost one may be shown before it.
+        reach = 1 + (MOST_REORDERED if self.coding.reorder_depth else 0)
+        for packet, lost in losses.found.items():
+            frame = int(next_frames[packet]) if packet < len(next_frames) else self.count
+            if 0 < frame < self.count and not is_hole[frame : frame + reach].any():
+                skips.append((frame, lost))
+        return skips
 
     def _order_by_decoding(self, overlaps: bool) -> Array:
         """Numbers that sort the packets as their frames are shown. The times themselves, where those do."""
@@ -172,8 +199,9 @@ class VideoFile(Pictures):
     def decode(self, frames: Array) -> Iterator[Picture]:
         times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
         with self._opened() as (_, stream):
+            decoded = decode_in_order(stream, self.coding, times, set(self._times[self._is_damaged].tolist()))
             try:
-                yield from (frame for n, frame in enumerate(decode_in_order(stream, self.coding, times)) if n in wanted)
+                yield from (frame for number, frame in enumerate(decoded) if number in wanted)
             except UndecodableError as error:
                 raise SourceError(f"{self.path} {error}.") from None
 
@@ -182,10 +210,9 @@ class VideoFile(Pictures):
         return Chunks(length, self._chunks(split_rows(rows, length)))
 
     def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
-        starts = remux.decoding_starts(self._order, self._keys, self._whole_at)
         packet_of = self._packets_of_frames()
         with self._opened() as (container, stream):
-            video = remux.Video(stream, self.rate, self.coding, self._frames, self._order, starts)
+            video = remux.Video(stream, self.rate, self.coding, self._frames, self._order, self._starts)
             packets = _with_parameter_sets(stream) if self.coding.parameters_vary else container.demux(stream)
             yield from remux.cut(video, packets, [packet_of[part] for part in parts])
 

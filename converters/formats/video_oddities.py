@@ -9,6 +9,7 @@ from ...schema.video.index import HIDDEN, Coding
 from ...schema.video.orientation import Orientation
 from .pictures import Oddity
 
+LOST_PACKETS = "lost_packets"
 REFRESHED = Oddity("intra_refresh")
 MISTIMED = Oddity("mistimed", "has times that are not in its frames' order. Its frames are in a player's.")
 
@@ -19,6 +20,17 @@ def of_orientation(orientation: Orientation) -> list[Oddity]:
         f"Its pictures are turned by {orientation.rotation} degrees instead."
     )
     return [Oddity("mirrored")] * orientation.mirrored + [Oddity("oblique", note)] * (not orientation.is_exact)
+
+
+def of_damage(frames: Array) -> list[Oddity]:
+    """`frames` are those that may be predicted from a lost one."""
+    if not len(frames := np.unique(frames[frames != HIDDEN])):
+        return []
+    note = (
+        f"lacks a packet near frame {frames[0]}, which was lost before the file was written. That leaves "
+        f"{counted(len(frames), 'frame')} damaged, whose rows are bad."
+    )
+    return [Oddity(LOST_PACKETS, note, damaged=frames.tolist())]
 
 
 def of_changes(changes: Changes, coding: Coding, frames: Array) -> list[Oddity]:

@@ -15,11 +15,13 @@ DECISION = "unusual_video"
 
 def with_oddities(fields: dict[str, Any], streams: Mapping[str, tuple[Pictures, Array]]) -> dict[str, Any]:
     """A description's fields, with the findings, notes and decision of the streams' pictures and rows."""
-    findings, notes, kinds = list(fields["findings"]), list(fields["notes"]), dict[str, list[str]]()
+    findings, notes = list(fields["findings"]), list(fields["notes"])
+    kinds = dict(fields["decisions"].get(DECISION, {}))  # a copy has its original's
     for name, (pictures, rows) in streams.items():
         for oddity in pictures.oddities:
-            kinds.setdefault(name, []).append(oddity.kind)
+            kinds[name] = [*kinds.get(name, []), oddity.kind]
             notes += [f"{pictures.name} {oddity.note}"] * bool(oddity.note)
             findings += spans_where(np.isin(rows, oddity.unreadable), f"{name}_unreadable")
+            findings += spans_where(np.isin(rows, oddity.damaged), f"{name}_damaged")
     decisions = {**fields["decisions"], DECISION: kinds} if kinds else fields["decisions"]
     return fields | {"findings": findings, "notes": notes, "decisions": decisions}

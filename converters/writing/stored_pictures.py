@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from ...schema.errors import StoreError
+from ...schema.errors import StoreError, UndecodableError
 from ...schema.files import read_file, read_index
 from ...schema.record import Record
 from ...schema.spans import Array, nearest
@@ -15,12 +15,16 @@ from ...schema.storage import Storage
 from ...schema.video import remux
 from ...schema.video.decoder import Decoder, Picture
 from ...schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
+from ...schema.video.losses import Losses
 from ...schema.video.packets import PacketFeed
 from ...schema.video.remux import Chunk
-from ..formats.pictures import Chunks, Pictures, split_rows
+from ..formats.pictures import Chunks, Oddity, Pictures, split_rows
+from ..formats.video_oddities import LOST_PACKETS, of_damage
 from . import raw_profile
+from .oddities import DECISION
 
 _PIECE_BYTES = 8 << 20
+_WRITERS_THAT_MISSED_LOSSES = ("epireel 1.0.0", "epireel 1.1.0")
 
 
 class StoredPictures(Pictures):
@@ -33,16 +37,41 @@ class StoredPictures(Pictures):
         self.coding = self._indexes[0].coding
         self.seeks_fast = record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
 
+    @cached_property
+    def oddities(self) -> list[Oddity]:  # type: ignore[override]
+        """Those that its record does not tell. The originals may be gone, but their packets are here."""
+        is_told = LOST_PACKETS in self._record.decisions.get(DECISION, {}).get(self._name, ())
+        return [] if is_told or self._record.writer not in _WRITERS_THAT_MISSED_LOSSES else of_damage(self._damaged)
+
+    @cached_property
+    def _damaged(self) -> Array:
+        """The frames that may be predicted from a lost packet."""
+        frames = [np.zeros(0, np.int64)]
+        for number, index in enumerate(self._indexes if self.coding.codec == "h264" and not self.lossy else []):
+            losses, data = Losses(index.coding.codec, index.coding.extradata), memoryview(self._read(number))
+            for begin, end in zip(index.offsets.tolist(), index.ends.tolist(), strict=True):
+                losses.follow(data[begin:end])
+            frames.append(index.frames[losses.damaged(index.starts)])
+        return np.concatenate(frames)
+
     def crcs_of_rows(self) -> Array:
         return np.concatenate([index.crcs[index.rows] for index in self._indexes])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
         decoder = Decoder(self.coding)  # one for all, since 1.0.0's chunks may need an earlier one's parameter sets
+        picture = None
         for number, places in groupby(map(self._homes.__getitem__, frames.tolist()), itemgetter(0)):
             index, fetch = self._indexes[number], partial(self._storage.get, self._path(number))
             decoder = decoder if decoder.coding == index.coding else Decoder(index.coding)
             feed = PacketFeed(index, [(0, len(index.sizes))], fetch, _PIECE_BYTES)
-            yield from (decoder.picture(index, packet, feed) for _, packet in places)
+            for _, packet in places:
+                try:
+                    picture = decoder.picture(index, packet, feed)
+                except UndecodableError:
+                    # A damaged frame's rows are bad already, so the frame before may stand in.
+                    if picture is None or index.frames[packet] not in self._damaged:
+                        raise
+                yield picture
 
     def copy(self, rows: Array) -> Chunks | None:
         return None if self._stored.codec == BLOSC else self.chunks(rows)

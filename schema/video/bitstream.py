@@ -1,4 +1,4 @@
-"""What a packet's headers say, without decoding it. Bytes that make no sense give no answer, and never an error."""
+"""What a packet's headers say, without decoding it. Bytes that make no sense give no answer."""
 
 import re
 from collections.abc import Iterator
@@ -33,13 +33,35 @@ def is_slice(codec: str, kind: int) -> bool:
 
 
 def bits_of(unit: memoryview | bytes) -> str:
-    return "".join(f"{byte:08b}" for byte in bytes(unit).replace(b"\0\0\3", b"\0\0"))
+    return bin(int.from_bytes(b"\1" + bytes(unit).replace(b"\0\0\3", b"\0\0")))[3:]
 
 
 def exp_golomb(bits: str, at: int) -> tuple[int, int]:
     """The number that starts there, and the place after it."""
     zeros = (bits[at:] + "1").index("1")
     return max(int("0" + bits[at : at + 2 * zeros + 1], 2) - 1, 0), at + 2 * zeros + 1
+
+
+class Bits:
+    """Reads the fields of a header in turn. Past its end it raises EOFError."""
+
+    def __init__(self, unit: memoryview | bytes) -> None:
+        self._bits, self._at = bits_of(unit), 0
+
+    def read(self, count: int) -> int:
+        start, self._at = self._at, self._at + count
+        if self._at > len(self._bits):
+            raise EOFError
+        return int(self._bits[start : self._at] or "0", 2)
+
+    def golomb(self) -> int:
+        if (one := self._bits.find("1", self._at)) < 0:
+            raise EOFError
+        return self.read(2 * (one - self._at) + 1) - 1
+
+    def skip_golombs(self, count: int) -> None:
+        for _ in range(count):
+            self.golomb()
 
 
 def is_disposable(codec: str, packet: memoryview) -> bool:

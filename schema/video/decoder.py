@@ -1,7 +1,8 @@
 """Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import av
@@ -175,22 +176,32 @@ def misfit(frame: av.VideoFrame, coding: Coding) -> str | None:
     return frame.format.name if coding.is_depth and frame.format.name != coding.pixel_format else None
 
 
-def decode_in_order(stream: Any, coding: Coding, times: Array) -> Iterator[av.VideoFrame]:
-    """The frames of a file's stream, which must be those with these presentation times."""
-    frames = _whole_frames(stream, coding, set(times.tolist()))
+def decode_in_order(
+    stream: Any, coding: Coding, times: Array, damaged: Collection[int] = ()
+) -> Iterator[av.VideoFrame]:
+    """The frames of a file's stream, which must be those with these presentation times.
+
+    `damaged` are the times of frames whose rows are bad already. Where one does not decode, a neighbour stands in.
+    """
+    numbers: dict[Any, int] = {time: number for number, time in enumerate(times.tolist())}
+    frames, last, ahead = _whole_frames(stream, coding, set(numbers), damaged), None, None
     for number, time in enumerate(times.tolist()):
-        try:
-            frame = next(frames, None)
-        except UndecodableError:
-            frame = None
-        if frame is None or frame.pts != time:
+        with suppress(UndecodableError):
+            ahead = ahead or next(frames, None)
+            while ahead and ahead.pts in damaged and (time not in damaged or numbers[ahead.pts] < number):
+                ahead = next(frames, None)  # that one came out of turn
+        if ahead and ahead.pts == time:
+            last, ahead = ahead, None
+        elif time not in damaged:
+            last = ahead = None
+        if (frame := last or ahead) is None:
             raise UndecodableError(f"is damaged at frame {number}")
         if unlike := misfit(frame, coding):
             raise UndecodableError(f"changes to {unlike} at frame {number}")
         yield frame
 
 
-def _whole_frames(stream: Any, coding: Coding, wanted: set[int]) -> Iterator[av.VideoFrame]:
+def _whole_frames(stream: Any, coding: Coding, wanted: set[int], damaged: Collection[int]) -> Iterator[av.VideoFrame]:
     """Each is held back until the frames that were decoded before it have come out whole."""
     context, held, first = stream.codec_context, deque[tuple[av.VideoFrame, int]](), min(wanted)
     context.thread_count, extradata, awaited = 1, context.extradata or b"", dict[int, int]()
@@ -200,15 +211,21 @@ def _whole_frames(stream: Any, coding: Coding, wanted: set[int]) -> Iterator[av.
                 context.options |= strict_options(coding.codec, memoryview(packet))
             if fails_own_checksum(coding.codec, extradata, memoryview(packet)):
                 raise UndecodableError
-            if packet.pts >= first and must_give_a_frame(coding.codec, memoryview(packet)):
+            if (
+                packet.pts >= first
+                and packet.pts not in damaged
+                and must_give_a_frame(coding.codec, memoryview(packet))
+            ):
                 awaited[packet.pts] = number
         try:
             # The decoder would drop the frame of a packet that an edit list hides, and the sign of its damage too.
             decoded = context.decode(make_packet(bytes(packet), packet.pts) if packet.is_discard else packet)
         except av.FFmpegError:
+            if packet.pts in damaged:
+                continue
             raise UndecodableError from None
         for frame in decoded:
-            if frame.is_corrupt or len(held) > 2 * MOST_REORDERED:
+            if (frame.is_corrupt and frame.pts not in damaged) or len(held) > 2 * MOST_REORDERED:
                 raise UndecodableError
             place = awaited.pop(frame.pts, 0)
             if frame.pts in wanted:

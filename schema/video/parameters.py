@@ -69,7 +69,7 @@ class ParameterSets:
 
     def _of_extradata(self, data: bytes) -> _Sets:
         if self._codec in NAL_CODECS:
-            return self._of_units(_listed_units(self._codec, data))
+            return self._of_units(listed_units(self._codec, data))
         return self._of_packet(memoryview(data))
 
     def _of_units(self, units: Iterable[memoryview | bytes]) -> _Sets:
@@ -82,7 +82,7 @@ class ParameterSets:
         return sets
 
 
-def _listed_units(codec: str, record: bytes) -> Iterator[bytes]:
+def listed_units(codec: str, record: bytes) -> Iterator[bytes]:
     """Of an avcC or an hvcC record."""
     at, lists = (5, 2) if codec == "h264" else (23, int.from_bytes(record[22:23]))
     for number in range(lists):
