@@ -132,7 +132,7 @@ def test_the_fast_path_gives_what_the_mcap_reader_gives(folder, convert, monkeyp
         for row in episode.signals["left_joint_state"].to_pylist()
     ]
     assert ours == [row | ({"gripper_pos": [0.5]} if row["gripper_pos"] == 0.5 else {}) for row in theirs]
-    assert "out of time order" in notes(episode)
+    assert "out of time order" in notes(episode) and not episode["bad"].any()
 
 
 @pytest.mark.parametrize(
@@ -286,6 +286,55 @@ def test_where_nothing_says_which_frames_are_missing_the_pairing_is_in_doubt(fol
     assert "58 frames and 60 timestamps" in notes(episode := verified()) and "the pairing is in doubt" in notes(episode)
 
 
+def doubted(episode):
+    return {(reason.partition(":")[2], *rows) for reason, *rows in reasons(episode) if "doubtful_pairing" in reason}
+
+
+@pytest.mark.parametrize(
+    ("camera", "align", "stamps", "rows"),
+    [
+        ("top", "time", np.r_[30:60], (0, 30)),
+        ("top", "index", np.r_[0:63], (0, 60)),
+        ("left", "time", np.r_[0:57], (0, 60)),
+        ("left", "index", np.r_[0:63], (0, 60)),
+        ("top", "time", np.r_[0:20, 25:60], (20, 55)),  # the hole in the stamps says where
+        ("top", "time", np.r_[0:58], None),
+        ("left", "time", np.r_[0:62], None),
+    ],
+)
+def test_over_two_unexplained_frames_make_the_rows_bad(folder, convert, camera, align, stamps, rows):
+    np.save(folder / f"camera_{camera}-rgb-timestamp.npy", START + stamps / 30)
+    episode = convert(align=align)
+    assert doubted(episode) == ({(f"camera_{camera}", *rows)} if rows else set())
+    assert np.flatnonzero(episode["bad"]).tolist() == list(range(*rows or [0]))
+
+
+@pytest.mark.parametrize(
+    ("frames", "is_doubted"),
+    [
+        (np.r_[0:55, 45:50], True),
+        (np.r_[10:15, 5:60], True),
+        (np.r_[0:30, 29:59] - 0.5 * (np.arange(60) >= 30), False),  # too small a step
+        (np.r_[0:30, 10:15, 35:60], False),  # it comes right again
+        (np.r_[0:55, -900:-895], False),  # only one side fits the other clocks
+    ],
+)
+def test_a_clock_that_steps_back_for_good_leaves_either_side_in_doubt(folder, convert, frames, is_doubted):
+    np.save(folder / "camera_left-rgb-timestamp.npy", START + frames / 30)
+    assert doubted(convert()) == ({("camera_left", 0, 60)} if is_doubted else set())
+
+
+@pytest.mark.parametrize("cameras_step_too", [True, False])
+def test_a_step_of_the_arms_clock_is_explained_if_the_cameras_share_it(folder, convert, cameras_step_too):
+    for side in ("left", "right"):
+        write_arm(folder / f"{side}.mcap", side, TIMES - 0.3 * (TIMES >= 1))
+    for camera in ("top", "left", "right") if cameras_step_too else ():
+        np.save(folder / f"camera_{camera}-rgb-timestamp.npy", START + np.r_[0:30, 21:51] / 30)
+    episode = convert()
+    assert len(doubted(episode)) == (0 if cameras_step_too else 3)
+    assert episode["bad"][21:39].all() and episode["bad"][[0, -1]].tolist() == [not cameras_step_too] * 2
+
+
 @pytest.mark.parametrize("align", ["time", "index"])
 @pytest.mark.parametrize("camera", ["top", "left"])
 @pytest.mark.parametrize(("frame", "neighbour", "seconds"), [(20, 19, -0.002), (20, 21, 0.002)])
@@ -301,11 +350,13 @@ def test_one_timestamp_just_out_of_order_spoils_no_row(folder, verified, camera,
 
 
 @pytest.mark.parametrize("align", ["time", "index"])
-def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(folder, verified, align):
+def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(folder, verified, tmp_path, align):
     write_camera(folder, "camera_left", 0.003 + np.r_[0:40, 30:60] / 30)
     episode = verified(align=align)
-    bad = np.flatnonzero(episode["bad"]).tolist()
-    assert "the order is lost" in notes(episode) and "stays back" in notes(episode)
+    assert "the order is lost" in notes(episode) and episode["bad"].all() == (align == "time")
+    if align == "time":
+        epireel.label(tmp_path / "store", episodes=episode.id, dismiss="doubtful_pairing:camera_left")
+    bad = np.flatnonzero(epireel.open(tmp_path / "store")[0]["bad"]).tolist()
     assert not bad if align == "index" else set(range(31, 39)) <= set(bad) <= set(range(29, 41))
 
 
@@ -412,7 +463,10 @@ def test_salvage_converts_what_a_killed_recorder_left(folder, convert, tmp_path)
         and len(episode.metadata["decisions"]["salvage"]["estimated_times"]) == 3
     )
     assert number_of(episode["camera_left"][:]) == list(range(60)) and episode["state"][3, 0] == np.float32(0.04)
-    assert not episode["bad"][:15].any() and episode["bad"][45:].all()
+    assert doubted(episode) == {(f"camera_{camera}", 0, 60) for camera in ("top", "left", "right")}
+    epireel.label(tmp_path / "store", episodes=episode.id, dismiss="doubtful_pairing")
+    bad = epireel.open(tmp_path / "store")[0]["bad"]
+    assert not bad[:15].any() and bad[45:].all()
     assert epireel.convert(folder, tmp_path / "store").skipped == [episode.id]
 
 
@@ -421,7 +475,7 @@ def test_salvage_keeps_the_start_of_a_cut_off_video(folder, convert):
     episode = convert(salvage=True)
     count = episode.metadata["streams"]["camera_left"]["source_frames"]
     assert 10 < count < 57 and number_of(episode["camera_left"][:count]) == list(range(count))
-    assert episode["bad"][-1] and "cut off" in notes(episode)
+    assert episode["bad"][-1] and "cut off" in notes(episode) and not doubted(episode)
 
 
 def test_an_episode_that_is_being_recorded_is_left_for_the_next_run(folder, tmp_path):

@@ -29,7 +29,7 @@ class Topic:
 
         signals[slug(topic.name)] = topic.signal()
 
-    `was_unordered` says that they had to be sorted.
+    `was_unordered` says that they had to be sorted, and `unsorted_ns` has their times in the file's order.
     """
 
     name: str
@@ -37,6 +37,7 @@ class Topic:
     times_ns: Array
     values: pa.Table
     was_unordered: bool
+    unsorted_ns: Array
 
     def signal(self) -> pa.Table:
         """As `EpisodeSpec.signals` takes it."""
@@ -102,14 +103,14 @@ def _read(
 def _topic(name: str, path: Path, pending: _Pending, parse: Callable[[list[bytes]], pa.Table]) -> Topic:
     tables = pending.tables + ([parse(pending.payloads)] if pending.payloads else [])
     values = pa.concat_tables(tables, promote_options="permissive")
-    times = np.array(pending.times).astype(np.int64)
+    times = unsorted = np.array(pending.times).astype(np.int64)
     if (times < 0).any():
         raise SourceError(f"{path} is damaged: a message of {name} was logged after the year 2262.")
     is_unordered = bool((np.diff(times) < 0).any())
     if is_unordered:
         order = np.argsort(times, kind="stable")
         times, values = times[order], values.take(order) if values.num_columns else values
-    return Topic(name, path, times, values, is_unordered)
+    return Topic(name, path, times, values, is_unordered, unsorted)
 
 
 def _parse_in_bulk(payloads: list[bytes]) -> pa.Table:

@@ -3,17 +3,25 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where
-from .clocks import GAP_PERIODS, Clock, ordered, ticks_of_frames
+from .clocks import GAP_PERIODS, MOST_UNEXPLAINED, Clock, ordered, ticks_of_frames
 from .names import TIMES_SUFFIX, camera_of
 from .nodes import side_of
 
 _UNIX_TIME_FROM_S = 1e9
+
+
+class Doubt(NamedTuple):
+    """From this frame on, a camera's pictures may go with other rows."""
+
+    frame: int
+    cause: str
+    """The rest of a sentence that starts with the camera's name."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +32,24 @@ class Camera:
     stamps_ns: NDArray[Any]
     """As recorded, so maybe not one for each frame."""
     is_estimated: bool
+    align: str
+
+    @cached_property
+    def _own_ticks(self) -> NDArray[Any]:
+        return ticks_of_frames(self.video, self.stamps_ns)
+
+    @cached_property
+    def skips(self) -> list[tuple[int, int]]:
+        """The video's lost packets, if they are just the frames that it lacks. Pairing by number ignores them."""
+        lacks = len(self.stamps_ns) - 1 - self._own_ticks[-1]
+        return self.video.skips if self.align == "time" and lacks == sum(lost for _, lost in self.video.skips) else []
 
     @cached_property
     def _all_ticks(self) -> NDArray[Any]:
-        return ticks_of_frames(self.video, self.stamps_ns)
+        ticks = self._own_ticks.copy()
+        for frame, lost in self.skips:
+            ticks[frame:] += lost
+        return ticks
 
     @cached_property
     def ticks(self) -> NDArray[Any]:
@@ -73,8 +95,13 @@ class Camera:
         counts = f"{self.name} has {frames} frames and {stamps} timestamps."
         if self.has_holes:
             missing = self._all_ticks[-1] + 1 - frames
-            notes.append(f"{counts} Its video's own times show where {missing} are missing, and it is paired by them.")
-        if self._all_ticks[-1] + 1 != stamps:
+            signs = "frame numbers" if self.skips else "times"
+            notes.append(
+                f"{counts} Its video's own {signs} show where {missing} are missing, and it is paired by them."
+            )
+        if self._all_ticks[-1] + 1 < stamps and self.video.is_cut:
+            notes.append(f"{counts} The last timestamps have no frame.")
+        elif self._all_ticks[-1] + 1 != stamps:
             notes.append(
                 f"{counts} The shorter count is used. Nothing says where the rest part, so the pairing is in doubt."
             )
@@ -85,12 +112,29 @@ class Camera:
                 f"The timestamps of {self.name} are out of order at frame {untrusted[0][0]}, {count} in all, so their "
                 f"neighbours give their times. {fate}."
             )
-        if (tick := self.clock.lasting_step) is not None:
-            notes.append(
-                f"The clock of {self.name} steps back near frame {tick}, and stays back. Unless the other clocks "
-                "did too, one side of the step is paired wrongly by time, so the pairing is in doubt."
-            )
         return notes
+
+    def doubt(self, arms_steps_ns: list[float], is_timed: bool) -> Doubt | None:
+        """`is_timed` says that its stamps decide the pairing, and not only its frames' numbers."""
+        if is_timed and self.is_estimated:
+            return Doubt(0, "has no timestamps")
+        steps = [abs(self.clock.step_back_ns - step) for step in arms_steps_ns] if is_timed else []
+        if round(max(steps, default=0) / (self.clock.period_ns or 1)) > MOST_UNEXPLAINED:
+            return Doubt(
+                0,
+                f"and the arms part by {max(steps) / 1e9:.2f} s, where one's clock steps back and stays back. Nothing "
+                "says which side of the step is right",
+            )
+        spare = int(self._all_ticks[-1]) + 1 - len(self.stamps_ns)
+        if spare > MOST_UNEXPLAINED:
+            holes = np.rint(np.diff(self.clock.times_ns) / (self.clock.period_ns or 1) - 1).clip(0)
+            tick = np.flatnonzero(holes)[0] + 1 if holes.sum() == spare else 0
+            return Doubt(int(self._all_ticks.searchsorted(tick)), f"lacks the timestamps of {spare} frames")
+        if spare < -MOST_UNEXPLAINED and not self.video.is_cut:
+            return Doubt(0, f"lacks the frames of {-spare} timestamps")
+        if spare < 0 and self.video.skips:
+            return Doubt(self.video.skips[0][0], "has lost frames, so the later ones come early")
+        return None
 
     def other_clock(self, times_ns: NDArray[Any], whose: str) -> str | None:
         """Says what its clock is, if it shares no moment with those times."""
@@ -112,7 +156,7 @@ def open_videos(paths: dict[str, Path], salvage: bool) -> dict[tuple[str, str], 
 
 
 def read_cameras(
-    videos: dict[tuple[str, str], VideoFile], paths: dict[str, Path], start_ns: int | None
+    videos: dict[tuple[str, str], VideoFile], paths: dict[str, Path], start_ns: int | None, align: str
 ) -> list[Camera]:
     """The camera that gives the rows comes first. `start_ns` is where estimated times begin."""
     cameras: dict[str, Camera] = {}
@@ -123,5 +167,5 @@ def read_cameras(
         if path is None and start_ns is None:
             raise SourceError(f"{paths[video.name]} has no timestamps, and nothing says when the episode began.")
         estimate = (start_ns or 0) + np.round(np.arange(video.count) * 1e9 / float(video.rate)).astype(np.int64)
-        cameras[name] = Camera(name, node, video, read_times(path) if path else estimate, path is None)
+        cameras[name] = Camera(name, node, video, read_times(path) if path else estimate, path is None, align)
     return sorted(cameras.values(), key=lambda c: (c.name != "camera_top", "top" not in c.name, bool(side_of(c.name))))

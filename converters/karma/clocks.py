@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import VideoFile, spans_where
+from ..api import Topic, VideoFile, spans_where
 
 GAP_PERIODS = 2
+MOST_UNEXPLAINED = 2
+"""Frames. A recorder that stops may leave that many without their stamps, or the reverse."""
+_SHUFFLED_SHARE = 0.1
 _OFF_THE_GRID = 0.25
 
 
@@ -24,19 +27,32 @@ class Clock:
     is_lost: NDArray[Any]
     """For each tick, whether its stamp is so far out of order that its time is unknown."""
     period_ns: float
+    stamps_ns: NDArray[Any]
 
     @property
-    def lasting_step(self) -> int | None:
-        """The tick at which it steps back for good. A single wrong stamp leaves its neighbours as far apart as ever."""
-        for start, stop in self.untrusted:
-            before, after = max(start - 3, 0), min(stop + 2, len(self.times_ns) - 1)
-            if (
-                start
-                and after >= stop
-                and (after - before - 1.5) * self.period_ns > self.times_ns[after] - self.times_ns[before]
-            ):
-                return start
-        return None
+    def step_back_ns(self) -> float:
+        """How far it steps back for good, in all."""
+        falls = np.diff(self.stamps_ns, prepend=self.stamps_ns[0])
+        lasting = [falls[start : stop + 1] for start, stop in self.untrusted if self._is_lasting(start, stop)]
+        return float(sum((self.period_ns - each[each < 0]).sum() for each in lasting))
+
+    def _is_lasting(self, start: int, stop: int) -> bool:
+        times, last = self.times_ns, len(self.times_ns) - 1
+        if start == 0 or stop > last:
+            # Stamps that share no time with the rest cannot be taken for the right ones.
+            shares_time = self.stamps_ns[0] < times[-1] if start == 0 else self.stamps_ns[last] > times[0]
+            return stop - start > MOST_UNEXPLAINED and bool(shares_time)
+        # Wrong stamps that come right again leave their neighbours as far apart as ever.
+        before, after = max(start - 3, 0), min(stop + 2, last)
+        lack = (after - before) * self.period_ns - (times[after] - times[before])
+        return bool(lack > max(1.5, (stop - start) / 2) * self.period_ns)
+
+
+def step_back_of(arm: Topic) -> float:
+    """Messages that are out of order all through the file were only written so."""
+    if not arm.was_unordered or (np.diff(arm.unsorted_ns) < 0).mean() > _SHUFFLED_SHARE:
+        return 0
+    return ordered(arm.unsorted_ns, 0).step_back_ns
 
 
 def ordered(stamps_ns: NDArray[Any], nominal_period_ns: float) -> Clock:
@@ -50,7 +66,7 @@ def ordered(stamps_ns: NDArray[Any], nominal_period_ns: float) -> Clock:
     untrusted, is_lost = [(run.start, run.stop) for run in spans_where(~is_kept, "")], np.zeros(len(times), bool)
     for start, stop in untrusted:
         is_lost[start:stop] = np.abs(times - stamps_ns)[start:stop].max() > GAP_PERIODS * period
-    return Clock(times, untrusted, is_lost, period)
+    return Clock(times, untrusted, is_lost, period, stamps_ns)
 
 
 def _longest_rising(values: NDArray[Any]) -> NDArray[Any]:

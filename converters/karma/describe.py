@@ -16,12 +16,13 @@ from ..api import (
     SourcePath,
     Span,
     StreamSpec,
+    doubtful_pairing,
     read_json_object,
     slug,
 )
 from . import arms
 from .cameras import Camera, open_videos, read_cameras
-from .clocks import GAP_PERIODS
+from .clocks import GAP_PERIODS, step_back_of
 from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 from .nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
 
@@ -44,11 +45,12 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
     lost_arms = [side for name in unfinished if (side := side_of(name)) and side not in nodes.arms]
     if not nodes.arms and not lost_arms:
         raise SourceError(f"{location} has no MCAP file with /<arm>/joint_state messages.")
-    cameras = read_cameras(videos, paths, _start_ns(meta, nodes))
+    cameras = read_cameras(videos, paths, _start_ns(meta, nodes), options["align"])
     times = cameras[0].clock.times_ns
     motion = arms.motion_at(times, nodes)
     findings = motion.findings + [Span(0, len(times), f"{side}_arm_gap") for side in sorted(set(lost_arms))]
-    streams, signals = {}, {}
+    streams, signals, doubts, doubt_notes = {}, {}, list[Span](), []
+    arms_steps = [step_back_of(arm) for arm in nodes.arms.values()]
     for camera in cameras:
         is_by_tick = options["align"] == "index" or camera.node == cameras[0].node
         rows, misfits = camera.by_tick(len(times), camera is cameras[0]) if is_by_tick else camera.by_time(times)
@@ -57,6 +59,12 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
             signals[clock := f"{camera.name}_frame_times"] = pa.table({"timestamp_ns": camera.stamps_ns[camera.ticks]})
         streams[camera.name] = StreamSpec(camera.video, rows, clock=clock)
         findings += misfits
+        if doubt := camera.doubt(arms_steps, is_timed=not is_by_tick or camera.node == cameras[0].node):
+            doubts += doubtful_pairing(camera.name, rows >= doubt.frame)
+            doubt_notes.append(
+                f"{camera.name} {doubt.cause}. So its rows are bad from frame {doubt.frame} on. If its pictures fit, "
+                f"use `epireel label --dismiss doubtful_pairing:{camera.name}`."
+            )
     for topic in nodes.topics:
         if signals.setdefault(slug(topic.name), signal := topic.signal()) is not signal:
             raise SourceError(f"{topic.path}: {topic.name} has the name of another topic of this episode.")
@@ -66,6 +74,8 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
     decisions = _decisions(cameras, nodes, options)
     if untrusted := {camera.name: camera.clock.untrusted for camera in cameras if camera.clock.untrusted}:
         decisions["untrusted_timestamps"] = untrusted
+    if skips := {camera.name: camera.skips for camera in cameras if camera.skips}:
+        decisions["skipped_frames"] = skips
     if faults:
         decisions["salvage"] = {"faults": faults, "estimated_times": estimated}
         guess = f" The times of {', '.join(estimated)} are estimated from the frame rate." if estimated else ""
@@ -88,13 +98,16 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
             gaps={"state": f"the {' and '.join(absent)} arm"} if absent else {},
             never_send=[camera.ended for camera in cameras[1:]] if options["align"] == "index" else [],
             task="stack the cubes",
+            # The karma script pairs by number too, and sends these rows.
+            always_send=sorted({span.reason for span in doubts}) if options["align"] == "index" else [],
         ),
-        findings=findings,
+        findings=findings + doubts,
         decisions=decisions,
         notes=notes
         + nodes.notes
         + motion.notes
         + _camera_notes(cameras)
+        + doubt_notes
         + _clock_notes(cameras, nodes, options["align"]),
         not_kept=nodes.not_kept + _unused(paths, cameras, bool(meta)),
         source_metadata=meta,

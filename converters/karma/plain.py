@@ -80,6 +80,8 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     if leader not in videos:
         raise SourceError(f"the video of {leader} is missing")
     ticks = {camera: _ticks(video, clocks[camera]) for camera, video in videos.items()}
+    for camera, skips in record["decisions"].get("skipped_frames", {}).items():
+        ticks[camera] = [tick + sum(lost for at, lost in skips if at <= n) for n, tick in enumerate(ticks[camera])]
     untrusted = record["decisions"].get("untrusted_timestamps", {})
     trusted = {camera: _filled(clocks[camera][: ticks[camera][-1] + 1], untrusted.get(camera, ())) for camera in videos}
     times, streams, bad, frame_times = trusted[leader], {}, dict[str, Sequence[int]](), {}
