@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 import epireel
 from epireel.readers.replay import plan, wire
 from support.commands import EPIREEL, command, converted
-from support.recordings import karma_episode, number_of, write_camera
+from support.recordings import SIZE, karma_episode, number_of, write_camera
 from support.servers import prefix_server, refusing_port
 from support.shared import pack, reference, unpack
 
@@ -52,7 +52,6 @@ def test_the_requests_are_the_scripts(recordings, tmp_path, stride):
             ours.uri,
             "--stride",
             stride,
-            "--include-bad",
             "--task",
             "stack the cubes",
         )
@@ -68,6 +67,36 @@ def test_the_requests_are_the_scripts(recordings, tmp_path, stride):
 
     assert [len(each) for each in ours.connections] == [-(-rows // stride) for rows in (296, 60, 45)]
     assert exactly(ours) == exactly(theirs)
+
+
+@pytest.mark.parametrize("align", ["time", "index"])
+def test_doubtful_rows_are_sent_only_where_pairing_is_by_number(tmp_path, server, capsys, align):
+    folder = karma_episode(tmp_path / "in", seconds=0.5)
+    write_camera(folder, "camera_top", np.arange(10) / 30, frames=15)
+    (episode,) = converted(folder, tmp_path / "store", align=align)
+    epireel.label(tmp_path / "store", episodes=episode.id, bad=(3, 4), reason="blur")
+    epireel.replay(tmp_path / "store", server.uri, stride=3)
+    assert episode["bad"].all() and shown(server.requests) == ([0, 6, 9] if align == "index" else [])
+    assert ("doubtful_pairing:camera_top" in capsys.readouterr().err) == (align == "index")
+
+
+def test_resized_pictures_are_sent_only_when_asked_and_lossy_ones_are_named(tmp_path, server, capsys):
+    converted(karma_episode(tmp_path / "in", seconds=0.2), tmp_path / "exact")
+    small = converted(tmp_path / "exact", tmp_path / "small", resize=(16, 16))
+    copy = converted(tmp_path / "small", tmp_path / "copy", profile="raw")
+    for what in (small, copy, copy[0], copy.windows(1), epireel.open([tmp_path / "copy"])):
+        with pytest.raises(epireel.UsageError, match="16x16"):
+            epireel.replay(what, server.uri)
+    assert not server.connections
+    command("replay", tmp_path / "copy", "--uri", server.uri, "--allow-resized")
+    assert server.requests[0][TOP].shape == (3, 16, 16)
+    epireel.replay(small.windows(1, keys=["state"]), server.uri)
+    whole = converted(tmp_path / "exact", tmp_path / "raw", profile="raw", resize=SIZE)
+    seek = converted(tmp_path / "exact", tmp_path / "seek", profile="seek")
+    for what, is_lossy in ((whole, False), (seek, True)):
+        capsys.readouterr()
+        assert epireel.replay(what, server.uri).requests == 1
+        assert ("lossy" in capsys.readouterr().err) == is_lossy
 
 
 def test_the_encoding_is_the_protocols():

@@ -32,6 +32,7 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 )
 @click.option("--include-bad", is_flag=True, help="Send bad rows too.")
 @click.option("--mix", is_flag=True, help="Allow several sources, outcomes or alignments.")
+@click.option("--allow-resized", is_flag=True, help="Send the pictures of a store that was made with --resize.")
 @click.option("--check", is_flag=True, help="Send nothing: show the request and the state's range.")
 @click.option("--stats", metavar="FILE", help="With --check, a LeRobot stats.json to compare the state with.")
 @click.option(

@@ -34,6 +34,7 @@ def replay(
     map: Mapping[str, str | None] | None = None,
     include_bad: bool = False,
     mix: bool = False,
+    allow_resized: bool = False,
     timeout: float = DEFAULT_TIMEOUT_S,
     keep_going: bool = False,
     save: str | os.PathLike[str] | None = None,
@@ -60,6 +61,7 @@ def replay(
         map: from a name in the request to the key to send under it. None drops the name.
         include_bad: send bad rows too.
         mix: allow several sources, outcomes or alignments, which the server files as one.
+        allow_resized: send the pictures of a store that was made with `resize`, or is a copy of one.
         timeout: seconds to wait for a reply.
         keep_going: move on after a failed episode.
         save: a Parquet file for each request's latency and reply. It must be new, unless `resume` goes on in it.
@@ -77,7 +79,7 @@ def replay(
 
     Raises:
         ReplayError: an episode failed: at once, or with `keep_going` at the end. Its `summary` says what was sent.
-        UsageError: an argument is wrong, or an episode lacks a part of the request. Nothing is sent then.
+        UsageError: an argument is wrong, or an episode is resized or lacks a part of the request. Nothing is sent then.
     """
     address = public_address(uri)
     if isinstance(store, Windows) and (stride is not None or window is not None or include_bad):
@@ -87,7 +89,8 @@ def replay(
     if (resume and (again or log is None)) or (stats is not None and not check):
         raise UsageError("--resume needs a log and excludes --again, and --stats needs --check.")
     stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
-    choices = Choices(stride, None if window is None else whole_number("window", window), task, map or {}, include_bad)
+    window = None if window is None else whole_number("window", window)
+    choices = Choices(stride, window, task, map or {}, include_bad, allow_resized)
     what = window_set_of(store) if isinstance(store, Windows) else selection_of(store).included("Replay")
     plans = plan_episodes(what, choices, mix)
     if check:

@@ -107,7 +107,7 @@ class Connection:
             if isinstance(error, ConnectionClosed) and error.rcvd and error.rcvd.code == _TOO_BIG:
                 raise self._error(
                     f"the request of {byte_size(self._size)} is over the server's size limit (close 1009). Start the "
-                    "server with max_size=None, or send less with --map or a store made with --resize"
+                    "server with max_size=None, or send less with --map or a resized store (--allow-resized)"
                 ) from None
             is_denied = isinstance(error, InvalidStatus) and error.response.status_code in (401, 403)
             hint = f". The key comes from {API_KEY_VARIABLE}" if is_denied else ""

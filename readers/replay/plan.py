@@ -39,6 +39,25 @@ class EpisodePlan:
     bad: int = 0
     """Rows that are due and not sent."""
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether some picture that it sends has other pixels than the recording's."""
+        record = self.data.record
+        sent = {each.chosen(record.keys) for each in self.spec.pictures if each.name in self.names.values()}
+        return any(stream.lossy for name, stream in record.streams.items() if name in sent)
+
+    @property
+    def resized_to(self) -> str | None:
+        """A copy of a resized store keeps this decision, though not the option."""
+        size = self.data.record.decisions.get("resize")
+        return f"{size['height']}x{size['width']}" if size and self.is_lossy else None
+
+    @property
+    def bad_but_sent(self) -> list[str]:
+        record = self.data.record
+        found = [span for span in record.bad_spans if span.reason in record.request.always_send]
+        return sorted({span.reason for span in found if ((span.start <= self.rows) & (self.rows < span.stop)).any()})
+
     def reader(self) -> SampleReader:
         return SampleReader(self.data, self.spec, self.rows, self.edges, is_long=True)
 
@@ -64,6 +83,7 @@ class Choices:
     task: str | None
     renames: Mapping[str, str | None]
     include_bad: bool
+    allow_resized: bool
 
 
 def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> list[EpisodePlan]:
@@ -88,6 +108,13 @@ def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> l
         more = [f"... and {len(problems) - 10} more."] if len(problems) > 10 else []
         advice = "Nothing was sent. Leave such episodes out with --episodes, or change the request with --map NAME=KEY."
         raise UsageError(as_lines([*problems[:10], *more, advice]))
+    if not choices.allow_resized and (resized := [plan.data for plan in plans if plan.resized_to]):
+        sizes = ", ".join(sorted({plan.resized_to for plan in plans if plan.resized_to}))
+        raise UsageError(
+            f"The pictures of {counted(len(resized), 'episode')}, such as {resized[0].id}, were resized to {sizes} "
+            "with --resize. The server would take them for the camera's, and it has no undo. Nothing was sent. "
+            "Replay the full-size store, or add --allow-resized."
+        )
     return plans
 
 
@@ -117,11 +144,18 @@ def _never(data: EpisodeReader) -> Array:
     return spans.to_mask(bounds([span for span in data.record.findings if span.reason in reasons]), data.frames)
 
 
+def _bad(data: EpisodeReader) -> Array:
+    reasons = data.record.request.always_send
+    return spans.to_mask(bounds([span for span in data.record.bad_spans if span.reason not in reasons]), data.frames)
+
+
 def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
     data, length = store.episode(number), choices.window or 1
     names = _request_keys(data, data.record.request.keys, choices, _known(store, data))
     due = np.arange(0, data.frames - length + 1, choices.stride)
-    barred = _never(data) | (store.withheld_mask(number) if choices.include_bad else ~store.good_mask(number))
+    barred = _never(data) | store.withheld_mask(number)
+    if not choices.include_bad:
+        barred |= _bad(data)
     seen = np.concatenate([[0], np.cumsum(barred)])
     rows = due[seen[due + length] == seen[due]]
     spec, edges = _spec_for(store, number, list(names.values()), length), np.tile([0, data.frames], (len(rows), 1))
@@ -148,7 +182,7 @@ def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePla
 
 def describe_choices(what: Selection | WindowSet, choices: Choices) -> dict[str, Any]:
     """As JSON values, for the saved file."""
-    shared = {"task": choices.task, "map": dict(choices.renames)}
+    shared = {"task": choices.task, "map": dict(choices.renames), "allow_resized": choices.allow_resized}
     if isinstance(what, WindowSet):
         return {"store": what.store.name, "windows": {"rows": list(what.spec.rows), "step": what.spec.step}, **shared}
     rows = {"stride": choices.stride, "window": choices.window, "include_bad": choices.include_bad}
@@ -169,5 +203,15 @@ def describe_plan(plans: list[EpisodePlan], address: str) -> str:
     ).items():
         fate = f'will get "{task}"' if task else "will be sent with none"
         lines.append(f"Note: {counted(count, 'episode')} without a task {fate}. Set it with --task.")
+    for (size, profile), count in Counter(
+        (plan.resized_to, plan.data.record.profile) for plan in plans if plan.is_lossy
+    ).items():
+        change = f"resized to {size}" if size else "encoded again"
+        lines.append(
+            f"Note: the pictures of {counted(count, 'episode')} are lossy, and not the camera's own: they were "
+            f"{change} (profile {profile})."
+        )
+    for reason, count in Counter(reason for plan in plans for reason in plan.bad_but_sent).items():
+        lines.append(f"Note: rows that are bad for {reason} are sent too, in {counted(count, 'episode')}.")
     lines += [f"Note: {plan.data.id} has no row to send." for plan in plans if not len(plan.rows)]
     return as_lines(lines)
