@@ -112,8 +112,8 @@ class Keeper:
 
     def _copy(self, episode_id: str, stored: Stored, path: str, before: Kept) -> str:
         def read() -> bytes:
-            return side_files.read_archive(stored.storage, path)
+            return stored.trimmed().get(path) or side_files.read_archive(stored.storage, path)
 
         if not side_files.is_shared(path):
             return self._archives.put_own(episode_id, read(), before)
-        return str(self._once(stored.storage.where(path), lambda: self._archives.put_shared(read())))
+        return str(self._once((stored.trimmed, path), lambda: self._archives.put_shared(read())))

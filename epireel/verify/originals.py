@@ -14,13 +14,12 @@ from ..converters.pipeline.keeping import keepsakes
 from ..converters.writing.options import Options
 from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
-from ..schema import layout
 from ..schema.errors import EpireelError, SourceError, StoreError
 from ..schema.record import FileSum, Record
 from ..schema.snapshot import take_snapshot
 from .accounts import Accounts
 from .leftovers import Leftovers, identity
-from .pairing import converted_files, original_of, pairs
+from .pairing import converted_files, holds_path, original_of, pairs, was_removed
 from .pixels import TOLERANCE, compare_stream
 from .shifted import shifted
 from .values import compare_values
@@ -40,6 +39,14 @@ _KEEP_CHANGED = (
 _KEEP_FIRST = (
     "The store lacks side files or wrappers of episodes that came from another store. Add them to that one with "
     "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
+)
+_PATH = (
+    "The store lacks the names of folders or files under SRC. `epireel convert SRC --out STORE`, with the options that "
+    "made the store, adds each recording's path and writes no picture."
+)
+_PATH_FIRST = (
+    "The store lacks the paths under SRC of episodes that came from another store. Add them to that one with "
+    "`epireel convert SRC --out STORE`, and convert it into this one again."
 )
 _MEND_FIRST = (
     "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
@@ -74,10 +81,12 @@ class Originals:
         verdict, unpaired = self._verdict, set(range(len(self._store)))
         verdict.problems += [" ".join(failure.split("\n")) for failure in found.failures.values()]
         with progress.counting("Comparing", len(found.claims), "recording"), forgetting():
-            for claim, numbers in pairs(self._store, found.claims):
+            for claim, numbers in pairs(self._store, found.claims, self._removed):
                 for number in numbers:
                     self._compare(claim, number)
-                if not numbers:
+                if numbers:
+                    self._compare_path(claim, numbers)
+                else:
                     self._pass_over(claim)
                 unpaired -= set(numbers)
                 progress.advance(f"compared {claim.id}" if numbers else None)
@@ -100,7 +109,7 @@ class Originals:
         self._known_files |= {str(each.file): each.file for each in keepsakes(recording)}
 
     def _pass_over(self, claim: Claim) -> None:
-        if layout.record_key(claim.id) in self._removed:
+        if was_removed(claim, self._removed):
             # Its files stay unknown, and are listed: not all of them lie at its origin.
             self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
             return
@@ -112,6 +121,19 @@ class Originals:
             )
         else:
             self._result.passed_over += 1
+
+    def _compare_path(self, claim: Claim, numbers: list[int]) -> None:
+        """An outcome or an operator is often told by a folder's name alone."""
+        with suppress(StoreError):  # it is among the problems
+            records, path = [self._store.episode(number).record for number in numbers], claim.source_path or ""
+            top, _, below = path.partition("/")
+            if any(holds_path(record, path) for record in records):
+                return
+            if not below or any(holds_path(record, below) for record in records):
+                self._result.unheld_tops.add(top)
+            else:
+                self._result.unheld_paths.append(path)
+                self._accounts.advice.add(_PATH_FIRST if "from_store" in records[0].decisions else _PATH)
 
     def _compare(self, claim: Claim, number: int) -> None:
         data, problems = self._store.episode(number), self._verdict.problems

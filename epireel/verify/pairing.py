@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -11,6 +12,7 @@ from ..converters.pipeline.discovery import Claim
 from ..converters.pipeline.fetching import on_disk
 from ..converters.pipeline.source_options import of_source
 from ..readers.store import Selection
+from ..schema import layout
 from ..schema.errors import EpireelError
 from ..schema.record import FileSum, Record, to_fields
 
@@ -27,21 +29,40 @@ def converted_files(record: Record) -> dict[str, FileSum]:
     return record.fingerprint.files
 
 
-def pairs(store: Selection, claims: list[Claim]) -> Iterator[tuple[Claim, list[int]]]:
+def pairs(store: Selection, claims: list[Claim], removed: Collection[str]) -> Iterator[tuple[Claim, list[int]]]:
     """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
-    numbers = defaultdict(list)
+    numbers, lengthened = defaultdict(list), defaultdict(list)
     for number, row in enumerate(store.catalog.select(["id", "source"]).to_pylist()):
         for match in re.finditer(re.escape(f"{row['source']}/"), row["id"]):
             numbers[row["id"][match.start() :]].append(number)
+            # Beside a namesake, an id has the folders that its recording then lay in.
+            parts = row["id"][match.end() :].split("/")
+            for start in range(1, len(parts)):
+                lengthened["/".join([row["source"], *parts[start:]])].append(number)
     namesakes = Counter(claim.id for claim in claims)
     for claim in claims:
-        fitting = numbers[claim.id]
-        if len(fitting) > 1 or (fitting and namesakes[claim.id] > 1):
+        named = [number for each in (claim, *claim.with_parents()) for number in numbers.get(each.id, [])]
+        fitting, is_gone = list(dict.fromkeys([*named, *lengthened[claim.id]])), was_removed(claim, removed)
+        if fitting and (len(fitting) > 1 or namesakes[claim.id] > 1 or is_gone or not named):
             shares = {number: _unchanged_share(store, number, claim) for number in fitting}
-            best = max(shares.values())
-            is_taken = best < 1 and namesakes[claim.id] > len(fitting)
-            fitting = [] if is_taken else [number for number in fitting if shares[number] == best]
+            if (best := max(shares.values())) < 1:
+                is_taken = is_gone or namesakes[claim.id] > len(fitting)
+                fitting = [] if is_taken else named
+                best = max((shares[number] for number in fitting), default=0)
+            fitting = [number for number in fitting if shares[number] == best]
         yield claim, fitting
+
+
+def was_removed(claim: Claim, removed: Collection[str]) -> bool:
+    """`removed` are the keys of records."""
+    return any(layout.record_key(each.id) in removed for each in (claim, *claim.with_parents()))
+
+
+def holds_path(record: Record, path: str) -> bool:
+    """Whether the episode has these folders' names, and that of its recording, in this order."""
+    name = PurePosixPath(path)
+    known = [record.source_path, record.id, record.id + name.suffix, f"{record.source_folder}/{name.name}"]
+    return any(f"/{each}".endswith(f"/{path}") for each in known if each)
 
 
 def _unchanged_share(store: Selection, number: int, claim: Claim) -> float:

@@ -19,6 +19,10 @@ class Comparison:
     unvouched: Counter[str] = field(default_factory=Counter)
     """By source, the episodes that it has no plain reading of."""
     unheld: list[str] = field(default_factory=list)
+    unheld_paths: list[str] = field(default_factory=list)
+    """Of recordings, where the store lacks a name under SRC."""
+    unheld_tops: set[str] = field(default_factory=set)
+    """The names of SRC itself that it lacks."""
     stores_inside: list[str] = field(default_factory=list)
 
 
@@ -49,15 +53,20 @@ class Verdict:
         return as_lines(lines)
 
     def _on_deleting(self, compared: Comparison) -> str:
+        paths = compared.unheld_paths
+        example = min(paths, default="")
         obstacles = {
             "there are problems": self.problems,
             f"the store is lossy, with changed pixels in {counted(compared.lossy, 'episode')}": compared.lossy,
             f"the selection leaves out {counted(compared.passed_over, 'recording')} under SRC": compared.passed_over,
+            f"the store lacks the folder or file names of {counted(len(paths), 'recording')}, such as {example}": paths,
             f"verify cannot vouch for those of {', '.join(compared.unvouched)}": compared.unvouched,
         }
         if reasons := [reason for reason, applies in obstacles.items() if applies]:
             return f"The originals are not safe to delete: {'; '.join(reasons)}."
         spare = "".join(f" The store lies inside {source}: move it out first." for source in compared.stores_inside)
+        if compared.unheld_tops:
+            spare += f" The store lacks SRC's own name ({', '.join(sorted(compared.unheld_tops))}), which convert adds."
         if compared.unheld:
             return f"The originals are not safe to delete until you have saved what is listed above.{spare}"
         return f"The originals are safe to delete: every row matches, and the store holds all that is in them.{spare}"
