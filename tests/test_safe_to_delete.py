@@ -22,7 +22,7 @@ from epireel.converters.formats.wrapper import format_of, wrapper_of
 from epireel.schema.video.encoder import Encoder
 from support import planting as plant
 from support import recordings as made
-from support.commands import command, converted
+from support.commands import command, converted, files_of
 from support.planting import DEPTH, EPISODE, HDF5, MARK, MCAP, META, ROWS, SHARED_VIDEO, TABLE, TASK, TEXT, VIDEO
 
 SAFE = "The originals are safe to delete"
@@ -367,3 +367,39 @@ def test_what_tools_leave_is_known_by_its_content_and_a_persons_files_there_are_
     (tmp_path / "src/Desktop.ini").write_text(f"[.ShellClassInfo]\nInfoTip={TEXT}\n")
     items = listed(verdict(store, tmp_path / "src"))
     assert [name for name in [*LITTER, *others] if f"src/{name}" not in items] == [] and "did not finish" in items
+
+
+def test_it_is_not_safe_until_the_store_has_each_folders_name(clean, tmp_path):
+    root, store, copy = tmp_path / "rec", tmp_path / "store", tmp_path / "copy"
+    converted(converted(shutil.copytree(clean / "lerobot/set", root / "success/alice/set"), store), copy)
+    assert SAFE in verdict(store, root / "success/alice/set")
+    output = verdict(store, root)
+    assert "names of 2 recordings, such as rec/success/alice/set/episode_000000." in output and SAFE not in output
+    pictures = files_of(store / "arrays.zarr")
+    converted(converted(root, store), copy)
+    assert SAFE in verdict(store, root) and SAFE in verdict(copy, root)
+    (root / "success").rename(root / "failure")
+    assert SAFE not in verdict(store, root)
+    converted(root, store)
+    assert verdict(store, root.rename(tmp_path / "backup")).endswith("own name (backup), which convert adds.\n")
+    assert files_of(store / "arrays.zarr") == pictures
+
+
+def test_datasets_of_one_name_are_each_compared_with_their_own_episodes(tmp_path):
+    root, store = tmp_path / "rec", tmp_path / "store"
+    for name, length in (("alice", 2), ("bob", 3)):
+        plant.lerobot.dataset(root / name / "set", lengths=(length,), features={plant.lerobot.CAMERA: None})
+        converted(root, store)
+    assert "Compared 5 rows of 2 episodes" in (output := verdict(store, root)) and SAFE in output
+    assert "Compared 3 rows of 1 episode" in verdict(store, root / "bob")
+    epireel.remove(epireel.open(store).select(frames=3))
+    assert "bob/set/episode_000000, whose episode was removed" in verdict(store, root)
+
+
+def test_a_link_that_sorts_recordings_has_a_name_too(clean, tmp_path):
+    (tmp_path / "rec/failure").mkdir(parents=True)
+    (tmp_path / "rec/failure/run").symlink_to(shutil.copytree(clean / "lerobot/set", tmp_path / "pool/set"))
+    converted(tmp_path / "pool", store := tmp_path / "store")
+    assert SAFE not in verdict(store, tmp_path / "rec")
+    path = converted(tmp_path / "rec", store)[0].metadata["source_path"]
+    assert path == "rec/failure/run/episode_000000" and SAFE in verdict(store, tmp_path / "rec")

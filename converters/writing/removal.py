@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ...common.progress import Progress
 from ...schema import FORMAT_VERSION, catalog, layout, side_files
-from ...schema.errors import UsageError
+from ...schema.errors import StoreError, UsageError
 from ...schema.record import Removal
 from ...schema.record_file import REMOVED
 from ...schema.storage import Storage
 from ..formats.entries import digest
 from .archives import Archives
+from .content import Content
 from .transaction import Transaction, transaction
 from .trimming import Gone, readable_records, removed_from, trimmed
 
@@ -30,8 +32,11 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
         # A damaged episode can be removed too.
         gone = {name: Gone(name) for name in ids}
         lineages = {name: [writing.stored(name, "fingerprint")] for name in ids}
+        contents = {name: writing.stored(name, "content_digest") for name in ids}
         for record in readable_records(storage, (writing.stored(name, "record") for name in ids)):
             gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
+            with suppress(StoreError):
+                contents[record.id] = record.content_digest or Content(storage, record).digest()
         # First, so that after a kill the same command finds the episodes again.
         _trim_the_others(writing, gone)
         for name in ids:
@@ -43,6 +48,7 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
                     at=now,
                     stamp=writing.stored(name, "stamp"),
                     lineage=lineages[name],
+                    content_digest=contents[name],
                     texts=sorted(map(digest, gone[name].texts)),
                 )
             )

@@ -58,8 +58,7 @@ def _is_unchanged(original: Original, record: Record, sums: dict[str, FileSum]) 
     if "from_store" in record.decisions:
         return all(sums.get(name) == then for name, then in converted_files(record).items())
     options = Options.from_recorded(record.options)
-    views = fingerprint.views_of(original.recording)
-    return record.fingerprint.content in [fingerprint.content(view, options, sums) for view in views]
+    return fingerprint.view_that_made(record.fingerprint.content, original.recording, options, sums) is not None
 
 
 def _item_of(claim: Claim, item: str) -> str:
