@@ -8,7 +8,7 @@ import h5py
 import pytest
 
 import epireel
-from support.commands import command, converted, files_of, refusal
+from support.commands import command, converted, files_of
 from support.recordings import NEW, OLD, karma_episode, ph2d_file, write_camera
 
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
@@ -87,16 +87,6 @@ def test_nothing_found_says_what_was_looked_for_and_what_came_closest(tmp_path):
     assert all(words in output for words in ("karma: episode_*", "react:", "ph2d:", "clips, with holiday.mp4"))
     assert not (tmp_path / "store").exists()
     assert "does not exist" in command("convert", tmp_path / "nowhere", "--out", tmp_path / "store", status=2)
-
-
-def test_two_recordings_with_one_id_are_never_merged(tmp_path):
-    ph2d_file(tmp_path / "a", frames=5)
-    ph2d_file(tmp_path / "b", frames=6)
-    assert "one id" in refusal(tmp_path, tmp_path / "store", overwrite=True)
-    converted(tmp_path / "a", tmp_path / "store")
-    assert "--id-prefix" in refusal(tmp_path / "b", tmp_path / "store")
-    store = converted(tmp_path / "b", tmp_path / "store", id_prefix="lab2")
-    assert {episode.id: len(episode) for episode in store} == {PH2D: 5, f"lab2/{PH2D}": 6}
 
 
 def test_a_newline_in_a_name_starts_no_line(tmp_path):

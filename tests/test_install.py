@@ -73,7 +73,8 @@ def test_beside_numpy_1_and_no_other_pin_it_converts_or_gives_the_command_after_
     programs = environment(tmp_path / "my env", "numpy==1.26.4", checkout)
     convert = [programs / "epireel", "convert", recordings, "--out", tmp_path / "store", "--workers", "2"]
     if (first := subprocess.run(convert, capture_output=True, text=True)).returncode:
-        assert (mend := re.search(r"with: (.* -m pip install .*?)  ", first.stderr)), first.stderr
+        mend = re.search(r"with: (.* -m pip install .*?)  ", first.stderr)
+        assert mend, first.stderr
         run(*shlex.split(mend[1]))
         run(*convert)
     assert_aligned(run(programs / "python", "-c", READ, "store", REACT, cwd=tmp_path))

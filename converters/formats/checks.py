@@ -6,13 +6,13 @@ from ...schema import limits
 from ...schema.errors import SourceError
 from .paths import SourcePath
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 def require_content(head: bytes, where: object) -> None:
     if not head:
         raise SourceError(f"{where} is empty. Copy it again.")
-    if head.startswith(_LFS_POINTER):
+    if head.startswith(LFS_POINTER):
         raise SourceError(f"{where} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
@@ -25,7 +25,7 @@ def require_file(path: Path | SourcePath) -> None:
     if not file.bucket and not Path(file.key).is_file():
         raise SourceError(f"{path} is missing, or not a regular file.")
     with file.open() as opened:
-        require_content(opened.read(len(_LFS_POINTER)), path)
+        require_content(opened.read(len(LFS_POINTER)), path)
 
 
 def as_source_path(path: Path | SourcePath) -> SourcePath:
