@@ -1,57 +1,77 @@
-"""A dataset's list of episodes, and where each one's rows and videos lie. Totals and splits are never trusted."""
+"""A dataset's files, held against its list of episodes. Its splits are never trusted."""
 
 import math
+import re
 import unicodedata
-from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import accumulate
 from typing import Any
 
-from ..api import Folder, ParquetFile, SourceError, SourcePath, limits, read_json_object, read_json_objects
-from .info import Info, number_in
-from .texts import with_sound_text
+import numpy as np
 
-WHEREABOUTS = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")
+from ..api import Folder, ParquetFile, SourceError, SourcePath, read_json_object
+from .clips import SharedVideo
+from .entries import Entry, read_list
+from .info import Info, number_in
+from .places import Columns, Places, find_places
+
 _MOST_STRAYS = 20
 _FEW_NAMES = 50
 _CARDS = ("README", "LICENSE", "LICENCE", "NOTICE")
 _META_DEPTH = 2
-_SLIGHT_OVERLAP_S = 0.2
-
-
-@dataclass(frozen=True)
-class Entry:
-    number: int
-    length: int
-    fields: dict[str, Any]
-    where: SourcePath
-
-    def value(self, name: str) -> float:
-        if not 0 <= (value := number_in(self.fields.get(name))) < math.inf:
-            raise SourceError(f"{self.where}: {name} of episode {self.number} is {self.fields.get(name)!r}.")
-        return value
-
-    @property
-    def lasting(self) -> dict[str, Any]:
-        """Without where it lies, which changes when a dataset's files are joined or split."""
-        return {name: value for name, value in self.fields.items() if not name.startswith(WHEREABOUTS)}
 
 
 class Dataset:
     def __init__(self, root: Folder, info_file: SourcePath, content: dict[str, Any]) -> None:
         self.root, self._listings = root.path, {"": Folder(root.path, dict(root.folders), root.files)}
-        modality = self.file("meta/modality.json")
-        self.info = Info(info_file, content, read_json_object(modality) if modality else None)
-        self.tasks_file = self.file("meta/tasks.parquet" if self.info.shares_files else "meta/tasks.jsonl")
-        self.subtasks_file = self.file("meta/subtasks.parquet") or self.file("meta/subtasks.jsonl")
-        self.entries = self._read_entries()
-        named = {key: {self.video_name(entry, key) for entry in self.entries} for key in self.info.keys_of("video")}
-        self.cameras = [key for key, names in named.items() if any(map(self.file, names))]
-        self._expected = {name for names in named.values() for name in names} | self._table_names()
+        modality, lists = self.file("meta/modality.json"), self._list_files()
+        version = content.get("codebase_version") or self._version_by_list(info_file, lists)
+        self.info = Info(info_file, content, read_json_object(modality) if modality else None, version)
+        forms = ("parquet", "jsonl") if self.info.shares_files else ("jsonl", "parquet")
+        self.tasks_file, self.subtasks_file = (
+            self.file(f"meta/{name}.{forms[0]}") or self.file(f"meta/{name}.{forms[1]}")
+            for name in ("tasks", "subtasks")
+        )
+        self.list = read_list(lists[forms[0]] or lists[forms[1]])
+        self.entries = self.list.entries
+        if not self.entries:
+            name = "meta/episodes/" if self.info.shares_files else "meta/episodes.jsonl"
+            causes = [
+                *self.list.faults,
+                *self.list.broken.values(),
+                f"{self.root / name} is missing, or lists no episode.",
+            ]
+            raise SourceError(causes[0])
+        self._columns = Columns(self.entries)
+        self._tables = self._places(None)
+        self.shares_tables = self.info.shares_files or _has_repeats(self._tables)
+        self._videos = {key: self._places(key) for key in self.info.keys_of("video")}
+        self.cameras = {key: each for key, each in self._videos.items() if any(map(self.file, each.names.values()))}
+
+    def _list_files(self) -> dict[str, list[SourcePath]]:
+        """By their form."""
+        top = self._listing("meta/episodes") or Folder(self.root, {}, {})
+        in_chunks = [file for chunk in top.folders.values() for file in _tables_in(chunk.listing())]
+        table, lines = self.file("meta/episodes.parquet"), self.file("meta/episodes.jsonl")
+        return {
+            "parquet": in_chunks or _tables_in(top) or ([table] if table else []),
+            "jsonl": [lines] if lines else [],
+        }
+
+    @staticmethod
+    def _version_by_list(info_file: SourcePath, lists: dict[str, list[SourcePath]]) -> str:
+        if bool(lists["parquet"]) == bool(lists["jsonl"]):
+            seen = "both v2's episodes.jsonl and" if lists["jsonl"] else "neither v2's episodes.jsonl nor"
+            raise SourceError(
+                f'{info_file} has no "codebase_version", and beside it there is {seen} v3\'s episodes/. If this is a '
+                'LeRobot dataset, add its version, such as "v2.1" or "v3.0".'
+            )
+        return "v3.0" if lists["parquet"] else "v2.1"
+
+    def _places(self, key: str | None) -> Places:
+        return find_places(self.info, self.entries, self._columns, key, self.file)
 
     def file(self, name: str) -> SourcePath | None:
         """From listings alone, so that no name leads outside. Letter case counts only where it tells files apart."""
@@ -68,65 +88,40 @@ class Dataset:
             self._listings[folder] = path.listing()
         return self._listings[folder]
 
-    def _read_entries(self) -> list[Entry]:
-        entries: dict[int, Entry] = {}
-        for where, fields in self._listed():
-            number, length = (number_in(fields.get(name)) for name in ("episode_index", "length"))
-            if not (0 <= number < 10**12 and 0 <= length <= limits.ROWS) or number % 1 or length % 1:
-                raise SourceError(
-                    f"{where} has an episode with the episode_index {fields.get('episode_index')!r} and the length "
-                    f"{fields.get('length')!r}. Both must be whole numbers, and the length at most {limits.ROWS:,}."
-                )
-            entry = Entry(int(number), int(length), fields, where)
-            if entries.setdefault(entry.number, entry).fields != fields:
-                raise SourceError(f"{where} has two different entries for episode {entry.number}.")
-        if not entries:
-            name = "meta/episodes/" if self.info.shares_files else "meta/episodes.jsonl"
-            raise SourceError(f"{self.root / name} is missing, or lists no episode.")
-        return [entries[number] for number in sorted(entries)]
-
-    def _listed(self) -> Iterator[tuple[SourcePath, dict[str, Any]]]:
-        if not self.info.shares_files:
-            if file := self.file("meta/episodes.jsonl"):
-                yield from ((file, fields) for fields in read_json_objects(file) or [])
-            return
-        top = self._listing("meta/episodes")
-        for chunk in top.folders.values() if top else ():
-            for file in [file for name, file in chunk.listing().files.items() if name.endswith(".parquet")]:
-                table = ParquetFile(file)
-                rows = table.read([name for name in table.names if not name.startswith("stats/")])
-                yield from ((file, fields) for fields in with_sound_text(rows, file).to_pylist())
-
-    def table_name(self, entry: Entry) -> str:
-        return self.info.file_name("data_path", **self._numbers(entry, "data"))
-
-    def video_name(self, entry: Entry, key: str) -> str:
-        # A camera that no episode has may have no columns in the list either.
-        if self.info.shares_files and entry.fields.get(f"videos/{key}/file_index") is None:
-            return f"videos/{key}"
-        return self.info.file_name("video_path", video_key=key, **self._numbers(entry, f"videos/{key}"))
-
-    def _numbers(self, entry: Entry, prefix: str) -> dict[str, int]:
-        if self.info.shares_files:
-            return {name: int(entry.value(f"{prefix}/{name}")) for name in ("chunk_index", "file_index")}
-        size = number_in(self.info.content.get("chunks_size"))
-        chunk = entry.number // int(size if 1 <= size < math.inf else 1000)
-        return {"episode_index": entry.number, "episode_chunk": chunk, "chunk_index": chunk}
-
-    def _table_names(self) -> set[str]:
-        """With shared files also those that follow them, since an episode at a rollover may name the one before."""
-        if not self.info.shares_files:
-            return set(map(self.table_name, self.entries))
-        named = {tuple(self._numbers(entry, "data").values()) for entry in self.entries}
-        around = {pair for chunk, file in named for pair in ((chunk, file), (chunk, file + 1), (chunk + 1, 0))}
-        return {self.info.file_name("data_path", chunk_index=chunk, file_index=file) for chunk, file in around}
+    @cached_property
+    def _table_names(self) -> list[str]:
+        """Of every file that the template may mean, whether or not an entry names it."""
+        *folder_patterns, last = self._tables.template.patterns
+        folders = [""]
+        for pattern in folder_patterns:
+            listings = {folder: self._listing(folder.removesuffix("/")) for folder in folders}
+            folders = [
+                f"{folder}{name}/"
+                for folder, listing in listings.items()
+                for name in (listing.folders if listing else ())
+                if re.fullmatch(pattern, name, re.IGNORECASE)
+            ]
+        named = {name.lower(): name for name in self._tables.names.values()}
+        found = (
+            folder + name
+            for folder in folders
+            if (listing := self._listing(folder.removesuffix("/")))
+            for name in listing.files
+            if re.fullmatch(last, name)
+        )
+        return sorted({*named.values(), *(name for name in found if name.lower() not in named)})
 
     @cached_property
     def _holders(self) -> tuple[dict[int, dict[str, int]], dict[str, SourceError]]:
-        """For each episode, how many of its rows each shared file has. And the files that cannot be read."""
+        """For each episode, how many of its rows each file has. And the files that cannot be read.
+
+        Where each episode has its own table, only those that no entry names are read, and only if the list is short.
+        """
         holders: dict[int, dict[str, int]] = {}
-        unreadable = {}
-        for name in sorted(self._table_names()):
+        unreadable, names = {}, self._table_names
+        if not self.shares_tables:
+            names = sorted(set(names) - set(self._tables.names.values())) if self.lacks_entries else []
+        for name in names:
             try:
                 counts = ParquetFile(file).counts("episode_index") if (file := self.file(name)) else Counter[int]()
             except SourceError as error:
@@ -135,39 +130,112 @@ class Dataset:
                 holders.setdefault(number, {})[name] = count
         return holders, unreadable
 
+    @property
+    def lacks_entries(self) -> bool:
+        """Otherwise info.json agrees with the list, so episodes that it leaves out were meant to be deleted."""
+        count = len(self.entries) + len(self.list.broken)
+        return bool(self.list.faults) or not number_in(self.info.content.get("total_episodes")) <= count
+
+    @cached_property
+    def unlisted(self) -> dict[int, SourcePath]:
+        """The episodes that have rows and no entry, each with its table."""
+        listed = {entry.number for entry in self.entries} | self.list.broken.keys()
+        holders = sorted(self._holders[0].items())
+        return {number: self.required(min(names)) for number, names in holders if number not in listed and number >= 0}
+
+    @property
+    def faults(self) -> list[str]:
+        """Damage that hides which episodes it costs."""
+        named = set(self._tables.names.values())
+        unnamed = [str(error) for name, error in self._holders[1].items() if name not in named]
+        return [*self.list.faults, *(unnamed if self.lacks_entries else [])]
+
     def is_present(self, entry: Entry) -> bool:
-        names = [self.table_name(entry), *(self.video_name(entry, key) for key in self.cameras)]
-        return any(map(self.file, names)) or (self.info.shares_files and entry.number in self._holders[0])
+        names = [places.names.get(entry.number) for places in (self._tables, *self.cameras.values())]
+        has_rows = self.shares_tables and entry.number in self._holders[0]
+        return has_rows or any(self.file(name) for name in names if name)
+
+    def require_videos(self) -> None:
+        """One camera may be absent. Without any, the pictures were not downloaded, or lie elsewhere."""
+        if self.cameras or not self._videos:
+            return
+        places = next(iter(self._videos.values()))
+        example = next(iter(places.names.values()), places.template.text)
+        folders = ", ".join(f"{name}/" for name in list(self._listings[""].folders)[:_MOST_STRAYS])
+        raise SourceError(
+            f"{self.root} has none of its videos, such as {example}. Its folders are {folders}. Download the videos, "
+            f'or make "video_path" in {self.info.path} name their place. To convert it without pictures, take '
+            f'{", ".join(self._videos)} out of "features".'
+        )
 
     def tables_of(self, entry: Entry) -> tuple[SourcePath, ...]:
         """Rows are found by their episode_index, since the list's own pointers can be wrong."""
-        named = self.table_name(entry)
-        holders, unreadable = self._holders if self.info.shares_files else ({}, {})
-        counts = holders.get(entry.number, {})
-        names = [named] if counts.get(named) == entry.length or not counts else list(counts)
-        if not counts and named in unreadable:
+        named = self._tables.names.get(entry.number)
+        holders, unreadable = self._holders if self.shares_tables else ({}, {})
+        if counts := holders.get(entry.number):
+            return tuple(map(self.required, [named] if named and counts.get(named) == entry.length else counts))
+        if named is None:
+            raise SourceError(f"{entry.where} names no table for episode {entry.number}, and none has its rows.")
+        if named in unreadable:
             raise SourceError(*unreadable[named].args)
-        return tuple(map(self.required, names))
+        return (self.required(named),)
 
-    def times_of(self, entry: Entry, key: str) -> tuple[float, float, float]:
-        """In its shared video: where the episode starts and stops, and where the file's last one stops."""
-        start, stop = (entry.value(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
-        starts, last = self._neighbours[self.video_name(entry, key)]
-        following = starts[min(bisect_right(starts, start), len(starts) - 1)]
-        # A video that is a few frames short must not end in the next episode's.
-        return start, following if max(start, stop - _SLIGHT_OVERLAP_S) < following < stop else stop, last
+    def video_of(self, entry: Entry, key: str) -> SourcePath | SharedVideo:
+        """Its own file, or the one that it has a clip in."""
+        if (name := self.cameras[key].names.get(entry.number)) is None:
+            raise SourceError(
+                f"{entry.where} names no video of {key} for episode {entry.number}. It was never encoded."
+            )
+        file = self.required(name)
+        if key not in self._times:
+            return file
+        if entry.number not in self._times[key]:
+            given = [entry.fields.get(self._columns.find(end, key) or "") for end in ("from", "to")]
+            raise SourceError(
+                f"{entry.where}: {key} of episode {entry.number} runs from {given[0]!r} to {given[1]!r} s."
+            )
+        return self._shared_videos[key, name]
 
     @cached_property
-    def _neighbours(self) -> dict[str, tuple[list[float], float]]:
-        ends = defaultdict(list)
-        for entry, key in product(self.entries, self.cameras):
-            with suppress(SourceError):  # it fails in its own turn
-                ends[self.video_name(entry, key)].append(
-                    [entry.value(f"videos/{key}/{end}_timestamp") for end in ("from", "to")]
-                )
-        return {
-            name: (sorted(start for start, _ in pairs), max(stop for _, stop in pairs)) for name, pairs in ends.items()
-        }
+    def _times(self) -> dict[str, dict[int, tuple[float, float]]]:
+        """For each camera whose files are shared, the start and stop of the episodes that have sound ones."""
+        times = {}
+        for key, places in self.cameras.items():
+            start, stop = (self._columns.find(end, key) for end in ("from", "to"))
+            if _has_repeats(places) or (self.info.shares_files and start):
+                times[key] = {
+                    entry.number: span
+                    for entries in self._by_file(places).values()
+                    for entry, span in zip(entries, _spans(entries, start, stop, self.info.fps), strict=True)
+                    if 0 <= span[0] < span[1] < math.inf or (0 <= span[0] == span[1] < math.inf and entry.length == 1)
+                }
+        return times
+
+    def _by_file(self, places: Places) -> dict[str, list[Entry]]:
+        entries = defaultdict(list)
+        for entry in self.entries:
+            if entry.number in places.names:
+                entries[places.names[entry.number]].append(entry)
+        return entries
+
+    @cached_property
+    def _shared_videos(self) -> dict[tuple[str, str], SharedVideo]:
+        videos, lengths = {}, {entry.number: entry.length for entry in self.entries}
+        lengths = {number: sum(counts.values()) for number, counts in self._holders[0].items()} | lengths
+        highest = math.inf if self.lacks_entries else max([*lengths, *self.list.broken])
+        for key, times in self._times.items():
+            for name, entries in self._by_file(self.cameras[key]).items():
+                rows = [(each.number, *times[each.number], each.length) for each in entries if each.number in times]
+                unplaced: dict[int, float] = {}
+                for number, *_ in rows:
+                    while (number := number + 1) not in times and number <= highest:
+                        unplaced[number] = lengths.get(number, math.nan)
+                        if number not in lengths:
+                            break
+                if rows and (file := self.file(name)):
+                    listed = np.array(sorted(rows, key=lambda row: row[1:3]), np.float64)
+                    videos[key, name] = SharedVideo(file, name, key, self.info.fps, listed, unplaced)
+        return videos
 
     def required(self, name: str) -> SourcePath:
         if (file := self.file(name)) is None:
@@ -193,8 +261,11 @@ class Dataset:
     @cached_property
     def strays(self) -> tuple[str, ...]:
         """What lies among the tables and videos, and belongs to no listed episode."""
-        expected = {name.lower() for name in self._expected}
-        folders = {name[:end] for name in self._expected for end, letter in enumerate(name) if letter == "/"}
+        named = {name for places in (self._tables, *self._videos.values()) for name in places.names.values()}
+        if self.shares_tables:
+            named |= {name for entry in self.entries for name in self._holders[0].get(entry.number, ())}
+        expected = {name.lower() for name in named}
+        folders = {name[:end] for name in named for end, letter in enumerate(name) if letter == "/"}
         known, strays = expected | {folder.lower() for folder in folders}, []
         for folder in sorted(folders):
             if listing := self._listing(folder):
@@ -203,8 +274,27 @@ class Dataset:
                     *(f"{folder}/{name}/" for name in listing.folders),
                 ]
                 strays += [name for name in names if name.lower().removesuffix("/") not in known]
-        more = [f"{len(strays) - _MOST_STRAYS:,} more stray files"] * (len(strays) > _MOST_STRAYS)
+        more = [f"{len(strays) - _MOST_STRAYS:,} more stray files"] if len(strays) > _MOST_STRAYS else []
         return (*strays[:_MOST_STRAYS], *more)
+
+
+def _tables_in(folder: Folder) -> list[SourcePath]:
+    return [file for name, file in folder.files.items() if name.endswith(".parquet")]
+
+
+def _has_repeats(places: Places) -> bool:
+    return len(set(places.names.values())) < len(places.names)
+
+
+def _spans(entries: list[Entry], start: str | None, stop: str | None, fps: float) -> list[tuple[float, float]]:
+    """From the columns of these names. Where the list has none, the episodes of a file follow each other."""
+    starts = [rows / fps for rows in accumulate((entry.length for entry in entries[:-1]), initial=0)]
+    if start:
+        starts = [number_in(entry.fields.get(start)) for entry in entries]
+    return [
+        (first, number_in(entry.fields.get(stop)) if start and stop else first + entry.length / fps)
+        for first, entry in zip(starts, entries, strict=True)
+    ]
 
 
 def _named(paths: dict[str, SourcePath], name: str) -> SourcePath | None:

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import EpisodeSpec, SourceError, Span, VideoFile, numbers, seconds_to_ns
+from ..api import EpisodeSpec, Recording, SourceError, Span, VideoFile, numbers, seconds_to_ns, without_strays
 from . import pictures
-from .dataset import Entry
+from .clips import SharedVideo
+from .entries import Entry
 from .info import ACTION, STATE, Info
 from .rows import SUBTASKS, TABLE, listed_tasks, read_rows, read_subtasks
 from .vectors import vector
@@ -25,8 +26,15 @@ class Episode:
     dataset: str
     info: Info
     entry: Entry
-    lengths_s: dict[str, float]
+    shares_table: bool
+    shared_videos: dict[str, SharedVideo]
     """For each camera whose file is shared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeRecording(Recording):
+    episode: Episode
+    """So that the plain reading knows which files the episode shares, and with whom."""
 
 
 def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
@@ -47,7 +55,8 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         )
     times_ns = _times_ns(own, info.fps, len(rows), notes)
     seconds = rows / info.fps if times_ns is None else times_ns / 1e9
-    paired, not_kept = _pictures(episode, own, paths, seconds, notes)
+    steady = seconds if times_ns is None else without_strays(times_ns) / 1e9
+    paired, not_kept = _pictures(episode, own, paths, steady, notes)
     state, action = (_take_vectors(own, key, notes) for key in (STATE, ACTION))
     # Our own export writes it.
     flags = numbers(own["state_valid"], "bool") if "state_valid" in own else None
@@ -158,11 +167,16 @@ def _pictures(
     for key, name in info.stream_names.items():
         if (file := f"{key}.mp4") in paths:
             table = info.depth_table(key) if info.is_depth(key) else None
-            video = VideoFile(paths[file], file, length_s=episode.lengths_s.get(key, math.inf), depth_table=table)
+            shared = episode.shared_videos.get(key)
+            clip = shared.clip(episode.entry.number) if shared else None
+            video = VideoFile(
+                paths[file], file, length_s=clip.stop - clip.start if clip else math.inf, depth_table=table
+            )
             # A clock that does not start in the video, such as Unix time, counts from its first row.
             start = seconds[0] if not 0 <= seconds[0] <= video.seconds[-1] else 0
-            paired[name] = pictures.of_video(name, video, seconds - start, info.fps)
+            paired[name] = pictures.of_video(name, video, seconds - start, info.fps, clip.doubt if clip else None)
             not_kept += video.not_kept
+            not_kept += [f"{file}: its {kind} track" for kind in shared.extent().other_tracks] if shared else []
             if table is not None and not video.is_depth:
                 notes.append(f"{name} is declared as depth, but is {video.pixel_format} video. It is kept as colour.")
         elif key in own and key in info.keys_of("image"):

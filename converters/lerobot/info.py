@@ -2,7 +2,6 @@
 
 import math
 import re
-import string
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,10 +38,12 @@ class Info:
     content: dict[str, Any]
     modality: dict[str, Any] | None
     """GR00T's meta/modality.json."""
+    given_version: Any
+    """As it says, or else as the form of the episode list shows."""
 
     def __post_init__(self) -> None:
         version, storage = self.version, self.content.get("storage_format")
-        if not re.fullmatch(r"v[23]\.\d+", version):
+        if not re.fullmatch(r"v[23](\.\d+)*", version):
             raise SourceError(f"{self.path} is of LeRobot's format {version}, and epireel takes v2.0, v2.1 and v3.0.")
         if storage == "epireel":
             raise SourceError(
@@ -62,7 +63,7 @@ class Info:
 
     @property
     def version(self) -> str:
-        return "v" + str(self.content["codebase_version"]).strip().lower().removeprefix("v")
+        return "v" + str(self.given_version).strip().lower().removeprefix("v")
 
     @property
     def shares_files(self) -> bool:
@@ -93,31 +94,12 @@ class Info:
         """By feature. The short name, unless that is taken."""
         names: dict[str, str] = {}
         for key in self.keys_of("video", "image"):
-            short = key.removeprefix("observation.").removeprefix("images.")
+            short = short_name(key)
             name = short if re.fullmatch(r"\w[\w.-]*", short, re.ASCII) else slug(short)
             while name in (*_RESERVED, *names.values(), "zarr.json") or (name != key and name in self.features):
                 name = f"{name}_stream"
             names[key] = name
         return names
-
-    def file_name(self, member: str, **fields: int | str) -> str:
-        """The template comes from a stranger, so it gets known fields in plain formats, and stays in the dataset."""
-        template, pieces = self.content.get(member), []
-        try:
-            for text, field, form, conversion in string.Formatter().parse(
-                template if isinstance(template, str) else "/"
-            ):
-                if field is not None and (
-                    field not in fields or conversion or not re.fullmatch(r"(0?\d{0,2}d)?|s", form or "")
-                ):
-                    raise ValueError(f"it may have only the fields {', '.join(fields)}, as plain numbers or text")
-                pieces += [text, "" if field is None else format(fields[field], form or "")]
-            name = "".join(pieces).replace("\\", "/").removeprefix("./")
-            if {"", ".."} & set(name.split("/")):
-                raise ValueError("it must be a path inside the dataset")
-        except ValueError as error:
-            raise SourceError(f'{self.path}: "{member}" is {template!r}: {error}.') from None
-        return name
 
     def details(self, key: str) -> dict[str, Any]:
         """A picture feature's `info` or `video_info`, without the `video.` before its names."""
@@ -156,6 +138,10 @@ class Info:
         )
         metres = np.exp(line.astype(np.float64)).astype(np.float32) - np.float32(shift) if is_log else line
         return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
+
+
+def short_name(key: str) -> str:
+    return key.removeprefix("observation.").removeprefix("images.")
 
 
 def whole_number(value: Any) -> int | None:

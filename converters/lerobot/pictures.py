@@ -7,9 +7,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import ImageFrames, PixelFrames, SourceError, Span, StreamSpec, VideoFile, limits, nearest, spans_where
+from ..api import (
+    ImageFrames,
+    PixelFrames,
+    SourceError,
+    Span,
+    StreamSpec,
+    VideoFile,
+    doubtful_pairing,
+    limits,
+    nearest,
+    spans_where,
+)
+from .clips import SPARE_FRAMES
 
-_SPARE_FRAMES = 2
 _COPIED = (b"\xff\xd8", b"\x89P")
 _DECODED = (b"BM", b"II", b"MM", b"RI")
 _PNG_BITS = 24
@@ -24,24 +35,49 @@ class Paired:
     """The images as they came, where the stream is not all that they held."""
 
 
-def of_video(name: str, video: VideoFile, seconds: NDArray[Any], fps: float) -> Paired:
-    """By number where the counts agree. Otherwise by time, as LeRobot reads, unless the file has another rate."""
+def of_video(name: str, video: VideoFile, seconds: NDArray[Any], fps: float, doubt: str | None) -> Paired:
+    """`doubt` is why the frames themselves may be the wrong ones, where they were cut from a shared file."""
+    paired, unexplained = _paired(name, video, seconds, fps)
+    if unexplained > SPARE_FRAMES:
+        doubt = doubt or "its frames and rows do not end together, and nothing tells where they part"
+    first = 0
+    if not doubt and video.skips and video.count < len(seconds):
+        first, doubt = video.skips[0][0], "a frame was lost there, and left no hole in its times"
+    if doubt:
+        paired.findings += doubtful_pairing(name, np.asarray(paired.stream.rows) >= first)
+        paired.notes.append(
+            f"Its rows{f' from {first} on' if first else ''} are bad, since {name} may show the pictures of other "
+            f"rows: {doubt}. If you know that they are right, use "
+            f"`epireel label --dismiss doubtful_pairing:{name}`."
+        )
+    return paired
+
+
+def _paired(name: str, video: VideoFile, seconds: NDArray[Any], fps: float) -> tuple[Paired, int]:
+    """By number where the counts agree. Otherwise by time, as LeRobot reads, unless the file has another rate.
+
+    Also gives the number of frames, too many or too few, that the times do not account for.
+    """
     rows = np.arange(len(seconds))
     if video.count == len(rows):
-        return Paired(StreamSpec(video, rows))
+        return Paired(StreamSpec(video, rows)), 0
     period = float(np.median(np.diff(video.seconds))) if video.count > 1 else 1 / fps
     counts = f"{name} has {video.count:,} frames for {len(rows):,} rows."
-    if abs(period * fps - 1) > 0.02 and abs(video.count - len(rows)) <= _SPARE_FRAMES:
+    if abs(period * fps - 1) > 0.02 and abs(video.count - len(rows)) <= SPARE_FRAMES:
         ended = spans_where(rows >= video.count, f"{name}_ended")
-        note = f"{counts} Its own times are at another rate, so it is paired by number, and the pairing is in doubt."
-        return Paired(StreamSpec(video, rows.clip(max=video.count - 1)), ended, [note])
+        note = f"{counts} Its own times are at another rate, so it is paired by number."
+        return Paired(StreamSpec(video, rows.clip(max=video.count - 1)), ended, [note]), 0
     # A file that starts late has lost its first frames, if there is room for them.
-    times = video.seconds + video.start_s * (0 < round(video.start_s / period) <= len(rows) - video.count)
+    times = video.seconds + (video.start_s if 0 < round(video.start_s / period) <= len(rows) - video.count else 0)
     frames = nearest(times, seconds)
     lacks, is_late = np.abs(times[frames] - seconds) > 0.51 * period, seconds > times[-1]
     findings = spans_where(lacks & ~is_late, f"{name}_gap") + spans_where(lacks & is_late, f"{name}_ended")
     fate = f"The {lacks.sum():,} rows without a frame are bad." if lacks.any() else "The rest are kept, and not shown."
-    return Paired(StreamSpec(video, frames), findings, [f"{counts} They are paired by time. {fate}"])
+    step = max(period, 1 / fps)
+    surplus = round((times[-1] - seconds.max()) / step)
+    if round(seconds[0] / step) > SPARE_FRAMES:  # the rows were cut from a longer take, and their times say where
+        surplus = min(surplus, 0)
+    return Paired(StreamSpec(video, frames), findings, [f"{counts} They are paired by time. {fate}"]), abs(surplus)
 
 
 def of_images(name: str, key: str, column: pa.Array, fps: float, unit: Any) -> Paired:

@@ -19,9 +19,10 @@ from ..api import (
     as_float32,
     python_values,
     remembered,
+    without_strays,
 )
-from .plain_meta import meta_of, whole_table
-from .plain_pictures import VideoSpan, image_stream, paired
+from .plain_meta import episode_of, meta_of, whole_table
+from .plain_pictures import VideoSpan, clip_times, image_stream, paired
 from .rows import TABLE
 
 _STATE, _ACTION = "observation.state", "action"
@@ -55,7 +56,8 @@ def _episodes_of(table: pa.Table) -> NDArray[Any]:
 
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     meta, record, number = meta_of(original), original.record, int(original.origin.name.rpartition("_")[2])
-    entry, fps, own = meta.entries[number], float(meta.info["fps"]), _own_rows(original, number, meta.is_v3)
+    episode, fps = episode_of(original), float(meta.info["fps"])
+    entry, own = meta.entry(episode.entry.where, number), _own_rows(original, number, episode.shares_table)
     count, columns = len(next(iter(own.values()))), ["frame_index", *own]
     is_recorded = record["clock"] == "recorded"
     seconds = (
@@ -64,6 +66,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     times = (
         [int(second * 1e9) for second in seconds] if is_recorded else [round(row * 1e9 / fps) for row in range(count)]
     )
+    steady = (without_strays(np.array(times)) / 1e9).tolist() if is_recorded else seconds
     streams, signals, bad, unheld = {}, {}, {}, []
     stream_of = {key: name for name, key in record["original_keys"].items() if name in record["streams"]}
     for key, feature in meta.info["features"].items():
@@ -75,10 +78,14 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             for k, v in feature[each].items()
         }
         if file in paths:
-            source = original.recording.parts[file].files[0] if meta.is_v3 else original.recording.files[file]
-            start, stop, last = meta.times_of(entry, key) if meta.is_v3 else (0, math.inf, None)
-            video = VideoSpan(source, start, stop, last, details)
-            rows, bad[f"{name}_ended"], bad[f"{name}_gap"] = paired(video.seconds, video.lead_s, seconds, fps)
+            if shared := episode.shared_videos.get(key):
+                start, stop, last, is_in_doubt = clip_times(shared.file, shared.listed.tolist(), number, fps)
+                video = VideoSpan(shared.file, start, stop, last, details)
+            else:
+                video, is_in_doubt = VideoSpan(original.recording.files[file], 0, math.inf, None, details), False
+            rows, ended, bad[f"{name}_gap"], spare = paired(video.seconds, video.lead_s, steady, fps)
+            bad[f"{name}_ended"] = ended
+            bad[f"doubtful_pairing:{name}"] = list(range(count)) if is_in_doubt or abs(spare) > 2 else []
             streams[name] = PlainStream(video.frames, rows)
         elif str(feature.get("dtype")).lower() == "image" and key in own:
             unheld += [f"{key}: the paths of its images"] * any(map(_says_more, own[key], range(count)))

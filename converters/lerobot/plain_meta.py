@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from ..api import (
     Original,
@@ -22,47 +21,42 @@ from ..api import (
     remembered,
     strict_json,
 )
+from .describe import Episode, EpisodeRecording
 from .rows import TABLE
 
 
 class Meta:
-    def __init__(self, root: SourcePath) -> None:
+    def __init__(self, root: SourcePath, episode: Episode) -> None:
         listing = (root / "meta").listing()
         self.files = {name.lower(): file for name, file in listing.files.items()}
         self.info = read_json_object(self.files["info.json"]) or {}
         self.modality = read_json_object(self.files["modality.json"]) if "modality.json" in self.files else None
-        self.is_v3 = str(self.info["codebase_version"]).strip().lower().lstrip("v").startswith("3")
-        self.lists = (
-            [self.files["episodes.jsonl"]]
-            if not self.is_v3
-            else [
-                file
-                for chunk in listing.folders["episodes"].listing().folders.values()
-                for name, file in chunk.listing().files.items()
-                if name.endswith(".parquet")
-            ]
+        is_v3 = episode.info.shares_files
+        self.tasks_file, subtasks_file = (
+            self.files.get(f"{name}.{'parquet' if is_v3 else 'jsonl'}")
+            or self.files.get(f"{name}.{'jsonl' if is_v3 else 'parquet'}")
+            for name in ("tasks", "subtasks")
         )
-        self.entries = {int(float(row["episode_index"])): row for file in self.lists for row in _rows(file)}
-        self.tasks_file = self.files.get("tasks.parquet" if self.is_v3 else "tasks.jsonl")
         self.tasks = _texts(self.tasks_file, "task") if self.tasks_file else {}
-        subtasks_file = self.files.get("subtasks.parquet") or self.files.get("subtasks.jsonl")
         self.subtasks = _texts(subtasks_file, "subtask") if subtasks_file else None
-        self._ends: dict[tuple[Any, ...], NDArray[Any]] = {}
+        self._lists: dict[str, dict[float, dict[str, Any]]] = {}
 
-    def times_of(self, entry: dict[str, Any], key: str) -> tuple[float, float, float]:
-        """Its start, its stop or the next one's start if that comes just before, and the last stop in its file."""
-        names = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")]
-        chunk, file, start, stop = (entry[name] for name in names)
-        if (key, chunk, file) not in self._ends:
-            alike = [each for each in self.entries.values() if (each[names[0]], each[names[1]]) == (chunk, file)]
-            self._ends[key, chunk, file] = np.array([[each[names[2]], each[names[3]]] for each in alike], np.float64)
-        starts, stops = self._ends[key, chunk, file].T
-        following = starts[starts > start].min(initial=math.inf)
-        return float(start), float(following if stop - 0.2 < following < stop else stop), float(np.nanmax(stops))
+    def entry(self, file: SourcePath, number: int) -> dict[str, Any]:
+        if str(file) not in self._lists:
+            self._lists[str(file)] = {_number(row.get("episode_index")): row for row in reversed(_rows(file))}
+        return self._lists[str(file)][number]
+
+
+def episode_of(original: Original) -> Episode:
+    """Which files are the episode's is not found out a second time."""
+    assert isinstance(original.recording, EpisodeRecording)
+    return original.recording.episode
 
 
 def meta_of(original: Original) -> Meta:
-    return remembered("plain meta", str(original.origin.parent), lambda: Meta(original.origin.parent))
+    return remembered(
+        "plain meta", str(original.origin.parent), lambda: Meta(original.origin.parent, episode_of(original))
+    )
 
 
 def whole_table(file: SourcePath, without: str | None = None) -> pa.Table:
@@ -109,7 +103,7 @@ def shared_files(originals: list[Original]) -> Iterator[SharedFile]:
         # LeRobot's recorder puts frames there until they are encoded, and leaves the folders.
         images = members[0].origin.parent / "images"
         yield from map(SharedFile, [images, *(images / key for key in meta_of(members[0]).info["features"])])
-        yield from _spare_rows(meta_of(members[0]), members)
+        yield from _spare_rows(members)
 
 
 def _meta_files(meta: Meta, kept: list[dict[str, Any]]) -> Iterator[SharedFile]:
@@ -127,15 +121,15 @@ def _meta_files(meta: Meta, kept: list[dict[str, Any]]) -> Iterator[SharedFile]:
         yield SharedFile(meta.tasks_file, differing=wrong)
 
 
-def _spare_rows(meta: Meta, members: list[Original]) -> Iterator[SharedFile]:
-    """Before v3 an episode takes its whole table."""
+def _spare_rows(members: list[Original]) -> Iterator[SharedFile]:
+    """An episode takes the whole of a table that is not shared."""
     users: dict[SourcePath, list[int]] = {}
     for original in members:
         for file in original.recording.parts[TABLE].files:
             users.setdefault(file, []).append(int(original.origin.name.rpartition("_")[2]))
     for file, numbers in users.items():
         spare = 0
-        if meta.is_v3:
+        if episode_of(members[0]).shares_table:
             with file.open() as opened:
                 column = pq.ParquetFile(opened, pre_buffer=False).read(["episode_index"], use_threads=False)[0]
             spare = int((~np.isin(np.array(column.to_pylist()).ravel(), numbers)).sum())

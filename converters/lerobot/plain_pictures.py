@@ -23,22 +23,79 @@ from ..api import (
 
 def paired(
     frames_s: list[float], lead_s: float, rows_s: list[float], fps: float
-) -> tuple[list[int], list[int], list[int]]:
-    """Each row's frame, the rows past the last frame, and the rows in a hole."""
+) -> tuple[list[int], list[int], list[int], int]:
+    """Each row's frame, the rows past the last frame, the rows in a hole, and the frames to spare at the end."""
     rows, period = range(len(rows_s)), float(np.median(np.diff(frames_s))) if len(frames_s) > 1 else 1 / fps
     if len(frames_s) == len(rows) or (abs(len(frames_s) - len(rows)) <= 2 and abs(period * fps - 1) > 0.02):
-        return [min(row, len(frames_s) - 1) for row in rows], list(rows[len(frames_s) :]), []
+        return [min(row, len(frames_s) - 1) for row in rows], list(rows[len(frames_s) :]), [], 0
     start = 0 if 0 <= rows_s[0] <= frames_s[-1] else rows_s[0]
     if 0 < round(lead_s / period) <= len(rows) - len(frames_s):
         frames_s = [lead_s + second for second in frames_s]
     frames_ns, wanted = [round(s * 1e9) for s in frames_s], [round((s - start) * 1e9) for s in rows_s]
     shown = [closest(frames_ns, time) for time in wanted]
     lacking = [row for row in rows if abs(frames_ns[shown[row]] - wanted[row]) > 0.51e9 * period]
+    step = 1e9 * max(period, 1 / fps)
+    spare = round((frames_ns[-1] - max(wanted)) / step)
     return (
         shown,
         [row for row in lacking if wanted[row] > frames_ns[-1]],
         [row for row in lacking if wanted[row] <= frames_ns[-1]],
+        0 if spare > 0 and wanted[0] > 2.5 * step else spare,
     )
+
+
+def clip_times(
+    file: SourcePath, listed: list[list[float]], number: int, fps: float
+) -> tuple[float, float, float, bool]:
+    """An episode's start and stop, the last stop in its file, and whether its frames are plainly in doubt.
+
+    `listed` has the number, start, stop and length of each of the file's episodes, in the order of time.
+    """
+    times, _, tick, _ = _scanned(file)
+    frame = float(np.median(np.diff(times))) * tick if len(times) > 1 else 1 / fps
+    first, end = times[0] * tick, times[-1] * tick + frame
+    numbers, starts, stops, lengths = np.array(listed).T
+
+    def length_by(last: float) -> float:
+        return float(min(end - first, end, key=lambda length: abs(length - last)))
+
+    is_one_short = np.round(lengths - (stops - starts) * fps) == 1
+    if len(starts) > 1 and is_one_short.all() and (starts[1:] - stops[:-1] > frame / 2).all():
+        stops, is_one_short = stops + 1 / fps, ~is_one_short
+    lacking = round((stops.max() - length_by(stops.max())) / frame)
+    if 0 <= round((end - first - stops.max() + starts[0]) / frame) < min(3, lacking):
+        starts, stops = starts - starts[0], stops - starts[0]
+    is_beyond = np.append(False, (starts[1:] > stops[:-1] + 2.5 * frame) & (starts[1:] > end - frame / 2))
+    numbers, starts, stops, lengths, is_one_short = (
+        each[is_beyond.cumsum() == 0] for each in (numbers, starts, stops, lengths, is_one_short)
+    )
+    length = length_by(stops.max())
+    stops = stops + (is_one_short & (np.round((np.append(starts[1:], length) - stops) / frame) == 1)) / fps
+    is_own = numbers == number
+    start, stop = float(starts[is_own][0]), float(stops[is_own][0])
+    is_claimed = (np.minimum(stops, stop) - np.maximum(starts, start))[~is_own].max(initial=0) > 0.2 + frame
+    ends = np.append(stops, starts + lengths / fps)
+    is_short = len(starts) > 1 and stops.max() - length > frame / 2 and np.abs(ends - length).min() > frame / 2
+    following = starts[starts > start].min(initial=math.inf)
+    return (
+        start,
+        float(following if stop - 0.2 < following < stop else stop),
+        float(stops.max()),
+        is_claimed or is_short,
+    )
+
+
+def _scanned(file: SourcePath) -> tuple[NDArray[Any], NDArray[Any], float, float]:
+    """The times of its frames and of its keyframes, the seconds of a tick, and those of half a frame."""
+
+    def scan() -> tuple[NDArray[Any], NDArray[Any], float, float]:
+        with file.open() as opened, PlainVideo.opened(opened) as container:
+            stream = container.streams.video[0]
+            packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
+            times, are_keys = np.array(sorted(packets)).T
+            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30)
+
+    return remembered(f"plain {file.parent}", file.version, scan)
 
 
 class VideoSpan:
@@ -48,7 +105,7 @@ class VideoSpan:
         self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, details: dict[str, Any]
     ) -> None:
         self._file, self._details = file, details
-        times, keyframes, tick, half = remembered(f"plain {file.parent}", file.version, self._scan)
+        times, keyframes, tick, half = _scanned(file)
         in_file = times * tick
         # Times count from the first frame, unless the list's last time shows that the file has lost its start.
         end = in_file[-1] + 2 * half
@@ -63,13 +120,6 @@ class VideoSpan:
         self.seconds = [(time - self._times[0]) * tick for time in self._times]
         earlier = keyframes[keyframes <= self._times[0]]
         self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
-
-    def _scan(self) -> tuple[NDArray[Any], NDArray[Any], float, float]:
-        with self._file.open() as opened, PlainVideo.opened(opened) as container:
-            stream = container.streams.video[0]
-            packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
-            times, are_keys = np.array(sorted(packets)).T
-            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30)
 
     def frames(self) -> Iterator[NDArray[Any]]:
         with self._file.open() as opened, PlainVideo.opened(opened) as container:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..api import ParquetFile, SourceError, SourcePath, hash_values, numbers, remembered
-from .dataset import Entry
+from .entries import Entry
 from .texts import read_texts, with_sound_text
 
 TABLE, SUBTASKS = "rows.arrow", "subtasks.json"

@@ -21,20 +21,24 @@ from ..api import (
     SourceError,
     SourcePath,
     read_json_object,
-    video_part,
 )
-from .dataset import Dataset, Entry
-from .describe import Episode, describe
+from .clips import SharedVideo
+from .dataset import Dataset
+from .describe import Episode, EpisodeRecording, describe
+from .entries import Entry
 from .rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
 from .texts import read_texts
 
 _CACHED = "datasets--"
 _LONGEST_NAME = 256
 _MOST_FAULTS = 5
+_DELETE = 'make "total_episodes" in meta/info.json the number of entries if it is to be left out.'
+_OWN_MEMBERS = {"codebase_version", "data_path", "video_path"}
 
 
 class LeRobot(Source):
     looks_for = "a dataset's own folder, with meta/info.json of version 2.0, 2.1 or 3.0"
+    revisions = ("v3.0", "v2.1", "v2.0")  # LeRobot reads a dataset at its version's tag, not at main
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         _leave_older_snapshots(folder)
@@ -48,14 +52,29 @@ class LeRobot(Source):
         present = [entry for entry in dataset.entries if dataset.is_present(entry)]
         if not present:
             raise SourceError(f"{folder.path} lists {len(dataset.entries):,} episodes, and has the files of none.")
+        dataset.require_videos()
         if absent := len(dataset.entries) - len(present):
             yield f"{folder.path}: {absent:,} of its {len(dataset.entries):,} episodes are absent."
         texts = read_texts(dataset.tasks_file, "task")
         yield from (*texts.faults[:_MOST_FAULTS], *read_texts(dataset.subtasks_file, "subtask").faults[:_MOST_FAULTS])
         tasks = hashlib.sha256(json.dumps(texts.by_index).encode()).hexdigest()
-        for entry in present:
-            episode = f"episode_{entry.number:06d}"
-            yield Candidate(f"{name}/{episode}", folder.path / episode, partial(_prepare, dataset, name, tasks, entry))
+        preparers = {entry.number: partial(_prepare, dataset, name, tasks, entry) for entry in present}
+        preparers |= {number: partial(_refuse, cause) for number, cause in dataset.list.broken.items()}
+        if dataset.lacks_entries:
+            for number, table in dataset.unlisted.items():
+                cause = (
+                    f"{table} has rows of episode {number}, which the episode list lacks. Add its entry, or {_DELETE}"
+                )
+                preparers[number] = partial(_refuse, cause)
+        elif dataset.unlisted:
+            yield (
+                f"{folder.path}: its tables have rows of episodes that neither the list nor info.json counts, such as "
+                f"{min(dataset.unlisted)}. Those are left out."
+            )
+        for number, prepare in sorted(preparers.items()):
+            yield Candidate(f"{name}/episode_{number:06d}", folder.path / f"episode_{number:06d}", prepare)
+        if faults := dataset.faults:
+            raise SourceError(f"{' '.join(faults[:_MOST_FAULTS])} Any episodes there are not converted.")
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
         from . import plain
@@ -79,13 +98,18 @@ def _read_info(folder: Folder) -> tuple[SourcePath, dict[str, Any]] | None:
     file = meta.files.get("info.json") or next(
         (f for name, f in meta.files.items() if name.lower() == "info.json"), None
     )
+    has_list = "episodes" in meta.folders or "episodes.jsonl" in meta.files
     try:
-        content = file and read_json_object(file)
+        content = read_json_object(file) if file else None
     except SourceError:
-        if "episodes" in meta.folders or "episodes.jsonl" in meta.files:
+        if has_list:
             raise
         return None
-    if file and content and "codebase_version" in content:
+    if (
+        file
+        and content is not None
+        and (has_list or _OWN_MEMBERS & content.keys() or {"features", "fps"} <= content.keys())
+    ):
         return file, content
     if "meta_data" in folder.folders and "info.json" in folder.folders["meta_data"].listing().files:
         raise SourceError(f"{folder.path} is of LeRobot's format v1, and epireel takes v2.0, v2.1 and v3.0.")
@@ -111,18 +135,30 @@ def _leave_older_snapshots(folder: Folder) -> None:
             del folder.folders[name]
 
 
+def _refuse(cause: str, options: Mapping[str, Any]) -> Recording:
+    raise SourceError(cause)
+
+
 def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Mapping[str, Any]) -> Recording:
     info, tables = dataset.info, dataset.tables_of(entry)
-    cut = partial(cut_rows, tables, info.shares_files, entry, dataset.tasks_file)
-    files, parts, lengths_s = {}, {TABLE: Part(tables, cut, tasks)}, {}
-    for key in dataset.cameras:
-        file = dataset.required(dataset.video_name(entry, key))
-        if info.shares_files:
-            start, stop, last = dataset.times_of(entry, key)
-            parts[f"{key}.mp4"], lengths_s[key] = video_part(file, start, stop, key, last), stop - start
+    rows = Part(tables, partial(cut_rows, tables, dataset.shares_tables, entry, dataset.tasks_file), tasks)
+    files, parts, shared = {}, {TABLE: rows}, {}
+    # 1.1.0 knew only LeRobot's own names, and cut clips as listed.
+    former_files, former_parts = dict[str, SourcePath](), {TABLE: rows}
+    for key, places in dataset.cameras.items():
+        video, file = dataset.video_of(entry, key), f"{key}.mp4"
+        if isinstance(video, SharedVideo):
+            parts[file], shared[key] = video.part(entry.number), video
+            former_parts |= {file: video.as_listed(entry.number)} if places.is_lerobots else {}
         else:
-            files[f"{key}.mp4"] = file
-    recording = Recording(
+            files[file] = video
+            former_files |= {file: video} if places.is_lerobots else {}
+    if dataset.subtasks_file:
+        cut = partial(cut_subtasks, tables, dataset.shares_tables, entry.number, dataset.subtasks_file)
+        parts[SUBTASKS] = Part((), cut, dataset.subtasks_file.version[1:])
+    episode = Episode(name, info, entry, dataset.shares_tables, shared)
+    recording = EpisodeRecording(
+        episode=episode,
         files=files,
         parts=parts,
         side_files=dataset.side_files,
@@ -132,12 +168,10 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
             "modality": info.modality,
             "episode": entry.lasting,
         },
-        describe=partial(describe, Episode(name, info, entry, lengths_s)),
+        describe=partial(describe, episode),
         ignored=dataset.strays,
         source_folder=name,
     )
-    if dataset.subtasks_file is None:
+    if (former_files, former_parts) == (files, parts):
         return recording
-    cut = partial(cut_subtasks, tables, info.shares_files, entry.number, dataset.subtasks_file)
-    subtasks = Part((), cut, dataset.subtasks_file.version[1:])
-    return replace(recording, parts=parts | {SUBTASKS: subtasks}, formerly=recording)
+    return replace(recording, formerly=replace(recording, files=former_files, parts=former_parts))

@@ -1,0 +1,186 @@
+"""Which table or video each episode names. Writers have their own words for the chunk and the file."""
+
+import math
+import re
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from ..api import SourceError
+from .entries import Entry
+from .info import Info, number_in, short_name, whole_number
+
+_USUAL_PATHS = {
+    "data_path": (
+        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    ),
+    "video_path": (
+        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    ),
+}
+_ROLES = {"key": "key|cam", "chunk": "chunk", "file": "file|shard|part", "episode": "^(episode|ep|index)"}
+"""What a template's field stands for, by the first of these that its name has."""
+_OWN_FIELDS = {
+    True: {"video_key", "chunk_index", "file_index"},
+    False: {"video_key", "chunk_index", "episode_chunk", "episode_index"},
+}
+"""Those that LeRobot fills in, by whether the version shares files."""
+_COLUMNS = {
+    "chunk": ("chunk_index", "chunk(_index|_idx|_id)?"),
+    "file": ("file_index", "(file|shard)(_index|_idx|_id)?"),
+    "from": ("from_timestamp", "(from|start)_time(stamp)?"),
+    "to": ("to_timestamp", "(to|end)_time(stamp)?"),
+}
+"""LeRobot's name for each, and those of other writers."""
+
+Number = Callable[[Entry], int | None]
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+    pieces: list[tuple[str, str | None, str]]
+    """Each is some text, then the role of a field and its format."""
+    fields: set[str]
+
+    def name(self, values: dict[str, Any]) -> str:
+        name = "".join(text + (format(values[role], form) if role else "") for text, role, form in self.pieces)
+        return name.replace("\\", "/").removeprefix("./")
+
+    @property
+    def patterns(self) -> list[str]:
+        """For each folder and the file, what its name may be."""
+        name = "".join(text + ("\0" if role else "") for text, role, _ in self.pieces)
+        parts = name.replace("\\", "/").removeprefix("./").split("/")
+        return [r" *\d++".join(map(re.escape, part.split("\0"))) for part in parts]
+
+
+@dataclass(frozen=True)
+class Places:
+    template: Template
+    names: dict[int, str]
+    """By episode. One whose entry names no file has none."""
+    is_lerobots: bool
+    """LeRobot itself reads the list so."""
+
+
+class Columns:
+    """Finds the list's columns for the tables, or for one camera."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        names = dict.fromkeys(name for entry in entries for name in entry.fields)
+        self._words = {name: _words(name) for name in names}
+
+    def find(self, what: str, key: str | None) -> str | None:
+        if (own := self.lerobots(what, key)) in self._words:
+            return own
+        prefixes = ["data_", "episode_", ""]
+        if key is not None:
+            prefixes = [f"(videos?_)?{re.escape(_words(name))}_" for name in (key, short_name(key))] + ["videos?_", ""]
+        for prefix in prefixes:
+            for name, words in self._words.items():
+                if re.fullmatch(prefix + _COLUMNS[what][1], words):
+                    return name
+        return None
+
+    @staticmethod
+    def lerobots(what: str, key: str | None) -> str:
+        return f"{'data' if key is None else f'videos/{key}'}/{_COLUMNS[what][0]}"
+
+
+def find_places(
+    info: Info, entries: list[Entry], columns: Columns, key: str | None, exists: Callable[[str], object]
+) -> Places:
+    """Of a camera's videos, or without a key of the tables. The usual paths count where info.json's fits no file."""
+    member = "data_path" if key is None else "video_path"
+    declared, usual = info.content.get(member), _USUAL_PATHS[member][:: 1 if info.shares_files else -1]
+    unfitting = []
+    for text in dict.fromkeys([_text_of(info, member, declared), *usual] if declared else usual):
+        template = _parse(info, member, text, key)
+        readings = [_names(template, entries, key, reading) for reading in _readings(info, template, columns, key)]
+        has_columns = all(columns.find(what, key) == columns.lerobots(what, key) for what in ("chunk", "file"))
+        is_lerobots = text == declared and template.fields <= _OWN_FIELDS[info.shares_files]
+        if is_lerobots and (has_columns or not info.shares_files) and any(map(exists, readings[0].values())):
+            return Places(template, readings[0], True)
+        if best := _best_fit(readings, exists, f'{info.path}: "{member}" is {text!r}'):
+            return Places(template, best, False)
+        unfitting.append(Places(template, readings[0], False))
+    return unfitting[0]
+
+
+def _best_fit(readings: list[dict[int, str]], exists: Callable[[str], object], title: str) -> dict[int, str] | None:
+    """The reading that accounts for the most files, and then for the most episodes."""
+    found = [{number: name for number, name in names.items() if exists(name)} for names in readings]
+    scores = [(len(set(each.values())), len(each)) for each in found]
+    best = scores.index(max(scores))
+    for other in (each for each, score in zip(found, scores, strict=True) if score == scores[best]):
+        if differing := [number for number in other if other[number] != found[best].get(number)]:
+            number = differing[0]
+            raise SourceError(
+                f"{title}, which fits the files in two ways: episode {number} may be in {readings[best].get(number)} "
+                f"or in {other[number]}. Use {{chunk_index}} and {{file_index}}, with their columns in the list."
+            )
+    return readings[best] if found[best] else None
+
+
+def _readings(info: Info, template: Template, columns: Columns, key: str | None) -> list[dict[str, Number]]:
+    """Each way in which an entry may give the template's numbers. LeRobot's own comes first."""
+    given = number_in(info.content.get("chunks_size"))
+    size = int(given if 1 <= given < math.inf else 1000)
+    chunks: list[Number] = [lambda entry: entry.number // size]
+    numbers: list[Number] = [lambda entry: entry.number, lambda entry: entry.number % size]
+    own_chunk, own_file = (_from_column(columns.find(what, key)) for what in ("chunk", "file"))
+    table_chunk, table_file = (_from_column(columns.find(what, None)) for what in ("chunk", "file"))
+    listed_chunks = own_chunk or table_chunk
+    ways = {
+        "chunk": [*listed_chunks, *chunks] if info.shares_files else [*chunks, *listed_chunks],
+        "file": own_file or [*table_file, *numbers, lambda _: 0],
+        "episode": [*numbers, *(own_file or table_file)],
+    }
+    roles = [role for role in ways if any(role == used for _, used, _ in template.pieces)]
+    return [dict(zip(roles, chosen, strict=True)) for chosen in product(*(ways[role] for role in roles))]
+
+
+def _from_column(name: str | None) -> list[Number]:
+    return [] if name is None else [lambda entry: whole_number(entry.fields.get(name))]
+
+
+def _names(template: Template, entries: list[Entry], key: str | None, reading: dict[str, Number]) -> dict[int, str]:
+    values = {entry.number: {role: read(entry) for role, read in reading.items()} for entry in entries}
+    return {number: template.name({"key": key, **own}) for number, own in values.items() if None not in own.values()}
+
+
+def _text_of(info: Info, member: str, declared: Any) -> str:
+    if not isinstance(declared, str):
+        raise SourceError(f'{info.path}: "{member}" is {declared!r}: it must be a path inside the dataset.')
+    return declared
+
+
+def _parse(info: Info, member: str, text: str, key: str | None) -> Template:
+    """The template comes from a stranger, so it gets known fields in plain formats, and stays in the dataset."""
+    pieces, fields = list[tuple[str, str | None, str]](), set[str]()
+    try:
+        for before, field, form, conversion in string.Formatter().parse(text):
+            role = next((role for role, words in _ROLES.items() if re.search(words, field or "")), None)
+            is_known = role and (field or "").isidentifier() and (role != "key" or key is not None)
+            if field is not None and not (is_known and not conversion and re.fullmatch(r"0?\d{0,2}d?|s", form or "")):
+                raise ValueError(
+                    "it may have only the fields of a chunk, a file, an episode and a video's key, as plain numbers "
+                    "or text"
+                )
+            pieces.append((before, role, form or ""))
+            fields |= set() if field is None else {field}
+        template = Template(text, pieces, fields)
+        if {"", ".."} & set(template.name(dict.fromkeys(_ROLES, 0) | {"key": key}).split("/")):
+            raise ValueError("it must be a path inside the dataset")
+    except ValueError as error:
+        raise SourceError(f'{info.path}: "{member}" is {text!r}: {error}.') from None
+    return template
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name.lower())
