@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import epireel
+from epireel.converters.writing import draft
 from epireel.schema.times import measured_rate, stray_times, without_strays
+from support.commands import command, converted
+from support.lerobot_datasets import FPS, dataset
+from support.recordings import NEW, age, karma_episode, number_of, react_task
 
 ROWS, SECOND = 90, 10**9
 UNIX, DAY = 1_760_000_000 * SECOND, 86400 * SECOND
@@ -96,3 +100,55 @@ def test_an_absurd_rate_is_refused(tmp_path, fps):
 def test_fast_slow_and_bursty_clocks_are_taken(tmp_path, given, rate):
     (row,) = add(tmp_path, **given).catalog.to_pylist()
     assert row["fps"] == pytest.approx(rate) and row["bad_frames"] == 0
+
+
+def test_a_store_with_an_absurd_rate_can_still_be_copied(tmp_path, monkeypatch):
+    with monkeypatch.context() as released:  # as 1.1.0 wrote it
+        released.setattr(draft, "_times", lambda *_: (EVEN // 10**6, 3e7, np.zeros(ROWS, bool)))
+        add(tmp_path / "old", timestamps_ns=EVEN // 10**6)
+    copy = converted(tmp_path / "old", tmp_path / "copy")
+    assert copy.catalog["fps"].to_pylist() == [3e7] and np.array_equal(copy[0]["timestamp_ns"], EVEN // 10**6)
+
+
+def _karma(root, spoil):
+    folder = karma_episode(root)
+    path = next(folder.glob("camera_top*.npy"))
+    np.save(path, spoil(np.load(path)))
+    age(folder)
+    return "camera_top", 30
+
+
+def _react(root, spoil):
+    times = spoil(1.76e9 + np.arange(60) / 30)
+    react_task(root, {f"{NEW}/episode_000": (60, {})}, columns={"timestamp": times})
+    return "view_left", 30
+
+
+def _lerobot(root, spoil):
+    times = spoil(1.76e9 + np.arange(60) / FPS)
+    features = {"timestamp": {"dtype": "float64", "shape": [1]}}
+    dataset(root / "set", lengths=(60,), rows=lambda *_: {"timestamp": times}, features=features)
+    return "top", FPS
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("source", [_karma, _react, _lerobot])
+@pytest.mark.parametrize("strays", [{0: 0}, {59: 4e9}, {0: 4e9, 30: 0, 59: 0}])
+def test_a_stray_stamp_costs_its_row_in_every_source(tmp_path, source, strays):
+    def spoil(times):
+        times[list(strays)] = list(strays.values())
+        return times
+
+    stream, fps = source(tmp_path / "in", spoil)
+    store = converted(tmp_path / "in", path := tmp_path / "store")
+    (episode,) = store
+    assert store.catalog["fps"].to_pylist() == pytest.approx([fps], rel=0.05)
+    assert np.flatnonzero(episode["bad"]).tolist() == list(strays)
+    served = [number_of(sample[stream])[0] for sample in store.windows(1, keys=[stream])]
+    assert served == sorted(set(range(60)) - set(strays))
+    findings = epireel.check(store, workers=1, progress=False).findings.to_pylist()
+    assert not [each for each in findings if each["key"] == "timestamp_ns" and each["spoils"] and not each["masked"]]
+    command("verify", path, "--against", tmp_path / "in")
+    command("export", path, "--lerobot", tmp_path / "out")
+    again = converted(tmp_path / "out", tmp_path / "again")
+    assert [number for each in again for number in number_of(each[stream][:])] == served
