@@ -278,3 +278,15 @@ def test_an_episode_with_no_camera_and_no_task_works_everywhere(out, tmp_path):
     with prefix_server() as server:
         assert "will be sent with none" in command("replay", out, "--uri", server.uri)
     assert [list(request) for request in server.requests] == [["state"]]
+
+
+def test_labels_stay_on_other_content_and_removed_episodes_come_back_only_when_asked(out):
+    add(out)
+    epireel.label(out, episodes="lab/*", outcome="failure")
+    with pytest.raises(epireel.SourceError):
+        add(out, opened={"overwrite": True}, state=STATE + 1)
+    assert add(out, opened={"overwrite": True, "keep_labels": True}, state=STATE + 1).converted
+    assert epireel.open(out)[0].outcome == "failure"
+    epireel.remove(out, episodes="lab/*")
+    assert not add(out, opened={"overwrite": True}, state=STATE + 1).converted
+    assert add(out, opened={"restore": "lab/run_*"}, state=STATE + 1).converted

@@ -18,9 +18,10 @@ from ..converters.pipeline.in_memory import named_vector, recording_of
 from ..converters.pipeline.planner import Planner, RunSettings
 from ..converters.pipeline.run import Run
 from ..converters.pipeline.summary import ConvertError, ConvertSummary
-from ..converters.writing.labels import label_flags
+from ..converters.writing.labels import label_flags, label_text
 from ..converters.writing.options import Options
 from ..converters.writing.transaction import Transaction, transaction
+from ..readers.filters import as_list
 from ..schema.errors import UsageError
 from ..schema.storage import Location, Storage, open_storage
 
@@ -31,6 +32,8 @@ def writer(
     profile: str | None = None,
     resize: tuple[int, int] | None = None,
     overwrite: bool = False,
+    keep_labels: bool = False,
+    restore: str | Iterable[str] = (),
     repair: bool = False,
     progress: bool = True,
 ) -> "Writer":
@@ -48,7 +51,10 @@ def writer(
             random access, with some loss, and is the default with `resize`. "raw" stores plain pixels.
         resize: (height, width) for every picture.
         overwrite: replace an episode that the store has with other content.
-        repair: write an episode again if it is damaged in the store.
+        keep_labels: with `overwrite`, vouch that each id is still the same recording, so that its labels stay on it
+            though its values or pictures differ.
+        restore: one or more globs of the ids of removed episodes that may be added again.
+        repair: write an episode again if it is damaged in the store, or if this release reads it otherwise.
         progress: print notes to stderr.
 
     Returns:
@@ -58,7 +64,11 @@ def writer(
         UsageError: an argument is wrong, or `out` holds something other than a store.
         StoreError: the store cannot be reached or written.
     """
-    settings = RunSettings(Options(profile or ("seek" if resize else "exact"), resize), {}, overwrite, repair)
+    if keep_labels and not overwrite:
+        raise UsageError("keep_labels needs overwrite.")
+    options = Options(profile or ("seek" if resize else "exact"), resize)
+    globs = [normal_name(label_text("restore", glob) or "") for glob in as_list(restore)]
+    settings = RunSettings(options, {}, overwrite, repair, globs, keep_labels)
     return Writer(open_storage(out), settings, Progress(progress, counts=False))
 
 
