@@ -58,15 +58,17 @@ def are_placeholders(names: list[str]) -> bool:
 def of_robot(space: str | None, source: str, episode_id: str, embodiment: str | None) -> str | None:
     """A space that is named after a width says nothing of the robot, so it gets `@` and the embodiment.
 
-    One that is named after a dataset also gets the id's prefix, which tells apart two datasets of one name.
+    One that is named after a dataset takes the id's prefix and folders, which tell two datasets of one name apart.
     Applying this again changes nothing, and so it serves both new records and those of earlier releases.
     """
     if not space or not space.startswith(f"{source}/") or not (match := _DEFAULT.fullmatch(space, len(source) + 1)):
         return space
     if match["dataset"] and (match["mark"] or "").startswith("-"):
         return space  # it is named after a robot, and the mark is that of its names
-    prefix = episode_id.rpartition(f"{source}/{match['dataset']}")[0] if match["dataset"] else ""
-    return prefix + space + (f"@{embodiment}" if embodiment and not match["robot"] else "")
+    folder = episode_id.rpartition("/")[0] + "/"
+    if match["dataset"] and folder.endswith(f"/{match['dataset']}"):
+        space = folder + space[match.end("dataset") :]
+    return f"{space}@{embodiment}" if embodiment and not match["robot"] else space
 
 
 def described_of_robot(description: D, episode_id: str) -> D:

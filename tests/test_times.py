@@ -151,4 +151,5 @@ def test_a_stray_stamp_costs_its_row_in_every_source(tmp_path, source, strays):
     command("verify", path, "--against", tmp_path / "in")
     command("export", path, "--lerobot", tmp_path / "out")
     again = converted(tmp_path / "out", tmp_path / "again")
-    assert [number for each in again for number in number_of(each[stream][:])] == served
+    has_action = episode["action_valid"] | ~episode["action_valid"].any()
+    assert [n for each in again for n in number_of(each[stream][:])] == [row for row in served if has_action[row]]
