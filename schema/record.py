@@ -1,7 +1,8 @@
 """An episode's commit record. The episode exists when this does."""
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -20,6 +21,7 @@ DOUBTFUL_PAIRING = "doubtful_pairing"
 CHECK_MARKS = "check_marks"
 DISMISSED_FINDINGS = "dismissed_findings"
 EXCLUDED = "excluded"
+MOVED_MARKS = "moved_marks"
 
 Value = str | bool | int | float
 
@@ -133,6 +135,7 @@ class Labels(Struct, frozen=True):
     task: str | None = None
     outcome: str | None = None
     marks: list[Span] = []
+    """On the rows where they were made. `Record.moved_marks` has those to which a shift has taken their frames."""
     from_convert: dict[str, str] = {}
     marks_from_convert: list[Span] | None = None
     shifts: list[Shift] = []
@@ -148,8 +151,60 @@ class Labels(Struct, frozen=True):
     @property
     def totals(self) -> dict[str, int]:
         """How far each key is to be shifted, where that is not 0."""
-        latest = {key: frames for shift in self.shifts for key, frames in shift.totals.items()}
-        return {key: frames for key, frames in latest.items() if frames}
+        return _totals(self.shifts)
+
+    @property
+    def undone(self) -> set[int]:
+        return {at for edit in self.edits if edit.kind == "undo" for at in edit.cancels}
+
+    def totals_seen(self) -> dict[int, dict[str, int]]:
+        """For each edit's time, the shifts that its maker saw: the earlier ones, unless a merge has noted others."""
+        noted: dict[int, dict[str, int]] = defaultdict(dict)
+        for edit in self.edits:
+            if edit.kind == "seen":
+                noted[edit.at] |= {edit.name: edit.value} if edit.name and isinstance(edit.value, int) else {}
+        times = {edit.at for edit in self.edits}
+        return {at: _totals(shift for shift in self.shifts if shift.at < at) for at in times} | noted
+
+    def marks_in(self, key: str | None) -> Iterator[tuple[Edit, Span]]:
+        """What is left of each mark in one key, counted as before any shift. None is for all that is never shifted.
+
+        A mark does not say which key it is about, so it holds in each. An unmark cuts only the marks that it saw, so
+        the same mark made elsewhere stays.
+        """
+        gone, seen = self.undone, self.totals_seen() if key else {}
+        edits = [edit for edit in self.edits if edit.kind in ("mark", "unmark") and edit.at not in gone]
+
+        def rows_of(edit: Edit, shown_at: int) -> tuple[int, int]:
+            (start, stop), frames = edit.rows or (0, 0), seen[shown_at].get(key, 0) if key else 0
+            return start + frames, stop + frames
+
+        cuts = defaultdict(list)
+        for edit in edits:
+            for at in edit.cancels:
+                cuts[at, edit.name].append(edit)
+        for edit in edits:
+            if edit.kind == "mark" and edit.name:
+                left = [Span(*rows_of(edit, edit.at), edit.name)]
+                for cut in cuts[edit.at, edit.name]:
+                    rows = rows_of(cut, cut.at if cut.value == "shown" else edit.at)
+                    left = [part for mark in left for part in outside(mark, *rows)]
+                yield from ((edit, mark) for mark in left)
+
+    @property
+    def shifted_keys(self) -> list[str]:
+        """Now or at any time."""
+        noted = (edit.name for edit in self.edits if edit.kind == "seen" and edit.name)
+        return sorted({*noted, *(key for shift in self.shifts for key in shift.totals)})
+
+    def shown_marks(self, count: int) -> Iterator[tuple[Edit, Span]]:
+        """The rows that now show anything that was marked."""
+        yield from self.marks_in(None)
+        for key in self.shifted_keys:
+            frames = self.totals.get(key, 0)
+            for edit, mark in self.marks_in(key):
+                pairs = shifts.within(count, [(max(mark.start, 0) - frames, min(mark.stop, count) - frames)])
+                yield from ((edit, Span(*pair, mark.reason)) for pair in pairs)
 
     @property
     def has_check_marks(self) -> bool:
@@ -168,6 +223,11 @@ class Labels(Struct, frozen=True):
         own = [each for each in self.dismissed if each.check == rows.check and each.key in (None, rows.key)]
         left = spans.gaps(spans.as_spans([(each.start, each.stop) for each in own]), rows.start, rows.stop)
         return [CheckedRows(rows.check, rows.key, *pair) for pair in left.tolist()]
+
+
+def _totals(made: Iterable[Shift]) -> dict[str, int]:
+    latest = {key: frames for shift in made for key, frames in shift.totals.items()}
+    return {key: frames for key, frames in latest.items() if frames}
 
 
 class Unshifted(Struct, frozen=True):
@@ -271,7 +331,20 @@ class Record(Description, frozen=True, kw_only=True):
 
     @property
     def bad_spans(self) -> list[Span]:
-        return [*self.open_findings, *self.check_marks, *self.labels.marks]
+        return [*self.open_findings, *self.check_marks, *self.labels.marks, *self.moved_marks]
+
+    @property
+    def moved_marks(self) -> list[Span]:
+        """The further rows that a user's marks make bad, since a shift has moved marked frames there."""
+        if not self.labels.shifted_keys:
+            return []
+        made = {mark for _, mark in self.labels.marks_in(None)}
+        return list(dict.fromkeys(mark for _, mark in self.labels.shown_marks(self.frames) if mark not in made))
+
+    @property
+    def has_outdated_mask(self) -> bool:
+        """Its table lacks the moved marks, as in a shifted episode of 1.1.0."""
+        return MOVED_MARKS not in self.requires and bool(self.moved_marks)
 
     @property
     def open_findings(self) -> list[Span]:
@@ -352,6 +425,12 @@ class Removal(Struct, frozen=True, kw_only=True):
 
 def bounds(marked: list[Span]) -> spans.Array:
     return spans.as_spans([(span.start, span.stop) for span in marked])
+
+
+def outside(span: Span, start: int, stop: int) -> list[Span]:
+    if stop <= span.start or span.stop <= start:
+        return [span]
+    return [Span(first, last, span.reason) for first, last in ((span.start, start), (stop, span.stop)) if first < last]
 
 
 def spans_where(mask: spans.Array, reason: str) -> list[Span]:

@@ -8,11 +8,11 @@ import msgspec
 
 from . import FORMAT_VERSION, jsontext, layout
 from .errors import DamageError, RemovedError, StoreError
-from .record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, Record, Removal, bounds
+from .record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, Record, Removal, bounds
 
 REMOVED = "removed"
 UNDERSTOOD_REQUIREMENTS = frozenset(
-    {CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, REMOVED}
+    {CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, REMOVED}
     | {"depth_table", "grey16", "mirrored", "parameter_sets", "png", "task_spans"}
 )
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from ...schema.record import CheckedRows, Edit, Labels, Record, Span
+from ...schema.record import CheckedRows, Edit, Labels, Record, Span, outside
 
 LABELLED = ("task", "outcome")
 VALUED = (*LABELLED, "excluded", "field", "column")
 OF_ROWS = ("mark", "unmark", "span", "column")
+NOTES = ("retimed", "seen", "input", "imported")
+"""What the log notes about edits. No person made these."""
 
 # 1.0.0 kept no times. These stand in for them, in this order, and marks are told apart by a CRC above them.
 _COPIED, _FLAGGED, UNTIMED = 0, 1, 2
@@ -25,12 +27,8 @@ def next_time(labels: Labels, now: int) -> int:
     return max([now, *(each.at + 1 for each in labels.edits), *(each.at + 1 for each in labels.shifts)])
 
 
-def undone(edits: Iterable[Edit]) -> set[int]:
-    return {at for edit in edits if edit.kind == "undo" for at in edit.cancels}
-
-
 def standing(labels: Labels) -> list[Edit]:
-    gone = undone(labels.edits)
+    gone = labels.undone
     return [edit for edit in labels.edits if edit.at not in gone and edit.kind != "undo"]
 
 
@@ -41,7 +39,9 @@ def latest(edits: Iterable[Edit]) -> dict[tuple[str, str | None], Edit]:
 
 def with_edits(labels: Labels, news: Iterable[Edit]) -> Labels:
     labels = replace(labels, edits=sorted(dict.fromkeys([*labels.edits, *news]), key=attrgetter("at")))
-    edits, gone = standing(labels), undone(labels.edits)
+    edits, gone = standing(labels), labels.undone
+    labels = replace(labels, shifts=[shift for shift in labels.shifts if shift.at not in gone])
+    stale = stale_columns(labels)
     values: dict[str, dict[Any, Any]] = defaultdict(dict)
     for (kind, name), edit in latest(edits).items():
         values[kind] |= {} if edit.value is None else {name: edit.value}
@@ -56,26 +56,33 @@ def with_edits(labels: Labels, news: Iterable[Edit]) -> Labels:
         outcome=values["outcome"].get(None),
         excluded=bool(values["excluded"].get(None)),
         fields=values["field"],
-        columns=values["column"],
-        marks=list(dict.fromkeys(mark for _, mark in marks_of(edits))),
+        columns={name: digest for name, digest in values["column"].items() if name not in stale},
+        marks=list(dict.fromkeys(mark for _, mark in labels.marks_in(None))),
         spans=[span for _, span in spans_of(edits)],
         dismissed=list(dict.fromkeys(dismissed)),
-        shifts=[shift for shift in labels.shifts if shift.at not in gone],
     )
 
 
-def marks_of(edits: list[Edit]) -> Iterator[tuple[Edit, Span]]:
-    """What is left of each mark. An unmark cuts only those that it saw, so the same mark made elsewhere stays."""
-    cuts = defaultdict(list)
-    for edit in edits:
-        for at in edit.cancels if edit.kind == "unmark" else ():
-            cuts[at, edit.name].append(edit.rows or (0, 0))
-    for edit in edits:
-        if edit.kind == "mark" and edit.name and edit.rows:
-            left = [Span(*edit.rows, edit.name)]
-            for rows in cuts[edit.at, edit.name]:
-                left = [part for mark in left for part in _outside(mark, *rows)]
-            yield from ((edit, mark) for mark in left)
+def columns_of(labels: Labels) -> dict[str, Edit]:
+    """Each derived column, whether it is stale or not."""
+    newest = latest(standing(labels))
+    return {name: edit for (kind, name), edit in newest.items() if kind == "column" and name and edit.value}
+
+
+def inputs_of(labels: Labels, column: Edit) -> set[str]:
+    """The keys that it was computed from, and that a shift can move. 1.1.0 noted none."""
+    own = (edit for edit in labels.edits if (edit.at, edit.kind, edit.name) == (column.at, "input", column.name))
+    return {str(edit.value) for edit in own}
+
+
+def stale_columns(labels: Labels) -> set[str]:
+    """Those that were computed from a key which is now shifted otherwise."""
+    seen, totals = labels.totals_seen() if labels.shifted_keys else {}, labels.totals
+    return {
+        name
+        for name, edit in columns_of(labels).items()
+        if seen and any(seen[edit.at].get(key) != totals.get(key) for key in inputs_of(labels, edit))
+    }
 
 
 def spans_of(edits: list[Edit]) -> list[tuple[Edit, Span]]:
@@ -83,28 +90,32 @@ def spans_of(edits: list[Edit]) -> list[tuple[Edit, Span]]:
     spans: list[tuple[Edit, Span]] = []
     for edit in edits:
         if edit.kind == "span" and edit.rows:
-            spans = [(earlier, part) for earlier, span in spans for part in _outside(span, *edit.rows)]
+            spans = [(earlier, part) for earlier, span in spans for part in outside(span, *edit.rows)]
             spans += [] if edit.value is None else [(edit, Span(*edit.rows, str(edit.value)))]
     return sorted(spans, key=lambda each: each[1].start)
 
 
-def _outside(span: Span, start: int, stop: int) -> list[Span]:
-    if stop <= span.start or span.stop <= start:
-        return [span]
-    return [Span(first, last, span.reason) for first, last in ((span.start, start), (stop, span.stop)) if first < last]
-
-
-def unmarking(labels: Labels, at: int, start: int, stop: int, reason: str | None) -> list[Edit]:
+def unmarking(record: Record, at: int, start: int, stop: int, reason: str | None) -> list[Edit]:
+    """It frees what these rows show now. A mark that is then left on no row goes whole, with what no row shows."""
+    labels = record.labels
+    shown, seen = list(labels.shown_marks(record.frames)), labels.totals_seen()
+    staying = {edit for edit, mark in shown if mark.start < start or stop < mark.stop}
     times = defaultdict(set)
-    for edit, mark in marks_of(standing(labels)):
+    for edit, mark in shown:
         if reason in (None, mark.reason) and mark.start < stop and start < mark.stop:
-            times[mark.reason].add(edit.at)
-    return [Edit(at, "unmark", name, rows=(start, stop), cancels=tuple(sorted(of))) for name, of in times.items()]
+            cut = Edit(at, "unmark", mark.reason, rows=(start, stop))
+            if seen[edit.at] != labels.totals:
+                cut = replace(cut, value="shown") if edit in staying else replace(cut, rows=edit.rows)
+            times[cut].add(edit.at)
+    return [replace(cut, cancels=tuple(sorted(of))) for cut, of in times.items()]
 
 
 def effect(labels: Labels) -> tuple[Any, ...]:
-    """What a reader would notice."""
-    of_rows = set(labels.marks), labels.spans, labels.columns, set(labels.dismissed), labels.checked
+    """What a reader would notice, now or after a shift."""
+    marks = set(labels.marks)
+    in_keys = {key: own for key in labels.shifted_keys if (own := {mark for _, mark in labels.marks_in(key)}) != marks}
+    columns = {name: edit.value for name, edit in columns_of(labels).items()}
+    of_rows = marks, in_keys, labels.spans, labels.columns, columns, set(labels.dismissed), labels.checked
     fields = {name: (type(value), value) for name, value in labels.fields.items()}
     return labels.task, labels.outcome, labels.excluded, fields, labels.totals, *of_rows
 
@@ -122,7 +133,7 @@ def last_change(labels: Labels) -> int | None:
 
 
 def _undoable(labels: Labels) -> set[int]:
-    times = {edit.at for edit in standing(labels) if edit.kind != "retimed"} | {shift.at for shift in labels.shifts}
+    times = {edit.at for edit in standing(labels) if edit.kind not in NOTES} | {shift.at for shift in labels.shifts}
     return {at for at in times if at >= FIRST_TIME}
 
 
@@ -152,7 +163,7 @@ def logged(record: Record) -> Labels:
         return labels
     news += [
         Edit(at, "unmark", mark.reason, rows=(mark.start, mark.stop), cancels=(edit.at,))
-        for edit, mark in marks_of(standing(labels))
+        for edit, mark in labels.marks_in(None)
         if mark not in stated.marks
     ]
     labels = with_edits(labels, news)
@@ -168,7 +179,7 @@ def told(edit: Edit) -> str:
 
 def told_since(labels: Labels, since: int) -> Iterator[str]:
     for edit in [*standing(labels), *shifts_as_edits(labels)]:
-        if edit.at >= since and edit.kind != "retimed":
+        if edit.at >= since and edit.kind not in NOTES:
             what = " ".join(filter(None, [edit.kind, edit.name, edit.rows and "{}:{}".format(*edit.rows)]))
             yield f"{what} ({_when(edit.at)})" if edit.kind in ("mark", "unmark") else f"{what} {told(edit)}"
 

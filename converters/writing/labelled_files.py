@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...schema import columns, edited, layout
 from ...schema.errors import DamageError, MissingFileError, StoreError, UsageError
 from ...schema.files import read_table
-from ...schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, FileSum, Key, Labels, Record
+from ...schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, FileSum, Key, Labels, Record
 from ...schema.storage import Storage
 from .shifted_files import write_shifted
 
@@ -39,7 +39,7 @@ def write_labelled(
         )
     old, new = record.labels, _with_labels(record, labels)
     is_same = (set(new.bad_spans), labels.spans, labels.columns) == (set(record.bad_spans), old.spans, old.columns)
-    if is_same and labels.totals == old.totals and not versions:
+    if is_same and labels.totals == old.totals and not versions and not record.has_outdated_mask:
         return new
     if begin:
         begin()
@@ -79,6 +79,7 @@ def _with_labels(record: Record, labels: Labels) -> Record:
         CHECK_MARKS: labels.has_check_marks,
         DISMISSED_FINDINGS: record.open_findings != record.findings,
         EXCLUDED: labels.excluded,
+        MOVED_MARKS: bool(record.moved_marks),
     }
     requires = [name for name in record.requires if name not in uses] + [name for name in uses if uses[name]]
     return replace(record, requires=requires)

@@ -104,11 +104,11 @@ def relabel(writing: Transaction, episode_id: str, change: Change, versions: Ver
     """Whether a reader would notice other labels. `news` are further fields of the record to set."""
     record = _logged(writing, episode_id)
     labels = change(record, edits.next_time(record.labels, time.time_ns()))
-    if news or labels != record.labels:
+    if news or labels != record.labels or record.has_outdated_mask:
         own = versions_of(writing.storage, record)
         lacking = {digest: place for digest, place in versions.items() if digest not in own}
         writing.commit(_prepare(writing, episode_id, labels, lacking) | dict(news))
-    return edits.effect(labels) != edits.effect(record.labels)
+    return record.has_outdated_mask or edits.effect(labels) != edits.effect(record.labels)
 
 
 def _prepare(writing: Transaction, episode_id: str, labels: Labels, versions: Versions) -> dict[str, Any]:

@@ -51,14 +51,26 @@ def _joined(own: Labels, theirs: Labels, is_from_parent: bool) -> Labels:
     # Theirs go first, so that of two edits of one time this store keeps its own.
     log = [*(edit for edit in theirs.edits if edit not in known), *own.edits]
     both = edits.with_edits(replace(own, shifts=shifts, checked=checked, edits=log), [])
+    both = edits.with_edits(both, _shifts_seen(own, theirs, both))
     withdrawn = _withdrawn_values(both) - known
     return replace(both, edits=[edit for edit in both.edits if edit not in withdrawn])
+
+
+def _shifts_seen(own: Labels, theirs: Labels, both: Labels) -> Iterator[Edit]:
+    """Notes for the edits of rows that were made under other shifts than the joined log has at their time."""
+    # Shifts go wherever edits go, so of two stores that have an edit, the one with fewer is nearer to its maker.
+    nearer, other = sorted([own, theirs], key=lambda labels: len(labels.shifts))
+    seen, now = other.totals_seen() | nearer.totals_seen(), both.totals_seen()
+    noted = {edit.at for edit in both.edits if edit.kind == "seen"}
+    for at in sorted({edit.at for edit in edits.standing(both) if edit.kind in edits.OF_ROWS} - noted):
+        if seen[at] != now[at]:
+            yield from [Edit(at, "seen", *total) for total in sorted(seen[at].items())] or [Edit(at, "seen")]
 
 
 def _withdrawn_values(labels: Labels) -> set[Edit]:
     """A field's value that was unset or undone may be private, so it goes into no other store."""
     unset = {edit.name: edit.at for edit in edits.standing(labels) if edit.kind == "field" and edit.value is None}
-    gone = edits.undone(labels.edits)
+    gone = labels.undone
     values = (edit for edit in labels.edits if edit.kind == "field" and edit.value is not None)
     return {edit for edit in values if edit.at in gone or edit.at < unset.get(edit.name, 0)}
 
@@ -72,7 +84,7 @@ def _less_forgotten_marks(labels: Labels, theirs: Labels) -> Labels:
 
 def _conflicts(own: Labels, theirs: Labels, both: Labels) -> Iterator[str]:
     """Where each store has an edit that the other had not seen, and the two disagree."""
-    gone = edits.undone(both.edits)
+    gone = both.undone
     here, there = (
         [edit for edit in _deciding(one) if edit not in seen and edit.at not in gone]
         for one, other in ((own, theirs), (theirs, own))
@@ -93,7 +105,10 @@ def _under_other_shifts(own: Labels, theirs: Labels, both: Labels) -> Iterator[s
     for one, other, where in ((own, theirs, "here"), (theirs, own, "in SRC")):
         unseen = set(edits.standing(one)) - set(other.edits)
         if one.totals != both.totals and any(edit.kind in edits.OF_ROWS for edit in unseen):
-            yield f"marks, spans or derived columns were made {where} under another shift, and stay on their rows."
+            yield (
+                f"marks, spans or derived columns were made {where} under another shift. They stay on their rows, and "
+                "marked frames stay bad."
+            )
 
 
 def _deciding(labels: Labels) -> list[Edit]:

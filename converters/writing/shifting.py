@@ -12,7 +12,7 @@ from ...schema import columns
 from ...schema.errors import UnknownKeyError, UsageError, suggest
 from ...schema.record import Labels, Record, Shift
 from ...schema.storage import Storage
-from . import followers
+from . import edits, followers
 from .labels import label_episodes
 from .shifted_files import require_fit
 
@@ -28,7 +28,9 @@ class ShiftSummary:
         columns: the numeric columns that moved with their streams.
         columns_left: those that belong to several streams, which now differ in their shifts.
         marks_left: for each episode that has any, a user's marks and spans, which stayed: (start, stop, reason).
-        derived_left: the columns of `add_column`, which stayed too.
+            The rows that now show the marked frames are bad as well.
+        derived_left: the columns of `add_column` that stayed too, since they are not known to come from what moved.
+        derived_stale: those that do. They are left out until they are computed again, or the shift is taken back.
 
     print(epireel.shift("store", "touch", 15))
     """
@@ -38,6 +40,7 @@ class ShiftSummary:
     columns_left: list[str] = field(default_factory=list)
     marks_left: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
     derived_left: list[str] = field(default_factory=list)
+    derived_stale: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"Shifted {counted(len(self.totals), 'episode')}."]
@@ -50,10 +53,13 @@ class ShiftSummary:
             )
         if self.derived_left:
             lines.append(f"If they come from what moved, compute these columns again: {', '.join(self.derived_left)}.")
-        if self.marks_left:
+        if self.derived_stale:
             lines.append(
-                "Your own marks stayed on their rows. If one is about what moved, move it with `epireel label`:"
+                "These columns come from what moved, and are left out until you compute them again or take the shift "
+                f"back: {', '.join(self.derived_stale)}."
             )
+        if self.marks_left:
+            lines.append("Your marks and spans stayed on their rows. The frames that you marked are still bad too:")
             for episode, marks in list(self.marks_left.items())[:_MOST_LISTED]:
                 lines.append(f"  {episode}: {', '.join('{}:{} ({})'.format(*mark) for mark in marks)}")
             lines += [f"  and {counted(len(self.marks_left) - _MOST_LISTED, 'more episode')}"] * (
@@ -77,7 +83,7 @@ def shift_episodes(
         if all(before.get(key, 0) == total for key, total in asked.items()):
             return labels
         edit = Shift(at, asked, reason)
-        labels = msgspec.structs.replace(labels, shifts=[*labels.shifts, edit])
+        labels = edits.with_edits(msgspec.structs.replace(labels, shifts=[*labels.shifts, edit]), [])
         require_fit(record, list(record.keys), labels.totals)
         _account_for(record, labels, summary)
         return labels
@@ -98,7 +104,7 @@ def _require_shiftable(record: Record, key: str, totals: dict[str, int]) -> None
 
 
 def _account_for(record: Record, labels: Labels, summary: ShiftSummary) -> None:
-    others = {*record.streams, *map(columns.source_index, record.streams), *labels.columns}
+    others = {*record.streams, *map(columns.source_index, record.streams), *record.labels.columns}
     names = [name for name in record.keys if name not in others]
     before, after = (followers.column_shifts(record, names, each.totals) for each in (record.labels, labels))
     moved = {name for name in names if (before.get(name) or 0) != (after.get(name) or 0)} - {*labels.shifts[-1].totals}
@@ -106,5 +112,6 @@ def _account_for(record: Record, labels: Labels, summary: ShiftSummary) -> None:
     summary.columns = sorted({*summary.columns, *moved})
     summary.columns_left = sorted({*summary.columns_left, *(name for name, each in after.items() if each is None)})
     summary.derived_left = sorted({*summary.derived_left, *labels.columns})
+    summary.derived_stale = sorted({*summary.derived_stale, *edits.stale_columns(labels)})
     if labels.marks or labels.spans:
         summary.marks_left[record.id] = [(each.start, each.stop, each.reason) for each in labels.marks + labels.spans]

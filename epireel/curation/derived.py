@@ -1,7 +1,7 @@
 """Derived columns: all are computed before any is stored, and without the store's lock."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..common.progress import Progress
-from ..converters.writing import edits
+from ..converters.writing import edits, followers
 from ..converters.writing.labelled_files import digest_of
 from ..converters.writing.labels import label_episodes
 from ..readers.episode import EpisodeReader
@@ -22,11 +22,16 @@ from ..schema.snapshot import take_snapshot
 from ..schema.spans import Array
 from ..schema.storage import open_storage
 
+Function = Callable[[EpisodeReader, set[str]], Any]
+"""It gives an episode's values, and adds the keys that it read to the set."""
 
-def add_column(store: Selection, name: str, function: Callable[[EpisodeReader], Any], progress: Progress) -> list[str]:
+
+def add_column(store: Selection, name: str, function: Function, progress: Progress) -> list[str]:
     storage, digests = store.storage, {}
+    read: dict[str, set[str]] = {each: set() for each in store.catalog["id"].to_pylist()}
     with tempfile.TemporaryDirectory(prefix="epireel-") as folder:
-        dtype = _like_the_others(store, name, _compute_all(store, name, function, Path(folder), progress))
+        dtype = _compute_all(store, name, lambda data: function(data, read[data.id]), Path(folder), progress)
+        dtype = _like_the_others(store, name, dtype)
         for number, data in enumerate(store):
             values = columns.from_numpy(np.load(Path(folder, f"{number}.npy")).astype(dtype))
             version = columns.encode_table(
@@ -40,10 +45,24 @@ def add_column(store: Selection, name: str, function: Callable[[EpisodeReader], 
             digest, arrays = digests[record.id]
             if record.arrays != arrays:
                 raise StoreError(f"{record.id} was replaced or shifted after it was opened. Open the store again.")
-            return edits.with_edits(record.labels, [Edit(at, "column", name, digest)])
+            inputs = [Edit(at, "input", name, key) for key in sorted(_shiftable(record, read[record.id]))]
+            return edits.with_edits(record.labels, [Edit(at, "column", name, digest), *inputs])
 
         versions = {digest: (spool, digest) for digest, _ in digests.values()}
         return label_episodes(storage, digests, change, progress, "Storing", versions)
+
+
+def _shiftable(record: Record, names: Collection[str]) -> set[str]:
+    """The keys whose shift would change any of these."""
+    derived, keys = edits.columns_of(record.labels), set[str]()
+    for name in set(names) - {*columns.COMMON.names, edited.SPAN}:
+        if name in derived:
+            keys |= edits.inputs_of(record.labels, derived[name])
+        elif name in record.streams:
+            keys.add(name)
+        else:
+            keys.update(followers.owners(record, name, is_column=True) or [name])
+    return keys
 
 
 def _compute_all(

@@ -72,15 +72,16 @@ class LabelRequest:
         labels, edit = record.labels, partial(Edit, at)
         # Saying again what is so already counts too: it outranks an earlier edit in a copy of the store.
         yield from (edit(name, value=value) for name, value in self.values.items())
+        derived = edits.columns_of(labels)
         for name, value in self.fields.items():
-            if value is not None and name in record.keys:
+            if value is not None and (name in record.keys or name in derived):
                 raise UsageError(f"{record.id} has a key {name}, so a field cannot have that name.")
-            if value is not None or name in labels.fields or name in labels.columns:
-                yield edit("column" if name in labels.columns else "field", name, value)
+            if value is not None or name in labels.fields or name in derived:
+                yield edit("column" if name in derived else "field", name, value)
         dismissed: list[CheckedRows] = []
         for asked, reason in self.unmarks:
             start, stop = asked.rows(record, times_ns, may_pass_the_end=True)
-            yield from edits.unmarking(labels, at, start, stop, reason) if start < stop else ()
+            yield from edits.unmarking(record, at, start, stop, reason) if start < stop else ()
             found = [*record.doubts, *(labels.checked.marks if labels.checked else [])]
             found = [each for each in found if reason in (None, each.reason, each.check)]
             dismissed += _undismissed_in(record, found, (start, stop))

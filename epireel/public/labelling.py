@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..common.progress import Progress
+from ..converters.writing import edits
 from ..converters.writing.labels import label_episodes, undo_last
 from ..converters.writing.removal import remove_episodes
 from ..curation import derived
@@ -15,9 +16,11 @@ from ..curation.names import checked_name
 from ..curation.ranges import Ranges
 from ..curation.remarks import remark_on
 from ..curation.request import LabelRequest
+from ..readers.episode import EpisodeReader
 from ..readers.filters import layouts
 from ..readers.store import Selection
 from ..schema.catalog import field_names
+from ..schema.columns import source_index
 from ..schema.errors import UnknownKeyError, UsageError, suggest
 from ..schema.fields import with_fields
 from ..schema.snapshot import take_snapshot
@@ -101,7 +104,8 @@ def label(
     )
     if request.unmarks and not changed:
         raise UsageError(
-            f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back, but for doubtful_pairing."
+            f"No mark lies in {request.unmarks[0][0]}. What the converter found cannot be taken back, but for "
+            "doubtful_pairing."
         )
     remark_on([request] if request else requests.values(), whole, progress)
     return changed
@@ -122,7 +126,7 @@ def _require_known(request: LabelRequest, chosen: Selection, names: list[str]) -
         if key is not None and key not in keys:
             raise UnknownKeyError(f"No chosen episode has {key!r}. {suggest(key, keys)}")
     for name, value in request.fields.items():
-        if value is None and name not in names:
+        if value is None and name not in names and not any(name in edits.columns_of(e.record.labels) for e in chosen):
             raise UnknownKeyError(f"The store has no field or derived column {name!r}. {suggest(name, names)}")
 
 
@@ -176,6 +180,7 @@ def add_column(
 
     The values are kept, and not the function. Calling it again replaces them, `label(..., undo=True)` brings back the
     earlier ones, and `label(..., fields={name: None})` takes the column away. Open the store again to see it.
+    After a shift of a key that the function read, the column is left out until you compute it again.
 
     Args:
         store: a path or URL, a Store, a selection or an episode.
@@ -196,4 +201,24 @@ def add_column(
         raise UsageError(f"function must be a function of one episode, not a {type(function).__name__}.")
     if name in field_names(chosen.catalog):
         raise UsageError(f"{name} is a field of this store, so a column cannot have that name.")
-    return derived.add_column(chosen, name, lambda data: function(Episode(data)), Progress(progress))
+    return derived.add_column(chosen, name, lambda data, read: function(_Watched(data, read)), Progress(progress))
+
+
+class _Watched(Episode):
+    """It notes the keys that are read."""
+
+    def __init__(self, data: EpisodeReader, read: set[str]) -> None:
+        super().__init__(data)
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        values = Episode(self._data)[key]
+        self._read.add(key)
+        return values
+
+    @property
+    def table(self) -> pa.Table:
+        """Any of its columns may be used. The frames' numbers say nothing of their pictures."""
+        table = super().table
+        self._read.update(set(table.column_names) - set(map(source_index, self._data.record.streams)))
+        return table

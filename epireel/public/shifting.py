@@ -28,8 +28,8 @@ def shift(
         epireel.shift("store", ["tactile_left", "tactile_right"], 15, reason="measured by epireel check")
 
     Nothing is encoded again, and nothing is lost. The columns that derive from a stream move with it, and so do the
-    bad rows that the converter or the checks found in it. Rows with nothing to show are marked bad. A store that is
-    open already must be opened again.
+    bad rows that the converter or the checks found in it. Your marks stay, and follow their frames too. Rows with
+    nothing to show are marked bad. A store that is open already must be opened again.
 
     Args:
         store: a path or URL, a Store, a selection or an episode.

@@ -109,7 +109,10 @@ def _shift(data: EpisodeReader, request: Shift, remarks: list[str]) -> bool:
     if request.seen.arrays != data.row["arrays"]:
         raise ConflictError("The episode was shifted or replaced elsewhere. Try the shift on what it shows now.")
     summary = shift(Episode(data), request.streams, request.frames, reason="by eye, in the viewer", progress=False)
-    remarks += ["Your own marks stayed on their rows."] * bool(summary.marks_left)
+    if summary.marks_left:
+        remarks.append("Your marks and spans stayed on their rows. The frames that you marked are still bad too.")
+    if summary.derived_stale:
+        remarks.append(printable(f"Left out until it is computed again: {', '.join(summary.derived_stale)}."))
     return bool(summary.totals)
 
 

@@ -19,7 +19,7 @@ def last_edit(data: EpisodeReader) -> LastEdit | None:
     if (at := edits.last_change(labels)) is None:
         return None
     totals = [pair for shift in labels.shifts if shift.at == at for pair in shift.totals.items()]
-    parts = [_words(edit) for edit in labels.edits if edit.at == at]
+    parts = [_words(edit) for edit in labels.edits if edit.at == at and edit.kind not in edits.NOTES]
     parts += [f"{key} shifted to {frames:+d}" for key, frames in totals]
     return LastEdit(str(at), printable(", ".join(dict.fromkeys(parts))))
 
