@@ -90,12 +90,22 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
 @click.command(epilog="\b\nExample:\n  epireel remove store --where outcome=discard")
 @click.argument("store")
 @click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--finish", is_flag=True, help="Remove no episode, but what earlier removals have left behind.")
 @selecting
-def remove(store: str, yes: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Delete episodes for good. A later convert leaves them out, unless --restore names them."""
+    from ..common.progress import Progress
+    from ..converters.writing.removal import remove_chosen
     from ..public.labelling import remove
     from ..public.stores import Store
+    from ..schema.storage import open_storage
 
+    if finish and (episodes or where):
+        raise UsageError("--finish takes no selection, since it removes no episode.")
+    if finish:
+        remove_chosen(open_storage(store), [], Progress())
+        click.echo("The earlier removals are finished.")
+        return
     chosen = _named(store, episodes, where)
     rows = chosen.catalog.select(["id", "frames", "bytes"]).to_pylist()
     for row in rows:

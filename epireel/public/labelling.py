@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ..common.progress import Progress
 from ..converters.writing import edits
 from ..converters.writing.labels import label_episodes, undo_last
-from ..converters.writing.removal import remove_episodes
+from ..converters.writing.removal import remove_chosen
 from ..curation import derived
 from ..curation.names import checked_name
 from ..curation.ranges import Ranges
@@ -161,9 +161,9 @@ def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] |
     chosen = _chosen(store, episodes, "removed")
     if chosen.part:
         raise UsageError("One side of source_split() has parts of episodes, and only whole ones can be removed.")
-    ids, records = (chosen.catalog[name].to_pylist() for name in ("id", "record"))
-    remove_episodes(chosen.storage, dict(zip(ids, records, strict=True)), Progress())
-    return list(ids)
+    rows = chosen.catalog.to_pylist()
+    remove_chosen(chosen.storage, rows, Progress())
+    return [row["id"] for row in rows]
 
 
 def add_column(
