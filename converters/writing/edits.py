@@ -63,6 +63,10 @@ def with_edits(labels: Labels, news: Iterable[Edit]) -> Labels:
     )
 
 
+def marks_of(edits: list[Edit]) -> Iterator[tuple[Edit, Span]]:
+    return Labels(edits=edits).marks_in(None)
+
+
 def columns_of(labels: Labels) -> dict[str, Edit]:
     """Each derived column, whether it is stale or not."""
     newest = latest(standing(labels))
