@@ -16,6 +16,7 @@ from ..api import Candidate, Recording, Source, installed_sources
 from ..formats.paths import Folder, SourcePath, locate
 from ..writing.labelled_files import Versions
 from . import source_options
+from .revisions import Revisions
 from .unclaimed import Unclaimed
 
 
@@ -87,14 +88,22 @@ class Found:
     claims: list[Claim] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    revisions: list[str] = field(default_factory=list)
+    """Those of the notices that say which revision of a dataset is read."""
 
 
-def discover(locations: Iterable[Location]) -> Found:
+def discover(locations: Iterable[Location], store: Storage | None = None) -> Found:
+    """`store` is the one that they go into or are compared with."""
     found, sources = Found(), {name: source() for name, source in installed_sources().items()}
     distinct: dict[tuple[str, str], Claim] = {}
-    for root in [locate(location) for location in locations]:
+    revisions = Revisions(store, lambda root: (folder for folder, _ in _walk(root, Found())))
+    for root in [locate(revisions.chosen(location)) for location in locations]:
         unclaimed, any_found, failed_before = Unclaimed(), False, len(found.failures)
         for folder, walked in _walk(root, found):
+            if layout.MARKER in folder.files:
+                unclaimed.look_at(folder, [])
+                continue
+            revisions.leave_other_snapshots(folder)
             claims = [claim for name, source in sources.items() for claim in _claims(name, source, folder, found)]
             for claim in claims:
                 path, seen = _path_of(claim.origin, folder, walked), distinct.get((claim.id, str(claim.origin)))
@@ -108,8 +117,9 @@ def discover(locations: Iterable[Location]) -> Found:
             found.notices += unclaimed.notices()
         else:
             name = str(next(iter(root.files.values())) if root.partial else root.path)
-            found.failures[name] = unclaimed.nothing_found(name, sources)
-    found.claims, found.notices = list(distinct.values()), list(dict.fromkeys(found.notices))
+            found.failures[name] = unclaimed.nothing_found(root, sources)
+    found.claims, found.revisions = list(distinct.values()), revisions.notices
+    found.notices = list(dict.fromkeys(found.revisions + found.notices))
     return found
 
 
@@ -155,13 +165,13 @@ def _described(error: Exception) -> str:
 
 
 def _walk(root: Folder, found: Found) -> Iterator[tuple[Folder, str]]:
-    """Each folder with its path under SRC, from SRC's own name on."""
+    """Each folder with its path under SRC, from SRC's own name on. A store is not entered."""
     waiting, seen = [(root, root.path.name)], {root.path.key}
     while waiting:
         folder, walked = waiting.pop()
+        yield folder, walked
         if layout.MARKER in folder.files:
             continue
-        yield folder, walked
         for path in reversed(folder.folders.values()):
             real = path.resolved()
             # A link back up would bring in everything beside SRC.

@@ -1,25 +1,143 @@
-"""What lies under a SRC that no source claims: layouts that are known by sight, and what came closest."""
+"""What lies under a SRC that no source claims: formats that are known by sight, and what came closest."""
 
 import re
-from collections.abc import Mapping
+import tarfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
+from typing import IO, NamedTuple
 
 from ...common.text import as_lines
-from ...schema.errors import EpireelError
-from ..api import Source
-from ..formats.mcap import profile_of
+from ...schema import layout
+from ...schema.errors import EpireelError, SourceError
+from ..api import Candidate, Source
+from ..formats.checks import LFS_POINTER
+from ..formats.mcap import MAGIC, profile_of
 from ..formats.paths import Folder, SourcePath
 
-_DATA_SUFFIXES = (".mcap", ".mp4", ".mkv", ".npy", ".parquet", ".hdf5", ".h5", ".db3", ".bag")
 _XDOF_FILE = re.compile(r"\w+-joint_pos\.npy|.*_frame_mappings\.json|write_complete\.flag|camera_\w+-timestamp\.npy")
 _OTHER_WAYS = "For another layout, use epireel.writer or a source plug-in: see docs/plugins.md."
-_ALOHA = "an ALOHA file, for which examples/aloha is a plug-in"
-_FILES_LOOKED_INTO = 3
+_HEAD_BYTES = 1 << 16
+_MOST_POINTER_BYTES = 1024
+_MOST_OPENED_IN_A_FOLDER, _MOST_OPENED = 8, 200
+_FOLDERS_ABOVE = 4
+
+
+class _Kind(NamedTuple):
+    what: str
+    advice: str = ""
+    """Where there is a better way than a plug-in."""
+
+
+_ROS_1, _ROS_2 = _Kind("a ROS 1 bag"), _Kind("a ROS 2 bag")
+_UNPACK = "Unpack it, and give the folder."
+_POINTER = _Kind("a Git LFS pointer, not the data", "Run `git lfs pull`.")
+_STORE = _Kind("an epireel store", "To copy its episodes, give the store's own folder as SRC.")
+_HDF5_LAYOUTS = {
+    "observations/qpos": "an ALOHA file, for which examples/aloha is a plug-in",
+    "observation/robot_state": "a DROID trajectory in HDF5",
+    "data/demo_": "an HDF5 file in the layout of robomimic, robosuite, LIBERO and Isaac Lab",
+}
+
+
+def _mcap(file: IO[bytes]) -> _Kind | None:
+    if not (head := file.read(_HEAD_BYTES)).startswith(MAGIC):
+        return None
+    return {"ros1": _ROS_1, "ros2": _ROS_2}.get(profile_of(head), _Kind("an MCAP file"))
+
+
+def _sqlite(file: IO[bytes]) -> _Kind | None:
+    head = file.read(_HEAD_BYTES)
+    return _ROS_2 if head.startswith(b"SQLite format 3") and b"serialization_format" in head else None
+
+
+def _hdf5(file: IO[bytes]) -> _Kind:
+    import h5py
+
+    with h5py.File(file, "r") as content:
+        for path, what in _HDF5_LAYOUTS.items():
+            above, _, start = path.partition("/")
+            is_own = isinstance(content.get(above, getlink=True), h5py.HardLink)  # no link to another file is followed
+            if is_own and isinstance(group := content[above], h5py.Group) and any(n.startswith(start) for n in group):
+                return _Kind(what)
+    return _Kind("an HDF5 file of a layout that epireel does not know")
+
+
+def _tar(file: IO[bytes]) -> _Kind:
+    """WebDataset puts the files of a sample one after another, under one name with several extensions."""
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        stems = [re.sub(r"\.[^/]*$", "", member.name) for member in islice(archive, 8) if member.isfile()]
+    is_samples = len(stems) > 1 and len(set(stems)) <= (len(stems) + 1) // 2
+    return _Kind("a WebDataset shard") if is_samples else _Kind("a tar archive", _UNPACK)
+
+
+def _starting(magic: bytes, kind: _Kind) -> Callable[[IO[bytes]], _Kind | None]:
+    return lambda file: kind if file.read(len(magic)) == magic else None
+
+
+# By the end of a file's name: what it is, or how to tell. With None it is data, but of no particular format.
+_FILES: dict[str, _Kind | Callable[[IO[bytes]], _Kind | None] | None] = {
+    r"bag": _starting(b"#ROSBAG", _ROS_1),
+    r"bag\.active": _starting(b"#ROSBAG", _Kind("a ROS 1 bag that its recorder has not closed")),
+    r"db3": _sqlite,
+    r"(db3|mcap)\.zstd": _Kind("a ROS 2 bag, compressed"),
+    r"mcap": _mcap,
+    r"hdf5?|h5": _hdf5,
+    r"tfrecords?([-.].*)?": _Kind("a TFRecord file, as RLDS datasets have"),
+    r"rrd": _starting(b"RRF", _Kind("a Rerun recording")),
+    r"lance": _Kind("a file of a Lance dataset"),
+    r"zarr\.zip": _Kind("a Zarr store in a zip archive, such as a replay buffer"),
+    r"zip": _Kind("a zip archive", _UNPACK),
+    r"tar": _tar,
+    r"tgz|tar\.\w+(\.\w+)?": _Kind("a tar archive", _UNPACK),
+    r"7z|rar": _Kind("an archive", _UNPACK),
+    r"mp4|mkv|npy|parquet": None,
+}
+_ENDINGS = {ending: re.compile(rf"\.({ending})$", re.IGNORECASE) for ending in _FILES}
+
+
+def _ending_of(name: str) -> str | None:
+    return next((ending for ending, pattern in _ENDINGS.items() if pattern.search(name)), None)
+
+
+def _kind_of_file(file: SourcePath, ending: str) -> _Kind | None:
+    with suppress(OSError, ValueError, TypeError, RuntimeError, KeyError, tarfile.TarError, EpireelError):
+        if not (size := file.status().size):  # a pipe too, which would never open
+            return None
+        if size <= _MOST_POINTER_BYTES and (file.read() or b"").startswith(LFS_POINTER):
+            return _POINTER
+        if not callable(kind := _FILES[ending]):
+            return kind
+        with file.open() as opened:
+            return kind(opened)
+    return None
+
+
+def _kind_of_folder(folder: Folder) -> _Kind | None:
+    name, files, folders = folder.path.name, folder.files, folder.folders
+    if layout.MARKER in files:
+        return _STORE
+    if "metadata.yaml" in files and (parts := sum(bool(re.search(r"\.(mcap|db3)(\.zstd)?$", each)) for each in files)):
+        return _ROS_2 if parts == 1 else _Kind("a ROS 2 bag, split over several files")
+    if {"dataset_info.json", "features.json"} <= files.keys():
+        return _Kind("an RLDS dataset, or another of TensorFlow Datasets in TFRecord files")
+    with suppress(EpireelError):
+        if {"data", "meta"} <= folders.keys() and "episode_ends" in folders["meta"].listing().folders:
+            return _Kind("a Zarr replay buffer, as Diffusion Policy and UMI write")
+    if name.endswith(".zarr") or "zarr.json" in files:
+        return _Kind("a Zarr store that is not epireel's")
+    if name.endswith(".lance") or {"_versions", "data"} <= folders.keys():
+        return _Kind("a Lance dataset")
+    return None
 
 
 class Unclaimed:
     def __init__(self) -> None:
-        self._seen: dict[str, list[str]] = {}
+        self._seen: dict[_Kind, list[SourcePath]] = {}
+        self._inside: tuple[str, ...] = ()
+        """The last folder that was known as a whole. The walk goes through what is in it next."""
+        self._opened: Counter[str] = Counter()
         self._closest = (0, "")
         self.refused: dict[str, str] = {}
         """Episodes of a layout that passes for a known one, which a user will expect to be converted."""
@@ -27,50 +145,75 @@ class Unclaimed:
     def look_at(self, folder: Folder, claimed: list[SourcePath]) -> None:
         if any(origin.parent != folder.path or origin.name not in folder.files for origin in claimed):
             return  # the folder as a whole is claimed
+        if folder.path.key.startswith(self._inside):
+            return
         taken = {origin.name for origin in claimed}
         files = {name: file for name, file in folder.files.items() if name not in taken}
-        alike = [name for name in files if name.lower().endswith(_DATA_SUFFIXES)]
+        alike = {name: ending for name in files if (ending := _ending_of(name))}
         if alike:
-            self._closest = max(self._closest, (len(alike), f"{folder.path}, with {', '.join(alike[:4])}"))
+            self._closest = max(self._closest, (len(alike), f"{folder.path}, with {', '.join(list(alike)[:4])}"))
         if alike and (folder.path.name.endswith(".npy.mp4") or any(map(_XDOF_FILE.fullmatch, files))):
             self.refused[str(folder.path)] = (
                 f"{folder.path} has the XDOF layout, which no installed source takes. {_OTHER_WAYS}"
             )
-        elif "metadata.yaml" in files and any(name.endswith((".mcap", ".db3")) for name in alike):
-            self._seen.setdefault("a ROS 2 bag", []).append(str(folder.path))
+        elif kind := _kind_of_folder(Folder(folder.path, folder.folders, files)):
+            self._seen.setdefault(kind, []).append(folder.path)
+            self._inside = (f"{folder.path.key}/",)
         else:
-            for name in [name for name in alike if name.endswith((".mcap", ".bag", ".hdf5", ".h5"))][
-                :_FILES_LOOKED_INTO
-            ]:
-                if kind := _kind_of(files[name]):
-                    self._seen.setdefault(kind, []).append(str(files[name]))
+            self._look_into({files[name]: ending for name, ending in alike.items()})
 
-    def _sightings(self) -> list[str]:
-        return [f"{paths[0]}{' (and others)' * (len(paths) > 1)} is {kind}." for kind, paths in self._seen.items()]
+    def _look_into(self, endings: dict[SourcePath, str]) -> None:
+        """A few of each kind, since on a server each costs requests."""
+        here: Counter[str] = Counter()
+        for file, ending in endings.items():
+            if here[ending] < _MOST_OPENED_IN_A_FOLDER and self._opened[ending] < _MOST_OPENED:
+                here[ending] += 1
+                self._opened[ending] += 1
+                if kind := _kind_of_file(file, ending):
+                    self._seen.setdefault(kind, []).append(file)
+
+    def _sightings(self) -> Iterator[tuple[_Kind, str]]:
+        for kind, paths in self._seen.items():
+            yield kind, f"{paths[0]}{' (and others)' if len(paths) > 1 else ''} is {kind.what}."
 
     def notices(self) -> list[str]:
+        """For a SRC that has recordings too. A store among them is as a rule their own."""
         return [
-            f"{sighting} No installed source takes it, so it is passed over. {_OTHER_WAYS}"
-            for sighting in self._sightings()
+            f"{sighting} No installed source takes it, so it is passed over. {kind.advice or _OTHER_WAYS}"
+            for kind, sighting in self._sightings()
+            if kind != _STORE
         ]
 
-    def nothing_found(self, name: str, sources: Mapping[str, Source]) -> str:
-        seen = self._sightings() + [f"{path} has the XDOF layout." for path in list(self.refused)[:1]]
+    def nothing_found(self, root: Folder, sources: Mapping[str, Source]) -> str:
+        source = next(iter(root.files.values())) if root.partial else root.path
+        seen = [f"{sighting} {kind.advice}".rstrip() for kind, sighting in self._sightings()]
+        seen += [f"{path} has the XDOF layout." for path in list(self.refused)[:1]]
+        if not seen and (whole := _whole_around(source, sources)):
+            seen.append(whole)
         closest = f"What came closest: {self._closest[1] or 'nothing; there is no video, table or log'}."
-        takes = [f"  {source}: {each.looks_for}" for source, each in sources.items()]
+        takes = [f"  {name}: {each.looks_for}" for name, each in sources.items()]
         return as_lines(
-            [f"No recording at or under {name}.", *(seen or [closest]), "epireel takes:", *takes, _OTHER_WAYS]
+            [f"No recording at or under {source}.", *(seen or [closest]), "epireel takes:", *takes, _OTHER_WAYS]
         )
 
 
-def _kind_of(file: SourcePath) -> str | None:
-    with suppress(OSError, ValueError, EpireelError), file.open() as opened:
-        if file.name.endswith(".bag"):
-            return "a ROS 1 bag" if opened.read(7) == b"#ROSBAG" else None
-        if file.name.endswith(".mcap"):
-            return {"ros1": "a ROS 1 bag", "ros2": "a ROS 2 bag"}.get(profile_of(opened.read(64)))
-        import h5py
-
-        with h5py.File(opened, "r") as content:
-            return _ALOHA if "observations/qpos" in content else None
+def _whole_around(part: SourcePath, sources: Mapping[str, Source]) -> str | None:
+    """SRC may name a part of a dataset, such as its folder of tables or its index file."""
+    above = part
+    for _ in range(_FOLDERS_ABOVE):
+        above = above.parent
+        with suppress(EpireelError):  # a folder above SRC may be closed to us
+            folder = above.listing()
+            if kind := _kind_of_folder(folder):
+                return f"It lies inside {above}, which is {kind.what}. {kind.advice}".rstrip()
+            for source in sources.values():
+                if _knows(source, folder):
+                    return f"It lies inside {above}, a folder of {type(source).__name__} recordings. Give that folder."
     return None
+
+
+def _knows(source: Source, folder: Folder) -> bool:
+    try:
+        return any(isinstance(each, Candidate) for each in source.find(folder))
+    except Exception as error:  # what lies outside SRC must fail nothing
+        return isinstance(error, SourceError)

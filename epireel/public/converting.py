@@ -94,7 +94,7 @@ def convert(
     if not sources:
         raise UsageError("Give at least one recording or folder to convert.")
     places = [each for each in sources if isinstance(each, str | os.PathLike) and not is_store(open_storage(each))]
-    found = discover(places)
+    found = discover(places, storage)
     if found.claims:
         source_options.warn_of_unused(options.of_sources, {claim.source for claim in found.claims})
     if stores := [each for each in sources if each not in places]:
