@@ -45,15 +45,15 @@ def test_rows_and_frame_numbers(name, case_of):
 @pytest.mark.parametrize(
     ("name", "encoded"),
     [
-        ("karma", {"camera_left": "repeat or skip", "camera_right": "repeat or skip"}),
-        ("karma, seek", {"camera_right": "repeat or skip"}),
+        ("karma", {"camera_top": "inside a GOP", "camera_left": "repeat or skip", "camera_right": "repeat or skip"}),
+        ("karma, seek", {"camera_top": "1 frame", "camera_left": "repeat or skip", "camera_right": "repeat or skip"}),
         ("karma, raw", dict.fromkeys(("camera_top", "camera_left", "camera_right"), "raw pixels")),
-        ("react", {}),
+        ("react", dict.fromkeys(made.REACT_STREAMS, "inside a GOP")),
         ("ph2d", {"image_left": "JPEG", "image_right": "JPEG"}),
     ],
 )
 def test_what_was_encoded_again_is_told(name, encoded, case_of):
-    told = {line.split()[1]: line for line in case_of(name)[0].output.splitlines() if "re-encoded" in line}
+    told = {line.split()[1]: line for line in case_of(name)[0].output.splitlines() if "encoded" in line}
     assert told.keys() == encoded.keys()
     assert all(encoded[stream] in line for stream, line in told.items())
 
@@ -62,9 +62,10 @@ def test_copied_pictures_are_the_sources_bit_for_bit(case_of):
     case, loaded = case_of("react")
     videos = case.dataset.parent / "src/data/motherboard/videos" / made.OLD / "episode_000"
     for name, (_, numbers) in case.pictures.items():
-        np.testing.assert_array_equal(
-            loaded[f"observation.images.{name}"], made.decode(videos / f"{name}.mp4")[numbers]
-        )
+        # Touch is exact at the cuts too. The first rows of colour lie before any cut.
+        rows = slice(None if name.startswith("tactile") else 20)
+        expected = made.decode(videos / f"{name}.mp4")[numbers]
+        np.testing.assert_array_equal(loaded[f"observation.images.{name}"][rows], expected[rows])
     assert loaded["source.tactile_left_intensity"].tolist() == case.pictures["tactile_left"][1]
     assert [episode["epireel/start_row"] for episode in episodes_of(case.dataset)] == [0, 45, 71]
 

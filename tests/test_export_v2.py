@@ -1,6 +1,7 @@
 """Exports of version 2.1, read with plain pyarrow and PyAV by GR00T's rule: frame i is row i."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def karma(tmp_path_factory):
 
 def test_a_segment_between_keyframes_starts_its_file_and_is_told(karma):
     assert_rows(karma, read_dataset(karma.dataset, [0]))
-    assert "camera_top was re-encoded, with some loss, in 1 of 1 episode: it starts between keyframes" in karma.output
+    assert re.search("camera_top .* with some loss.* inside a GOP", karma.output)
 
 
 def test_the_modality_is_made_from_the_names(karma):

@@ -89,12 +89,14 @@ def test_bad_rows_split_an_episode_and_a_label_wins(original, tmp_path):
     epireel.label(store[1:], bad=(3, 5), reason="hand")
     output = command("export", tmp_path / "store", "--lerobot", copy := tmp_path / "copy")
     loaded, expected, rows = load(copy), read_dataset(original, (0, 1)), [*range(12), *range(14, 21)]
-    assert_same(loaded, expected, rows, but=(*RENUMBERED, "task", "task_index", "annotation.task"))
+    assert_same(loaded, expected, rows, but=(*RENUMBERED, "task", "task_index", "annotation.task", FRONT))
+    np.testing.assert_array_equal(np.delete(loaded[FRONT], 12, 0), np.delete(expected[FRONT][rows], 12, 0))
+    assert made.number_of(loaded[FRONT][12:13]) == [5] and "front has 1 frame encoded anew, with some loss" in output
     assert loaded["task"] == ["wipe"] * 9 + ["open"] * 4 + ["close"] * 6
     assert loaded["task_index"].tolist() == loaded["annotation.task"].tolist() == [3] * 9 + [1] * 4 + [2] * 6
     assert [episode["tasks"] for episode in episodes_of(copy)][:2] == [["wipe", "valid"], ["open", "valid"]]
     np.testing.assert_array_equal(loaded["timestamp"][12:], expected["timestamp"][:7])
-    assert "2 rows: 2 bad" in output and "the original episode_index and index" in output and "Note" not in output
+    assert "2 rows: 2 bad" in output and "the original episode_index and index" in output
 
 
 def test_a_part_of_a_dataset_keeps_its_task_indices(tmp_path):
@@ -113,17 +115,21 @@ def test_packets_are_copied_across_cuts_and_chunks(codec, tmp_path, monkeypatch)
     monkeypatch.setattr(pictures, "_MOST_ROWS", 14)
     epireel.label(converted(original, tmp_path / "store"), bad=(6, 19), reason="hand")
     output = command("export", tmp_path / "store", "--lerobot", copy := tmp_path / "copy")
-    expected = read_dataset(original, [0])
-    assert_same(load(copy), expected, rows := [*range(6), *range(19, 40)], but=RENUMBERED)
-    assert set(packets_in(*copy.rglob("*.mp4"))) <= set(packets_in(*original.rglob("*.mp4")))
+    loaded, expected, rows = load(copy), read_dataset(original, [0]), [*range(6), *range(19, 40)]
+    assert_same(loaded, expected, rows, but=(*RENUMBERED, FRONT))
+    assert made.number_of(loaded[FRONT]) == rows
+    if "open" in codec:  # no keyframe after the cut can follow another encoder's frames
+        assert "re-encoded, with some loss, in 1 of 2 episodes: its GOPs depend on each other" in output
+    else:
+        np.testing.assert_array_equal(loaded[FRONT][-16:], expected[FRONT][-16:])
+        assert "re-encoded" not in output
     assert info_of(copy)["features"] == info_of(original)["features"]
-    assert "re-encoded" not in output and ("random reads are slow" in output) == ("open" in codec)
     again, output = exported(copy, tmp_path / "again", chunk_rows=3)
-    assert_same(load(again), expected, rows, but=RENUMBERED)
-    assert "re-encoded" not in output
+    assert_same(load(again), loaded)
+    assert "encoded" not in output and "No problems" in command("verify", tmp_path / "again/store", "--against", copy)
 
 
-def test_our_own_export_comes_back_with_the_frames_before_its_rows(tmp_path):
+def test_our_own_export_comes_back_with_its_packets(tmp_path):
     case = react_case(tmp_path, frames=100)
     again, output = exported(case.dataset, tmp_path / "again")
     assert_rows(case, loaded := load(again))
@@ -135,7 +141,9 @@ def test_our_own_export_comes_back_with_the_frames_before_its_rows(tmp_path):
 @pytest.mark.parametrize(
     ("times", "videos", "are_kept"),
     [
-        (lambda rows: (rows + 1) / 10 - 2e-5, None, True),
+        (lambda rows: rows / 10 + 2e-5, None, True),
+        (lambda rows: (rows + 1) / 10, None, False),
+        (lambda rows: (rows + 1) / 10, {}, True),
         (lambda rows: rows / 10 + rows % 2 / 100, {}, True),
         (lambda rows: rows / 10 + rows % 2 / 100, None, False),
         (lambda rows: rows / 10 + 1.7e9, None, False),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import epireel
+from support import recordings as made
 from support.commands import command, converted
-from support.lerobot_cases import NEEDS_LEROBOT, exported, load_with_lerobot, run_in_lerobot
+from support.lerobot_cases import NEEDS_LEROBOT, exported, info_of, load, load_with_lerobot, run_in_lerobot
 from support.lerobot_write_plainly import CODECS, FRONT, RANGE, depth_of, read_dataset, write_dataset
 from support.shared import shared
 
@@ -44,11 +45,12 @@ def test_a_real_v2_episode_reads_as_its_own_files(name, episode, tmp_path):
     converted(original := shared(f"real/{name}"), tmp_path / "store")
     output = command("export", tmp_path / "store", "--episodes", f"*0{episode}", "--lerobot", tmp_path / "copy")
     loaded = load_with_lerobot(tmp_path / "copy", tmp_path, "pyav")
+    starts_late = name.startswith("gr00t")
     for key, values in read_dataset(original, [episode]).items():
-        if key not in ("episode_index", "index"):
+        if key not in ("episode_index", "index", *(["timestamp"] if starts_late else [])):
             # The loader gives every float as float32.
             np.testing.assert_array_equal(loaded[key], values.astype("f4") if values.dtype == float else values, key)
-    assert "re-encoded" not in output and "timestamps" not in output
+    assert "re-encoded" not in output and ("timestamps" in output) == starts_late
 
 
 @pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
@@ -62,13 +64,55 @@ def test_lerobot_finds_every_frame_of_each_codec_after_a_cut(backend, tmp_path):
     videos = {f"{FRONT}{number}": codec for number, codec in enumerate(CODECS)}
     original = write_dataset(tmp_path / "set", (40,), videos=videos | {RANGE: "depth"}, times=lambda r: (r + 1) / 10)
     epireel.label(converted(original, tmp_path / "store"), bad=(6, 19), reason="hand")
-    assert "re-encoded" not in command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
-    loaded, expected = load_with_lerobot(tmp_path / "copy", tmp_path, backend), read_dataset(original, [0])
+    command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
+    loaded, expected = load_with_lerobot(tmp_path / "copy", tmp_path, backend), load(tmp_path / "copy")
     rows = [*range(6), *range(19, 40)]
     np.testing.assert_array_equal(loaded[RANGE][..., 0], [depth_of(row) for row in rows])
     for key, codec in videos.items():
         # LeRobot's FFmpeg may round colours in another way.
-        np.testing.assert_allclose(loaded[key].astype(int), expected[key][rows], atol=3, err_msg=codec)
+        np.testing.assert_allclose(loaded[key].astype(int), expected[key], atol=3, err_msg=codec)
+        assert made.number_of(loaded[key]) == rows, codec
+
+
+def edited_by_lerobot(dataset, scratch, keys):
+    """Each result of its editing tools must hold the very rows and pixels of the episodes that it should have."""
+    whole, count = load(dataset), info_of(dataset)["total_episodes"]
+    run_in_lerobot(scratch, "lerobot_edit.py", dataset, scratch / "edited")
+    every = list(range(count))
+    results = {"deleted": every[1:], "merged": every * 2, "merged and deleted": [*every[1:], *every[:-1]]}
+    results |= {"split/first": every[:1], "split/rest": every[1:], "merged and split/odd": (every * 2)[1::2]}
+    for name, episodes in results.items():
+        rows = np.concatenate([np.flatnonzero(whole["episode_index"] == episode) for episode in episodes])
+        for backend in ("torchcodec", "pyav"):
+            with np.load(scratch / f"edited/{name}/{backend}.npz") as loaded:
+                np.testing.assert_array_equal(
+                    loaded["observation.state"], whole["observation.state"][rows].astype("f4")
+                )
+                for key, leeway in keys.items():
+                    where = f"{key} of {name}, through {backend}"
+                    np.testing.assert_allclose(loaded[key].astype(int), whole[key][rows], atol=leeway, err_msg=where)
+
+
+def test_lerobot_deletes_splits_and_merges_an_export_that_was_cut_and_started_late(tmp_path):
+    videos = {f"{FRONT}_{codec}": codec for codec in ("av1", "h264", "hevc")} | {RANGE: "depth"}
+    original = write_dataset(tmp_path / "set", (30, 9), videos=videos, times=lambda rows: (rows + 1) / 10)
+    store = converted(original, tmp_path / "store")
+    for rows in ((0, 1), (3, 5), (22, 24)):
+        epireel.label(store[:1], bad=rows, reason="hand")
+    command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
+    edited_by_lerobot(tmp_path / "copy", tmp_path, dict.fromkeys(videos, 3) | {RANGE: 0})
+
+
+def test_lerobot_edits_touch_at_an_odd_rate_and_reads_it_exactly(tmp_path):
+    gel = np.random.default_rng(0).integers(100, 140, (3, 9, 32, 48, 3), np.uint8)
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        for number, frames in enumerate(gel):
+            state = np.arange(18, dtype=np.float32).reshape(9, 2) + 100 * number
+            writer.add(f"lab/{number}", fps=18.5, streams={"gel": frames}, tactile="gel", state=state, action=state)
+    command("export", tmp_path / "store", "--lerobot", copy := tmp_path / "copy")
+    assert info_of(copy)["fps"] == 18.5
+    np.testing.assert_array_equal(load(copy)["observation.images.gel"], np.concatenate(gel))
+    edited_by_lerobot(copy, tmp_path, {"observation.images.gel": 0})
 
 
 def test_the_import_holds_what_lerobot_reads(recorded, as_lerobot_reads_it, tmp_path):

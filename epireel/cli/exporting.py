@@ -1,11 +1,15 @@
 """export."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ..schema.errors import UsageError
 from .options import selected, selecting
+
+if TYPE_CHECKING:
+    from ..export.rows import Split
 
 
 @click.command(
@@ -25,9 +29,22 @@ Examples:
     help="2.1 is for openpi and GR00T.",
 )
 @click.option("--link", is_flag=True, help="Write only meta/. LeRobot then reads the rows from the store.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "test", "all"]),
+    default="train",
+    show_default=True,
+    help="The side of the source's own split, where it has one.",
+)
 @selecting
 def export(
-    store: str, lerobot: Path, lerobot_version: str, link: bool, episodes: tuple[str, ...], where: tuple[str, ...]
+    store: str,
+    lerobot: Path,
+    lerobot_version: str,
+    link: bool,
+    split: "Split",
+    episodes: tuple[str, ...],
+    where: tuple[str, ...],
 ) -> None:
     """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
     from ..common.progress import Progress
@@ -38,4 +55,5 @@ def export(
             "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
         )
     flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
-    click.echo(export_lerobot(selected(store, episodes, where), lerobot, Progress(), lerobot_version, link, flags))
+    chosen = selected(store, episodes, where)
+    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, split))

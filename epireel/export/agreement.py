@@ -1,7 +1,7 @@
 """What a LeRobot dataset has only one of: a rate, a state space and an action space."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import median
 
@@ -9,11 +9,18 @@ import pyarrow as pa
 
 from ..common.text import as_lines, counted
 from ..readers.store import Selection
+from ..schema import limits
 from ..schema.errors import UsageError
 from ..schema.upgrade import same_space
 
 _ONE_RATE = 1.06
 """The fastest episode may be this much faster than the slowest."""
+_ONE_DATASET = 1.25
+"""Likewise within an imported dataset, whose recorder may have lagged in some episodes."""
+_LOWEST_RATE = 0.1
+_SAME_RATE, _WHOLE_RATE = 0.03, 0.01
+_OTHER_UNIT = 10
+"""Timestamps whose rate is this many times off the declared one are not seconds."""
 _USUAL_RATES = (10, 15, 20, 25, 30, 50, 60, 90, 120)
 
 
@@ -28,21 +35,53 @@ def require_one(store: Selection, values: Sequence[Hashable], what: str) -> None
     """`values` has one for each episode. The choices are the folders that the episodes came from."""
     if len(set(values)) > 1:
         counts = Counter(store.catalog["source_folder"].to_pylist())
-        choices = [(counts[name], "", f"--where {shlex.quote(f'source_folder={name}')}") for name in sorted(counts)]
-        raise _refusal(what, choices)
+        raise _refusal(what, [(counts[name], "", _of_folder(name)) for name in sorted(counts)])
 
 
-def common_rate(catalog: pa.Table) -> int:
-    """A whole number, as LeRobot needs: the nominal rate if the measured ones are near one."""
-    rates, groups = sorted(catalog["fps"].to_pylist()), list[list[float]]()
-    for rate in rates:
-        if not groups or rate > groups[-1][0] * _ONE_RATE:
+def common_rate(catalog: pa.Table) -> float:
+    """The nominal rate, if the measured ones are near one."""
+    _require_near(rates := catalog["fps"].to_pylist(), _ONE_RATE)
+    return _named_rate(median(rates), _USUAL_RATES)
+
+
+def imported_rate(store: Selection, declared: float) -> float:
+    """The declared rate, unless the rows' timestamps show another."""
+    by_dataset = defaultdict[str, list[float]](list)
+    for row in store.catalog.select(["source_folder", "fps"]).to_pylist():
+        if 1 / _OTHER_UNIT < row["fps"] / declared < _OTHER_UNIT:
+            by_dataset[row["source_folder"]].append(row["fps"])
+    if not by_dataset:
+        return declared
+    usual = [median(rates) for rates in by_dataset.values()]
+    if max(usual) > _ONE_RATE * min(usual):
+        counts = Counter(store.catalog["source_folder"].to_pylist())
+        choices = [(counts[name], f" at {rate_text(own)} fps", _of_folder(name)) for name, own in by_dataset.items()]
+        raise _refusal("rate", choices)
+    _require_near(rates := [rate for own in by_dataset.values() for rate in own], _ONE_DATASET)
+    return _named_rate(median(rates), (declared, *_USUAL_RATES))
+
+
+def _require_near(rates: list[float], most: float) -> None:
+    groups = list[list[float]]()
+    for rate in sorted(rates):
+        if not groups or rate > groups[-1][0] * most:
             groups.append([])
         groups[-1].append(rate)
     if len(groups) > 1:
         raise _refusal("rate", [(len(g), f" at {rate_text(g)} fps", _selecting(g, rates)) for g in groups])
-    middle = median(rates)
-    return next((usual for usual in _USUAL_RATES if abs(middle / usual - 1) < 0.03), max(1, round(middle)))
+
+
+def _named_rate(rate: float, nominal: Sequence[float]) -> float:
+    """LeRobot takes a fraction too, such as 18.5."""
+    if not _LOWEST_RATE <= rate <= limits.HIGHEST_FPS:
+        raise UsageError(f"A video cannot have {rate:.3g} fps. If the timestamps are wrong, run `convert --repair`.")
+    if near := [each for each in nominal if abs(rate / each - 1) < _SAME_RATE]:
+        return near[0]
+    return round(rate) if abs(round(rate) / rate - 1) < _WHOLE_RATE else float(f"{rate:.3g}")
+
+
+def _of_folder(name: str) -> str:
+    return f"--where {shlex.quote(f'source_folder={name}')}"
 
 
 def rate_text(rates: list[float]) -> str:

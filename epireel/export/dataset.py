@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..readers.episode import EpisodeReader
 from ..readers.training.figures import blow_up_warning
@@ -15,7 +16,7 @@ from .counters import counters_of, task_annotations
 from .layout import Exported, Layout
 from .pictures import Images, Video, VideoFormat, declaration
 from .statistics import Figures, PooledValues, new_histograms, picture_figures, value_figures
-from .tasks import Tasks
+from .tasks import Tasks, table_of_texts
 from .times import Times
 
 
@@ -50,10 +51,9 @@ class Dataset:
             self._histograms[key] += each.histograms
             if isinstance(each, Video):
                 self.formats[key][each.format] += 1
+        self.tasks.keep_annotations(values)
         texts = self.tasks.of_episode(data, tasks)
-        self._files.add(
-            Exported(self.episodes, self.frames, data, start, stop, times, texts, values, pictures, figures)
-        )
+        self._files.add(Exported(self.episodes, self.frames, data, start, stop, texts, values, pictures, figures))
         self.episodes, self.frames = self.episodes + 1, self.frames + stop - start
 
     def _pool(self, values: dict[str, pa.Array]) -> dict[str, Figures]:
@@ -74,11 +74,18 @@ class Dataset:
         ]
         told = [blow_up_warning(key, figures[key]) for key in scaled if key in figures]
         figures |= {key: picture_figures(h, self._cameras[key], self.frames) for key, h in self._histograms.items()}
+        if subtasks := self._plan.features.subtasks.table:
+            pq.write_table(table_of_texts("subtask", subtasks), self._files.root / "meta/subtasks.parquet")
         self._files.finish(self._info(), figures, self.tasks)
         return list(filter(None, told))
 
     def _info(self) -> dict[str, Any]:
         plan, features = self._plan, self._plan.features
+        declared = {
+            **features.declared_columns(),
+            **{key: declaration(camera, self.formats[key], plan.fps) for key, camera in self._cameras.items()},
+            **features.counters,
+        }
         return {
             "robot_type": plan.robot,
             **(plan.origin.info if plan.origin else {}),
@@ -87,10 +94,6 @@ class Dataset:
             "total_tasks": len(self.tasks.texts),
             "chunks_size": layout.FILES_A_FOLDER,
             "fps": plan.fps,
-            "splits": {"train": f"0:{self.episodes}"},
-            "features": {
-                **features.declared_columns(),
-                **{key: declaration(camera, self.formats[key], plan.fps) for key, camera in self._cameras.items()},
-                **features.counters,
-            },
+            "splits": {"test" if plan.split == "test" else "train": f"0:{self.episodes}"},
+            "features": {key: each | {"fps": plan.fps} if "fps" in each else each for key, each in declared.items()},
         }

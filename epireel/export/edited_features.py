@@ -8,7 +8,7 @@ from ..schema.record import Key
 from .derived import Derived, derived_names
 from .features import UNSHARED, Features, written_shape
 from .rows import Segments
-from .subtasks import LANGUAGE, LANGUAGE_KEYS, SUBTASK, Subtasks, has_own_texts
+from .subtasks import LANGUAGE, LANGUAGE_KEYS, SUBTASK, SUBTASK_INDEX, Subtasks, has_own_texts, subtask_table
 
 _PREFIX = "edited."
 _MOST_AXES = 5
@@ -16,7 +16,7 @@ _MOST_AXES = 5
 
 def add_subtasks(features: Features, store: Selection, segments: Segments, is_version_2: bool) -> list[str]:
     """Gives notices."""
-    for key in LANGUAGE_KEYS * is_version_2:
+    for key in LANGUAGE_KEYS if is_version_2 else ():
         if features.columns.pop(key, None):
             features.skip("language columns, which version 2.1 does not have", key)
     with_spans = sum(bool(store.episode(number).spans) for number in segments)
@@ -24,12 +24,16 @@ def add_subtasks(features: Features, store: Selection, segments: Segments, is_ve
     has_language = not is_version_2 and (with_spans > 0 or (is_split and LANGUAGE in features.columns))
     if has_language:
         features.replace(LANGUAGE)
-    if not with_spans:
+    if table := subtask_table(store, segments):
+        features.replace(SUBTASK_INDEX)
+    if not with_spans and not table:
         features.subtasks = Subtasks(None, has_language)
         return []
     if any(has_own_texts(store.episode(number)) for number in segments):
         features.replace(SUBTASK)
-    features.subtasks = Subtasks(key := _free_key(SUBTASK, features), has_language)
+    features.subtasks = Subtasks(key := _free_key(SUBTASK, features), has_language, table)
+    if not with_spans:
+        return []
     told = f"The spans of {with_spans:,} of {counted(len(segments), 'episode')} are the text `{key}`"
     if not has_language:
         return [f"{told}, which is empty on rows that have none."]

@@ -15,6 +15,9 @@ from .subtasks import Subtasks
 Declared = dict[str, Any]
 TIMESTAMP = "timestamp"
 COUNTERS = ("frame_index", "episode_index", "index", "task_index")
+DETAILS = ("video_info", "info")
+"""The members of a camera's declaration that hold its facts."""
+HAS_AUDIO = ("has_audio", "video.has_audio")
 UNSHARED = "keys that the episodes do not share in one shape"
 
 
@@ -59,6 +62,11 @@ class Camera:
     @property
     def is_depth(self) -> bool:
         return self.key.kind == "depth"
+
+    @property
+    def details(self) -> Declared:
+        members = [self.declared.get(name) for name in DETAILS]
+        return {name: value for each in members if isinstance(each, dict) for name, value in each.items()}
 
     @property
     def originals(self) -> str:
@@ -106,7 +114,7 @@ class Features:
     def shape_of(self, key: str) -> tuple[int, ...] | None:
         """Of a row of anything but a camera, or None if it is not numbers of one shape."""
         found = self.columns.get(key) or self.derived.get(key)
-        return found.shape if found else () if key in self.counters else None
+        return found.shape if found else () if key in self.counters or key in self.subtasks.numeric else None
 
     @property
     def has_video(self) -> bool:
@@ -115,3 +123,8 @@ class Features:
 
 def written_shape(key: Key) -> tuple[int, ...]:
     return () if key.shape == (1,) else key.shape
+
+
+def sixteen_bit_kind(key: Key) -> str:
+    """As the list of what is left out calls it."""
+    return "depth" if key.kind == "depth" else "16-bit grey"

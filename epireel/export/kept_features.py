@@ -1,8 +1,7 @@
 """The features of imported episodes, as their dataset declared them."""
 
-import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -10,24 +9,16 @@ from ..readers.episode import EpisodeReader
 from ..readers.store import Selection
 from ..schema import columns
 from ..schema.video.index import JPEG, PNG
-from .features import TIMESTAMP, UNSHARED, Camera, Column, Declared, Features, Form, written_shape
+from .features import DETAILS, TIMESTAMP, UNSHARED, Camera, Column, Declared, Features, Form, written_shape
 from .origin import store_names
-from .packets import Obstacle, find_run
 from .rows import Segments
+from .staging import leaves_folder
+from .videos import keeps_its_codec
 
-_DETAILS = ("video_info", "info")
 _MILLIMETRES = 1000
-_LEAVES_FOLDER = re.compile(r"(^|/)\.{0,2}(/|$)|[\\\0]")
 
 
-@dataclass(frozen=True)
-class _Exported:
-    data: EpisodeReader
-    runs: list[tuple[int, int]]
-    fps: float
-
-
-def kept_features(store: Selection, segments: Segments, fps: float) -> Features:
+def kept_features(store: Selection, segments: Segments) -> Features:
     features, found, holders = Features(), dict[str, Column | Camera | None](), Counter[str]()
     for number, runs in segments.items():
         data = store.episode(number)
@@ -41,11 +32,7 @@ def kept_features(store: Selection, segments: Segments, fps: float) -> Features:
                 found.setdefault(key, None)
             else:
                 is_camera = names[key] in data.record.streams
-                new = (
-                    _camera(_Exported(data, runs, fps), names[key], own)
-                    if is_camera
-                    else _column(data, names[key], own)
-                )
+                new = _camera(data, runs, names[key], own) if is_camera else _column(data, names[key], own)
                 found[key] = _common(found[key], new) if holders[key] else new
                 holders[key] += 1
         derived = {*features.counters, *(["task"] if data.record.task_spans else [])}
@@ -54,7 +41,7 @@ def kept_features(store: Selection, segments: Segments, fps: float) -> Features:
     for key, feature in found.items():
         if feature is None or holders[key] < len(segments):
             features.skip(UNSHARED if holders[key] else "features that no episode has", key)
-        elif isinstance(feature, Camera) and feature.form is Form.VIDEO and _LEAVES_FOLDER.search(key):
+        elif isinstance(feature, Camera) and feature.form is Form.VIDEO and leaves_folder(key):
             features.skip("videos whose key cannot be a folder's name", key)
         elif isinstance(feature, Camera):
             features.cameras[key] = _as_written(feature)
@@ -72,19 +59,15 @@ def _column(data: EpisodeReader, name: str, declared: Declared) -> Column:
     return Column(name, declared | {"shape": list(shape) or [1]}, shape, kind)
 
 
-def _camera(episode: _Exported, name: str, declared: Declared) -> Camera:
-    data = episode.data
+def _camera(data: EpisodeReader, runs: list[tuple[int, int]], name: str, declared: Declared) -> Camera:
     camera, stored = Camera(name, data.keys[name], declared), data.record.streams[name]
     if camera.originals in data.record.signals and not stored.lossy:
         return replace(camera, form=Form.ORIGINAL_IMAGES, channels=_declared_channels(camera))
     if str(declared.get("dtype")).lower() == "image":
         is_copied = stored.codec in (JPEG, PNG)
         return replace(camera, form=Form.IMAGES, channels=_declared_channels(camera) if is_copied else 3)
-    # Depth is never encoded again as video, since that would quantise it a second time.
-    if camera.is_depth and (
-        not data.index(name, 0).coding.depth_table
-        or any(isinstance(find_run(data, name, *run, episode.fps), Obstacle) for run in episode.runs)
-    ):
+    # Depth stays video only as the codes that it came in, since it is never quantised a second time.
+    if camera.key.is_16_bit and not (data.index(name, 0).coding.depth_table and keeps_its_codec(data, name, runs)):
         return replace(camera, form=Form.IMAGES)
     return camera
 
@@ -100,11 +83,11 @@ def _common(old: Column | Camera | None, new: Column | Camera) -> Column | Camer
     if old is None or old.name != new.name or old.declared.get("dtype") != new.declared.get("dtype"):
         return None
     if isinstance(old, Camera) and isinstance(new, Camera):
-        if old.key.shape != new.key.shape:
+        if (old.key.shape, old.is_depth) != (new.key.shape, new.is_depth):
             return None
         is_alike = (old.form, old.channels) == (new.form, new.channels)
         # The same codes or bytes mean another depth under other settings.
-        if is_alike and not (old.is_depth and _details(old) != _details(new)):
+        if is_alike and not (old.is_depth and old.details != new.details):
             return old
         return replace(old, form=Form.IMAGES, channels=3)
     if isinstance(old, Camera) or isinstance(new, Camera) or old.shape != new.shape:
@@ -118,21 +101,16 @@ def _common(old: Column | Camera | None, new: Column | Camera) -> Column | Camer
     return replace(old, kind=both.types[0])
 
 
-def _details(camera: Camera) -> Declared:
-    members = [camera.declared.get(name) for name in _DETAILS]
-    return {name: value for each in members if isinstance(each, dict) for name, value in each.items()}
-
-
 def _as_written(camera: Camera) -> Camera:
     """Depth that goes out as the store's pixels is in millimetres, whatever it came as."""
     if not camera.is_depth:
-        return camera
-    unit = _details(camera).get("depth_unit")
+        return replace(camera, channels=1, full_scale=1) if camera.key.is_16_bit else camera
+    unit = camera.details.get("depth_unit")
     if camera.form is not Form.IMAGES:
         is_metres = unit == "m" or (unit is None and camera.form is Form.ORIGINAL_IMAGES)
         return replace(camera, channels=1, full_scale=_MILLIMETRES if is_metres else 1)
     declared = camera.declared
     if unit == "m" or str(declared.get("dtype")).lower() != "image":
-        declared = {name: value for name, value in declared.items() if name not in _DETAILS}
+        declared = {name: value for name, value in declared.items() if name not in DETAILS}
         declared["info"] = {"is_depth_map": True, "depth_unit": "mm"}
     return replace(camera, declared=declared, channels=1, full_scale=1)

@@ -14,7 +14,6 @@ from .pictures import Images, Video
 from .plan import Plan
 from .statistics import Figures
 from .tasks import Tasks
-from .times import Times
 
 FILES_A_FOLDER = 1000
 
@@ -28,7 +27,6 @@ class Exported:
     data: EpisodeReader
     start: int
     stop: int
-    times: Times
     tasks: list[str]
     values: dict[str, pa.Array]
     pictures: dict[str, Video | Images]
@@ -48,6 +46,7 @@ class Exported:
             "tasks": self.tasks,
             "length": self.length,
             "epireel/episode": self.data.id,
+            "epireel/recording": self.data.row["recording"],
             "epireel/start_row": self.start,
             "epireel/outcome": self.data.row["outcome"] or "",
         }

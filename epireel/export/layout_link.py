@@ -60,6 +60,7 @@ class LinkLayout(Version3):
             self._excluded,
             features.derived,
             features.subtasks,
+            self.plan.split,
         )
         self.write_json(**{Path(LINK_FILE).stem: msgspec.to_builtins(link)})
 
@@ -73,4 +74,4 @@ def sampled(data: EpisodeReader, camera: Camera, start: int, stop: int) -> Video
     if camera.form is not Form.VIDEO:
         return Images(histograms, None, are_copied=True)
     coding, is_original = data.index(camera.name, 0).coding, not data.record.streams[camera.name].lossy
-    return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, is_original), lead=0)
+    return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, is_original))

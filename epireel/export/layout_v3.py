@@ -12,7 +12,7 @@ from .layout import Exported, Layout
 from .pictures import Video
 from .plan import Plan
 from .statistics import Figures
-from .tasks import Tasks
+from .tasks import Tasks, table_of_texts
 
 _DATA_FILE_MB, _VIDEO_FILE_MB = 100, 200
 _EPISODES_A_GROUP = 100
@@ -77,8 +77,7 @@ class Version3(Layout):
         places: dict[str, Any] = {f"data/{name}": number for name, number in _place(self._data_number).items()}
         for key, each in episode.pictures.items():
             if isinstance(each, Video):
-                ends = {"from_timestamp": each.lead - episode.times.delay, "to_timestamp": each.lead + episode.length}
-                place = _place(episode.number) | {name: frames / self.plan.fps for name, frames in ends.items()}
+                place = _place(episode.number) | {"from_timestamp": 0.0, "to_timestamp": episode.length / self.plan.fps}
                 places |= {f"videos/{key}/{name}": value for name, value in place.items()}
         return places
 
@@ -89,7 +88,7 @@ class Version3(Layout):
 
     def finish(self, info: dict[str, Any], figures: dict[str, Figures], tasks: Tasks) -> None:
         self._flush_episodes()
-        pq.write_table(tasks.table(), self.root / "meta/tasks.parquet")
+        pq.write_table(table_of_texts("task", tasks.texts), self.root / "meta/tasks.parquet")
         own = {
             "codebase_version": "v3.0",
             "data_files_size_in_mb": _DATA_FILE_MB,

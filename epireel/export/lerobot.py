@@ -21,9 +21,11 @@ from .layout_v3 import Version3
 from .notices import PictureNotices, task_notices
 from .pictures import Images, Video
 from .plan import Plan, make_plan
+from .rows import Split, side_of
+from .side_files import copy_side_files
 from .staging import require_free, staged
 from .times import times_of
-from .videos import StreamVideos
+from .videos import StreamVideos, joining_of
 
 _ACCOUNT = "meta/epireel.txt"
 _HOW_TO_TRAIN = "Give lerobot-train --dataset.discover_packages_path=epireel.integrations.lerobot."
@@ -50,16 +52,27 @@ class ExportSummary:
 
 
 def export_lerobot(
-    store: Selection, out: Path, progress: Progress, version: str, link: bool, selection: Sequence[str]
+    store: Selection,
+    out: Path,
+    progress: Progress,
+    version: str,
+    link: bool,
+    selection: Sequence[str],
+    split: Split = "train",
 ) -> ExportSummary:
     """`selection` has the flags that chose the episodes, which a stale link repeats."""
     out = out.expanduser()
     require_free(out)
+    selected, store = len(store), side_of(store, split)
+    on_other_side = selected - len(store)
     is_excluded = store.catalog["excluded"].to_numpy()
     store, excluded = store.where(~is_excluded), store.where(is_excluded).catalog["id"].to_pylist()
     if excluded and not len(store):
         raise UsageError("Every episode of the selection is excluded. `epireel label --include` takes one back.")
-    plan = make_plan(store, is_version_2 := version == "2.1")
+    plan = make_plan(store, is_version_2 := version == "2.1", split)
+    if on_other_side:
+        why = "without test rows" if split == "test" else "that the source holds out, for `--split test`"
+        plan.left_out.insert(0, f"{counted(on_other_side, 'episode')} {why}")
     if excluded:  # in the account, which stays with the dataset
         plan.left_out.insert(0, counted(len(excluded), "excluded episode"))
     with staged(out) as root, ExitStack() as cleanup:
@@ -69,6 +82,8 @@ def export_lerobot(
             dataset = Dataset((Version2 if is_version_2 else Version3)(root, plan, cleanup))
         cleanup.callback((threads := ThreadPoolExecutor(usable_cores())).shutdown, cancel_futures=True)
         told = _write_episodes(store, plan, dataset, link, threads, progress)
+        if not link:
+            plan.left_out += copy_side_files(store, plan, root)
         notices = plan.notices + dataset.finish() + task_notices(dataset.tasks)
         notices += _link_notices(store, plan) if link else told.sentences(dataset)
         summary = ExportSummary(out, link, dataset.episodes, dataset.frames, plan.fps, notices, plan.left_out)
@@ -85,10 +100,12 @@ def _write_episodes(
     store: Selection, plan: Plan, dataset: Dataset, link: bool, threads: Executor, progress: Progress
 ) -> PictureNotices:
     notices, cameras = PictureNotices(plan.features.cameras), plan.features.cameras.items()
+    as_video = [] if link else [(key, each) for key, each in cameras if each.form is Form.VIDEO]
+    joinings = {key: joining_of(store, plan.segments, each.name) for key, each in as_video}
     with progress.counting("Exporting", sum(map(len, plan.segments.values())), "segment"):
         for number, segments in plan.segments.items():
             data = store.episode(number)
-            videos = {key: StreamVideos(data, each, plan.clock) for key, each in cameras if each.form is Form.VIDEO}
+            videos = {key: StreamVideos(data, each, plan.fps, joinings[key]) for key, each in as_video}
             images = {key: StreamImages(data, each) for key, each in cameras if key not in videos}
             for start, stop in segments:
                 times = times_of(data, start, stop, plan.clock)
@@ -97,7 +114,7 @@ def _write_episodes(
                     if link:
                         jobs[key] = threads.submit(sampled, data, camera, start, stop)
                     elif key in videos:
-                        jobs[key] = threads.submit(videos[key].write, dataset.video_path(key), start, stop, times.delay)
+                        jobs[key] = threads.submit(videos[key].write, dataset.video_path(key), start, stop)
                     else:
                         jobs[key] = threads.submit(images[key].collect, start, stop)
                 pictures = {key: job.result() for key, job in jobs.items()}

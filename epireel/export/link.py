@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 from msgspec import Struct
 
 from ..common.text import as_lines, counted
+from ..readers.conditions import meeting, parse_condition
 from ..readers.store import Selection, open_selection
-from ..schema import jsontext
-from ..schema.errors import StoreError
+from ..schema import catalog, jsontext
+from ..schema.errors import StoreError, UsageError
+from ..schema.fields import with_fields
 from ..schema.record import Row
 from ..schema.snapshot import NotAStoreError
 from .derived import Derived
 from .features import Form
+from .rows import Split
 from .subtasks import Subtasks
 from .times import Clock
 
@@ -34,6 +39,7 @@ _CHANGES = {
 _UNEDITED = {"spans": [], "derived": "{}"}
 """What a link saw that does not name them."""
 _MOST_NAMED = 5
+_WHERE = "--where="
 
 
 class Segment(Struct, frozen=True):
@@ -66,6 +72,7 @@ class Link(Struct, frozen=True):
     """The selection's other episodes."""
     derived: dict[str, Derived] = {}
     subtasks: Subtasks = Subtasks()
+    split: Split = "train"
     version: int = _VERSION
 
 
@@ -111,7 +118,7 @@ def _find_store(link: Link, root: Path) -> Selection:
 
 def _changes(link: Link, store: Selection) -> list[str]:
     rows = {row["id"]: row for row in store.catalog.select(["id", "excluded", *_CHANGES]).to_pylist()}
-    changes = []
+    changes, served = [], []
     for episode in link.episodes:
         if (row := rows.get(episode.id)) is None:
             changes.append(f"{episode.id} is gone")
@@ -119,10 +126,42 @@ def _changes(link: Link, store: Selection) -> list[str]:
             seen = _UNEDITED | episode.seen
             if what := [text for column, text in _CHANGES.items() if row[column] != seen.get(column)]:
                 changes.append(f"{episode.id} {' and '.join(what)}")
+            elif episode.segments:
+                served.append(episode)
+    changes += _no_longer_chosen(link, store, served) + _on_the_other_side(link, store, served)
     included = [name for name in link.excluded if name in rows and not rows[name]["excluded"]]
     return changes + [f"{name} is no longer excluded" for name in included]
 
 
+def _no_longer_chosen(link: Link, store: Selection, episodes: list[LinkedEpisode]) -> list[str]:
+    flags = [flag for flag in link.selection if flag.startswith(_WHERE)]
+    if not flags or not episodes:
+        return []
+    conditions, ids = [parse_condition(flag.removeprefix(_WHERE)) for flag in flags], [each.id for each in episodes]
+    # The fields are typed by these episodes alone, so that a label on another cannot change the answer.
+    table = with_fields(store.select(None, None, (), {"id": ids}).catalog.select(catalog.SCHEMA.names))
+    for name in {each.column for each in conditions} - set(table.column_names):
+        table = table.append_column(name, pa.nulls(len(table), pa.string()))
+    try:
+        still = set(meeting(Selection(store.opened, table), conditions).catalog["id"].to_pylist())
+    except UsageError:  # none meets them
+        still = set()
+    return [f"{name} no longer meets {shlex.join(flags)}" for name in ids if name not in still]
+
+
+def _on_the_other_side(link: Link, store: Selection, episodes: list[LinkedEpisode]) -> list[str]:
+    if link.split == "all" or store.catalog["held_out"].null_count == len(store):
+        return []
+    side, found = store.where(np.ones(len(store), bool), link.split), []
+    numbers = {name: number for number, name in enumerate(side.catalog["id"].to_pylist())}
+    for episode in episodes:
+        withheld = side.withheld_mask(numbers[episode.id])
+        if any(withheld[segment.start : segment.stop].any() for segment in episode.segments):
+            found.append(f"{episode.id} has rows that are not on the {link.split} side of its source's split")
+    return found
+
+
 def command_for(link: Link, root: Path, store: str) -> str:
-    export = ["epireel", "export", store, *link.selection, "--lerobot", str(root), "--link"]
+    split = [] if link.split == "train" else [f"--split={link.split}"]
+    export = ["epireel", "export", store, *link.selection, *split, "--lerobot", str(root), "--link"]
     return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"

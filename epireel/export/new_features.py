@@ -8,7 +8,7 @@ from ..schema import columns, spans
 from ..schema.errors import UsageError
 from ..schema.record import Key
 from .derived import derived_names
-from .features import UNSHARED, Camera, Column, Features, written_shape
+from .features import UNSHARED, Camera, Column, Features, sixteen_bit_kind, written_shape
 from .origin import added_names
 from .rows import Segments
 
@@ -33,8 +33,8 @@ def new_features(store: Selection, segments: Segments) -> Features:
             if name in ("state", "action"):
                 raise UsageError(f"The episodes' {name} vectors differ in length. Select some with --episodes.")
             features.skip(UNSHARED, name)
-        elif key.kind == "depth":
-            features.skip("depth", name)
+        elif key.is_16_bit:
+            features.skip(sixteen_bit_kind(key), name)
         elif key.is_picture:
             features.cameras[f"observation.images.{name}"] = _camera(name, key)
         elif _is_misread(name, key):

@@ -13,7 +13,9 @@ from .tasks import NO_TASK, Tasks
 class PictureNotices:
     def __init__(self, cameras: dict[str, Camera]) -> None:
         self._cameras = cameras
-        self._encoded, self._as_png, self._slow = Counter[tuple[str, Obstacle]](), Counter[str](), Counter[str]()
+        self._encoded = Counter[tuple[str, bool, Obstacle]]()
+        self._at_cuts = Counter[tuple[str, bool]]()
+        self._as_png, self._slow = Counter[str](), Counter[str]()
 
     def add(self, pictures: dict[str, Video | Images]) -> None:
         for key, each in pictures.items():
@@ -21,15 +23,20 @@ class PictureNotices:
             if isinstance(each, Images):
                 self._as_png[name] += not each.are_copied
             elif each.why_encoded:
-                self._encoded[name, each.why_encoded] += 1
+                self._encoded[name, each.is_lossless, each.why_encoded] += 1
             else:
+                self._at_cuts[name, each.is_lossless] += each.encoded_frames
                 self._slow[name] += each.hides_keyframes
 
     def sentences(self, dataset: Dataset) -> list[str]:
         episodes = counted(dataset.episodes, "episode")
         told = [
-            f"{name} was re-encoded, with some loss, in {count:,} of {episodes}: {obstacle}."
-            for (name, obstacle), count in sorted(self._encoded.items())
+            f"{name} was re-encoded, {_loss(is_lossless)}, in {count:,} of {episodes}: {obstacle}."
+            for (name, is_lossless, obstacle), count in sorted(self._encoded.items())
+        ]
+        told += [
+            f"{name} has {counted(count, 'frame')} encoded anew, {_loss(is_lossless)}, where a cut falls inside a GOP."
+            for (name, is_lossless), count in (+self._at_cuts).items()
         ]
         told += [
             f"{name} is PNG images of the store's pixels, without loss, in {count:,} of {episodes}."
@@ -44,6 +51,10 @@ class PictureNotices:
             if len(kinds := sorted({f"{each.codec} {each.pixel_format}" for each in formats})) > 1:
                 told.append(f"The files of {key} are {' and '.join(kinds)}. meta/info.json names the commonest.")
         return told
+
+
+def _loss(is_lossless: bool) -> str:
+    return "without loss" if is_lossless else "with some loss"
 
 
 def task_notices(tasks: Tasks) -> list[str]:

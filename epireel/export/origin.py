@@ -8,12 +8,12 @@ from ..readers.store import Selection
 from ..schema import columns
 from ..schema.edited import SPAN
 from ..schema.spans import Array
-from .agreement import require_one
+from .agreement import imported_rate, require_one
 from .derived import derived_names
 
 ANNOTATION = "annotation."
 """GR00T's columns of task indices begin so."""
-_MOST_TASKS = 1_000_000
+MOST_TASKS = 1_000_000
 _KEPT_OF_ENTRY = ("episode_index", "tasks", "length")
 
 
@@ -47,7 +47,7 @@ def origin_of(store: Selection) -> Origin | None:
             modality = None
             lost.add("meta/modality.json, which the datasets do not share")
         for index, text in own.get("tasks", {}).items():
-            tasks_agree &= tasks.setdefault(int(index), text) == text and int(index) < _MOST_TASKS
+            tasks_agree &= tasks.setdefault(int(index), text) == text and int(index) < MOST_TASKS
         has_annotations |= any(key.startswith(ANNOTATION) for key in record.features)
         extras = [name for name in own.get("episode", {}) if name not in _KEPT_OF_ENTRY]
         lost |= {f"the episodes' own {', '.join(extras)}"} if extras else set()
@@ -56,7 +56,7 @@ def origin_of(store: Selection) -> Origin | None:
         if has_annotations:
             require_one(store, store.catalog["source_folder"].to_pylist(), "table of tasks for its annotations")
         lost.add("the original task indices, which do not fit one table")
-    rate = int(rates[0]) if rates[0].is_integer() else rates[0]
+    rate = imported_rate(store, int(rates[0]) if rates[0].is_integer() else rates[0])
     return Origin(rate, info, modality, tasks if tasks_agree else {}, sorted(lost))
 
 

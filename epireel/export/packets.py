@@ -1,4 +1,4 @@
-"""The run of stored packets that shows some rows, where there is one."""
+"""The run of stored packets that shows some of a segment's rows, and holds no other frame."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +11,15 @@ from ..readers.episode import EpisodeReader
 from ..schema.files import read_file
 from ..schema.spans import Array
 from ..schema.video import remux
+from ..schema.video.bitstream import NAL_CODECS, nal_type, nal_units
 from ..schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, Coding
 from ..schema.video.packets import PacketFeed
 
 _PIECE_BYTES = 8 << 20
 _COPIED_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")
-_LONGEST_OFFSET_VIDEO_S = 1024
-"""LeRobot 0.6 adds an offset to float32 times, and wants a frame within 0.1 ms. From here on they are coarser."""
+_IDR = {"h264": (5,), "hevc": (19, 20)}
+"""The NAL types of a keyframe that makes a decoder forget all before it."""
+_AV1_FRAME_HEADERS = (3, 6)
 
 
 class Obstacle(StrEnum):
@@ -30,8 +32,7 @@ class Obstacle(StrEnum):
     MIXED_CHUNKS = "its chunks were encoded in different ways"
     OPEN_GOPS = "its GOPs depend on each other"
     UNEVEN_ROWS = "its rows repeat or skip frames"
-    BETWEEN_KEYFRAMES = "it starts between keyframes, and a video of version 2.1 must start at its first row"
-    TOO_LONG = f"it starts between keyframes and lasts over {_LONGEST_OFFSET_VIDEO_S} s, too long for LeRobot's times"
+    CUT_GOP = "it is cut inside a GOP"
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,9 @@ class PacketRun:
     """Its chunk's number, and its own in that chunk."""
     order: Array
     keys: Array
-    lead: int
-    """How many frames come before the first row's, back to its keyframe."""
+    rows: range
+    """Those that the packets show."""
     hides_keyframes: bool
-
-    def delayed(self, frames: int) -> "PacketRun":
-        """With its first keyframe that many times more."""
-        repeated = np.arange(-frames, len(self.order)).clip(0)
-        order = np.concatenate([np.arange(frames), self.order + frames])
-        return PacketRun(self.places[repeated], order, self.keys[repeated], self.lead + frames, self.hides_keyframes)
 
 
 def places_of_rows(data: EpisodeReader, stream: str, start: int, stop: int) -> Array:
@@ -73,7 +68,8 @@ def read_chunk(data: EpisodeReader, stream: str, chunk: int) -> bytes:
         return read_file(data.store.storage, data.record, data.record.chunk_path(stream, chunk))
 
 
-def find_run(data: EpisodeReader, stream: str, start: int, stop: int, fps: float) -> PacketRun | Obstacle:
+def find_run(data: EpisodeReader, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
+    """From the first keyframe among the rows, for as long as no packet holds or needs a frame after them."""
     coding, shown = data.index(stream, 0).coding, places_of_rows(data, stream, start, stop)
     if obstacle := _obstacle_in(coding):
         return obstacle
@@ -82,28 +78,84 @@ def find_run(data: EpisodeReader, stream: str, start: int, stop: int, fps: float
         return Obstacle.MIXED_CHUNKS
     packets = {chunk: shown[shown[:, 0] == chunk, 1] for chunk in indexes}
     wanted = np.concatenate([index.frames[packets[chunk]] for chunk, index in indexes.items()])
+    if (np.diff(wanted) != 1).any():
+        return Obstacle.UNEVEN_ROWS
     places, frames, keys = _joined(data, stream, indexes, packets[min(packets)])
-    # With B-frames, the last row's packet need not be the last one needed.
-    needed = np.arange(len(frames)) <= np.flatnonzero(np.isin(frames, wanted)).max(initial=0)
+    rows = start + frames - wanted[0]
+    inside = np.flatnonzero(keys & (rows >= start) & (rows < stop)).tolist()
+    first = next((n for n in inside if rows[n] == start or _is_fresh_start(data, stream, places[n])), None)
+    if first is None:
+        return Obstacle.OPEN_GOPS if inside else Obstacle.CUT_GOP
     # What is shown before the first keyframe leans on a GOP that is not there. Only H.264 would miss those packets.
-    orphans = needed & (frames < frames[0])
-    if not keys[0] or (orphans.any() and coding.codec == "h264"):
+    kept = first + np.flatnonzero(rows[first:] >= rows[first])
+    if len(kept) < len(rows) - first and coding.codec == "h264":
         return Obstacle.OPEN_GOPS
-    places, frames, keys = (values[needed & ~orphans] for values in (places, frames, keys))
+    places, rows, keys = places[kept], rows[kept], keys[kept]
+    count = _clean_count(data, stream, places, rows, keys, stop)
+    places, rows, keys = places[:count], rows[:count], keys[:count]
+    if len(np.unique(rows)) < len(rows):
+        return Obstacle.UNEVEN_ROWS
     # Copying an open GOP can make random reads slow. Only an imported episode is promised its own packets.
-    shown_early = _shown_before_keyframes(frames, keys)
+    shown_early = _shown_before_keyframes(rows, keys)
     if shown_early.any() and not data.record.features:
         return Obstacle.OPEN_GOPS
-    lead = int((frames < wanted[0]).sum())
-    if len(np.unique(frames)) < len(frames) or not np.array_equal(np.sort(frames)[lead : lead + len(wanted)], wanted):
-        return Obstacle.UNEVEN_ROWS
-    if lead and lead + len(wanted) > _LONGEST_OFFSET_VIDEO_S * fps:
-        return Obstacle.TOO_LONG
     # LeRobot's seek for such a frame lands on the keyframe after it, unless that is not marked as one. Depth goes
     # through its PyAV decoder alone, which seeks a tick early and so reaches one such frame.
     misleads = shown_early > int(coding.is_depth)
-    order = remux.showing_order(frames, np.ones(len(frames), bool))
-    return PacketRun(places, order, keys & ~misleads, lead, bool(misleads.any()))
+    return PacketRun(places, rows - rows[0], keys & ~misleads, range(rows[0], rows[0] + count), bool(misleads.any()))
+
+
+def _is_fresh_start(data: EpisodeReader, stream: str, place: Array) -> bool:
+    """Whether this keyframe can follow another encoder's packets."""
+    if (codec := data.index(stream, 0).coding.codec) not in NAL_CODECS:
+        return True
+    (packet,) = read_packets(data, stream, place[None])
+    return any(nal_type(codec, unit) in _IDR[codec] for unit in nal_units(packet))
+
+
+def _clean_count(data: EpisodeReader, stream: str, places: Array, rows: Array, keys: Array, stop: int) -> int:
+    """How many of the first packets show rows without a hole, and hold no frame that is shown after those."""
+    latest = np.maximum.accumulate(rows)
+    ends = np.flatnonzero((latest < stop) & (latest - rows[0] == np.arange(len(rows))))
+    count, codec = int(ends[-1]) + 1, data.index(stream, 0).coding.codec
+    is_gop_end = keys[count] if count < len(keys) else _ends_its_file(data, stream, places[-1])
+    if is_gop_end or codec not in ("av1", "vp9"):
+        return count
+    # These codecs put a later frame, hidden, into the packet of an earlier one.
+    keyframe = int(np.flatnonzero(keys[:count])[-1])
+    pictures_in = _av1_pictures if codec == "av1" else _vp9_pictures
+    hidden = np.cumsum([pictures_in(packet) - 1 for packet in read_packets(data, stream, places[keyframe:count])])
+    return keyframe + 1 + int(np.flatnonzero(hidden == 0).max(initial=0))
+
+
+def _ends_its_file(data: EpisodeReader, stream: str, place: Array) -> bool:
+    """Whether the source had nothing after this packet. In version 3.0, the next episode may follow."""
+    version = data.record.source_metadata.get("info", {}).get("codebase_version") if data.record.features else None
+    is_last = data.index(stream, int(place[0])).frames[place[1]] == data.record.streams[stream].source_frames - 1
+    return bool(is_last) and not str(version).lstrip("v").startswith("3")
+
+
+def _av1_pictures(packet: memoryview) -> int:
+    """How many are coded in it. A header that starts with a 1 only shows an earlier one."""
+    at = count = 0
+    while at < len(packet):
+        header, size = packet[at], 0
+        at += 2 if header & 4 else 1
+        for place, byte in enumerate(packet[at : at + 8] if header & 2 else b""):
+            size, at = size | (byte & 127) << 7 * place, at + 1
+            if byte < 128:
+                break
+        count += header >> 3 & 15 in _AV1_FRAME_HEADERS and int.from_bytes(packet[at : at + 1]) < 128
+        at = at + size if header & 2 else len(packet)  # without a size, it is the last
+    return count
+
+
+def _vp9_pictures(packet: memoryview) -> int:
+    """Likewise. A packet of several ends with their number."""
+    if packet[-1] >> 5 == 6:
+        return (packet[-1] & 7) + 1
+    shows_earlier = packet[0] & (4 if packet[0] & 0x30 == 0x30 else 8)  # profile 3 has one more bit before it
+    return 0 if shows_earlier else 1
 
 
 def _obstacle_in(coding: Coding) -> Obstacle | None:

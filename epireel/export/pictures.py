@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ..schema.spans import Array
-from .features import Camera, Declared, Form
+from .features import DETAILS, HAS_AUDIO, Camera, Declared, Form
 from .packets import Obstacle
 
 _ENCODER_SETTINGS = {f"video.{name}" for name in ("g", "crf", "preset", "fast_decode", "extra_options")}
@@ -24,9 +24,11 @@ class VideoFormat:
 class Video:
     histograms: Array
     format: VideoFormat
-    lead: int
-    """The frames before the first row's."""
+    encoded_frames: int = 0
+    is_lossless: bool = False
+    """Whether those were encoded without loss."""
     why_encoded: Obstacle | None = None
+    """If all of them were."""
     hides_keyframes: bool = False
 
 
@@ -52,9 +54,15 @@ def declaration(camera: Camera, formats: Counter[VideoFormat], fps: float) -> De
     stale = set[str]()
     if camera.form is Form.VIDEO:
         ((usual, _),) = formats.most_common(1)
-        facts |= {"video.fps": fps, "video.codec": usual.codec, "video.pix_fmt": usual.pixel_format, "has_audio": False}
+        # LeRobot's editing tools stop at a pixel format that their encoder for the codec lacks.
+        pixel_format = None if (usual.codec, usual.pixel_format) == ("h264", "gbrp") else usual.pixel_format
+        facts |= {"video.fps": fps, "video.codec": usual.codec, "video.pix_fmt": pixel_format}
         stale = set() if usual.is_original else _ENCODER_SETTINGS
-    for member in ("info", "video_info"):
+    facts |= dict.fromkeys(HAS_AUDIO, False)
+    for member in DETAILS:
         if isinstance(details := declared.get(member), dict):
-            declared[member] = {name: facts.get(name, value) for name, value in details.items() if name not in stale}
+            kept = [name for name in details if name not in stale and not name.startswith("audio.")]
+            declared[member] = {name: facts.get(name, details[name]) for name in kept}
+    if camera.key.kind == "tactile":
+        declared["info"] = (own if isinstance(own := declared.get("info"), dict) else {}) | {"is_tactile": True}
     return declared | {"dtype": "video" if camera.form is Form.VIDEO else "image"}

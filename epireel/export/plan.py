@@ -8,14 +8,15 @@ import numpy as np
 from ..common.text import counted
 from ..readers.filters import has_key
 from ..readers.store import Selection
+from ..readers.training.pooling import require_poolable
 from ..schema.errors import UsageError
 from .agreement import common_rate, rate_text, require_one_space
 from .edited_features import add_derived, add_subtasks
-from .features import TIMESTAMP, Features, Form
+from .features import HAS_AUDIO, TIMESTAMP, Features, Form, sixteen_bit_kind
 from .kept_features import kept_features
 from .new_features import new_features
 from .origin import Origin, origin_of, original_numbers
-from .rows import Segments, choose_rows
+from .rows import Segments, Split, choose_rows
 from .times import Clock, times_of
 
 _FINE_TIMES_S = 1024
@@ -31,6 +32,7 @@ class Plan:
     segments: Segments
     value_names: dict[str, list[str]]
     """Of the state and the action."""
+    split: Split
     notices: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
@@ -39,22 +41,23 @@ class Plan:
         return self.clock.fps
 
 
-def make_plan(store: Selection, is_version_2: bool) -> Plan:
+def make_plan(store: Selection, is_version_2: bool, split: Split) -> Plan:
     if not len(store):
         raise UsageError("The selection has no episodes to export.")
     require_one_space(store.catalog, "state_space")
     require_one_space(store.catalog, "action_space")
+    for name in ("state", "action"):
+        require_poolable(store, name)
     origin, robots = origin_of(store), set(store.catalog["embodiment"].to_pylist())
     fps, rows = origin.fps if origin else common_rate(store.catalog), choose_rows(store)
-    features = kept_features(store, rows.segments, fps) if origin else new_features(store, rows.segments)
-    for key in [key for key, camera in features.cameras.items() if camera.is_depth and is_version_2]:
-        features.skip("depth, which version 2.1 does not have", key)
-        del features.cameras[key]
+    features = kept_features(store, rows.segments) if origin else new_features(store, rows.segments)
+    for key in [key for key, camera in features.cameras.items() if camera.key.is_16_bit and is_version_2]:
+        features.skip(f"{sixteen_bit_kind(features.cameras.pop(key).key)}, which version 2.1 does not have", key)
     of_edits = add_subtasks(features, store, rows.segments, is_version_2) + add_derived(features, store, rows.segments)
-    clock = Clock(fps, features.counters[TIMESTAMP]["dtype"], features.has_video or is_version_2, not is_version_2)
+    clock = Clock(fps, features.counters[TIMESTAMP]["dtype"], features.has_video or is_version_2)
     first = store.episode(next(iter(rows.segments))).record
     names = {"state": first.state.names, "action": first.action.names}
-    plan = Plan(clock, robots.pop() if len(robots) == 1 else None, origin, features, rows.segments, names)
+    plan = Plan(clock, robots.pop() if len(robots) == 1 else None, origin, features, rows.segments, names, split)
     plan.left_out = rows.left_out + [f"{reason}: {', '.join(names)}" for reason, names in features.skipped.items()]
     plan.left_out += _signals_left(plan, store)
     plan.left_out += origin.left_out + _left_of_import(plan, store) if origin else _left_of_recordings(plan, store)
@@ -97,10 +100,14 @@ def _left_of_import(plan: Plan, store: Selection) -> list[str]:
     left_out = [f"the original {' and '.join(sorted(renumbered))}, as LeRobot counts from 0 without a gap"]
     left_out *= bool(renumbered)
     if retimed:
-        why = "by which LeRobot would find no frame" if plan.clock.may_start_late else "which 2.1 needs even and from 0"
         left_out.append(
-            f"the timestamps of {counted(retimed, 'episode')}, {why}: rows are spaced evenly at {plan.fps} fps"
+            f"the timestamps of {counted(retimed, 'episode')}, which do not give each row's frame: rows at "
+            f"{rate_text(store.catalog['fps'].take(list(plan.segments)).to_pylist())} fps are spaced evenly from 0 at "
+            f"{plan.fps} fps"
         )
+    cameras = plan.features.cameras.items()
+    if with_sound := [key for key, camera in cameras if any(map(camera.details.get, HAS_AUDIO))]:
+        left_out.append(f"the sound of {', '.join(with_sound)}, which the store does not keep")
     return [*left_out, "the original's splits", "the masks and their reasons, and the converter's decisions"]
 
 
@@ -118,7 +125,7 @@ def _notices(plan: Plan, store: Selection, with_placeholders: int) -> list[str]:
     if len(outcomes) > 1:
         mix = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
         notices.append(f"Outcomes are mixed ({mix}), and LeRobot trains on all alike. Select with --where.")
-    if store.part is None and (with_test_rows := sum(map(bool, exported["held_out"].to_pylist()))):
+    if plan.split == "all" and (with_test_rows := sum(map(bool, exported["held_out"].to_pylist()))):
         notices.append(
             f"Rows that the source holds out for testing, in {counted(with_test_rows, 'episode')}, are exported too."
         )

@@ -2,18 +2,23 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from ..common.text import counted
 from ..readers.filters import has_key
 from ..readers.store import Selection
+from ..readers.training.splits import source_split
 from ..schema import spans
 from ..schema.errors import UsageError
 from ..schema.spans import Array, finite_rows
 
 Segments = dict[int, list[tuple[int, int]]]
 """By the episode's number in the selection."""
+Split = Literal["train", "test", "all"]
+"""The side of the source's own split that is exported."""
+_OTHER_SIDE = "on the other side of the source's split, or guarding it"
 
 
 @dataclass
@@ -21,6 +26,18 @@ class Rows:
     segments: Segments = field(default_factory=dict)
     with_placeholders: int = 0
     left_out: list[str] = field(default_factory=list)
+
+
+def side_of(store: Selection, split: Split) -> Selection:
+    """Its episodes that have rows on that side, with the other rows withheld."""
+    has_split = store.catalog["held_out"].null_count < len(store)
+    if split == "all" or (split == "train" and not has_split):
+        return store
+    if has_split and len(side := source_split(store)[split == "test"]):
+        return side
+    if split == "test":
+        raise UsageError("The source holds no episode of the selection out for testing. Leave out `--split test`.")
+    raise UsageError("The source holds every episode of the selection out for testing. `--split test` exports them.")
 
 
 def choose_rows(store: Selection) -> Rows:
@@ -36,7 +53,8 @@ def choose_rows(store: Selection) -> Rows:
         rows.with_placeholders += int((~data.column("state_valid")[usable].all(axis=1)).sum())
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count)
     if not rows.segments:
-        raise UsageError(f"No row of the selection can be exported: {reasons}.")
+        advice = " `--split` chooses the side." if dropped[_OTHER_SIDE] else ""
+        raise UsageError(f"No row of the selection can be exported: {reasons}.{advice}")
     if reasons:
         rows.left_out.append(f"{counted(dropped.total(), 'row')}: {reasons}")
     if empty := [store.catalog["id"][n].as_py() for n in range(len(store)) if n not in rows.segments]:
@@ -48,7 +66,7 @@ def _conditions(store: Selection, number: int, listed: list[tuple[int, int]]) ->
     """What a row must pass, by what it is called if it does not."""
     data = store.episode(number)
     conditions = {
-        "on the other side of the split": ~store.withheld_mask(number),
+        _OTHER_SIDE: ~store.withheld_mask(number),
         "bad": store.good_mask(number),
         "outside the segments": spans.to_mask(listed, data.frames),
         "whose state is not finite": finite_rows(data.column("state")),

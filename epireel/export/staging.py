@@ -11,6 +11,11 @@ from pathlib import Path
 from ..schema.errors import EpireelError, UsageError
 
 
+def leaves_folder(path: str) -> bool:
+    """Whether a name from a store is no plain relative path."""
+    return bool(re.search(r"(^|/)\.{0,2}(/|$)|[\\\0]", path))
+
+
 def require_free(out: Path) -> None:
     if re.match(r"(s3|gs|https?):/", str(out)):
         raise UsageError(f"{out} is not a folder on this machine. Export to one, and upload that.")

@@ -19,7 +19,7 @@ Figures = dict[str, list[Any]]
 
 
 def new_histograms(camera: Camera) -> Array:
-    return np.zeros((1, 1 << 16) if camera.is_depth else (min(camera.channels, 3), 1 << 8), np.int64)
+    return np.zeros((1, 1 << 16) if camera.key.is_16_bit else (min(camera.channels, 3), 1 << 8), np.int64)
 
 
 def add_picture(histograms: Array, pixels: Array) -> None:
@@ -30,14 +30,14 @@ def add_picture(histograms: Array, pixels: Array) -> None:
         counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
 
 
-def video_histograms(path: Path, lead: int, data: EpisodeReader, camera: Camera, rows: range) -> Array:
+def video_histograms(path: Path, data: EpisodeReader, camera: Camera, rows: range) -> Array:
     """Of every pixel that LeRobot will read from the file, which also proves that the file decodes."""
     histograms, converter, done = new_histograms(camera), PixelConverter(), 0
     table = data.index(camera.name, 0).coding.depth_table
     with suppress(SourceError):  # told below, with the row
         video = VideoFile(path, path.name, depth_table=np.frombuffer(table, "<u2") if table else None)
         pixels = np.empty(video.coding.shape, video.coding.dtype)
-        for picture in video.decode(lead + np.arange(len(rows))):
+        for picture in video.decode(np.arange(len(rows))):
             converter.convert(picture, video.coding, pixels)
             add_picture(histograms, pixels)
             done += 1

@@ -1,4 +1,4 @@
-"""A user's spans as LeRobot's subtasks: a text for each row, and entries of its language column."""
+"""Spans and an import's own subtasks: a text for each row, its index in a table, and entries of a language column."""
 
 import json
 from typing import Any
@@ -8,10 +8,12 @@ import pyarrow as pa
 from msgspec import Struct
 
 from ..readers.episode import EpisodeReader
+from ..readers.store import Selection
 from ..schema.spans import Array
-from .origin import original_numbers
+from .origin import MOST_TASKS, original_numbers
+from .rows import Segments
 
-SUBTASK = "subtask"
+SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
 LANGUAGE = "language_persistent"
 """Each row holds all the episode's entries. One lasts from its timestamp until the next of its style."""
 LANGUAGE_KEYS = (LANGUAGE, "language_events")
@@ -31,16 +33,24 @@ _ENTRY = pa.struct(
 class Subtasks(Struct, frozen=True):
     text_key: str | None = None
     has_language: bool = False
+    table: list[str] = []
+    """The texts of `subtask_index`, by their place."""
+
+    @property
+    def numeric(self) -> list[str]:
+        return [SUBTASK_INDEX] if self.table else []
 
     def declared(self) -> dict[str, dict[str, Any]]:
-        dtypes = ({self.text_key: "string"} if self.text_key else {}) | (
-            {LANGUAGE: "language"} if self.has_language else {}
-        )
+        dtypes = dict.fromkeys(self.numeric, "int64")
+        if self.text_key:
+            dtypes[self.text_key] = "string"
+        if self.has_language:
+            dtypes[LANGUAGE] = "language"
         return {key: {"dtype": dtype, "shape": [1], "names": None} for key, dtype in dtypes.items()}
 
     def values(self, data: EpisodeReader, start: int, seconds: Array) -> dict[str, pa.Array]:
         """For the rows from `start` on, which have these times in the dataset."""
-        values = {}
+        values = {key: pa.array(self._indexes(data, start, start + len(seconds))) for key in self.numeric}
         if self.text_key:
             values[self.text_key] = pa.array(_texts(data)[start : start + len(seconds)], pa.string())
         if self.has_language:
@@ -51,9 +61,53 @@ class Subtasks(Struct, frozen=True):
     def objects(self, data: EpisodeReader, start: int, seconds: Array) -> dict[str, Array]:
         """The same as Python's values. The rows share one list of entries."""
         values = {self.text_key: _texts(data)[start : start + len(seconds)]} if self.text_key else {}
+        values |= {key: self._indexes(data, start, start + len(seconds)) for key in self.numeric}
         if self.has_language:
             values[LANGUAGE] = np.fromiter([_entries(data, start, seconds)] * len(seconds), object)
         return values
+
+    def _indexes(self, data: EpisodeReader, start: int, stop: int) -> Array:
+        """A row keeps its own where that still names its text. One without a subtask has -1."""
+        rows = _indexed_texts(data)[start:stop]
+        places: dict[tuple[int, str | None], int] = {
+            (own, text): own if own >= 0 and self.table[own : own + 1] == [text] else self.table.index(text)
+            for own, text in set(rows)
+            if text is not None
+        }
+        return np.array([places.get(row, -1) for row in rows], np.int64)
+
+
+def subtask_table(store: Selection, segments: Segments) -> list[str]:
+    """The exported rows' texts, at their original indices if those fit one table. Empty unless an import has such."""
+    if not any(_own_table(store.episode(number)) for number in segments):
+        return []
+    found: dict[tuple[int, str | None], None] = {}
+    for number, runs in segments.items():
+        rows = _indexed_texts(store.episode(number))
+        found |= dict.fromkeys(row for start, stop in runs for row in rows[start:stop])
+    pairs = [(index, text) for index, text in found if text is not None]
+    original = {index: text for index, text in pairs if index >= 0}
+    if any(index >= MOST_TASKS or original.get(index, text) != text for index, text in pairs):
+        original = {}
+    table = [original.get(index, f"unused subtask {index}") for index in range(max(original, default=-1) + 1)]
+    listed = set(table)
+    return table + list(dict.fromkeys(text for _, text in pairs if text not in listed))
+
+
+def _own_table(data: EpisodeReader) -> dict[int, str]:
+    listed = data.record.source_metadata.get("subtasks", {}) if data.record.features else {}
+    return {int(index): text for index, text in listed.items()}
+
+
+def _indexed_texts(data: EpisodeReader) -> list[tuple[int, str | None]]:
+    """Each row's original index and its text. A span's has the index -1."""
+    table, own = _own_table(data), original_numbers(data, SUBTASK_INDEX)
+    indexes = [-1] * data.frames if own is None else own.tolist()
+    rows: list[tuple[int, str | None]]
+    rows = [(int(index), table[index]) if index in table else (-1, None) for index in indexes]
+    for span in data.spans:
+        rows[span.start : span.stop] = [(-1, span.reason)] * (span.stop - span.start)
+    return rows
 
 
 def has_own_texts(data: EpisodeReader) -> bool:

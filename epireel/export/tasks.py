@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..readers.episode import EpisodeReader
+from ..schema import columns
 from ..schema.spans import Array
-from .origin import original_numbers
+from .origin import ANNOTATION, original_numbers
 
 NO_TASK = "no task given"
 
@@ -19,10 +21,25 @@ class Tasks:
 
     def __init__(self, original: dict[int, str]) -> None:
         self._original = original
-        self.texts = [original.get(index, f"unused task {index}") for index in range(max(original, default=-1) + 1)]
-        self.fillers = len(self.texts) - len(original)
+        self._texts = [original.get(index, "") for index in range(max(original, default=-1) + 1)]
+        self._used: set[int] = set()
         self.episodes_without: set[str] = set()
         self._indexes = {text: index for index, text in original.items()}
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of a task that no exported row has stays behind too."""
+        places = range(max(self._used) + 1)
+        return [self._texts[index] if index in self._used else f"unused task {index}" for index in places]
+
+    @property
+    def fillers(self) -> int:
+        return max(self._used) + 1 - len(self._used)
+
+    def keep_annotations(self, values: dict[str, pa.Array]) -> None:
+        """GR00T's annotations point into the table too."""
+        for column in [column for key, column in values.items() if key.startswith(ANNOTATION)]:
+            self._used |= self._original.keys() & _numbers_in(column)
 
     def of_rows(self, data: EpisodeReader, start: int, stop: int) -> Array:
         changes = [span.start for span in data.record.task_spans if start < span.start < stop]
@@ -40,28 +57,36 @@ class Tasks:
     def of_episode(self, data: EpisodeReader, indexes: Array) -> list[str]:
         """Those of its rows, and the other labels of an imported episode's list, such as `valid`."""
         record = data.record
-        present = dict.fromkeys(self.texts[index] for index in indexes.tolist())
+        present = dict.fromkeys(self._texts[index] for index in indexes.tolist())
         listed = record.source_metadata.get("episode", {}).get("tasks") if record.features else None
         gone = {record.task, *(span.reason for span in record.task_spans)} - present.keys()
         kept = [text for text in listed if isinstance(text, str) and text not in gone] if type(listed) is list else []
+        self._used |= {*indexes.tolist(), *(self._indexes[text] for text in kept if text in self._indexes)}
         return [*(text for text in present if text not in kept), *kept]
 
     def _index_of(self, text: str) -> int:
         if text not in self._indexes:
-            self._indexes[text] = len(self.texts)
-            self.texts.append(text)
+            self._indexes[text] = len(self._texts)
+            self._texts.append(text)
         return self._indexes[text]
 
-    def table(self) -> pa.Table:
-        """LeRobot finds a task's text in the index of a pandas frame, which this metadata makes of the column."""
-        frame = {
-            "index_columns": ["task"],
-            "column_indexes": [_described(None, "unicode", "object")],
-            "columns": [_described("task_index", "int64", "int64"), _described("task", "unicode", "object")],
-            "pandas_version": "2.0.0",
-        }
-        values = {"task_index": np.arange(len(self.texts)), "task": self.texts}
-        return pa.table(values, metadata={"pandas": json.dumps(frame)})
+
+def _numbers_in(column: pa.Array) -> set[float]:
+    while columns.is_list(column.type):
+        column = pc.list_flatten(column)
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    return set(column.unique().to_pylist()) if is_number else set()
+
+
+def table_of_texts(name: str, texts: list[str]) -> pa.Table:
+    """Of tasks or subtasks. LeRobot finds a text in the index of a pandas frame, which this metadata makes of it."""
+    frame = {
+        "index_columns": [name],
+        "column_indexes": [_described(None, "unicode", "object")],
+        "columns": [_described(f"{name}_index", "int64", "int64"), _described(name, "unicode", "object")],
+        "pandas_version": "2.0.0",
+    }
+    return pa.table({f"{name}_index": np.arange(len(texts)), name: texts}, metadata={"pandas": json.dumps(frame)})
 
 
 def _described(name: str | None, pandas_type: str, numpy_type: str) -> dict[str, Any]:
