@@ -6,9 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from . import spans
+from .layout import revision_of
 from .record import EXCLUDED, Key, Record, bounds
+from .shifts import PADDING
 from .spaces import catalog_of_robots
 from .spans import Array
 from .upgrade import same_space, with_robots_spaces
@@ -108,6 +111,16 @@ def field_names(catalog: pa.Table) -> list[str]:
 def lacks_edits(catalog: pa.Table) -> bool:
     """As one that 1.0.0 wrote."""
     return not _OF_EDITS.keys() <= set(catalog.column_names)
+
+
+def records_with_marks(catalog: pa.Table) -> list[str]:
+    """Those that may have a user's marks, which come last among the bad intervals and bring a table of their own."""
+    rows = catalog.filter(pc.greater(pc.list_value_length(catalog["bad_intervals"]), 0))
+    return [
+        row["record"]
+        for row in rows.select(["record", "arrays", "table", "bad_intervals"]).to_pylist()
+        if row["bad_intervals"][-1]["reason"] != PADDING and revision_of(row["table"]) != revision_of(row["arrays"])
+    ]
 
 
 def conformed(catalog: pa.Table) -> pa.Table | None:

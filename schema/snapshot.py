@@ -129,9 +129,14 @@ def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
     if (table := catalog.conformed(stored)) is None:
         return nothing
     removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
+    outdated = []
     if catalog.lacks_edits(stored) and _was_edited(storage):
+        outdated = table["record"].to_pylist()
+    elif "content_digest" not in stored.column_names:  # up to 1.1.0, marks did not follow a shift
+        outdated = catalog.records_with_marks(table)
+    if outdated:
         rows = []
-        for path in table["record"].to_pylist():
+        for path in outdated:
             with suppress(StoreError):  # reading the episode will say so
                 rows.append(catalog.row_of(read_record(storage, path)[0], path))
         table = catalog.updated(table, rows)

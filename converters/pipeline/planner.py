@@ -183,5 +183,7 @@ class Planner:
         log += [edit("field", *item) for item in json.loads(stored("fields")).items()]
         log += [edit("column", *item) for item in derived.items()]
         versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
-        labels = edits.with_edits(Labels(from_convert=dict(job.brought.flags)), log)
+        labels = edits.with_edits(
+            Labels(from_convert=dict(job.brought.flags), shifts=theirs.shifts if theirs else []), log
+        )
         return Held(job.id, None, labels, versions)

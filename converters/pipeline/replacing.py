@@ -42,7 +42,8 @@ class Held:
         values = [edit for edit in edits.latest(standing).values() if edit.value is not None]
         kept = {edit for edit in values if edit.kind != "excluded" or edit.value}
         kept -= {edit for edit in kept if edit.by_convert and edit.kind in restated}
-        kept |= {edit for edit, _ in (*edits.marks_of(standing), *edits.spans_of(standing))}
+        kept |= {edit for edit, _ in edits.spans_of(standing)}
+        kept |= {edit for key in (None, *labels.shifted_keys) for edit, _ in labels.marks_in(key)}
         return kept | {edit for edit in edits.shifts_as_edits(labels) if labels.totals.get(edit.name or "")}
 
 
@@ -115,8 +116,12 @@ class Replacement:
 
     def _marked(self, labels: Labels) -> Array:
         """The stored episode's marks and spans, as far as they are still there."""
-        own = self._held.labels.marks + self._held.labels.spans
-        return spans.merge(spans.overlaps(bounds(own), spans.merge(bounds(labels.marks + labels.spans)))[1])
+        own, now = (
+            bounds([*each.spans, *(mark for key in (None, *each.shifted_keys) for _, mark in each.marks_in(key))])
+            for each in (self._held.labels, labels)
+        )
+        own = own.clip(0, self._held.record.frames) if self._held.record else own
+        return spans.merge(spans.overlaps(own, spans.merge(now))[1])
 
     def _on_new_times(self, labels: Labels, now: int) -> Labels:
         if not any(edit.kind in edits.OF_ROWS for edit in self._held.labels.edits):
@@ -183,14 +188,15 @@ class Replacement:
     def _with_marks_on_their_frames(self, old: Content, labels: Labels, now: int) -> Labels:
         """A mark does not say which stream it is about, so it stays on its rows and also follows each one's frames."""
         new, at, news = self._new, edits.next_time(labels, now), []
-        for mark in self._held.labels.marks:
-            follows = np.zeros(new.record.frames, bool)
-            for name in old.record.streams.keys() & new.record.streams.keys():
-                before, after = old.frames(name), new.frames(name)
-                if not np.array_equal(before[: len(after)], after[: len(before)]):
-                    follows |= np.isin(after, before[mark.start : mark.stop])
-            follows &= ~spans.to_mask(bounds(labels.marks), len(follows))
-            news += [Edit(at, "mark", mark.reason, rows=rows) for rows in spans.as_pairs(spans.runs(follows))]
+        for name in sorted(old.record.streams.keys() & new.record.streams.keys()):
+            before, after = old.frames(name), new.frames(name)
+            if np.array_equal(before[: len(after)], after[: len(before)]):
+                continue
+            marks = [mark for _, mark in self._held.labels.marks_in(name)]
+            for mark in marks:
+                follows = np.isin(after, before[max(mark.start, 0) : max(mark.stop, 0)])
+                follows &= ~spans.to_mask(bounds(marks), len(follows))
+                news += [Edit(at, "mark", mark.reason, rows=rows) for rows in spans.as_pairs(spans.runs(follows))]
         if news:
             self.notes.append("frames that you marked are now on other rows, which are marked too.")
         return edits.with_edits(labels, news)

@@ -190,6 +190,8 @@ class Run:
         may_change = (
             news or brought.labels or any(not is_first or text != stored(name) for name, text in brought.flags.items())
         )
+        # A repair also writes the marks that a shift by 1.1.0 left out of the table.
+        may_change = may_change or (self._planner.settings.repair and stored("bad_frames"))
         is_relabelled = may_change and relabel(self._writing, episode_id, change, brought.versions, news)
         (self._summary.relabelled if is_relabelled else self._summary.skipped).append(episode_id)
         self._tell_conflicts(episode_id, conflicts)
