@@ -56,14 +56,14 @@ class Names:
     """What files may call some episodes."""
 
     def __init__(self, ids: Iterable[str]) -> None:
-        paths = [each.split("/") for each in ids]
+        paths = [name.split("/") for each in ids for name in {each, _EXTENSION.sub("", each)}]
         ends = {"/".join(path[start:]) for path in paths for start in range(len(path))}
         self.ends = {end for end in ends if not end.isdecimal()}
         self.folders = {folder for path in paths for folder in path[1:-1]}
         self.numbers: dict[str, set[float]] = {}
         """By the id's folder, since each dataset counts from 0."""
         for *folder, name in paths:
-            if number := re.search(r"\d{1,15}$", name):
+            if number := re.search(r"\d{1,15}$", _EXTENSION.sub("", name)):
                 self.numbers.setdefault("/".join(folder), set()).add(int(number[0]))
 
 
@@ -201,9 +201,11 @@ class _Cutter:
             return _CUT if self.whose(value) is False or self.quotes(value) else value
         if isinstance(value, dict) or (isinstance(value, list) and is_in_list):
             fields = value if isinstance(value, dict) else {str(place): item for place, item in enumerate(value)}
-            if (stays := self._stays(fields)) is not None:
-                self.taken += [] if stays else [value]
-                return value if stays else _CUT
+            if (stays := self._stays(fields)) is False:
+                self.taken.append(value)
+                return _CUT
+            if stays and is_in_list:  # elsewhere it may be a section, with others' entries inside
+                return value
             quotes = any(self.quotes(item) for item in fields.values() if isinstance(item, str))
             if any(map(_EPISODE_FIELD.fullmatch, fields)):
                 self.others.append(value)

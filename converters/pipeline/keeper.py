@@ -25,7 +25,7 @@ class Keeper:
         self._is_clean: dict[str, bool] = {}
         self._waiting: dict[str, Kept] = {}
 
-    def keep(self, job: Job, own: Packed, stored: Stored | None, before: Kept, new: Record | None = None) -> Kept:
+    def keep(self, job: Job, own: Packed, stored: Stored | None, before: Kept, new: Record | None) -> Kept:
         """`new` is the record to be, unless the stored one stays.
 
         What may tell of a removed episode waits for `close`, when it is known what the others need of it.

@@ -18,10 +18,6 @@ from .transaction import Transaction, transaction
 from .trimming import Gone, readable_records, removed_from, trimmed
 
 
-def remove_episodes(storage: Storage, records: Mapping[str, str], progress: Progress) -> None:
-    remove_chosen(storage, [{"id": name, "record": path} for name, path in records.items()], progress)
-
-
 def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress: Progress) -> None:
     """`rows` are those of the catalog that the user chose by. Even with none, earlier removals are completed."""
     with transaction(storage, progress) as writing:
@@ -37,6 +33,7 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
             gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
             with suppress(StoreError):
                 contents[record.id] = record.content_digest or Content(storage, record).digest()
+        writing.begin()  # so that the catalog is written again, which 1.1.0 left with removed episodes' fields
         # First, so that after a kill the same command finds the episodes again.
         _trim_the_others(writing, gone)
         for name in ids:

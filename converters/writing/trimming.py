@@ -80,17 +80,22 @@ def trimmed(
         by_source[record.source].append(record)
     for source, records in by_source.items():
         if theirs := [each for each in gone if each.may_be_of(source)]:
-            changed |= _of_one_source(storage, records, theirs, read)
+            changed |= _shared_without(storage, records, theirs, read)
+            folders = {each.id.rpartition("/")[0] for each in theirs}
+            for record in (record for record in records if record.id.rpartition("/")[0] in folders):
+                changed |= _without_shared_footers(record, read)
     return {path: side_files.pack(files, is_trimmed=True) for path, files in changed.items()}
 
 
-def _of_one_source(
+def _shared_without(
     storage: Storage, staying: list[Record], gone: list[Gone], read: Callable[[str], dict[str, bytes]]
 ) -> dict[str, dict[str, bytes]]:
     users, changed = defaultdict(list), {}
     for record in staying:
         for path in filter(side_files.is_shared, record.side_files):
             users[path].append(record)
+    if not users:
+        return {}
     absent = Absent(
         names=Names(each.id for each in gone),
         texts={text for each in gone for text in each.texts},
@@ -112,9 +117,6 @@ def _of_one_source(
         cut = {file.name: file.without(absent, listed) for file in files}
         if any(cut[file.name] != file.data for file in files):
             changed[path] = cut
-    folders = {each.id.rpartition("/")[0] for each in gone}
-    for record in (record for record in staying if record.id.rpartition("/")[0] in folders):
-        changed |= _without_shared_footers(record, read)
     return changed
 
 
