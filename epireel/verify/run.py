@@ -11,9 +11,10 @@ from .verdict import Verdict
 
 def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
     """`is_whole` is false for a selection, which need not have every recording under `against`."""
-    found = discover(against)  # first, so that a mistyped SRC costs no wait
+    found = discover(against, store.storage)  # first, so that a mistyped SRC costs no wait
     storage = store.storage
     verdict, damaged = Verdict(storage.name, len(store), decoded=0 if deep else None), set()
+    verdict.notices += found.revisions
     archives: set[str] = set()
     check_store(storage, is_whole, verdict)
     with progress.counting("Checking", len(store), "episode"):
