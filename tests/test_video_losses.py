@@ -1,4 +1,4 @@
-"""An H.264 packet that was lost before the file was written: the rows that it spoils are bad, and no others."""
+"""A packet that was lost before the file was written: the rows that it spoils are bad, and no others."""
 
 import io
 from functools import cache
@@ -15,7 +15,7 @@ from support.commands import command, converted
 from support.recordings import age, karma_episode
 from support.shared import shared
 from support.streams import stored_video
-from support.videos import encoded, grainy, rewritten
+from support.videos import X265, encoded, grainy, rewritten
 
 KINDS = {
     "plain": "bframes=0",
@@ -26,13 +26,17 @@ KINDS = {
     "refresh": "bframes=0:intra-refresh=1:ref=1",
     "short": "bframes=0:keyint=2",
     "long": "bframes=0:keyint=99:ref=1",
+    "hevc": "bframes=0",
+    "hevc short": "bframes=0:keyint=2:open-gop=0",
+    "hevc open": "bframes=3:scaling-list=default",
 }
 
 
 @cache
 def clip(kind, count=24):
     """Its bytes, its packets as `rewritten` takes them, and its pictures."""
-    data = encoded(grainy(count), "libx264", **{"x264-params": f"scenecut=0:b-adapt=0:keyint=8:qp=20:{KINDS[kind]}"})
+    encoder, usual = ("x265", X265) if "hevc" in kind else ("x264", "scenecut=0:b-adapt=0")
+    data = encoded(grainy(count), f"lib{encoder}", **{f"{encoder}-params": f"{usual}:keyint=8:qp=20:{KINDS[kind]}"})
     with av.open(io.BytesIO(data)) as container:
         packets = [(bytes(p), round(p.pts * p.time_base * 30), p.is_keyframe) for p in container.demux() if p.size]
     with av.open(io.BytesIO(data)) as container:
@@ -64,11 +68,13 @@ def test_every_frame_that_a_loss_alters_is_found(kind, tmp_path):
         altered = {frame for frame, n in enumerate(numbers) if not np.array_equal(played.get(n), sound[n])}
         found = set(damaged(video := VideoFile(path, "video")))
         assert altered <= found and bool(altered) == bool(found) and not video.skips, lost
-        assert found == altered or kind in ("pyramid", "open", "interlaced", "refresh"), lost
+        assert found == altered or kind in ("pyramid", "open", "interlaced", "refresh", "hevc open"), lost
 
 
 @pytest.mark.parametrize("profile", ["exact", "seek", "raw"])
-@pytest.mark.parametrize(("kind", "lost", "rows"), [("plain", 3, range(3, 7)), ("pyramid", 8, range(8, 15))])
+@pytest.mark.parametrize(
+    ("kind", "lost", "rows"), [("plain", 3, range(3, 7)), ("pyramid", 8, range(8, 15)), ("hevc", 9, range(9, 15))]
+)
 def test_the_rest_of_the_gop_is_bad_in_every_profile(kind, lost, rows, profile, tmp_path):
     numbers = without(path := tmp_path / "video.mp4", kind, lost)
     stream, _ = stored_video(path, tmp_path / "store", profile=profile)
@@ -162,6 +168,23 @@ def test_fields_resets_and_allowed_gaps(slices, options, found):
     assert losses_among(slices, **options) == found
 
 
+@pytest.mark.parametrize(("lost", "found"), [(None, {}), (1, {1: 1}), (2, {2: 1}), (3, {})])
+def test_hevc_sets_that_are_listed_once_and_derived_from_each_other(lost, found):
+    """x265 does not write them so. Frame 4 uses 0; 2 uses 0 and 4; 1 uses 0 and 2, and keeps 4."""
+    sets = golomb(2) + golomb(1, 0, 3) + "1" + "10" + golomb(1) + "11"
+    sequence = "00000001" + "1" * 96 + golomb(0, 1, 64, 64) + "0" + golomb(0, 0, 4) + "1" + golomb(*[0] * 9) + "0000"
+    headers = [unit(66, "00000001" + sequence + sets), unit(68, "00000001" + golomb(0, 0) + "00000")]
+    derived_in_slice = "0" + "1" + golomb(0) + "0" + golomb(0) + "1" + "01" + "1"
+    slices = [unit(38, "00000001" + "10")] + [
+        unit(2, "00000001" + "1" + golomb(0, 0) + f"{order:08b}" + own)
+        for order, own in ((4, "10"), (2, "11"), (1, derived_in_slice))
+    ]
+    losses = Losses("hevc", b"".join(b"\0\0\1" + each for each in headers))
+    for each in (each for number, each in enumerate(slices) if number != lost):
+        losses.follow(memoryview(len(each).to_bytes(4) + each))
+    assert losses.found == found
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     "preset",
@@ -179,6 +202,17 @@ def test_no_preset_of_x264_raises_a_false_alarm(preset, tmp_path):
         (path := tmp_path / "video.mp4").write_bytes(data)
         video = VideoFile(path, "video")
         assert not damaged(video) and not video.skips
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("preset", ["ultrafast", "medium", "slower"])
+@pytest.mark.parametrize(
+    "extra", ["keyint=30", "log2-max-poc-lsb=4:bframes=4", "temporal-layers=3", "radl=2:open-gop=0"]
+)
+def test_no_preset_of_x265_raises_a_false_alarm(preset, extra, tmp_path):
+    data = encoded(grainy(80), "libx265", preset=preset, **{"x265-params": f"{X265}:keyint=40:{extra}"})
+    (path := tmp_path / "video.mp4").write_bytes(data)
+    assert not damaged(VideoFile(path, "video"))
 
 
 def test_no_public_file_raises_a_false_alarm():

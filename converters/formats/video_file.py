@@ -46,7 +46,7 @@ class VideoFile(Pictures):
     the file from the first one's, which is `start_s`; `pixel_format` and `is_depth`; `is_cut`, if it was salvaged;
     and `notes` and `not_kept`, for the EpisodeSpec.
 
-    The rows of frames that are predicted from a lost H.264 packet become bad without the source's help. `skips` has the
+    The rows of frames that are predicted from a lost H.264 or HEVC packet become bad by themselves. `skips` has the
     losses that left no hole in `seconds`, so that later frames are early: (the next frame, the least number lost).
 
     Args:

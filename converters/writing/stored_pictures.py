@@ -13,6 +13,7 @@ from ...schema.record import Record
 from ...schema.spans import Array, nearest
 from ...schema.storage import Storage
 from ...schema.video import remux
+from ...schema.video.bitstream import NAL_CODECS
 from ...schema.video.decoder import Decoder, Picture
 from ...schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
 from ...schema.video.losses import Losses
@@ -47,7 +48,7 @@ class StoredPictures(Pictures):
     def _damaged(self) -> Array:
         """The frames that may be predicted from a lost packet."""
         frames = [np.zeros(0, np.int64)]
-        for number, index in enumerate(self._indexes if self.coding.codec == "h264" and not self.lossy else []):
+        for number, index in enumerate(self._indexes if self.coding.codec in NAL_CODECS and not self.lossy else []):
             losses, data = Losses(index.coding.codec, index.coding.extradata), memoryview(self._read(number))
             for begin, end in zip(index.offsets.tolist(), index.ends.tolist(), strict=True):
                 losses.follow(data[begin:end])

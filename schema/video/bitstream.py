@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from .index import Coding
 
 NAL_CODECS = ("h264", "hevc")
+MOST_HEADER_BYTES = 4096
 _HEVC_SUFFIX_SEI, _PICTURE_HASH = 40, 132
 _HEVC_WITHOUT_PICTURE = range(32, 41)  # parameter sets, delimiters, filler and SEI
 _AV1_SEQUENCE_HEADER = 1

@@ -1,219 +1,48 @@
-"""H.264 packets that were lost before the file was written, as over RTP. The decoder would pass over them in silence.
+"""Packets that were lost before the file was written, as over RTP. A decoder may pass over them in silence.
 
-Each slice's header counts the reference frames before it in `frame_num`, so a lost one leaves a gap. Nothing is
-decoded. The section numbers are those of ITU-T H.264.
+The headers of H.264 and HEVC show them, so nothing is decoded.
 """
-
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ..spans import Array
-from .bitstream import Bits, nal_units
+from .bitstream import nal_units
+from .h264 import FrameNumbers
+from .hevc import ReferenceSets
 from .parameters import listed_units
 
-_SLICE, _FIRST_PARTITION, _IDR, _SPS, _PPS = 1, 2, 5, 7, 8
-_B, _I, _SI = 1, 2, 4
-_PROFILES_WITH_CHROMA_FORMAT = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244)
 _START_CODE = b"\0\0\1"
-_BYTES_TO_FRAME_NUM, _MOST_HEADER_BYTES = 16, 2048
-_RESET = 5
-_NUMBERS_AFTER_OPERATION = {1: 1, 2: 1, 3: 2, 4: 1, 6: 1}
-
-
-class _Sequence(NamedTuple):
-    """What a sequence parameter set says of the slices' headers."""
-
-    has_chroma: bool
-    has_colour_planes: bool
-    frame_num_bits: int
-    order_bits: int
-    has_order_deltas: bool
-    allows_gaps: bool
-    has_fields: bool
-
-
-class _Picture(NamedTuple):
-    """What a picture parameter set says of them."""
-
-    sequence_id: int
-    has_bottom_order: bool
-    references: tuple[int, int]
-    weights_p: bool
-    weights_b: bool
-    has_redundant_count: bool
-
-
-class _Slice(NamedTuple):
-    """A header up to its `frame_num`, and the bits that follow."""
-
-    begins_picture: bool
-    kind: int
-    frame_num: int
-    sequence: _Sequence
-    picture: _Picture
-    rest: Bits
 
 
 class Losses:
     """Follows one stream's packets, in decoding order. In other codecs it finds none."""
 
     def __init__(self, codec: str, extradata: bytes) -> None:
-        self._is_h264, self._count = codec == "h264", 0
-        self._sequences: dict[int, _Sequence] = {}
-        self._pictures: dict[int, _Picture] = {}
-        self._frame_num: int | None = None
-        """That of the last reference frame."""
-        self._reference: memoryview | bytes = b""
-        """That frame's first slice, unless it is an IDR frame."""
+        self._codec, self._count = codec, 0
+        self._headers = FrameNumbers() if codec == "h264" else ReferenceSets() if codec == "hevc" else None
         self.found: dict[int, int] = {}
         """For each packet that follows a loss, the least number of frames that are lost."""
-        if self._is_h264:
-            self._declare(extradata)
+        self._declare(extradata)
 
     def follow(self, packet: memoryview, new_extradata: bytes = b"") -> None:
-        if self._is_h264:
-            if new_extradata:
-                self._declare(new_extradata)
-            is_annex_b = packet[:4] == b"\0" + _START_CODE
-            self._follow_units(_split(bytes(packet)) if is_annex_b else nal_units(packet))
+        if self._headers is None:
+            return
+        self._declare(new_extradata)
+        is_annex_b = packet[:4] == b"\0" + _START_CODE
+        if lost := self._headers.lost_before(_split(bytes(packet)) if is_annex_b else nal_units(packet)):
+            self.found.setdefault(self._count - self._headers.leading, lost)
         self._count += 1
 
     def damaged(self, starts: Array) -> Array:
         """For each packet, whether a loss lies between it and the one from which it is decoded."""
-        after = np.array(list(self.found), np.int64)
+        after = np.array(sorted(self.found), np.int64)
         return np.asarray(after.searchsorted(np.arange(len(starts)), "right") > after.searchsorted(starts, "right"))
 
     def _declare(self, extradata: bytes) -> None:
-        self._follow_units(_split(extradata) if extradata[:1] == b"\0" else listed_units("h264", extradata))
-
-    def _follow_units(self, units: Iterable[memoryview | bytes]) -> None:
-        try:
-            for unit in units:
-                if (kind := unit[0] & 31) in (_SLICE, _FIRST_PARTITION, _IDR):
-                    return self._follow_slice(unit, kind == _IDR)
-                if kind == _SPS:
-                    number, sequence = _read_sequence(bytes(unit[1:_MOST_HEADER_BYTES]))
-                    self._sequences[number] = sequence
-                elif kind == _PPS:
-                    number, picture = _read_picture(bytes(unit[1:_MOST_HEADER_BYTES]))
-                    self._pictures[number] = picture
-        except (EOFError, KeyError):  # a header that makes no sense is the decoder's to report
-            self._frame_num = None
-
-    def _follow_slice(self, unit: memoryview | bytes, is_idr: bool) -> None:
-        header, before = self._read_slice(unit[1:_BYTES_TO_FRAME_NUM]), self._frame_num
-        number, sequence, is_reference = header.frame_num, header.sequence, bool(unit[0] & 0x60)
-        modulus = 1 << sequence.frame_num_bits
-        if not is_idr and before is not None and number != (before + 1) % modulus and not sequence.allows_gaps:
-            is_field = sequence.has_fields and header.rest.read(1)  # the second one has the first one's number
-            may_repeat = is_field or not header.begins_picture or not is_reference or not number  # some never count
-            before = 0 if number <= 1 and self._was_reset() else before
-            if number != before or not may_repeat:
-                if lost := (number - before - 1) % modulus:
-                    # If an IDR frame is among the lost ones, the count began anew with it.
-                    self.found[self._count] = min(lost, number or lost)
-                self._frame_num, self._reference = (number - 1) % modulus, b""
-        if is_reference:
-            self._frame_num, self._reference = number, b"" if is_idr else unit
-
-    def _read_slice(self, data: memoryview | bytes) -> _Slice:
-        bits = Bits(data)
-        first_macroblock, kind, picture = bits.golomb(), bits.golomb() % 5, self._pictures[bits.golomb()]
-        sequence = self._sequences[picture.sequence_id]
-        if sequence.has_colour_planes:
-            bits.read(2)
-        return _Slice(not first_macroblock, kind, bits.read(sequence.frame_num_bits), sequence, picture, bits)
-
-    def _was_reset(self) -> bool:
-        """Whether the last reference frame set the count to 0. That is deep in its header, so only a gap asks."""
-        return bool(self._reference) and _resets(self._read_slice(self._reference[1:_MOST_HEADER_BYTES]))
+        if self._headers and extradata:
+            is_annex_b = extradata.startswith((_START_CODE, b"\0" + _START_CODE))
+            self._headers.lost_before(_split(extradata) if is_annex_b else listed_units(self._codec, extradata))
 
 
 def _split(annex_b: bytes) -> list[bytes]:
     return [unit for unit in annex_b.split(_START_CODE)[1:] if unit]
-
-
-@lru_cache(16)
-def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
-    """7.3.2.1.1. Gives its id too."""
-    bits = Bits(data)
-    profile, number = bits.read(24) >> 16, bits.golomb()
-    chroma_format, has_planes = 1, False
-    if profile in _PROFILES_WITH_CHROMA_FORMAT:
-        chroma_format = bits.golomb()
-        has_planes = chroma_format == 3 and bool(bits.read(1))
-        bits.skip_golombs(2)  # the bit depths
-        bits.read(1)
-        for matrix in range(12 if chroma_format == 3 else 8) if bits.read(1) else ():
-            if bits.read(1):
-                _skip_scaling_list(bits, 16 if matrix < 6 else 64)
-    frame_num_bits, order_type = bits.golomb() + 4, bits.golomb()
-    order_bits, has_deltas = bits.golomb() + 4 if order_type == 0 else 0, False
-    if order_type == 1:
-        has_deltas = not bits.read(1)
-        bits.skip_golombs(2)
-        bits.skip_golombs(bits.golomb())
-    references, gaps_flag = bits.golomb(), bits.read(1)
-    allows_gaps = bool(gaps_flag) and references > 1  # a gap would push out the only reference frame
-    bits.skip_golombs(2)  # the size
-    has_chroma, has_fields = chroma_format > 0 and not has_planes, not bits.read(1)
-    return number, _Sequence(has_chroma, has_planes, frame_num_bits, order_bits, has_deltas, allows_gaps, has_fields)
-
-
-def _skip_scaling_list(bits: Bits, length: int) -> None:
-    scale = 8
-    for _ in range(length):
-        code = bits.golomb()
-        scale = (scale + ((code + 1) // 2 if code % 2 else -code // 2)) % 256
-        if not scale:
-            return
-
-
-@lru_cache(16)
-def _read_picture(data: bytes) -> tuple[int, _Picture]:
-    """7.3.2.2. Gives its id too."""
-    bits = Bits(data)
-    number, sequence_id, has_bottom_order = bits.golomb(), bits.golomb(), bool(bits.read(2) & 1)
-    if bits.golomb():
-        raise EOFError  # it has slice groups, which FFmpeg does not decode
-    references, weights_p, weights_b = (bits.golomb() + 1, bits.golomb() + 1), bool(bits.read(1)), bits.read(2) == 1
-    bits.skip_golombs(3)  # the quantisers
-    return number, _Picture(sequence_id, has_bottom_order, references, weights_p, weights_b, bool(bits.read(3) & 1))
-
-
-def _resets(header: _Slice) -> bool:
-    """7.3.3: whether a reference slice has memory management operation 5."""
-    bits, sequence, picture = header.rest, header.sequence, header.picture
-    is_field = sequence.has_fields and bits.read(1)
-    bits.read(int(is_field) + sequence.order_bits)
-    has_bottom = picture.has_bottom_order and not is_field and bool(sequence.order_bits or sequence.has_order_deltas)
-    bits.skip_golombs(sequence.has_order_deltas + has_bottom + picture.has_redundant_count)
-    if header.kind not in (_I, _SI):
-        _skip_references(header)
-    if not bits.read(1):
-        return False
-    while (operation := bits.golomb()) in _NUMBERS_AFTER_OPERATION:
-        bits.skip_golombs(_NUMBERS_AFTER_OPERATION[operation])
-    return operation == _RESET
-
-
-def _skip_references(header: _Slice) -> None:
-    """The lengths of its lists of references, the changes of their order, and their weights."""
-    bits, is_b = header.rest, header.kind == _B
-    lengths = list(header.picture.references[: 2 if is_b else 1])
-    if is_b:
-        bits.read(1)
-    if bits.read(1):
-        lengths = [bits.golomb() + 1 for _ in lengths]
-    for _ in lengths:
-        if bits.read(1):
-            while bits.golomb() != 3:
-                bits.golomb()
-    if header.picture.weights_b if is_b else header.picture.weights_p:
-        bits.skip_golombs(2 if header.sequence.has_chroma else 1)
-        for _ in range(sum(lengths)):
-            bits.skip_golombs(2 if bits.read(1) else 0)
-            bits.skip_golombs(4 if header.sequence.has_chroma and bits.read(1) else 0)

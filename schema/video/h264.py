@@ -1,0 +1,190 @@
+"""What H.264's headers say of lost frames. The section numbers are those of ITU-T H.264.
+
+Each slice's header counts the reference frames before it in `frame_num`, so a lost one leaves a gap.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from .bitstream import MOST_HEADER_BYTES, Bits
+
+_SLICE, _FIRST_PARTITION, _IDR, _SPS, _PPS = 1, 2, 5, 7, 8
+_B, _I, _SI = 1, 2, 4
+_PROFILES_WITH_CHROMA_FORMAT = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244)
+_BYTES_TO_FRAME_NUM = 16
+_RESET = 5
+_NUMBERS_AFTER_OPERATION = {1: 1, 2: 1, 3: 2, 4: 1, 6: 1}
+
+
+class _Sequence(NamedTuple):
+    """What a sequence parameter set says of the slices' headers."""
+
+    has_chroma: bool
+    has_colour_planes: bool
+    frame_num_bits: int
+    order_bits: int
+    has_order_deltas: bool
+    allows_gaps: bool
+    has_fields: bool
+
+
+class _Picture(NamedTuple):
+    """What a picture parameter set says of them."""
+
+    sequence_id: int
+    has_bottom_order: bool
+    references: tuple[int, int]
+    weights_p: bool
+    weights_b: bool
+    has_redundant_count: bool
+
+
+class _Slice(NamedTuple):
+    """A header up to its `frame_num`, and the bits that follow."""
+
+    begins_picture: bool
+    kind: int
+    frame_num: int
+    sequence: _Sequence
+    picture: _Picture
+    rest: Bits
+
+
+class FrameNumbers:
+    leading = 0
+    """As for HEVC. A slice does not say whether its frame is a leading one."""
+
+    def __init__(self) -> None:
+        self._sequences: dict[int, _Sequence] = {}
+        self._pictures: dict[int, _Picture] = {}
+        self._frame_num: int | None = None
+        """That of the last reference frame."""
+        self._reference: memoryview | bytes = b""
+        """That frame's first slice, unless it is an IDR frame."""
+
+    def lost_before(self, units: Iterable[memoryview | bytes]) -> int:
+        """The least number of frames that are lost just before the packet of these units."""
+        try:
+            for unit in units:
+                if (kind := unit[0] & 31) in (_SLICE, _FIRST_PARTITION, _IDR):
+                    return self._lost_before_slice(unit, kind == _IDR)
+                if kind == _SPS:
+                    number, sequence = _read_sequence(bytes(unit[1:MOST_HEADER_BYTES]))
+                    self._sequences[number] = sequence
+                elif kind == _PPS:
+                    number, picture = _read_picture(bytes(unit[1:MOST_HEADER_BYTES]))
+                    self._pictures[number] = picture
+        except (EOFError, KeyError):  # a header that makes no sense is the decoder's to report
+            self._frame_num = None
+        return 0
+
+    def _lost_before_slice(self, unit: memoryview | bytes, is_idr: bool) -> int:
+        header, before, lost = self._read_slice(unit[1:_BYTES_TO_FRAME_NUM]), self._frame_num, 0
+        number, sequence, is_reference = header.frame_num, header.sequence, bool(unit[0] & 0x60)
+        modulus = 1 << sequence.frame_num_bits
+        if not is_idr and before is not None and number != (before + 1) % modulus and not sequence.allows_gaps:
+            is_field = sequence.has_fields and header.rest.read(1)  # the second one has the first one's number
+            may_repeat = is_field or not header.begins_picture or not is_reference or not number  # some never count
+            before = 0 if number <= 1 and self._was_reset() else before
+            if number != before or not may_repeat:
+                lost = (number - before - 1) % modulus
+                self._frame_num, self._reference = (number - 1) % modulus, b""
+        if is_reference:
+            self._frame_num, self._reference = number, b"" if is_idr else unit
+        return min(lost, number or lost)  # if an IDR frame is among the lost ones, the count began anew with it
+
+    def _read_slice(self, data: memoryview | bytes) -> _Slice:
+        bits = Bits(data)
+        first_macroblock, kind, picture = bits.golomb(), bits.golomb() % 5, self._pictures[bits.golomb()]
+        sequence = self._sequences[picture.sequence_id]
+        if sequence.has_colour_planes:
+            bits.read(2)
+        return _Slice(not first_macroblock, kind, bits.read(sequence.frame_num_bits), sequence, picture, bits)
+
+    def _was_reset(self) -> bool:
+        """Whether the last reference frame set the count to 0. That is deep in its header, so only a gap asks."""
+        return bool(self._reference) and _resets(self._read_slice(self._reference[1:MOST_HEADER_BYTES]))
+
+
+@lru_cache(16)
+def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
+    """7.3.2.1.1. Gives its id too."""
+    bits = Bits(data)
+    profile, number = bits.read(24) >> 16, bits.golomb()
+    chroma_format, has_planes = 1, False
+    if profile in _PROFILES_WITH_CHROMA_FORMAT:
+        chroma_format = bits.golomb()
+        has_planes = chroma_format == 3 and bool(bits.read(1))
+        bits.skip_golombs(2)  # the bit depths
+        bits.read(1)
+        for matrix in range(12 if chroma_format == 3 else 8) if bits.read(1) else ():
+            if bits.read(1):
+                _skip_scaling_list(bits, 16 if matrix < 6 else 64)
+    frame_num_bits, order_type = min(bits.golomb() + 4, 16), bits.golomb()
+    order_bits, has_deltas = bits.golomb() + 4 if order_type == 0 else 0, False
+    if order_type == 1:
+        has_deltas = not bits.read(1)
+        bits.skip_golombs(2)
+        bits.skip_golombs(bits.golomb())
+    references, gaps_flag = bits.golomb(), bits.read(1)
+    allows_gaps = bool(gaps_flag) and references > 1  # a gap would push out the only reference frame
+    bits.skip_golombs(2)  # the size
+    has_chroma, has_fields = chroma_format > 0 and not has_planes, not bits.read(1)
+    return number, _Sequence(has_chroma, has_planes, frame_num_bits, order_bits, has_deltas, allows_gaps, has_fields)
+
+
+def _skip_scaling_list(bits: Bits, length: int) -> None:
+    scale = 8
+    for _ in range(length):
+        code = bits.golomb()
+        scale = (scale + ((code + 1) // 2 if code % 2 else -code // 2)) % 256
+        if not scale:
+            return
+
+
+@lru_cache(16)
+def _read_picture(data: bytes) -> tuple[int, _Picture]:
+    """7.3.2.2. Gives its id too."""
+    bits = Bits(data)
+    number, sequence_id, has_bottom_order = bits.golomb(), bits.golomb(), bool(bits.read(2) & 1)
+    if bits.golomb():
+        raise EOFError  # it has slice groups, which FFmpeg does not decode
+    references, weights_p, weights_b = (bits.golomb() + 1, bits.golomb() + 1), bool(bits.read(1)), bits.read(2) == 1
+    bits.skip_golombs(3)  # the quantisers
+    return number, _Picture(sequence_id, has_bottom_order, references, weights_p, weights_b, bool(bits.read(3) & 1))
+
+
+def _resets(header: _Slice) -> bool:
+    """7.3.3: whether a reference slice has memory management operation 5."""
+    bits, sequence, picture = header.rest, header.sequence, header.picture
+    is_field = sequence.has_fields and bits.read(1)
+    bits.read(int(is_field) + sequence.order_bits)
+    has_bottom = picture.has_bottom_order and not is_field and bool(sequence.order_bits or sequence.has_order_deltas)
+    bits.skip_golombs(sequence.has_order_deltas + has_bottom + picture.has_redundant_count)
+    if header.kind not in (_I, _SI):
+        _skip_references(header)
+    if not bits.read(1):
+        return False
+    while (operation := bits.golomb()) in _NUMBERS_AFTER_OPERATION:
+        bits.skip_golombs(_NUMBERS_AFTER_OPERATION[operation])
+    return operation == _RESET
+
+
+def _skip_references(header: _Slice) -> None:
+    """The lengths of its lists of references, the changes of their order, and their weights."""
+    bits, is_b = header.rest, header.kind == _B
+    lengths = list(header.picture.references[: 2 if is_b else 1])
+    if is_b:
+        bits.read(1)
+    if bits.read(1):
+        lengths = [bits.golomb() + 1 for _ in lengths]
+    for _ in lengths:
+        if bits.read(1):
+            while bits.golomb() != 3:
+                bits.golomb()
+    if header.picture.weights_b if is_b else header.picture.weights_p:
+        bits.skip_golombs(2 if header.sequence.has_chroma else 1)
+        for _ in range(sum(lengths)):
+            bits.skip_golombs(2 if bits.read(1) else 0)
+            bits.skip_golombs(4 if header.sequence.has_chroma and bits.read(1) else 0)
