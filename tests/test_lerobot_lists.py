@@ -269,6 +269,12 @@ def test_a_dataset_without_its_videos_is_refused(root, tmp_path, version):
     assert "has none of its videos" in causes and "data/, meta/, video/" in causes
 
 
+def test_one_cameras_renamed_folder_is_refused(root, tmp_path):
+    dataset(root, "v3.0", LENGTHS, features={"side": {"dtype": "video"}})
+    (root / "videos/side").rename(root / "videos/left")
+    assert "no videos of side, and has some that no feature names, such as videos/left/" in refusal(root, tmp_path / "a")
+
+
 @pytest.mark.heavy
 def test_a_list_that_was_cut_off_costs_only_its_own_episodes(root):
     dataset(root, "v3.0", LENGTHS)

@@ -21,6 +21,7 @@ _MOST_STRAYS = 20
 _FEW_NAMES = 50
 _CARDS = ("README", "LICENSE", "LICENCE", "NOTICE")
 _META_DEPTH = 2
+_MOST_SECONDS = 1e10
 
 
 class Dataset:
@@ -156,7 +157,13 @@ class Dataset:
         return has_rows or any(self.file(name) for name in names if name)
 
     def require_videos(self) -> None:
-        """One camera may be absent. Without any, the pictures were not downloaded, or lie elsewhere."""
+        """One camera may be absent, unless its videos seem to be there under another name."""
+        for key in [key for key in self._videos if key not in self.cameras]:
+            if found := self._under_another_name(key):
+                raise SourceError(
+                    f"{self.root} has no videos of {key}, and has some that no feature names, such as {found}. If "
+                    f'they are its, rename their folder. Otherwise take {key} out of "features" in {self.info.path}.'
+                )
         if self.cameras or not self._videos:
             return
         places = next(iter(self._videos.values()))
@@ -167,6 +174,15 @@ class Dataset:
             f'or make "video_path" in {self.info.path} name their place. To convert it without pictures, take '
             f'{", ".join(self._videos)} out of "features".'
         )
+
+    def _under_another_name(self, key: str) -> str | None:
+        for name in dict.fromkeys(self._videos[key].names.values()):
+            above, is_folder, below = name.partition(f"/{key}/")
+            listing = self._listing(above) if is_folder else None
+            for other in listing.folders if listing else ():
+                if other not in self.info.features and self.file(found := f"{above}/{other}/{below}"):
+                    return found
+        return None
 
     def tables_of(self, entry: Entry) -> tuple[SourcePath, ...]:
         """Rows are found by their episode_index, since the list's own pointers can be wrong."""
@@ -207,7 +223,7 @@ class Dataset:
                     entry.number: span
                     for entries in self._by_file(places).values()
                     for entry, span in zip(entries, _spans(entries, start, stop, self.info.fps), strict=True)
-                    if 0 <= span[0] < span[1] < math.inf or (0 <= span[0] == span[1] < math.inf and entry.length == 1)
+                    if 0 <= span[0] <= span[1] < _MOST_SECONDS and (span[0] < span[1] or entry.length == 1)
                 }
         return times
 
