@@ -116,7 +116,7 @@ class EpisodeReader:
     def table(self) -> pa.Table:
         def read(record: Record) -> pa.Table:
             table = files.read_table(self.store.storage, record, record.table)
-            if record.table == self.row["table"]:
+            if record.table == self.row["table"] and not record.has_outdated_mask:
                 return table
             derived = {
                 name: files.read_table(self.store.storage, record, layout.derived_path(record.arrays, digest))
