@@ -11,7 +11,7 @@ import epireel
 from epireel.converters.writing import draft
 from epireel.schema import catalog, upgrade
 from epireel.schema.spaces import are_placeholders, declared_names
-from support.commands import converted
+from support.commands import command, converted
 from support.lerobot_datasets import CAMERA, dataset
 
 WAVES = np.sin(np.arange(60)[:, None] / 9 + np.arange(6))
@@ -181,3 +181,11 @@ def test_another_unit_is_refused(tmp_path, small, large):
 )
 def test_less_motion_is_no_other_unit(tmp_path, one, other):
     assert two_datasets(tmp_path, one, other).stats("state")["count"].tolist() == [120] * 6
+
+
+@pytest.mark.parametrize("flags", [[], ["--link"]])
+def test_export_refuses_another_unit(tmp_path, flags):
+    two_datasets(tmp_path / "store", POSES, POSES * 57.3)
+    export = ["export", tmp_path / "store", "--lerobot", tmp_path / "out", *flags]
+    assert "larger in lab/other than in lab/one" in command(*export, status=2) and not (tmp_path / "out").exists()
+    command(*export, "--episodes", "lab/one/*")

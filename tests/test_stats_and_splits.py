@@ -252,7 +252,7 @@ def test_a_split_says_what_has_no_validation_episode(tmp_path):
             writer.add(
                 name,
                 fps=30,
-                state=[[len(outcome)], [int(name[-1])]],
+                state=list(name.encode()),
                 outcome=outcome,
                 embodiment=robot,
                 recording=recording,

@@ -137,7 +137,7 @@ def test_the_same_content_is_skipped_other_content_is_refused_and_labels_last(ou
         with pytest.raises(epireel.SourceError, match="overwrite"):
             add(out, **change)
     assert add(out, task="new").relabelled == ["lab/run_007"]
-    add(out, state=STATE + 1, opened={"overwrite": True})
+    add(out, state=STATE + 1, opened={"overwrite": True, "keep_labels": True})
     episode = epireel.open(out)[0]
     assert episode["state"][0, 0] == 1 and episode.metadata["outcome"] == "discard" and episode["bad"].sum() == 1
 
