@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import posixpath
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,11 @@ class SourcePath:
     @property
     def name(self) -> str:
         return normal_name(posixpath.basename(self.key))
+
+    @property
+    def name_without_revision(self) -> str:
+        dataset = re.fullmatch(r"hf://datasets/[^/]+/([^/@]+)@(refs/(pr|convert)/)?[^/]*", str(self))
+        return dataset[1] if dataset else self.name
 
     @property
     def parent(self) -> "SourcePath":
