@@ -166,7 +166,7 @@ def _described(error: Exception) -> str:
 
 def _walk(root: Folder, found: Found) -> Iterator[tuple[Folder, str]]:
     """Each folder with its path under SRC, from SRC's own name on. A store is not entered."""
-    waiting, seen = [(root, root.path.name)], {root.path.key}
+    waiting, seen = [(root, root.path.name_without_revision)], {root.path.key}
     while waiting:
         folder, walked = waiting.pop()
         yield folder, walked
