@@ -135,6 +135,11 @@ CLIPS = {
     "an own file is too long": ([*OWN_FILES, video_of(10, file=1, first=1)], {1}, set()),
     "the first was deleted": ([deleted(0), info(total_episodes=3)], set(), set()),
     "two were deleted": ([deleted(1, 3), info(total_episodes=2)], set(), set()),
+    "most were deleted, with their packets": (
+        [deleted(0, 1, 2), info(total_episodes=1), lambda root: made.drop_frames(video_path(root), range(2, 16))],
+        set(),
+        set(),
+    ),
     "the last was deleted, and is still counted": ([deleted(3)], set(), set()),
     "the last was taken off the list": ([entries(list.pop), info(total_episodes=3)], set(), set()),
     "the last is not listed": ([entries(list.pop)], set(), {3}),
@@ -272,7 +277,9 @@ def test_a_dataset_without_its_videos_is_refused(root, tmp_path, version):
 def test_one_cameras_renamed_folder_is_refused(root, tmp_path):
     dataset(root, "v3.0", LENGTHS, features={"side": {"dtype": "video"}})
     (root / "videos/side").rename(root / "videos/left")
-    assert "no videos of side, and has some that no feature names, such as videos/left/" in refusal(root, tmp_path / "a")
+    assert "no videos of side, and has some that no feature names, such as videos/left/" in refusal(
+        root, tmp_path / "a"
+    )
 
 
 @pytest.mark.heavy

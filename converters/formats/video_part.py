@@ -9,8 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import av
-
 from ...schema.errors import SourceError
 from ...schema.video import remux
 from ...schema.video.versions import last_place, offset_after, open_input
@@ -23,7 +21,12 @@ _MOST_TICKS = 1 << 62
 
 
 def video_part(
-    file: SourcePath, start_s: float, stop_s: float, slot: str = "video", last_s: float | None = None
+    file: SourcePath,
+    start_s: float,
+    stop_s: float,
+    slot: str = "video",
+    last_s: float | None = None,
+    fps: float | None = None,
 ) -> Part:
     """The frames from the one nearest to `start_s` up to `stop_s`, with the rest of their GOPs, timed from `start_s`.
 
@@ -31,9 +34,10 @@ def video_part(
         video = VideoFile(paths["top.mp4"], "top.mp4", length_s=30.0 - 12.5)
 
     A worker keeps one file open for each `slot`, so give each camera its own. Times count from the file's first frame,
-    unless `last_s`, where its last part is said to stop, shows that frames are missing before that one.
+    unless `last_s`, where its last part is said to stop, shows that frames are missing before that one. Give the
+    index's `fps` too: it tells the length of a frame in a file that has large holes.
     """
-    return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s), [start_s, stop_s, last_s])
+    return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s, fps), [start_s, stop_s, last_s])
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,13 @@ class VideoExtent:
         return self.end_s if lacks_start else self.end_s - self.start_s
 
 
-def video_extent(file: SourcePath, slot: str = "video") -> VideoExtent:
-    """From the file's header and its last GOP. It shares the open file with the `video_part` of the same slot.
+def video_extent(file: SourcePath, slot: str = "video", fps: float | None = None) -> VideoExtent:
+    """From the file's header and its last GOP. `slot` and `fps` are as for `video_part`.
 
     extent = video_extent(file, "top")
     """
     with explaining_errors(file):
-        return _opened(file, slot).extent
+        return _opened(file, slot).extent(fps)
 
 
 def _opened(file: SourcePath, slot: str) -> "_SharedVideo":
@@ -73,14 +77,21 @@ def _opened(file: SourcePath, slot: str) -> "_SharedVideo":
 
 
 def _cut(
-    file: SourcePath, start_s: float, stop_s: float, slot: str, last_s: float | None, out: Path, hash_of: Hash
+    file: SourcePath,
+    start_s: float,
+    stop_s: float,
+    slot: str,
+    last_s: float | None,
+    fps: float | None,
+    out: Path,
+    hash_of: Hash,
 ) -> None:
     with explaining_errors(file):
         shared = _opened(file, slot)
         hash_of(shared.stream.codec_context.extradata or b"")
 
         def hashed() -> Iterator[Any]:
-            for packet in shared.packets(start_s, stop_s, last_s):
+            for packet in shared.packets(start_s, stop_s, last_s, fps):
                 hash_of(f"{packet.size} at {float(packet.pts * shared.stream.time_base):.4f}".encode())
                 hash_of(packet)
                 yield packet
@@ -94,32 +105,36 @@ class _SharedVideo:
         self._file, self._remote = file, file.open() if file.bucket else None
         self._container: Any = open_input(self._remote or file.key, OPEN_OPTIONS)
         self.stream = video_of(self._container, file)
-        self._half_frame = (
-            Fraction(1, 2) / (self.stream.average_rate or self.stream.guessed_rate or 30) / self.stream.time_base
-        )
 
-    @cached_property
-    def extent(self) -> VideoExtent:
-        stream, tick = self.stream, self.stream.time_base
-        first = stream.start_time or 0
-        # Holes lower the average rate. Uneven times raise the guessed one without bounds.
-        rates = [rate for rate in (stream.guessed_rate, stream.average_rate) if rate] or [30]
-        frame = 1 / Fraction(rates[0] if rates[0] < 2 * rates[-1] else rates[-1]) / tick
-        end = first + (stream.duration or 0)
-        with suppress(SourceError, av.FFmpegError):  # a file that is cut off fails the episodes that lie there
-            # A header may leave out the last frame's length, and some have no length at all.
-            packets = self._from_keyframe(end if stream.duration else _MOST_TICKS >> 20, 0)
-            end = max([end, *(packet.pts + frame for packet in packets if not packet.is_discard)])
-        others = tuple(other.type for other in self._container.streams if other != stream)
+    def _frame(self, fps: float | None) -> Fraction:
+        """In ticks. Holes lower the average rate, and uneven times raise the guessed one."""
+        rates = [rate for rate in (self.stream.average_rate, self.stream.guessed_rate) if rate] or [30]
+        rate = min(rates, key=lambda rate: max(rate / fps, fps / rate)) if fps else rates[0]
+        return Fraction(1 / Fraction(rate) / self.stream.time_base)
+
+    def extent(self, fps: float | None) -> VideoExtent:
+        tick, first, frame = self.stream.time_base, self.stream.start_time or 0, self._frame(fps)
+        # A header may leave out the last frame's length, and some have no length at all.
+        end = max(first + (self.stream.duration or 0), self._last_time + frame)
+        others = tuple(other.type for other in self._container.streams if other != self.stream)
         return VideoExtent(float(first * tick), float(end * tick), float(frame * tick), others)
 
-    def packets(self, start_s: float, stop_s: float, last_s: float | None) -> Iterator[Any]:
+    @cached_property
+    def _last_time(self) -> int:
+        first, length = self.stream.start_time or 0, self.stream.duration
+        # A file that is cut off fails only the episodes that lie there.
+        with suppress(SourceError), explaining_errors(self._file):
+            packets = self._from_keyframe(first + length if length else _MOST_TICKS >> 20, 0)
+            return int(max((packet.pts for packet in packets if not packet.is_discard), default=first))
+        return int(first)
+
+    def packets(self, start_s: float, stop_s: float, last_s: float | None, fps: float | None) -> Iterator[Any]:
         """With `start_s` at time 0. Only one GOP is held at a time."""
-        tick = self.stream.time_base
-        start, length = self._zero(last_s) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
+        tick, frame = self.stream.time_base, self._frame(fps)
+        start, length = self._zero(last_s, fps) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
         if not abs(start) + abs(length) < _MOST_TICKS:
             raise SourceError(f"{self._file} has no frames from {start_s:g} to {stop_s:g} s.")
-        low, high = float(start - self._half_frame), float(start + self._half_frame)
+        low, high = float(start - frame / 2), float(start + frame / 2)
         demuxed, opening = self._from_keyframe(high, float(start + length)), list[Any]()
         # No later packet is shown before it is decoded, so the first frame is known once the decoding times pass it.
         for packet in demuxed:
@@ -129,14 +144,13 @@ class _SharedVideo:
         first = min((packet.pts for packet in opening if low <= packet.pts < low + length), default=None)
         if first is None:
             raise SourceError(f"{self._file} has no frame from {start_s:.3f} to {stop_s:.3f} s. It may be cut off.")
-        frame = 2 * self._half_frame
         zero = first - round(round((first - start) / frame) * frame)  # earlier, if its first frames are missing
         opening = opening[
             max((n for n, each in enumerate(opening) if each.is_keyframe and each.pts <= first), default=0) :
         ]
         if zero < first and opening[0].pts < first:
             raise SourceError(f"{self._file} lacks the frames at {start_s:.3f} s, on which those after them depend.")
-        stop, waiting = float(zero + length - self._half_frame), []
+        stop, waiting = float(zero + length - frame / 2), []
         for packet in chain(opening, demuxed):
             if _decoded_at(packet) >= stop:
                 return
@@ -147,16 +161,19 @@ class _SharedVideo:
                 yield from waiting
                 waiting = []
 
-    def _zero(self, last_s: float | None) -> int:
+    def _zero(self, last_s: float | None, fps: float | None) -> int:
         first = int(self.stream.start_time or 0)
-        return 0 if first > 0 and last_s is not None and self.extent.length_s(last_s) == self.extent.end_s else first
+        if last_s is None or first <= 0:
+            return first
+        extent = self.extent(fps)
+        return 0 if extent.length_s(last_s) == extent.end_s else first
 
     def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
         """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""
         if isinstance(self._remote, RemoteFile):
             self._remote.wanted_until = 0
             self._remote.wanted_until = offset_after(self.stream, int(until))
-        target, step = int(before), int(2 * self._half_frame) + 1
+        target, step = int(before), int(self._frame(None)) + 1
         while True:
             self._container.seek(target, stream=self.stream)
             packets = self._whole_packets()

@@ -56,13 +56,13 @@ class SharedVideo:
 
     def _cut(self, number: int, out: Path, hash_of: Callable[[Any], None]) -> None:
         clips, last = self._placed()
-        video_part(self.file, clips[number].start, clips[number].stop, self.key, last).cut(out, hash_of)
+        video_part(self.file, clips[number].start, clips[number].stop, self.key, last, self.fps).cut(out, hash_of)
 
     def clip(self, number: int) -> Clip:
         return self._placed()[0][number]
 
     def extent(self) -> VideoExtent:
-        return video_extent(self.file, self.key)
+        return video_extent(self.file, self.key, self.fps)
 
     def _placed(self) -> tuple[dict[int, Clip], float]:
         key = (self.file.version, self.listed.tobytes(), repr(self.unplaced))

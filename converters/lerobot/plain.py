@@ -80,9 +80,9 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         if file in paths:
             if shared := episode.shared_videos.get(key):
                 start, stop, last, is_in_doubt = clip_times(shared.file, shared.listed.tolist(), number, fps)
-                video = VideoSpan(shared.file, start, stop, last, details)
+                video = VideoSpan(shared.file, start, stop, last, fps, details)
             else:
-                video, is_in_doubt = VideoSpan(original.recording.files[file], 0, math.inf, None, details), False
+                video, is_in_doubt = VideoSpan(original.recording.files[file], 0, math.inf, None, fps, details), False
             rows, ended, bad[f"{name}_gap"], spare = paired(video.seconds, video.lead_s, steady, fps)
             bad[f"{name}_ended"] = ended
             bad[f"doubtful_pairing:{name}"] = list(range(count)) if is_in_doubt or abs(spare) > 2 else []

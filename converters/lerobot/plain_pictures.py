@@ -51,8 +51,8 @@ def clip_times(
 
     `listed` has the number, start, stop and length of each of the file's episodes, in the order of time.
     """
-    times, _, tick, _ = _scanned(file)
-    frame = float(np.median(np.diff(times))) * tick if len(times) > 1 else 1 / fps
+    times, _, tick, half = _scanned(file, fps)
+    frame = 2 * half
     first, end = times[0] * tick, times[-1] * tick + frame
     numbers, starts, stops, lengths = np.array(listed).T
 
@@ -85,7 +85,7 @@ def clip_times(
     )
 
 
-def _scanned(file: SourcePath) -> tuple[NDArray[Any], NDArray[Any], float, float]:
+def _scanned(file: SourcePath, fps: float) -> tuple[NDArray[Any], NDArray[Any], float, float]:
     """The times of its frames and of its keyframes, the seconds of a tick, and those of half a frame."""
 
     def scan() -> tuple[NDArray[Any], NDArray[Any], float, float]:
@@ -93,7 +93,10 @@ def _scanned(file: SourcePath) -> tuple[NDArray[Any], NDArray[Any], float, float
             stream = container.streams.video[0]
             packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
             times, are_keys = np.array(sorted(packets)).T
-            return times, times[are_keys > 0], float(stream.time_base), 0.5 / float(stream.average_rate or 30)
+            tick, average = float(stream.time_base), 1 / float(stream.average_rate or 30)
+            usual = float(np.median(np.diff(times))) * tick if len(times) > 1 else 0
+            frame = min(average, usual or average, key=lambda seconds: abs(math.log(seconds * fps)))
+            return times, times[are_keys > 0], tick, frame / 2
 
     return remembered(f"plain {file.parent}", file.version, scan)
 
@@ -102,10 +105,10 @@ class VideoSpan:
     """The frames between two times of a file."""
 
     def __init__(
-        self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, details: dict[str, Any]
+        self, file: SourcePath, start_s: float, stop_s: float, last_s: float | None, fps: float, details: dict[str, Any]
     ) -> None:
         self._file, self._details = file, details
-        times, keyframes, tick, half = _scanned(file)
+        times, keyframes, tick, half = _scanned(file, fps)
         in_file = times * tick
         # Times count from the first frame, unless the list's last time shows that the file has lost its start.
         end = in_file[-1] + 2 * half

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +29,6 @@ from .rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
 from .texts import read_texts
 
 _CACHED = "datasets--"
-_LONGEST_NAME = 256
 _MOST_FAULTS = 5
 _DELETE = 'make "total_episodes" in meta/info.json the number of entries if it is to be left out.'
 _OWN_MEMBERS = {"codebase_version", "data_path", "video_path"}
@@ -41,7 +39,6 @@ class LeRobot(Source):
     revisions = ("v3.0", "v2.1", "v2.0")  # LeRobot reads a dataset at its version's tag, not at main
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
-        _leave_older_snapshots(folder)
         if folder.partial or (found := _read_info(folder)) is None:
             return
         try:
@@ -122,17 +119,6 @@ def _name_of(root: SourcePath) -> str:
     if root.parent.name == "snapshots" and repository.startswith(_CACHED):
         return repository.rpartition("--")[2]
     return root.name.partition("@")[0] if str(root).startswith("hf://") else root.name
-
-
-def _leave_older_snapshots(folder: Folder) -> None:
-    """A cache may hold several revisions of a dataset, which would get the same ids. That of `main` counts."""
-    if folder.path.name == "snapshots" and folder.path.parent.name.startswith(_CACHED):
-        current = ""
-        if main := (folder.path.parent / "refs").listing().files.get("main"):
-            with suppress(OSError), main.open() as opened:
-                current = opened.read(_LONGEST_NAME).decode(errors="replace").strip()
-        for name in [name for name in folder.folders if name != current] if current in folder.folders else []:
-            del folder.folders[name]
 
 
 def _refuse(cause: str, options: Mapping[str, Any]) -> Recording:
