@@ -5,6 +5,12 @@ import unicodedata
 from collections.abc import Iterable
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SPACES = "\xa0\u1680\u2000-\u200a\u202f\u205f\u3000"
+# Joiners shape Arabic and Indic words and emoji, so they stay behind such characters.
+_INVISIBLE = re.compile(
+    "[\xad\u034f\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]"
+    "|(?<![\u0600-\u109f\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200c\u200d]"
+)
 
 
 class Lines(str):
@@ -36,6 +42,18 @@ def valid_text(text: str) -> str:
 
 def normal_name(text: str) -> str:
     return unicodedata.normalize("NFC", valid_text(text))
+
+
+def plain_text(text: str) -> str:
+    """One spelling for texts that look alike: NFC, with ordinary spaces and without invisible characters."""
+    if text.isascii():
+        return text
+    text = _INVISIBLE.sub("", valid_text(text))
+
+    def space(run: re.Match[str]) -> str:
+        return run[0] if run[0].isascii() else "" if run.start() == 0 or run.end() == len(text) else " "
+
+    return unicodedata.normalize("NFC", re.sub(f"[ {_SPACES}]+", space, text))
 
 
 def slug(text: str, most: int = 60) -> str:

@@ -88,7 +88,7 @@ def test_an_excluded_episode_is_listed_and_left_out(small):
         (lambda: {sample["episode"] for sample in store.windows(10)}, {"lab/a", "lab/c"}),
         (lambda: {sample["episode"] for sample in store.windows(10).shuffled()}, {"lab/a", "lab/c"}),
         (lambda: store.stats("state")["count"].tolist(), [2 * ROWS] * 2),
-        (lambda: sorted(episode.id for side in store.split(0.5) for episode in side), ["lab/a", "lab/c"]),
+        (lambda: sorted(episode.id for side in store.split(1) for episode in side), ["lab/a", "lab/c"]),
     ):
         with pytest.warns(UserWarning, match="1 excluded episode, of 3"):
             assert use() == expected
@@ -125,7 +125,8 @@ def test_fields_are_typed_and_can_be_selected_split_and_weighted_by(small, tmp_p
     expected = {"operator": ["A", "A", "B"], "rig": ["007"] * 3, "score": [3, 3, 4.5], "ok": [None, None, True]}
     assert pq.read_table(small / "episodes.parquet", columns=list(expected)).to_pydict() == expected
     assert len(store.select(operator="A")) == 2 and len(store.select(pc.field("score") > 4)) == 1
-    assert store.split(0.5, by="operator")[1].catalog["operator"].to_pylist().count("A") == 1
+    with pytest.warns(UserWarning, match="no validation episode of .*the operator 'A', 'B'"):
+        store.split(1e-9, by="operator")
     windows = store.windows(1, keys=["operator", "score"])
     drawn = [sample["operator"] for sample in windows.shuffled(weights={"A": 1, "B": 3}, by="operator")]
     assert drawn.count("B") == 3 * drawn.count("A") and windows[-1]["score"] == 4.5
@@ -272,12 +273,12 @@ def test_remove_lists_asks_and_is_not_undone_by_a_convert(recordings, own_store,
         before[0]["state"]
     for source in (recordings, shutil.copytree(recordings, tmp_path / "copy")):
         said = command("convert", source, "--out", own_store, "--repair")
-        assert "0 converted, 6 skipped" in said and "--overwrite brings it back" in said
+        assert "0 converted, 6 skipped" in said and "--restore ID brings it back" in said
     said = command("verify", own_store, "--against", recordings)
     assert "No problems" in said and "was removed from the store" in said and "not safe to delete" in said
     (own_store / "episodes.parquet").unlink()
     assert column(own_store, "id") == ids[2:]
-    assert converted(recordings, own_store, overwrite=True).catalog["id"].to_pylist() == ids
+    assert converted(recordings, own_store, restore="*").catalog["id"].to_pylist() == ids
     assert len(files_of(own_store)) == len(files)
 
 
@@ -319,16 +320,13 @@ def test_one_call_is_undone_whole_though_a_clock_was_ahead(small, monkeypatch):
     assert column(small, "excluded") == [False] * 3 and column(small, "task")[1] == "early"
 
 
-def test_a_derived_column_keeps_its_precision_and_has_one_type(small, capsys):
+def test_a_derived_column_keeps_its_precision_and_has_one_type(small):
     epireel.add_column(small, "when", lambda each: 1780000000 + np.arange(ROWS) / 30, episodes="lab/a")
     epireel.add_column(small, "when", lambda each: np.arange(ROWS), episodes="lab/[bc]")
     assert len({sample["when"].item() for sample in epireel.open(small).windows(1, keys=["when"])}) == 2 * ROWS
     epireel.add_column(small, "count", lambda each: np.arange(ROWS), episodes="lab/a")
     with pytest.raises(epireel.UsageError, match="int64 in other episodes"):
         epireel.add_column(small, "count", lambda each: np.arange(ROWS) / 2, episodes="lab/b")
-    with epireel.writer(small, overwrite=True) as writer:
-        writer.add("lab/a", fps=10, state=np.ones(ROWS))
-    assert "columns derived from its earlier content: when, count" in capsys.readouterr().err
 
 
 def test_numbers_in_fields_are_not_bent(small):

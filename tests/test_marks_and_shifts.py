@@ -1,13 +1,18 @@
 """A label belongs to what a person saw, whatever is shifted afterwards."""
 
+import hashlib
 import random
 import shutil
+from unittest import mock
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import epireel
+from epireel.schema.record import Record
 from support.commands import command, converted
+from support.recordings import edit_json
 
 ROWS = 20
 CAMERAS = ("a", "b")
@@ -82,6 +87,18 @@ def test_a_mark_from_a_copy_is_about_what_the_copy_showed(path, tmp_path):
     epireel.label(path, undo=True), epireel.label(path, undo=True)
     epireel.convert(late, path), epireel.convert(path, late)
     assert marked(path) == marked(late) == [2, 7]
+
+
+def test_a_mark_and_a_shift_of_1_1_are_right_on_reading_and_in_the_table_after_a_repair(once, tmp_path):
+    converted(once, path := tmp_path / "old")
+    with mock.patch.object(Record, "moved_marks", []):
+        mark(path, (10, 12)), epireel.shift(path, "a", 5)
+    catalog = path / "episodes.parquet"
+    pq.write_table(pq.read_table(catalog).drop_columns("content_digest"), catalog)
+    digest = hashlib.sha256(catalog.read_bytes()).hexdigest()
+    edit_json(path / "epireel.json", lambda marker: marker.update(catalog=digest))
+    assert marked(path) == [5, 6, 10, 11] and not pq.read_table(path / "tables")["bad"][5].as_py()
+    assert epireel.convert(once, path, repair=True).relabelled and pq.read_table(path / "tables")["bad"][5].as_py()
 
 
 def test_a_column_is_left_out_while_what_it_was_computed_from_is_shifted(path, tmp_path):

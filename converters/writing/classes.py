@@ -6,12 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from ...common.text import plain_text
+
 _MOST_NAMED = 8
 _MOST_COMPARED = 50
 
 
 def look_alike(text: str, known: Iterable[str]) -> str | None:
-    folded, word = {each.casefold().strip(): each for each in known}, text.casefold().strip()
+    folded, word = {plain_text(each).casefold().strip(): each for each in known}, plain_text(text).casefold().strip()
     starts = [each for each in folded if min(len(each), len(word)) > 2 and each[: len(word)] == word[: len(each)]]
     return next((folded[each] for each in [*difflib.get_close_matches(word, folded, 1, 0.8), *starts]), None)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from ...common.text import plain_text
 from ...schema.record import CheckedRows, Edit, Labels, Record, Span, outside
 
 LABELLED = ("task", "outcome")
@@ -63,10 +64,6 @@ def with_edits(labels: Labels, news: Iterable[Edit]) -> Labels:
     )
 
 
-def marks_of(edits: list[Edit]) -> Iterator[tuple[Edit, Span]]:
-    return Labels(edits=edits).marks_in(None)
-
-
 def columns_of(labels: Labels) -> dict[str, Edit]:
     """Each derived column, whether it is stale or not."""
     newest = latest(standing(labels))
@@ -106,7 +103,7 @@ def unmarking(record: Record, at: int, start: int, stop: int, reason: str | None
     staying = {edit for edit, mark in shown if mark.start < start or stop < mark.stop}
     times = defaultdict(set)
     for edit, mark in shown:
-        if reason in (None, mark.reason) and mark.start < stop and start < mark.stop:
+        if reason in (None, plain_text(mark.reason)) and mark.start < stop and start < mark.stop:
             cut = Edit(at, "unmark", mark.reason, rows=(start, stop))
             if seen[edit.at] != labels.totals:
                 cut = replace(cut, value="shown") if edit in staying else replace(cut, rows=edit.rows)

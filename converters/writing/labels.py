@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...common.progress import Progress
-from ...common.text import printable, valid_text
+from ...common.text import plain_text, printable
 from ...schema.errors import UsageError
 from ...schema.record import Labels, Record, to_fields
 from ...schema.snapshot import read_record
@@ -24,9 +24,9 @@ _MOST_TOLD = 10
 
 
 def label_text(name: str, text: str | None) -> str | None:
-    if text is not None and (not isinstance(text, str) or not text.strip()):
+    if text is not None and (not isinstance(text, str) or not plain_text(text).strip()):
         raise UsageError(f"{name} must be some text, not {text!r}.")
-    return text and valid_text(text)
+    return text and plain_text(text)
 
 
 def label_flags(task: str | None, outcome: str | None) -> dict[str, str]:

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from ...common.text import plain_text
 from ...schema.record import Edit, Labels
 from . import edits
 from .labelled_files import Versions
@@ -34,7 +35,9 @@ def merged(own: Labels, brought: Brought) -> tuple[Labels, list[str]]:
         last = edits.latest(edits.standing(labels)).get((name, None))
         is_unsure = last and last.at < edits.FIRST_TIME and getattr(own, name) == text != last.value
         # Running the same command again does not undo a label set since.
-        if text == labels.from_convert.get(name) and not is_unsure:
+        given = labels.from_convert.get(name, "")
+        is_respelt = given != text and last and last.by_convert  # 1.1.0 kept a no-break space
+        if text == plain_text(given) and not is_unsure and not is_respelt:
             continue
         if last and not last.by_convert and last.value not in (None, text):
             conflicts.append(f"its {name} was labelled {edits.told(last)}, and is now {text!r}, as this run says.")

@@ -11,7 +11,7 @@ from itertools import islice
 
 import charset_normalizer
 
-from ..common.text import byte_size
+from ..common.text import byte_size, plain_text
 from ..schema import limits
 from ..schema.errors import UsageError
 
@@ -28,13 +28,15 @@ class Sheet:
     """Each with the number of its line."""
     separator: str
     encoding: str
+    saved_at: int
+    """In Unix nanoseconds."""
 
 
 def read_sheet(path: str | os.PathLike[str], first_names: Collection[str]) -> Sheet:
     """The header is the first row that has one of these names, and another beside it."""
     try:
         with open(path, "rb") as file:
-            data = file.read(limits.CSV_BYTES + 1)
+            data, saved_at = file.read(limits.CSV_BYTES + 1), os.fstat(file.fileno()).st_mtime_ns
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if len(data) > limits.CSV_BYTES:
@@ -47,12 +49,12 @@ def read_sheet(path: str | os.PathLike[str], first_names: Collection[str]) -> Sh
             header = [plain_name(cell) for cell in cells]
             if set(header) & set(first_names) and len(list(filter(None, header))) > 1:
                 rows = _rows(path, text, separator, is_strict=True, after=line)
-                return Sheet(cells, list(rows), separator, decoded.encoding)
+                return Sheet(cells, list(rows), separator, decoded.encoding, saved_at)
     raise UsageError(f"{path} has no header with a column {' or '.join(first_names)} and another beside it.")
 
 
 def plain_name(cell: str) -> str:
-    return re.sub(r"[\s_]+", "_", cell.strip().lower())
+    return re.sub(r"[\s_]+", "_", plain_text(cell).strip().lower())
 
 
 def plain_number(name: str, cell: str, separator: str) -> str:
@@ -70,8 +72,9 @@ def _rows(path: object, text: str, separator: str, is_strict: bool, after: int =
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
-                yield after + reader.line_num, [re.sub(f"^'(?={_FORMULA})", "", cell.strip()) for cell in cells]
+            cells = [cell.strip() if plain_text(cell).strip() else "" for cell in cells]
+            if any(cells):
+                yield after + reader.line_num, [re.sub(f"^'(?={_FORMULA})", "", cell) for cell in cells]
     except csv.Error as error:
         if is_strict:
             raise UsageError(f"{path}, line {after + reader.line_num}: {error}. Is a quote left open?") from None

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from ..common.text import normal_name, valid_text
+from ..common.text import plain_text
 from ..schema import catalog, columns, edited, limits
 from ..schema.errors import UsageError
 from ..schema.record import Value
@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?|-?\d(\.\d+)?[eE][+-][0-2]?\d\
 
 
 def checked_name(name: object) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name := normal_name(name)):
+    if not isinstance(name, str) or not _NAME.fullmatch(name := plain_text(name)):
         raise UsageError(
             f"{name!r:.80} cannot be a name. Begin with a letter, and use up to 64 letters, digits, spaces, _, . and -."
         )
@@ -30,10 +30,10 @@ def checked_name(name: object) -> str:
 
 def checked_value(name: str, value: object) -> Value | None:
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and plain_text(value).strip():
         if len(value) > limits.FIELD_TEXT:
             raise UsageError(f"The value of {name} is over the limit of {limits.FIELD_TEXT:,} characters.")
-        return valid_text(value)
+        return plain_text(value)
     if value is None or (isinstance(value, int) and abs(value) < 1 << 63):
         return value
     if isinstance(value, float) and math.isfinite(value):

@@ -1,12 +1,15 @@
 """What a user should hear about an edit that may be a slip."""
 
+import shlex
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import pyarrow as pa
 
 from ..common.progress import Progress
+from ..common.text import plain_text
 from ..converters.writing.classes import look_alike, new_classes
+from ..converters.writing.edits import LABELLED
 from ..schema.catalog import field_names
 from ..schema.record import Value
 from .request import LabelRequest
@@ -20,6 +23,22 @@ def remark_on(requests: Collection[LabelRequest], catalog: pa.Table, progress: P
             warnings.warn(remark, stacklevel=3)
         else:
             progress.say(f"Note: {remark}")
+
+
+def on_look_alikes(requests: Mapping[str, LabelRequest], catalog: pa.Table) -> None:
+    """A recording's own text stays as it was recorded, and so may differ from a label in nothing that shows."""
+    for name in LABELLED:
+        given = {episode: request.values[name] for episode, request in requests.items() if name in request.values}
+        pairs = zip(catalog["id"].to_pylist(), catalog[name].to_pylist(), strict=True) if given else ()
+        others, texts = {text for episode, text in pairs if text and episode not in given}, set(given.values())
+        for text in sorted(others - texts):
+            if plain_text(text) in texts:
+                flags = shlex.join(["--where", f"{name}={text}", f"--set-{name}", plain_text(text)])
+                warnings.warn(
+                    f"Other episodes have the {name} {text!a}, which only looks the same. To make them one: "
+                    f"epireel label STORE {flags}",
+                    stacklevel=3,
+                )
 
 
 def _on_fields(requests: Collection[LabelRequest], catalog: pa.Table) -> Iterator[tuple[str, bool]]:

@@ -1,6 +1,6 @@
 """What one call asks to have changed in an episode, and the edits that it comes to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Self
@@ -19,6 +19,7 @@ from ..schema.spans import Array
 from ..schema.storage import Storage
 from ..schema.times import without_strays
 from .names import checked_name, checked_value
+from .old_sheets import receipts_in
 from .ranges import Range, parse_range, parse_ranges
 
 
@@ -32,6 +33,8 @@ class LabelRequest:
     spans: list[tuple[Range, str | None]] = field(default_factory=list)
     """In order. None takes the text away."""
     dismissals: list[tuple[Reason, Range | None]] = field(default_factory=list)
+    receipts: set[str] = field(default_factory=set)
+    """Of a sheet's cells, so that the same ones are not imported twice."""
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
@@ -65,10 +68,7 @@ class LabelRequest:
         return labels
 
     def _edits(self, storage: Storage, record: Record, at: int) -> Iterator[Edit]:
-        @cache
-        def times_ns() -> Array:
-            return without_strays(read_table(storage, record, record.table)["timestamp_ns"].to_numpy())
-
+        times_ns = times_of(storage, record)
         labels, edit = record.labels, partial(Edit, at)
         # Saying again what is so already counts too: it outranks an earlier edit in a copy of the store.
         yield from (edit(name, value=value) for name, value in self.values.items())
@@ -99,6 +99,13 @@ class LabelRequest:
             else:
                 dismissed.append(CheckedRows(check, key, 0, record.frames))
         yield from (edit("dismiss", each.check, each.key, (each.start, each.stop)) for each in dismissed)
+        if receipts := self.receipts and self.receipts - receipts_in(labels):
+            yield edit("imported", value=" ".join(sorted(receipts)))
+
+
+def times_of(storage: Storage, record: Record) -> Callable[[], Array]:
+    """They are read only for a range in seconds."""
+    return cache(lambda: without_strays(read_table(storage, record, record.table)["timestamp_ns"].to_numpy()))
 
 
 def _texts(name: str, given: Any) -> list[str | None]:

@@ -8,13 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..common.progress import Progress
+from ..common.text import Lines, printable
 from ..converters.writing import edits
 from ..converters.writing.labels import label_episodes, undo_last
 from ..converters.writing.removal import remove_chosen
 from ..curation import derived
 from ..curation.names import checked_name
 from ..curation.ranges import Ranges
-from ..curation.remarks import remark_on
+from ..curation.remarks import on_look_alikes, remark_on
 from ..curation.request import LabelRequest
 from ..readers.episode import EpisodeReader
 from ..readers.filters import layouts
@@ -98,7 +99,7 @@ def label(
         _require_known(request, chosen, [*field_names(whole), *(name for keys in layouts(whole)[0] for name in keys)])
         requests = dict.fromkeys(ids, request)
     else:
-        requests = _requests_of_sheet(from_csv, whole.filter(pc.is_in(whole["id"], pa.array(ids))), progress)
+        requests = _requests_of_sheet(from_csv, whole.filter(pc.is_in(whole["id"], pa.array(ids))), chosen, progress)
     changed = label_episodes(
         storage, requests, lambda record, at: requests[record.id].applied(storage, record, at), progress
     )
@@ -108,15 +109,18 @@ def label(
             "doubtful_pairing."
         )
     remark_on([request] if request else requests.values(), whole, progress)
+    on_look_alikes(requests, whole)
     return changed
 
 
-def _requests_of_sheet(path: str | os.PathLike[str], catalog: pa.Table, progress: Progress) -> dict[str, LabelRequest]:
+def _requests_of_sheet(
+    path: str | os.PathLike[str], catalog: pa.Table, chosen: Selection, progress: Progress
+) -> dict[str, LabelRequest]:
     from ..curation.sheet import SheetOfLabels
 
-    sheet = SheetOfLabels(path, catalog)
+    sheet = SheetOfLabels(path, catalog, chosen)
     for remark in sheet.remarks:
-        progress.say(f"Note: {remark}")
+        progress.say(Lines(f"Note: {printable(remark)}"))
     return {episode_id: request for episode_id, request in sheet.requests.items() if request}
 
 

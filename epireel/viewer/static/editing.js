@@ -101,7 +101,7 @@ const editing = (() => {
     saving.save(`clearing rows ${rows().join(":")}`, { unmark: rows(), unspan: rows() });
     choose();
   });
-  add("look", "f", "go to the next finding of the check", (button) => lookAt(findingOf(button) ?? nextFinding()));
+  add("look", "f", "go to the next finding", (button) => lookAt(findingOf(button) ?? nextFinding()));
   add("accept", "a", "accept it: its rows are bad", (button) =>
     judge(button, "accepting", ({ reason, start, stop }) => ({ bad: [start, stop], reason })),
   );

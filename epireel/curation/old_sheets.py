@@ -1,0 +1,95 @@
+"""What a store had before, so that an old sheet does not take back later work."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..common.text import plain_text
+from ..converters.writing import edits
+from ..schema.fields import as_text
+from ..schema.record import Edit, Labels, Record, Value
+from .names import typed
+
+_REVISION = ".r"
+
+
+def digest(name: str, value: Value) -> str:
+    """Sheets of 1.1.0 hold these, so it must not change."""
+    value = typed(value) if isinstance(value, str) else value
+    text = " ".join(as_text(value).split()) if isinstance(value, str | bool) else f"{value:.15g}"
+    return _crc(f"{name}={text}")
+
+
+def _crc(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A row's cell `as_exported`: a digest of each value, and one of the record. It is empty where there is none."""
+
+    text: str
+
+    @classmethod
+    def of(cls, values: dict[str, Value | None], revision: str) -> "Exported":
+        digests = [digest(name, value) for name, value in values.items() if value is not None]
+        return cls("x" + ".".join(digests) + _REVISION + _crc(revision))
+
+    @property
+    def has_revision(self) -> bool:
+        """Then no other export of another state has this text, and each import of it was noted."""
+        return _REVISION in self.text
+
+    def had(self, name: str, value: Value | None) -> bool:
+        return value is not None and digest(name, value) in self.text
+
+    def receipt(self, name: str, value: Value) -> str:
+        """What the log notes of a cell of this row that was imported."""
+        return _crc(f"{self.text} {name}={as_text(value)}")
+
+
+class History:
+    """Of one episode. What was undone was never imported, so that a sheet can be corrected and imported again."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.labels = edits.logged(record)
+        self.standing = edits.standing(self.labels)
+
+    @cached_property
+    def receipts(self) -> set[str]:
+        return receipts_in(self.labels)
+
+    @cached_property
+    def undone_receipts(self) -> set[str]:
+        return _receipts(self.labels.edits) - self.receipts
+
+    def values(self, name: str, undone_too: bool) -> Iterator[Value]:
+        """All that a label or a field has had."""
+        if name == "excluded":
+            yield False
+        elif name in edits.LABELLED and (own := getattr(self.record, name)) is not None:
+            yield own
+        log = self.labels.edits if undone_too else self.standing
+        yield from (edit.value for edit in log if _sets(edit, name) and edit.value is not None)
+
+    def changed_at(self, name: str) -> int:
+        return max((edit.at for edit in self.standing if _sets(edit, name)), default=0)
+
+    def made_at(self, kind: str, rows: tuple[int, int], text: str) -> list[int]:
+        """The times at which this very mark or span was made."""
+        same = (edit for edit in self.standing if (edit.kind, edit.rows) == (kind, rows))
+        return [edit.at for edit in same if plain_text(str(edit.name or edit.value)) == text]
+
+
+def _sets(edit: Edit, name: str) -> bool:
+    return edit.name == name if edit.kind == "field" else edit.kind == name and name in (*edits.LABELLED, "excluded")
+
+
+def receipts_in(labels: Labels) -> set[str]:
+    return _receipts(edits.standing(labels))
+
+
+def _receipts(log: list[Edit]) -> set[str]:
+    return {each for edit in log if edit.kind == "imported" for each in str(edit.value).split()}
