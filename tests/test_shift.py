@@ -98,6 +98,7 @@ def test_one_stream_takes_its_own_marks_and_shares_those_of_both(missed):
     summary = epireel.shift(missed, "tactile_right", -4)
     assert marks(missed) == [
         ("hand", 3, 9),
+        ("hand", 7, 13),
         ("intensity_spikes", 40, 47),
         ("intensity_spikes", 44, 51),
         ("ot_loss_L", 70, 76),

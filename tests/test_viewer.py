@@ -149,6 +149,7 @@ def test_a_page_from_before_a_shift_gets_no_picture_of_after_it_and_cannot_shift
     epireel.shift(path, "image_left", 3, episodes=GRASP, progress=False)
     assert ask_for_pictures(viewer, GRASP, [("image_left", 20, False)], seen).status == 409
     assert edit(viewer, GRASP, "shift", seen, streams=["image_left"], frames=3).status == 409
+    assert edit(viewer, GRASP, "label", seen, bad=[1, 2], reason="blur").status == 409
     assert number_of(pictures(viewer, GRASP, ("image_left", 20, False))) == [23]
 
 

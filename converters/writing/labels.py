@@ -58,7 +58,9 @@ def undo_last(storage: Storage, ids: list[str], progress: Progress) -> list[str]
         def change(record: Record, at: int) -> Labels:
             before, labels = record.labels, edits.undoing(record.labels, since, at)
             taken[record.id] = "; ".join(islice(edits.told_since(before, since), _MOST_TOLD))
-            adds_rows = not {*labels.marks, *labels.spans} <= {*before.marks, *before.spans}
+            keys = [None, *before.shifted_keys]
+            then, now = ({(key, mark) for key in keys for _, mark in each.marks_in(key)} for each in (before, labels))
+            adds_rows = not now <= then or not {*labels.spans} <= {*before.spans}
             if adds_rows and any(edit.kind == "retimed" and edit.at > since for edit in before.edits):
                 raise UsageError(f"{record.id} has other rows than at its last edit, so that cannot be taken back.")
             return labels

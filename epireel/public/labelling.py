@@ -213,10 +213,10 @@ class _Watched(Episode):
 
     def __init__(self, data: EpisodeReader, read: set[str]) -> None:
         super().__init__(data)
-        self._read = read
+        self._plain, self._streams, self._read = Episode(data), data.record.streams, read
 
     def __getitem__(self, key: str) -> Any:
-        values = Episode(self._data)[key]
+        values = self._plain[key]
         self._read.add(key)
         return values
 
@@ -224,5 +224,5 @@ class _Watched(Episode):
     def table(self) -> pa.Table:
         """Any of its columns may be used. The frames' numbers say nothing of their pictures."""
         table = super().table
-        self._read.update(set(table.column_names) - set(map(source_index, self._data.record.streams)))
+        self._read.update(set(table.column_names) - set(map(source_index, self._streams)))
         return table

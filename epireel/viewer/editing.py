@@ -93,6 +93,9 @@ def save(store: LiveStore, page: str, request: Request) -> Saved:
 
 def _label(data: EpisodeReader, request: Label, remarks: list[str]) -> bool:
     """The later edit wins, as everywhere, and the person hears what it replaced."""
+    is_of_rows = request.bad or request.unmark or request.span or request.unspan or request.dismiss
+    if is_of_rows and request.seen.arrays != data.row["arrays"]:
+        raise ConflictError("The episode was shifted or replaced since you chose these rows. Choose them again.")
     arguments: dict[str, Any] = {name: getattr(request, name) for name in Label.__struct_fields__ if name != "seen"}
     if request.outcome and data.row["outcome"] not in (request.seen.outcome, request.outcome, None):
         remarks.append(printable(f"This replaced the outcome {data.row['outcome']}, which was set elsewhere."))

@@ -54,7 +54,15 @@ const editing = (() => {
 
   const setOutcome = (outcome) => saving.save(`the outcome ${outcome}`, { outcome }, true);
 
+  // A label is stored for what its rows show in the store, and a trial shows other frames.
+  function isOnTrial() {
+    const is = [...player.offsets.values()].some(Boolean);
+    if (is) saving.say("Apply or cancel the shift on trial first.");
+    return is;
+  }
+
   function name(label, list, request) {
+    if (isOnTrial()) return;
     const chosen = rows();
     askFor(`${label} ${chosen.join(":")}`, list, (text) => {
       saving.save(`${text} for rows ${chosen.join(":")}`, request(chosen, text));
@@ -77,6 +85,7 @@ const editing = (() => {
   const findingOf = (button) => button && findings().find(({ line }) => line.contains(button));
 
   function judge(button, verb, request) {
+    if (isOnTrial()) return;
     const found = findingOf(button) ?? findings().find(isChosen);
     if (!found) return saving.say("Choose a finding first, with f.");
     saving.save(`${verb} ${found.reason}`, request(found));
@@ -98,6 +107,7 @@ const editing = (() => {
   add("bad", "b", "mark them bad, with a reason", () => name("Reason for rows", "reasons", (bad, reason) => ({ bad, reason })));
   add("span", "t", "give them a text", () => name("Text for rows", "texts", (span, text) => ({ span, text })));
   add("clear", "c", "take the marks and the texts off them", () => {
+    if (isOnTrial()) return;
     saving.save(`clearing rows ${rows().join(":")}`, { unmark: rows(), unspan: rows() });
     choose();
   });
