@@ -143,3 +143,5 @@ def test_a_store_moves_to_another_revision_when_asked(hub, tmp_path):
         ("verify", "store", "--against", URL),
     )
     assert lengths(tmp_path / "store") == LENGTHS["main"] and "are safe to delete" in verified
+    assert epireel.open(tmp_path / "store")[0].metadata["source_path"] == "cubes/episode_000000"
+    assert "are safe to delete" in run(hub, tmp_path, ("verify", "store", "--against", f"{URL}@main"))[0]

@@ -11,6 +11,7 @@ import pytest
 
 import epireel
 from epireel.schema.storage import open_storage
+from support import objectstore
 from support.commands import command, converted
 from support.network import skip_waits, without_proxies
 from support.recordings import number_of
@@ -157,3 +158,15 @@ def test_the_environments_proxy_is_used_but_for_the_hosts_it_leaves_out(monkeypa
         (f"http://{host}/first?{SIGNATURE}", f"Basic {base64.b64encode(b'me:secret').decode()}"),
         ("/second", None),
     ]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("status", "code"), [(503, "SlowDown"), (429, "TooManyRequests")])
+def test_s3_waits_as_asked_too(waits, monkeypatch, status, code):
+    pytest.importorskip("s3fs")
+    refusal = (status, f"<Error><Code>{code}</Code></Error>".encode(), {"Retry-After": "120"})
+    with answering(lambda request: digits(request) if waits else refusal) as (host, _):
+        for name, value in objectstore.environment(host.rpartition(":")[2]).items():
+            monkeypatch.setenv(name, value)
+        assert open_storage("s3://lab").get("file") == b"0123456789"
+    assert len(waits) == 1 and 120 < waits[0] < 121
