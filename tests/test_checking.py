@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from collections import Counter
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pytest
 
 import epireel
 from epireel.checks import cache
+from epireel.checks.kinds import MEANINGS, UNITS
 from support.commands import command, converted, files_of
 from support.recordings import OLD, react_task
 from support.rig import camera, wandering, write
@@ -65,6 +67,25 @@ def test_it_writes_nothing_and_says_what_to_do(path):
     for line in [line for line in said.splitlines() if "If one is no fault" in line]:
         assert "Changed 1 of 1" in command(*shlex.split(line.partition(": ")[2])[1:])
     assert "SPOILS" not in check(path)
+
+
+def test_it_says_what_could_not_run_and_gives_units(path):
+    write(path, {f"lab/film {n}": {"streams": {"front": camera(wandering(n, 30))}} for n in range(2)})
+    summary = epireel.check(path, workers=1)
+    counts = Counter()
+    for row in summary.not_run.to_pylist():
+        counts[row["check"], row["key"]] += row["episodes"]
+    assert (counts["jump", "state"], counts["jump", "action"], counts["stuck", None]) == (2, 4, 4)
+    assert (counts["frozen", "front"], counts["black", "front"], counts["black", None]) == (2, 0, 0)
+    found = json.loads(check(path, "--json", status=1))
+    assert found["not_run"] == summary.not_run.to_pylist()
+    assert {(row["check"], row["unit"]) for row in found["findings"]} >= {
+        ("black", "levels of 255"),
+        ("idle", "seconds"),
+    }
+    assert "0 levels of 255 against a limit of 12" in str(summary) and UNITS.keys() == MEANINGS.keys()
+    said = check(path, "--episodes", "lab/film*")
+    assert "Some checks could not run" in said and "In 2 episodes, there is no state and no action: not_finite" in said
 
 
 def test_the_checks_replace_only_their_own_marks(path):

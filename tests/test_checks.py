@@ -1,11 +1,13 @@
 """Each kind of fault is found where it was planted, and what only looks like one is not."""
 
 import av
+import cv2
 import numpy as np
 import pytest
 
 import epireel
 from epireel.converters.pipeline.samples import write_samples
+from support import lerobot_datasets as lerobot
 from support.commands import converted
 from support.rig import DELAY, ROWS, SIZE, camera, gel, later, wandering, write
 from support.shared import shared
@@ -104,6 +106,99 @@ def test_what_only_looks_like_a_fault_of_a_camera(front, tmp_path):
     assert not found_in(tmp_path, streams={"front": letterboxed, "side": at_half_rate}, state=resting, action=None)
 
 
+def panned(speed, rows=120):
+    """A camera that swings over a table's level edge, which is sharp only where the blur of motion allows."""
+    scene = cv2.GaussianBlur(np.random.default_rng(0).uniform(0, 255, (1200, 96, 3)), (0, 0), 4) / 2
+    scene[600:] += 110
+    tops = (456 + 200 * np.sin(np.arange(rows) * speed / 200)).astype(int)
+    return np.array(
+        [cv2.resize(scene[top : top + 288], SIZE[::-1], interpolation=cv2.INTER_AREA) for top in tops], "u1"
+    )
+
+
+@pytest.mark.parametrize("speed", [9, 17, 31])
+def test_a_straight_edge_under_a_moving_camera_is_no_tear(tmp_path, speed):
+    frames, far = panned(speed), round(np.pi / 2 * 200 / speed)  # there the edge is out of view
+    frames[far, 45:] = 60
+    rows = found_in(tmp_path, streams={"front": frames}, state=None, action=None)
+    assert [(row["check"], row["start"], row["stop"]) for row in rows] == [("torn", far, far + 1)]
+
+
+def test_a_lamp_that_is_switched_on_ends_no_freeze(tmp_path):
+    frames = camera(0 * STATE)
+    frames[60:, 8:16, 8:16] = 255
+    state = changed(STATE, slice(70), STATE[70] + np.arange(-70, 0)[:, None] / 500)
+    frames[70:] = camera(STATE - STATE[70])[70:]
+    assert not any(row["spoils"] for row in found_in(tmp_path, streams={"front": frames}, state=state, action=None))
+
+
+def labels(value, dtype="u1"):
+    """A thin band that rests, is gone for a while, and comes back elsewhere."""
+    frames = np.zeros((60, 24, 96), dtype)
+    frames[:25, 8, :40], frames[35:, 16, :40] = value, value
+    return frames
+
+
+def checked_as_pngs(tmp_path, name, frames):
+    key = f"observation.images.{name}"
+    features = {key: {"dtype": "image", "shape": [*frames.shape[1:], 1]}, lerobot.CAMERA: None}
+    source = lerobot.dataset(
+        tmp_path / "set", lengths=[60], rows=lambda *_: {key: lerobot.images(frames)}, features=features
+    )
+    summary = epireel.check(converted(source, tmp_path / "store"), workers=1)
+    return [row for row in summary.findings.to_pylist() if row["key"] == name], summary.not_run.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "frames"),
+    [("ids", labels(3, "u2")), ("ids", labels(3)), ("gripper", labels(255)), ("wristMask_0", labels(0))],
+)
+def test_a_label_image_is_neither_depth_nor_a_camera(tmp_path, name, frames):
+    found, not_run = checked_as_pngs(tmp_path, name, frames)
+    assert not found and {(row["check"], row["key"]) for row in not_run} >= {("black", name), ("frozen", name)}
+
+
+def test_a_mask_in_lossy_video_is_known_by_its_name(tmp_path):
+    assert not found_in(tmp_path, streams={"top_seg": labels(200).repeat(4, 0)[..., None].repeat(3, 3)})
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_a_dead_or_covered_camera_is_no_label_image(tmp_path, level):
+    frames = np.random.default_rng(0).integers(0, level + 1, (60, 24, 96), np.uint8)
+    (row,), _ = checked_as_pngs(tmp_path, "front", frames)
+    assert is_at(row, "black", "front", 0, 60)
+
+
+def test_a_camera_that_looks_at_labels_is_a_camera(front, tmp_path):
+    (row,) = found_in(tmp_path, streams={"label_cam": changed(front, SPAN, 0)})
+    assert is_at(row, "black", "label_cam", 100, 130)
+
+
+@pytest.mark.parametrize(("row", "stamp"), [(0, 0), (100, 0), (100, 2**62), (ROWS - 1, 2**62)])
+def test_a_stray_timestamp_spoils_no_other_row(tmp_path, row, stamp):
+    assert not found_in(tmp_path, timestamps_ns=changed(TIMES + 1_760_000_000 * 10**9, row, stamp))
+
+
+def test_no_row_is_held_against_the_time_of_a_bad_one(tmp_path):
+    state, times = changed(STATE, 100, np.nan), changed(TIMES, 100, TIMES[125])
+    assert [row["check"] for row in found_in(tmp_path, state=state, timestamps_ns=times)] == ["not_finite"]
+
+
+@pytest.mark.parametrize(
+    ("times", "strays"), [(TIMES // 10**6, []), (changed(TIMES + 1_760_000_000 * 10**9, 0, 0), [(0, 1)])]
+)
+def test_a_rate_that_an_older_release_stored_is_a_finding(front, tmp_path, monkeypatch, times, strays):
+    with monkeypatch.context() as old:
+        fps = (ROWS - 1) * 1e9 / np.ptp(times)
+        old.setattr("epireel.converters.writing.draft._times", lambda *_: (times, fps, np.zeros(ROWS, bool)))
+        parts = {"state": STATE, "action": ACTION, "streams": {"front": changed(front, SPAN, front[99])}}
+        path = write(tmp_path / "store", {"lab/one": parts})
+    assert epireel.open(path)[0].metadata["fps"] == fps
+    rows = epireel.check(path, workers=1).findings.to_pylist()
+    assert {row["check"] for row in rows} - {"stray_timestamp"} == {"rate", "frozen"}
+    assert [(row["start"], row["stop"]) for row in rows if row["spoils"] and row["check"] != "frozen"] == strays
+
+
 def test_the_camera_of_an_arm_at_rest_is_not_spoilt(front, tmp_path):
     both = np.hstack([STATE, np.random.default_rng(1).normal(0, 1e-4, STATE.shape)])
     streams = {"front": front, "wrist": camera(0 * STATE, 2, is_mirrored=True)}
@@ -132,6 +227,7 @@ def test_a_press_that_pauses_and_sets_off_gently_is_not_spoilt(tmp_path):
 
 
 SWITCH = (np.arange(ROWS) // 50 % 2).astype(float)
+FINGER = np.where(np.arange(ROWS) < 200, 0, 0.2 + np.arange(ROWS) / 1000)
 VALUE_FAULTS = {
     "NaN": ({"state": changed(STATE, (SPAN, 1), np.nan)}, ("not_finite", "state", 100, 130)),
     "infinity": ({"action": changed(ACTION, (SPAN, 1), np.inf)}, ("not_finite", "action", 100, 130)),
@@ -152,6 +248,10 @@ VALUE_FAULTS = {
     "a gripper that switches": ({"state": np.c_[STATE, later(SWITCH, 2)], "action": np.c_[ACTION, SWITCH]}, None),
     "a gripper that holds something": (
         {"state": changed(STATE, (slice(None), 0), STATE[:, 0].clip(-0.2)), "action": ACTION},
+        None,
+    ),
+    "a finger that rests until its command leaps": (
+        {"state": np.c_[STATE, later(FINGER, DELAY)], "action": np.c_[ACTION, FINGER]},
         None,
     ),
     "an angle that wraps": ({"state": np.c_[STATE, np.arange(ROWS) / 20 % (2 * np.pi)], "action": None}, None),

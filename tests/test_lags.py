@@ -50,7 +50,11 @@ def test_each_rig_has_its_own_lag(rigs):
     )
     delays = [row for row in rows if row["key"] == "state"]
     assert len(delays) == 4 and all(abs(row["frames"] - DELAY) < 0.5 and not row["wrong"] for row in delays)
-    assert lags_of(rigs, by="source")["front", "state"]["frames"] is None
+    mixed = lags_of(rigs, by="source")["front", "state"]
+    assert mixed["frames"] is None
+    for part in mixed["parts"]:
+        rig = {17: "late", -9: "early", 0: "true"}[round(part["frames"])]
+        assert all(each.startswith(f"lab/{rig}/") for each in part["episodes"])
     assert "never changes" in lags_of(rigs, episodes="*/black")["front", "state"]["why"]
 
 
@@ -61,6 +65,55 @@ def test_the_printed_command_removes_the_lag(rigs, tmp_path):
     assert "Shifted 5 episodes" in command(*shlex.split(line.partition(": ")[2])[1:])
     assert "5 of them decoded now" in command("check", path, "--episodes", "lab/[et]*", "--workers", 1)
     assert abs(lags_of(path, episodes="lab/early/*")["front", "state"]["frames"]) < 0.5
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("late", "is_wrong"), [(12, True), (3, False)])
+def test_half_of_a_dataset_is_shifted(tmp_path, late, is_wrong):
+    path = write(tmp_path / "store", {f"lab/[{n}]": episode(n, late * (n % 2)) for n in range(6)})
+    summary = epireel.check(path, workers=1)
+    row = summary.lags.to_pylist()[0]
+    assert (row["key"], row["frames"], row["wrong"], summary.ok) == ("front", None, is_wrong, not is_wrong)
+    assert [(round(part["frames"]), part["wrong"], part["episodes"]) for part in row["parts"]] == [
+        (0, False, ["lab/[0]", "lab/[2]", "lab/[4]"]),
+        (late, is_wrong, ["lab/[1]", "lab/[3]", "lab/[5]"]),
+    ]
+    if is_wrong:
+        (line,) = [line for line in str(summary).splitlines() if "To remove it" in line]
+        assert "Shifted 3 episodes" in command(*shlex.split(line.partition(": ")[2])[1:])
+        assert abs(lags_of(path)["front", "state"]["frames"]) < 0.5
+
+
+@pytest.mark.heavy
+def test_half_of_a_dataset_is_shifted_beyond_the_search(tmp_path):
+    path = write(tmp_path / "store", {f"lab/{n}": episode(n, 70 * (n % 2)) for n in range(12)})
+    row = lags_of(path)["front", "state"]
+    (part,) = row["parts"]
+    assert (
+        row["frames"] is None and abs(part["frames"]) < 1 and all(int(each[4:]) % 2 == 0 for each in part["episodes"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "rows_a_radian", "phases"), [(200, 9, [0, 1, 2]), (200, 50, [0, 1, 2]), (40, 30, [0]), (150, 80, [0, 0.5])]
+)
+def test_smooth_periodic_motion_gives_the_true_lag_or_none(tmp_path, rows, rows_a_radian, phases):
+    waves = [np.sin(np.arange(rows + 2)[:, None] / rows_a_radian + n + phases) for n in range(5)]
+    path = write(
+        tmp_path / "store", {f"lab/{n}": {"state": each[:-2], "action": each[2:]} for n, each in enumerate(waves)}
+    )
+    row = lags_of(path)["state", "action"]
+    assert row["why"] if row["frames"] is None else abs(row["frames"] - 2) < 1
+
+
+@pytest.mark.heavy
+def test_a_camera_on_smooth_periodic_motion_is_not_given_a_wrong_lag(tmp_path):
+    waves = [np.sin(np.arange(302)[:, None] / 24 + n + np.arange(3)) for n in range(5)]
+    episodes = {
+        f"lab/{n}": {"state": each[2:], "streams": {"front": camera(each, n)[:-2]}} for n, each in enumerate(waves)
+    }
+    row = lags_of(write(tmp_path / "store", episodes))["front", "state"]
+    assert row["frames"] is None and not row["wrong"]
 
 
 def test_a_lag_beyond_the_search_gives_no_number(tmp_path):

@@ -82,7 +82,7 @@ def _curve(filmed: Evidence, moved: Evidence, late: int) -> Curve | None:
 
 
 def _pooled(curves: list[Curve | None]) -> Lag:
-    pool = Pool()
-    for curve in curves:
-        pool.add(curve)
+    pool = Pool(MOTION)
+    for number, curve in enumerate(curves):
+        pool.add(str(number), curve)
     return pool.lag()

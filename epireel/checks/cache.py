@@ -17,7 +17,7 @@ from ..schema import VERSION, layout
 from .survey import Survey
 from .traces import Traces
 
-_METHOD = 5
+_METHOD = 6
 """Raise it when a trace or a rule changes."""
 _UNUSED_FOR_S = 90 * 24 * 3600
 

@@ -18,6 +18,7 @@ PIECES = 4
 MOTION, CONTACT = "motion", "contact"
 
 _TREND_S = 1.5
+_TRIAL_LAG, _TRIAL_ERROR = 4, 1.0
 _LEAST_ROWS = 30
 _MOST_FORCE_VALUES = 6
 
@@ -39,17 +40,22 @@ class Curve(NamedTuple):
 
 
 def curves_of(evidence: Evidence, findings: list[Finding]) -> dict[Pair, Curve | None]:
-    """None where one of the two never changes, as with a camera that is black throughout."""
+    """None where one of the two never changes, as with a camera that is black throughout, or is too smooth."""
 
-    def prepared(key: str, values: Array) -> tuple[Array, Array]:
+    def prepared(key: str, values: Array, by: str) -> tuple[Array, Array]:
         own = mask_of([each for each in findings if each.spoils and each.key in (key, "timestamp_ns")], len(evidence))
         is_bad = own | evidence.is_known_bad | ~np.isfinite(values)
         is_bad |= np.roll(is_bad, 1)  # the step out of a fault is no motion
-        is_bad[0] = True
-        return _standardised(np.where(is_bad, 0, values), ~is_bad, evidence.rows(_TREND_S / 2, 3))
+        is_bad[0] = True  # and the first row has no step
+        # Smoothing spreads these. On steady motion, a dip that both signals have would outweigh all else.
+        if by == MOTION:
+            is_bad = _smoothed(is_bad) > 0
+        values, reach = np.where(is_bad, 0, values), min(evidence.rows(_TREND_S / 2, 3), 2 * REACH)
+        return _standardised(values, ~is_bad & _shows_a_lag(values, ~is_bad, reach), reach)
 
     return {
-        pair: _curve(*prepared(pair.key, own), *prepared(pair.against, other)) for pair, own, other in _pairs(evidence)
+        pair: _curve(*prepared(pair.key, own, pair.by), *prepared(pair.against, other, pair.by), pair.by)
+        for pair, own, other in _pairs(evidence)
     }
 
 
@@ -57,7 +63,8 @@ def _pairs(evidence: Evidence) -> Iterator[tuple[Pair, Array, Array]]:
     # The root keeps a few violent moments from deciding alone.
     motion = {name: np.sqrt(_smoothed(trace["motion"])) for name, trace in evidence.traces.items()}
     state, cameras = evidence.state, evidence.streams("rgb")
-    for name, kind in evidence.kinds.items():
+    for name in evidence.streams("rgb", "tactile", "depth", "mask"):
+        kind = evidence.kinds[name]
         others = (
             {"state": _motion_of(_timely(_of_its_side(state, name) if kind == "tactile" else state))}
             if state.names
@@ -115,14 +122,42 @@ def _standardised(values: Array, is_good: Array, reach: int) -> tuple[Array, Arr
     return (rest / spread, is_good) if spread > 1e-6 * (1e-3 + np.abs(values).max()) else (0 * rest, is_good & False)
 
 
-def _curve(key: Array, key_is_good: Array, against: Array, against_is_good: Array) -> Curve | None:
+def _shows_a_lag(values: Array, is_good: Array, reach: int) -> bool:
+    """Whether a lag would be found between this signal and a late copy of itself.
+
+    Of slow, smooth motion, little is left beside the trend but the episode's two ends. Those agree at lag 0, whatever
+    the true lag is.
+    """
+    if np.count_nonzero(is_good) < _LEAST_ROWS:
+        return False
+    late, early = (
+        _standardised(values[rows], is_good[rows], reach) for rows in (np.s_[:-_TRIAL_LAG], np.s_[_TRIAL_LAG:])
+    )
+    products, counts = _products(*late, *early, MOTION)
+    agreement = products.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+    before, at, after = agreement[REACH : REACH + 2 * _TRIAL_LAG + 1 : _TRIAL_LAG]
+    # Through these three, a parabola has its top within so many rows of the true lag.
+    return bool(_TRIAL_LAG * abs(before - after) < 2 * _TRIAL_ERROR * (2 * at - before - after))
+
+
+def _curve(key: Array, key_is_good: Array, against: Array, against_is_good: Array, by: str) -> Curve | None:
     if np.count_nonzero(key_is_good & against_is_good) < _LEAST_ROWS:
         return None
-    products, counts = _sums(key, against), _sums(key_is_good.astype(float), against_is_good.astype(float))
+    products, counts = _products(key, key_is_good, against, against_is_good, by)
     # Bartlett's formula: neighbouring rows are alike, so there are far fewer chances than rows.
     own = [_sums(values, values).sum(axis=0) for values in (key, against)]
     spread = max(float(own[0] @ own[1] / (own[0][REACH] * own[1][REACH])), 1.0)
     return Curve(products.astype(np.float32), counts.astype(np.float32), spread * float(counts[:, REACH].sum()))
+
+
+def _products(key: Array, key_is_good: Array, against: Array, against_is_good: Array, by: str) -> tuple[Array, Array]:
+    own, other = key_is_good.astype(float), against_is_good.astype(float)
+    products, counts = _sums(key, against), _sums(own, other)
+    if by == MOTION:
+        # Steady motion leaves its largest values at the ends, and only lag 0 has them all.
+        squares = _sums(key**2, other).sum(axis=0) * _sums(own, against**2).sum(axis=0)
+        products *= counts.sum(axis=0) / np.sqrt(np.maximum(squares, 1e-9))
+    return products, counts
 
 
 def _sums(key: Array, against: Array) -> Array:

@@ -32,7 +32,11 @@ def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:
         mask |= evidence.is_known_bad | mask_of([each for each in tears if each.key == name], count)
     found += [*freezes(evidence, limits, unusable), *touch(evidence, limits, unusable)]
     stalls = [*stuck(evidence, limits, tracking), *values.times(evidence, limits)]
-    leaps = [each for each in stalls if each.check != "rate" and (each.spoils or each.check != "stuck")]
+    leaps = [
+        each
+        for each in stalls
+        if each.check not in ("rate", "stray_timestamp") and (each.spoils or each.check != "stuck")
+    ]
     is_explained = mask_of(leaps, count) | evidence.is_known_bad
     # A stall that only informs explains its own leap, and no other.
     ends = {(each.stop - 1, each.key, each.detail) for each in stalls}

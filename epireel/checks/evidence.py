@@ -1,6 +1,7 @@
 """What the checks look at in one episode."""
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,10 +9,20 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..readers.episode import EpisodeReader
-from ..schema import spans
-from ..schema.record import bounds
+from ..schema import limits, spans
+from ..schema.record import DOUBTFUL_PAIRING, bounds
 from ..schema.spans import Array
+from ..schema.times import measured_rate, without_strays
+from ..schema.video.index import BLOSC, PNG
 from .traces import Traces
+
+LABELS = ("mask", "grey16")
+"""The kinds of label image, of 8 and of 16 bits. One may well be dark, stand still or have straight edges."""
+
+_LABEL_NAME = re.compile(r"(?<![a-z])(masks?|labels?|seg|segm|segmentations?|semantic|panoptic|instances?)(?![a-z])")
+_LABEL_LEVELS = 32
+_MOSTLY_FLAT, _FLAT = 0.7, 0.9
+_USUAL_FPS = 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,14 +85,19 @@ class Series:
 @dataclass(frozen=True, eq=False)
 class Evidence:
     fps: float
+    """By which seconds become rows. It is the stored one, unless that cannot be right."""
+    stored_fps: float
     declared_fps: float
     times_ns: Array
+    """With each stray one put where its row was."""
+    stray_by_s: Array
+    """How far that moved it."""
     state: Series
     action: Series
     kinds: dict[str, str]
     traces: Traces
     is_known_bad: Array
-    """The rows that the converter or a shift has marked."""
+    """The rows that the converter or a shift has marked, but for a doubtful pairing, which a user may dismiss."""
     forces: dict[str, Array]
     """The columns of one number that may measure touch by other means than a gel's pictures."""
 
@@ -90,15 +106,21 @@ class Evidence:
         record, action = data.record, data.column("action")
         is_valid = np.broadcast_to(data.column("action_valid")[:, None], action.shape)
         forces = [name for name, key in data.keys.items() if "force" in name.lower() and key.dtype.startswith("float")]
+        given = data.column("timestamp_ns")
+        times = without_strays(given)
+        fps = _likely_rate(record.fps, times, bool((times != given).any()))
+        known_bad = [each for each in record.findings if each.reason.partition(":")[0] != DOUBTFUL_PAIRING]
         return cls(
-            fps=record.fps,
-            declared_fps=record.declared_fps or record.fps,
-            times_ns=data.column("timestamp_ns"),
+            fps=fps,
+            stored_fps=record.fps,
+            declared_fps=record.declared_fps or fps,
+            times_ns=times,
+            stray_by_s=np.abs(given / 1e9 - times / 1e9),
             state=Series(data.column("state"), data.column("state_valid"), record.state.names),
             action=Series(action, is_valid, record.action.names),
-            kinds={name: data.keys[name].kind for name in record.streams},
+            kinds={name: _kind_of(data, name, traces[name]) for name in record.streams},
             traces=traces,
-            is_known_bad=spans.to_mask(bounds(record.findings), data.frames),
+            is_known_bad=spans.to_mask(bounds(known_bad), data.frames),
             forces={name: data.column(name).reshape(data.frames, -1) for name in forces},
         )
 
@@ -106,10 +128,31 @@ class Evidence:
         return len(self.times_ns)
 
     def rows(self, seconds: float, least: int = 1) -> int:
-        return max(least, round(seconds * self.fps))
+        """At most one more than the episode has."""
+        return max(least, round(min(seconds * self.fps, len(self) + 1)))
 
     def streams(self, *kinds: str) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]
+
+
+def _likely_rate(stored: float, times_ns: Array, has_strays: bool) -> float:
+    """Releases up to 1.1.0 took the rate from stray timestamps too, and from times in another unit."""
+    measured = measured_rate(times_ns) or stored
+    rates = [measured] if has_strays and stored < measured / 2 else [stored, measured]
+    return next((rate for rate in rates if limits.LOWEST_FPS <= rate <= limits.HIGHEST_FPS), _USUAL_FPS)
+
+
+def _kind_of(data: EpisodeReader, name: str, trace: dict[str, Array]) -> str:
+    """A mask of 8 bits is stored as a camera's picture is. Its flat areas tell it, with its name or its levels."""
+    if (kind := data.keys[name].kind) != "rgb":
+        return kind
+    flat, is_dark, codec = trace["flat"], trace["bright"].max() < _LABEL_LEVELS, data.record.streams[name].codec
+    if _LABEL_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
+        return "mask" if is_dark or flat.mean() > _MOSTLY_FLAT else kind
+    # A camera that is dead shows nothing, one that is covered has noise, and a lossy encoder flattens both.
+    has_shapes = flat.mean() > _FLAT and flat.min() < 1
+    has_labels = (is_dark and codec in (PNG, BLOSC, "ffv1")) or (codec == PNG and not trace["dark"].any())
+    return "mask" if has_shapes and has_labels else kind
 
 
 def runs(mask: Array, least: int = 1) -> list[tuple[int, int]]:

@@ -16,7 +16,7 @@ from .traces import DRIFT_ROWS
 
 _QUIET, _LOUD, _DEAD = 8.0, 20.0, 1.0
 """Levels of change: what noise and encoders stay under, what only motion reaches, and no noise at all."""
-_CATCHING_UP = 1.25
+_CATCHING_UP, _BOTH_WAYS = 1.25, 0.2
 _SOME_MOTION, _MUCH_MOTION = 0.03, 0.7
 _LEAST_HOLDS = 3
 
@@ -84,12 +84,14 @@ def _judge(evidence: Evidence, name: str, start: int, stop: int, unusable: dict[
     has_start, has_end = start > 0 and not unusable[name][start - 1], stop < count and not unusable[name][stop]
     stops_dead = has_start and most(change, start - 2, start) > _LOUD
     leaps_on = has_end and change[stop] > _LOUD
-    if leaps_on and motion[stop] > _CATCHING_UP * max(
-        most(motion, stop + 1, stop + 5), most(motion, start - 4, start) / 2
-    ):
+    # What has moved leaves one place and covers another. A lamp that is switched changes the picture one way only.
+    has_moved = leaps_on and trace["change_both_ways"][stop] > _BOTH_WAYS * change[stop]
+    usual = max(most(motion, stop + 1, stop + 5), most(motion, start - 4, start) / 2)
+    if has_moved and motion[stop] > _CATCHING_UP * usual:
         return True
     beside = np.concatenate([state.speed[max(start - 8, 0) : start], state.speed[stop : stop + 8], [0]])
-    goes_on = state.scale > 0 and state.speed[start:stop].mean() > 0.7 * beside.mean()
+    # Without its largest step, since one jump is no motion.
+    goes_on = state.scale > 0 and np.sort(state.speed[start:stop])[:-1].mean() > 0.7 * beside.mean()
     moved = state.moved(start, stop)
     # With only one edge to go by, it takes more motion.
     has_one_edge = (stops_dead and not has_end) or (leaps_on and not has_start)

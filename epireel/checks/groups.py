@@ -29,7 +29,7 @@ class Comparison:
 
     def add(self, row: dict[str, Any], survey: Survey) -> Iterator[Finding]:
         """Gives a finding if it repeats an earlier one."""
-        self._lengths[row["source"], row["task"]].append({name: row[name] for name in ("id", "frames", "fps")})
+        self._lengths[row["source"], row["task"]].append({"id": row["id"], "frames": row["frames"], "fps": survey.fps})
         for key, (names, spread) in survey.spreads.items():
             if (space := row[f"{key}_space"]) and len(self._spreads.setdefault((key, space), (names, []))[0]) == len(
                 names

@@ -13,6 +13,7 @@ from .tracking import Tracking
 
 _LEAST_SCALES, _SURE_SCALES = 0.25, 1.0
 _AROUND_S, _COMMAND_S, _LONGEST_AWAY_S = 0.35, 0.6, 5.0
+_MOST_ROWS_AROUND = 100
 _TURNS = (2 * np.pi, 360.0)
 
 
@@ -44,7 +45,8 @@ def _leaps(evidence: Evidence, series: Series, element: int, is_open: Array, lim
     if not len(rows) or is_switch(series.values[:, element]):
         return {}
     # The third largest, since the way back may lie among them.
-    usual = np.sort(around(sizes, evidence.rows(_AROUND_S, 3))[rows], axis=1)[:, -3]
+    reach = min(evidence.rows(_AROUND_S, 3), _MOST_ROWS_AROUND)
+    usual = np.sort(around(sizes, reach)[rows], axis=1)[:, -3]
     ratios = sizes[rows] / np.maximum(usual, least / (2 * max(limit, 1)))
     wraps = np.isclose(sizes[rows, None], _TURNS, rtol=0.05).any(axis=1)
     return dict(zip(rows[(ratios > limit) & ~wraps].tolist(), ratios[(ratios > limit) & ~wraps].tolist(), strict=True))

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..schema.errors import UsageError, suggest
-
 MEANINGS = {
     "undecodable": "frames do not decode",
     "black": "the picture is black",
@@ -19,9 +17,10 @@ MEANINGS = {
     "not_finite": "values are not finite",
     "stuck": "a value stays the same while its command moves",
     "jump": "a value jumps",
+    "stray_timestamp": "a timestamp is not on the clock of the others",
     "step_back": "time steps back",
     "gap": "rows lie far apart in time",
-    "rate": "the true rate is not the declared one",
+    "rate": "the true rate is not the declared or the stored one",
     "no_contact": "the gel never makes contact",
     "copied_action": "the action is a copy of the state",
     "narrow": "a value varies, though its q01 equals its q99",
@@ -30,6 +29,20 @@ MEANINGS = {
     "length": "the length is far from the rest of its task",
     "idle": "nothing moves at the start or the end",
 }
+UNITS = {
+    **dict.fromkeys(("black", "blown_out", "twin_cameras", "spike", "no_contact", "duplicate"), "levels of 255"),
+    **dict.fromkeys(("frozen", "held", "stuck", "stray_timestamp", "step_back", "idle"), "seconds"),
+    **dict.fromkeys(("undecodable", "copied_action"), "rows"),
+    **dict.fromkeys(("narrow", "constant"), "in the value's own unit"),
+    "torn": "of the width",
+    "empty_depth": "of the pixels",
+    "not_finite": "values",
+    "jump": "times the steps around it",
+    "gap": "periods",
+    "rate": "of the expected rate",
+    "length": "times as long or as short",
+}
+"""Of a finding's value and limit, as they read after the number."""
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -49,11 +62,3 @@ class Finding(msgspec.Struct, frozen=True):
 class Reason(NamedTuple):
     check: str
     key: str | None
-
-
-def parse_reason(text: object) -> Reason:
-    """As a user types it: CHECK, or CHECK:KEY."""
-    check, _, key = str(text).partition(":")
-    if check not in MEANINGS:
-        raise UsageError(f"There is no check {check!r}. {suggest(check, MEANINGS)}")
-    return Reason(check, key or None)

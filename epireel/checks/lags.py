@@ -1,22 +1,33 @@
 """A lag from the curves of a group of episodes, or why they cannot give one. A wrong number is worse than none."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from ..common.text import counted
 from ..schema.spans import Array
-from .curves import REACH, Curve
+from .curves import MOTION, REACH, Curve
 
 _FEW_EPISODES = 5
 _LEAST_CORRELATIONS = {1: 0.65, _FEW_EPISODES: 0.5, 10: 0.4, 20: 0.3}
 """From so many episodes on."""
 _LEAST_SIGMAS, _LEAST_SIGMAS_IF_CLEAR, _CLEAR = 5.0, 3.0, 0.7
 _RIVAL = 0.75
+_SWING, _CLEAR_SWING = 0.6, 0.9
 _WIDEST_INTERVAL, _WIDEST_IF_CLEAR = 5, 10
 _AGREEING_FRAMES, _FAR_CLEARER = 3, 0.2
 _MOST_BINS, _DRAWS = 200, 400
+_LEAST_OF_A_PART, _LARGE_SHARE, _UNRELATED = 2, 0.15, 0.25
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A lag that only some of a group's episodes have, and those of which that is sure."""
+
+    frames: float
+    interval: tuple[float, float]
+    episodes: list[str]
 
 
 class Lag(msgspec.Struct, frozen=True):
@@ -27,59 +38,140 @@ class Lag(msgspec.Struct, frozen=True):
     why: str | None
     curve: list[float | None]
     """The correlation at each lag from -REACH to REACH."""
+    parts: list[Part] = []
+
+
+class _Halves(NamedTuple):
+    episode: str
+    curves: Array
+    """(2, lags): the correlations in the episode's first and second half."""
+    rows: float
+    chance: float
 
 
 class Pool:
-    """Its memory does not grow past a few hundred episodes, which are then drawn in bins."""
+    """Past a few hundred episodes they are drawn in bins, and little is kept of each."""
 
-    def __init__(self) -> None:
+    def __init__(self, by: str) -> None:
+        self._by = by
         self._bins: list[Array] = []
-        self._episodes, self._chance = 0, 0.0
+        self._halves: list[_Halves] = []
 
-    def add(self, curve: Curve | None) -> None:
+    def add(self, episode: str, curve: Curve | None) -> None:
         if curve is None:
             return
         sums = np.stack([curve.products, curve.counts], axis=1)
         if len(self._bins) < _MOST_BINS:
             self._bins.append(sums)
         else:
-            self._bins[self._episodes % _MOST_BINS] += sums
-        self._episodes, self._chance = self._episodes + 1, self._chance + curve.chance
+            self._bins[len(self._halves) % _MOST_BINS] += sums
+        products, counts = sums.reshape(2, -1, *sums.shape[1:]).sum(axis=1).swapaxes(0, 1)
+        curves = (products / np.maximum(counts, counts.max() / 2)).astype(np.float16)
+        self._halves.append(_Halves(episode, curves, float(counts[:, REACH].mean()), curve.chance))
 
     def lag(self) -> Lag:
-        if not self._episodes:
-            return Lag(0, None, None, None, "one of the two never changes, or has too few good rows", [])
-        is_few, bins = self._episodes < _FEW_EPISODES, np.array(self._bins, np.float64)
-        units = bins.reshape(-1, *bins.shape[2:]) if is_few else bins.sum(axis=1)
-        curve = _correlations(units.sum(axis=0))
-        draws = np.random.default_rng(0).multinomial(len(units), np.full(len(units), 1 / len(units)), _DRAWS)
-        peaks = [_peak(_correlations(sums)) for sums in np.tensordot(draws, units, 1)]
-        frames, height = _peak(curve), float(np.nanmax(curve))
-        # Half a frame at least, since a frame's exposure and its stamp differ by that, in every episode alike.
-        low, high = np.percentile(peaks, [2.5, 97.5]) + np.array([-0.5, 0.5])
-        sigmas = np.arctanh(np.clip(height, 0, 0.99)) * units[:, 1, REACH].sum() / np.sqrt(self._chance)
-        why = _doubt(curve, self._episodes, sigmas, high - low)
-        interval = (round(min(float(low), frames), 1), round(max(float(high), frames), 1))
-        listed = [None if np.isnan(each) else round(each, 3) for each in curve.tolist()]
-        return Lag(
-            self._episodes,
-            None if why else round(frames, 1) + 0.0,
-            None if why else interval,
-            round(height, 2),
-            why,
-            listed,
-        )
+        if not (count := len(self._halves)):
+            return Lag(
+                0,
+                None,
+                None,
+                None,
+                "one of the two never changes, is too slow and smooth, or has too few good rows",
+                [],
+            )
+        bins = np.array(self._bins, np.float64)
+        units = bins.reshape(-1, *bins.shape[2:]) if count < _FEW_EPISODES else bins.sum(axis=1)
+        whole = _measure(units, count, sum(each.chance for each in self._halves), self._by)
+        if not (parts := _parts(self._halves, self._by)):
+            return whole
+        parts = [part for part in parts if len(part.episodes) >= _LEAST_OF_A_PART]
+        told = " and ".join(f"{part.frames:+g} frames in {counted(len(part.episodes), 'episode')}" for part in parts)
+        why = (
+            "the lag differs from one part of the data to the next",
+            f"the episodes do not share one lag: it is {told}, and is another or none in the rest",
+            f"there are two lags: {told}",
+        )[len(parts)]
+        return msgspec.structs.replace(whole, frames=None, interval=None, why=why, parts=parts)
 
 
 def best_of(lags: Iterable[Lag]) -> Lag:
     """Of several ways to measure one lag. Those that give a number must agree, unless one is far the clearer."""
-    first, *others = sorted(lags, key=lambda lag: (lag.frames is None, -(lag.correlation or 0)))
-    for other in others:
+    first, *others = sorted(
+        lags, key=lambda lag: (len(lag.parts) < 2, lag.frames is None, not lag.parts, -(lag.correlation or 0))
+    )
+    for other in others if first.frames is not None else []:
         is_rival = other.frames is not None and (first.correlation or 0) - (other.correlation or 0) < _FAR_CLEARER
         if is_rival and abs((first.frames or 0) - (other.frames or 0)) > _AGREEING_FRAMES:
             why = f"its motion and its contact disagree: {first.frames:+g} and {other.frames:+g} frames"
             return Lag(first.episodes, None, None, first.correlation, why, first.curve)
     return first
+
+
+def _measure(units: Array, episodes: int, chance: float, by: str) -> Lag:
+    """`units` are (n, 2, lags): the products and the counts of the pieces that the bootstrap draws."""
+    curve = _correlations(units.sum(axis=0))
+    draws = np.random.default_rng(0).multinomial(len(units), np.full(len(units), 1 / len(units)), _DRAWS)
+    peaks = [_peak(_correlations(sums)) for sums in np.tensordot(draws, units, 1)]
+    frames, height = _peak(curve), float(np.nanmax(curve))
+    # Half a frame at least, since a frame's exposure and its stamp differ by that, in every episode alike.
+    low, high = np.percentile(peaks, [2.5, 97.5]) + np.array([-0.5, 0.5])
+    sigmas = np.arctanh(np.clip(height, 0, 0.99)) * units[:, 1, REACH].sum() / np.sqrt(chance)
+    listed = [None if np.isnan(each) else round(each, 3) for each in curve.tolist()]
+    if why := _doubt(curve, episodes, sigmas, high - low, by):
+        return Lag(episodes, None, None, round(height, 2), why, listed)
+    interval = (round(min(float(low), frames), 1), round(max(float(high), frames), 1))
+    return Lag(episodes, round(frames, 1) + 0.0, interval, round(height, 2), None, listed)
+
+
+def _parts(episodes: list[_Halves], by: str) -> list[Part]:
+    """Two lags, or one that many episodes lack, or nothing where the episodes do not differ.
+
+    Single episodes scatter widely, so sorting them by their own lags would always give two heaps. Here each half of an
+    episode is sorted by what its other half shows. Chance then gives both heaps the same lag.
+    """
+    if len(episodes) < 2 * _LEAST_OF_A_PART:
+        return []
+    curves = np.array([each.curves for each in episodes], np.float32)
+    rows, chances = np.array([(each.rows, each.chance / 2) for each in episodes]).T
+    whole = curves.mean(axis=1)
+    first, second = _best_two(whole, rows)
+    is_later = curves[..., second] > curves[..., first]
+    heaps, sure = [], []
+    for leans in (~is_later, is_later):
+        numbers, halves = np.nonzero(leans[:, ::-1])
+        if len(numbers) < 2 * _LEAST_OF_A_PART:
+            return []
+        products = curves[numbers, halves] * rows[numbers, None]
+        units = np.zeros((min(len(numbers), _MOST_BINS), 2, products.shape[1]))
+        sums = np.stack([products, np.broadcast_to(rows[numbers, None], products.shape)], axis=1)
+        np.add.at(units, np.arange(len(numbers)) % _MOST_BINS, sums)
+        heaps.append(_measure(units, len(numbers) // 2, float(chances[numbers].sum()), by))
+        sure.append(leans.all(axis=1))
+    parts = []
+    for lag, is_sure, other in zip(heaps, sure, heaps[::-1], strict=True):
+        if lag.frames is not None and lag.interval and _differs(lag, other, len(episodes)):
+            own = whole[:, REACH + round(lag.frames)]
+            is_sure &= (own > _RIVAL * whole.max(axis=1)) & (own > (lag.correlation or 0) / 2)
+            parts.append(Part(lag.frames, lag.interval, [episodes[each].episode for each in np.flatnonzero(is_sure)]))
+    return parts
+
+
+def _best_two(curves: Array, weights: Array) -> tuple[int, int]:
+    """The places of the two lags that fit best, if each episode may have either."""
+    fits = np.array([weights @ np.maximum(curves, column[:, None]) for column in curves.T])
+    first, second = sorted(divmod(int(fits.argmax()), len(fits)))
+    return first, second
+
+
+def _differs(lag: Lag, other: Lag, episodes: int) -> bool:
+    """Whether the other heap surely has another lag, or is large and shows nothing of this one."""
+    frames, (low, high) = lag.frames or 0, lag.interval or (0, 0)
+    if other.frames is not None and other.interval:
+        is_clear = min(lag.correlation or 0, other.correlation or 0) > _CLEAR
+        is_apart = other.interval[0] > high or other.interval[1] < low
+        return is_apart and abs(other.frames - frames) > _AGREEING_FRAMES / (2 if is_clear else 1)
+    is_unrelated = (other.curve[REACH + round(frames)] or 0) < _UNRELATED * (lag.correlation or 0)
+    return is_unrelated and other.episodes >= _LARGE_SHARE * episodes
 
 
 def _correlations(sums: Array) -> Array:
@@ -95,7 +187,7 @@ def _peak(curve: Array) -> float:
     return top - REACH + (float((left - right) / (2 * bend)) if bend < 0 else 0.0)
 
 
-def _doubt(curve: Array, episodes: int, sigmas: float, width: float) -> str | None:
+def _doubt(curve: Array, episodes: int, sigmas: float, width: float, by: str) -> str | None:
     top, known = int(np.nanargmax(curve)), np.flatnonzero(~np.isnan(curve))
     height, filled = curve[top], np.nan_to_num(curve, nan=-1)
     least = min(each for count, each in _LEAST_CORRELATIONS.items() if episodes >= count)
@@ -109,8 +201,12 @@ def _doubt(curve: Array, episodes: int, sigmas: float, width: float) -> str | No
         return "there is so little motion that they may agree by chance"
     valleys = np.flatnonzero(filled < height / 2)
     first, last = valleys[valleys < top].max(initial=0), valleys[valleys > top].min(initial=len(curve))
-    if np.concatenate([filled[:first], filled[last:]]).max(initial=-1) > _RIVAL * height:
+    rival = np.concatenate([filled[:first], filled[last:]]).max(initial=-1)
+    if rival > _RIVAL * height:
         return "they agree about as well at another lag, as when the motion repeats itself"
+    # Pictures and joints then trace two waves, and a difference in their shapes looks just like a lag.
+    if by == MOTION and np.nanmin(curve) < -(_CLEAR_SWING if height > _CLEAR_SWING else _SWING) * height:
+        return "the motion is smooth and repeats itself, so a lag cannot be told from its shape"
     if width > (_WIDEST_IF_CLEAR if height > _CLEAR else _WIDEST_INTERVAL):
         return f"the lag differs from one part of the data to the next, over {width:.0f} frames"
     return None

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from ..schema.spans import Array
-from .evidence import Evidence, bridged, most, runs
+from .evidence import LABELS, Evidence, bridged, most, runs
 from .kinds import Finding
 from .limits import Limits
 from .traces import apart_from
@@ -14,6 +14,7 @@ from .traces import apart_from
 _SPOILING_EMPTY_SHARE = 0.9
 _USUAL_SEAM_ROWS = 0.7
 _TEARING_CHANGE = 20
+_LEAP, _UNMATCHED = 2.5, 0.4
 _TWINS_CONTRAST = 10
 
 
@@ -23,6 +24,8 @@ def unusable(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
         decodes = ~trace["undecodable"]
         for start, stop in runs(~decodes):
             yield Finding("undecodable", name, start, stop, True, stop - start, 0)
+        if evidence.kinds[name] in LABELS:
+            continue
         if evidence.kinds[name] == "depth":
             for start, stop in runs(trace["empty"] > limits.empty_depth):
                 share = float(np.median(trace["empty"][start:stop]))
@@ -40,17 +43,33 @@ def unusable(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
 
 
 def torn(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
-    """A seam across the picture that comes or goes at a stroke. A table's edge is always there, or drifts in."""
+    """A seam across the picture that comes and goes at a stroke. A table's edge is always there, or moves in."""
     for name in evidence.streams("rgb", "tactile"):
         trace = evidence.traces[name]
         widths = _unusual_seams(trace["seam"].astype(np.float32), trace["seam_line"], limits.torn / 2)
         for start, stop in runs(bridged(widths > limits.torn / 2, 2)):
-            edges = [row for row in (start, stop) if 0 < row < len(evidence)]
-            is_sudden = all(trace["change"][row] > _TEARING_CHANGE for row in edges)
             width = float(np.median(widths[start:stop]))
             stands_out = width > 2 * max(most(widths, start - 3, start), most(widths, stop, stop + 3))
-            if most(widths, start, stop) > limits.torn and is_sudden and stands_out:
+            if most(widths, start, stop) > limits.torn and stands_out and _is_sudden(trace, start, stop, width):
                 yield Finding("torn", name, start, stop, True, most(widths, start, stop), limits.torn)
+
+
+def _is_sudden(trace: dict[str, Array], start: int, stop: int, width: float) -> bool:
+    """At each end, the frame outside has no such edge nearby. Or a calm picture leaps, and the seam stays put."""
+    change, motion = trace["change"], trace["motion"]
+    if stop - start == len(change):
+        return bool(np.median(trace["seam_comes"]) > _UNMATCHED * width)
+    lines = trace["seam_line"][np.arange(start, stop), trace["seam"][start:stop].argmax(axis=1)]
+    ends = [
+        (start, most(motion, start - 3, start), trace["seam_comes"]),
+        (stop, most(motion, stop + 1, stop + 4), trace["seam_goes"]),
+    ]
+    return all(
+        change[row] > _TEARING_CHANGE
+        and (unmatched[row] > _UNMATCHED * width or (motion[row] > _LEAP * beside > 0 and np.ptp(lines) <= 1))
+        for row, beside, unmatched in ends
+        if 0 < row < len(change)
+    )
 
 
 def _unusual_seams(widths: Array, lines: Array, least: float) -> Array:

@@ -38,13 +38,13 @@ def group_namer(store: Selection, by: str | None) -> Callable[[dict[str, Any]], 
 
 class Pools:
     def __init__(self) -> None:
-        self._pools: dict[Group, dict[Pair, Pool]] = defaultdict(lambda: defaultdict(Pool))
+        self._pools: dict[Group, dict[Pair, Pool]] = defaultdict(dict)
         self._rates: dict[Group, list[float]] = defaultdict(list)
 
     def add(self, group: Group, row: dict[str, Any], survey: Survey) -> None:
-        self._rates[group].append(row["fps"])
+        self._rates[group].append(survey.fps)
         for pair, curve in survey.curves:
-            self._pools[group][pair].add(curve)
+            self._pools[group].setdefault(pair, Pool(pair.by)).add(row["id"], curve)
 
     def rows(self, limits: Limits) -> Iterator[dict[str, Any]]:
         for group, pools in self._pools.items():
@@ -54,17 +54,20 @@ class Pools:
             limit = limits.lag * math.fsum(self._rates[group]) / len(self._rates[group])
             for (key, against), lags in ways.items():
                 lag = best_of(lags)
-                # That of the state is the controller's delay, and never a fault.
-                is_wrong = (
-                    key != "state"
-                    and lag.interval is not None
-                    and (lag.interval[0] > limit or lag.interval[1] < -limit)
-                )
+                parts = [
+                    msgspec.structs.asdict(part) | {"wrong": _is_wrong(key, part.interval, limit)} for part in lag.parts
+                ]
                 yield {
                     "key": key,
                     "against": against,
                     "group": group,
                     **msgspec.structs.asdict(lag),
                     "limit": round(limit, 1),
-                    "wrong": is_wrong,
+                    "wrong": _is_wrong(key, lag.interval, limit) or any(part["wrong"] for part in parts),
+                    "parts": parts,
                 }
+
+
+def _is_wrong(key: str, interval: tuple[float, float] | None, limit: float) -> bool:
+    # The lag of the state is the controller's delay, and never a fault.
+    return key != "state" and interval is not None and (interval[0] > limit or interval[1] < -limit)

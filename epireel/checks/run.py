@@ -1,10 +1,12 @@
 """A check of a selection: decode what no earlier run has, judge each episode, then compare and pool them."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
+
+import msgspec
 
 from ..common.progress import Progress
 from ..converters.pipeline.executors import Executor
@@ -13,6 +15,7 @@ from ..readers.store import Selection
 from ..schema.catalog import STORE
 from ..schema.errors import EpireelError
 from . import cache
+from .coverage import NotRun
 from .evidence import Evidence
 from .groups import Comparison
 from .job import TraceJob
@@ -29,10 +32,12 @@ def run_checks(store: Selection, limits: Limits, by: str | None, execute: Execut
     group_of, comparison, pools = group_namer(store, by), Comparison(limits), Pools()
     failed = {path: str(error) for path, error in store.opened.unreadable.items()}
     surveyor, found = _Surveyor(limits, failed), defaultdict[str, list[Finding]](list)
+    not_run = Counter[NotRun]()
     surveyor.decode_what_is_new(store, execute, progress)
     for data in store:
         if own := surveyor.survey_of(data):
             found[data.id] += [*own.findings, *comparison.add(data.row, own)]
+            not_run.update(own.not_run)
             pools.add(group_of(data.row), data.row, own)
     for episode, finding in comparison.lengths():
         found[episode].append(finding)
@@ -43,7 +48,8 @@ def run_checks(store: Selection, limits: Limits, by: str | None, execute: Execut
             rows += [finding_row(data, group_of(data.row), each) for each in current(data, findings)]
     rows += [finding_row(None, space, finding) for space, finding in comparison.flat_values()]
     cache.forget_unused()
-    return CheckSummary(store.name, len(found), surveyor.decoded, rows, list(pools.rows(limits)), failed)
+    skipped = [msgspec.structs.asdict(each) | {"episodes": count} for each, count in not_run.items()]
+    return CheckSummary(store.name, len(found), surveyor.decoded, rows, list(pools.rows(limits)), skipped, failed)
 
 
 class _Surveyor:

@@ -66,7 +66,9 @@ def _judge(values: Array, commands: Array, start: int, stop: int, least: int) ->
         leap = values[stop] - values[stop - 1]
         is_sudden = abs(leap) > 2 * most(steps, stop + 1, stop + (4 if is_lively else least))
         catches_up = leap * asked[-1] > 0 and abs(leap) > max(0.5 * abs(asked[-1]), _SOME_MOTION / 2)
-        if is_lively and is_sudden and catches_up:
+        # If the command leaps only as the value does, both were at rest.
+        was_asked = np.count_nonzero(np.abs(asked[:-1]) > _SOME_MOTION / 4) >= 2
+        if is_lively and is_sudden and catches_up and was_asked:
             return True
         is_left_behind = np.count_nonzero(np.abs(asked) > _SOME_MOTION) >= least
         if not is_lively and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION and not is_switch(values):

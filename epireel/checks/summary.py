@@ -7,7 +7,7 @@ import pyarrow as pa
 from ..readers.episode import EpisodeReader
 from ..schema import spans
 from .advice import as_text
-from .kinds import Finding
+from .kinds import UNITS, Finding
 from .pooling import Group
 
 _FINDINGS = pa.schema(
@@ -18,7 +18,11 @@ _FINDINGS = pa.schema(
         **dict.fromkeys(("value", "limit"), pa.float64()),
         **dict.fromkeys(("detail", "group"), pa.string()),
         "masked": pa.bool_(),
+        "unit": pa.string(),
     }
+)
+_PART = pa.struct(
+    {"frames": pa.float64(), "interval": pa.list_(pa.float64()), "wrong": pa.bool_(), "episodes": pa.list_(pa.string())}
 )
 _LAGS = pa.schema(
     {
@@ -30,8 +34,10 @@ _LAGS = pa.schema(
         **dict.fromkeys(("correlation", "limit"), pa.float64()),
         "wrong": pa.bool_(),
         "curve": pa.list_(pa.float64()),
+        "parts": pa.list_(_PART),
     }
 )
+_NOT_RUN = pa.schema({**dict.fromkeys(("check", "key", "why"), pa.string()), "episodes": pa.int64()})
 
 
 def finding_row(data: EpisodeReader | None, group: Group | str, finding: Finding) -> dict[str, Any]:
@@ -41,6 +47,7 @@ def finding_row(data: EpisodeReader | None, group: Group | str, finding: Finding
         "value": float(f"{finding.value:.4g}"),
         "limit": float(f"{finding.limit:.4g}"),
         "spoils": bool(finding.spoils),
+        "unit": UNITS[finding.check],
     }
     if data is None or isinstance(group, str):
         return row | {"episode": None, "start": None, "stop": None, "group": group, "masked": False}
@@ -57,11 +64,15 @@ class CheckSummary:
     Attributes:
         findings: an Arrow table. `episode`, `check`, `key` and the rows from `start` up to `stop` say where. `spoils`
             is true if those rows are wrong to learn from, and `masked` if they are bad already. `value` is what was
-            measured against `limit`, and `detail` names elements or another stream. A finding about all episodes of a
-            space has that as its `group`, and no episode or rows.
+            measured against `limit`, both in `unit`, and `detail` names elements or another stream. A finding about all
+            episodes of a space has that as its `group`, and no episode or rows.
         lags: an Arrow table. `frames` is how much later `key` shows an event than `against` does, within `interval`,
             over the `episodes` of a `group`. It is null, with a `why`, where the data cannot say. `wrong` is true if it
-            surely passes `limit`. `curve` has the `correlation` at each lag from -45 to 45.
+            surely passes `limit`. `curve` has the `correlation` at each lag from -45 to 45. Where the episodes do not
+            share one lag, `parts` has each that was found: its `frames`, `interval`, `wrong`, and the ids of the
+            `episodes` that surely have it.
+        not_run: an Arrow table. Each `check` that could not run, with its `key` if that is only for one, `why`, and in
+            how many `episodes`. `ok` says nothing about these.
         failed: from each episode that could not be read to the cause.
         marked: the episodes whose mask this run changed.
         ok: true unless an episode failed, a lag is wrong, or a finding spoils rows that are not masked.
@@ -74,11 +85,13 @@ class CheckSummary:
         decoded: int,
         findings: list[dict[str, Any]],
         lags: list[dict[str, Any]],
+        not_run: list[dict[str, Any]],
         failed: dict[str, str],
     ) -> None:
         self._store, self._episodes, self._decoded, self._lags = store, episodes, decoded, lags
         self.findings: pa.Table = pa.Table.from_pylist(findings, _FINDINGS)
         self.lags: pa.Table = pa.Table.from_pylist([row | {"group": row["group"].name} for row in lags], _LAGS)
+        self.not_run: pa.Table = pa.Table.from_pylist(not_run, _NOT_RUN)
         self.failed, self.marked = failed, list[str]()
 
     @property
@@ -92,7 +105,7 @@ class CheckSummary:
         return not (self.failed or is_spoilt or any(row["wrong"] for row in self._lags))
 
     def __str__(self) -> str:
-        findings = self.findings.to_pylist()
-        return as_text(self._store, self._episodes, self._decoded, findings, self._lags, self.failed, len(self.marked))
+        tables = self.findings.to_pylist(), self._lags, self.not_run.to_pylist()
+        return as_text(self._store, self._episodes, self._decoded, *tables, self.failed, len(self.marked))
 
     __repr__ = __str__

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from ..schema.spans import Array
+from .coverage import NotRun, not_run
 from .curves import Curve, Pair, curves_of
 from .episode import findings_of, mask_of
 from .evidence import Evidence, Series
@@ -16,6 +17,8 @@ from .limits import Limits
 class Survey(msgspec.Struct, frozen=True):
     limits: Limits
     findings: list[Finding]
+    not_run: list[NotRun]
+    fps: float
     curves: list[tuple[Pair, Curve | None]]
     spreads: dict[str, tuple[list[str], Array]]
     """For state and action, the elements' names, and of each its count, least, median, greatest, and the counts below
@@ -33,6 +36,8 @@ def survey(evidence: Evidence, limits: Limits) -> Survey:
     return Survey(
         limits=limits,
         findings=findings,
+        not_run=list(not_run(evidence)),
+        fps=evidence.fps,
         curves=list(curves_of(evidence, findings).items()),
         spreads={key: (series.names, _spread(series, is_good)) for key, series in vectors.items() if series.names},
         digest=hashlib.sha256(moving).hexdigest() if moving else "",

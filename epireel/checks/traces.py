@@ -9,6 +9,7 @@ import numpy as np
 from ..readers.episode import EpisodeReader
 from ..schema.spans import Array
 from ..schema.video.opencv import with_opencv
+from .seams import Seams
 from .thumbnails import SIZE, Batch, batches
 
 Traces = dict[str, dict[str, Array]]
@@ -16,18 +17,17 @@ Traces = dict[str, dict[str, Array]]
 
 dark, bright: the levels of its darker and of its brightest parts.
 change, drift: how much the most changed region differs from the row before, and from DRIFT_ROWS before.
+change_both_ways: the lesser of how much a region gets brighter, and how much another gets darker.
 motion: the root mean square of all regions' changes.
-seam, seam_line, undecodable, empty, signature; and for a gel, glare and contact: see below.
+flat: the share of pixels that equal the one beside them.
+undecodable, empty, signature; for a gel, glare and contact; and those of `Seams`.
 """
 
 DRIFT_ROWS = 8
 
 _REGION = 2
 _CELLS = (12, 16)
-_SEAM_LEVELS = 6
-_SEAMS_A_FRAME = 4
-_LINES_AT_ONCE = 960
-"""So many stay in the CPU's cache through all the steps."""
+_SAMPLED_LINES = 8
 _MOST_GEL_PICTURES = 256
 _SIGNATURE_ROWS = 8
 
@@ -56,7 +56,7 @@ class _Tracer:
         self._rows, self._done, self._is_gel = rows, 0, is_gel
         self._before: Array | None = None
         self._gel_step = -(-rows // _MOST_GEL_PICTURES)
-        self._first = np.empty(0)
+        self._first, self._seams = np.empty(0), Seams()
         self._signed = set(np.linspace(0, rows - 1, _SIGNATURE_ROWS, dtype=int).tolist())
 
     def add(self, batch: Batch) -> Array:
@@ -68,13 +68,16 @@ class _Tracer:
         self._before, self._done = joined[-DRIFT_ROWS:], rows[-1] + 1
         cells = _means(regions, _CELLS).reshape(len(rows), -1)
         ordered, steps = np.sort(cells), (regions - joined[DRIFT_ROWS - 1 : -1]).reshape(len(rows), -1)
+        brighter, darker, lines = steps.max(axis=1), -steps.min(axis=1), batch.strips[:, ::_SAMPLED_LINES]
         found = {
             "dark": ordered[:, cells.shape[1] // 10],
             "bright": ordered[:, -1 - cells.shape[1] // 50],
-            "change": _largest(steps),
+            "change": np.maximum(brighter, darker),
+            "change_both_ways": np.minimum(brighter, darker),
             "drift": _largest(regions - joined[:-DRIFT_ROWS]),
             "motion": np.sqrt(np.einsum("ij,ij->i", steps, steps) / steps.shape[1]),
-            **_seams(batch.strips),
+            **self._seams.add(batch.strips),
+            "flat": (lines[..., 1:] == lines[..., :-1]).mean(axis=(1, 2), dtype=np.float32),
             "undecodable": batch.undecodable,
             "empty": batch.empty,
         }
@@ -115,29 +118,6 @@ def _means(pictures: Array, size: tuple[int, int]) -> Array:
 
 def _largest(differences: Array) -> Array:
     return np.asarray(np.abs(differences).reshape(len(differences), -1).max(axis=1))
-
-
-def _seams(strips: Array) -> dict[str, Array]:
-    """For each frame, the lines that part most from the next, as none near them does, and over what share of width."""
-
-    def shares(cv2: Any) -> Array:
-        tall = strips.reshape(-1, strips.shape[2])
-        counts = np.zeros(len(tall), np.int32)
-        for first in range(0, len(tall) - 3, _LINES_AT_ONCE):
-            lines = tall[first : first + _LINES_AT_ONCE + 3]
-            steps = cv2.absdiff(lines[1:], lines[:-1])
-            work = cv2.max(steps[:-2], steps[2:])
-            cv2.subtract(steps[1:-1], cv2.add(work, work, work), work)
-            cv2.compare(work, _SEAM_LEVELS, cv2.CMP_GT, work)
-            counts[first : first + len(work)] = cv2.reduce(work, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
-        return counts
-
-    if strips.shape[1] < _SEAMS_A_FRAME + 3:
-        return dict.fromkeys(("seam", "seam_line"), np.zeros((len(strips), 1), np.uint8))
-    counts = with_opencv(shares).reshape(strips.shape[:2])[:, :-3]
-    lines = np.argpartition(counts, -_SEAMS_A_FRAME)[:, -_SEAMS_A_FRAME:]
-    widths = np.take_along_axis(counts, lines, axis=1) / (255 * strips.shape[2])
-    return {"seam": widths.astype(np.float16), "seam_line": lines.astype(np.uint8)}
 
 
 def _contact(pictures: Array) -> Array:

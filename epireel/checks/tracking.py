@@ -9,7 +9,7 @@ from .evidence import Evidence
 
 _LONGEST_DELAY_S = 0.6
 _FOLLOWS = 0.7
-_MOST_ROWS = 2000
+_MOST_ROWS, _MOST_DELAYS = 2000, 64
 
 
 class Tracking(NamedTuple):
@@ -25,13 +25,12 @@ def tracking_of(evidence: Evidence) -> Tracking | None:
         return None
     moving, rows = action.ranges > 0.25 * action.scale, np.arange(0, len(evidence), -(-len(evidence) // _MOST_ROWS))
     reached = state.values[rows][:, moving]
-    fits = [
-        np.median(_correlations(reached, action.values[(rows - delay).clip(0)][:, moving]))
-        for delay in range(evidence.rows(_LONGEST_DELAY_S) + 1)
-    ]
+    longest = evidence.rows(_LONGEST_DELAY_S)
+    delays = range(0, longest + 1, -(-longest // _MOST_DELAYS))
+    fits = [np.median(_correlations(reached, action.values[(rows - delay).clip(0)][:, moving])) for delay in delays]
     if max(fits) < _FOLLOWS or any(copied_rows(evidence, ahead).mean() > 0.5 for ahead in (0, 1)):
         return None
-    delay = int(np.argmax(fits))
+    delay = delays[int(np.argmax(fits))]
     return Tracking(delay, action.values[(np.arange(len(evidence)) - delay).clip(0)])
 
 

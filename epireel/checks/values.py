@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .evidence import Evidence, runs
+from .evidence import Evidence, most, runs
 from .kinds import Finding
 from .limits import Limits
 from .tracking import copied_rows
@@ -30,29 +30,37 @@ def copied_action(evidence: Evidence) -> Iterator[Finding]:
     for ahead, detail in enumerate(("of the same row", "of the next row")):
         for start, stop in runs(copied_rows(evidence, ahead), evidence.rows(0.3, 3)):
             if np.count_nonzero(evidence.state.speed[start + 1 : stop]) > (stop - start) / 4:
-                yield Finding("copied_action", "action", start, stop, False, 0, 0, detail)
+                yield Finding("copied_action", "action", start, stop, False, stop - start, 0, detail)
 
 
 def times(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
-    seconds = (evidence.times_ns - evidence.times_ns[0]) / 1e9
-    steps = np.diff(seconds)
+    """The time of a row that is bad already may be anything, so no other row is held against it."""
+    for start, stop in runs((evidence.stray_by_s > 0) & ~evidence.is_known_bad):
+        yield Finding("stray_timestamp", "timestamp_ns", start, stop, True, most(evidence.stray_by_s, start, stop), 0)
+    if evidence.stored_fps != evidence.fps:
+        detail = f"it is stored as {evidence.stored_fps:.3g} a second, which cannot be right"
+        off = abs(evidence.stored_fps / evidence.fps - 1)
+        yield Finding("rate", "timestamp_ns", 0, len(evidence), False, off, limits.rate, detail)
+    rows = np.flatnonzero(~evidence.is_known_bad)
+    seconds = (evidence.times_ns[rows] - evidence.times_ns[rows[:1]]) / 1e9
+    are_neighbours = np.diff(rows) == 1
+    steps = np.diff(seconds)[are_neighbours]
     if not (steps > 0).any():
         return
     period, latest = float(np.median(steps[steps > 0])), np.maximum.accumulate(seconds)
-    is_behind = np.append(False, seconds[1:] <= latest[:-1] - 0.01 * period)
-    for start, stop in runs(is_behind):
-        yield Finding("step_back", "timestamp_ns", start, stop, True, float((latest - seconds)[start:stop].max()), 0)
+    behind = np.full(len(evidence), -np.inf)
+    behind[rows[1:]] = latest[:-1] - seconds[1:]
+    for start, stop in runs(behind >= 0.01 * period):
+        yield Finding("step_back", "timestamp_ns", start, stop, True, most(behind, start, stop), 0)
     gaps = np.diff(latest)
-    for row in np.flatnonzero(gaps > limits.gap * period).tolist():
+    is_gap = (gaps > limits.gap * period) & are_neighbours
+    for row, gap in zip(rows[:-1][is_gap].tolist(), gaps[is_gap].tolist(), strict=True):
         # A window across it would pair moments that lie far apart.
-        spoils = gaps[row] - period > _SPOILING_GAP_S
-        yield Finding("gap", "timestamp_ns", row, row + 2, bool(spoils), float(gaps[row] / period), limits.gap)
-    usual = steps[(steps >= 0) & (steps <= period + _SPOILING_GAP_S)]
-    if abs((rate := float(1 / usual.mean())) / evidence.declared_fps - 1) > limits.rate:
+        yield Finding("gap", "timestamp_ns", row, row + 2, gap - period > _SPOILING_GAP_S, gap / period, limits.gap)
+    rate = float(1 / steps[(steps >= 0) & (steps <= period + _SPOILING_GAP_S)].mean())
+    if (off := abs(rate / evidence.declared_fps - 1)) > limits.rate and evidence.stored_fps == evidence.fps:
         detail = f"{rate:.1f} a second, not {evidence.declared_fps:g}"
-        yield Finding(
-            "rate", "timestamp_ns", 0, len(evidence), False, abs(rate / evidence.declared_fps - 1), limits.rate, detail
-        )
+        yield Finding("rate", "timestamp_ns", 0, len(evidence), False, off, limits.rate, detail)
 
 
 def idle(evidence: Evidence, limits: Limits) -> Iterator[Finding]:

@@ -53,6 +53,6 @@ def check(
     except ValueError:
         raise UsageError(f"--limit takes NAME=NUMBER, such as black=20.5, not {' '.join(limits)}.") from None
     summary = check(Store(selected(store, episodes, where)), limits=numbers, **options)
-    tables = {"findings": summary.findings.to_pylist(), "lags": summary.lags.to_pylist()}
+    tables = {name: getattr(summary, name).to_pylist() for name in ("findings", "lags", "not_run")}
     click.echo(json.dumps(tables | {"failed": summary.failed, "marked": summary.marked}) if as_json else summary)
     raise click.exceptions.Exit(0 if summary.ok else 1)

@@ -49,7 +49,7 @@ def rows_before_shift(data: EpisodeReader, stream: str, shift: TactileShift, row
 
 def offsets_ms(data: EpisodeReader, stream: str) -> Array:
     """The time stamped on each row's frame, less the row's own. NaN for a frame that has no stamp."""
-    times, clock, frames = data.column("timestamp_ns"), data.record.streams[stream].clock, source_frames(data, stream)
+    times, clock, frames = data.steady_times(), data.record.streams[stream].clock, source_frames(data, stream)
     stamps = times if clock is None else data.signal(clock)["timestamp_ns"].to_numpy()
     offsets, stamped = np.full(data.frames, np.nan), frames < len(stamps)
     offsets[stamped] = (stamps[frames[stamped]] - times[stamped]) / 1e6

@@ -41,7 +41,7 @@ def page_mosaic(data: EpisodeReader) -> Mosaic | None:
 
 
 def page_context(data: EpisodeReader, mosaic: Mosaic | None, findings: list[Finding]) -> dict[str, Any]:
-    streams, times = previews.stream_names(data), data.column("timestamp_ns")
+    streams, times = previews.stream_names(data), data.steady_times()
     context = _timeline_context(data, (times - times[0]) / 1e9, findings)
     series, offsets = context["series"], {name: offsets_ms(data, name) for name in streams}
     frames = {name: series.add(source_frames(data, name)) for name in streams}

@@ -71,7 +71,7 @@ def _range(data: EpisodeReader, start: int, stop: int | None) -> tuple[int, int]
 def _captioned(
     data: EpisodeReader, mosaic: Mosaic, pictures: Iterator[Array], rows: Array, start: int, stop: int
 ) -> Iterator[Array]:
-    lanes, times, width = bad_lanes(data), data.column("timestamp_ns"), mosaic.size[1]
+    lanes, times, width = bad_lanes(data), data.steady_times(), mosaic.size[1]
     bar = np.full((width, 3), _GREY, np.uint8)
     scaled = (data.bad_rows - start) * width / (stop - start)
     bar[spans.to_mask(np.stack([np.floor(scaled[:, 0]), np.ceil(scaled[:, 1])], axis=1), width)] = _RED
