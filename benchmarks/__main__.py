@@ -26,6 +26,10 @@ def main() -> None:
     def planted_faults(bench: Bench) -> None:
         faults.faults(bench, int(not options.tuning_half), options.tactile_video)
 
+    def real_datasets(bench: Bench) -> None:
+        if options.real_datasets:
+            faults.real_datasets(bench, options.real_datasets)
+
     def planted_shifts(bench: Bench) -> None:
         lags.lags(bench, int(not options.tuning_half))
 
@@ -34,7 +38,7 @@ def main() -> None:
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
-        *(planted_faults, planted_shifts, cost.cost, viewing.viewer, viewing.report),
+        *(planted_faults, real_datasets, planted_shifts, cost.cost, viewing.viewer, viewing.report),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
     parser.add_argument(
@@ -42,6 +46,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--lerobot-dataset", type=Path, default=SHARED / "real" / "g1-v2.1", metavar="DIR", help="of version 2.1"
+    )
+    parser.add_argument(
+        "--real-datasets", type=Path, metavar="DIR", help="a folder of LeRobot datasets, for the checks"
     )
     parser.add_argument("--tactile-video", type=Path, nargs="*", default=[], help="of a gel that starts at rest")
     parser.add_argument(

@@ -54,7 +54,7 @@ def read_episodes(store: Path) -> list[Episode]:
     episodes = []
     for each in epireel.open(store):
         record, name = each.metadata, each.id.removeprefix("lerobot/").replace("/", "-")
-        video = store / record["arrays"] / next(iter(record["streams"])) / "c.0.0.0.0"
+        video = next((store / record["arrays"] / stream / "c.0.0.0.0" for stream in record["streams"]), None)
         episodes.append(Episode(name, record["fps"], each["state"], each["action"], each["timestamp_ns"] / 1e9, video))
     return episodes
 

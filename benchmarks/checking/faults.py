@@ -5,7 +5,9 @@ import pickle
 import shutil
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ from .episodes import Episode, Planted, read_episodes, video_path, write_dataset
 
 _EDGE_ROWS = 3
 _GELS = 48
+_EPISODES_A_DATASET, _LEAST_ROWS = 6, 200
+_SPOILING = (
+    *("black", "blown_out", "frozen", "held", "torn", "undecodable", "twin_cameras"),
+    *("not_finite", "jump", "stuck", "gap", "step_back"),
+)
 Truth = dict[str, list[Planted]]
 
 
@@ -66,12 +73,63 @@ def faults(bench: Bench, half: int, tactile_videos: list[Path]) -> None:
     _tell_spoiling(bench, "spoiling findings in the episodes as they are", [row for row in clean if row["spoils"]])
 
 
+def real_datasets(bench: Bench, folder: Path) -> None:
+    """Of each dataset in the folder: its spoiling findings, for a person to judge, and faults planted in it."""
+    os.environ["SVT_LOG"] = "1"
+    total: dict[str, list[bool]] = defaultdict(list)
+    for dataset in sorted(path for path in folder.iterdir() if path.is_dir()):
+        store = bench.footage.root / "stores" / f"real-{dataset.name}"
+        if not store.exists():
+            with suppress(epireel.ConvertError):  # public datasets often lack some of their videos
+                epireel.convert(dataset, store, workers=1, progress=False)
+        rows = [row for row in epireel.check(store, workers=1, progress=False).findings.to_pylist() if row["spoils"]]
+        frames = epireel.open(store).catalog["frames"].to_pylist()
+        bench.tell(f"{dataset.name}: spoiling findings", len(rows), f"in {len(frames)} episodes, {sum(frames):,} rows")
+        _list(rows)
+        own: dict[str, list[bool]] = defaultdict(list)
+        planted = bench.footage.made(f"real-{dataset.name}-planted", partial(_plant_some, store))
+        findings = epireel.check(planted / "store", workers=1, progress=False).findings.to_pylist()
+        for episode, faults in pickle.loads((planted / "truth").read_bytes()).items():
+            spoiling = [row for row in findings if row["episode"] == episode and row["spoils"]]
+            for fault in faults:
+                if fault.checks[0] in _SPOILING:
+                    own[fault.checks[0]].append(any(_is_about(row, fault) for row in spoiling))
+        print(
+            "  planted and spoilt: "
+            + ", ".join(f"{check} {sum(own[check])}/{len(own[check])}" for check in sorted(own))
+        )
+        for check, hits in own.items():
+            total[check] += hits
+    for check, hits in sorted(total.items()):
+        bench.tell(f"planted in real datasets and spoilt: {check}", float(np.mean(hits)), f"{sum(hits)} of {len(hits)}")
+
+
+def _plant_some(store: Path, folder: Path) -> None:
+    truth: Truth = {}
+    episodes = [each for each in read_episodes(store)[1::2] if len(each.state) >= _LEAST_ROWS]
+    for number, episode in enumerate(episodes[:_EPISODES_A_DATASET]):
+        random = np.random.default_rng(number)
+        copies = list(in_values.planted_copies(episode, random)) if episode.state.shape == episode.action.shape else []
+        if episode.video:
+            copies.append(filmed := replace(episode, name=f"{episode.name}-filmed", planted=[]))
+            in_pictures.plant(filmed, number, folder / "datasets" / filmed.name, random)
+        for each in copies:
+            write_dataset(folder / "datasets" / each.name, each)
+            truth[_id_of(each)] = each.planted
+    epireel.convert(folder / "datasets", folder / "store", workers=1, progress=False)
+    (folder / "truth").write_bytes(pickle.dumps(truth))
+
+
 def _rows_of(hits: list[dict[str, Any]]) -> str:
     return " ".join(f"{row['start']}:{row['stop']}" for row in hits) or "nothing"
 
 
 def _tell_spoiling(bench: Bench, what: str, rows: list[dict[str, Any]]) -> None:
     bench.tell(what, len(rows), most=0)
+    _list(rows)
+
+
+def _list(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         print(f"  {row['episode']} {row['check']} {row['key']} {row['start']}:{row['stop']} {row['detail'] or ''}")
 
