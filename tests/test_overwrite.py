@@ -26,8 +26,13 @@ def write(root, recordings, version="v2.1", skip=0, has_state=True):
         return {"observation.state": values, "action": values}
 
     shutil.rmtree(root, ignore_errors=True)
-    lengths, features = [LENGTH - skip] * len(recordings), None if has_state else {"observation.state": None, "action": None}
-    return dataset(root, version, lengths, rows, lambda episode, _: clip_of(recordings[episode], LENGTH)[skip:], features)
+    lengths, features = (
+        [LENGTH - skip] * len(recordings),
+        None if has_state else {"observation.state": None, "action": None},
+    )
+    return dataset(
+        root, version, lengths, rows, lambda episode, _: clip_of(recordings[episode], LENGTH)[skip:], features
+    )
 
 
 def outcomes(path):

@@ -43,7 +43,9 @@ class Duplicates:
         return read_record(self._writing.storage, self._writing.stored(episode_id, "record"))[0]
 
     def _candidates(self, digest: str, frames: int) -> list[str]:
-        for episode_id in self._without_digest.pop(frames, []):
+        for episode_id in reversed(self._without_digest.pop(frames, [])):
+            if self._writing.stored(episode_id, "content_digest"):  # it has been repaired since
+                continue
             with suppress(StoreError):
                 own = Content(self._writing.storage, self.record(episode_id)).digest()
                 self._by_digest[own] = {episode_id: None} | self._by_digest[own]

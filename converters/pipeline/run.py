@@ -139,7 +139,8 @@ class Run:
                 self._summary.skipped.append(result.id)
             elif result.status == "skipped":
                 self._skip(result.id)
-                remember(self._writing, result.id, result.stamp, {**result.news, **self._side_files(result)})
+                news = {**result.news, **self._path(result.id), **self._side_files(result)}
+                remember(self._writing, result.id, result.stamp, news)
             elif result.status == "waiting":
                 self._summary.waiting.append(result.id)
                 return "still being recorded:"
@@ -178,8 +179,9 @@ class Run:
             return
         brought, conflicts, folder = plan.brought, list[str](), stored("source_folder")
         moved = {"source_folder": plan.source_folder} if plan.source_folder and plan.source_folder != folder else {}
-        path = self._path(episode_id) if plan.source_folder else {}
-        news = moved | (path if path and path["source_path"] != stored("path_under_src") else {})
+        # A record of an earlier release has no path, and is not written again for that alone.
+        known, path = stored("path_under_src"), self._path(episode_id)
+        news = moved | (path if plan.source_folder and (moved or (known and known != path["source_path"])) else {})
 
         def change(record: Record, at: int) -> Labels:
             labels, conflicts[:] = merged(record.labels, brought)
