@@ -71,7 +71,7 @@ def test_every_frame_that_a_loss_alters_is_found(kind, tmp_path):
         assert found == altered or kind in ("pyramid", "open", "interlaced", "refresh", "hevc open"), lost
 
 
-@pytest.mark.parametrize("profile", ["exact", "seek", "raw"])
+@pytest.mark.parametrize("profile", ["exact", pytest.param("seek", marks=pytest.mark.heavy), "raw"])
 @pytest.mark.parametrize(
     ("kind", "lost", "rows"), [("plain", 3, range(3, 7)), ("pyramid", 8, range(8, 15)), ("hevc", 9, range(9, 15))]
 )
@@ -109,10 +109,10 @@ def test_a_part_of_a_shared_file_sees_a_loss_before_its_first_frame(tmp_path):
 @pytest.mark.parametrize(
     ("camera", "align", "has_hole", "bad"),
     [
-        ("top", "time", True, range(11, 16)),
+        pytest.param("top", "time", True, range(11, 16), marks=pytest.mark.heavy),
         ("top", "time", False, range(11, 16)),
         ("left", "time", False, range(12, 16)),  # row 11 has the frame before, as at any short gap
-        ("left", "index", False, range(11, 24)),
+        pytest.param("left", "index", False, range(11, 24), marks=pytest.mark.heavy),
     ],
 )
 def test_karma_serves_no_later_frame_a_row_early(camera, align, has_hole, bad, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where
+from ..api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where, without_strays
 from .clocks import GAP_PERIODS, MOST_UNEXPLAINED, Clock, ordered, ticks_of_frames
 from .names import TIMES_SUFFIX, camera_of
 from .nodes import side_of
@@ -138,7 +138,7 @@ class Camera:
 
     def other_clock(self, times_ns: NDArray[Any], whose: str) -> str | None:
         """Says what its clock is, if it shares no moment with those times."""
-        own = self.clock.times_ns
+        own = without_strays(self.clock.times_ns)
         if own[0] <= times_ns[-1] and times_ns[0] <= own[-1]:
             return None
         start = own[0] / 1e9

@@ -19,6 +19,7 @@ from ..api import (
     doubtful_pairing,
     read_json_object,
     slug,
+    without_strays,
 )
 from . import arms
 from .cameras import Camera, open_videos, read_cameras
@@ -82,7 +83,7 @@ def describe(location: SourcePath, options: Mapping[str, Any], paths: dict[str, 
         notes.append(f"Salvaged: {', '.join(faults)}.{guess}")
     notes += [f"There is no {side} arm. Its half of the state is 0.0, with state_valid false." for side in absent]
     return EpisodeSpec(
-        date=_date(location.parent.name, int(times[0])),
+        date=_date(location.parent.name, int(without_strays(times)[0])),
         task=next((text for key in ("instruction", "prompt") if (text := _text(meta.get(key)))), None),
         embodiment="yam",
         is_robot=True,
