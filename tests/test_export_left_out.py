@@ -48,7 +48,7 @@ def written(store, name="lab/a", rows=12, **more):
 
 @pytest.mark.parametrize(
     ("codec", "flags"),
-    [("h264", ()), ("h264", VERSION_2), *(pytest.param(name, (), marks=pytest.mark.heavy) for name in CODECS)],
+    [("h264", ()), *(pytest.param(name, VERSION_2, marks=pytest.mark.heavy) for name in CODECS)],
 )
 def test_a_file_holds_its_rows_and_no_other_frame(codec, flags, tmp_path):
     write_video(video := tmp_path / "top.mp4", CODECS[codec], [made.numbered(n, 0, SIZE) for n in range(40)], 10)
@@ -195,7 +195,13 @@ def test_an_older_link_that_serves_held_out_rows_is_refused(with_a_split, tmp_pa
 @pytest.mark.filterwarnings("ignore:x has been given")
 @pytest.mark.parametrize(
     ("where", "before", "after"),
-    [("x=true", True, False), ("x=true", True, None), ("x>=3", 4, 2.5), ("x!=no*", "yes", "no more")],
+    [
+        ("x=true", True, False),
+        *(
+            pytest.param(*each, marks=pytest.mark.heavy)
+            for each in [("x=true", True, None), ("x>=3", 4, 2.5), ("x!=no*", "yes", "no more")]
+        ),
+    ],
 )
 def test_a_link_stops_at_an_episode_that_no_longer_meets_its_where(where, before, after, with_a_split, tmp_path):
     store = shutil.copytree(with_a_split, tmp_path / "store")

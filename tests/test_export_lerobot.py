@@ -90,6 +90,15 @@ def test_version_2_gives_each_codec_and_kind_of_feature_after_a_cut(tmp_path):
 
 
 @NEEDS_LEROBOT_V2
+def test_version_2_gives_touch_exactly_at_an_odd_rate(tmp_path):
+    gel, state = np.random.default_rng(0).integers(100, 140, (9, 32, 48, 3), np.uint8), np.ones((9, 2))
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        writer.add("lab/a", fps=18.5, streams={"gel": gel}, tactile="gel", state=state, action=state)
+    assert "at 18.5 fps" in command("export", tmp_path / "store", "--lerobot", tmp_path / "copy", *VERSION_2)
+    np.testing.assert_array_equal(load_with_lerobot_v2(tmp_path / "copy", tmp_path)["observation.images.gel"], gel)
+
+
+@NEEDS_LEROBOT_V2
 @pytest.mark.parametrize("name", ["g1-v3.0", "gr00t-v2.0"])
 def test_version_2_of_a_real_episode_reads_as_the_store(name, tmp_path):
     copy, output = exported(shared(f"real/{name}"), tmp_path, flags=(*VERSION_2, "--episodes", "*01"))

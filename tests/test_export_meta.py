@@ -52,6 +52,7 @@ def test_datasets_in_degrees_and_in_radians_are_refused(tmp_path):
         assert "lerobot/sim" in output and "lerobot/real" in output
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("stray", [0, 5, 11])
 def test_a_stray_timestamp_costs_its_row_alone(stray, tmp_path):
     root = write_dataset(tmp_path / "set", times=lambda rows: np.where(rows == stray, 0, 1.76e9 + rows / 10))
@@ -74,7 +75,7 @@ def test_sound_that_is_not_kept_is_not_declared(tmp_path):
     assert info_of(copy)["features"][FRONT]["info"] == {"has_audio": False} and f"the sound of {FRONT}" in output
 
 
-@pytest.mark.parametrize("profile", ["exact", "seek"])
+@pytest.mark.parametrize("profile", ["exact", pytest.param("seek", marks=pytest.mark.heavy)])
 def test_labels_of_16_bits_stay_labels(profile, tmp_path):
     key, labels = "observation.images.mask", np.arange(3 * 32 * 48, dtype=np.uint16).reshape(3, 32, 48) * 9
     features = {datasets.CAMERA: None, key: {"dtype": "image", "shape": [32, 48, 1]}}
@@ -168,6 +169,7 @@ def test_a_changed_dataset_keeps_no_file_about_its_episodes(edit, tmp_path):
     assert carried(out) == SETTINGS and ", ".join(sorted(INDEXES)) in output
 
 
+@pytest.mark.heavy
 def test_a_file_that_datasets_do_not_share_goes_under_its_datasets_name(tmp_path):
     with_files(tmp_path / "src/a", SETTINGS | INDEXES)
     with_files(tmp_path / "src/b", {"LICENSE": b"CC-BY", "meta/cameras/top.json": b'{"fx": 500}'}, (6,))

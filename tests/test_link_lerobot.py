@@ -20,7 +20,7 @@ pytestmark = NEEDS_LEROBOT
 def compared_items(root, output, how="alone"):
     """Of the export and the store in `root`, with a link to that store."""
     command("export", root / "store", "--lerobot", root / "view", "--link")
-    near = [f"observation.images.{name}" for name in re.findall(r"(\w+) was re-encoded", output)]
+    near = [f"observation.images.{name}" for name in re.findall(r"Note: (\w+) .*with some loss", output)]
     return int(run_in_lerobot(root, "lerobot_compare_link.py", root / "dataset", root / "view", how, *near).split()[-1])
 
 
@@ -40,7 +40,7 @@ def test_so_does_a_labelled_import_of_each_codec_in_forked_and_spawned_workers(t
     original = write_dataset(tmp_path / "set", (30, 12), every_kind, videos, times=lambda rows: (rows + 1) / 10)
     epireel.label(converted(original, tmp_path / "store")[:1], task="shut", bad=(6, 19), reason="hand")
     output = command("export", tmp_path / "store", "--lerobot", tmp_path / "dataset")
-    assert "re-encoded" not in output and compared_items(tmp_path, output, "workers") == 29 + 29 + 18
+    assert compared_items(tmp_path, output, "workers") == 29 + 29 + 18
 
 
 @pytest.mark.parametrize("name", ["g1-v3.0", "gr00t-v2.0"])

@@ -97,7 +97,7 @@ def linked_store(link: Link, root: Path) -> Selection:
     """The store, if it holds the link's episodes as they were. It may have gained others, and excluded some."""
     store = _find_store(link, root)
     if changes := _changes(link, store):
-        more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] * (len(changes) > _MOST_NAMED)
+        more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] if len(changes) > _MOST_NAMED else []
         lines = [f"{store.storage.name} has changed since the link {root} was made:"]
         lines += [f"  {line}" for line in changes[:_MOST_NAMED] + more]
         raise StoreError(as_lines([*lines, "Make the link anew:", f"  {command_for(link, root, store.storage.name)}"]))

@@ -62,7 +62,7 @@ def origin_of(store: Selection) -> Origin | None:
 
 def added_names(data: EpisodeReader) -> list[str]:
     """The table's columns that come from a user's edits."""
-    return [*derived_names(data), *[SPAN] * bool(data.spans)]
+    return [*derived_names(data), SPAN] if data.spans else derived_names(data)
 
 
 def store_names(data: EpisodeReader) -> dict[str, str]:

@@ -97,8 +97,9 @@ def _left_of_import(plan: Plan, store: Selection) -> list[str]:
             for key, new in (("episode_index", episodes), ("index", frames + np.arange(stop - start))):
                 renumbered |= {key} if (old := own[key]) is not None and (old[start:stop] != new).any() else set()
             episodes, frames = episodes + 1, frames + stop - start
-    left_out = [f"the original {' and '.join(sorted(renumbered))}, as LeRobot counts from 0 without a gap"]
-    left_out *= bool(renumbered)
+    left_out = []
+    if renumbered:
+        left_out.append(f"the original {' and '.join(sorted(renumbered))}, as LeRobot counts from 0 without a gap")
     if retimed:
         left_out.append(
             f"the timestamps of {counted(retimed, 'episode')}, which do not give each row's frame: rows at "
