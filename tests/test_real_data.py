@@ -1,4 +1,4 @@
-"""Three public LeRobot datasets, used where they lie."""
+"""Four public LeRobot datasets, used where they lie."""
 
 import av
 import numpy as np
@@ -10,14 +10,15 @@ from support.commands import command
 from support.servers import prefix_server
 from support.shared import shared
 
+DATASETS = ("cr5-v2.1", "g1-v2.1", "g1-v3.0", "gr00t-v2.0")
 G1 = "Pick up the yellow bottle on the table."
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "store"
-    output = command("convert", shared("real"), "--out", out, "--workers", 1)
-    assert "14 converted" in output and "94 of its 100 episodes are absent" in output and "egoview" in output
+    output = command("convert", *(shared("real") / name for name in DATASETS), "--out", out, "--workers", 1)
+    assert "15 converted" in output and "94 of its 100 episodes are absent" in output and "egoview" in output
     return out
 
 
@@ -50,11 +51,11 @@ def test_rows_and_pixels_are_those_of_a_plain_reading(real, name, table, video, 
 
 def test_they_replay(real):
     with prefix_server() as server:
-        assert "14 episodes finished" in command("replay", real, "--uri", server.uri, "--stride", 200)
-    assert server.requests[0]["cam_high"].shape == (3, 480, 640) and server.requests[0]["task"] == G1
+        assert "15 episodes finished" in command("replay", real, "--uri", server.uri, "--stride", 200)
+    assert next(each for each in server.requests if each["task"] == G1)["cam_high"].shape == (3, 480, 640)
 
 
 @pytest.mark.heavy
 def test_they_verify_against_the_originals(real):
-    output = command("verify", real, "--against", shared("real"))
-    assert "Compared 4,514 rows of 14 episodes" in output and "The originals are safe to delete" in output
+    output = command("verify", real, *(word for name in DATASETS for word in ("--against", shared("real") / name)))
+    assert "Compared 4,731 rows of 15 episodes" in output and "The originals are safe to delete" in output
