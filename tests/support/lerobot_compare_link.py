@@ -23,7 +23,7 @@ def assert_same(ours, theirs, near):
             assert (ours[key].dtype, ours[key].shape) == (value.dtype, value.shape), key
             levels = (ours[key].float() - value.float()).abs() * (255 if value.is_floating_point() else 1)
             # A neighbouring frame differs by 170 levels in a block of its number.
-            assert levels.mean() < 4 and torch.nn.functional.avg_pool2d(levels, 4).max() < 60, key
+            assert levels.mean() < 4 and torch.nn.functional.avg_pool2d(levels.flatten(0, -3), 4).max() < 60, key
         else:
             np.testing.assert_array_equal(ours[key].numpy(), value.numpy(), key, strict=True)
 
