@@ -233,3 +233,10 @@ def test_an_unset_value_goes_into_no_copy_until_it_is_brought_back(tmp_path):
     assert SECRET not in everything_in(copy) and not epireel.convert(copy, store, workers=1).conflicts
     command("label", store, "--episodes", "*", "--undo")
     assert converted(store, copy).catalog["patient"].to_pylist() == ["SECRET"]
+
+
+def test_a_dataset_with_the_very_same_list_of_tasks_keeps_it(tmp_path):
+    for name, lengths in (("one", (2, 2)), ("other", (2,))):
+        lerobot.dataset(tmp_path / "in" / name, lengths=lengths, features={lerobot.CAMERA: None})
+    epireel.remove(converted(tmp_path / "in", tmp_path / "store")[1])
+    assert SAFE in command("verify", tmp_path / "store", "--against", tmp_path / "in/other")

@@ -376,12 +376,12 @@ def test_it_is_not_safe_until_the_store_has_each_folders_name(clean, tmp_path):
     output = verdict(store, root)
     assert "names of 2 recordings, such as rec/success/alice/set/episode_000000." in output and SAFE not in output
     pictures = files_of(store / "arrays.zarr")
-    converted(converted(root, store), copy)
+    converted(converted(root, store, repair=True), copy, repair=True)
     assert SAFE in verdict(store, root) and SAFE in verdict(copy, root)
     (root / "success").rename(root / "failure")
     assert SAFE not in verdict(store, root)
     converted(root, store)
-    assert verdict(store, root.rename(tmp_path / "backup")).endswith("own name (backup), which convert adds.\n")
+    assert verdict(store, root.rename(tmp_path / "backup")).endswith("own name (backup), which --repair adds.\n")
     assert files_of(store / "arrays.zarr") == pictures
 
 

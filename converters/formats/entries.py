@@ -223,7 +223,9 @@ class _Cutter:
         return next((owner for owner in map(self.whose, entry.values()) if owner is not None), None)
 
     def _is_unused_task(self, entry: Mapping[str, Any]) -> bool:
-        if self._listed is None or not self._gone:
+        # A dataset that has lost no episode may have the very same file, and keeps its unused tasks.
+        is_also_anothers = any(folder not in self._absent.names.numbers for folder in self._file.users.numbers)
+        if self._listed is None or not self._gone or is_also_anothers:
             return False
         # Annotations and an episode's own list point at tasks too, and then its record has their texts.
         if any(text in self._absent.staying_texts or text in self._listed for _, text in strings_in(dict(entry))):

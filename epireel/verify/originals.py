@@ -41,12 +41,12 @@ _KEEP_FIRST = (
     "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
 )
 _PATH = (
-    "The store lacks the names of folders or files under SRC. `epireel convert SRC --out STORE`, with the options that "
-    "made the store, adds each recording's path and writes no picture."
+    "The store lacks the names of folders or files under SRC. `epireel convert SRC --out STORE --repair` adds each "
+    "recording's path to unchanged episodes, and leaves their pictures alone."
 )
 _PATH_FIRST = (
     "The store lacks the paths under SRC of episodes that came from another store. Add them to that one with "
-    "`epireel convert SRC --out STORE`, and convert it into this one again."
+    "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
 )
 _MEND_FIRST = (
     "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
