@@ -160,14 +160,15 @@ def updated(catalog: pa.Table, rows: list[dict[str, Any]], dropped_records: Iter
     pairs = zip(catalog["id"].to_pylist(), catalog["record"].to_pylist(), strict=True)
     keep = pa.array([episode not in ids and record not in dropped for episode, record in pairs], pa.bool_())
     joined = pa.concat_tables([catalog.filter(keep), pa.Table.from_pylist(rows, SCHEMA)])
+    joined = joined.unify_dictionaries().combine_chunks().sort_by("id")
     # A dictionary keeps the values that no row has any more, such as a removed episode's fields.
     for number, field in enumerate(joined.schema):
         if field.type == _SHARED_JSON:
-            whole = joined[number].unify_dictionaries().combine_chunks()
+            whole = joined[number].combine_chunks()
             used = whole.indices.dictionary_encode()
             fresh = pa.DictionaryArray.from_arrays(used.indices, whole.dictionary.take(used.dictionary))
             joined = joined.set_column(number, field, fresh)
-    return joined.combine_chunks().sort_by("id")
+    return joined
 
 
 def intervals(catalog: pa.Table, column: str, reason: str | None = None) -> tuple[Array, Array]:
