@@ -66,7 +66,9 @@ class Verdict:
             return f"The originals are not safe to delete: {'; '.join(reasons)}."
         spare = "".join(f" The store lies inside {source}: move it out first." for source in compared.stores_inside)
         if compared.unheld_tops:
-            spare += f" The store lacks SRC's own name ({', '.join(sorted(compared.unheld_tops))}), which --repair adds."
+            spare += (
+                f" The store lacks SRC's own name ({', '.join(sorted(compared.unheld_tops))}), which --repair adds."
+            )
         if compared.unheld:
             return f"The originals are not safe to delete until you have saved what is listed above.{spare}"
         return f"The originals are safe to delete: every row matches, and the store holds all that is in them.{spare}"
