@@ -76,7 +76,7 @@ def faults(bench: Bench, half: int, tactile_videos: list[Path]) -> None:
 def real_datasets(bench: Bench, folder: Path) -> None:
     """Of each dataset in the folder: its spoiling findings, for a person to judge, and faults planted in it."""
     os.environ["SVT_LOG"] = "1"
-    total: dict[str, list[bool]] = defaultdict(list)
+    total: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     for dataset in sorted(path for path in folder.iterdir() if path.is_dir()):
         store = bench.footage.root / "stores" / f"real-{dataset.name}"
         if not store.exists():
@@ -86,30 +86,25 @@ def real_datasets(bench: Bench, folder: Path) -> None:
         frames = epireel.open(store).catalog["frames"].to_pylist()
         bench.tell(f"{dataset.name}: spoiling findings", len(rows), f"in {len(frames)} episodes, {sum(frames):,} rows")
         _list(rows)
-        own: dict[str, list[bool]] = defaultdict(list)
         planted = bench.footage.made(f"real-{dataset.name}-planted", partial(_plant_some, store))
         findings = epireel.check(planted / "store", workers=1, progress=False).findings.to_pylist()
         for episode, faults in pickle.loads((planted / "truth").read_bytes()).items():
-            spoiling = [row for row in findings if row["episode"] == episode and row["spoils"]]
-            for fault in faults:
-                if fault.checks[0] in _SPOILING:
-                    own[fault.checks[0]].append(any(_is_about(row, fault) for row in spoiling))
-        print(
-            "  planted and spoilt: "
-            + ", ".join(f"{check} {sum(own[check])}/{len(own[check])}" for check in sorted(own))
-        )
-        for check, hits in own.items():
-            total[check] += hits
-    for check, hits in sorted(total.items()):
-        bench.tell(f"planted in real datasets and spoilt: {check}", float(np.mean(hits)), f"{sum(hits)} of {len(hits)}")
+            for fault in (each for each in faults if each.checks[0] in _SPOILING):
+                hits = [row for row in findings if row["episode"] == episode and _is_about(row, fault)]
+                total[fault.checks[0]].append((bool(hits), any(row["spoils"] for row in hits)))
+    for check, results in sorted(total.items()):
+        seen, spoilt = np.sum(results, axis=0)
+        detail = f"{seen} of {len(results)}; {spoilt} spoil"
+        bench.tell(f"planted in real datasets and seen: {check}", seen / len(results), detail)
 
 
 def _plant_some(store: Path, folder: Path) -> None:
     truth: Truth = {}
     episodes = [each for each in read_episodes(store)[1::2] if len(each.state) >= _LEAST_ROWS]
     for number, episode in enumerate(episodes[:_EPISODES_A_DATASET]):
-        random = np.random.default_rng(number)
-        copies = list(in_values.planted_copies(episode, random)) if episode.state.shape == episode.action.shape else []
+        random, width = np.random.default_rng(number), min(episode.state.shape[1], episode.action.shape[1])
+        alike = replace(episode, state=episode.state[:, :width], action=episode.action[:, :width])
+        copies = list(in_values.planted_copies(alike, random)) if width else []
         if episode.video:
             copies.append(filmed := replace(episode, name=f"{episode.name}-filmed", planted=[]))
             in_pictures.plant(filmed, number, folder / "datasets" / filmed.name, random)

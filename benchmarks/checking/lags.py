@@ -47,6 +47,7 @@ def lags(bench: Bench, half: int) -> None:
             detail,
             0.99 if count == 30 else None,
         )
+    _half_shifted(bench, curves[0], curves[12], random)
     strangers = {
         (a, b): _curve(episodes[a], episodes[b], 0)
         for a in range(len(episodes))
@@ -63,6 +64,21 @@ def lags(bench: Bench, half: int) -> None:
             detail,
             0.99,
         )
+
+
+def _half_shifted(
+    bench: Bench, true: list[Curve | None], late: list[Curve | None], random: np.random.Generator
+) -> None:
+    for count in [count for count in (10, 20, 40) if count <= len(true)]:
+        draws = [random.choice(len(true), count, replace=False) for _ in range(_DRAWS)]
+        divided = sum(bool(_pooled([true[each] for each in drawn]).parts) for drawn in draws)
+        found = [_pooled([(true, late)[n % 2][each] for n, each in enumerate(drawn)]) for drawn in draws]
+        pairs = [lag.parts for lag in found if len(lag.parts) == 2]
+        named = [int(each) % 2 == side for parts in pairs for side, part in enumerate(parts) for each in part.episodes]
+        detail = f"{len(pairs)} of {_DRAWS} gave both lags, {sum(named)} of {len(named)} named rightly; "
+        detail += f"{divided} divided with no shift"
+        silent = float(np.mean([lag.frames is not None for lag in found]))
+        bench.tell(f"one lag where half are shifted, from {count}", silent, detail, most=0)
 
 
 def _curve(filmed: Evidence, moved: Evidence, late: int) -> Curve | None:

@@ -15,7 +15,7 @@ _LEAST_CORRELATIONS = {1: 0.65, _FEW_EPISODES: 0.5, 10: 0.4, 20: 0.3}
 """From so many episodes on."""
 _LEAST_SIGMAS, _LEAST_SIGMAS_IF_CLEAR, _CLEAR = 5.0, 3.0, 0.7
 _RIVAL = 0.75
-_SWING, _CLEAR_SWING = 0.6, 0.9
+_SWING, _CLEAR_SWING = 0.75, 0.9
 _WIDEST_INTERVAL, _WIDEST_IF_CLEAR = 5, 10
 _AGREEING_FRAMES, _FAR_CLEARER = 3, 0.2
 _MOST_BINS, _DRAWS = 200, 400
@@ -84,7 +84,8 @@ class Pool:
         whole = _measure(units, count, sum(each.chance for each in self._halves), self._by)
         if not (parts := _parts(self._halves, self._by)):
             return whole
-        parts = [part for part in parts if len(part.episodes) >= _LEAST_OF_A_PART]
+        least = _LEAST_OF_A_PART if len(parts) > 1 else max(_LEAST_OF_A_PART, count / 4)
+        parts = [part for part in parts if len(part.episodes) >= least]
         told = " and ".join(f"{part.frames:+g} frames in {counted(len(part.episodes), 'episode')}" for part in parts)
         why = (
             "the lag differs from one part of the data to the next",
