@@ -184,6 +184,8 @@ def test_a_shift_is_tried_by_eye_applied_and_undone(page, viewer, path):
     wait_for_text(page, captions, ["frame 10", "frame 13 (+3)"])
     assert numbers(page, "#frames") == [10, 13]
     assert number_of(epireel.open(path)[C]["wrist"][10]) == 10
+    press(page, "b")
+    wait_for_text(page, "#said", "Apply or cancel the shift on trial first.")
     press(page, "Enter")
     wait_for_text(page, "#said", "Saved: wrist shifted to +3.")
     wait_for_text(page, captions, ["frame 10", "frame 13"])

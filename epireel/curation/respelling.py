@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import product
 from typing import NamedTuple
@@ -42,7 +42,7 @@ _MORNING, _AFTERNOON = r"a\.? ?m\b\.?|上午|午前|오전", r"p\.? ?m\b\.?|下�
 _CLOCK = re.compile(r"t?(?<!\d)(\d{1,3}):(\d\d?)(?::(\d\d))?([.,]\d{1,9})?(?:z|\+00:00| uhr)?")
 _CLOCK_WITH_POINTS = re.compile(r"(?<=\d{4} )(\d\d?)\.(\d\d)(?:\.(\d\d))?()$")
 _NUMBER = re.compile(r"([-+(]?)[$€£¥]? ?([\d.,' ]*\d[.,]?)(?:e([-+]?\d{1,3}))? ?([%$€£¥]?)\)?")
-_DAY_ZERO = date(1899, 12, 30)
+_DAY_ZERO = datetime(1899, 12, 30)
 _LONGEST = 60
 _KEPT_DIGITS = 15
 """Of a number, by a spreadsheet."""
@@ -77,6 +77,15 @@ def is_respelling(cell: str, value: Value, orders: Collection[str] = ORDERS) -> 
     own = _numbers(text) if isinstance(value, str) else [_Number(Decimal(text))]
     if any(_is_number(shown, number.value) for shown, number in product(_numbers(cell), own)):
         return True
+    if not own and (days := re.fullmatch(r"(\d{5}|0(?=[.,]))([.,]\d+)?", cell)):  # a date's number, without a format
+        moment = _DAY_ZERO + timedelta(seconds=round(float(cell.replace(",", ".")) * 86400))
+        cell = (
+            f"{moment:%H:%M:%S}"
+            if days[1] == "0"
+            else f"{moment:%Y-%m-%d %H:%M:%S}"
+            if days[2]
+            else f"{moment:%Y-%m-%d}"
+        )
     return any(_is_moment(cell, text, order) for order in orders)
 
 
@@ -185,8 +194,6 @@ def _days(text: str, order: str, is_typed: bool, month: int | None = None) -> It
         layouts = ["ymd" if len(numbers[0]) == 4 else order]
     elif is_typed and len(numbers) == 2 and text[0].isdigit():
         layouts = [order.replace("y", ""), "my", "ym"]
-    elif not is_typed and month and re.fullmatch(r"\d{5}", text):
-        yield _Day(*date.fromordinal(_DAY_ZERO.toordinal() + int(text)).timetuple()[:3])
     for layout, name in product(layouts, named if words else [None]):
         parts = dict(zip(layout, numbers, strict=False))
         if len(layout) == len(numbers) and (is_typed or len(parts.get("y", "00")) in (2, 4)):
