@@ -1,6 +1,5 @@
 """A converter's doubt about a pairing is the one finding of its that a user can dismiss."""
 
-import shutil
 from functools import partial
 from unittest import mock
 
@@ -21,16 +20,11 @@ DOUBT = "doubtful_pairing:front"
 FINDINGS = [api.Span(10, 20, DOUBT), api.Span(30, 32, "overload")]
 
 
-@pytest.fixture(scope="module")
-def doubted_once(tmp_path_factory):
-    with mock.patch("epireel.public.writing.EpisodeSpec", partial(api.EpisodeSpec, findings=FINDINGS)):
-        add(path := tmp_path_factory.mktemp("doubted") / "store", "lab/a")
-    return path
-
-
 @pytest.fixture
-def doubted(doubted_once, tmp_path):
-    return shutil.copytree(doubted_once, tmp_path / "store")
+def doubted(tmp_path):
+    with mock.patch("epireel.public.writing.EpisodeSpec", partial(api.EpisodeSpec, findings=FINDINGS)):
+        add(path := tmp_path / "store", "lab/a")
+    return path
 
 
 def bad(path):
