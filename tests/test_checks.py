@@ -116,7 +116,9 @@ def panned(speed, rows=120):
     )
 
 
-@pytest.mark.parametrize("speed", [9, 17, 31])
+@pytest.mark.parametrize(
+    "speed", [17, pytest.param(9, marks=pytest.mark.heavy), pytest.param(31, marks=pytest.mark.heavy)]
+)
 def test_a_straight_edge_under_a_moving_camera_is_no_tear(tmp_path, speed):
     frames, far = panned(speed), round(np.pi / 2 * 200 / speed)  # there the edge is out of view
     frames[far, 45:] = 60
@@ -124,6 +126,7 @@ def test_a_straight_edge_under_a_moving_camera_is_no_tear(tmp_path, speed):
     assert [(row["check"], row["start"], row["stop"]) for row in rows] == [("torn", far, far + 1)]
 
 
+@pytest.mark.heavy
 def test_a_lamp_that_is_switched_on_ends_no_freeze(tmp_path):
     frames = camera(0 * STATE)
     frames[60:, 8:16, 8:16] = 255
@@ -158,6 +161,7 @@ def test_a_label_image_is_neither_depth_nor_a_camera(tmp_path, name, frames):
     assert not found and {(row["check"], row["key"]) for row in not_run} >= {("black", name), ("frozen", name)}
 
 
+@pytest.mark.heavy
 def test_a_mask_in_lossy_video_is_known_by_its_name(tmp_path):
     assert not found_in(tmp_path, streams={"top_seg": labels(200).repeat(4, 0)[..., None].repeat(3, 3)})
 
@@ -169,6 +173,7 @@ def test_a_dead_or_covered_camera_is_no_label_image(tmp_path, level):
     assert is_at(row, "black", "front", 0, 60)
 
 
+@pytest.mark.heavy
 def test_a_camera_that_looks_at_labels_is_a_camera(front, tmp_path):
     (row,) = found_in(tmp_path, streams={"label_cam": changed(front, SPAN, 0)})
     assert is_at(row, "black", "label_cam", 100, 130)

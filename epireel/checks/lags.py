@@ -165,13 +165,14 @@ def _best_two(curves: Array, weights: Array) -> tuple[int, int]:
 
 
 def _differs(lag: Lag, other: Lag, episodes: int) -> bool:
-    """Whether the other heap surely has another lag, or is large and shows nothing of this one."""
+    """Whether the other heap surely has another lag, or is large and shows little of this one."""
     frames, (low, high) = lag.frames or 0, lag.interval or (0, 0)
     if other.frames is not None and other.interval:
         is_clear = min(lag.correlation or 0, other.correlation or 0) > _CLEAR
         is_apart = other.interval[0] > high or other.interval[1] < low
         return is_apart and abs(other.frames - frames) > _AGREEING_FRAMES / (2 if is_clear else 1)
-    is_unrelated = (other.curve[REACH + round(frames)] or 0) < _UNRELATED * (lag.correlation or 0)
+    there = other.curve[REACH + round(frames)] or 0
+    is_unrelated = there < max(_UNRELATED * (lag.correlation or 0), (other.correlation or 0) / 2)
     return is_unrelated and other.episodes >= _LARGE_SHARE * episodes
 
 
