@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPACES = "\xa0\u1680\u2000-\u200a\u202f\u205f\u3000"
-# Joiners shape Arabic and Indic words and emoji, so they stay behind such characters.
+# Joiners shape Arabic and Indic words and emoji, so they stay behind such characters. Controls show spelled out.
 _INVISIBLE = re.compile(
-    "[\xad\u034f\u061c\u180e\u200b\u200e\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]"
+    "[\xad\u034f\u061c\u180e\u200b\u200e\u200f\u2060-\u2064\ufeff]"
     "|(?<![\u0600-\u109f\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200c\u200d]"
 )
 

@@ -35,8 +35,8 @@ BY_WORDS = {
     "lab": ["episode_000028", '"touch", 15', '{"lab": 3', "discard"],
 }
 BEGINS_A_STORE = re.compile(r'^epireel convert (?!store)\S+ --out store|epireel\.convert\(\[?"recordings|writer[(.]')
-# These run until they are stopped, or need a bucket, a cluster or a plug-in. Their own tests run them.
-ONLY_PARSED = re.compile(r"^(view|serve) |s3://|--aloha")
+# These run until they are stopped, or need a bucket, the Hub, a cluster or a plug-in. Their own tests run them.
+ONLY_PARSED = re.compile(r"^(view|serve) |s3://|gs://|hf://|--aloha")
 
 
 def test_the_reference_is_that_of_the_docstrings():
