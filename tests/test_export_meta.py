@@ -69,6 +69,18 @@ def test_a_late_start_gives_a_span_of_the_episodes_length(tmp_path):
     assert episode["epireel/recording"] == epireel.open(tmp_path / "store").catalog["recording"][0].as_py()
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("profile", ["exact", "seek"])
+def test_an_export_of_lossy_pictures_says_so_through_every_copy(profile, tmp_path):
+    source, is_lossy = write_dataset(tmp_path / "set"), profile == "seek"
+    converted(source, store := tmp_path / "store", profile=profile)
+    for name in ("first", "second"):
+        command("export", store, "--lerobot", copy := tmp_path / name)
+        assert [each["epireel/lossy"] for each in episodes_of(copy)] == [is_lossy]
+        (episode,) = converted(copy, store := tmp_path / f"{name}_store")
+        assert episode.metadata["decisions"].get("lossy_source", False) == is_lossy
+
+
 def test_sound_that_is_not_kept_is_not_declared(tmp_path):
     declare(root := write_dataset(tmp_path / "set"), FRONT, info={"has_audio": True, "audio.codec": "aac"})
     copy, output = exported(root, tmp_path)

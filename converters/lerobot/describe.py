@@ -93,6 +93,7 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         embodiment=info.robot,
         is_robot=True if info.robot else None,
         recording=_recording(episode.entry),
+        decisions={"lossy_source": True} if episode.entry.fields.get("epireel/lossy") is True else {},
         features=info.features,
         original_keys={name: key for name, key in names.items() if key},
         notes=notes + [note for each in paired.values() for note in each.notes],

@@ -49,6 +49,7 @@ class Exported:
             "epireel/recording": self.data.row["recording"],
             "epireel/start_row": self.start,
             "epireel/outcome": self.data.row["outcome"] or "",
+            "epireel/lossy": self.data.record.lossy or bool(self.data.record.decisions.get("lossy_source")),
         }
 
 
