@@ -61,16 +61,17 @@ SCHEMA = pa.schema(
         ("derived", _SHARED_JSON),
         ("path_under_src", pa.string()),
         ("content_digest", pa.string()),
+        ("content_sketch", pa.string()),
     ]
 )
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
 STORE = "store"
 """The column that the catalog of several stores has beside the others."""
 _OF_EDITS = {"excluded": False, "spans": [], "fields": "{}", "derived": "{}"}
-_ADDED_LATER = _OF_EDITS | {"path_under_src": None, "content_digest": None}
+_ADDED_LATER = _OF_EDITS | {"path_under_src": None, "content_digest": None, "content_sketch": None}
 _AS_RECORDED = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
-    *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table", "content_digest"),
+    *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table", "content_digest", "content_sketch"),
 )
 
 

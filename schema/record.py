@@ -323,6 +323,8 @@ class Record(Description, frozen=True, kw_only=True):
     files: dict[str, FileSum]
     content_digest: str | None = None
     """Equal for one recording, whatever its name, its number and its profile."""
+    content_sketch: str | None = None
+    """Words of which a recording and its pieces have some in common."""
     unshifted: Unshifted | None = None
     former_fingerprints: list[str] = []
     """Of the same recording under the profiles and sizes that this one replaced."""
@@ -419,6 +421,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     stamp: str
     lineage: Annotated[list[str], Meta(min_length=1)]
     content_digest: str | None = None
+    content_sketch: str | None = None
+    pictures_digest: str | None = None
     texts: list[str] = []
     """Digests of its texts, by which a later convert knows them in a side file that it shares."""
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import epireel
@@ -46,6 +47,18 @@ def test_one_that_came_first_keeps_its_id(shards, tmp_path, is_removed):
         assert frames_by_id(path) == expected
 
 
+def test_a_namesake_grows_under_its_own_parents_and_further_ones_get_more(shards, tmp_path):
+    converted(shards / "rank_1", path := tmp_path / "store")
+    converted(shards, path)
+    shutil.rmtree(shards / "rank_1")
+    converted(dataset(shards / "rank_0/id_0", lengths=[3, 6, 7]), path)
+    expected = {f"{PLAIN}0": 4, f"{PLAIN}1": 5, f"{FIRST}0": 3, f"{FIRST}1": 6, f"{FIRST}2": 7}
+    assert frames_by_id(path) == expected
+    dataset(shards / "more/rank_0/id_0", lengths=[2])
+    converted(shards, path)
+    assert frames_by_id(path) == expected | {"lerobot/more/rank_0/id_0/episode_000000": 2}
+
+
 def test_every_source_has_that_rule_and_separate_runs_are_never_merged(tmp_path):
     name = "001-grasp/processed_episode_0"
     ph2d_file(tmp_path / "in/a", frames=5), ph2d_file(tmp_path / "in/b", frames=6)
@@ -77,6 +90,22 @@ def test_a_recording_that_comes_twice_is_one_recording_and_the_first_stays_as_it
         values = {"fps": 10, "state": episode["state"], "action": episode["action"]}
         writer.add("lab/other pictures", streams={"front": 255 - episode["front"][:]}, **values)
     assert column(small, "recording") == ["lab/b", "lab/a", "lab/b", "lab/c", "lab/other pictures"]
+
+
+def test_so_are_its_pieces_whichever_comes_first(tmp_path):
+    one, other = np.random.default_rng(0).normal(size=(2, 90, 3))
+    pieces = {
+        "c": one[:40],
+        "b": one,
+        "a": one[35:],
+        "d": other,
+        "e": other[20:70],
+        "f": np.r_[one[:5], other[::-1] * 2],
+    }
+    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
+        for name, state in pieces.items():
+            writer.add(f"lab/{name}", fps=30, state=state)
+    assert column(path, "recording") == ["lab/c", "lab/c", "lab/c", "lab/d", "lab/d", "lab/f"]
 
 
 @pytest.mark.heavy

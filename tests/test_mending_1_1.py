@@ -59,3 +59,9 @@ def test_kinds_spaces_recordings_and_paths_are_brought_up_to_date(repaired):
 def test_the_removed_episodes_entry_is_gone(repaired):
     for path, has_it in ((GOLDEN / "store", True), (repaired, False)):
         assert (b"SECRET" in epireel.open(path)[first_of("sound")].side_files["meta/episodes.jsonl"]) == has_it
+
+
+def test_and_its_recording_is_known_under_another_id(repaired, tmp_path):
+    path = shutil.copytree(repaired, tmp_path / "store")
+    summary = epireel.convert(SOURCE / "sound", path, id_prefix="again", overwrite=True, workers=1, progress=False)
+    assert summary.converted == [f"again/{first_of('sound')}"]

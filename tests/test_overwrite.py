@@ -91,7 +91,7 @@ def test_two_episodes_change_places_unless_both_are_labelled(path, tmp_path):
     converted(write(tmp_path / "set", [1, 0, 2, 3]), path, overwrite=True)
     assert outcomes(path)[:2] == [(1, "failure"), (0, None)]
     epireel.label(path, episodes=IDS[1], outcome="success")
-    refusal(write(tmp_path / "set", [0, 1, 2, 3]), path, overwrite=True)
+    assert "changed places" in refusal(write(tmp_path / "set", [0, 1, 2, 3]), path, overwrite=True, keep_labels=True)
     assert outcomes(path)[:2] == [(1, "failure"), (0, "success")]
 
 
@@ -180,12 +180,21 @@ def test_a_resized_copy_brings_its_labels_and_never_its_pictures(small, tmp_path
     assert "never replaces" in refusal(second, small, repair=True, overwrite=True)
 
 
-def test_nor_does_its_export(path, tmp_path):
-    converted(path, tmp_path / "copy", resize=(24, 32))
-    command("export", tmp_path / "copy", "--lerobot", tmp_path / "set")
-    shape = epireel.open(path)[0]["top"].shape
+@pytest.mark.parametrize(("copying", "chosen"), [({"resize": (24, 32)}, "*[123]"), ({"profile": "seek"}, "*")])
+def test_nor_does_its_export(path, tmp_path, copying, chosen):
+    converted(path, tmp_path / "copy", **copying)
+    command("export", tmp_path / "copy", "--episodes", chosen, "--lerobot", tmp_path / "set")
+    arrays = files_of(path / "arrays.zarr")
     assert "never replaces" in refusal(tmp_path / "set", path, overwrite=True)
-    assert {episode["top"].shape for episode in epireel.open(path)} == {shape}
+    assert files_of(path / "arrays.zarr") == arrays
+
+
+def test_the_users_word_does_not_outweigh_the_content(path, tmp_path):
+    for number in (0, 1):
+        epireel.label(path, episodes=IDS[number], outcome=f"of {number}")
+    before = outcomes(path)
+    assert "--keep-labels" not in refusal(write(tmp_path / "set", [1, 2, 3]), path, overwrite=True, keep_labels=True)
+    assert outcomes(path) == before
 
 
 def test_removed_episodes_come_back_only_by_name(path, tmp_path):
@@ -202,3 +211,18 @@ def test_a_removed_recording_stays_out_under_another_number(path, tmp_path):
     epireel.remove(path, episodes=IDS[1])
     converted(write(tmp_path / "set", [1, 2, 3, 4, 1]), path, overwrite=True)
     assert [recording for recording, _ in outcomes(path)] == [0, 2, 3, 4]
+
+
+def test_also_trimmed_and_after_another_took_its_id(path, tmp_path):
+    epireel.remove(path, episodes=IDS[1])
+    converted(write(tmp_path / "set", [0, 2, 3]), path, overwrite=True)
+    converted(write(tmp_path / "set", [0, 2, 3, 1], skip=1), path, overwrite=True)
+    assert [recording for recording, _ in outcomes(path)] == [0, 2, 3, 3]
+
+
+def test_also_in_a_renamed_folder_but_not_with_other_pictures(path, tmp_path):
+    epireel.remove(path, episodes=IDS[1])
+    assert len(converted(write(tmp_path / "renamed", [1]), path)) == 3
+    other = dataset(tmp_path / "rendered again", lengths=[LENGTH] * 2, clips=lambda episode, length: clip_of(9, length))
+    assert len(converted(other, path)) == 5
+    assert len(converted(tmp_path / "renamed", path, restore="*/renamed/*")) == 6

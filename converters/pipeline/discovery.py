@@ -71,16 +71,21 @@ class Claim:
         }
         return defaults | ({"source_path": self.source_path} if self.source_path else {})
 
-    def with_parents(self) -> list["Claim"]:
-        """Under each longer id that it may get beside a namesake, the shortest first."""
+    def possible_parents(self) -> list[str]:
+        """What its id may have in front of its name beside a namesake: nothing, its parent folder, two of them, ..."""
         if self.source_path is None or self.stored:
-            return []
-        start = f"{self.prefix}{self.source}/"
-        name, folders = self.id.removeprefix(start), normal_name(self.origin.key).strip("/").split("/")
-        first = name.partition("/")[0]
+            return [""]
+        first = self.id.removeprefix(f"{self.prefix}{self.source}/").partition("/")[0]
+        folders = normal_name(self.origin.key).strip("/").split("/")
         above = folders[: len(folders) - 1 - folders[::-1].index(first)] if first in folders else folders[:-1]
-        longer = ("".join(f"{folder}/" for folder in above[-count:]) for count in range(1, len(above) + 1))
-        return [replace(self, id=start + parents + name, parents=parents) for parents in longer]
+        return ["".join(f"{folder}/" for folder in above[start:]) for start in range(len(above), -1, -1)]
+
+    def id_with(self, parents: str) -> str:
+        start = f"{self.prefix}{self.source}/"
+        return start + parents + self.id.removeprefix(start) if parents else self.id
+
+    def under(self, parents: str) -> "Claim":
+        return replace(self, id=self.id_with(parents), parents=parents) if parents else self
 
 
 @dataclass

@@ -1,15 +1,17 @@
-"""Episodes of a store that are one recording under several ids. They share a `recording`, so no split parts them."""
+"""Episodes of a store that are one recording, twice or in pieces. They share a `recording`, so no split parts them."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from heapq import nsmallest
+from typing import Any
 
-from ...schema.errors import StoreError
+from ...schema import layout
+from ...schema.errors import DamageError, MissingFileError, StoreError
 from ...schema.record import Record
 from ...schema.snapshot import read_record
-from ..writing.content import Content
+from ..writing.content import MARKS, Content
 from ..writing.remembering import remember
 from ..writing.transaction import Transaction
 
@@ -19,73 +21,92 @@ _MOST_COMPARED = 8
 class Duplicates:
     def __init__(self, writing: Transaction) -> None:
         self._writing = writing
+        self._ranks: dict[str, int] = {}
+        """The order in which episodes came, for those of this transaction. The others are earlier, and go by id."""
 
     @cached_property
-    def _by_digest(self) -> dict[str, dict[str, None]]:
-        """The ids in the order in which they came. One that has other content by now may linger."""
-        ids: dict[str, dict[str, None]] = defaultdict(dict)
-        for row in self._writing.before.catalog.select(["id", "content_digest"]).to_pylist():
-            ids[row["content_digest"]][row["id"]] = None
+    def _by_mark(self) -> dict[str, set[str]]:
+        """By digest and by each word of the sketch. An id that has other content by now may linger."""
+        ids = defaultdict(set)
+        for row in self._writing.before.catalog.select(["id", *MARKS]).to_pylist():
+            for mark in _marks_in(row):
+                ids[mark].add(row["id"])
         return ids
 
     @cached_property
-    def _without_digest(self) -> dict[int, list[str]]:
+    def _unmarked(self) -> dict[int, list[str]]:
         """Those that earlier releases wrote, by their length. Each is read only once a new episode has that length."""
         ids: dict[int, list[str]] = defaultdict(list)
         for row in self._writing.before.catalog.select(["id", "frames", "content_digest"]).to_pylist():
             ids[row["frames"]] += [] if row["content_digest"] else [row["id"]]
         return ids
 
-    def add(self, record: Record) -> None:
-        self._by_digest[record.content_digest or ""].setdefault(record.id)
+    def add(self, episode_id: str, marks: Mapping[str, Any] | None = None) -> None:
+        """By default with the marks that the catalog has for it now."""
+        for mark in _marks_in(marks or self._marks(episode_id)):
+            self._by_mark[mark].add(episode_id)
 
-    def record(self, episode_id: str) -> Record:
+    def _marks(self, episode_id: str) -> dict[str, Any]:
+        return {name: self._writing.stored(episode_id, name) for name in MARKS}
+
+    def _record(self, episode_id: str) -> Record:
         return read_record(self._writing.storage, self._writing.stored(episode_id, "record"))[0]
 
-    def _candidates(self, digest: str, frames: int) -> list[str]:
-        for episode_id in reversed(self._without_digest.pop(frames, [])):
-            if self._writing.stored(episode_id, "content_digest"):  # it has been repaired since
-                continue
+    def _candidates(
+        self, episode_id: str, marks: Mapping[str, Any], frames: int, before: int | None = None
+    ) -> list[str]:
+        """Those that have most marks in common, and of those the first to have come."""
+        for other in self._unmarked.pop(frames, []):
             with suppress(StoreError):
-                own = Content(self._writing.storage, self.record(episode_id)).digest()
-                self._by_digest[own] = {episode_id: None} | self._by_digest[own]
-        return [
-            each for each in self._by_digest[digest] if self._writing.stored(each, "content_digest") in (None, digest)
-        ]
+                known = self._marks(other)
+                self.add(
+                    other,
+                    known if known["content_digest"] else Content(self._writing.storage, self._record(other)).marks(),
+                )
+        shared = Counter(other for mark in _marks_in(marks) for other in self._by_mark.get(mark, ()))
+        del shared[episode_id]
+        earlier = (
+            other for other in shared if before is None or (self._ranks.get(other, -1), other) < (before, episode_id)
+        )
+        return nsmallest(_MOST_COMPARED, earlier, key=lambda other: (-shared[other], self._ranks.get(other, -1), other))
+
+    def _confirmed(self, record: Record, candidates: list[str]) -> Iterator[Record]:
+        content = Content(self._writing.storage, record)
+        for episode_id in candidates:
+            with suppress(StoreError):
+                if content.is_recording_of(Content(self._writing.storage, other := self._record(episode_id))):
+                    yield other
 
     def of(self, record: Record) -> Iterator[Record]:
         """The stored episodes under other ids that are this recording."""
-        content = Content(self._writing.storage, record)
-        others = (
-            each
-            for each in self._candidates(record.content_digest or content.digest(), record.frames)
-            if each != record.id
-        )
-        for episode_id in islice(others, _MOST_COMPARED):
-            with suppress(StoreError):
-                if content.is_recording_of(Content(self._writing.storage, other := self.record(episode_id))):
-                    yield other
+        marks = {name: getattr(record, name) for name in MARKS}
+        marks = marks if record.content_digest else Content(self._writing.storage, record).marks()
+        return self._confirmed(record, self._candidates(record.id, marks, record.frames))
 
-    def unite(self, converted: list[str], others: list[str]) -> Iterator[tuple[str, str]]:
+    def unite(self, converted: list[str], others: list[str], is_repair: bool) -> Iterator[tuple[str, str]]:
         """Give each duplicate among these the `recording` of the first to come, and tell both ids.
 
-        The others are looked at too, since a repair has just given them a digest, or a run was killed before this.
+        The others count too, since a repair has just given them their marks, or a run was killed before this.
         """
         stored, is_new = self._writing.stored, set(converted)
-        ids = [each for each in [*sorted(others), *sorted(converted)] if self._writing.holds(each)]
-        for episode_id in ids:  # in this order, and not in that in which the workers ended
-            if digest := stored(episode_id, "content_digest"):
-                if episode_id in is_new:
-                    self._by_digest[digest].pop(episode_id, None)
-                self._by_digest[digest].setdefault(episode_id)
-        for episode_id in ids:
-            if not (digest := stored(episode_id, "content_digest")):
-                continue
-            alike = self._candidates(digest, stored(episode_id, "frames") if episode_id in is_new else 0)
-            earlier = alike[: min(alike.index(episode_id), _MOST_COMPARED)]
+        for episode_id in sorted(converted):  # and not in the order in which the workers ended
+            if not is_repair or layout.record_number(stored(episode_id, "record")) == 1:
+                self._ranks[episode_id] = len(self._ranks)
+        ids = [each for each in [*others, *converted] if self._writing.holds(each)]
+        for episode_id in ids if is_repair else ():
+            self.add(episode_id)
+        for episode_id in sorted(ids, key=lambda each: (self._ranks.get(each, -1), each)):
+            marks, frames = self._marks(episode_id), stored(episode_id, "frames")
+            if episode_id not in is_new and not is_repair:  # a daily run must not compare look-alikes each time
+                marks, frames = marks | {"content_sketch": None}, 0
+            earlier = self._candidates(episode_id, marks, frames, self._ranks.get(episode_id, -1))
             if not earlier or stored(episode_id, "recording") in {stored(each, "recording") for each in earlier}:
                 continue
-            with suppress(StoreError):
-                if first := next((each for each in self.of(self.record(episode_id)) if each.id in earlier), None):
+            with suppress(MissingFileError, DamageError):
+                if first := next(self._confirmed(self._record(episode_id), earlier), None):
                     remember(self._writing, episode_id, None, {"recording": first.recording})
                     yield episode_id, first.id
+
+
+def _marks_in(row: Mapping[str, Any]) -> list[str]:
+    return [word for name in MARKS for word in (row.get(name) or "").split()]

@@ -18,7 +18,7 @@ from ...schema.snapshot import read_marker
 from ...schema.storage import Storage
 from ..api import Recording
 from ..writing import oddities
-from ..writing.content import Content, motion_digest
+from ..writing.content import Content, motion_marks
 from ..writing.draft import Draft, make_draft
 from ..writing.labelled_files import write_labelled
 from ..writing.merging import Brought, merged
@@ -28,7 +28,7 @@ from ..writing.writer import write_episode
 from . import fingerprint
 from .fetching import on_disk
 from .keeping import Packed, is_shared, keepsakes, packed
-from .replacing import Held, Replacement
+from .replacing import Held, Replacement, Sizes, require_no_poorer
 
 _READ_FROM_THE_SOURCE = (
     *("state", "action", "findings", "segments", "held_out", "task", "task_spans", "outcome"),
@@ -96,6 +96,7 @@ class Result:
     """For one that is rechecked and skipped: fields that its record lacks."""
     is_other_recording: bool = False
     """Its id was another recording's, whose labels it has not been given."""
+    sizes: Sizes = field(default_factory=dict)
 
 
 def _run(job: Job) -> Result:
@@ -120,6 +121,8 @@ def _convert(job: Job, stamp: str) -> Result:
         skipped = Result(job.id, "skipped", stamp=fingerprint.stamp(view, job.options) if view else stamp)
         if view and not job.damaged and not job.repair:
             return skipped
+        if job.removal and job.repair and not view:
+            return replace(skipped, stamp=None)
         if job.stored_content and not view and not job.overwrite and not job.removal:
             raise SourceError(
                 f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
@@ -128,8 +131,9 @@ def _convert(job: Job, stamp: str) -> Result:
         spec = job.recording.describe(paths)
         spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
         draft, stored = make_draft(spec, job.id, job.defaults), job.held.record if job.held else None
-        if job.removal and job.removal.content_digest == (motion_digest(draft.table, draft.keys) or ""):
-            return skipped
+        marks = motion_marks(draft.table, draft.keys)
+        if job.removal and (view or job.removal.content_digest == marks.get("content_digest", "")):
+            return replace(skipped, news=marks)
         if job.removal and not job.overwrite:
             raise removed_id_error(job)
         # One that matches only an earlier release's view was made without some of its files.
@@ -138,11 +142,9 @@ def _convert(job: Job, stamp: str) -> Result:
             return replace(skipped, own=_own_files(job, paths), news=_lacking(job, job.to_recheck, draft))
         former = _former_fingerprints(job, stored, sums)
         record = write_episode(job.storage, job.run, job.id, draft, job.options, current)
-        record = msgspec.structs.replace(
-            record,
-            content_digest=motion_digest(draft.table, draft.keys) or Content(job.storage, record).digest(),
-            former_fingerprints=[each for each in former if each != current.content],
-        )
+        others = [each for each in former if each != current.content]
+        marks = marks or Content(job.storage, record).marks()
+        record = msgspec.structs.replace(record, former_fingerprints=others, **marks)
         result = _with_labels(job, record, draft, is_unchanged=bool(view or former))
         return replace(result, own=_own_files(job, paths))
 
@@ -155,37 +157,29 @@ def removed_id_error(job: Job) -> SourceError:
 
 
 def _with_labels(job: Job, record: Record, draft: Draft, is_unchanged: bool) -> Result:
-    if job.held and (stored := job.held.record) and record.recording == job.defaults["recording"]:
-        same = msgspec.structs.replace(record, recording=stored.recording)  # it stays on its side of a split
-    else:
-        same = record
+    sizes = {name: stream.pictures.coding.shape[:2] for name, stream in draft.streams.items()}
     if job.held:
-        replacement = Replacement(job.storage, job.held, same, job.origin, is_unchanged)
-        is_same = replacement.is_same_recording()
-        if is_same and not is_unchanged and job.held.record:
-            _require_no_smaller(job, job.held.record, draft)
-        if is_same or job.keep_labels:
+        replacement = replacing(job, job.held, record, is_unchanged)
+        if replacement.is_same_recording():
+            if not is_unchanged:
+                require_no_poorer(job.held, record, sizes, job.origin)
             record, conflicts = replacement.labelled(job.run, job.brought, job.keep_labels)
             return Result(job.id, "converted", record, notes=replacement.notes, conflicts=conflicts)
     labels, conflicts = merged(Labels(), job.brought)
     record = write_labelled(job.storage, job.run, record, labels, job.brought.versions, None)
-    return Result(job.id, "converted", record, conflicts=conflicts, is_other_recording=bool(job.held or job.removal))
+    is_other = bool(job.held or job.removal)
+    return Result(job.id, "converted", record, conflicts=conflicts, is_other_recording=is_other, sizes=sizes)
 
 
-def _require_no_smaller(job: Job, stored: Record, draft: Draft) -> None:
-    """A resized copy may also come back by way of an export, which says nothing of its lineage."""
-    for name in draft.streams.keys() & stored.streams.keys():
-        (height, width), then = draft.streams[name].pictures.coding.shape[:2], stored.keys[name].shape
-        if height * width < then[0] * then[1] and not stored.streams[name].lossy:
-            raise SourceError(
-                f"{job.origin} is a smaller copy of this episode: its {name} is {height}x{width}, and the store's is "
-                f"{then[0]}x{then[1]}. A copy never replaces exact pictures. Convert it into another store."
-            )
+def replacing(job: Job, held: Held, record: Record, is_unchanged: bool = False) -> Replacement:
+    if held.record and record.recording == job.defaults["recording"]:
+        record = msgspec.structs.replace(record, recording=held.record.recording)  # it stays on its side of a split
+    return Replacement(job.storage, held, record, job.origin, is_unchanged)
 
 
 def _lacking(job: Job, stored: Record, draft: Draft) -> dict[str, Any]:
     """What this release knows of an episode whose values are right, and an earlier one did not note."""
-    news: dict[str, Any] = {"content_digest": stored.content_digest or Content(job.storage, stored).digest()}
+    news: dict[str, Any] = {} if stored.content_digest else Content(job.storage, stored).marks()
     news["not_kept"] = list(dict.fromkeys([*stored.not_kept, *draft.description.not_kept]))
     if draft.description.recording != job.defaults["recording"]:
         news["recording"] = draft.description.recording

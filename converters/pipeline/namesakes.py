@@ -16,46 +16,61 @@ from .fetching import on_disk
 
 def with_unique_ids(claims: list[Claim], writing: Transaction, options: Options, failed: dict[str, str]) -> list[Claim]:
     """An episode keeps the id that the store knows it by, whichever folder SRC names. `failed` gets those left over."""
-    uses = Counter(claim.id for claim in claims)
-    folders: dict[str, dict[str, Claim]] = defaultdict(dict)
+    folders: dict[tuple[str, str], list[Claim]] = defaultdict(list)
     for claim in claims:
-        if uses[claim.id] > 1:
-            folders[claim.id.rpartition("/")[0]][claim.origin.parent.key] = claim
-    depths = {name: _depth_that_parts(list(each.values())) for name, each in folders.items()}
+        folders[claim.id.rpartition("/")[0], claim.origin.parent.key].append(claim)
+    choices = {folder: own[0].possible_parents() for folder, own in folders.items()}
+    uses = Counter(
+        claim.id_with(parents) for folder, own in folders.items() for claim in own for parents in choices[folder]
+    )
+    rivals = defaultdict(list)
+    for folder, own in folders.items():
+        if any(uses[claim.id] > 1 for claim in own):
+            rivals[folder[0]].append(choices[folder])
 
-    def named(claim: Claim) -> Claim:
-        longer = claim.with_parents()
-        if known := next((each for each in reversed(longer) if _is_known(writing, each.id)), None):
-            return known
-        name = claim.id.rpartition("/")[0]
-        if claim.origin.parent.key not in folders.get(name, {}) or not longer:
-            return claim
-        if _is_known(writing, claim.id) and (uses[claim.id] == 1 or _made_it(claim, writing, options)):
-            return claim
-        return longer[min(depths[name], len(longer)) - 1]
+    def stored_parents(claim: Claim, possible: list[str]) -> str | None:
+        """An id that several could have belongs to the recording that it was made from."""
+        for parents in reversed(possible):
+            episode_id = claim.id_with(parents)
+            if _is_known(writing, episode_id) and (
+                uses[episode_id] == 1 or _made_it(claim, episode_id, writing, options)
+            ):
+                return parents
+        return None
 
-    renamed = [named(claim) for claim in claims]
-    taken = {claim.id for claim in renamed}
-    by_id = defaultdict(list)
-    for claim, new in zip(claims, renamed, strict=True):
-        # If none of them is known as the episode that was removed, any may be.
-        may_be_removed = claim.id not in taken and uses[claim.id] > 1 and _removal_path(writing, claim.id)
-        by_id[claim.id if may_be_removed and not _is_known(writing, new.id) else new.id].append(new)
+    by_id, new = defaultdict(list), []
+    for folder, own in folders.items():
+        possible = choices[folder]
+        known = [stored_parents(claim, possible) for claim in own]
+        # New episodes go with their folder's others, if those have parents.
+        usual = max(filter(None, known), key=len, default="")
+        if not usual and any(uses[claim.id] > 1 for claim in own):
+            usual = possible[: _depth_that_parts(rivals[folder[0]]) + 1][-1]
+        for claim, parents in zip(own, known, strict=True):
+            # A namesake that is no longer under SRC may have the plain id.
+            if parents is None or (usual and not parents and not _made_it(claim, claim.id, writing, options)):
+                new.append((claim, usual))
+            else:
+                by_id[claim.id_with(parents)].append(claim.under(parents))
+    # If none of them is known as the episode that was removed, any may be.
+    unowned = {claim.id for claim, _ in new if claim.id not in by_id and _removal_path(writing, claim.id)}
+    for claim, parents in new:
+        by_id[claim.id if claim.id in unowned else claim.id_with(parents)].append(claim.under(parents))
     for episode_id, sharing in by_id.items():
         if len(sharing) > 1:
             failed[episode_id] = (
                 f"{' and '.join(str(each.origin) for each in sharing)} would get this one id, so none was converted. "
                 "Convert them in separate runs, with an --id-prefix."
             )
-    return [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
+    order = {(claim.origin.key, claim.source): number for number, claim in enumerate(claims)}
+    unique = [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
+    return sorted(unique, key=lambda claim: order[claim.origin.key, claim.source])
 
 
-def _depth_that_parts(claims: list[Claim]) -> int:
-    """One claim stands for each folder, so that all of a dataset's episodes get the same parents."""
-    choices = [[each.parents for each in claim.with_parents()] or [""] for claim in claims]
-    deepest = max(map(len, choices))
-    distinct = [len({each[:depth][-1] for each in choices}) for depth in range(1, deepest + 1)]
-    return distinct.index(max(distinct)) + 1
+def _depth_that_parts(choices: list[list[str]]) -> int:
+    """How many parents it takes to tell these folders apart."""
+    distinct = [len({each[: depth + 1][-1] for each in choices}) for depth in range(max(map(len, choices)))]
+    return distinct.index(max(distinct))
 
 
 def _removal_path(writing: Transaction, episode_id: str) -> str | None:
@@ -66,21 +81,21 @@ def _is_known(writing: Transaction, episode_id: str) -> bool:
     return writing.holds(episode_id) or _removal_path(writing, episode_id) is not None
 
 
-def _made_it(claim: Claim, writing: Transaction, options: Options) -> bool:
-    """Whether the episode that has its plain id, or had it, was made from this recording."""
+def _made_it(claim: Claim, episode_id: str, writing: Transaction, options: Options) -> bool:
+    """Whether the episode that has this id, or had it, was made from this recording."""
     with suppress(EpireelError):
-        if path := _removal_path(writing, claim.id):
+        if path := _removal_path(writing, episode_id):
             removal = read_removal(writing.storage, path)
             stamp, content = removal.stamp, removal.lineage[0]
         else:
             stamp, content, then, place = (
-                writing.stored(claim.id, name) for name in ("stamp", "fingerprint", "options", "path_under_src")
+                writing.stored(episode_id, name) for name in ("stamp", "fingerprint", "options", "path_under_src")
             )
             options = Options.from_recorded(json.loads(then))
             # Where it lay counts only if that names a folder which the id lacks. It may have changed since.
-            if place and place.count("/") >= claim.id.removeprefix(claim.prefix).count("/"):
-                parents = place.split("/")
-                if claim.origin.key.split("/")[-len(parents) :] == parents:
+            if place and place.count("/") >= episode_id.removeprefix(claim.prefix).count("/"):
+                lies_there = f"/{claim.origin.key}".endswith(f"/{place}")
+                if lies_there or place == claim.source_path:
                     return True
         recording = claim.prepare(options.of_sources)
         if stamp in (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording)):

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 
 from ...common.progress import Progress
 from ...schema import layout
 from ...schema.errors import DamageError, MissingFileError, SourceError, StoreError
 from ...schema.files import damage_in
-from ...schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
+from ...schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Removal, Span
 from ...schema.shifts import PADDING
 from ...schema.snapshot import read_record, read_removal
 from ..writing import edits
@@ -59,6 +60,15 @@ class Planner:
             for key, path in layout.newest_records(writing.before.unreadable).items()
         }
         self.damaged = dict(self._find_damage(progress)) if settings.repair else {}
+
+    @cached_property
+    def removals(self) -> list[Removal]:
+        """Those that can be read."""
+        found = []
+        for path in self._writing.before.removed.values():
+            with suppress(MissingFileError, DamageError):
+                found.append(read_removal(self._writing.storage, path))
+        return found
 
     def _find_damage(self, progress: Progress) -> Iterable[tuple[str, str]]:
         ids = self._writing.before.catalog["id"].to_pylist()
@@ -120,7 +130,9 @@ class Planner:
             except (MissingFileError, DamageError):
                 return plan  # the catalog still says that it was removed
             is_a_copy = claim.stored and kinship.are_kin(claim.stored, removal.lineage)
-            if settings.repair or is_a_copy or removal.stamp in stamps:
+            # A repair gives a removal of an earlier release what it takes to know the recording under another id.
+            is_known = removal.content_digest is not None if settings.repair else removal.stamp in stamps
+            if is_a_copy or is_known:
                 return plan
             return replace(plan, job=replace(job, stored_content=removal.lineage[0], removal=removal))
         error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None

@@ -1,6 +1,6 @@
 """What becomes of an episode's labels when it is converted again. They follow its content, or the conversion stops."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -20,6 +20,10 @@ from ..writing.merging import Brought, merged
 from ..writing.options import Options
 
 _IF_THE_SAME = "If it is the same recording and they still hold, add --keep-labels."
+_LOSSY_SOURCE = "lossy_source"
+
+Sizes = Mapping[str, tuple[int, ...]]
+"""The height and width of each stream in its source, before any --resize."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,21 @@ class Held:
         kept |= {edit for edit, _ in edits.spans_of(standing)}
         kept |= {edit for key in (None, *labels.shifted_keys) for edit, _ in labels.marks_in(key)}
         return kept | {edit for edit in edits.shifts_as_edits(labels) if labels.totals.get(edit.name or "")}
+
+
+def require_no_poorer(held: Held, new: Record, sizes: Sizes, origin: str) -> None:
+    """A resized or lossy copy may also come back by way of an export, which has no lineage."""
+    if (old := held.record) is None or old.decisions.get(_LOSSY_SOURCE):
+        return
+    for name in sizes.keys() & old.streams.keys():
+        (height, width), then = sizes[name], old.keys[name].shape
+        is_smaller = height * width < then[0] * then[1]
+        if not old.streams[name].lossy and (is_smaller or new.decisions.get(_LOSSY_SOURCE)):
+            how = f"{height}x{width}, and not {then[0]}x{then[1]}" if is_smaller else "lossy"
+            raise SourceError(
+                f"{origin} is a poorer copy of {held.id}: its {name} is {how}. A copy never replaces exact pictures. "
+                "Convert it into another store."
+            )
 
 
 class Replacement:

@@ -18,7 +18,7 @@ from ..formats.parts import forgetting
 from ..writing.classes import new_classes
 from ..writing.labels import relabel
 from ..writing.merging import merged
-from ..writing.remembering import remember
+from ..writing.remembering import keep_removal, remember
 from ..writing.transaction import Transaction, transaction
 from .discovery import Claim, Found, fuller_path
 from .executors import Executor
@@ -90,9 +90,10 @@ class Run:
         jobs = [job for claim in claims if (job := self._plan(claim))]
         with closing(self._keeper):
             details = self._execute(jobs, execute) if jobs else []
-        summary = self._summary
-        for duplicate, first in self._planner.duplicates.unite(summary.converted, summary.skipped + summary.relabelled):
-            self._note(duplicate, f"it is the same recording as {first}. A split keeps the two on one side.")
+        summary, planner = self._summary, self._planner
+        others = summary.skipped + summary.relabelled
+        for duplicate, first in planner.duplicates.unite(summary.converted, others, planner.settings.repair):
+            self._note(duplicate, f"it is of the same recording as {first}. A split keeps the two on one side.")
         for note, count in self._notes.items():
             if count > _REPEATS_OF_A_NOTE:
                 self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
@@ -103,8 +104,7 @@ class Run:
         jobs = _with_own_parts(jobs)
         self._jobs = {job.id: job for job in jobs}
         self._writing.begin()
-        details, planner = [], self._planner
-        renumbering = Renumbering(self._writing, planner.duplicates, planner.settings, self._plans)
+        details, renumbering = [], Renumbering(self._writing, self._planner, self._plans)
         with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
             for result in results:
                 details += [result.details] if result.details else []
@@ -127,9 +127,10 @@ class Run:
     def _take(self, result: Result) -> str:
         try:
             if result.record:
+                keep_removal(self._writing, result.record)
                 path = {} if result.is_other_recording else self._path(result.id)
                 self._writing.commit(to_fields(result.record) | path | self._side_files(result))
-                self._planner.duplicates.add(result.record)
+                self._planner.duplicates.add(result.id)
                 self._planner.damaged.pop(result.id, None)
                 self._summary.converted.append(result.id)
                 self._tell(result.record, result.notes)

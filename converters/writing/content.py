@@ -16,16 +16,36 @@ from ...schema.video.pixels import PixelConverter
 from .shifted_files import unshifted_crcs, unshifted_table
 from .stored_pictures import StoredPictures
 
+MARKS = ("content_digest", "content_sketch")
 _SAMPLES = 5
+_SKETCH_WORDS = 12
 _THUMBNAIL = (24, 32)
 # In levels of a thumbnail. Encoding again stays under these, and a hand or a gripper that is elsewhere does not.
 _MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
 
 
-def motion_digest(table: pa.Table, keys: dict[str, Key]) -> str | None:
-    """Of the state and the action, which outlive every conversion and export. None where neither moves."""
+def motion_marks(table: pa.Table, keys: dict[str, Key]) -> dict[str, str]:
+    """A record's `content_digest` and `content_sketch`, or neither where nothing moves.
+
+    They are of the state and the action, which outlive every conversion and export.
+    """
     values = [_values(table, keys, name) for name in ("state", "action")]
-    return _digest(values) if any(map(_moves, values)) else None
+    moving = next(filter(_moves, values), None)
+    return {} if moving is None else {"content_digest": _digest(values), "content_sketch": _sketch(moving)}
+
+
+def _sketch(values: Array) -> str:
+    """The least hashes of its steps from one row to another (MinHash), so a piece has its share of the whole's."""
+    hashes = np.zeros(len(values), np.uint64)
+    for column in values.T:
+        hashes = _mixed(hashes ^ column)
+    steps = _mixed(_mixed(hashes[:-1]) ^ hashes[1:])[hashes[:-1] != hashes[1:]]
+    return " ".join(f"{each & 0xFFFFFFFF:08x}" for each in np.unique(steps)[:_SKETCH_WORDS].tolist())
+
+
+def _mixed(hashes: Array) -> Array:
+    hashes = (hashes + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return np.asarray(hashes ^ (hashes >> np.uint64(29)))
 
 
 def _values(table: pa.Table, keys: dict[str, Key], name: str) -> Array:
@@ -70,12 +90,15 @@ class Content:
         clocks = {stream.clock for stream in self.record.streams.values()}
         return {name: self.record.files[path] for name, path in self.record.signals.items() if name not in clocks}
 
-    def digest(self) -> str:
-        """Episodes of one digest are likely one recording. `is_recording_of` makes sure."""
-        if motion := motion_digest(self.table, self.record.keys):
-            return motion
-        packets = [self._stream(name)[1].astype("<i8") for name in sorted(self.record.streams)]
-        return _digest(packets) if packets else self.record.fingerprint.content
+    def marks(self) -> dict[str, str]:
+        """For its record. Episodes that share one are likely one recording, and `is_recording_of` makes sure."""
+        if marks := motion_marks(self.table, self.record.keys):
+            return marks
+        return {"content_digest": self.pictures_digest() if self.record.streams else self.record.fingerprint.content}
+
+    def pictures_digest(self) -> str:
+        """Of the packets, so it differs between profiles."""
+        return _digest(self._stream(name)[1].astype("<i8") for name in sorted(self.record.streams))
 
     def frames(self, stream: str) -> Array:
         """The source's frame that each row shows."""

@@ -13,7 +13,7 @@ from ...schema.record_file import REMOVED
 from ...schema.storage import Storage
 from ..formats.entries import digest
 from .archives import Archives
-from .content import Content
+from .content import MARKS, Content
 from .transaction import Transaction, transaction
 from .trimming import Gone, readable_records, removed_from, trimmed
 
@@ -28,11 +28,13 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
         # A damaged episode can be removed too.
         gone = {name: Gone(name) for name in ids}
         lineages = {name: [writing.stored(name, "fingerprint")] for name in ids}
-        contents = {name: writing.stored(name, "content_digest") for name in ids}
+        contents = {name: {mark: writing.stored(name, mark) for mark in MARKS} for name in ids}
         for record in readable_records(storage, (writing.stored(name, "record") for name in ids)):
             gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
             with suppress(StoreError):
-                contents[record.id] = record.content_digest or Content(storage, record).digest()
+                content = Content(storage, record)
+                contents[record.id] |= {} if record.content_digest else content.marks()
+                contents[record.id]["pictures_digest"] = content.pictures_digest()
         writing.begin()  # so that the catalog is written again, which 1.1.0 left with removed episodes' fields
         # First, so that after a kill the same command finds the episodes again.
         _trim_the_others(writing, gone)
@@ -45,8 +47,8 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
                     at=now,
                     stamp=writing.stored(name, "stamp"),
                     lineage=lineages[name],
-                    content_digest=contents[name],
                     texts=sorted(map(digest, gone[name].texts)),
+                    **contents[name],
                 )
             )
 

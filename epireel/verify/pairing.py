@@ -41,7 +41,7 @@ def pairs(store: Selection, claims: list[Claim], removed: Collection[str]) -> It
                 lengthened["/".join([row["source"], *parts[start:]])].append(number)
     namesakes = Counter(claim.id for claim in claims)
     for claim in claims:
-        named = [number for each in (claim, *claim.with_parents()) for number in numbers.get(each.id, [])]
+        named = [number for each in claim.possible_parents() for number in numbers.get(claim.id_with(each), [])]
         fitting, is_gone = list(dict.fromkeys([*named, *lengthened[claim.id]])), was_removed(claim, removed)
         if fitting and (len(fitting) > 1 or namesakes[claim.id] > 1 or is_gone or not named):
             shares = {number: _unchanged_share(store, number, claim) for number in fitting}
@@ -55,7 +55,7 @@ def pairs(store: Selection, claims: list[Claim], removed: Collection[str]) -> It
 
 def was_removed(claim: Claim, removed: Collection[str]) -> bool:
     """`removed` are the keys of records."""
-    return any(layout.record_key(each.id) in removed for each in (claim, *claim.with_parents()))
+    return any(layout.record_key(claim.id_with(each)) in removed for each in claim.possible_parents())
 
 
 def holds_path(record: Record, path: str) -> bool:
