@@ -5,6 +5,7 @@ import csv
 import io
 import os
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import epireel
 from epireel.curation.respelling import is_respelling
 from epireel.curation.sheet import SheetOfLabels
-from support.commands import command, files_of
+from support.commands import command, converted, files_of
 from support.edits import add, bad_rows, column
 
 CLEAN = 'id,task,excluded,score\nlab/a,café,true,0.5\nlab/c,"a, b",false,2\n'
@@ -113,6 +114,34 @@ def test_an_old_sheet_does_not_take_back_later_edits(small, tmp_path):
     said = command("label", small, "--from", path)
     assert "3 untouched cells gave way" in said and "lab/b: conflict over outcome: 'discard'" in said
     assert column(small, "outcome") == ["discard", "success", None] and column(small, "excluded") == [True, True, False]
+
+
+def edited_sheet(store, path):
+    path.write_text(command("info", store, "--csv").replace("failure", "redo"))
+    return path
+
+
+def test_a_row_does_not_change_another_recording(small, tmp_path):
+    path = edited_sheet(small, tmp_path / "labels.csv")
+    add(small, "lab/d", seed=1)
+    add(small, "lab/b", seed=7, overwrite=True)
+    before = files_of(small)
+    said = command("label", small, "--from", path, status=2)
+    assert "line 3: lab/b is another recording" in said and "is now lab/d" in said and files_of(small) == before
+    path.write_text(path.read_text().replace("lab/b", "lab/d"))
+    assert epireel.label(small, from_csv=path) == ["lab/d"] and column(small, "outcome")[3] == "redo"
+
+
+def test_a_sheet_goes_between_a_store_and_its_copy_where_only_the_pictures_move(tmp_path):
+    store, copy = tmp_path / "store", tmp_path / "copy"
+    frames = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
+    with epireel.writer(store, progress=False) as writer:
+        writer.add("lab/a", fps=10, streams={"front": frames}, outcome="failure")
+    converted(store, copy, resize=(16, 16), workers=1)
+    assert column(store, "content_digest") != column(copy, "content_digest")
+    sheets = [edited_sheet(each, each.with_suffix(".csv")) for each in (copy, store)]
+    for place, sheet in zip((store, copy), sheets, strict=True):
+        assert epireel.label(place, from_csv=sheet) == ["lab/a"] and column(place, "outcome") == ["redo"]
 
 
 def test_any_bytes_give_labels_or_a_message(small, tmp_path):

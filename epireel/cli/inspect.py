@@ -25,7 +25,7 @@ def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], whe
     if as_csv:
         from ..curation.sheet import sheet_of
 
-        text = sheet_of(chosen.catalog)
+        text = sheet_of(chosen)
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"), keep_lines=True)
         # Without the mark, Excel takes UTF-8 for its own code page.

@@ -7,11 +7,13 @@ from functools import cached_property
 
 from ..common.text import plain_text
 from ..converters.writing import edits
+from ..converters.writing.content import Content
+from ..readers.episode import EpisodeReader
 from ..schema.fields import as_text
 from ..schema.record import Edit, Labels, Record, Value
 from .names import typed
 
-_REVISION = ".r"
+_REVISION, _CONTENT, _ORIGIN = ".r", ".m", ".o"
 
 
 def digest(name: str, value: Value) -> str:
@@ -27,14 +29,26 @@ def _crc(text: str) -> str:
 
 @dataclass(frozen=True)
 class Exported:
-    """A row's cell `as_exported`: a digest of each value, and one of the record. It is empty where there is none."""
+    """A row's cell `as_exported`: digests of each value, of the record and of the recording. It may be empty."""
 
     text: str
 
     @classmethod
-    def of(cls, values: dict[str, Value | None], revision: str) -> "Exported":
+    def of(cls, values: dict[str, Value | None], revision: str, origin: str, content: str | None) -> "Exported":
+        """`origin` is a fingerprint of the episode's lineage, and `content` its content digest."""
         digests = [digest(name, value) for name, value in values.items() if value is not None]
-        return cls("x" + ".".join(digests) + _REVISION + _crc(revision))
+        recording = _ORIGIN + _crc(origin) + (_CONTENT + _crc(content) if content else "")
+        return cls("x" + ".".join(digests) + _REVISION + _crc(revision) + recording)
+
+    def has_content(self, content: str | None) -> bool:
+        return content is not None and _CONTENT + _crc(content) in self.text
+
+    def may_be_of(self, episode: EpisodeReader) -> bool:
+        """The lineage outlives a new profile, a repair and a copy. Sheets of 1.1.0 do not name their recordings."""
+        record = episode.record
+        if _ORIGIN not in self.text or any(_ORIGIN + _crc(each) in self.text for each in record.lineage):
+            return True
+        return self.has_content(record.content_digest or Content(episode.store.storage, record).digest())
 
     @property
     def has_revision(self) -> bool:

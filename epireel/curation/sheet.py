@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ from ..common.text import as_lines, counted, normal_name, plain_text
 from ..converters.writing.edits import LABELLED
 from ..readers.store import Selection
 from ..schema import catalog, limits, spans
-from ..schema.errors import UsageError, suggest
+from ..schema.errors import StoreError, UsageError, suggest
 from ..schema.fields import as_text
 from ..schema.record import Span, Value, bounds
 from .cells import csv_text, plain_name, plain_number, read_sheet
@@ -55,14 +56,21 @@ class _Rows(NamedTuple):
     exported: Exported
 
 
-def sheet_of(table: pa.Table) -> str:
-    fields = catalog.field_names(table)
+def sheet_of(store: Selection) -> str:
+    table, fields = store.catalog, catalog.field_names(store.catalog)
     alike = Counter([*_OURS, *catalog.SCHEMA.names, *map(plain_name, fields)])
     titles = [name if alike[plain_name(name)] == 1 else _FIELD + name for name in fields]
     lines: list[list[Any]] = [["id", *_FACTS, *_LABELS, *titles, _AS_EXPORTED]]
-    for row in table.select(["id", *_FACTS, *_LABELS, *fields, "record", "arrays"]).to_pylist():
-        revision = row.pop("record") + row.pop("arrays")
-        lines.append([*row.values(), Exported.of({name: row[name] for name in (*_LABELS, *fields)}, revision).text])
+    shown = ["id", *_FACTS, *_LABELS, *fields]
+    rows = table.select([*shown, "record", "arrays", "profile", "fingerprint", "content_digest"]).to_pylist()
+    for number, row in enumerate(rows):
+        origin, content = row["fingerprint"], row["content_digest"]
+        if not content or row["profile"] != "exact":  # then only its lineage may lead from a copy to the original
+            with suppress(StoreError):
+                origin = store.episode(number).record.lineage[-1]
+        values = {name: row[name] for name in (*_LABELS, *fields)}
+        exported = Exported.of(values, row["record"] + row["arrays"], origin, content)
+        lines.append([*(row[name] for name in shown), exported.text])
     return csv_text(lines)
 
 
@@ -171,7 +179,8 @@ class SheetOfLabels:
         if (episode_id := given if given in self._stored else plain_text(given)) not in self._stored:
             advice = suggest(episode_id[:200], list(self._stored)[:2000], 1)
             raise UsageError(f"{episode_id!r:.200} is none of the chosen episodes. {advice}")
-        self.requests.setdefault(episode_id, LabelRequest())
+        request = self.requests.setdefault(episode_id, LabelRequest())
+        before = dict(request.values), dict(request.fields), len(self._rows.get(episode_id, ()))
         for kind, rows, text in _rows_in(*(plain_text(cells.pop(name, "")) for name in _OF_ROWS)):
             self._rows[episode_id].append(_Rows(line, kind, rows, text, exported))
         for title, cell in cells.items():
@@ -184,6 +193,17 @@ class SheetOfLabels:
             first, earlier = self._said.setdefault((episode_id, name), (line, value))
             if earlier != value:
                 raise UsageError(f"the {name} of {episode_id} is {value!r} here, and {earlier!r} in line {first}.")
+        if before != (request.values, request.fields, len(self._rows.get(episode_id, ()))):
+            self._require_same_recording(episode_id, exported)
+
+    def _require_same_recording(self, episode_id: str, exported: Exported) -> None:
+        store = self._store
+        if store is None or exported.may_be_of(store.by_id(episode_id)):
+            return
+        rows = store.catalog.select(["id", "content_digest"]).to_pylist()
+        now = next((row["id"] for row in rows if exported.has_content(row["content_digest"])), None)
+        advice = f"That one is now {now}: put this id in the row." if now else "Export a new sheet."
+        raise UsageError(f"{episode_id} is another recording than the one that this row was exported for. {advice}")
 
     def _take_cell(self, line: int, episode_id: str, name: str, cell: str, exported: Exported) -> Value:
         """Gives the value that it stands for."""
