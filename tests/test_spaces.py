@@ -183,6 +183,33 @@ def test_less_motion_is_no_other_unit(tmp_path, one, other):
     assert two_datasets(tmp_path, one, other).stats("state")["count"].tolist() == [120] * 6
 
 
+def one_dataset(out, small, large):
+    write(out, {f"lab/{name}_{n}": {"state": v[n:]} for name, v in (("sim", small), ("real", large)) for n in range(2)})
+    return epireel.open(out)
+
+
+@pytest.mark.parametrize(("small", "factor"), [(WAVES, 57.3), (POSES, [1000, 1000, 1000, 1, 1, 1])])
+def test_two_units_in_one_dataset_are_refused(tmp_path, small, factor):
+    store = one_dataset(tmp_path, small, small * factor)
+    with pytest.raises(epireel.UsageError, match="lab/real_0, lab/real_1 than in lab/sim_0, lab/sim_1"):
+        store.stats("state")
+    assert store.select(episodes="lab/sim*").stats("state")["count"].tolist() == [119] * 6
+
+
+@pytest.mark.filterwarnings("ignore:Scaling by quantiles")
+@pytest.mark.parametrize(
+    ("rest", "moving"),
+    [
+        (NOISE / 3, WAVES * 57.3),
+        (WAVES / 57.3, WAVES),
+        (POSES - WAVES * 0.999, POSES * 57.3),
+        (WAVES * 0, WAVES * 57.3),
+    ],
+)
+def test_episodes_at_rest_are_no_other_unit(tmp_path, rest, moving):
+    assert one_dataset(tmp_path, rest, moving).stats("state")["count"].tolist() == [238] * 6
+
+
 @pytest.mark.parametrize("flags", [[], ["--link"]])
 def test_export_refuses_another_unit(tmp_path, flags):
     two_datasets(tmp_path / "store", POSES, POSES * 57.3)

@@ -212,6 +212,23 @@ def test_a_hash_split_keeps_cuts_together_and_old_episodes_in_place(tmp_path):
     assert 0.2 < np.mean(sizes) < 0.4
 
 
+@pytest.mark.filterwarnings("ignore:Split")
+def test_copies_in_several_stores_lie_on_the_first_ones_side(tmp_path):
+    def held(store, seed):
+        return set(store.split(0.5, seed=seed)[1].catalog["id"].to_pylist())
+
+    for name, episodes in (("z", {"z/0": 0, "z/1": 1}), ("a", {"a/0": 1, "a/cut": 2, "a/own": 3})):
+        with epireel.writer(tmp_path / name, progress=False) as writer:
+            for episode_id, start in episodes.items():
+                writer.add(episode_id, fps=30, state=np.arange(5) + start, recording=episode_id.replace("cut", "0"))
+    first, second = (epireel.open(tmp_path / name) for name in "za")
+    both = epireel.open([first, second])
+    for seed in range(8):
+        copies = {"a/0", "a/cut"} if "z/1" in held(first, seed) else set()
+        assert held(both, seed) == held(first, seed) | copies | (held(second, seed) & {"a/own"})
+        assert held(both.select(id="a/cut"), seed) == copies - {"a/0"}
+
+
 def with_outcomes(timed, episodes):
     """A catalog of (recording, outcome) pairs."""
     row = timed.catalog.slice(0, 1).to_pylist()[0]

@@ -3,6 +3,7 @@
 import glob
 import shlex
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,7 @@ _LARGER, _WIDER = 10, 4
 """How many times an element's size and its spread must be the other's, to count as larger."""
 _DEGREES, _MILLIMETRES = (40, 80), (300, 3000)
 _NO_RADIANS = 10
+_TWO_UNITS = "as with degrees and radians, or millimetres and metres. They cannot be pooled."
 _JITTER, _SMOOTH = 0.2, 0.1
 """The mean step over the spread. It is 0.34 for white noise."""
 
@@ -57,13 +59,17 @@ def names_in_source(data: EpisodeReader, name: str) -> list[str] | None:
 def require_poolable(store: Selection, name: str) -> None:
     """For a numeric column that has one shape and one space wherever it is."""
     store = store.where(having(store.catalog, [name]))
-    if len(datasets := datasets_of(store.catalog)) < 2:
+    if not (datasets := datasets_of(store.catalog)):
         return
     _require_one_order({dataset: store.episode(numbers[0]) for dataset, numbers in datasets.items()}, name)
     key = store.episode(0).keys[name]
     if key.space and len(key.shape) == 1 and key.dtype.startswith("float"):
-        figures = np.stack([_figures(store, numbers, name) for numbers in datasets.values()], axis=1)
-        _require_one_scale(list(datasets), _Scales(*figures), f"{name} ({key.space})")
+        what, typical = f"{name} ({key.space})", []
+        for numbers in datasets.values():
+            episodes = _figures(store, numbers, name)
+            _require_one_group(episodes, what)
+            typical.append(_typical(episodes.values()))
+        _require_one_scale(list(datasets), _Scales(*np.stack(typical, axis=1)), what)
 
 
 def _require_one_order(examples: dict[str, EpisodeReader], name: str) -> None:
@@ -85,11 +91,16 @@ class _Scales:
     step: Array
 
 
-def _figures(store: Selection, numbers: list[int], name: str) -> Array:
-    """Those of `_Scales` in the typical episode, so that neither a spike nor one odd episode decides."""
+def _figures(store: Selection, numbers: list[int], name: str) -> dict[str, Array]:
+    """Those of `_Scales` for some of these episodes, by id."""
     chosen = [numbers[place] for place in np.linspace(0, len(numbers) - 1, min(len(numbers), _EPISODES), dtype=int)]
-    each = [valid_values(store.episode(number), name)[store.good_mask(number)].astype(np.float64) for number in chosen]
-    return np.nan_to_num(_quantile(np.stack([_of_episode(values) for values in each]), 0.5))
+    each = (valid_values(store.episode(number), name)[store.good_mask(number)].astype(np.float64) for number in chosen)
+    return dict(zip(store.catalog["id"].take(chosen).to_pylist(), map(_of_episode, each), strict=True))
+
+
+def _typical(figures: Iterable[Array]) -> Array:
+    """So that neither a spike nor one odd episode decides."""
+    return np.nan_to_num(_quantile(np.stack(list(figures)), 0.5))
 
 
 def _of_episode(values: Array) -> Array:
@@ -107,6 +118,25 @@ def _quantile(values: Array, share: float) -> Array:
     return np.asarray(np.take_along_axis(np.sort(values, axis=0), ranks, axis=0)[0])
 
 
+def _require_one_group(episodes: dict[str, Array], what: str) -> None:
+    """Within a dataset, some episodes may rest. So only a known factor counts, in the motion as in the poses."""
+    sizes = {name: size for name, figures in episodes.items() if (size := np.nansum(figures[0]))}
+    ids = sorted(sizes, key=sizes.__getitem__)
+    for cut in range(2, len(ids) - 1):
+        if sizes[ids[cut]] < _LARGER * sizes[ids[cut - 1]]:
+            continue
+        groups = sorted(ids[:cut]), sorted(ids[cut:])
+        scales = _Scales(*np.stack([_typical(episodes[name] for name in group) for group in groups], axis=1))
+        factor, (narrow, wide) = _factors_over(scales, 0)[1], scales.spread.max(axis=1)
+        is_known = any(low < factor < high for low, high in (_DEGREES, _MILLIMETRES))
+        if is_known and wide < _WIDER * factor * narrow and scales.size[1].max() > _NO_RADIANS:
+            smaller, larger = (", ".join(group[:3]) for group in groups)
+            raise UsageError(
+                f"The {what} is about {factor:,.0f} times larger in episodes such as {larger} than in {smaller}, "
+                f"{_TWO_UNITS} Choose those that agree, with select(episodes=...) or --episodes."
+            )
+
+
 def _require_one_scale(datasets: list[str], scales: _Scales, what: str) -> None:
     smallest = np.argsort(scales.size.sum(axis=1), kind="stable")[:_MOST_COMPARED]
     factors = np.stack([_factors_over(scales, small) for small in smallest])
@@ -119,8 +149,8 @@ def _require_one_scale(datasets: list[str], scales: _Scales, what: str) -> None:
         for found in (np.flatnonzero(factors[line]), np.sort(smallest[factors[:, large] > 0]))
     )
     raise UsageError(
-        f"The {what} is about {factors[line, large]:,.0f} times larger in {larger} than in {smaller}, as with degrees "
-        f"and radians, or millimetres and metres. They cannot be pooled. {_way_out(datasets[smallest[line]])}"
+        f"The {what} is about {factors[line, large]:,.0f} times larger in {larger} than in {smaller}, "
+        f"{_TWO_UNITS} {_way_out(datasets[smallest[line]])}"
     )
 
 

@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from ...schema import catalog
 from ...schema.errors import UsageError, whole_number
+from ...schema.snapshot import take_snapshot
 from ...schema.spans import Array
+from ...schema.storage import Storage
 from ..filters import require_field
 from ..store import Selection
 from .pooling import datasets_of
@@ -23,7 +25,8 @@ def hash_split(store: Selection, validation: float, seed: int, by: str | None = 
     if not isinstance(validation, numbers.Real) or not 0 <= validation <= 1:
         raise UsageError(f"validation must be a share between 0 and 1, not {validation!r}.")
     seed = whole_number("seed", seed, 0)
-    recordings = store.catalog["recording"].to_pylist()
+    names = _names_across(store.opened.storages) if len(store.opened.storages) > 1 else {}
+    recordings = [names.get(name, name) for name in store.catalog["recording"].to_pylist()]
     draws = {
         name: int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:6]) / 2**48 for name in recordings
     }
@@ -35,6 +38,23 @@ def hash_split(store: Selection, validation: float, seed: int, by: str | None = 
             stacklevel=3,
         )
     return store.where(~held), store.where(held)
+
+
+def _names_across(storages: list[Storage]) -> dict[str, str]:
+    """What the first store that has a recording's content calls it. Whole stores count, so no selection moves one."""
+    names: dict[str, str] = {}
+    by_content: dict[str, str] = {}
+    for storage in storages:
+        table = take_snapshot(storage).catalog
+        episodes = list(zip(table["recording"].to_pylist(), table["content_digest"].to_pylist(), strict=True))
+        for name, content in episodes:
+            if content in by_content:
+                names.setdefault(name, by_content[content])
+        for name, content in episodes:
+            names.setdefault(name, name)
+            if content:
+                by_content.setdefault(content, names[name])
+    return names
 
 
 def _without_validation(table: pa.Table, held: Array, by: str | None) -> list[str]:
