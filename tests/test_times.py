@@ -79,6 +79,13 @@ def test_another_unit_is_refused_even_with_a_pause(tmp_path, unit, start, fps):
         add(tmp_path, timestamps_ns=None if fps else start + EVEN, fps=fps, signals={"imu": signal})
 
 
+@pytest.mark.parametrize("rate", [1, 2, 4])
+@pytest.mark.parametrize("unit", [10**3, 10**6])
+def test_slow_rows_in_another_unit_of_unix_time_are_refused(tmp_path, unit, rate):
+    with pytest.raises(epireel.SourceError, match="must be nanoseconds"):
+        add(tmp_path, timestamps_ns=(UNIX + np.arange(ROWS) * SECOND // rate) // unit)
+
+
 @pytest.mark.parametrize("fps", [3e7, 2e-8])
 def test_an_absurd_rate_is_refused(tmp_path, fps):
     with pytest.raises(epireel.SourceError, match="rows a second"):
@@ -89,6 +96,9 @@ def test_an_absurd_rate_is_refused(tmp_path, fps):
     ("given", "rate"),
     [
         ({"timestamps_ns": UNIX + np.arange(ROWS) * 250_000}, 4000),
+        ({"timestamps_ns": 20 * DAY + EVEN}, 30),  # a clock that began at boot
+        ({"timestamps_ns": 20 * DAY + np.arange(ROWS) * 10**6, "fps": 1000}, 1000),
+        ({"timestamps_ns": 1760 * SECOND + np.arange(ROWS) * 10**6}, 1000),
         ({"timestamps_ns": np.arange(ROWS) * 125_000, "fps": 8000}, 8000),
         ({"timestamps_ns": np.arange(ROWS) * 600 * SECOND}, 1 / 600),
         ({"timestamps_ns": np.arange(ROWS) // 30 * SECOND + np.arange(ROWS), "fps": 30}, 30),

@@ -17,6 +17,8 @@ _MUCH = 100
 _SHORTEST_STEP_NS = 1000
 _LONGEST_SQUEEZED_STEP_NS = 2 * 10**6
 """Two seconds, given in microseconds."""
+_UNIX_MICROSECONDS = (1.4e15, 2.2e15)
+"""From 2014 to 2039. Unix milliseconds need no such test, since they give far too high a rate."""
 _SAME_SPAN = 20
 """A signal may last this many times longer or shorter than the rows."""
 _HIGHEST_UNSTATED_FPS = 4500
@@ -79,6 +81,8 @@ def require_nanoseconds(times_ns: Array, fps: float | None, has_cameras: bool) -
     else:
         is_too_fast = 1e9 / step > (_HIGHEST_UNSTATED_CAMERA_FPS if has_cameras else _HIGHEST_UNSTATED_FPS)
         contrast, way = "", " If the rows really come so fast, give fps too."
+        if _UNIX_MICROSECONDS[0] < times_ns[0] < _UNIX_MICROSECONDS[1] and step < _LONGEST_SQUEEZED_STEP_NS:
+            is_too_fast, contrast = True, ", and they have the size of Unix microseconds"
     if is_too_fast:
         raise SourceError(
             f"timestamps_ns must be nanoseconds, but its values lie only {step:,.0f} apart, which is "
