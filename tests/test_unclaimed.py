@@ -73,6 +73,8 @@ SEEN = [
     ({"a.hdf5": hdf5("data/demo_12/actions")}, "a.hdf5 is an HDF5 file in the layout of robomimic"),
     ({"a.h5": hdf5("observation/robot_state/joint_positions")}, "a.h5 is a DROID trajectory"),
     ({"a.h5": hdf5("data", "observations/images")}, "a.h5 is an HDF5 file of a layout that"),
+    ({"a.hdf5": b"\x89HDF\r\n\x1a\n"}, "a.hdf5 is an HDF5 file that does not open"),
+    ({"meta/info.json": b'{"fps": 30}'}, "info.json, which does not describe a LeRobot dataset"),
     ({"b/data/action/0.0": b"x", "b/meta/episode_ends/0": b"x"}, "b is a Zarr replay buffer"),
     ({"b/zarr.json": b"{}", "b/c/zarr.json": b"{}"}, "b is a Zarr store"),
     ({"b.zarr.zip": zipped}, "b.zarr.zip is a Zarr store in a zip archive"),

@@ -1,6 +1,7 @@
 """What lies under a SRC that no source claims: formats that are known by sight, and what came closest."""
 
 import re
+import sys
 import tarfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,7 @@ _ROS_1, _ROS_2 = _Kind("a ROS 1 bag"), _Kind("a ROS 2 bag")
 _UNPACK = "Unpack it, and give the folder."
 _POINTER = _Kind("a Git LFS pointer, not the data", "Run `git lfs pull`.")
 _STORE = _Kind("an epireel store", "To copy its episodes, give the store's own folder as SRC.")
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5_LAYOUTS = {
     "observations/qpos": "an ALOHA file, for which examples/aloha is a plug-in",
     "observation/robot_state": "a DROID trajectory in HDF5",
@@ -52,10 +54,15 @@ def _sqlite(file: IO[bytes]) -> _Kind | None:
     return _ROS_2 if head.startswith(b"SQLite format 3") and b"serialization_format" in head else None
 
 
-def _hdf5(file: IO[bytes]) -> _Kind:
+def _hdf5(file: IO[bytes]) -> _Kind | None:
     import h5py
 
-    with h5py.File(file, "r") as content:
+    is_signed = file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
+    try:
+        content = h5py.File(file, "r")
+    except OSError:
+        return _Kind("an HDF5 file that does not open", "It may be cut short, or being written.") if is_signed else None
+    with content:
         for path, what in _HDF5_LAYOUTS.items():
             above, _, start = path.partition("/")
             is_own = isinstance(content.get(above, getlink=True), h5py.HardLink)  # no link to another file is followed
@@ -152,6 +159,8 @@ class Unclaimed:
         alike = {name: ending for name in files if (ending := _ending_of(name))}
         if alike:
             self._closest = max(self._closest, (len(alike), f"{folder.path}, with {', '.join(list(alike)[:4])}"))
+        if folder.path.name == "meta" and "info.json" in files:
+            self._closest = (sys.maxsize, f"{files['info.json']}, which does not describe a LeRobot dataset")
         if alike and (folder.path.name.endswith(".npy.mp4") or any(map(_XDOF_FILE.fullmatch, files))):
             self.refused[str(folder.path)] = (
                 f"{folder.path} has the XDOF layout, which no installed source takes. {_OTHER_WAYS}"
