@@ -182,6 +182,7 @@ def test_a_wrong_call_is_named(path, flags, words):
     assert words in check(path, *flags, status=2)
 
 
+@pytest.mark.heavy
 def test_the_report_shows_findings_and_curves(path, tmp_path):
     check(path, status=1)
     command("report", path, "--out", tmp_path / "report")

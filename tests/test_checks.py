@@ -318,6 +318,7 @@ def test_the_shortest_episodes_and_the_smallest_pictures(tmp_path, rows):
     assert not summary.failed and set(summary.lags["frames"].to_pylist()) == {None}
 
 
+@pytest.mark.heavy
 def test_the_samples_are_sound(tmp_path):
     write_samples(tmp_path / "in", seconds=3, size=(72, 96))
     summary = epireel.check(converted(tmp_path / "in", tmp_path / "store"), workers=1)

@@ -219,6 +219,7 @@ def test_undo_takes_back_one_call_at_a_time(tmp_path):
     assert "no edit to take back" in command("label", path, "--undo", status=2)
 
 
+@pytest.mark.heavy
 def test_every_edit_outlives_overwrite_repair_a_shift_and_a_copy(tmp_path):
     def edits_in(place):
         (episode,) = store = epireel.open(place)

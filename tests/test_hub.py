@@ -74,6 +74,7 @@ def run(hub, tmp_path):
     return run
 
 
+@pytest.mark.heavy
 def test_a_private_dataset_converts_verifies_and_is_skipped(hub, run, tmp_path):
     dataset(tmp_path / "served")
     hub.failures = 2

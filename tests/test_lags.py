@@ -121,6 +121,7 @@ def test_a_lag_beyond_the_search_gives_no_number(tmp_path):
     assert lags_of(path)["front", "state"]["frames"] is None
 
 
+@pytest.mark.heavy
 def test_a_gel_is_measured_against_its_pose_its_force_and_a_view(tmp_path):
     episodes = {}
     for seed in range(5):
@@ -138,6 +139,7 @@ def test_a_gel_is_measured_against_its_pose_its_force_and_a_view(tmp_path):
     assert all(abs(lags["tactile_left", against]["frames"] - 16) <= 1 for against in ("state", "force_left", "view"))
 
 
+@pytest.mark.heavy
 def test_a_missed_or_a_double_shift_of_react_shows(tmp_path):
     write_samples(tmp_path / "in", 5, (48, 64))
     for latency, left in ((0, 15), (15, 0), (30, -15)):

@@ -174,7 +174,7 @@ def seen_in(path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 6))])
 def test_random_steps_against_a_model(tmp_path, seed):
     draw, models = random.Random(seed), {tmp_path / "A": Model()}
     add(tmp_path / "A", "lab/a")

@@ -44,7 +44,8 @@ def run(site, *arguments, status=0):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("how", ["registered", pytest.param("installed by pip", marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", ["registered", "installed by pip"])
 def test_the_aloha_example_as_a_package_of_its_own(tmp_path, how):
     site = tmp_path / "site"
     if how == "registered":

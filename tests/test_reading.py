@@ -212,8 +212,7 @@ def intervals(most):
     )
 
 
-@settings(max_examples=300)
-@given(
+ANY_WINDOWS = given(
     drawn=st.lists(
         st.tuples(intervals(40), intervals(6), intervals(9), intervals(12), intervals(3)), min_size=1, max_size=2
     ),
@@ -222,7 +221,14 @@ def intervals(most):
     flags=st.tuples(st.booleans(), st.booleans(), st.sampled_from([None, "train", "test"])),
     offsets=st.none() | st.lists(st.integers(-12, 12), min_size=1, max_size=4),
 )
-def test_the_index_and_offsets_match_a_plain_loop(store_path, drawn, shape, mode, flags, offsets):
+
+
+@pytest.mark.parametrize("examples", [60, pytest.param(300, marks=pytest.mark.heavy)])
+def test_the_index_and_offsets_match_a_plain_loop(store_path, examples):
+    settings(max_examples=examples)(ANY_WINDOWS(assert_like_a_plain_loop))(store_path)
+
+
+def assert_like_a_plain_loop(store_path, drawn, shape, mode, flags, offsets):
     (length, stride, step), (skip_bad, valid_actions, part), real = shape, flags, epireel.open(store_path)
     rows, expected = [], []
     for number, (segments, bad, invalid, test, guard) in enumerate(drawn):
