@@ -57,10 +57,16 @@ def listed_in(root):
     return set(pq.read_table(path)["episode_index"].to_pylist()) - {None} if path.exists() else set()
 
 
-def video_of(*counts, file=0, first=0):
+def video_of(*counts, file=0, first=0, rate=FPS):
     """Writes a shared video with so many frames of each episode."""
     clips = [clip_of(first + number, count) for number, count in enumerate(counts) if count]
-    return lambda root: made.write_video(video_path(root).with_name(f"file-{file:03d}.mp4"), clips)
+    return lambda root: made.write_video(video_path(root).with_name(f"file-{file:03d}.mp4"), clips, rate=rate)
+
+
+def encoded_as_one(*counts):
+    frames = [frame for number, count in enumerate(counts) for frame in clip_of(number, count)]
+    coding = ("libx264", "yuv420p", {"crf": "18", "g": "1"})
+    return lambda root: made.write_video(video_path(root), [frames], coding)
 
 
 def entries(change):
@@ -114,7 +120,36 @@ CLIPS = {
     # What is changed, the episodes that are then in doubt, and those that fail.
     "one frame is lost": ([video_of(5, 6, 4, 6)], ALL, set()),
     "three frames are added": ([video_of(5, 10, 4, 6)], ALL, set()),
-    "two frames are spare": ([video_of(5, 7, 4, 8)], set(), set()),
+    # Each clip starts on a keyframe, and every second frame is one. So only a join after an odd clip shows.
+    "one frame is spare": ([video_of(5, 7, 4, 7)], set(), set()),
+    "two frames are spare": ([video_of(5, 7, 4, 8)], {3}, set()),
+    "one frame is spare in the middle": ([video_of(5, 8, 4, 6)], ALL, set()),
+    "two frames are spare at the start": ([video_of(7, 7, 4, 6)], ALL, set()),
+    "one frame is spare, and no join shows": ([encoded_as_one(5, 8, 4, 6)], ALL, set()),
+    "a hole, and frames are added": ([deleted(0), info(total_episodes=3), video_of(5, 15, 4, 6)], {1, 2, 3}, set()),
+    "an unlisted one, and frames are added": (
+        [entries(lambda listed: listed.pop(1)), video_of(13, 7, 4, 6)],
+        {0, 2, 3},
+        {1},
+    ),
+    "as many frames are lost as the last clip has": ([video_of(5, 3, 2, 6)], {0, 1, 2}, {3}),
+    "the last clip is missing, and no join shows": ([encoded_as_one(5, 7, 4)], {0, 1, 2}, {3}),
+    "one stop is far too late": ([moved([1], 900, [TO])], set(), set()),
+    "one stop is far too late, before a hole": (
+        [moved([0], 900, [TO]), deleted(1), info(total_episodes=3)],
+        {0},
+        set(),
+    ),
+    "one stop is far too late, and times run on": ([*SECOND_FILE, moved([2], 900, [TO])], set(), set()),
+    "the last stop is too early": ([moved([3], -4, [TO])], {3}, set()),
+    "the last names a wrong file": ([fields([3], **{FILE: 7})], set(), {3}),
+    "the video has a lower rate": ([video_of(*LENGTHS, rate=25)], set(), set()),
+    "the video has a higher rate": ([video_of(*LENGTHS, rate=50)], set(), set()),
+    "the last was deleted without a trace": (
+        [deleted(3), info(total_episodes=3), encoded_as_one(*LENGTHS)],
+        {0, 1, 2},
+        set(),
+    ),
     "the last clip is missing": ([video_of(5, 7, 4)], set(), {3}),
     "an earlier clip is missing": ([video_of(5, 0, 4, 6)], {0, 1, 2}, {3}),
     "only the second file is short": (
@@ -134,7 +169,7 @@ CLIPS = {
     "own files end on the last frame": ([*OWN_FILES, moved(ALL, -1, [TO])], set(), set()),
     "an own file is too long": ([*OWN_FILES, video_of(10, file=1, first=1)], {1}, set()),
     "the first was deleted": ([deleted(0), info(total_episodes=3)], set(), set()),
-    "two were deleted": ([deleted(1, 3), info(total_episodes=2)], set(), set()),
+    "two were deleted": ([deleted(1, 3), info(total_episodes=2)], {2}, set()),
     "most were deleted, with their packets": (
         [deleted(0, 1, 2), info(total_episodes=1), lambda root: made.drop_frames(video_path(root), range(2, 16))],
         set(),

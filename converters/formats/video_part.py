@@ -1,6 +1,6 @@
 """One episode's packets out of a video that holds several."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -50,12 +50,14 @@ class VideoExtent:
         start_s, end_s: in the file's own times, where its first frame begins and its last one ends.
         frame_s: the usual length of a frame.
         other_tracks: the kinds of those that a `video_part` leaves out, such as "audio".
+        frames: reads the whole file, and gives each frame's own time and whether it is a keyframe, in order.
     """
 
     start_s: float
     end_s: float
     frame_s: float
     other_tracks: tuple[str, ...]
+    frames: Callable[[], list[tuple[float, bool]]]
 
     def length_s(self, last_s: float) -> float:
         """In the times of a `video_part` with that `last_s`."""
@@ -117,7 +119,13 @@ class _SharedVideo:
         # A header may leave out the last frame's length, and some have no length at all.
         end = max(first + (self.stream.duration or 0), self._last_time + frame)
         others = tuple(other.type for other in self._container.streams if other != self.stream)
-        return VideoExtent(float(first * tick), float(end * tick), float(frame * tick), others)
+        return VideoExtent(float(first * tick), float(end * tick), float(frame * tick), others, self._frames)
+
+    def _frames(self) -> list[tuple[float, bool]]:
+        first, tick = self.stream.start_time or 0, float(self.stream.time_base)
+        with explaining_errors(self._file):
+            packets = self._from_keyframe(first + 1, first + (self.stream.duration or 0))
+            return sorted((packet.pts * tick, packet.is_keyframe) for packet in packets if not packet.is_discard)
 
     @cached_property
     def _last_time(self) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import Part, SourcePath, VideoExtent, remembered, video_extent, video_part
+from ..api import Part, SourceError, SourcePath, VideoExtent, remembered, video_extent, video_part
 
 SPARE_FRAMES = 2
 _SLIGHT_OVERLAP_S = 0.2
@@ -79,35 +80,58 @@ class _Placing:
         self._video, self._extent = video, video.extent()
         self._frame = self._extent.frame_s
         self._half, self._spare = self._frame / 2, (SPARE_FRAMES + 0.5) * self._frame
-        self._unplaced = dict(video.unplaced)
+        self._unplaced, self._fps = dict(video.unplaced), video.fps
 
     def result(self) -> tuple[dict[int, Clip], float]:
         """The clips by episode, and where the last one stops."""
         listed = [
             Clip(int(number), start, stop, int(rows)) for number, start, stop, rows in self._video.listed.tolist()
         ]
-        clips = self._from_own_start(self._with_last_frames(listed))
+        clips = self._from_own_start(self._with_last_frames(self._cut_back(listed, math.inf)))
+        clips = self._at_own_rate(self._cut_back(clips, self._extent.end_s))
         inside = self._inside(clips)
         last = max(clip.stop for clip in inside)
         length = self._extent.length_s(last)
         inside = self._with_some_last_frames(inside, length)
         doubts = self._overlaps(inside)
         surplus = self._unexplained(inside, length)
-        doubts = self._shifts(inside, surplus) | doubts
-        of_all = self._doubt_of_total(inside, surplus)
+        doubts = self._doubts_of_total(inside, length, surplus) | self._shifts(inside, surplus) | doubts
         starts = np.array([clip.start for clip in inside] + [math.inf])
         placed = {clip.number: clip for clip in clips}
         for clip in inside:
             stop = _stop_before(clip.stop, float(starts[starts.searchsorted(clip.start, "right")]))
-            placed[clip.number] = replace(clip, stop=stop, doubt=doubts.get(clip.number, of_all))
+            placed[clip.number] = replace(clip, stop=stop, doubt=doubts.get(clip.number, clip.doubt))
         return placed, max(clip.stop for clip in inside)
 
     def _lacking(self, clip: Clip) -> int:
         """How many rows it has beyond its span."""
-        return round(clip.rows - (clip.stop - clip.start) * self._video.fps)
+        return round(clip.rows - (clip.stop - clip.start) * self._fps)
 
     def _extended(self, clip: Clip) -> Clip:
-        return replace(clip, stop=clip.stop + 1 / self._video.fps)
+        return replace(clip, stop=clip.stop + 1 / self._fps)
+
+    def _stop_by_rows(self, clip: Clip) -> float:
+        return clip.start + clip.rows / self._fps
+
+    def _cut_back(self, clips: list[Clip], end: float) -> list[Clip]:
+        """A clip that reaches into the next, or past `end`, though its rows do not, has a wrong to_timestamp."""
+        starts, cut = np.array([clip.start for clip in clips] + [math.inf]), []
+        for clip in clips:
+            limit = min(float(starts[starts.searchsorted(clip.start, "right")]), end)
+            stop = self._stop_by_rows(clip)
+            is_wrong = stop - self._half < limit < clip.stop - max(_SLIGHT_OVERLAP_S, self._half)
+            doubt = f"its times in {self._video.name} do not fit its length" if limit - stop > self._half else None
+            cut.append(replace(clip, stop=stop, doubt=doubt) if is_wrong else clip)
+        return cut
+
+    def _at_own_rate(self, clips: list[Clip]) -> list[Clip]:
+        """Where the times miss the file's end, but count as many frames as it has, they are counts at another rate."""
+        last, length = max(clip.stop for clip in clips), self._extent.end_s - self._extent.start_s
+        scale = self._fps * self._frame
+        if not abs(last * scale - length) < self._half <= abs(last - length) or any(map(self._lacking, clips)):
+            return clips
+        self._fps = 1 / self._frame
+        return [replace(clip, start=clip.start * scale, stop=clip.stop * scale) for clip in clips]
 
     def _with_last_frames(self, clips: list[Clip]) -> list[Clip]:
         """Some writers give the last frame's own time as to_timestamp. Then each span has room for one more."""
@@ -157,29 +181,16 @@ class _Placing:
         """The seconds by which the file is longer than its clips, or shorter, and which nothing accounts for."""
         last = max(clips, key=lambda clip: clip.stop)
         surplus = length - last.stop
-        if surplus < -self._half:
-            ends_with_rows = abs(last.start + last.rows / self._video.fps - length) < self._half
-            return 0 if ends_with_rows or self._lacks_last_clips(clips, length, -surplus) else surplus
+        if len(clips) > 1 and abs(self._stop_by_rows(last) - length) < self._half:
+            return 0
         # The episodes that follow may have been deleted from the list, or have broken entries.
-        shortest = min(clip.stop - clip.start for clip in clips)
-        least = max(shortest / 2, self._spare)
+        least = max(min(clip.stop - clip.start for clip in clips) / 2, self._spare)
         rest, number = surplus, last.number + 1
-        while rest > self._spare and number in self._unplaced:
+        while rest > self._half and number in self._unplaced:
             if math.isnan(rows := self._unplaced[number]):
                 return 0 if rest > least else surplus
-            rest, number = rest - rows / self._video.fps, number + 1
-            if -self._half < rest < self._spare:
-                return 0
-        # Holes show that the file has footage of no episode, and that the times are no sums of lengths.
-        return 0 if rest == surplus > least and max(self._gaps(clips)) > least else surplus
-
-    def _lacks_last_clips(self, clips: list[Clip], length: float, lacking: float) -> bool:
-        """The file ends just where a clip does, and no earlier run of clips is as long as what it lacks."""
-        stops = np.array([clip.stop for clip in clips])
-        earlier = np.array([clip.start for clip in clips if clip.start < length - self._half])
-        if not (np.abs(stops - length) < self._half).any():
-            return False
-        return not any((np.abs(stops - start - lacking) < self._half).any() for start in earlier)
+            rest, number = rest - rows / self._fps, number + 1
+        return 0 if abs(rest) <= self._half else surplus
 
     def _gaps(self, clips: list[Clip]) -> list[float]:
         """Before each clip. An overlap is negative."""
@@ -194,16 +205,48 @@ class _Placing:
         shifted += [clip for clip, gap in zip(clips, gaps, strict=False) if gap and gap == self._lacking(clip)]
         return {clip.number: f"its times in {self._video.name} do not fit those of its neighbours" for clip in shifted}
 
-    def _doubt_of_total(self, clips: list[Clip], surplus: float) -> str | None:
+    def _doubts_of_total(self, clips: list[Clip], length: float, surplus: float) -> dict[int, str]:
         """Frames that were lost or added anywhere in the file shift all that follows them."""
-        if surplus < -self._half and len(clips) == 1 and clips[0].start < self._half:
-            return None  # it gets the whole file, which is held against its rows
-        # Spare frames do not lie at the end if an earlier episode lacks some.
-        allowed = self._half if any(self._lacking(clip) > 0 for clip in clips[:-1]) else self._spare
-        if -self._half <= surplus <= allowed:
-            return None
-        frames = round(abs(surplus) / self._frame)
-        return (
-            f"{self._video.name} has {frames:,} {'frame' if frames == 1 else 'frames'} "
-            f"{'more' if surplus > 0 else 'fewer'} than the episode list says, and nothing tells where"
+        spare = round(surplus / self._frame)
+        is_whole_file = len(clips) == 1 and clips[0].start < self._half
+        if not spare or (is_whole_file and spare <= SPARE_FRAMES):
+            return {}
+        known = 0
+        with suppress(SourceError):  # a file that cannot be read to its end shows nothing
+            zero = self._extent.end_s - length
+            frames = [(round((time - zero) / self._frame), is_key) for time, is_key in self._extent.frames()]
+            spans = [(round(clip.start / self._frame), round(clip.stop / self._frame)) for clip in clips]
+            known = _known_clips(spans, frames, spare)
+        doubt = (
+            f"{self._video.name} has {abs(spare):,} {'frame' if abs(spare) == 1 else 'frames'} "
+            f"{'more' if spare > 0 else 'fewer'} than the episode list says, and nothing tells where"
         )
+        return {clip.number: doubt for clip in clips[known:]}
+
+
+def _known_clips(spans: list[tuple[int, int]], frames: list[tuple[int, bool]], spare: int) -> int:
+    """How many of the first clips lie where the list says, in a file with `spare` frames too many. All is in frames.
+
+    LeRobot encodes each clip alone, so each starts on a keyframe. But where every second frame is one, that says
+    little. A keyframe shows a join only if it comes at a distance that none within a clip has.
+    """
+    edges, keys = {edge for span in spans for edge in span}, [frame for frame, is_key in frames if is_key]
+    end, last_start = max(edges) + spare, spans[-1][0]
+    if spare > 0 and frames and frames[-1][0] == max(edges) - 1:
+        return len(spans)  # only its header is too long
+    if (spare < 0 and end not in edges) or not {start for start, _ in spans if start < end} <= set(keys):
+        return 0
+    usual = {key - before for before, key in pairwise(keys) if key not in edges}
+    # Another edge may have moved to this place.
+    joins = [
+        key for before, key in pairwise(keys) if key in edges and key - before not in usual and key - spare not in edges
+    ]
+    if not joins:
+        return 0
+    if spare < 0:  # if the file ended with a clip that seems to be missing, that would start here
+        is_settled = {end - (stop - start) for start, stop in spans if start >= end}.isdisjoint(keys)
+    else:
+        is_settled = spare <= SPARE_FRAMES and set(keys).isdisjoint(range(last_start + 1, last_start + spare + 1))
+    # A clip whose start is known may have as many spare frames as one with a file of its own.
+    known_until = joins[-1] + 1 if 0 < spare <= SPARE_FRAMES else joins[-1]
+    return len(spans) if is_settled else sum(start < known_until for start, _ in spans)

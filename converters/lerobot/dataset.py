@@ -238,12 +238,17 @@ class Dataset:
     def _shared_videos(self) -> dict[tuple[str, str], SharedVideo]:
         videos, lengths = {}, {entry.number: entry.length for entry in self.entries}
         lengths = {number: sum(counts.values()) for number, counts in self._holders[0].items()} | lengths
-        highest = math.inf if self.lacks_entries else max([*lengths, *self.list.broken])
+        total = number_in(self.info.content.get("total_episodes"))
+        highest = max([*lengths, *self.list.broken, -1 if math.isnan(total) else total - 1])
         for key, times in self._times.items():
             for name, entries in self._by_file(self.cameras[key]).items():
                 rows = [(each.number, *times[each.number], each.length) for each in entries if each.number in times]
                 unplaced: dict[int, float] = {}
-                for number, *_ in rows:
+                for number, _, stop, _ in rows:
+                    # One that goes on from here, and names another file, may name the wrong one.
+                    is_elsewhere = self.cameras[key].names.get(number + 1) != name and number + 1 in times
+                    if is_elsewhere and abs(times[number + 1][0] - stop) * self.info.fps < 0.5:
+                        unplaced[number + 1] = lengths[number + 1]
                     while (number := number + 1) not in times and number <= highest:
                         unplaced[number] = lengths.get(number, math.nan)
                         if number not in lengths:

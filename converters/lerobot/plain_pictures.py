@@ -59,12 +59,22 @@ def clip_times(
     def length_by(last: float) -> float:
         return float(min(end - first, end, key=lambda length: abs(length - last)))
 
+    def cut_back(limit: float) -> NDArray[Any]:
+        limits = np.minimum(np.append(starts, math.inf)[starts.searchsorted(starts, "right")], limit)
+        by_rows = starts + lengths / fps
+        return np.asarray(np.where((by_rows - half < limits) & (stops - limits > max(0.2, half)), by_rows, stops))
+
+    stops = cut_back(math.inf)
     is_one_short = np.round(lengths - (stops - starts) * fps) == 1
     if len(starts) > 1 and is_one_short.all() and (starts[1:] - stops[:-1] > frame / 2).all():
         stops, is_one_short = stops + 1 / fps, ~is_one_short
     lacking = round((stops.max() - length_by(stops.max())) / frame)
     if 0 <= round((end - first - stops.max() + starts[0]) / frame) < min(3, lacking):
         starts, stops = starts - starts[0], stops - starts[0]
+    stops = cut_back(end)
+    are_counts = (np.round((stops - starts) * fps) == lengths).all() and round(stops.max() * fps) == len(times)
+    if are_counts and abs(len(times) * frame - end + first) < half <= abs(stops.max() - end + first):
+        starts, stops, fps = starts * fps * frame, stops * fps * frame, 1 / frame
     is_beyond = np.append(False, (starts[1:] > stops[:-1] + 2.5 * frame) & (starts[1:] > end - frame / 2))
     numbers, starts, stops, lengths, is_one_short = (
         each[is_beyond.cumsum() == 0] for each in (numbers, starts, stops, lengths, is_one_short)
