@@ -126,6 +126,11 @@ CLIPS = {
     "one frame is spare in the middle": ([video_of(5, 8, 4, 6)], ALL, set()),
     "two frames are spare at the start": ([video_of(7, 7, 4, 6)], ALL, set()),
     "one frame is spare, and no join shows": ([encoded_as_one(5, 8, 4, 6)], ALL, set()),
+    "a file's only clip starts late, and a frame is spare": (
+        [deleted(0, 1, 2), info(total_episodes=1), video_of(5, 7, 4, 7)],
+        set(),
+        set(),
+    ),
     "a hole, and frames are added": ([deleted(0), info(total_episodes=3), video_of(5, 15, 4, 6)], {1, 2, 3}, set()),
     "an unlisted one, and frames are added": (
         [entries(lambda listed: listed.pop(1)), video_of(13, 7, 4, 6)],

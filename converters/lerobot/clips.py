@@ -208,8 +208,9 @@ class _Placing:
     def _doubts_of_total(self, clips: list[Clip], length: float, surplus: float) -> dict[int, str]:
         """Frames that were lost or added anywhere in the file shift all that follows them."""
         spare = round(surplus / self._frame)
-        is_whole_file = len(clips) == 1 and clips[0].start < self._half
-        if not spare or (is_whole_file and spare <= SPARE_FRAMES):
+        # A file's only clip may have the spare frames that a cut leaves. One that is the whole file may lack some too.
+        fewest = -math.inf if clips[0].start < self._half else 0
+        if not spare or (len(clips) == 1 and fewest <= spare <= SPARE_FRAMES):
             return {}
         known = 0
         with suppress(SourceError):  # a file that cannot be read to its end shows nothing
