@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import epireel
+from epireel.converters.writing.transaction import Transaction
 from support.commands import command, converted, refusal
 from support.edits import add, column
 from support.lerobot_datasets import dataset
@@ -90,6 +91,25 @@ def test_a_recording_that_comes_twice_is_one_recording_and_the_first_stays_as_it
         values = {"fps": 10, "state": episode["state"], "action": episode["action"]}
         writer.add("lab/other pictures", streams={"front": 255 - episode["front"][:]}, **values)
     assert column(small, "recording") == ["lab/b", "lab/a", "lab/b", "lab/c", "lab/other pictures"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_also_where_the_run_ended_early(tmp_path, monkeypatch, is_killed):
+    converted(dataset(tmp_path / "first", lengths=[4]), path := tmp_path / "store")
+    again, commit = dataset(tmp_path / "second", lengths=[4, 5]), Transaction.commit
+
+    def end_early(writing, fields):
+        if fields["id"].endswith("1"):
+            raise SystemExit if is_killed else KeyboardInterrupt
+        commit(writing, fields)
+
+    with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
+        patch.setattr(Transaction, "commit", end_early)
+        if is_killed:
+            patch.setattr(Transaction, "finish", lambda writing: None)
+        converted(again, path)
+    converted(again, path)
+    assert column(path, "recording") == [*["lerobot/first/episode_000000"] * 2, "lerobot/second/episode_000001"]
 
 
 def test_so_are_its_pieces_whichever_comes_first(tmp_path):

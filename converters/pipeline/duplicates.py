@@ -84,11 +84,8 @@ class Duplicates:
         return self._confirmed(record, self._candidates(record.id, marks, record.frames))
 
     def unite(self, converted: list[str], others: list[str], is_repair: bool) -> Iterator[tuple[str, str]]:
-        """Give each duplicate among these the `recording` of the first to come, and tell both ids.
-
-        The others count too, since a repair has just given them their marks, or a run was killed before this.
-        """
-        stored, is_new = self._writing.stored, set(converted)
+        """Give each duplicate among these the `recording` of the first to come, and tell both ids."""
+        stored = self._writing.stored
         for episode_id in sorted(converted):  # and not in the order in which the workers ended
             if not is_repair or layout.record_number(stored(episode_id, "record")) == 1:
                 self._ranks[episode_id] = len(self._ranks)
@@ -97,8 +94,6 @@ class Duplicates:
             self.add(episode_id)
         for episode_id in sorted(ids, key=lambda each: (self._ranks.get(each, -1), each)):
             marks, frames = self._marks(episode_id), stored(episode_id, "frames")
-            if episode_id not in is_new and not is_repair:  # a daily run must not compare look-alikes each time
-                marks, frames = marks | {"content_sketch": None}, 0
             earlier = self._candidates(episode_id, marks, frames, self._ranks.get(episode_id, -1))
             if not earlier or stored(episode_id, "recording") in {stored(each, "recording") for each in earlier}:
                 continue

@@ -88,16 +88,25 @@ class Run:
     def convert(self, claims: list[Claim], execute: Executor) -> list[str]:
         """Gives the tracebacks of the jobs that failed."""
         jobs = [job for claim in claims if (job := self._plan(claim))]
-        with closing(self._keeper):
-            details = self._execute(jobs, execute) if jobs else []
-        summary, planner = self._summary, self._planner
-        others = summary.skipped + summary.relabelled
-        for duplicate, first in planner.duplicates.unite(summary.converted, others, planner.settings.repair):
-            self._note(duplicate, f"it is of the same recording as {first}. A split keeps the two on one side.")
+        try:
+            with closing(self._keeper):
+                details = self._execute(jobs, execute) if jobs else []
+        except KeyboardInterrupt:
+            self._unite_duplicates()  # the next run skips what was committed
+            raise
+        self._unite_duplicates()
         for note, count in self._notes.items():
             if count > _REPEATS_OF_A_NOTE:
                 self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
         return details
+
+    def _unite_duplicates(self) -> None:
+        """Skipped episodes count where a repair has just given them their marks, or a run was killed before this."""
+        summary, planner, marker = self._summary, self._planner, self._writing.before.marker
+        is_due = planner.settings.repair or (marker and marker.unswept_runs)
+        others = summary.skipped + summary.relabelled if is_due else []
+        for duplicate, first in planner.duplicates.unite(summary.converted, others, planner.settings.repair):
+            self._note(duplicate, f"it is of the same recording as {first}. A split keeps the two on one side.")
 
     def _execute(self, jobs: list[Job], execute: Executor) -> list[str]:
         self._announce_raw(jobs)
