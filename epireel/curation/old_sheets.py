@@ -48,7 +48,9 @@ class Exported:
         record = episode.record
         if _ORIGIN not in self.text or any(_ORIGIN + _crc(each) in self.text for each in record.lineage):
             return True
-        return self.has_content(record.content_digest or Content(episode.store.storage, record).digest())
+        return self.has_content(
+            record.content_digest or Content(episode.store.storage, record).marks()["content_digest"]
+        )
 
     @property
     def has_revision(self) -> bool:
