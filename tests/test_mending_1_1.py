@@ -7,7 +7,7 @@ import pytest
 
 import epireel
 from support.commands import command, files_of
-from support.edits import bad_rows
+from support.edits import add, bad_rows
 from support.recordings import number_of
 
 GOLDEN = Path(__file__).parent / "golden" / "misread_1_1"
@@ -30,6 +30,13 @@ def repaired(tmp_path_factory):
 def test_marked_frames_are_not_served_even_before_a_repair():
     store = epireel.open(GOLDEN / "store").select(id=first_of("sound"))
     assert [number_of(sample["top"][0]) for sample in store.windows(1, keys=["top"])] == [2, 3]
+
+
+def test_a_sheet_of_another_recording_is_refused_before_a_repair_too(tmp_path):
+    add(other := tmp_path / "other", first_of("pan"), outcome="success")
+    (sheet := tmp_path / "labels.csv").write_text(command("info", other, "--csv").replace("success", "redo"))
+    path = shutil.copytree(GOLDEN / "store", tmp_path / "store")
+    assert "is another recording" in command("label", path, "--from", sheet, status=2)
 
 
 def test_the_labels_stay_and_a_second_repair_skips(repaired):
