@@ -107,7 +107,7 @@ def test_the_records_make_up_for_the_catalog_without_any_write(recordings, own_s
 def test_opening_counting_and_adding_do_not_read_every_record(own_store, tmp_path, monkeypatch):
     reads, real = [], snapshot.decode_fields
     monkeypatch.setattr(snapshot, "decode_fields", lambda data, where: reads.append(where) or real(data, where))
-    assert len(converted(ph2d_file(tmp_path / "in", "new"), own_store)) == 7
+    assert len(converted(ph2d_file(tmp_path / "in", "new", number=9), own_store)) == 7
     for folder in ("records", "tables", "arrays.zarr"):
         shutil.rmtree(own_store / folder)
     assert len(epireel.open(own_store).select(source="react", has="depth_left").windows(16)) == 16 and not reads

@@ -128,6 +128,18 @@ def test_so_are_its_pieces_whichever_comes_first(tmp_path):
     assert column(path, "recording") == ["lab/c", "lab/c", "lab/c", "lab/d", "lab/d", "lab/f"]
 
 
+def test_counters_that_overlap_are_no_pieces(tmp_path):
+    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
+        for start in range(3):
+            writer.add(
+                f"lab/{start}",
+                fps=30,
+                state=np.arange(start, 40),
+                streams={"cam": np.zeros((40 - start, 8, 8, 3), "u1")},
+            )
+    assert column(path, "recording") == column(path, "id")
+
+
 @pytest.mark.heavy
 def test_so_is_a_real_one_under_another_name_and_size_or_in_pieces(tmp_path):
     source, path = shared("real/g1-v3.0"), tmp_path / "store"

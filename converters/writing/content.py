@@ -19,6 +19,7 @@ from .stored_pictures import StoredPictures
 MARKS = ("content_digest", "content_sketch")
 _SAMPLES = 5
 _SKETCH_WORDS = 12
+_TELLING_ROWS = 10
 _THUMBNAIL = (24, 32)
 # In levels of a thumbnail. Encoding again stays under these, and a hand or a gripper that is elsewhere does not.
 _MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
@@ -119,9 +120,20 @@ class Content:
         _, rows, their_rows = np.intersect1d(own, theirs, return_indices=True)
         if 2 * len(rows) <= max(2, min(len(np.unique(own)), len(np.unique(theirs)))):
             return False
+        if not self._is_telling(rows, streams):
+            is_in_place = self.record.id == other.record.id and np.array_equal(rows, their_rows)
+            if not is_in_place and not np.array_equal(self.motion, other.motion):
+                return False
         chosen = spread(np.argsort(rows))
         verdicts = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
         return not verdicts or 2 * sum(verdicts) > len(verdicts)
+
+    def _is_telling(self, rows: Array, streams: list[str]) -> bool:
+        """A few states, or those of one counter, recur by chance. Pictures that change can still tell."""
+        moving = (self.motion[rows] != self.motion[rows[0]]).any(axis=0).sum()
+        if moving > 1 and len(rows) >= _TELLING_ROWS:
+            return True
+        return any(2 * len(np.unique(self._stream(name)[1][rows])) > len(rows) for name in streams)
 
     def has_motion_of(self, other: "Content", rows: Array) -> bool:
         return np.array_equal(self.motion[rows], other.motion[rows])
