@@ -128,6 +128,16 @@ def test_so_are_its_pieces_whichever_comes_first(tmp_path):
     assert column(path, "recording") == ["lab/c", "lab/c", "lab/c", "lab/d", "lab/d", "lab/f"]
 
 
+def test_runs_of_one_script_are_told_apart_by_their_times(tmp_path):
+    state = np.random.default_rng(0).normal(size=(20, 3))
+    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
+        for name, hour in {"a": 0, "b": 1, "c": 0}.items():
+            writer.add(
+                f"lab/{name}", timestamps_ns=(1_780_000_000 + 3600 * hour) * 10**9 + np.arange(20) * 10**8, state=state
+            )
+    assert column(path, "recording") == ["lab/a", "lab/b", "lab/a"]
+
+
 def test_counters_that_overlap_are_no_pieces(tmp_path):
     with epireel.writer(path := tmp_path / "store", progress=False) as writer:
         for start in range(3):

@@ -44,8 +44,8 @@ def start(cluster, *arguments, **options):
 
 
 def content(store):
-    """All but the random names of revisions."""
-    rows = store.catalog.drop_columns(["arrays", "table", "stamp"]).to_pylist()
+    """All but the random names of revisions, and where the recordings lay."""
+    rows = store.catalog.drop_columns(["arrays", "table", "stamp", "path_under_src"]).to_pylist()
     return rows, [[file["sha256"] for file in episode.metadata["files"].values()] for episode in store]
 
 
@@ -81,9 +81,9 @@ def test_a_killed_workers_episode_is_retried_and_committed_once(cluster, tmp_pat
     killed[0].kill()
     assert "6 converted, 0 skipped, 0 failed" in process.communicate()[0]
     records = sorted(path.name for path in (tmp_path / "store" / "records").iterdir())
-    assert len(records) == 6 == len(list((tmp_path / "store" / "arrays.zarr").glob("karma*"))) and all(
-        ".1.json" in name for name in records
-    )
+    assert len(list((tmp_path / "store" / "arrays.zarr").glob("karma*"))) == 6
+    # The five copies have a second record, which gives them the first one's recording.
+    assert [name.split(".")[-2] for name in records] == ["1", *"22222"]
     command("verify", tmp_path / "store", "--deep")
 
 

@@ -20,6 +20,7 @@ MARKS = ("content_digest", "content_sketch")
 _SAMPLES = 5
 _SKETCH_WORDS = 12
 _TELLING_ROWS = 10
+_UNIX_FROM_NS = 10**18
 _THUMBNAIL = (24, 32)
 # In levels of a thumbnail. Encoding again stays under these, and a hand or a gripper that is elsewhere does not.
 _MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
@@ -110,6 +111,8 @@ class Content:
         streams = [name for name in self.record.streams if name in other.record.streams]
         if self.motion.shape[1] != other.motion.shape[1]:
             return False
+        if self.record.id != other.record.id and self._is_of_another_time(other):
+            return False
         if not _moves(self.motion) and not _moves(other.motion):
             rows = spread(np.arange(min(self.record.frames, other.record.frames)))
             verdicts = [each for name in streams for each in self.looks_like(other, name, rows, rows)]
@@ -127,6 +130,13 @@ class Content:
         chosen = spread(np.argsort(rows))
         verdicts = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
         return not verdicts or 2 * sum(verdicts) > len(verdicts)
+
+    def _is_of_another_time(self, other: "Content") -> bool:
+        """A scripted robot repeats its states, but dates and Unix times tell its runs apart."""
+        if len({self.record.date, other.record.date} - {None}) > 1:
+            return True
+        own, theirs = (each.table["timestamp_ns"].to_numpy() for each in (self, other))
+        return bool(_UNIX_FROM_NS < own.max() < theirs.min() or _UNIX_FROM_NS < theirs.max() < own.min())
 
     def _is_telling(self, rows: Array, streams: list[str]) -> bool:
         """A few states, or those of one counter, recur by chance. Pictures that change can still tell."""
