@@ -1,6 +1,6 @@
 """The frames of one picture stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from types import EllipsisType
 from typing import Any
@@ -13,7 +13,7 @@ from .cursor import Cursor
 from .episode import EpisodeReader
 
 
-def each_frame(data: EpisodeReader, name: str, rows: Sequence[int]) -> Iterator[Array]:
+def each_frame(data: EpisodeReader, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
     key = data.keys[name]
     with closing(Cursor(data, name, [[row] for row in rows], is_long=True)) as cursor:
         for _ in rows:

@@ -14,6 +14,7 @@ import pytest
 import epireel
 from epireel.converters.api import EpisodeSpec, Span
 from epireel.export.link import linked_store, read_link
+from epireel.schema.video import encoder
 from support import lerobot_datasets as datasets
 from support import recordings as made
 from support.commands import command, converted, files_of
@@ -230,3 +231,17 @@ def test_the_task_of_rows_that_were_left_out_is_not_in_the_table(tmp_path):
     command("export", tmp_path / "store", "--lerobot", out := tmp_path / "out", *VERSION_2)
     assert not [name for name, content in files_of(out).items() if b"secret" in content]
     assert json.loads((out / "meta/tasks.jsonl").read_text().splitlines()[2]) == {"task_index": 2, "task": "close"}
+
+
+@pytest.mark.parametrize("slips", [1, 2])
+def test_touch_that_an_encoder_changed_is_encoded_again_or_refused(tmp_path, monkeypatch, slips):
+    gel = np.random.default_rng(0).integers(100, 140, (4, 16, 16, 3), np.uint8)
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        writer.add("lab/a", fps=30, streams={"gel": gel}, tactile="gel", task="t")
+    write, lossy = encoder.write_video, [{"qp": "30"}] * slips
+    monkeypatch.setattr(encoder, "write_video", lambda *given: write(*given[:4], lossy.pop() if lossy else given[4]))
+    said = command("export", tmp_path / "store", "--lerobot", tmp_path / "out", status=slips - 1)
+    if slips == 1:
+        assert np.array_equal(load(tmp_path / "out")["observation.images.gel"], gel)
+    else:
+        assert "changed row 0 of gel" in said and not (tmp_path / "out").exists()

@@ -1,6 +1,6 @@
 """Exact statistics in LeRobot's shapes, for one episode and for the whole dataset."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,18 @@ import numpy as np
 
 from ..converters.formats.video_file import VideoFile
 from ..readers.episode import EpisodeReader
+from ..readers.stream import each_frame
 from ..readers.training.stats import add_to_histograms, of_histograms, of_values
-from ..schema.errors import DamageError, SourceError
+from ..schema.errors import DamageError, EpireelError, SourceError
 from ..schema.spans import Array
 from ..schema.video.pixels import PixelConverter
 from .features import Camera
 
 Figures = dict[str, list[Any]]
+
+
+class InexactError(EpireelError):
+    """A frame that was encoded without loss does not decode as the store has it."""
 
 
 def new_histograms(camera: Camera) -> Array:
@@ -30,15 +35,24 @@ def add_picture(histograms: Array, pixels: Array) -> None:
         counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
 
 
-def video_histograms(path: Path, data: EpisodeReader, camera: Camera, rows: range) -> Array:
-    """Of every pixel that LeRobot will read from the file, which also proves that the file decodes."""
+def video_histograms(path: Path, data: EpisodeReader, camera: Camera, rows: range, to_prove: list[int]) -> Array:
+    """Of every pixel that LeRobot will read from the file.
+
+    That also proves that the file decodes, and that the rows in `to_prove` have the store's very pixels.
+    """
+    stored, exact = each_frame(data, camera.name, to_prove), set(to_prove)
     histograms, converter, done = new_histograms(camera), PixelConverter(), 0
     table = data.index(camera.name, 0).coding.depth_table
-    with suppress(SourceError):  # told below, with the row
+    with closing(stored), suppress(SourceError):  # told below, with the row
         video = VideoFile(path, path.name, depth_table=np.frombuffer(table, "<u2") if table else None)
         pixels = np.empty(video.coding.shape, video.coding.dtype)
         for picture in video.decode(np.arange(len(rows))):
             converter.convert(picture, video.coding, pixels)
+            if rows[done] in exact and not np.array_equal(pixels, next(stored)):
+                raise InexactError(
+                    f"The lossless encoder changed row {rows[done]} of {camera.name} of {data.id}, so nothing was "
+                    "exported. Try another version of PyAV, or use --link."
+                )
             add_picture(histograms, pixels)
             done += 1
     if done < len(rows):

@@ -26,7 +26,7 @@ from .features import Camera
 from .packets import Obstacle, PacketRun, find_run, read_chunk, read_packets
 from .pictures import Video, VideoFormat
 from .rows import Segments
-from .statistics import video_histograms
+from .statistics import InexactError, video_histograms
 
 _Options = dict[str, str]
 
@@ -44,11 +44,12 @@ class _Encoder(NamedTuple):
 _YUV = tuple(f"yuv{chroma}p{bits}" for chroma in (420, 422, 444) for bits in ("", "10le"))
 _FULL_RANGE = ("yuvj420p", "yuvj422p", "yuvj444p")
 _X264 = {"preset": "veryfast", "tune": "fastdecode", "bf": "0", "g": "4", "sc_threshold": "0"}
+_X264_LOSSLESS = {"qp": "0", "x264-params": "partitions=none:8x8dct=0"}  # as in the `seek` profile
 _X265 = "log-level=none:pools=none:frame-threads=1:keyint=4:bframes=0:open-gop=0:scenecut=0:info=0"
 _SVT = {"g": "4", "preset": "10", "svtav1-params": "lp=1"}
 _VPX = {"g": "4", "cpu-used": "4", "lag-in-frames": "0"}
 _ENCODERS = {
-    "h264": _Encoder("h264", (*_YUV, *_FULL_RANGE, "gbrp"), 1, _X264 | {"crf": "18"}, _X264 | {"qp": "0"}),
+    "h264": _Encoder("h264", (*_YUV, *_FULL_RANGE, "gbrp"), 1, _X264 | {"crf": "18"}, _X264 | _X264_LOSSLESS),
     "hevc": _Encoder(
         "libx265",
         (*_YUV, *_FULL_RANGE, "gray10le", "gray12le"),
@@ -132,11 +133,17 @@ class StreamVideos:
 
     def write(self, path: Path, start: int, stop: int) -> Video:
         path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            return self._write(path, start, stop)
+        except InexactError:  # an encoder's output may differ from run to run
+            return self._write(path, start, stop)
+
+    def _write(self, path: Path, start: int, stop: int) -> Video:
         run, rows = _run_to_copy(self._data, self._stream, start, stop), range(start, stop)
         if isinstance(run, Obstacle):
             coding = self._write_encoded(path, rows)
             form = VideoFormat(coding.codec, coding.pixel_format, is_original=False)
-            return Video(self._histograms(path, rows), form, len(rows), self._is_exact, why_encoded=run)
+            return Video(self._histograms(path, rows, range(0)), form, len(rows), self._is_exact, why_encoded=run)
         copied = _Piece(read_packets(self._data, self._stream, run.places), run.order, run.keys, self._source.extradata)
         before, after = (
             [self._encoded(part)[1]] if part else []
@@ -146,10 +153,13 @@ class StreamVideos:
         is_original = not self._data.record.streams[self._stream].lossy
         form = VideoFormat(self._source.codec, self._source.pixel_format, is_original)
         encoded = len(rows) - len(run.rows)
-        return Video(self._histograms(path, rows), form, encoded, self._is_exact, hides_keyframes=run.hides_keyframes)
+        return Video(
+            self._histograms(path, rows, run.rows), form, encoded, self._is_exact, hides_keyframes=run.hides_keyframes
+        )
 
-    def _histograms(self, path: Path, rows: range) -> Array:
-        return video_histograms(path, self._data, self._camera, rows)
+    def _histograms(self, path: Path, rows: range, copied: range) -> Array:
+        to_prove = [row for row in rows if row not in copied] if self._is_exact else []
+        return video_histograms(path, self._data, self._camera, rows, to_prove)
 
     @cached_property
     def _first_chunk(self) -> bytes:
