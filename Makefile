@@ -101,13 +101,10 @@ test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 test-lerobot: $(VENV)/.test .venv-lerobot/.epireel .venv-lerobot-v2/.ready
 	$(BIN)/python -m pytest -q -m lerobot $(ARGS)
 
-# mypy cannot follow package-dir, so it gets the installed layout as a tree of links.
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@rm -rf build/mypy && mkdir -p build/mypy/epireel
-	@for part in epireel/* common converters readers schema; do ln -s "../../../$$part" build/mypy/epireel/; done
-	cd build/mypy && $(if $(filter /%,$(BIN)),,../../)$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p epireel
+	$(BIN)/mypy -p epireel
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only --quiet .

@@ -61,7 +61,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.clip.is_file():
         parser.error(f"{options.clip} is missing. Name a video with --clip.")
-    for package in ("epireel", "common", "schema", "converters", "readers"):
+    for package in ("epireel", "schema", "converters", "readers"):
         compileall.compile_dir(REPOSITORY / package, quiet=1)
     footage = Footage(options.clip, REPOSITORY / "build" / "bench" / options.clip.stem)
     bench = Bench(footage, options.lerobot_dataset, options.rounds)

@@ -1,5 +1,5 @@
 """Recordings in, stores out: a package for each source, and every write to a store."""
 
-from ..schema.errors import require_pyarrow
+from epireel.schema.errors import require_pyarrow
 
 require_pyarrow()

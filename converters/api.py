@@ -22,29 +22,29 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from ..common.text import slug
-from ..schema import limits
-from ..schema.errors import SourceError
-from ..schema.jsontext import strict as strict_json
-from ..schema.record import Request, Span, Vector, doubtful_pairing, spans_where
-from ..schema.spaces import are_placeholders, declared_names
-from ..schema.spans import nearest
-from ..schema.times import stray_times, without_strays
-from ..schema.video.encoder import Encoder
-from .formats import scene
-from .formats.checks import require_file
-from .formats.images import ImageFrames, PixelFrames
-from .formats.json_files import read_json_object, read_json_objects
-from .formats.parquet import ParquetFile, numbers
-from .formats.parts import Part, hash_values, remembered
-from .formats.paths import Folder, SourcePath
-from .formats.plain import PlainEpisode, PlainStream, SharedFile, as_float32, closest, python_values
-from .formats.plain_video import PlainVideo, rgb_converter
-from .formats.times import read_times, seconds_to_ns
-from .formats.topics import McapFile, Topic
-from .formats.video_file import VideoFile
-from .formats.video_part import VideoExtent, video_extent, video_part
-from .writing.spec import EpisodeSpec, StreamSpec
+from epireel.common.text import slug
+from epireel.converters.formats import scene
+from epireel.converters.formats.checks import require_file
+from epireel.converters.formats.images import ImageFrames, PixelFrames
+from epireel.converters.formats.json_files import read_json_object, read_json_objects
+from epireel.converters.formats.parquet import ParquetFile, numbers
+from epireel.converters.formats.parts import Part, hash_values, remembered
+from epireel.converters.formats.paths import Folder, SourcePath
+from epireel.converters.formats.plain import PlainEpisode, PlainStream, SharedFile, as_float32, closest, python_values
+from epireel.converters.formats.plain_video import PlainVideo, rgb_converter
+from epireel.converters.formats.times import read_times, seconds_to_ns
+from epireel.converters.formats.topics import McapFile, Topic
+from epireel.converters.formats.video_file import VideoFile
+from epireel.converters.formats.video_part import VideoExtent, video_extent, video_part
+from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
+from epireel.schema import limits
+from epireel.schema.errors import SourceError
+from epireel.schema.jsontext import strict as strict_json
+from epireel.schema.record import Request, Span, Vector, doubtful_pairing, spans_where
+from epireel.schema.spaces import are_placeholders, declared_names
+from epireel.schema.spans import nearest
+from epireel.schema.times import stray_times, without_strays
+from epireel.schema.video.encoder import Encoder
 
 # fmt: off
 __all__ = [  # noqa: RUF022 (by purpose)

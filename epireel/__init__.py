@@ -10,28 +10,28 @@ Only the names in `__all__` and in `epireel.compat` and `epireel.converters.api`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .schema import VERSION
-from .schema import errors as _errors
-from .schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
+from epireel.schema import VERSION
+from epireel.schema import errors as _errors
+from epireel.schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
-    from .checks.summary import CheckSummary
-    from .converters.pipeline.summary import ConvertError, ConvertSummary
-    from .converters.writing.shifting import ShiftSummary
-    from .public.checking import check
-    from .public.converting import convert
-    from .public.episodes import Episode
-    from .public.labelling import add_column, label, remove
-    from .public.replaying import replay
-    from .public.shifting import shift
-    from .public.stores import Store, open
-    from .public.streams import Stream
-    from .public.windows import Windows
-    from .public.writing import Writer, writer
-    from .readers.replay.summary import ReplayError, ReplaySummary
-    from .readers.training.normalizer import Normalizer
-    from .readers.training.shuffled import Shuffled
-    from .readers.training.stats_files import load_stats, save_stats
+    from epireel.checks.summary import CheckSummary
+    from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
+    from epireel.converters.writing.shifting import ShiftSummary
+    from epireel.public.checking import check
+    from epireel.public.converting import convert
+    from epireel.public.episodes import Episode
+    from epireel.public.labelling import add_column, label, remove
+    from epireel.public.replaying import replay
+    from epireel.public.shifting import shift
+    from epireel.public.stores import Store, open
+    from epireel.public.streams import Stream
+    from epireel.public.windows import Windows
+    from epireel.public.writing import Writer, writer
+    from epireel.readers.replay.summary import ReplayError, ReplaySummary
+    from epireel.readers.training.normalizer import Normalizer
+    from epireel.readers.training.shuffled import Shuffled
+    from epireel.readers.training.stats_files import load_stats, save_stats
 
 __version__ = VERSION
 __all__ = [

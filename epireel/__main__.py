@@ -1,3 +1,3 @@
-from .cli import main
+from epireel.cli import main
 
 main()

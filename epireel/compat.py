@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .public.episodes import Episode
-from .public.stores import Store, selection_of
-from .public.windows import window_set_of
-from .schema.errors import OutOfRangeError, UsageError
-from .schema.spans import Array
-from .schema.storage import Location
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.public.windows import window_set_of
+from epireel.schema.errors import OutOfRangeError, UsageError
+from epireel.schema.spans import Array
+from epireel.schema.storage import Location
 
 __all__ = ["ReactVideoDataset", "load_ph2d_dataset"]
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import msgspec
 
-from .converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
-from .converters.pipeline.discovery import Claim, Found, Stored
-from .converters.pipeline.kinship import copy_of
-from .converters.writing.draft import AS_GIVEN
-from .converters.writing.edits import logged
-from .converters.writing.labelled_files import versions_of
-from .converters.writing.shifted_files import unshifted_crcs, unshifted_table
-from .converters.writing.stored_pictures import StoredPictures
-from .converters.writing.trimming import trimmed_for
-from .readers.episode import EpisodeReader, OpenStore
-from .readers.store import Selection
-from .schema import columns
-from .schema.errors import StoreError, UsageError
-from .schema.record import Record
-from .schema.storage import Storage
+from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
+from epireel.converters.pipeline.discovery import Claim, Found, Stored
+from epireel.converters.pipeline.kinship import copy_of
+from epireel.converters.writing.draft import AS_GIVEN
+from epireel.converters.writing.edits import logged
+from epireel.converters.writing.labelled_files import versions_of
+from epireel.converters.writing.shifted_files import unshifted_crcs, unshifted_table
+from epireel.converters.writing.stored_pictures import StoredPictures
+from epireel.converters.writing.trimming import trimmed_for
+from epireel.readers.episode import EpisodeReader, OpenStore
+from epireel.readers.store import Selection
+from epireel.schema import columns
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.record import Record
+from epireel.schema.storage import Storage
 
 
 def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..common.text import counted
-from ..schema.errors import UsageError
-from ..schema.fields import as_text
-from ..schema.spans import Array
-from .dates import parse_date
-from .filters import matching, require_field
-from .store import Selection
+from epireel.common.text import counted
+from epireel.readers.dates import parse_date
+from epireel.readers.filters import matching, require_field
+from epireel.readers.store import Selection
+from epireel.schema.errors import UsageError
+from epireel.schema.fields import as_text
+from epireel.schema.spans import Array
 
 _FORM = re.compile(r"([^=<>!]+?)( *)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..common import threads
-from ..schema.errors import StoreError
-from ..schema.spans import Array
-from ..schema.video.decoder import Decoder, Picture
-from ..schema.video.index import ChunkIndex, Coding
-from ..schema.video.packets import PacketFeed, packet_ranges
-from . import decoders
-from .episode import EpisodeReader
+from epireel.common import threads
+from epireel.readers import decoders
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import StoreError
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Decoder, Picture
+from epireel.schema.video.index import ChunkIndex, Coding
+from epireel.schema.video.packets import PacketFeed, packet_ranges
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import re
 from datetime import date, datetime, timedelta
 
-from ..schema.errors import UsageError
+from epireel.schema.errors import UsageError
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _LONGEST = 60

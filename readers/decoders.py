@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
 
-from ..common import threads
-from ..common.machine import usable_cores
-from ..schema.spans import Array
-from ..schema.video.decoder import Decoder, Picture
-from ..schema.video.index import ChunkIndex, Coding
-from ..schema.video.pixels import PixelConverter
+from epireel.common import threads
+from epireel.common.machine import usable_cores
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Decoder, Picture
+from epireel.schema.video.index import ChunkIndex, Coding
+from epireel.schema.video.pixels import PixelConverter
 
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480

@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from ..schema import catalog, columns, edited, files, layout, side_files, spans
-from ..schema.catalog import STORE
-from ..schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
-from ..schema.record import Key, Record, Span, bounds
-from ..schema.snapshot import read_record, take_snapshot
-from ..schema.spans import Array
-from ..schema.storage import Storage
-from ..schema.times import without_strays
-from ..schema.video.index import ChunkIndex
-from .cache import Cache
+from epireel.readers.cache import Cache
+from epireel.schema import catalog, columns, edited, files, layout, side_files, spans
+from epireel.schema.catalog import STORE
+from epireel.schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
+from epireel.schema.record import Key, Record, Span, bounds
+from epireel.schema.snapshot import read_record, take_snapshot
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
+from epireel.schema.times import without_strays
+from epireel.schema.video.index import ChunkIndex
 
 T = TypeVar("T")
 

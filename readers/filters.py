@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.text import normal_name
-from ..schema import catalog, spans
-from ..schema.errors import UnknownKeyError, UsageError, suggest
-from ..schema.fields import as_text
-from ..schema.record import Key
-from ..schema.spans import Array
-from ..schema.upgrade import names_of_space
-from .dates import parse_date
-from .episode import parse_keys
+from epireel.common.text import normal_name
+from epireel.readers.dates import parse_date
+from epireel.readers.episode import parse_keys
+from epireel.schema import catalog, spans
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.fields import as_text
+from epireel.schema.record import Key
+from epireel.schema.spans import Array
+from epireel.schema.upgrade import names_of_space
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""

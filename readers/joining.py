@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..schema import catalog
-from ..schema.catalog import STORE
-from ..schema.errors import UsageError
-from ..schema.fields import with_fields
-from ..schema.spans import Array
-from .episode import OpenStores
-from .filters import Part
-from .store import Selection
+from epireel.readers.episode import OpenStores
+from epireel.readers.filters import Part
+from epireel.readers.store import Selection
+from epireel.schema import catalog
+from epireel.schema.catalog import STORE
+from epireel.schema.errors import UsageError
+from epireel.schema.fields import with_fields
+from epireel.schema.spans import Array
 
 _OF_THE_COPY = ("stamp", "record", "arrays", "table", "bytes", STORE)
 """What may differ between two copies of one episode."""

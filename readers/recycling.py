@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from ..schema.spans import Array
+from epireel.schema.spans import Array
 
 _SMALL_BYTES = 1 << 16
 _ALIGNMENT = 64

@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.text import counted, normal_name
-from ..schema import layout, record_file, spans
-from ..schema.catalog import SCHEMA, STORE
-from ..schema.errors import UnknownKeyError, UsageError, suggest
-from ..schema.fields import with_fields
-from ..schema.snapshot import take_snapshot
-from ..schema.spans import Array
-from ..schema.storage import Location, Storage, open_storage
-from . import filters
-from .episode import EpisodeReader, OpenStore, OpenStores
+from epireel.common.text import counted, normal_name
+from epireel.readers import filters
+from epireel.readers.episode import EpisodeReader, OpenStore, OpenStores
+from epireel.schema import layout, record_file, spans
+from epireel.schema.catalog import SCHEMA, STORE
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.fields import with_fields
+from epireel.schema.snapshot import take_snapshot
+from epireel.schema.spans import Array
+from epireel.schema.storage import Location, Storage, open_storage
 
 _MOST_NAMED = 20
 

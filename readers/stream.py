@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.errors import OutOfRangeError
-from ..schema.spans import Array
-from .cursor import Cursor
-from .episode import EpisodeReader
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import OutOfRangeError
+from epireel.schema.spans import Array
 
 
 def each_frame(data: EpisodeReader, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:

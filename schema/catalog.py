@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import spans
-from .layout import revision_of
-from .record import EXCLUDED, Key, Record, bounds
-from .shifts import PADDING
-from .spaces import catalog_of_robots
-from .spans import Array
-from .upgrade import same_space, with_robots_spaces
+from epireel.schema import spans
+from epireel.schema.layout import revision_of
+from epireel.schema.record import EXCLUDED, Key, Record, bounds
+from epireel.schema.shifts import PADDING
+from epireel.schema.spaces import catalog_of_robots
+from epireel.schema.spans import Array
+from epireel.schema.upgrade import same_space, with_robots_spaces
 
 _ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
 _MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from . import spans
-from .errors import import_extra
-from .record import Key, Span, bounds
-from .spans import Array
+from epireel.schema import spans
+from epireel.schema.errors import import_extra
+from epireel.schema.record import Key, Span, bounds
+from epireel.schema.spans import Array
 
 COMMON = pa.schema(
     [

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from . import columns
-from .record import Labels, Span
+from epireel.schema import columns
+from epireel.schema.record import Labels, Span
 
 SPAN = "span"
 VALUES = "values"

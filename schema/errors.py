@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from types import ModuleType
 
-from ..common.text import printable
+from epireel.common.text import printable
 
 
 class EpireelError(Exception):

@@ -2,11 +2,11 @@
 
 import pyarrow as pa
 
-from . import columns, layout
-from .errors import DamageError, StoreError
-from .record import Record
-from .storage import Storage
-from .video.index import ChunkIndex, decode_index, payload_crc
+from epireel.schema import columns, layout
+from epireel.schema.errors import DamageError, StoreError
+from epireel.schema.record import Record
+from epireel.schema.storage import Storage
+from epireel.schema.video.index import ChunkIndex, decode_index, payload_crc
 
 
 def read_file(storage: Storage, record: Record, path: str) -> bytes:

@@ -9,8 +9,8 @@ from typing import Any
 import jsonc
 import numpy as np
 
-from ..common.text import valid_text
-from . import limits
+from epireel.common.text import valid_text
+from epireel.schema import limits
 
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BLANK = re.compile(r"\S")

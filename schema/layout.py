@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 
-from ..common.text import slug
+from epireel.common.text import slug
 
 MARKER = "epireel.json"
 README = "README.md"

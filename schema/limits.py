@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from typing import Any
 
-from .errors import UsageError, whole_number
+from epireel.schema.errors import UsageError, whole_number
 
 PICTURE_SIDE = 8192
 ROWS = 10_000_000

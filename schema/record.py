@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from . import layout, limits, shifts, spans
+from epireel.schema import layout, limits, shifts, spans
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]

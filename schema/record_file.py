@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from . import FORMAT_VERSION, jsontext, layout
-from .errors import DamageError, RemovedError, StoreError
-from .record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, Record, Removal, bounds
+from epireel.schema import FORMAT_VERSION, jsontext, layout
+from epireel.schema.errors import DamageError, RemovedError, StoreError
+from epireel.schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, Record, Removal, bounds
 
 REMOVED = "removed"
 UNDERSTOOD_REQUIREMENTS = frozenset(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .spans import Array
+from epireel.schema.spans import Array
 
 PADDING = "shift_padding"
 

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from . import layout
-from .errors import DamageError
-from .storage import Storage
+from epireel.schema import layout
+from epireel.schema.errors import DamageError
+from epireel.schema.storage import Storage
 
 MOST_BYTES = 64 << 20
 """Of one side file or wrapper."""

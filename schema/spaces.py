@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .record import Description, Key
+from epireel.schema.record import Description, Key
 
 D = TypeVar("D", bound=Description)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .spans import Array
+from epireel.schema.spans import Array
 
 _SECOND = 10**9
 _OTHER_CLOCK = 365 * 86400 * _SECOND

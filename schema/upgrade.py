@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from .record import Record
-from .spaces import described_of_robot, keys_in
+from epireel.schema.record import Record
+from epireel.schema.spaces import described_of_robot, keys_in
 
 _DEFAULT_TASK = "stack the cubes"
 _INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]

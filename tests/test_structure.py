@@ -15,7 +15,7 @@ from epireel.integrations import openpi
 from support.commands import command, python
 from support.shared import REPOSITORY
 
-FOLDERS = ("common", "schema", "converters", "readers", "epireel")
+FOLDERS = ("schema", "converters", "readers", "epireel")
 SOURCES = ("karma", "react", "ph2d", "lerobot")
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ...schema import limits
-from ...schema.errors import SourceError
-from .paths import SourcePath
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema import limits
+from epireel.schema.errors import SourceError
 
 LFS_POINTER = b"version https://git-lfs"
 

@@ -8,16 +8,16 @@ from typing import Literal
 
 import numpy as np
 
-from ...schema import spans
-from ...schema.errors import DamageError, SourceError
-from ...schema.spans import Array
-from ...schema.video import remux
-from ...schema.video.bitstream import jpeg_frame_header
-from ...schema.video.decoder import Picture, decode_image
-from ...schema.video.index import BLOSC, JPEG, PNG, Coding
-from ...schema.video.remux import Chunk
-from .checks import require_picture_size, require_rows
-from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
+from epireel.converters.formats.checks import require_picture_size, require_rows
+from epireel.converters.formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
+from epireel.schema import spans
+from epireel.schema.errors import DamageError, SourceError
+from epireel.schema.spans import Array
+from epireel.schema.video import remux
+from epireel.schema.video.bitstream import jpeg_frame_header
+from epireel.schema.video.decoder import Picture, decode_image
+from epireel.schema.video.index import BLOSC, JPEG, PNG, Coding
+from epireel.schema.video.remux import Chunk
 
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
 

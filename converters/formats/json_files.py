@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...schema import jsontext, limits
-from ...schema.errors import MissingFileError, SourceError
-from .checks import as_source_path, require_content
-from .paths import SourcePath
+from epireel.converters.formats.checks import as_source_path, require_content
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema import jsontext, limits
+from epireel.schema.errors import MissingFileError, SourceError
 
 _MOST_BROKEN_LINES = 100
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...schema import limits
-from ...schema.errors import SourceError
-from .checks import require_file
+from epireel.converters.formats.checks import require_file
+from epireel.schema import limits
+from epireel.schema.errors import SourceError
 
 MAGIC = b"\x89MCAP0\r\n"
 _FOOTER, _CHANNEL, _MESSAGE, _CHUNK = 0x02, 0x04, 0x05, 0x06

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...schema import columns, limits, spans
-from ...schema.errors import SourceError
-from ...schema.spans import Array
-from .checks import as_source_path, require_file, require_rows
-from .parquet_size import unpacks_past
-from .paths import SourcePath
+from epireel.converters.formats.checks import as_source_path, require_file, require_rows
+from epireel.converters.formats.parquet_size import unpacks_past
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema import columns, limits, spans
+from epireel.schema.errors import SourceError
+from epireel.schema.spans import Array
 
 
 class ParquetFile:

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from cachetools import LRUCache
 
-from ...schema.columns import is_list
-from .paths import SourcePath
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema.columns import is_list
 
 T = TypeVar("T")
 Hash = Callable[[Any], None]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...common.text import normal_name
-from ...schema.errors import EpireelError, MissingFileError, SourceError, UsageError
-from ...schema.storage import Entry, Location, Storage, is_url, open_storage
+from epireel.common.text import normal_name
+from epireel.schema.errors import EpireelError, MissingFileError, SourceError, UsageError
+from epireel.schema.storage import Entry, Location, Storage, is_url, open_storage
 
 _LEAST_FETCH, _MOST_FETCH = 1 << 16, 32 << 20
 

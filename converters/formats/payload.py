@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ...common.text import counted
-from ...schema.spans import Array
+from epireel.common.text import counted
+from epireel.schema.spans import Array
 
 Range = tuple[int, int]
 

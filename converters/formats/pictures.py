@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...schema.spans import Array
-from ...schema.video.index import Coding
-from ...schema.video.remux import Chunk
+from epireel.schema.spans import Array
+from epireel.schema.video.index import Coding
+from epireel.schema.video.remux import Chunk
 
 if TYPE_CHECKING:
-    from ...schema.video.decoder import Picture
+    from epireel.schema.video.decoder import Picture
 
 _MOST_ROWS = 4096
 _AIMED_BYTES = 48 << 20

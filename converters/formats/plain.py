@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema.spans import Array
-from .paths import SourcePath
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema.spans import Array
 
 
 @dataclass(frozen=True)

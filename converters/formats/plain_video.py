@@ -9,10 +9,10 @@ from typing import Any
 import av
 import numpy as np
 
-from ...schema.errors import SourceError
-from ...schema.spans import Array
-from ...schema.video.damage import fails_own_checksum, strict_options
-from ...schema.video.versions import Scaler, open_input
+from epireel.schema.errors import SourceError
+from epireel.schema.spans import Array
+from epireel.schema.video.damage import fails_own_checksum, strict_options
+from epireel.schema.video.versions import Scaler, open_input
 
 
 class PlainVideo:

@@ -10,7 +10,7 @@ import math
 import cv2
 import numpy as np
 
-from ...schema.spans import Array
+from epireel.schema.spans import Array
 
 PERIOD_S = 2.4
 _CUBES = ((222, 74, 60), (52, 132, 220), (238, 180, 42))

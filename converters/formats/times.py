@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ...schema import limits
-from ...schema.errors import SourceError
-from ...schema.spans import Array
-from ...schema.times import usual_step
-from .checks import require_file, require_rows
+from epireel.converters.formats.checks import require_file, require_rows
+from epireel.schema import limits
+from epireel.schema.errors import SourceError
+from epireel.schema.spans import Array
+from epireel.schema.times import usual_step
 
 _UNITS = {10**3: "microseconds", 10**6: "milliseconds", 10**9: "seconds"}
 _LONG_STEP = 0.95

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ...schema import columns, jsontext, limits
-from ...schema.errors import SourceError
-from ...schema.spans import Array
-from .mcap import is_finished, messages
+from epireel.converters.formats.mcap import is_finished, messages
+from epireel.schema import columns, jsontext, limits
+from epireel.schema.errors import SourceError
+from epireel.schema.spans import Array
 
 _BATCH_BYTES = 4 << 20
 _EXACT_FLOATS = 2.0**53

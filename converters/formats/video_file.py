@@ -14,23 +14,23 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...schema import limits
-from ...schema.errors import SourceError, UndecodableError
-from ...schema.spans import Array
-from ...schema.video import remux
-from ...schema.video.changes import Changes
-from ...schema.video.decoder import Picture, coding_of, decode_in_order
-from ...schema.video.index import HIDDEN, MOST_REORDERED, Coding
-from ...schema.video.losses import Losses
-from ...schema.video.order import has_disposable_frames, order_of_output
-from ...schema.video.orientation import orientation_of
-from ...schema.video.parameters import ParameterSets
-from ...schema.video.refresh import Refreshes
-from ...schema.video.remux import Chunk
-from ...schema.video.versions import last_place, new_extradata, open_input
-from .checks import require_file, require_picture_size, require_rows
-from .pictures import Chunks, Pictures, rows_per_chunk, split_rows
-from .video_oddities import MISTIMED, REFRESHED, of_changes, of_damage, of_orientation
+from epireel.converters.formats.checks import require_file, require_picture_size, require_rows
+from epireel.converters.formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
+from epireel.converters.formats.video_oddities import MISTIMED, REFRESHED, of_changes, of_damage, of_orientation
+from epireel.schema import limits
+from epireel.schema.errors import SourceError, UndecodableError
+from epireel.schema.spans import Array
+from epireel.schema.video import remux
+from epireel.schema.video.changes import Changes
+from epireel.schema.video.decoder import Picture, coding_of, decode_in_order
+from epireel.schema.video.index import HIDDEN, MOST_REORDERED, Coding
+from epireel.schema.video.losses import Losses
+from epireel.schema.video.order import has_disposable_frames, order_of_output
+from epireel.schema.video.orientation import orientation_of
+from epireel.schema.video.parameters import ParameterSets
+from epireel.schema.video.refresh import Refreshes
+from epireel.schema.video.remux import Chunk
+from epireel.schema.video.versions import last_place, new_extradata, open_input
 
 _DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
 # Playlists are containers too, and would send FFmpeg to other files and hosts.

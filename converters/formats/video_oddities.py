@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ...common.text import counted
-from ...schema.spans import Array
-from ...schema.video.changes import Changes
-from ...schema.video.index import HIDDEN, Coding
-from ...schema.video.orientation import Orientation
-from .pictures import Oddity
+from epireel.common.text import counted
+from epireel.converters.formats.pictures import Oddity
+from epireel.schema.spans import Array
+from epireel.schema.video.changes import Changes
+from epireel.schema.video.index import HIDDEN, Coding
+from epireel.schema.video.orientation import Orientation
 
 LOST_PACKETS = "lost_packets"
 REFRESHED = Oddity("intra_refresh")

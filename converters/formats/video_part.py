@@ -9,13 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ...schema.errors import SourceError
-from ...schema.video import remux
-from ...schema.video.versions import last_place, offset_after, open_input
-from .checks import require_file
-from .parts import Hash, Part, remembered
-from .paths import RemoteFile, SourcePath
-from .video_file import OPEN_OPTIONS, explaining_errors, video_of
+from epireel.converters.formats.checks import require_file
+from epireel.converters.formats.parts import Hash, Part, remembered
+from epireel.converters.formats.paths import RemoteFile, SourcePath
+from epireel.converters.formats.video_file import OPEN_OPTIONS, explaining_errors, video_of
+from epireel.schema.errors import SourceError
+from epireel.schema.video import remux
+from epireel.schema.video.versions import last_place, offset_after, open_input
 
 _MOST_TICKS = 1 << 62
 

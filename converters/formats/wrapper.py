@@ -9,9 +9,9 @@ from typing import BinaryIO, Protocol
 
 import msgpack
 
-from ...schema.side_files import MOST_BYTES
-from . import wrapper_hdf5, wrapper_matroska, wrapper_mcap, wrapper_mp4, wrapper_parquet
-from .payload import Held, Range, gaps, read_at
+from epireel.converters.formats import wrapper_hdf5, wrapper_matroska, wrapper_mcap, wrapper_mp4, wrapper_parquet
+from epireel.converters.formats.payload import Held, Range, gaps, read_at
+from epireel.schema.side_files import MOST_BYTES
 
 
 class Format(Protocol):

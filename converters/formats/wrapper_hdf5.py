@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from .payload import Held, Range, read_at
+from epireel.converters.formats.payload import Held, Range, read_at
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HEAP_ID = struct.Struct("<IQI")

@@ -5,8 +5,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from ...common.text import counted
-from .payload import Held, Range, packet_key, read_at
+from epireel.common.text import counted
+from epireel.converters.formats.payload import Held, Range, packet_key, read_at
 
 _SEGMENT, _CLUSTER, _GROUP, _SIMPLE_BLOCK, _BLOCK, _TIMESTAMP = 0x18538067, 0x1F43B675, 0xA0, 0xA3, 0xA1, 0xE7
 # CRC-32, Position, PrevSize, BlockDuration and ReferenceBlock.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ...common.text import counted
-from ...schema.video.versions import open_input
-from .payload import Held, Range, gaps, packet_key, read_at
+from epireel.common.text import counted
+from epireel.converters.formats.payload import Held, Range, gaps, packet_key, read_at
+from epireel.schema.video.versions import open_input
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
 

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import pyarrow.parquet as pq
 
-from .payload import Held, Range, read_at
+from epireel.converters.formats.payload import Held, Range, read_at
 
 
 def fits(file: BinaryIO, size: int) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     SourceError,
     Span,
     Topic,
@@ -16,7 +16,7 @@ from ..api import (
     numbers,
     spans_where,
 )
-from .nodes import SIDES, Nodes
+from epireel.converters.karma.nodes import SIDES, Nodes
 
 JOINTS = 6
 WIDTH = JOINTS + 1

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where, without_strays
-from .clocks import GAP_PERIODS, MOST_UNEXPLAINED, Clock, ordered, ticks_of_frames
-from .names import TIMES_SUFFIX, camera_of
-from .nodes import side_of
+from epireel.converters.api import SourceError, Span, VideoFile, nearest, read_times, slug, spans_where, without_strays
+from epireel.converters.karma.clocks import GAP_PERIODS, MOST_UNEXPLAINED, Clock, ordered, ticks_of_frames
+from epireel.converters.karma.names import TIMES_SUFFIX, camera_of
+from epireel.converters.karma.nodes import side_of
 
 _UNIX_TIME_FROM_S = 1e9
 

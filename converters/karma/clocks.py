@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import Topic, VideoFile, spans_where
+from epireel.converters.api import Topic, VideoFile, spans_where
 
 GAP_PERIODS = 2
 MOST_UNEXPLAINED = 2

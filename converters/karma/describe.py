@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..api import (
+from epireel.converters.api import (
     EpisodeSpec,
     McapFile,
     Request,
@@ -21,11 +21,11 @@ from ..api import (
     slug,
     without_strays,
 )
-from . import arms
-from .cameras import Camera, open_videos, read_cameras
-from .clocks import GAP_PERIODS, step_back_of
-from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
-from .nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
+from epireel.converters.karma import arms
+from epireel.converters.karma.cameras import Camera, open_videos, read_cameras
+from epireel.converters.karma.clocks import GAP_PERIODS, step_back_of
+from epireel.converters.karma.names import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from epireel.converters.karma.nodes import SIDES, Nodes, listed_nodes, read_nodes, side_of
 
 _USUAL_CAMERAS = ("top", "left", "right")
 _REQUEST = {"state": "state", **{f"{name}_camera-images-rgb": f"camera_{name}" for name in _USUAL_CAMERAS}}

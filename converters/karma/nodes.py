@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..api import (
+from epireel.converters.api import (
     McapFile,
     SourceError,
     Topic,

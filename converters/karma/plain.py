@@ -16,7 +16,7 @@ from mcap import records
 from mcap.stream_reader import StreamReader
 from mcap.writer import MCAP0_MAGIC
 
-from ..api import (
+from epireel.converters.api import (
     Original,
     PlainEpisode,
     PlainStream,
@@ -27,7 +27,7 @@ from ..api import (
     read_json_object,
     slug,
 )
-from .names import META, TIMES_SUFFIX, camera_of
+from epireel.converters.karma.names import META, TIMES_SUFFIX, camera_of
 
 _SIDES = ("left", "right")
 _HOLD_NS = 10**9

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from mcap.writer import Writer
 
-from ..api import (
+from epireel.converters.api import (
     Encoder,
     scene,
 )
-from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from epireel.converters.karma.names import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 ENCODER = Encoder("libx264", "yuv420p", (("crf", "18"), ("profile", "baseline")))
 START_S = 1_780_394_400.0

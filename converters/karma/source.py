@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import (
+from epireel.converters.api import (
     Candidate,
     Folder,
     Option,
@@ -19,8 +19,8 @@ from ..api import (
     SourcePath,
     limits,
 )
-from .describe import describe
-from .names import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
+from epireel.converters.karma.describe import describe
+from epireel.converters.karma.names import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
 
 _OWN = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
 _NODE_FILE = re.compile(r".*(left|right|leader|gello|policy|yam).*\.mcap")
@@ -51,12 +51,12 @@ class Karma(Source):
             yield Candidate(name, folder.path, partial(_prepare, folder.path, later | files, files, others))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from . import plain
+        from epireel.converters.karma import plain
 
         return plain.read(original, paths)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
-        from . import sample
+        from epireel.converters.karma import sample
 
         sample.write_samples(folder, seconds, size)
 

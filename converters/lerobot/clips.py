@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import Part, SourceError, SourcePath, VideoExtent, remembered, video_extent, video_part
+from epireel.converters.api import Part, SourceError, SourcePath, VideoExtent, remembered, video_extent, video_part
 
 SPARE_FRAMES = 2
 _SLIGHT_OVERLAP_S = 0.2

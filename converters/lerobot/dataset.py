@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..api import Folder, ParquetFile, SourceError, SourcePath, read_json_object
-from .clips import SharedVideo
-from .entries import Entry, read_list
-from .info import Info, number_in
-from .places import Columns, Places, find_places
+from epireel.converters.api import Folder, ParquetFile, SourceError, SourcePath, read_json_object
+from epireel.converters.lerobot.clips import SharedVideo
+from epireel.converters.lerobot.entries import Entry, read_list
+from epireel.converters.lerobot.info import Info, number_in
+from epireel.converters.lerobot.places import Columns, Places, find_places
 
 _MOST_STRAYS = 20
 _FEW_NAMES = 50

@@ -10,13 +10,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import EpisodeSpec, Recording, SourceError, Span, VideoFile, numbers, seconds_to_ns, without_strays
-from . import pictures
-from .clips import SharedVideo
-from .entries import Entry
-from .info import ACTION, STATE, Info
-from .rows import SUBTASKS, TABLE, listed_tasks, read_rows, read_subtasks
-from .vectors import vector
+from epireel.converters.api import (
+    EpisodeSpec,
+    Recording,
+    SourceError,
+    Span,
+    VideoFile,
+    numbers,
+    seconds_to_ns,
+    without_strays,
+)
+from epireel.converters.lerobot import pictures
+from epireel.converters.lerobot.clips import SharedVideo
+from epireel.converters.lerobot.entries import Entry
+from epireel.converters.lerobot.info import ACTION, STATE, Info
+from epireel.converters.lerobot.rows import SUBTASKS, TABLE, listed_tasks, read_rows, read_subtasks
+from epireel.converters.lerobot.vectors import vector
 
 _EVEN_WITHIN_S = 1e-3
 

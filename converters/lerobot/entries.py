@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..api import SourceError, SourcePath, limits, strict_json
-from .info import whole_number
-from .texts import read_records
+from epireel.converters.api import SourceError, SourcePath, limits, strict_json
+from epireel.converters.lerobot.info import whole_number
+from epireel.converters.lerobot.texts import read_records
 
 WHEREABOUTS = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")
 _LENGTHS = ("length", "num_frames", "episode_length")

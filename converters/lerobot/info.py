@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import SourceError, SourcePath, slug
+from epireel.converters.api import SourceError, SourcePath, slug
 
 STATE, ACTION = "observation.state", "action"
 CHANGING = re.compile(r"total_\w+|splits|features")

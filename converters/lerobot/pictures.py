@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     ImageFrames,
     PixelFrames,
     SourceError,
@@ -19,7 +19,7 @@ from ..api import (
     nearest,
     spans_where,
 )
-from .clips import SPARE_FRAMES
+from epireel.converters.lerobot.clips import SPARE_FRAMES
 
 _COPIED = (b"\xff\xd8", b"\x89P")
 _DECODED = (b"BM", b"II", b"MM", b"RI")

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from ..api import SourceError
-from .entries import Entry
-from .info import Info, number_in, short_name, whole_number
+from epireel.converters.api import SourceError
+from epireel.converters.lerobot.entries import Entry
+from epireel.converters.lerobot.info import Info, number_in, short_name, whole_number
 
 _USUAL_PATHS = {
     "data_path": (

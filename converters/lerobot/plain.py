@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     Original,
     PlainEpisode,
     PlainStream,
@@ -21,9 +21,9 @@ from ..api import (
     remembered,
     without_strays,
 )
-from .plain_meta import episode_of, meta_of, whole_table
-from .plain_pictures import VideoSpan, clip_times, image_stream, paired
-from .rows import TABLE
+from epireel.converters.lerobot.plain_meta import episode_of, meta_of, whole_table
+from epireel.converters.lerobot.plain_pictures import VideoSpan, clip_times, image_stream, paired
+from epireel.converters.lerobot.rows import TABLE
 
 _STATE, _ACTION = "observation.state", "action"
 _FOLLOWS_FROM_THE_FILES = ("data/", "videos/", "meta/episodes/", "dataset_from_index", "dataset_to_index")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..api import (
+from epireel.converters.api import (
     Original,
     SharedFile,
     SourceError,
@@ -21,8 +21,8 @@ from ..api import (
     remembered,
     strict_json,
 )
-from .describe import Episode, EpisodeRecording
-from .rows import TABLE
+from epireel.converters.lerobot.describe import Episode, EpisodeRecording
+from epireel.converters.lerobot.rows import TABLE
 
 
 class Meta:

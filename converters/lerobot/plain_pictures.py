@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     PlainStream,
     PlainVideo,
     SourceError,

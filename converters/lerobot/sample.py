@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..api import Encoder, scene
+from epireel.converters.api import Encoder, scene
 
 _FPS = 30
 _EPISODES = 2

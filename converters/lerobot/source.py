@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import (
+from epireel.converters.api import (
     Candidate,
     Folder,
     Original,
@@ -21,12 +21,12 @@ from ..api import (
     SourcePath,
     read_json_object,
 )
-from .clips import SharedVideo
-from .dataset import Dataset
-from .describe import Episode, EpisodeRecording, describe
-from .entries import Entry
-from .rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
-from .texts import read_texts
+from epireel.converters.lerobot.clips import SharedVideo
+from epireel.converters.lerobot.dataset import Dataset
+from epireel.converters.lerobot.describe import Episode, EpisodeRecording, describe
+from epireel.converters.lerobot.entries import Entry
+from epireel.converters.lerobot.rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
+from epireel.converters.lerobot.texts import read_texts
 
 _CACHED = "datasets--"
 _MOST_FAULTS = 5
@@ -74,17 +74,17 @@ class LeRobot(Source):
             raise SourceError(f"{' '.join(faults[:_MOST_FAULTS])} Any episodes there are not converted.")
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from . import plain
+        from epireel.converters.lerobot import plain
 
         return plain.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
-        from . import plain_meta
+        from epireel.converters.lerobot import plain_meta
 
         return plain_meta.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
-        from . import sample
+        from epireel.converters.lerobot import sample
 
         sample.write_samples(folder, seconds, size)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..api import ParquetFile, SourceError, SourcePath, read_json_objects
-from .info import whole_number
+from epireel.converters.api import ParquetFile, SourceError, SourcePath, read_json_objects
+from epireel.converters.lerobot.info import whole_number
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from ..api import Vector, are_placeholders, declared_names
-from .info import STATE, Info, number_in
+from epireel.converters.api import Vector, are_placeholders, declared_names
+from epireel.converters.lerobot.info import STATE, Info, number_in
 
 
 def vector(info: Info, key: str, width: int, dataset: str) -> Vector:

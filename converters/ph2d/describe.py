@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     EpisodeSpec,
     ImageFrames,
     PixelFrames,
@@ -24,8 +24,8 @@ from ..api import (
     spans_where,
     strict_json,
 )
-from . import slots
-from .names import ACTION, CAMERAS, METADATA, STATE
+from epireel.converters.ph2d import slots
+from epireel.converters.ph2d.names import ACTION, CAMERAS, METADATA, STATE
 
 _BLOCK_BYTES = 8 << 20
 _WIDEST_COLUMN = 4096

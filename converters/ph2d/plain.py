@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     Original,
     PlainEpisode,
     PlainStream,
@@ -24,7 +24,7 @@ from ..api import (
     read_json_object,
     strict_json,
 )
-from .names import ACTION, CAMERAS, FILE, METADATA, STATE
+from epireel.converters.ph2d.names import ACTION, CAMERAS, FILE, METADATA, STATE
 
 
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:

@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     scene,
 )
-from .names import CAMERAS, METADATA
+from epireel.converters.ph2d.names import CAMERAS, METADATA
 
 
 def padded_jpegs(frames: Iterable[NDArray[Any]]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """What the 128 values of PH2D's state and action mean."""
 
-from ..api import Vector
+from epireel.converters.api import Vector
 
 ALOHA = "sim_aloha"
 _POINTS = ("palm", "thumb", "index", "middle", "ring", "little")

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import (
+from epireel.converters.api import (
     Candidate,
     EpisodeSpec,
     Folder,
@@ -20,7 +20,7 @@ from ..api import (
     SourcePath,
     read_json_object,
 )
-from .names import FILE, METADATA
+from epireel.converters.ph2d.names import FILE, METADATA
 
 
 class PH2D(Source):
@@ -43,17 +43,17 @@ class PH2D(Source):
                 yield Candidate(name, location, partial(self._prepare, location))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from . import plain
+        from epireel.converters.ph2d import plain
 
         return plain.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> list[SharedFile]:
-        from . import plain
+        from epireel.converters.ph2d import plain
 
         return plain.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
-        from . import sample
+        from epireel.converters.ph2d import sample
 
         sample.write_samples(folder, seconds, size)
 
@@ -99,6 +99,6 @@ def _may_be_episode(file: SourcePath, is_src: bool) -> bool:
 
 
 def _describe(location: SourcePath, shared: dict[str, Any] | None, paths: dict[str, Path]) -> EpisodeSpec:
-    from .describe import describe
+    from epireel.converters.ph2d.describe import describe
 
     return describe(location, shared, paths[FILE])

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ...common.text import normal_name, valid_text
-from ...schema import layout
-from ...schema.errors import EpireelError, SourceError
-from ...schema.record import Labels
-from ...schema.storage import Location, Storage
-from ..api import Candidate, Recording, Source, installed_sources
-from ..formats.paths import Folder, SourcePath, locate
-from ..writing.labelled_files import Versions
-from . import source_options
-from .revisions import Revisions
-from .unclaimed import Unclaimed
+from epireel.common.text import normal_name, valid_text
+from epireel.converters.api import Candidate, Recording, Source, installed_sources
+from epireel.converters.formats.paths import Folder, SourcePath, locate
+from epireel.converters.pipeline import source_options
+from epireel.converters.pipeline.revisions import Revisions
+from epireel.converters.pipeline.unclaimed import Unclaimed
+from epireel.converters.writing.labelled_files import Versions
+from epireel.schema import layout
+from epireel.schema.errors import EpireelError, SourceError
+from epireel.schema.record import Labels
+from epireel.schema.storage import Location, Storage
 
 
 @dataclass(frozen=True)

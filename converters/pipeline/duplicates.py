@@ -7,13 +7,13 @@ from functools import cached_property
 from heapq import nsmallest
 from typing import Any
 
-from ...schema import layout
-from ...schema.errors import DamageError, MissingFileError, StoreError
-from ...schema.record import Record
-from ...schema.snapshot import read_record
-from ..writing.content import MARKS, Content
-from ..writing.remembering import remember
-from ..writing.transaction import Transaction
+from epireel.converters.writing.content import MARKS, Content
+from epireel.converters.writing.remembering import remember
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema import layout
+from epireel.schema.errors import DamageError, MissingFileError, StoreError
+from epireel.schema.record import Record
+from epireel.schema.snapshot import read_record
 
 _MOST_COMPARED = 8
 

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...schema.errors import SourceError
-from ...schema.record import FileSum
-from ..api import Part, Recording, SourcePath
+from epireel.converters.api import Part, Recording, SourcePath
+from epireel.schema.errors import SourceError
+from epireel.schema.record import FileSum
 
 _PIECE_BYTES = 32 << 20
 

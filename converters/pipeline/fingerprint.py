@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from ...schema import jsontext, layout
-from ...schema.errors import SourceError
-from ...schema.record import FileSum
-from ..api import Recording
-from ..writing.options import Options
-from .fetching import on_disk
+from epireel.converters.api import Recording
+from epireel.converters.pipeline.fetching import on_disk
+from epireel.converters.writing.options import Options
+from epireel.schema import jsontext, layout
+from epireel.schema.errors import SourceError
+from epireel.schema.record import FileSum
 
 _RECENT_S = 10.0
 _WATCH_S = 3.0

@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema import jsontext, limits
-from ...schema.errors import SourceError, UsageError
-from ...schema.record import Vector
-from ...schema.times import without_strays
-from ..api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
-from ..formats.checks import require_rows
-from ..formats.paths import locate
-from ..formats.pictures import Pictures
-from ..writing.draft import as_column, as_signal, as_vectors, is_timed
-from .spool import Spool
+from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
+from epireel.converters.formats.checks import require_rows
+from epireel.converters.formats.paths import locate
+from epireel.converters.formats.pictures import Pictures
+from epireel.converters.pipeline.spool import Spool
+from epireel.converters.writing.draft import as_column, as_signal, as_vectors, is_timed
+from epireel.schema import jsontext, limits
+from epireel.schema.errors import SourceError, UsageError
+from epireel.schema.record import Vector
+from epireel.schema.times import without_strays
 
 _ENDED = object()
 

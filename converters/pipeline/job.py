@@ -11,24 +11,24 @@ from typing import Any, Literal
 import msgspec
 import pyarrow as pa
 
-from ...schema import columns, files
-from ...schema.errors import EpireelError, SourceError
-from ...schema.record import FileSum, Fingerprint, Labels, Record, Removal
-from ...schema.snapshot import read_marker
-from ...schema.storage import Storage
-from ..api import Recording
-from ..writing import oddities
-from ..writing.content import Content, motion_marks
-from ..writing.draft import Draft, make_draft
-from ..writing.labelled_files import write_labelled
-from ..writing.merging import Brought, merged
-from ..writing.options import Options
-from ..writing.shifted_files import unshifted_table
-from ..writing.writer import write_episode
-from . import fingerprint
-from .fetching import on_disk
-from .keeping import Packed, is_shared, keepsakes, packed
-from .replacing import Held, Replacement, Sizes, require_no_poorer
+from epireel.converters.api import Recording
+from epireel.converters.pipeline import fingerprint
+from epireel.converters.pipeline.fetching import on_disk
+from epireel.converters.pipeline.keeping import Packed, is_shared, keepsakes, packed
+from epireel.converters.pipeline.replacing import Held, Replacement, Sizes, require_no_poorer
+from epireel.converters.writing import oddities
+from epireel.converters.writing.content import Content, motion_marks
+from epireel.converters.writing.draft import Draft, make_draft
+from epireel.converters.writing.labelled_files import write_labelled
+from epireel.converters.writing.merging import Brought, merged
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.shifted_files import unshifted_table
+from epireel.converters.writing.writer import write_episode
+from epireel.schema import columns, files
+from epireel.schema.errors import EpireelError, SourceError
+from epireel.schema.record import FileSum, Fingerprint, Labels, Record, Removal
+from epireel.schema.snapshot import read_marker
+from epireel.schema.storage import Storage
 
 _READ_FROM_THE_SOURCE = (
     *("state", "action", "findings", "segments", "held_out", "task", "task_spans", "outcome"),

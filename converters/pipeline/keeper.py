@@ -5,14 +5,14 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
-from ...schema import side_files
-from ...schema.record import Record
-from ..writing.archives import Archives
-from ..writing.transaction import Transaction
-from ..writing.trimming import Gone, readable_records, removed_from, trimmed
-from .discovery import Stored
-from .job import Job
-from .keeping import Keepsake, Packed, is_shared, keepsakes, packed
+from epireel.converters.pipeline.discovery import Stored
+from epireel.converters.pipeline.job import Job
+from epireel.converters.pipeline.keeping import Keepsake, Packed, is_shared, keepsakes, packed
+from epireel.converters.writing.archives import Archives
+from epireel.converters.writing.transaction import Transaction
+from epireel.converters.writing.trimming import Gone, readable_records, removed_from, trimmed
+from epireel.schema import side_files
+from epireel.schema.record import Record
 
 Kept = dict[str, list[str]]
 """A record's `side_files`."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from ...schema import side_files
-from ..api import Recording, SourcePath
-from ..formats.wrapper import wrapper_of
+from epireel.converters.api import Recording, SourcePath
+from epireel.converters.formats.wrapper import wrapper_of
+from epireel.schema import side_files
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..api import Recording
-from ..writing.options import Options
-from . import fingerprint
-from .discovery import Stored
+from epireel.converters.api import Recording
+from epireel.converters.pipeline import fingerprint
+from epireel.converters.pipeline.discovery import Stored
+from epireel.converters.writing.options import Options
 
 
 def copy_of(content: str, describe: Any = None) -> Recording:

@@ -4,14 +4,14 @@ import json
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from ...schema import layout
-from ...schema.errors import EpireelError
-from ...schema.snapshot import read_removal
-from ..writing.options import Options
-from ..writing.transaction import Transaction
-from . import fingerprint
-from .discovery import Claim
-from .fetching import on_disk
+from epireel.converters.pipeline import fingerprint
+from epireel.converters.pipeline.discovery import Claim
+from epireel.converters.pipeline.fetching import on_disk
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema import layout
+from epireel.schema.errors import EpireelError
+from epireel.schema.snapshot import read_removal
 
 
 def with_unique_ids(claims: list[Claim], writing: Transaction, options: Options, failed: dict[str, str]) -> list[Claim]:

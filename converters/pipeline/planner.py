@@ -7,22 +7,22 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
-from ...common.progress import Progress
-from ...schema import layout
-from ...schema.errors import DamageError, MissingFileError, SourceError, StoreError
-from ...schema.files import damage_in
-from ...schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Removal, Span
-from ...schema.shifts import PADDING
-from ...schema.snapshot import read_record, read_removal
-from ..writing import edits
-from ..writing.merging import Brought
-from ..writing.options import Options
-from ..writing.transaction import Transaction
-from . import fingerprint, kinship
-from .discovery import Claim, Stored
-from .duplicates import Duplicates
-from .job import Job
-from .replacing import Held
+from epireel.common.progress import Progress
+from epireel.converters.pipeline import fingerprint, kinship
+from epireel.converters.pipeline.discovery import Claim, Stored
+from epireel.converters.pipeline.duplicates import Duplicates
+from epireel.converters.pipeline.job import Job
+from epireel.converters.pipeline.replacing import Held
+from epireel.converters.writing import edits
+from epireel.converters.writing.merging import Brought
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema import layout
+from epireel.schema.errors import DamageError, MissingFileError, SourceError, StoreError
+from epireel.schema.files import damage_in
+from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Removal, Span
+from epireel.schema.shifts import PADDING
+from epireel.schema.snapshot import read_record, read_removal
 
 
 @dataclass(frozen=True)

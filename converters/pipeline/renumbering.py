@@ -8,14 +8,14 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ...schema.errors import EpireelError, SourceError
-from ...schema.record import Record, Removal
-from ..writing import edits
-from ..writing.content import Content
-from ..writing.transaction import Transaction
-from .job import Job, Result, removed_id_error, replacing
-from .planner import Plan, Planner
-from .replacing import Held, require_no_poorer
+from epireel.converters.pipeline.job import Job, Result, removed_id_error, replacing
+from epireel.converters.pipeline.planner import Plan, Planner
+from epireel.converters.pipeline.replacing import Held, require_no_poorer
+from epireel.converters.writing import edits
+from epireel.converters.writing.content import Content
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema.errors import EpireelError, SourceError
+from epireel.schema.record import Record, Removal
 
 
 class Renumbering:

@@ -8,16 +8,16 @@ from typing import Self
 import numpy as np
 from msgspec.structs import replace
 
-from ...schema import spans
-from ...schema.errors import SourceError, StoreError
-from ...schema.record import Edit, Labels, Record, bounds
-from ...schema.spans import Array
-from ...schema.storage import Storage
-from ..writing import edits
-from ..writing.content import Content, spread
-from ..writing.labelled_files import Versions, versions_of, write_labelled
-from ..writing.merging import Brought, merged
-from ..writing.options import Options
+from epireel.converters.writing import edits
+from epireel.converters.writing.content import Content, spread
+from epireel.converters.writing.labelled_files import Versions, versions_of, write_labelled
+from epireel.converters.writing.merging import Brought, merged
+from epireel.converters.writing.options import Options
+from epireel.schema import spans
+from epireel.schema.errors import SourceError, StoreError
+from epireel.schema.record import Edit, Labels, Record, bounds
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
 
 _IF_THE_SAME = "If it is the same recording and they still hold, add --keep-labels."
 _LOSSY_SOURCE = "lossy_source"

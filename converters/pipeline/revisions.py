@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from ...schema.errors import SourceError, UsageError
-from ...schema.snapshot import is_store, take_snapshot
-from ...schema.storage import Location, Revision, Storage, open_storage
-from ..api import Candidate, installed_sources
-from ..formats.paths import Folder, locate
-from ..writing.options import Options
-from . import fingerprint, source_options
+from epireel.converters.api import Candidate, installed_sources
+from epireel.converters.formats.paths import Folder, locate
+from epireel.converters.pipeline import fingerprint, source_options
+from epireel.converters.writing.options import Options
+from epireel.schema.errors import SourceError, UsageError
+from epireel.schema.snapshot import is_store, take_snapshot
+from epireel.schema.storage import Location, Revision, Storage, open_storage
 
 _MAIN = "main"
 _LONGEST_COMMIT = 256

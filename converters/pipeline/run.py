@@ -7,29 +7,29 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from ...common.progress import Progress
-from ...common.text import byte_size, counted, normal_name, printable
-from ...schema import layout
-from ...schema.errors import DamageError, EpireelError, MissingFileError, UsageError
-from ...schema.record import Labels, Record, to_fields
-from ...schema.snapshot import read_record
-from ...schema.storage import Storage
-from ..formats.parts import forgetting
-from ..writing.classes import new_classes
-from ..writing.labels import relabel
-from ..writing.merging import merged
-from ..writing.remembering import keep_removal, remember
-from ..writing.transaction import Transaction, transaction
-from .discovery import Claim, Found, fuller_path
-from .executors import Executor
-from .fetching import files_of
-from .job import Job, Result
-from .keeper import Keeper, Kept
-from .kinship import are_kin
-from .namesakes import with_unique_ids
-from .planner import Plan, Planner, RunSettings
-from .renumbering import Renumbering
-from .summary import ConvertSummary
+from epireel.common.progress import Progress
+from epireel.common.text import byte_size, counted, normal_name, printable
+from epireel.converters.formats.parts import forgetting
+from epireel.converters.pipeline.discovery import Claim, Found, fuller_path
+from epireel.converters.pipeline.executors import Executor
+from epireel.converters.pipeline.fetching import files_of
+from epireel.converters.pipeline.job import Job, Result
+from epireel.converters.pipeline.keeper import Keeper, Kept
+from epireel.converters.pipeline.kinship import are_kin
+from epireel.converters.pipeline.namesakes import with_unique_ids
+from epireel.converters.pipeline.planner import Plan, Planner, RunSettings
+from epireel.converters.pipeline.renumbering import Renumbering
+from epireel.converters.pipeline.summary import ConvertSummary
+from epireel.converters.writing.classes import new_classes
+from epireel.converters.writing.labels import relabel
+from epireel.converters.writing.merging import merged
+from epireel.converters.writing.remembering import keep_removal, remember
+from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.schema import layout
+from epireel.schema.errors import DamageError, EpireelError, MissingFileError, UsageError
+from epireel.schema.record import Labels, Record, to_fields
+from epireel.schema.snapshot import read_record
+from epireel.schema.storage import Storage
 
 _RAW_GROWTH = 90
 _REPEATS_OF_A_NOTE = 3

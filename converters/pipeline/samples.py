@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...schema.errors import UsageError, suggest
-from ..api import Source, installed_sources
+from epireel.converters.api import Source, installed_sources
+from epireel.schema.errors import UsageError, suggest
 
 
 def write_samples(

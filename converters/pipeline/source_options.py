@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...schema.errors import UsageError, suggest
-from ..api import Option, installed_sources
+from epireel.converters.api import Option, installed_sources
+from epireel.schema.errors import UsageError, suggest
 
 
 def declared() -> dict[str, tuple[str, Option]]:

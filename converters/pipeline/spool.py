@@ -5,10 +5,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...schema.errors import SourceError
-from ...schema.spans import Array
-from ..formats.checks import require_picture_size
-from ..formats.images import PixelFrames
+from epireel.converters.formats.checks import require_picture_size
+from epireel.converters.formats.images import PixelFrames
+from epireel.schema.errors import SourceError
+from epireel.schema.spans import Array
 
 
 class Spool:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...common.text import Lines, as_lines, printable
-from ...schema.errors import SourceError
+from epireel.common.text import Lines, as_lines, printable
+from epireel.schema.errors import SourceError
 
 
 @dataclass

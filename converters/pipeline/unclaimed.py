@@ -9,13 +9,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, NamedTuple
 
-from ...common.text import as_lines
-from ...schema import layout
-from ...schema.errors import EpireelError, SourceError
-from ..api import Candidate, Source
-from ..formats.checks import LFS_POINTER
-from ..formats.mcap import MAGIC, profile_of
-from ..formats.paths import Folder, SourcePath
+from epireel.common.text import as_lines
+from epireel.converters.api import Candidate, Source
+from epireel.converters.formats.checks import LFS_POINTER
+from epireel.converters.formats.mcap import MAGIC, profile_of
+from epireel.converters.formats.paths import Folder, SourcePath
+from epireel.schema import layout
+from epireel.schema.errors import EpireelError, SourceError
 
 _XDOF_FILE = re.compile(r"\w+-joint_pos\.npy|.*_frame_mappings\.json|write_complete\.flag|camera_\w+-timestamp\.npy")
 _OTHER_WAYS = "For another layout, use epireel.writer or a source plug-in: see docs/plugins.md."

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..api import (
+from epireel.converters.api import (
     EpisodeSpec,
     ParquetFile,
     Request,
@@ -21,9 +21,9 @@ from ..api import (
     numbers,
     seconds_to_ns,
 )
-from .intervals import Intervals
-from .latency import Shift, uncut_name
-from .task_folder import TABLE, Entries
+from epireel.converters.react.intervals import Intervals
+from epireel.converters.react.latency import Shift, uncut_name
+from epireel.converters.react.task_folder import TABLE, Entries
 
 NOMINAL_FPS = 30.0
 FROM_TACTILE = ("tactile_", "force_")

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ..api import (
+from epireel.converters.api import (
     SourceError,
     SourcePath,
     Span,
     spans_where,
 )
-from .latency import Shift
-from .task_folder import Entries
+from epireel.converters.react.latency import Shift
+from epireel.converters.react.task_folder import Entries
 
 _TACTILE_KEYS = {"intensity_spikes", "tactile_freeze_L", "tactile_freeze_R", "tactile_corruption"}
 _CAMERA_KEYS = {"pose_teleports_L", "pose_teleports_R", "ot_loss_L", "ot_loss_R", "cam_corruption"}

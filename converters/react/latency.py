@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..api import (
+from epireel.converters.api import (
     ParquetFile,
     SourceError,
     SourcePath,
     numbers,
     read_json_object,
 )
-from .task_folder import TaskFolder
+from epireel.converters.react.task_folder import TaskFolder
 
 LAG = 15
 LAST_LAGGING_DATE = "2026-06-18"

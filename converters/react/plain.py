@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from ..api import (
+from epireel.converters.api import (
     Original,
     PlainEpisode,
     PlainStream,
@@ -22,7 +22,7 @@ from ..api import (
     read_json_objects,
     strict_json,
 )
-from .task_folder import TABLE
+from epireel.converters.react.task_folder import TABLE
 
 _NO_POSE = [None] * 7
 

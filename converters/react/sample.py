@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..api import (
+from epireel.converters.api import (
     Encoder,
     scene,
 )
-from .intervals import good_runs
-from .latency import LAG
+from epireel.converters.react.intervals import good_runs
+from epireel.converters.react.latency import LAG
 
 ENCODER = Encoder("libx264", "yuv444p", (("crf", "18"),))
 DEPTH_ENCODER = Encoder("ffv1", "gray16le")

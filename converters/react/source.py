@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import (
+from epireel.converters.api import (
     Candidate,
     Folder,
     Option,
@@ -18,9 +18,9 @@ from ..api import (
     Source,
     SourceError,
 )
-from .describe import describe
-from .latency import resolve_shift
-from .task_folder import TABLE, TaskFolder
+from epireel.converters.react.describe import describe
+from epireel.converters.react.latency import resolve_shift
+from epireel.converters.react.task_folder import TABLE, TaskFolder
 
 _PARTS = ("videos", "depth", "meta")
 _REQUIRED = ("view_left", "view_middle", "view_right", "tactile_left", "tactile_right")
@@ -69,17 +69,17 @@ class React(Source):
             yield Candidate(f"{task.name}/{date}/{episode}", origin, partial(_prepare, index, date, episode))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from . import plain
+        from epireel.converters.react import plain
 
         return plain.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> list[SharedFile]:
-        from . import plain
+        from epireel.converters.react import plain
 
         return plain.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
-        from . import sample
+        from epireel.converters.react import sample
 
         sample.write_samples(folder, seconds, size)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..api import (
+from epireel.converters.api import (
     Folder,
     SourceError,
     SourcePath,

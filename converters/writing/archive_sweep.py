@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from ...schema import layout, side_files
-from ...schema.errors import RemovedError, StoreError
-from ...schema.snapshot import Snapshot, read_record
-from ...schema.storage import Storage
+from epireel.schema import layout, side_files
+from epireel.schema.errors import RemovedError, StoreError
+from epireel.schema.snapshot import Snapshot, read_record
+from epireel.schema.storage import Storage
 
 
 def unused_archives(

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from ...schema import layout, side_files
-from ...schema.errors import DamageError, MissingFileError
-from ...schema.record import Record
-from ...schema.snapshot import read_record
-from .transaction import Transaction
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema import layout, side_files
+from epireel.schema.errors import DamageError, MissingFileError
+from epireel.schema.record import Record
+from epireel.schema.snapshot import read_record
 
 
 class Archives:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ...common.text import plain_text
+from epireel.common.text import plain_text
 
 _MOST_NAMED = 8
 _MOST_COMPARED = 50

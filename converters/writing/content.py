@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from ...schema import columns
-from ...schema.errors import UndecodableError
-from ...schema.record import FileSum, Key, Record
-from ...schema.spans import Array
-from ...schema.storage import Storage
-from ...schema.video.pixels import PixelConverter
-from .shifted_files import unshifted_crcs, unshifted_table
-from .stored_pictures import StoredPictures
+from epireel.converters.writing.shifted_files import unshifted_crcs, unshifted_table
+from epireel.converters.writing.stored_pictures import StoredPictures
+from epireel.schema import columns
+from epireel.schema.errors import UndecodableError
+from epireel.schema.record import FileSum, Key, Record
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
+from epireel.schema.video.pixels import PixelConverter
 
 MARKS = ("content_digest", "content_sketch")
 _SAMPLES = 5

@@ -10,17 +10,17 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ...schema import columns, jsontext, layout, limits
-from ...schema.errors import SourceError
-from ...schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
-from ...schema.spaces import described_of_robot
-from ...schema.spans import Array, finite_rows
-from ...schema.times import measured_rate, without_strays
-from ..formats.checks import require_rows
-from ..formats.pictures import Pictures
-from ..formats.times import require_nanoseconds, require_signal_nanoseconds, times_from_rate
-from .oddities import with_oddities
-from .spec import EpisodeSpec, StreamSpec
+from epireel.converters.formats.checks import require_rows
+from epireel.converters.formats.pictures import Pictures
+from epireel.converters.formats.times import require_nanoseconds, require_signal_nanoseconds, times_from_rate
+from epireel.converters.writing.oddities import with_oddities
+from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
+from epireel.schema import columns, jsontext, layout, limits
+from epireel.schema.errors import SourceError
+from epireel.schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
+from epireel.schema.spaces import described_of_robot
+from epireel.schema.spans import Array, finite_rows
+from epireel.schema.times import measured_rate, without_strays
 
 AS_GIVEN = [
     name

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from ...common.text import plain_text
-from ...schema.record import CheckedRows, Edit, Labels, Record, Span, outside
+from epireel.common.text import plain_text
+from epireel.schema.record import CheckedRows, Edit, Labels, Record, Span, outside
 
 LABELLED = ("task", "outcome")
 VALUED = (*LABELLED, "excluded", "field", "column")

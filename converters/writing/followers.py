@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from glob import escape
 
-from ...schema import columns, shifts
-from ...schema.record import DOUBTFUL_PAIRING, Record, Span, Unshifted
+from epireel.schema import columns, shifts
+from epireel.schema.record import DOUBTFUL_PAIRING, Record, Span, Unshifted
 
 _FAULTS_OF_A_STREAM = ("lost", "gap", "ended", "damaged", "unreadable")
 

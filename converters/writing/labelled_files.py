@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 import pyarrow as pa
 from msgspec.structs import replace
 
-from ...schema import columns, edited, layout
-from ...schema.errors import DamageError, MissingFileError, StoreError, UsageError
-from ...schema.files import read_table
-from ...schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, FileSum, Key, Labels, Record
-from ...schema.storage import Storage
-from .shifted_files import write_shifted
+from epireel.converters.writing.shifted_files import write_shifted
+from epireel.schema import columns, edited, layout
+from epireel.schema.errors import DamageError, MissingFileError, StoreError, UsageError
+from epireel.schema.files import read_table
+from epireel.schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, FileSum, Key, Labels, Record
+from epireel.schema.storage import Storage
 
 Versions = Mapping[str, tuple[Storage, str]]
 """Where the values of derived columns lie, by their digest. Earlier ones are kept, for an undo."""

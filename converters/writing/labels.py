@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...common.progress import Progress
-from ...common.text import plain_text, printable
-from ...schema.errors import UsageError
-from ...schema.record import Labels, Record, to_fields
-from ...schema.snapshot import read_record
-from ...schema.storage import Storage
-from . import edits
-from .labelled_files import Versions, versions_of, write_labelled
-from .transaction import Transaction, transaction
+from epireel.common.progress import Progress
+from epireel.common.text import plain_text, printable
+from epireel.converters.writing import edits
+from epireel.converters.writing.labelled_files import Versions, versions_of, write_labelled
+from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Labels, Record, to_fields
+from epireel.schema.snapshot import read_record
+from epireel.schema.storage import Storage
 
 Change = Callable[[Record, int], Labels]
 """It gets the record with a whole log of edits, and the time of the call, which is later than all in it."""

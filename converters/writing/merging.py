@@ -6,10 +6,10 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from ...common.text import plain_text
-from ...schema.record import Edit, Labels
-from . import edits
-from .labelled_files import Versions
+from epireel.common.text import plain_text
+from epireel.converters.writing import edits
+from epireel.converters.writing.labelled_files import Versions
+from epireel.schema.record import Edit, Labels
 
 
 @dataclass(frozen=True)

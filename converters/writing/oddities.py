@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.record import spans_where
-from ...schema.spans import Array
-from ..formats.pictures import Pictures
+from epireel.converters.formats.pictures import Pictures
+from epireel.schema.record import spans_where
+from epireel.schema.spans import Array
 
 DECISION = "unusual_video"
 """From a stream to the kinds of its oddities. 1.0.0 noticed none, so `--repair` knows its episodes by the lack."""

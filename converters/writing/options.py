@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ...schema import limits
-from ...schema.errors import UsageError
+from epireel.schema import limits
+from epireel.schema.errors import UsageError
 
 PROFILES = ("exact", "seek", "raw")
 

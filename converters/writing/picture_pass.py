@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...schema.spans import Array
-from ...schema.video.decoder import Picture
-from ..formats.pictures import Pictures
+from epireel.converters.formats.pictures import Pictures
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
 
 
 def pictures_by_part(pictures: Pictures, parts: list[Array]) -> Iterator[tuple[Array, Array, Iterator[Picture]]]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.spans import Array
-from ...schema.video.index import BLOSC, ChunkIndex, Coding
-from ...schema.video.pixels import PixelConverter
-from ...schema.video.remux import Chunk
-from ..formats.pictures import Chunks, Pictures, split_rows
-from .picture_pass import pictures_by_part
+from epireel.converters.formats.pictures import Chunks, Pictures, split_rows
+from epireel.converters.writing.picture_pass import pictures_by_part
+from epireel.schema.spans import Array
+from epireel.schema.video.index import BLOSC, ChunkIndex, Coding
+from epireel.schema.video.pixels import PixelConverter
+from epireel.schema.video.remux import Chunk
 
 _SHARD_ROWS = 64
 _MOST_SHARD_BYTES = 128 << 20

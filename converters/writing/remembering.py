@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...schema import layout
-from ...schema.errors import DamageError, MissingFileError, StoreError
-from ...schema.record import Record, Removal
-from ...schema.snapshot import read_record, read_removal
-from .transaction import Transaction
+from epireel.converters.writing.transaction import Transaction
+from epireel.schema import layout
+from epireel.schema.errors import DamageError, MissingFileError, StoreError
+from epireel.schema.record import Record, Removal
+from epireel.schema.snapshot import read_record, read_removal
 
 
 def remember(writing: Transaction, episode_id: str, stamp: str | None, news: Mapping[str, Any]) -> None:

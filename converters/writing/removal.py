@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...common.progress import Progress
-from ...schema import FORMAT_VERSION, catalog, layout, side_files
-from ...schema.errors import StoreError, UsageError
-from ...schema.record import Removal
-from ...schema.record_file import REMOVED
-from ...schema.storage import Storage
-from ..formats.entries import digest
-from .archives import Archives
-from .content import MARKS, Content
-from .transaction import Transaction, transaction
-from .trimming import Gone, readable_records, removed_from, trimmed
+from epireel.common.progress import Progress
+from epireel.converters.formats.entries import digest
+from epireel.converters.writing.archives import Archives
+from epireel.converters.writing.content import MARKS, Content
+from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.converters.writing.trimming import Gone, readable_records, removed_from, trimmed
+from epireel.schema import FORMAT_VERSION, catalog, layout, side_files
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.record import Removal
+from epireel.schema.record_file import REMOVED
+from epireel.schema.storage import Storage
 
 
 def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress: Progress) -> None:

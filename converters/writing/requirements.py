@@ -1,7 +1,7 @@
 """What an older reader would get wrong about a new episode, so that it refuses the episode instead."""
 
-from ...schema.record import Description, Key
-from ...schema.video.index import PNG, Coding
+from epireel.schema.record import Description, Key
+from epireel.schema.video.index import PNG, Coding
 
 
 def requirements(description: Description, keys: list[Key], codings: list[Coding]) -> list[str]:

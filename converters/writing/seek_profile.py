@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from ...schema.spans import Array
-from ...schema.video import remux
-from ...schema.video.encoder import encoded_coding, lossless_coding, write_video
-from ...schema.video.pixels import millimetres
-from ...schema.video.remux import Chunk
-from ..formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
-from .picture_pass import pictures_by_part
+from epireel.converters.formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
+from epireel.converters.writing.picture_pass import pictures_by_part
+from epireel.schema.spans import Array
+from epireel.schema.video import remux
+from epireel.schema.video.encoder import encoded_coding, lossless_coding, write_video
+from epireel.schema.video.pixels import millimetres
+from epireel.schema.video.remux import Chunk
 
 # Tuned for the cost of one random frame at a given size and PSNR. A fixed quantiser without psychovisual tricks keeps
 # the most of each pixel, finer chroma is a cheap gain in RGB, and fewer partitions decode faster.

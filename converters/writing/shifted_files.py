@@ -8,17 +8,17 @@ from collections.abc import Mapping
 import msgspec
 import pyarrow as pa
 
-from ...schema import columns, layout, shifts
-from ...schema.edited import without_edits
-from ...schema.errors import UsageError
-from ...schema.files import read_file, read_table
-from ...schema.record import FileSum, Record, Unshifted
-from ...schema.spans import Array
-from ...schema.storage import Storage
-from . import followers
-from .stored_pictures import StoredPictures
-from .stream_writer import write_chunks
-from .writer import ZARR_GROUP
+from epireel.converters.writing import followers
+from epireel.converters.writing.stored_pictures import StoredPictures
+from epireel.converters.writing.stream_writer import write_chunks
+from epireel.converters.writing.writer import ZARR_GROUP
+from epireel.schema import columns, layout, shifts
+from epireel.schema.edited import without_edits
+from epireel.schema.errors import UsageError
+from epireel.schema.files import read_file, read_table
+from epireel.schema.record import FileSum, Record, Unshifted
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
 
 
 def unshifted_table(storage: Storage, record: Record) -> pa.Table:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ...common.progress import Progress
-from ...common.text import as_lines, counted
-from ...schema import columns
-from ...schema.errors import UnknownKeyError, UsageError, suggest
-from ...schema.record import Labels, Record, Shift
-from ...schema.storage import Storage
-from . import edits, followers
-from .labels import label_episodes
-from .shifted_files import require_fit
+from epireel.common.progress import Progress
+from epireel.common.text import as_lines, counted
+from epireel.converters.writing import edits, followers
+from epireel.converters.writing.labels import label_episodes
+from epireel.converters.writing.shifted_files import require_fit
+from epireel.schema import columns
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.record import Labels, Record, Shift
+from epireel.schema.storage import Storage
 
 _MOST_LISTED = 10
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ...schema.record import Request, Span, Vector
-from ..formats.pictures import Pictures
+from epireel.converters.formats.pictures import Pictures
+from epireel.schema.record import Request, Span, Vector
 
 
 @dataclass(frozen=True)

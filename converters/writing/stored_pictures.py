@@ -7,22 +7,22 @@ from operator import itemgetter
 
 import numpy as np
 
-from ...schema.errors import StoreError, UndecodableError
-from ...schema.files import read_file, read_index
-from ...schema.record import Record
-from ...schema.spans import Array, nearest
-from ...schema.storage import Storage
-from ...schema.video import remux
-from ...schema.video.bitstream import NAL_CODECS
-from ...schema.video.decoder import Decoder, Picture
-from ...schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
-from ...schema.video.losses import Losses
-from ...schema.video.packets import PacketFeed
-from ...schema.video.remux import Chunk
-from ..formats.pictures import Chunks, Oddity, Pictures, split_rows
-from ..formats.video_oddities import LOST_PACKETS, of_damage
-from . import raw_profile
-from .oddities import DECISION
+from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, split_rows
+from epireel.converters.formats.video_oddities import LOST_PACKETS, of_damage
+from epireel.converters.writing import raw_profile
+from epireel.converters.writing.oddities import DECISION
+from epireel.schema.errors import StoreError, UndecodableError
+from epireel.schema.files import read_file, read_index
+from epireel.schema.record import Record
+from epireel.schema.spans import Array, nearest
+from epireel.schema.storage import Storage
+from epireel.schema.video import remux
+from epireel.schema.video.bitstream import NAL_CODECS
+from epireel.schema.video.decoder import Decoder, Picture
+from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
+from epireel.schema.video.losses import Losses
+from epireel.schema.video.packets import PacketFeed
+from epireel.schema.video.remux import Chunk
 
 _PIECE_BYTES = 8 << 20
 _WRITERS_THAT_MISSED_LOSSES = ("epireel 1.0.0", "epireel 1.1.0")

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...schema import layout
-from ...schema.record import Key, StoredStream
-from ...schema.video import CODEC_NAME
-from ...schema.video.index import BLOSC, Coding
-from ..formats.pictures import Chunks
-from . import raw_profile, seek_profile
-from .draft import StreamDraft
-from .options import Options
+from epireel.converters.formats.pictures import Chunks
+from epireel.converters.writing import raw_profile, seek_profile
+from epireel.converters.writing.draft import StreamDraft
+from epireel.converters.writing.options import Options
+from epireel.schema import layout
+from epireel.schema.record import Key, StoredStream
+from epireel.schema.video import CODEC_NAME
+from epireel.schema.video.index import BLOSC, Coding
 
 _SHORT_GOP = 32
 

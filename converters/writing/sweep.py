@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...schema import layout
-from ...schema.errors import RemovedError, StoreError
-from ...schema.snapshot import Snapshot, read_record
-from ...schema.storage import Storage
-from .archive_sweep import unused_archives
+from epireel.converters.writing.archive_sweep import unused_archives
+from epireel.schema import layout
+from epireel.schema.errors import RemovedError, StoreError
+from epireel.schema.snapshot import Snapshot, read_record
+from epireel.schema.storage import Storage
 
 REMOTE_GRACE_S = 24 * 3600
 

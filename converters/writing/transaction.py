@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ...common.progress import Progress
-from ...schema import catalog, layout
-from ...schema.errors import StoreError, UsageError
-from ...schema.record import Removal, to_fields
-from ...schema.record_file import encode_record, parse_record
-from ...schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, take_snapshot
-from ...schema.storage import Storage
-from .sweep import due_runs, sweep
-from .writer import ZARR_GROUP
+from epireel.common.progress import Progress
+from epireel.converters.writing.sweep import due_runs, sweep
+from epireel.converters.writing.writer import ZARR_GROUP
+from epireel.schema import catalog, layout
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.record import Removal, to_fields
+from epireel.schema.record_file import encode_record, parse_record
+from epireel.schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, take_snapshot
+from epireel.schema.storage import Storage
 
 _README = b"""# An epireel store
 

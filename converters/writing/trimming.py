@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schema import columns, side_files
-from ...schema.errors import DamageError, MissingFileError, StoreError
-from ...schema.files import read_table
-from ...schema.record import Record
-from ...schema.snapshot import read_record, read_removal, take_snapshot
-from ...schema.storage import Storage
-from ..formats import entries
-from ..formats.entries import Absent, Listing, Names
+from epireel.converters.formats import entries
+from epireel.converters.formats.entries import Absent, Listing, Names
+from epireel.schema import columns, side_files
+from epireel.schema.errors import DamageError, MissingFileError, StoreError
+from epireel.schema.files import read_table
+from epireel.schema.record import Record
+from epireel.schema.snapshot import read_record, read_removal, take_snapshot
+from epireel.schema.storage import Storage
 
 _TABLE_WRAPPER = ".parquet" + side_files.WRAPPER
 

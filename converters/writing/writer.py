@@ -5,15 +5,15 @@ from typing import Any
 
 import msgspec
 
-from ...schema import FORMAT_VERSION, VERSION, columns, layout, spans
-from ...schema.errors import SourceError, StoreError
-from ...schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
-from ...schema.storage import Storage
-from ...schema.video.index import BLOSC
-from .draft import Draft
-from .options import Options
-from .requirements import requirements
-from .stream_writer import write_stream
+from epireel.converters.writing.draft import Draft
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.requirements import requirements
+from epireel.converters.writing.stream_writer import write_stream
+from epireel.schema import FORMAT_VERSION, VERSION, columns, layout, spans
+from epireel.schema.errors import SourceError, StoreError
+from epireel.schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
+from epireel.schema.storage import Storage
+from epireel.schema.video.index import BLOSC
 
 ZARR_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}\n'
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from glob import escape
 from typing import Any
 
-from ..common.text import as_lines, counted
-from .kinds import MEANINGS
+from epireel.checks.kinds import MEANINGS
+from epireel.common.text import as_lines, counted
 
 Rows = list[dict[str, Any]]
 _MOST_LISTED = 3

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..readers.episode import EpisodeReader
-from ..schema import VERSION, layout
-from .survey import Survey
-from .traces import Traces
+from epireel.checks.survey import Survey
+from epireel.checks.traces import Traces
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import VERSION, layout
 
 _METHOD = 6
 """Raise it when a trace or a rule changes."""

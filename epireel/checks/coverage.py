@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from .evidence import LABELS, Evidence
+from epireel.checks.evidence import LABELS, Evidence
 
 _OF_A_VECTOR = ("not_finite", "jump", "constant", "narrow")
 _OF_BOTH_VECTORS = ("stuck", "copied_action")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..schema.spans import Array
-from .episode import mask_of
-from .evidence import Evidence, Series
-from .kinds import Finding
+from epireel.checks.episode import mask_of
+from epireel.checks.evidence import Evidence, Series
+from epireel.checks.kinds import Finding
+from epireel.schema.spans import Array
 
 REACH = 45
 """Lags are looked for up to so many rows either way. A double shift of React's 15 is 30."""

@@ -7,17 +7,17 @@ from operator import attrgetter
 import msgspec
 import numpy as np
 
-from ..schema import spans
-from ..schema.spans import Array
-from . import pictures, values
-from .evidence import Evidence
-from .freezes import freezes
-from .jumps import jumps
-from .kinds import Finding
-from .limits import Limits
-from .stuck import stuck
-from .touch import touch
-from .tracking import tracking_of
+from epireel.checks import pictures, values
+from epireel.checks.evidence import Evidence
+from epireel.checks.freezes import freezes
+from epireel.checks.jumps import jumps
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.stuck import stuck
+from epireel.checks.touch import touch
+from epireel.checks.tracking import tracking_of
+from epireel.schema import spans
+from epireel.schema.spans import Array
 
 
 def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:

@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..readers.episode import EpisodeReader
-from ..schema import limits, spans
-from ..schema.record import DOUBTFUL_PAIRING, bounds
-from ..schema.spans import Array
-from ..schema.times import measured_rate, without_strays
-from ..schema.video.index import BLOSC, PNG
-from .traces import Traces
+from epireel.checks.traces import Traces
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import limits, spans
+from epireel.schema.record import DOUBTFUL_PAIRING, bounds
+from epireel.schema.spans import Array
+from epireel.schema.times import measured_rate, without_strays
+from epireel.schema.video.index import BLOSC, PNG
 
 LABELS = ("mask", "grey16")
 """The kinds of label image, of 8 and of 16 bits. One may well be dark, stand still or have straight edges."""

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..schema.spans import Array
-from .evidence import Evidence, most, runs
-from .kinds import Finding
-from .limits import Limits
-from .traces import DRIFT_ROWS
+from epireel.checks.evidence import Evidence, most, runs
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.traces import DRIFT_ROWS
+from epireel.schema.spans import Array
 
 _QUIET, _LOUD, _DEAD = 8.0, 20.0, 1.0
 """Levels of change: what noise and encoders stay under, what only motion reaches, and no noise at all."""

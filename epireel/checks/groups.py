@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.spans import Array
-from .kinds import Finding
-from .limits import Limits
-from .survey import Survey
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.survey import Survey
+from epireel.schema.spans import Array
 
 _SAME_PICTURE_LEVELS = 4
 _PICTURE_CONTRAST = 10

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..readers.episode import EpisodeReader, OpenStore
-from ..schema.errors import EpireelError
-from ..schema.storage import Storage
-from .traces import Traces, trace
+from epireel.checks.traces import Traces, trace
+from epireel.readers.episode import EpisodeReader, OpenStore
+from epireel.schema.errors import EpireelError
+from epireel.schema.storage import Storage
 
 
 class Traced(NamedTuple):

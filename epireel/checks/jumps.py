@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..schema.spans import Array
-from .evidence import Evidence, Series, around, is_switch
-from .kinds import Finding
-from .limits import Limits
-from .tracking import Tracking
+from epireel.checks.evidence import Evidence, Series, around, is_switch
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.tracking import Tracking
+from epireel.schema.spans import Array
 
 _LEAST_SCALES, _SURE_SCALES = 0.25, 1.0
 _AROUND_S, _COMMAND_S, _LONGEST_AWAY_S = 0.35, 0.6, 5.0

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ..common.text import counted
-from ..schema.spans import Array
-from .curves import MOTION, REACH, Curve
+from epireel.checks.curves import MOTION, REACH, Curve
+from epireel.common.text import counted
+from epireel.schema.spans import Array
 
 _FEW_EPISODES = 5
 _LEAST_CORRELATIONS = {1: 0.65, _FEW_EPISODES: 0.5, 10: 0.4, 20: 0.3}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ..schema.errors import UsageError, suggest
+from epireel.schema.errors import UsageError, suggest
 
 
 class Limits(msgspec.Struct, frozen=True):

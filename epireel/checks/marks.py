@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from ..common.progress import Progress
-from ..converters.writing.labels import label_episodes
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema import spans
-from ..schema.errors import StoreError
-from ..schema.record import Checked, CheckedRows, Labels, Record
-from ..schema.snapshot import take_snapshot
-from .kinds import Finding
+from epireel.checks.kinds import Finding
+from epireel.common.progress import Progress
+from epireel.converters.writing.labels import label_episodes
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema import spans
+from epireel.schema.errors import StoreError
+from epireel.schema.record import Checked, CheckedRows, Labels, Record
+from epireel.schema.snapshot import take_snapshot
 
 IDLE = "idle"
 

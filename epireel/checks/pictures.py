@@ -5,11 +5,11 @@ from itertools import combinations
 
 import numpy as np
 
-from ..schema.spans import Array
-from .evidence import LABELS, Evidence, bridged, most, runs
-from .kinds import Finding
-from .limits import Limits
-from .traces import apart_from
+from epireel.checks.evidence import LABELS, Evidence, bridged, most, runs
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.traces import apart_from
+from epireel.schema.spans import Array
 
 _SPOILING_EMPTY_SHARE = 0.9
 _USUAL_SEAM_ROWS = 0.7

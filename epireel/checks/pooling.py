@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..readers.filters import require_field
-from ..readers.store import Selection
-from .curves import Pair
-from .lags import Lag, Pool, best_of
-from .limits import Limits
-from .survey import Survey
+from epireel.checks.curves import Pair
+from epireel.checks.lags import Lag, Pool, best_of
+from epireel.checks.limits import Limits
+from epireel.checks.survey import Survey
+from epireel.readers.filters import require_field
+from epireel.readers.store import Selection
 
 
 class Group(NamedTuple):

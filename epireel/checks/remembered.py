@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from . import cache
-from .kinds import Finding
-from .marks import current
-from .pooling import Pools, group_namer
+from epireel.checks import cache
+from epireel.checks.kinds import Finding
+from epireel.checks.marks import current
+from epireel.checks.pooling import Pools, group_namer
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
 
 
 def remembered_findings(data: EpisodeReader) -> list[Finding]:

@@ -8,24 +8,24 @@ from typing import Any
 
 import msgspec
 
-from ..common.progress import Progress
-from ..converters.pipeline.executors import Executor
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema.catalog import STORE
-from ..schema.errors import EpireelError
-from . import cache
-from .coverage import NotRun
-from .evidence import Evidence
-from .groups import Comparison
-from .job import TraceJob
-from .kinds import Finding
-from .limits import Limits
-from .marks import current
-from .pooling import Pools, group_namer
-from .summary import CheckSummary, finding_row
-from .survey import Survey, survey
-from .traces import Traces
+from epireel.checks import cache
+from epireel.checks.coverage import NotRun
+from epireel.checks.evidence import Evidence
+from epireel.checks.groups import Comparison
+from epireel.checks.job import TraceJob
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.marks import current
+from epireel.checks.pooling import Pools, group_namer
+from epireel.checks.summary import CheckSummary, finding_row
+from epireel.checks.survey import Survey, survey
+from epireel.checks.traces import Traces
+from epireel.common.progress import Progress
+from epireel.converters.pipeline.executors import Executor
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema.catalog import STORE
+from epireel.schema.errors import EpireelError
 
 
 def run_checks(store: Selection, limits: Limits, by: str | None, execute: Executor, progress: Progress) -> CheckSummary:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.spans import Array
-from ..schema.video.opencv import with_opencv
+from epireel.schema.spans import Array
+from epireel.schema.video.opencv import with_opencv
 
 _LEVELS = 6
 _SEAMS_A_FRAME = 4

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..schema.spans import Array
-from .evidence import Evidence, is_switch, most, runs
-from .kinds import Finding
-from .limits import Limits
-from .tracking import Tracking
+from epireel.checks.evidence import Evidence, is_switch, most, runs
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.tracking import Tracking
+from epireel.schema.spans import Array
 
 _SOME_MOTION, _MUCH_MOTION = 0.08, 0.5
 _NOISE = 0.004

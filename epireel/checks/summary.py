@@ -4,11 +4,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..readers.episode import EpisodeReader
-from ..schema import spans
-from .advice import as_text
-from .kinds import UNITS, Finding
-from .pooling import Group
+from epireel.checks.advice import as_text
+from epireel.checks.kinds import UNITS, Finding
+from epireel.checks.pooling import Group
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import spans
 
 _FINDINGS = pa.schema(
     {

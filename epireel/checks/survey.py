@@ -5,13 +5,13 @@ import hashlib
 import msgspec
 import numpy as np
 
-from ..schema.spans import Array
-from .coverage import NotRun, not_run
-from .curves import Curve, Pair, curves_of
-from .episode import findings_of, mask_of
-from .evidence import Evidence, Series
-from .kinds import Finding
-from .limits import Limits
+from epireel.checks.coverage import NotRun, not_run
+from epireel.checks.curves import Curve, Pair, curves_of
+from epireel.checks.episode import findings_of, mask_of
+from epireel.checks.evidence import Evidence, Series
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.schema.spans import Array
 
 
 class Survey(msgspec.Struct, frozen=True):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..schema.errors import UndecodableError
-from ..schema.spans import Array
-from ..schema.video.decoder import Picture
-from ..schema.video.opencv import with_opencv
-from ..schema.video.pixels import Greys, millimetres
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import UndecodableError
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.opencv import with_opencv
+from epireel.schema.video.pixels import Greys, millimetres
 
 BATCH_ROWS = 32
 SIZE = (60, 80)

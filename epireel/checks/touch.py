@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..schema.spans import Array
-from .evidence import Evidence, most, runs
-from .kinds import Finding
-from .limits import Limits
+from epireel.checks.evidence import Evidence, most, runs
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.schema.spans import Array
 
 _QUIET, _DEAD = 2.0, 0.02
 _CHANGING = 4.0

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
-from ..schema.video.opencv import with_opencv
-from .seams import Seams
-from .thumbnails import SIZE, Batch, batches
+from epireel.checks.seams import Seams
+from epireel.checks.thumbnails import SIZE, Batch, batches
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
+from epireel.schema.video.opencv import with_opencv
 
 Traces = dict[str, dict[str, Array]]
 """By stream, and then by name. Levels run from 0 to 255.

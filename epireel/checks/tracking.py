@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..schema.spans import Array
-from .evidence import Evidence
+from epireel.checks.evidence import Evidence
+from epireel.schema.spans import Array
 
 _LONGEST_DELAY_S = 0.6
 _FOLLOWS = 0.7

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .evidence import Evidence, most, runs
-from .kinds import Finding
-from .limits import Limits
-from .tracking import copied_rows
+from epireel.checks.evidence import Evidence, most, runs
+from epireel.checks.kinds import Finding
+from epireel.checks.limits import Limits
+from epireel.checks.tracking import copied_rows
 
 _SPOILING_GAP_S = 0.3
 _IDLE_SCALES, _IDLE_LEVELS = 0.05, 12

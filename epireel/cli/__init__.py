@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from ..common.text import as_lines, printable
-from ..schema import VERSION
-from ..schema.errors import EpireelError, UsageError, require_pyarrow
-from . import checking, curate, exporting, inspect, serving, viewing, writing
+from epireel.cli import checking, curate, exporting, inspect, serving, viewing, writing
+from epireel.common.text import as_lines, printable
+from epireel.schema import VERSION
+from epireel.schema.errors import EpireelError, UsageError, require_pyarrow
 
 _EXAMPLES = """\b
 Examples:

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from ..schema.errors import UsageError
-from .options import assignments, executing, selected, selecting
+from epireel.cli.options import assignments, executing, selected, selecting
+from epireel.schema.errors import UsageError
 
 
 class _WithLimits(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        from ..checks.limits import described
+        from epireel.checks.limits import described
 
         with formatter.section("Limits"):
             formatter.write_dl(described())
@@ -45,8 +45,8 @@ def check(
     **options: Any,
 ) -> None:
     """Find faults in pictures, touch, values and times, and measure how far each stream lags."""
-    from ..public.checking import check
-    from ..public.stores import Store
+    from epireel.public.checking import check
+    from epireel.public.stores import Store
 
     try:
         numbers = {name.replace("-", "_"): float(text) for name, text in assignments("--limit", "NAME=NUMBER", limits)}

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..common.text import byte_size, counted, printable
-from ..schema.errors import UsageError
-from .options import assignments, selected, selecting
+from epireel.cli.options import assignments, selected, selecting
+from epireel.common.text import byte_size, counted, printable
+from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from ..readers.store import Selection
+    from epireel.readers.store import Selection
 
 
 def _set_value(name: str, text: str) -> str | float | bool:
-    from ..curation.names import typed
+    from epireel.curation.names import typed
 
     if len(text) > 2 and text[0] == text[-1] == '"':
         return text[1:-1]
@@ -67,8 +67,8 @@ Examples:
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Label, mark or exclude episodes. No video is rewritten."""
-    from ..public.labelling import label
-    from ..public.stores import Store
+    from epireel.public.labelling import label
+    from epireel.public.stores import Store
 
     pairs = [
         (name.strip(), _set_value(name, text))
@@ -94,11 +94,11 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
 @selecting
 def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Delete episodes for good. A later convert leaves them out, unless --restore names them."""
-    from ..common.progress import Progress
-    from ..converters.writing.removal import remove_chosen
-    from ..public.labelling import remove
-    from ..public.stores import Store
-    from ..schema.storage import open_storage
+    from epireel.common.progress import Progress
+    from epireel.converters.writing.removal import remove_chosen
+    from epireel.public.labelling import remove
+    from epireel.public.stores import Store
+    from epireel.schema.storage import open_storage
 
     if finish and (episodes or where):
         raise UsageError("--finish takes no selection, since it removes no episode.")
@@ -127,8 +127,8 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
 @selecting
 def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Store a column that FUNCTION, as FILE.py:NAME or MODULE:NAME, computes from each episode."""
-    from ..public.labelling import add_column
-    from ..public.stores import Store
+    from epireel.public.labelling import add_column
+    from epireel.public.stores import Store
 
     chosen, (place, _, member) = selected(store, episodes, where), function.rpartition(":")
     try:
@@ -154,7 +154,7 @@ Examples:
 @selecting
 def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **amount: Any) -> None:
     """Remove a lag that `epireel check` has measured. Nothing is encoded again, and nothing is lost."""
-    from ..public.shifting import shift
-    from ..public.stores import Store
+    from epireel.public.shifting import shift
+    from epireel.public.stores import Store
 
     click.echo(shift(Store(selected(store, episodes, where)), keys, **amount))

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..schema.errors import UsageError
-from .options import selected, selecting
+from epireel.cli.options import selected, selecting
+from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from ..export.rows import Split
+    from epireel.export.rows import Split
 
 
 @click.command(
@@ -47,8 +47,8 @@ def export(
     where: tuple[str, ...],
 ) -> None:
     """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
-    from ..common.progress import Progress
-    from ..export.lerobot import export_lerobot
+    from epireel.common.progress import Progress
+    from epireel.export.lerobot import export_lerobot
 
     if link and lerobot_version == "2.1":
         raise UsageError(

@@ -5,9 +5,9 @@ import sys
 
 import click
 
-from ..common.text import printable
-from ..schema.errors import UsageError
-from .options import selected, selecting
+from epireel.cli.options import selected, selecting
+from epireel.common.text import printable
+from epireel.schema.errors import UsageError
 
 
 @click.command(epilog="\b\nExamples:\n  epireel info store\n  epireel info store --where source=react --json")
@@ -17,13 +17,13 @@ from .options import selected, selecting
 @selecting
 def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Show a store's episodes, streams, sizes, and bad frames by reason."""
-    from ..display.overview import as_text, overview
+    from epireel.display.overview import as_text, overview
 
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
     chosen = selected(store, episodes, where)
     if as_csv:
-        from ..curation.sheet import sheet_of
+        from epireel.curation.sheet import sheet_of
 
         text = sheet_of(chosen)
         if sys.stdout.isatty():
@@ -42,8 +42,8 @@ def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], whe
 @selecting
 def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Check every file against its record, and say whether the originals are safe to delete."""
-    from ..common.progress import Progress
-    from ..verify.run import verify
+    from epireel.common.progress import Progress
+    from epireel.verify.run import verify
 
     verdict = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
     click.echo(verdict.text())

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ..schema.errors import UsageError
+from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from ..readers.store import Selection
+    from epireel.readers.store import Selection
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,8 +59,8 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
 
 
 def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
-    from ..readers.conditions import Condition, meeting, parse_condition
-    from ..readers.store import open_selection
+    from epireel.readers.conditions import Condition, meeting, parse_condition
+    from epireel.readers.store import open_selection
 
     conditions = [*map(parse_condition, where), *(Condition("id", "=", glob) for glob in episodes)]
     return meeting(open_selection(location), conditions)

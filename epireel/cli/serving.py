@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from ..common.text import printable
-from ..readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
-from .options import assignments, selected, selecting
+from epireel.cli.options import assignments, selected, selecting
+from epireel.common.text import printable
+from epireel.readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 
 
 @click.command(
@@ -55,9 +55,9 @@ def replay(
     **options: Any,
 ) -> None:
     """Stream episodes to the prefix server, one connection each."""
-    from ..public.replaying import replay
-    from ..public.stores import Store
-    from ..readers.replay.log import default_folder
+    from epireel.public.replaying import replay
+    from epireel.public.stores import Store
+    from epireel.readers.replay.log import default_folder
 
     names = dict(assignments("--map", "NAME=KEY", renames))
     options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
@@ -81,7 +81,7 @@ def _ask(_warning: str) -> bool:
 @click.option("--max-mib", type=click.IntRange(1), default=128, show_default=True, help="The largest request.")
 def serve(host: str, port: int, out: Path | None, max_mib: int) -> None:
     """Run a stand-in for the prefix server. It speaks the protocol and runs no model."""
-    from ..readers.replay.server import stand_in
+    from epireel.readers.replay.server import stand_in
 
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

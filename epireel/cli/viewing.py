@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from ..common.text import printable
-from .options import selected, selecting
+from epireel.cli.options import selected, selecting
+from epireel.common.text import printable
 
 
 @click.command(
@@ -21,7 +21,7 @@ Examples:
 @click.option("--replies", metavar="FILE", help="Plot the actions that `replay --save` kept over the recorded ones.")
 def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
     """Look through a store in a browser, and label what you see."""
-    from ..viewer.server import serve
+    from epireel.viewer.server import serve
 
     serve(store, port, read_only, replies, lambda line: click.echo(printable(line)))
 
@@ -33,7 +33,7 @@ def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
 @selecting
 def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Write static pages that show each episode, its masks and its alignment. A second run remakes what changed."""
-    from ..common.progress import Progress
-    from ..display.report import write_report
+    from epireel.common.progress import Progress
+    from epireel.display.report import write_report
 
     click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress(), workers)}"))

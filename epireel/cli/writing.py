@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from ..common.text import printable
-from ..schema.errors import UsageError
-from .options import Pair, executing, selected, selecting
+from epireel.cli.options import Pair, executing, selected, selecting
+from epireel.common.text import printable
+from epireel.schema.errors import UsageError
 
 
 class _WithOptionsOfSources(click.Command):
@@ -17,7 +17,7 @@ class _WithOptionsOfSources(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if not self._has_them:
-            from ..converters.pipeline.source_options import declared, flag_of
+            from epireel.converters.pipeline.source_options import declared, flag_of
 
             self._has_them = True
             for name, (source, option) in declared().items():
@@ -64,11 +64,11 @@ Examples:
 @selecting
 def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
     """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
-    from ..converters.pipeline.summary import ConvertError
-    from ..public.converting import convert
-    from ..public.stores import Store
-    from ..schema.snapshot import is_store
-    from ..schema.storage import open_storage
+    from epireel.converters.pipeline.summary import ConvertError
+    from epireel.public.converting import convert
+    from epireel.public.stores import Store
+    from epireel.schema.snapshot import is_store
+    from epireel.schema.storage import open_storage
 
     if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
         raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
@@ -89,7 +89,7 @@ def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, .
 )
 def sample(folder: Path, sources: tuple[str, ...]) -> None:
     """Write small synthetic recordings in the sources' real formats."""
-    from ..converters.pipeline.samples import write_samples
+    from epireel.converters.pipeline.samples import write_samples
 
     write_samples(folder, sources=sources)
     click.echo(printable(f"Wrote sample recordings to {folder}"))

@@ -11,9 +11,9 @@ from itertools import islice
 
 import charset_normalizer
 
-from ..common.text import byte_size, plain_text
-from ..schema import limits
-from ..schema.errors import UsageError
+from epireel.common.text import byte_size, plain_text
+from epireel.schema import limits
+from epireel.schema.errors import UsageError
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 50

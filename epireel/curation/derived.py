@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..common.progress import Progress
-from ..converters.writing import edits, followers
-from ..converters.writing.labelled_files import digest_of
-from ..converters.writing.labels import label_episodes
-from ..readers.episode import EpisodeReader
-from ..readers.filters import equal_to, layouts
-from ..readers.store import Selection
-from ..schema import columns, edited, limits
-from ..schema.errors import StoreError, UsageError
-from ..schema.record import Edit, Labels, Record
-from ..schema.snapshot import take_snapshot
-from ..schema.spans import Array
-from ..schema.storage import open_storage
+from epireel.common.progress import Progress
+from epireel.converters.writing import edits, followers
+from epireel.converters.writing.labelled_files import digest_of
+from epireel.converters.writing.labels import label_episodes
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import equal_to, layouts
+from epireel.readers.store import Selection
+from epireel.schema import columns, edited, limits
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.record import Edit, Labels, Record
+from epireel.schema.snapshot import take_snapshot
+from epireel.schema.spans import Array
+from epireel.schema.storage import open_storage
 
 Function = Callable[[EpisodeReader, set[str]], Any]
 """It gives an episode's values, and adds the keys that it read to the set."""

@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 
-from ..common.text import plain_text
-from ..schema import catalog, columns, edited, limits
-from ..schema.errors import UsageError
-from ..schema.record import Value
+from epireel.common.text import plain_text
+from epireel.schema import catalog, columns, edited, limits
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Value
 
 _NAME = re.compile(r"[^\W\d]([\w. -]{0,62}\w)?")
 _OURS = {*catalog.SCHEMA.names, catalog.STORE, *columns.COMMON.names, edited.SPAN, "frame_start", "episodes", "has"}

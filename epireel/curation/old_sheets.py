@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..common.text import plain_text
-from ..converters.writing import edits
-from ..converters.writing.content import Content
-from ..readers.episode import EpisodeReader
-from ..schema.fields import as_text
-from ..schema.record import Edit, Labels, Record, Value
-from .names import typed
+from epireel.common.text import plain_text
+from epireel.converters.writing import edits
+from epireel.converters.writing.content import Content
+from epireel.curation.names import typed
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.fields import as_text
+from epireel.schema.record import Edit, Labels, Record, Value
 
 _REVISION, _CONTENT, _ORIGIN = ".r", ".m", ".o"
 

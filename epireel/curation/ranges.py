@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.errors import UsageError, whole_number
-from ..schema.record import Record
-from ..schema.spans import Array
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.record import Record
+from epireel.schema.spans import Array
 
 Rows = str | Sequence[int | None]
 Ranges = Rows | Sequence[Rows] | None

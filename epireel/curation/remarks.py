@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 import pyarrow as pa
 
-from ..common.progress import Progress
-from ..common.text import plain_text
-from ..converters.writing.classes import look_alike, new_classes
-from ..converters.writing.edits import LABELLED
-from ..schema.catalog import field_names
-from ..schema.record import Value
-from .request import LabelRequest
+from epireel.common.progress import Progress
+from epireel.common.text import plain_text
+from epireel.converters.writing.classes import look_alike, new_classes
+from epireel.converters.writing.edits import LABELLED
+from epireel.curation.request import LabelRequest
+from epireel.schema.catalog import field_names
+from epireel.schema.record import Value
 
 
 def remark_on(requests: Collection[LabelRequest], catalog: pa.Table, progress: Progress) -> None:

@@ -7,20 +7,20 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from ..checks.kinds import MEANINGS, Reason
-from ..converters.writing import edits
-from ..converters.writing.labels import label_flags, label_text
-from ..readers.filters import as_list
-from ..schema import limits
-from ..schema.errors import UsageError, suggest
-from ..schema.files import read_table
-from ..schema.record import DOUBTFUL_PAIRING, CheckedRows, Edit, Labels, Record, Value
-from ..schema.spans import Array
-from ..schema.storage import Storage
-from ..schema.times import without_strays
-from .names import checked_name, checked_value
-from .old_sheets import receipts_in
-from .ranges import Range, parse_range, parse_ranges
+from epireel.checks.kinds import MEANINGS, Reason
+from epireel.converters.writing import edits
+from epireel.converters.writing.labels import label_flags, label_text
+from epireel.curation.names import checked_name, checked_value
+from epireel.curation.old_sheets import receipts_in
+from epireel.curation.ranges import Range, parse_range, parse_ranges
+from epireel.readers.filters import as_list
+from epireel.schema import limits
+from epireel.schema.errors import UsageError, suggest
+from epireel.schema.files import read_table
+from epireel.schema.record import DOUBTFUL_PAIRING, CheckedRows, Edit, Labels, Record, Value
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
+from epireel.schema.times import without_strays
 
 
 @dataclass

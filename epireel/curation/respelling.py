@@ -12,9 +12,9 @@ from decimal import Decimal
 from itertools import product
 from typing import NamedTuple
 
-from ..common.text import plain_text
-from ..schema.fields import as_text
-from ..schema.record import Value
+from epireel.common.text import plain_text
+from epireel.schema.fields import as_text
+from epireel.schema.record import Value
 
 ORDERS = ("dmy", "mdy", "ymd")
 

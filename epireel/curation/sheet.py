@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..common.text import as_lines, counted, normal_name, plain_text
-from ..converters.writing.edits import LABELLED
-from ..readers.store import Selection
-from ..schema import catalog, limits, spans
-from ..schema.errors import StoreError, UsageError, suggest
-from ..schema.fields import as_text
-from ..schema.record import Span, Value, bounds
-from .cells import csv_text, plain_name, plain_number, read_sheet
-from .names import checked_name, checked_value, typed
-from .old_sheets import Exported, History
-from .ranges import Range, parse_range
-from .request import LabelRequest, times_of
-from .respelling import ORDERS, is_respelling, truth_of
+from epireel.common.text import as_lines, counted, normal_name, plain_text
+from epireel.converters.writing.edits import LABELLED
+from epireel.curation.cells import csv_text, plain_name, plain_number, read_sheet
+from epireel.curation.names import checked_name, checked_value, typed
+from epireel.curation.old_sheets import Exported, History
+from epireel.curation.ranges import Range, parse_range
+from epireel.curation.request import LabelRequest, times_of
+from epireel.curation.respelling import ORDERS, is_respelling, truth_of
+from epireel.readers.store import Selection
+from epireel.schema import catalog, limits, spans
+from epireel.schema.errors import StoreError, UsageError, suggest
+from epireel.schema.fields import as_text
+from epireel.schema.record import Span, Value, bounds
 
 _FACTS = ("source", "date", "frames", "bad_frames")
 _LABELS = (*LABELLED, "excluded")

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.episode import EpisodeReader
-from ..schema import columns
-from ..schema.spans import Array
-from .mosaic import NO_ROW
-from .panels import Panel
+from epireel.common.text import counted
+from epireel.display.mosaic import NO_ROW
+from epireel.display.panels import Panel
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import columns
+from epireel.schema.spans import Array
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ..schema import spans
-from ..schema.spans import Array
-from .panels import LINE_COLOURS, Panel
+from epireel.display.panels import LINE_COLOURS, Panel
+from epireel.schema import spans
+from epireel.schema.spans import Array
 
 _MOST_COLUMNS = 1000
 _MOST_RUNS = 400

@@ -6,15 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from ..checks.kinds import Finding
-from ..common.text import printable
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
-from . import charts, previews
-from .alignment import offset_figures, offsets_ms, offsets_panel, rows_before_shift, source_frames, tactile_shift
-from .mosaic import Mosaic, Tile
-from .panels import panels_of
-from .timeline import Lane, bad_lanes, lanes_of, span_lanes
+from epireel.checks.kinds import Finding
+from epireel.common.text import printable
+from epireel.display import charts, previews
+from epireel.display.alignment import (
+    offset_figures,
+    offsets_ms,
+    offsets_panel,
+    rows_before_shift,
+    source_frames,
+    tactile_shift,
+)
+from epireel.display.mosaic import Mosaic, Tile
+from epireel.display.panels import panels_of
+from epireel.display.timeline import Lane, bad_lanes, lanes_of, span_lanes
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
 
 MOST_ROWS_WITH_READINGS = 200_000
 

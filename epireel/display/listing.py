@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from ..common.text import printable
-from ..readers.episode import parse_keys
-from ..readers.store import Selection
-from ..schema.record import Value
+from epireel.common.text import printable
+from epireel.readers.episode import parse_keys
+from epireel.readers.store import Selection
+from epireel.schema.record import Value
 
 LISTING = "episodes.js"
 _NEEDED = ("id", "source", "task", "outcome", "frames", "bad_frames", "fps", "keys", "record", "excluded", "fields")

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from ..readers import decoders
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..schema import spans
-from ..schema.spans import Array
-from . import previews
+from epireel.display import previews
+from epireel.readers import decoders
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import spans
+from epireel.schema.spans import Array
 
 NO_ROW = -1
 BACKGROUND = 20

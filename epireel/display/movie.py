@@ -6,11 +6,11 @@ from fractions import Fraction
 
 import msgspec
 
-from ..common.machine import usable_cores
-from ..schema.spans import Array
-from ..schema.video.encoder import write_video
-from ..schema.video.index import Coding
-from .previews import Size
+from epireel.common.machine import usable_cores
+from epireel.display.previews import Size
+from epireel.schema.spans import Array
+from epireel.schema.video.encoder import write_video
+from epireel.schema.video.index import Coding
 
 # Limited-range BT.601 of sRGB pixels. Untagged, browsers would guess by the picture's size.
 _COLOURS = {"color_range": 1, "colorspace": 6, "color_primaries": 1, "color_trc": 13}

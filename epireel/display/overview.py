@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..common.text import as_lines, byte_size, counted, printable
-from ..readers.filters import layouts
-from ..readers.store import Selection
-from ..schema import FORMAT_VERSION, catalog, fields, spans
+from epireel.common.text import as_lines, byte_size, counted, printable
+from epireel.readers.filters import layouts
+from epireel.readers.store import Selection
+from epireel.schema import FORMAT_VERSION, catalog, fields, spans
 
 _LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
 _MOST_LINES = 40

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..readers.store import Selection
-from .listing import title_of, without_paths
-from .overview import totals
+from epireel.display.listing import title_of, without_paths
+from epireel.display.overview import totals
+from epireel.readers.store import Selection
 
 _MOST_PROBLEMS_LISTED = 20
 

@@ -9,10 +9,10 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from ..readers.episode import EpisodeReader
-from ..readers.filters import as_list, has_key
-from ..schema.errors import UnknownKeyError, UsageError, suggest
-from ..schema.spans import Array
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import as_list, has_key
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.spans import Array
 
 LINE_COLOURS = ("#3b7dd8", "#ee8a2b", "#2fa36b", "#d9508a", "#8d6bd8", "#1aa9bd", "#b3a01c", "#8a7568")
 _MOST_LINES = 2 * len(LINE_COLOURS)

@@ -8,17 +8,17 @@ from fractions import Fraction
 import cv2
 import numpy as np
 
-from ..common.text import byte_size, printable
-from ..readers.episode import EpisodeReader
-from ..readers.filters import as_list
-from ..schema import spans
-from ..schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
-from ..schema.spans import Array
-from . import previews
-from .mosaic import BACKGROUND, Mosaic, Tile, shown_rows
-from .movie import encode_movie
-from .templating import NotebookOutput, notebook_html
-from .timeline import bad_lanes, reasons_at
+from epireel.common.text import byte_size, printable
+from epireel.display import previews
+from epireel.display.mosaic import BACKGROUND, Mosaic, Tile, shown_rows
+from epireel.display.movie import encode_movie
+from epireel.display.templating import NotebookOutput, notebook_html
+from epireel.display.timeline import bad_lanes, reasons_at
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import as_list
+from epireel.schema import spans
+from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
+from epireel.schema.spans import Array
 
 MOST_FRAMES = 1800
 MOST_BYTES = 8_000_000

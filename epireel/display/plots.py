@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..common.text import printable
-from ..readers.episode import EpisodeReader
-from ..schema.errors import import_extra
-from .panels import LINE_COLOURS, Panel, panels_of
-from .timeline import Lane, bad_lanes, lanes_of, span_lanes
+from epireel.common.text import printable
+from epireel.display.panels import LINE_COLOURS, Panel, panels_of
+from epireel.display.timeline import Lane, bad_lanes, lanes_of, span_lanes
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import import_extra
 
 # Names come from recordings, and a `$` in one is not mathematics.
 _AS_TEXT = {"parse_math": False, "usetex": False}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
 
 Size = tuple[int, int]
 _DEPTH_SAMPLES = 5

@@ -5,21 +5,21 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from ..checks.cache import load_survey
-from ..checks.remembered import remembered_lags
-from ..common.machine import usable_cores
-from ..common.progress import Progress
-from ..common.text import as_lines, counted
-from ..converters.pipeline.executors.processes import run_in_processes
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema.errors import StoreError
-from . import report_folder
-from .listing import LISTING, listing_script, without_paths
-from .overview_page import overview_context
-from .report_folder import EPISODES, INDEX, write_whole
-from .report_job import Outcome, PageJob
-from .templating import report_page
+from epireel.checks.cache import load_survey
+from epireel.checks.remembered import remembered_lags
+from epireel.common.machine import usable_cores
+from epireel.common.progress import Progress
+from epireel.common.text import as_lines, counted
+from epireel.converters.pipeline.executors.processes import run_in_processes
+from epireel.display import report_folder
+from epireel.display.listing import LISTING, listing_script, without_paths
+from epireel.display.overview_page import overview_context
+from epireel.display.report_folder import EPISODES, INDEX, write_whole
+from epireel.display.report_job import Outcome, PageJob
+from epireel.display.templating import report_page
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema.errors import StoreError
 
 _PAGES_WORTH_A_WORKER = 30
 

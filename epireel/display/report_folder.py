@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..schema.errors import UsageError
-from .listing import LISTING
-from .templating import assets
+from epireel.display.listing import LISTING
+from epireel.display.templating import assets
+from epireel.schema.errors import UsageError
 
 INDEX, EPISODES = "index.html", "episodes"
 _MARKER, _STAMPS = "epireel-report.txt", "stamps.json"

@@ -7,20 +7,20 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checks.kinds import Finding
-from ..checks.marks import current
-from ..readers.episode import EpisodeReader, OpenStore, parse_keys
-from ..schema import VERSION, catalog
-from ..schema.errors import StoreError
-from ..schema.layout import checksum
-from ..schema.storage import Storage
-from . import previews
-from .episode_page import damaged_context, page_context, page_mosaic
-from .listing import page_name
-from .mosaic import Mosaic
-from .movie import encode_movie
-from .report_folder import write_whole
-from .templating import design, report_page
+from epireel.checks.kinds import Finding
+from epireel.checks.marks import current
+from epireel.display import previews
+from epireel.display.episode_page import damaged_context, page_context, page_mosaic
+from epireel.display.listing import page_name
+from epireel.display.mosaic import Mosaic
+from epireel.display.movie import encode_movie
+from epireel.display.report_folder import write_whole
+from epireel.display.templating import design, report_page
+from epireel.readers.episode import EpisodeReader, OpenStore, parse_keys
+from epireel.schema import VERSION, catalog
+from epireel.schema.errors import StoreError
+from epireel.schema.layout import checksum
+from epireel.schema.storage import Storage
 
 VIDEO_ROWS = 1800
 """A longer episode has several videos, so that a page loads only what it shows."""

@@ -5,11 +5,11 @@ from contextlib import closing
 import cv2
 import numpy as np
 
-from ..readers.windows.window_set import WindowSet
-from ..schema.errors import UsageError
-from ..schema.spans import Array
-from . import previews
-from .templating import NotebookOutput, notebook_html
+from epireel.display import previews
+from epireel.display.templating import NotebookOutput, notebook_html
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 MOST_FRAMES = 16
 _BOX = (84, 112)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..readers.windows.outputs import FIELD
-from ..readers.windows.window_set import WindowSet
-from ..schema.errors import StoreError
-from .overview import bad_frames_by_reason, stream_counts, totals
-from .templating import notebook_html
+from epireel.common.text import counted
+from epireel.display.overview import bad_frames_by_reason, stream_counts, totals
+from epireel.display.templating import notebook_html
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.readers.windows.outputs import FIELD
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import StoreError
 
 _THUMBNAIL = (96, 128)
 _STREAM_FRAMES = 6
@@ -39,7 +39,7 @@ def stream_html(data: EpisodeReader, name: str) -> str:
 
 def _from_files(data: EpisodeReader, streams: list[str], count: int) -> dict[str, Any]:
     """What the catalog cannot give. Damage is shown, not raised."""
-    from .previews import evenly_spaced, filmstrip, small_frames  # a store's summary needs no decoder
+    from epireel.display.previews import evenly_spaced, filmstrip, small_frames  # a store's summary needs no decoder
 
     rows = evenly_spaced(data.frames, count)
     try:

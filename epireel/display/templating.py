@@ -8,11 +8,11 @@ from importlib import resources
 from jinja2 import ChoiceLoader, Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..common.text import byte_size, counted, printable
-from ..schema import VERSION
-from ..schema.layout import checksum, record_key
-from .listing import duration, fields_of, share
-from .timeline import bad_lanes, lanes_of, reasons_at, span_lanes
+from epireel.common.text import byte_size, counted, printable
+from epireel.display.listing import duration, fields_of, share
+from epireel.display.timeline import bad_lanes, lanes_of, reasons_at, span_lanes
+from epireel.schema import VERSION
+from epireel.schema.layout import checksum, record_key
 
 
 @cache

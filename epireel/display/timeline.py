@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 
-from ..checks.kinds import Finding
-from ..checks.remembered import remembered_findings
-from ..readers.episode import EpisodeReader
-from ..schema import spans
-from ..schema.record import Span, bounds
-from ..schema.spans import Array
+from epireel.checks.kinds import Finding
+from epireel.checks.remembered import remembered_findings
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import spans
+from epireel.schema.record import Span, bounds
+from epireel.schema.spans import Array
 
 SEGMENT_COLOUR = "#2f9e77"
 _BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")

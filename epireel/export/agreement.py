@@ -7,11 +7,11 @@ from statistics import median
 
 import pyarrow as pa
 
-from ..common.text import as_lines, counted
-from ..readers.store import Selection
-from ..schema import limits
-from ..schema.errors import UsageError
-from ..schema.upgrade import same_space
+from epireel.common.text import as_lines, counted
+from epireel.readers.store import Selection
+from epireel.schema import limits
+from epireel.schema.errors import UsageError
+from epireel.schema.upgrade import same_space
 
 _ONE_RATE = 1.06
 """The fastest episode may be this much faster than the slowest."""

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
-from .features import TIMESTAMP
-from .origin import ANNOTATION, original_numbers
-from .times import Times
+from epireel.export.features import TIMESTAMP
+from epireel.export.origin import ANNOTATION, original_numbers
+from epireel.export.times import Times
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
 
 
 def counters_of(

@@ -8,16 +8,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..readers.episode import EpisodeReader
-from ..readers.training.figures import blow_up_warning
-from ..schema import columns
-from . import layout
-from .counters import counters_of, task_annotations
-from .layout import Exported, Layout
-from .pictures import Images, Video, VideoFormat, declaration
-from .statistics import Figures, PooledValues, new_histograms, picture_figures, value_figures
-from .tasks import Tasks, table_of_texts
-from .times import Times
+from epireel.export import layout
+from epireel.export.counters import counters_of, task_annotations
+from epireel.export.layout import Exported, Layout
+from epireel.export.pictures import Images, Video, VideoFormat, declaration
+from epireel.export.statistics import Figures, PooledValues, new_histograms, picture_figures, value_figures
+from epireel.export.tasks import Tasks, table_of_texts
+from epireel.export.times import Times
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.training.figures import blow_up_warning
+from epireel.schema import columns
 
 
 class Dataset:

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from ..readers.episode import EpisodeReader
-from ..schema import columns
-from ..schema.spans import Array
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import columns
+from epireel.schema.spans import Array
 
 
 def derived_names(data: EpisodeReader) -> list[str]:

@@ -2,13 +2,21 @@
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.store import Selection
-from ..schema.record import Key
-from .derived import Derived, derived_names
-from .features import UNSHARED, Features, written_shape
-from .rows import Segments
-from .subtasks import LANGUAGE, LANGUAGE_KEYS, SUBTASK, SUBTASK_INDEX, Subtasks, has_own_texts, subtask_table
+from epireel.common.text import counted
+from epireel.export.derived import Derived, derived_names
+from epireel.export.features import UNSHARED, Features, written_shape
+from epireel.export.rows import Segments
+from epireel.export.subtasks import (
+    LANGUAGE,
+    LANGUAGE_KEYS,
+    SUBTASK,
+    SUBTASK_INDEX,
+    Subtasks,
+    has_own_texts,
+    subtask_table,
+)
+from epireel.readers.store import Selection
+from epireel.schema.record import Key
 
 _PREFIX = "edited."
 _MOST_AXES = 5

@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..readers.episode import EpisodeReader
-from ..schema.record import Key
-from .derived import Derived
-from .subtasks import Subtasks
+from epireel.export.derived import Derived
+from epireel.export.subtasks import Subtasks
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.record import Key
 
 Declared = dict[str, Any]
 TIMESTAMP = "timestamp"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..readers.store import Selection
+from epireel.readers.store import Selection
 
 
 def long_gop_warning(store: Selection, numbers: Collection[int], streams: Collection[str]) -> str | None:

@@ -6,14 +6,14 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from ..readers.episode import EpisodeReader
-from ..readers.stream import each_frame
-from ..schema.spans import Array
-from ..schema.video.index import JPEG, PNG
-from .features import Camera, Form
-from .packets import places_of_rows, read_packets
-from .pictures import Images
-from .statistics import add_picture, new_histograms
+from epireel.export.features import Camera, Form
+from epireel.export.packets import places_of_rows, read_packets
+from epireel.export.pictures import Images
+from epireel.export.statistics import add_picture, new_histograms
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.stream import each_frame
+from epireel.schema.spans import Array
+from epireel.schema.video.index import JPEG, PNG
 
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 

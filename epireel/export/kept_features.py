@@ -5,15 +5,25 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema import columns
-from ..schema.video.index import JPEG, PNG
-from .features import DETAILS, TIMESTAMP, UNSHARED, Camera, Column, Declared, Features, Form, written_shape
-from .origin import store_names
-from .rows import Segments
-from .staging import leaves_folder
-from .videos import keeps_its_codec
+from epireel.export.features import (
+    DETAILS,
+    TIMESTAMP,
+    UNSHARED,
+    Camera,
+    Column,
+    Declared,
+    Features,
+    Form,
+    written_shape,
+)
+from epireel.export.origin import store_names
+from epireel.export.rows import Segments
+from epireel.export.staging import leaves_folder
+from epireel.export.videos import keeps_its_codec
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema import columns
+from epireel.schema.video.index import JPEG, PNG
 
 _MILLIMETRES = 1000
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..readers.episode import EpisodeReader
-from .pictures import Images, Video
-from .plan import Plan
-from .statistics import Figures
-from .tasks import Tasks
+from epireel.export.pictures import Images, Video
+from epireel.export.plan import Plan
+from epireel.export.statistics import Figures
+from epireel.export.tasks import Tasks
+from epireel.readers.episode import EpisodeReader
 
 FILES_A_FOLDER = 1000
 

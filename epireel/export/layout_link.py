@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..readers.stream import each_frame
-from .features import Camera, Form
-from .layout import Exported
-from .layout_v3 import Version3
-from .link import LINK_FILE, STORAGE_FORMAT, Link, LinkedEpisode, Segment, seen_of
-from .pictures import Images, Video, VideoFormat
-from .plan import Plan
-from .statistics import Figures, add_picture, new_histograms
-from .tasks import Tasks
+from epireel.export.features import Camera, Form
+from epireel.export.layout import Exported
+from epireel.export.layout_v3 import Version3
+from epireel.export.link import LINK_FILE, STORAGE_FORMAT, Link, LinkedEpisode, Segment, seen_of
+from epireel.export.pictures import Images, Video, VideoFormat
+from epireel.export.plan import Plan
+from epireel.export.statistics import Figures, add_picture, new_histograms
+from epireel.export.tasks import Tasks
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.readers.stream import each_frame
 
 _ROWS_A_SAMPLE = 30
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from . import layout
-from .features import Declared, Form
-from .layout import Exported, Layout
-from .modality import modality_of
-from .statistics import Figures
-from .tasks import Tasks
+from epireel.export import layout
+from epireel.export.features import Declared, Form
+from epireel.export.layout import Exported, Layout
+from epireel.export.modality import modality_of
+from epireel.export.statistics import Figures
+from epireel.export.tasks import Tasks
 
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"

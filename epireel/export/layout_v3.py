@@ -7,12 +7,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from . import layout
-from .layout import Exported, Layout
-from .pictures import Video
-from .plan import Plan
-from .statistics import Figures
-from .tasks import Tasks, table_of_texts
+from epireel.export import layout
+from epireel.export.layout import Exported, Layout
+from epireel.export.pictures import Video
+from epireel.export.plan import Plan
+from epireel.export.statistics import Figures
+from epireel.export.tasks import Tasks, table_of_texts
 
 _DATA_FILE_MB, _VIDEO_FILE_MB = 100, 200
 _EPISODES_A_GROUP = 100

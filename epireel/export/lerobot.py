@@ -6,26 +6,26 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.machine import usable_cores
-from ..common.progress import Progress
-from ..common.text import as_lines, counted, printable
-from ..readers.store import Selection
-from ..schema.errors import UsageError
-from .dataset import Dataset
-from .features import Form
-from .gops import long_gop_warning
-from .images import StreamImages
-from .layout_link import LinkLayout, sampled
-from .layout_v2 import Version2
-from .layout_v3 import Version3
-from .notices import PictureNotices, task_notices
-from .pictures import Images, Video
-from .plan import Plan, make_plan
-from .rows import Split, side_of
-from .side_files import copy_side_files
-from .staging import require_free, staged
-from .times import times_of
-from .videos import StreamVideos, joining_of
+from epireel.common.machine import usable_cores
+from epireel.common.progress import Progress
+from epireel.common.text import as_lines, counted, printable
+from epireel.export.dataset import Dataset
+from epireel.export.features import Form
+from epireel.export.gops import long_gop_warning
+from epireel.export.images import StreamImages
+from epireel.export.layout_link import LinkLayout, sampled
+from epireel.export.layout_v2 import Version2
+from epireel.export.layout_v3 import Version3
+from epireel.export.notices import PictureNotices, task_notices
+from epireel.export.pictures import Images, Video
+from epireel.export.plan import Plan, make_plan
+from epireel.export.rows import Split, side_of
+from epireel.export.side_files import copy_side_files
+from epireel.export.staging import require_free, staged
+from epireel.export.times import times_of
+from epireel.export.videos import StreamVideos, joining_of
+from epireel.readers.store import Selection
+from epireel.schema.errors import UsageError
 
 _ACCOUNT = "meta/epireel.txt"
 _HOW_TO_TRAIN = "Give lerobot-train --dataset.discover_packages_path=epireel.integrations.lerobot."

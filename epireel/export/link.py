@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from ..common.text import as_lines, counted
-from ..readers.conditions import meeting, parse_condition
-from ..readers.store import Selection, open_selection
-from ..schema import catalog, jsontext
-from ..schema.errors import StoreError, UsageError
-from ..schema.fields import with_fields
-from ..schema.record import Row
-from ..schema.snapshot import NotAStoreError
-from .derived import Derived
-from .features import Form
-from .rows import Split
-from .subtasks import Subtasks
-from .times import Clock
+from epireel.common.text import as_lines, counted
+from epireel.export.derived import Derived
+from epireel.export.features import Form
+from epireel.export.rows import Split
+from epireel.export.subtasks import Subtasks
+from epireel.export.times import Clock
+from epireel.readers.conditions import meeting, parse_condition
+from epireel.readers.store import Selection, open_selection
+from epireel.schema import catalog, jsontext
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.fields import with_fields
+from epireel.schema.record import Row
+from epireel.schema.snapshot import NotAStoreError
 
 STORAGE_FORMAT = "epireel"
 LINK_FILE = "meta/epireel-link.json"

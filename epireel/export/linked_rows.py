@@ -8,19 +8,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..common.text import as_lines, counted
-from ..readers import recycling
-from ..readers.cache import Cache
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..schema.errors import StoreError
-from ..schema.spans import Array
-from ..schema.video.pixels import millimetres
-from .counters import counters_of, task_annotations
-from .features import Camera, Declared, Form
-from .images import StreamImages
-from .link import LINK_FILE, command_for, linked_store, read_link
-from .times import times_of
+from epireel.common.text import as_lines, counted
+from epireel.export.counters import counters_of, task_annotations
+from epireel.export.features import Camera, Declared, Form
+from epireel.export.images import StreamImages
+from epireel.export.link import LINK_FILE, command_for, linked_store, read_link
+from epireel.export.times import times_of
+from epireel.readers import recycling
+from epireel.readers.cache import Cache
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import StoreError
+from epireel.schema.spans import Array
+from epireel.schema.video.pixels import millimetres
 
 _CACHE_BYTES = 256 << 20
 _NUMBERS = {"float": np.float32, "int": np.int64, "uint": np.int64, "bool": np.bool_}

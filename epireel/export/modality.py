@@ -4,8 +4,8 @@ import re
 from itertools import groupby
 from typing import Any
 
-from .features import Form
-from .plan import Plan
+from epireel.export.features import Form
+from epireel.export.plan import Plan
 
 _VECTORS = {"state": "observation.state", "action": "action"}
 _ELEMENT = re.compile(r"[_.](\d+|q?[xyzw]|r\d\d)$")

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from ..readers.filters import has_key, layouts
-from ..readers.store import Selection
-from ..schema import columns, spans
-from ..schema.errors import UsageError
-from ..schema.record import Key
-from .derived import derived_names
-from .features import UNSHARED, Camera, Column, Features, sixteen_bit_kind, written_shape
-from .origin import added_names
-from .rows import Segments
+from epireel.export.derived import derived_names
+from epireel.export.features import UNSHARED, Camera, Column, Features, sixteen_bit_kind, written_shape
+from epireel.export.origin import added_names
+from epireel.export.rows import Segments
+from epireel.readers.filters import has_key, layouts
+from epireel.readers.store import Selection
+from epireel.schema import columns, spans
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Key
 
 _MASKS = ("bad", "action_valid")
 # LeRobot's policies take every `observation.*` as an input, so the other columns stay outside it.

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from ..common.text import counted
-from .dataset import Dataset
-from .features import Camera
-from .packets import Obstacle
-from .pictures import Images, Video
-from .tasks import NO_TASK, Tasks
+from epireel.common.text import counted
+from epireel.export.dataset import Dataset
+from epireel.export.features import Camera
+from epireel.export.packets import Obstacle
+from epireel.export.pictures import Images, Video
+from epireel.export.tasks import NO_TASK, Tasks
 
 
 class PictureNotices:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema import columns
-from ..schema.edited import SPAN
-from ..schema.spans import Array
-from .agreement import imported_rate, require_one
-from .derived import derived_names
+from epireel.export.agreement import imported_rate, require_one
+from epireel.export.derived import derived_names
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema import columns
+from epireel.schema.edited import SPAN
+from epireel.schema.spans import Array
 
 ANNOTATION = "annotation."
 """GR00T's columns of task indices begin so."""

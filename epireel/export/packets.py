@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from ..readers.episode import EpisodeReader
-from ..schema.files import read_file
-from ..schema.spans import Array
-from ..schema.video import remux
-from ..schema.video.bitstream import NAL_CODECS, nal_type, nal_units
-from ..schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, Coding
-from ..schema.video.packets import PacketFeed
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.files import read_file
+from epireel.schema.spans import Array
+from epireel.schema.video import remux
+from epireel.schema.video.bitstream import NAL_CODECS, nal_type, nal_units
+from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, Coding
+from epireel.schema.video.packets import PacketFeed
 
 _PIECE_BYTES = 8 << 20
 _COPIED_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")

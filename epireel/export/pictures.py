@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..schema.spans import Array
-from .features import DETAILS, HAS_AUDIO, Camera, Declared, Form
-from .packets import Obstacle
+from epireel.export.features import DETAILS, HAS_AUDIO, Camera, Declared, Form
+from epireel.export.packets import Obstacle
+from epireel.schema.spans import Array
 
 _ENCODER_SETTINGS = {f"video.{name}" for name in ("g", "crf", "preset", "fast_decode", "extra_options")}
 

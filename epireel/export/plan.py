@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.filters import has_key
-from ..readers.store import Selection
-from ..readers.training.pooling import require_poolable
-from ..schema.errors import UsageError
-from .agreement import common_rate, rate_text, require_one_space
-from .edited_features import add_derived, add_subtasks
-from .features import HAS_AUDIO, TIMESTAMP, Features, Form, sixteen_bit_kind
-from .kept_features import kept_features
-from .new_features import new_features
-from .origin import Origin, origin_of, original_numbers
-from .rows import Segments, Split, choose_rows
-from .times import Clock, times_of
+from epireel.common.text import counted
+from epireel.export.agreement import common_rate, rate_text, require_one_space
+from epireel.export.edited_features import add_derived, add_subtasks
+from epireel.export.features import HAS_AUDIO, TIMESTAMP, Features, Form, sixteen_bit_kind
+from epireel.export.kept_features import kept_features
+from epireel.export.new_features import new_features
+from epireel.export.origin import Origin, origin_of, original_numbers
+from epireel.export.rows import Segments, Split, choose_rows
+from epireel.export.times import Clock, times_of
+from epireel.readers.filters import has_key
+from epireel.readers.store import Selection
+from epireel.readers.training.pooling import require_poolable
+from epireel.schema.errors import UsageError
 
 _FINE_TIMES_S = 1024
 """From here on, float32 seconds are coarser than the 0.1 ms that the loader of version 2.1 allows."""

@@ -6,13 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.filters import has_key
-from ..readers.store import Selection
-from ..readers.training.splits import source_split
-from ..schema import spans
-from ..schema.errors import UsageError
-from ..schema.spans import Array, finite_rows
+from epireel.common.text import counted
+from epireel.readers.filters import has_key
+from epireel.readers.store import Selection
+from epireel.readers.training.splits import source_split
+from epireel.schema import spans
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array, finite_rows
 
 Segments = dict[int, list[tuple[int, int]]]
 """By the episode's number in the selection."""

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..converters.writing.trimming import trimmed_for
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema import jsontext, side_files
-from .origin import original_numbers
-from .plan import Plan
-from .staging import leaves_folder
+from epireel.converters.writing.trimming import trimmed_for
+from epireel.export.origin import original_numbers
+from epireel.export.plan import Plan
+from epireel.export.staging import leaves_folder
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema import jsontext, side_files
 
 _SOURCES = "meta/sources"
 _CARD = re.compile(r"(meta/(.*/)?)?(readme|licen[cs]e|notice)[^/]*", re.IGNORECASE)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..schema.errors import EpireelError, UsageError
+from epireel.schema.errors import EpireelError, UsageError
 
 
 def leaves_folder(path: str) -> bool:

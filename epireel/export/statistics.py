@@ -7,14 +7,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..converters.formats.video_file import VideoFile
-from ..readers.episode import EpisodeReader
-from ..readers.stream import each_frame
-from ..readers.training.stats import add_to_histograms, of_histograms, of_values
-from ..schema.errors import DamageError, EpireelError, SourceError
-from ..schema.spans import Array
-from ..schema.video.pixels import PixelConverter
-from .features import Camera
+from epireel.converters.formats.video_file import VideoFile
+from epireel.export.features import Camera
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.stream import each_frame
+from epireel.readers.training.stats import add_to_histograms, of_histograms, of_values
+from epireel.schema.errors import DamageError, EpireelError, SourceError
+from epireel.schema.spans import Array
+from epireel.schema.video.pixels import PixelConverter
 
 Figures = dict[str, list[Any]]
 

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema.spans import Array
-from .origin import MOST_TASKS, original_numbers
-from .rows import Segments
+from epireel.export.origin import MOST_TASKS, original_numbers
+from epireel.export.rows import Segments
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema.spans import Array
 
 SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
 LANGUAGE = "language_persistent"

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..readers.episode import EpisodeReader
-from ..schema import columns
-from ..schema.spans import Array
-from .origin import ANNOTATION, original_numbers
+from epireel.export.origin import ANNOTATION, original_numbers
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import columns
+from epireel.schema.spans import Array
 
 NO_TASK = "no task given"
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
-from .features import TIMESTAMP
-from .origin import original_numbers
+from epireel.export.features import TIMESTAMP
+from epireel.export.origin import original_numbers
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
 
 _TOLERANCE_S = 1e-4
 """How far from a frame LeRobot lets a row's time be."""

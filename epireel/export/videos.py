@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..readers.stream import each_frame
-from ..schema.spans import Array
-from ..schema.video import encoder, remux
-from ..schema.video.decoder import Picture
-from ..schema.video.index import BLOSC, Coding
-from ..schema.video.parameters import ParameterSets
-from .features import Camera
-from .packets import Obstacle, PacketRun, find_run, read_chunk, read_packets
-from .pictures import Video, VideoFormat
-from .rows import Segments
-from .statistics import InexactError, video_histograms
+from epireel.export.features import Camera
+from epireel.export.packets import Obstacle, PacketRun, find_run, read_chunk, read_packets
+from epireel.export.pictures import Video, VideoFormat
+from epireel.export.rows import Segments
+from epireel.export.statistics import InexactError, video_histograms
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.readers.stream import each_frame
+from epireel.schema.spans import Array
+from epireel.schema.video import encoder, remux
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.index import BLOSC, Coding
+from epireel.schema.video.parameters import ParameterSets
 
 _Options = dict[str, str]
 

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..readers.training.epochs import Epochs
-from ..readers.training.passes import Chooser, Position
-from ..readers.training.ranks import Place, process_group
-from ..readers.training.shuffled import Shuffled, epochs_of, gives_text, name_of
-from ..schema.errors import UsageError
-from .callers import caller
+from epireel.integrations.callers import caller
+from epireel.readers.training.epochs import Epochs
+from epireel.readers.training.passes import Chooser, Position
+from epireel.readers.training.ranks import Place, process_group
+from epireel.readers.training.shuffled import Shuffled, epochs_of, gives_text, name_of
+from epireel.schema.errors import UsageError
 
 _AS_ONE_PROCESS = {
     "num_processes": 1,

@@ -16,14 +16,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..common.text import printable
-from ..export.features import Form
-from ..export.gops import long_gop_warning
-from ..export.link import STORAGE_FORMAT
-from ..export.linked_rows import LinkedRows
-from ..readers import decoders
-from ..schema.errors import OutOfRangeError, UnknownKeyError, suggest
-from ..schema.spans import Array
+from epireel.common.text import printable
+from epireel.export.features import Form
+from epireel.export.gops import long_gop_warning
+from epireel.export.link import STORAGE_FORMAT
+from epireel.export.linked_rows import LinkedRows
+from epireel.readers import decoders
+from epireel.schema.errors import OutOfRangeError, UnknownKeyError, suggest
+from epireel.schema.spans import Array
 
 try:
     import datasets

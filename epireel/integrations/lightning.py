@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from ..readers.training.epochs import Epochs
-from ..readers.training.passes import Chooser, Position
-from ..readers.training.ranks import ALONE, Place
-from .callers import caller
+from epireel.integrations.callers import caller
+from epireel.readers.training.epochs import Epochs
+from epireel.readers.training.passes import Chooser, Position
+from epireel.readers.training.ranks import ALONE, Place
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.errors import UsageError
+from epireel.schema.errors import UsageError
 
 __all__ = ["as_lerobot_item", "save_norm_stats"]
 

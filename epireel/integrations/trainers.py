@@ -1,8 +1,8 @@
 """The answers that `shuffled()` needs about trainers, each from the module that knows. No trainer is imported."""
 
-from ..readers.training.epochs import Epochs
-from . import accelerate, lightning
-from .callers import caller
+from epireel.integrations import accelerate, lightning
+from epireel.integrations.callers import caller
+from epireel.readers.training.epochs import Epochs
 
 
 class KnownTrainers:

@@ -1,5 +1,5 @@
 """The names that `import epireel` gives. They hold the reader's objects, and hand them to the tools."""
 
-from ..schema.errors import require_pyarrow
+from epireel.schema.errors import require_pyarrow
 
 require_pyarrow()

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..checks import marks
-from ..checks.limits import Limits
-from ..checks.run import run_checks
-from ..checks.summary import CheckSummary
-from ..common.progress import Progress
-from ..converters.pipeline.executors.choice import executor_named
-from ..schema.errors import UsageError
-from ..schema.storage import Location
-from .episodes import Episode
-from .stores import Store, selection_of
+from epireel.checks import marks
+from epireel.checks.limits import Limits
+from epireel.checks.run import run_checks
+from epireel.checks.summary import CheckSummary
+from epireel.common.progress import Progress
+from epireel.converters.pipeline.executors.choice import executor_named
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.schema.errors import UsageError
+from epireel.schema.storage import Location
 
 
 def check(

@@ -5,24 +5,24 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ..common.progress import Progress
-from ..common.text import normal_name
-from ..converters.pipeline import source_options
-from ..converters.pipeline.discovery import discover
-from ..converters.pipeline.executors.choice import executor_named
-from ..converters.pipeline.planner import RunSettings
-from ..converters.pipeline.run import prefixed, run_conversion
-from ..converters.pipeline.summary import ConvertError, ConvertSummary
-from ..converters.writing.labels import label_flags, label_text
-from ..converters.writing.options import Options
-from ..readers.filters import as_list, equal_to
-from ..readers.store import open_selection
-from ..schema.errors import EpireelError, UsageError
-from ..schema.snapshot import is_store
-from ..schema.storage import Location, open_storage
-from . import checking
-from .episodes import Episode
-from .stores import Store, selection_of
+from epireel.common.progress import Progress
+from epireel.common.text import normal_name
+from epireel.converters.pipeline import source_options
+from epireel.converters.pipeline.discovery import discover
+from epireel.converters.pipeline.executors.choice import executor_named
+from epireel.converters.pipeline.planner import RunSettings
+from epireel.converters.pipeline.run import prefixed, run_conversion
+from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
+from epireel.converters.writing.labels import label_flags, label_text
+from epireel.converters.writing.options import Options
+from epireel.public import checking
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.readers.filters import as_list, equal_to
+from epireel.readers.store import open_selection
+from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.snapshot import is_store
+from epireel.schema.storage import Location, open_storage
 
 
 def convert(
@@ -98,7 +98,7 @@ def convert(
     if found.claims:
         source_options.warn_of_unused(options.of_sources, {claim.source for claim in found.claims})
     if stores := [each for each in sources if each not in places]:
-        from ..store_source import add_stores
+        from epireel.store_source import add_stores
 
         if not places and source_options.changed(options.of_sources):
             raise UsageError("A store is aligned and shifted already. Only the originals can be converted that way.")

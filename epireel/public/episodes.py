@@ -5,12 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..common.text import as_lines, counted, printable
-from ..readers.episode import EpisodeReader
-from ..schema import columns
-from ..schema.errors import UnknownKeyError, suggest
-from ..schema.record import to_fields
-from .streams import Stream
+from epireel.common.text import as_lines, counted, printable
+from epireel.public.streams import Stream
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import columns
+from epireel.schema.errors import UnknownKeyError, suggest
+from epireel.schema.record import to_fields
 
 
 class Episode:
@@ -150,7 +150,7 @@ class Episode:
         Raises:
             UsageError: there is no such stream, or the range is empty.
         """
-        from ..display.player import play
+        from epireel.display.player import play
 
         return play(self._data, keys, start, stop)
 
@@ -169,7 +169,7 @@ class Episode:
             UsageError: there is no such column.
             EpireelError: matplotlib is not installed.
         """
-        from ..display.plots import plot_episode
+        from epireel.display.plots import plot_episode
 
         return plot_episode(self._data, keys)
 
@@ -187,7 +187,7 @@ class Episode:
         return as_lines(lines)
 
     def _repr_html_(self) -> str:
-        from ..display import summaries
+        from epireel.display import summaries
 
         return summaries.episode_html(self._data)
 

@@ -7,27 +7,27 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.progress import Progress
-from ..common.text import Lines, printable
-from ..converters.writing import edits
-from ..converters.writing.labels import label_episodes, undo_last
-from ..converters.writing.removal import remove_chosen
-from ..curation import derived
-from ..curation.names import checked_name
-from ..curation.ranges import Ranges
-from ..curation.remarks import on_look_alikes, remark_on
-from ..curation.request import LabelRequest
-from ..readers.episode import EpisodeReader
-from ..readers.filters import layouts
-from ..readers.store import Selection
-from ..schema.catalog import field_names
-from ..schema.columns import source_index
-from ..schema.errors import UnknownKeyError, UsageError, suggest
-from ..schema.fields import with_fields
-from ..schema.snapshot import take_snapshot
-from ..schema.storage import Location
-from .episodes import Episode
-from .stores import Store, selection_of
+from epireel.common.progress import Progress
+from epireel.common.text import Lines, printable
+from epireel.converters.writing import edits
+from epireel.converters.writing.labels import label_episodes, undo_last
+from epireel.converters.writing.removal import remove_chosen
+from epireel.curation import derived
+from epireel.curation.names import checked_name
+from epireel.curation.ranges import Ranges
+from epireel.curation.remarks import on_look_alikes, remark_on
+from epireel.curation.request import LabelRequest
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import layouts
+from epireel.readers.store import Selection
+from epireel.schema.catalog import field_names
+from epireel.schema.columns import source_index
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.fields import with_fields
+from epireel.schema.snapshot import take_snapshot
+from epireel.schema.storage import Location
 
 
 def label(
@@ -116,7 +116,7 @@ def label(
 def _requests_of_sheet(
     path: str | os.PathLike[str], catalog: pa.Table, chosen: Selection, progress: Progress
 ) -> dict[str, LabelRequest]:
-    from ..curation.sheet import SheetOfLabels
+    from epireel.curation.sheet import SheetOfLabels
 
     sheet = SheetOfLabels(path, catalog, chosen)
     for remark in sheet.remarks:

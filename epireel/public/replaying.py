@@ -6,22 +6,22 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..common.progress import Progress
-from ..common.text import printable
-from ..readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
-from ..readers.replay.check import check_report
-from ..readers.replay.connection import public_address
-from ..readers.replay.log import ReplayLog
-from ..readers.replay.memory import outcome_warning
-from ..readers.replay.plan import Choices, describe_choices, describe_plan, plan_episodes
-from ..readers.replay.run import send_all
-from ..readers.replay.summary import ReplaySummary
-from ..schema import VERSION
-from ..schema.errors import UsageError, whole_number
-from ..schema.storage import Location
-from .episodes import Episode
-from .stores import Store, selection_of
-from .windows import Windows, window_set_of
+from epireel.common.progress import Progress
+from epireel.common.text import printable
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.public.windows import Windows, window_set_of
+from epireel.readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
+from epireel.readers.replay.check import check_report
+from epireel.readers.replay.connection import public_address
+from epireel.readers.replay.log import ReplayLog
+from epireel.readers.replay.memory import outcome_warning
+from epireel.readers.replay.plan import Choices, describe_choices, describe_plan, plan_episodes
+from epireel.readers.replay.run import send_all
+from epireel.readers.replay.summary import ReplaySummary
+from epireel.schema import VERSION
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.storage import Location
 
 
 def replay(

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from ..common.progress import Progress
-from ..converters.writing.labels import label_text
-from ..converters.writing.shifting import ShiftSummary, shift_episodes
-from ..readers.filters import as_list
-from ..schema import limits
-from ..schema.errors import UsageError, whole_number
-from ..schema.storage import Location
-from .episodes import Episode
-from .stores import Store, selection_of
+from epireel.common.progress import Progress
+from epireel.converters.writing.labels import label_text
+from epireel.converters.writing.shifting import ShiftSummary, shift_episodes
+from epireel.public.episodes import Episode
+from epireel.public.stores import Store, selection_of
+from epireel.readers.filters import as_list
+from epireel.schema import limits
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.storage import Location
 
 
 def shift(

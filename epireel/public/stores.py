@@ -10,20 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.text import byte_size, counted, printable
-from ..readers.filters import warn_of_mixed_rates
-from ..readers.joining import joined
-from ..readers.store import Selection, open_selection
-from ..readers.training.relative import Dims
-from ..readers.windows.outputs import Keys
-from ..readers.windows.signals import Signals
-from ..readers.windows.spec import Transform, WindowSpec
-from ..readers.windows.window_set import WindowSet
-from ..schema import columns
-from ..schema.errors import OutOfRangeError, UsageError
-from ..schema.storage import Location
-from .episodes import Episode, reader_of
-from .windows import Windows
+from epireel.common.text import byte_size, counted, printable
+from epireel.public.episodes import Episode, reader_of
+from epireel.public.windows import Windows
+from epireel.readers.filters import warn_of_mixed_rates
+from epireel.readers.joining import joined
+from epireel.readers.store import Selection, open_selection
+from epireel.readers.training.relative import Dims
+from epireel.readers.windows.outputs import Keys
+from epireel.readers.windows.signals import Signals
+from epireel.readers.windows.spec import Transform, WindowSpec
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema import columns
+from epireel.schema.errors import OutOfRangeError, UsageError
+from epireel.schema.storage import Location
 
 
 def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
@@ -246,8 +246,8 @@ class Store:
             UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
                 datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
         """
-        from ..readers.training.chunks import Chunk
-        from ..readers.training.stats import stats
+        from epireel.readers.training.chunks import Chunk
+        from epireel.readers.training.stats import stats
 
         chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
         return stats(self._selection.included("Statistics"), key, by, sample, chunk)
@@ -269,7 +269,7 @@ class Store:
         Raises:
             UsageError: `validation` is not between 0 and 1, or the catalog has no such column.
         """
-        from ..readers.training.splits import hash_split
+        from epireel.readers.training.splits import hash_split
 
         train, held_out = hash_split(self._selection.included("Split"), validation, seed, by)
         return Store(train), Store(held_out)
@@ -285,7 +285,7 @@ class Store:
         Raises:
             UsageError: no episode's source defines a split, or the selection is split already.
         """
-        from ..readers.training.splits import source_split
+        from epireel.readers.training.splits import source_split
 
         train, test = source_split(self._selection.included("Split"))
         return Store(train), Store(test)
@@ -317,6 +317,6 @@ class Store:
         return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
 
     def _repr_html_(self) -> str:
-        from ..display import summaries
+        from epireel.display import summaries
 
         return summaries.store_html(self._selection)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..common.text import printable
-from ..readers.episode import EpisodeReader
-from ..schema.spans import Array
+from epireel.common.text import printable
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.spans import Array
 
 
 class Stream:
@@ -33,12 +33,12 @@ class Stream:
 
     def __getitem__(self, selection: Any) -> Array:
         """Rows by an int, a slice, a list or a mask; then slices or ints for the other axes."""
-        from ..readers.stream import sliced
+        from epireel.readers.stream import sliced
 
         return sliced(self._data, self.name, selection)
 
     def __iter__(self) -> Iterator[Array]:
-        from ..readers.stream import each_frame
+        from epireel.readers.stream import each_frame
 
         return each_frame(self._data, self.name, range(len(self)))
 
@@ -49,6 +49,6 @@ class Stream:
         return printable(f"<Stream {self.name} of {self._data.id}: {self.kind}, {self.shape} {self.dtype}>")
 
     def _repr_html_(self) -> str:
-        from ..display import summaries
+        from epireel.display import summaries
 
         return summaries.stream_html(self._data, self.name)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ..common.text import as_lines, counted
-from ..readers.training.ranks import ANY_RANK, ANY_WORLD_SIZE
-from ..readers.windows.window_set import WindowSet
-from ..schema.errors import UsageError
-from ..schema.spans import Array
+from epireel.common.text import as_lines, counted
+from epireel.readers.training.ranks import ANY_RANK, ANY_WORLD_SIZE
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 if TYPE_CHECKING:
-    from ..readers.training.shuffled import Shuffled
+    from epireel.readers.training.shuffled import Shuffled
 
 _LONG_DETOUR = 32
 
@@ -52,7 +52,7 @@ class Windows:
         return self._read(numbers)
 
     def _read(self, numbers: Sequence[int]) -> list[Any]:
-        from ..readers.windows.random_access import read_windows
+        from epireel.readers.windows.random_access import read_windows
 
         numbers = [self._set.checked(number) for number in numbers]
         samples, detour = read_windows(self._set, numbers)
@@ -111,10 +111,10 @@ class Windows:
         Raises:
             UsageError: an argument is wrong, or `memory` is too little for these windows.
         """
-        from ..integrations.trainers import KnownTrainers
-        from ..readers.training.epochs import Epochs
-        from ..readers.training.shuffled import Shuffled
-        from ..readers.training.weights import Shares
+        from epireel.integrations.trainers import KnownTrainers
+        from epireel.readers.training.epochs import Epochs
+        from epireel.readers.training.shuffled import Shuffled
+        from epireel.readers.training.weights import Shares
 
         if weights is None and by != "source":
             raise UsageError(f'by={by!r} needs weights. For equal shares, give weights="equal".')
@@ -137,7 +137,7 @@ class Windows:
         Raises:
             UsageError: there is no such column, `weights` does not name those values, or one is negative.
         """
-        from ..readers.training.weights import Shares
+        from epireel.readers.training.weights import Shares
 
         return Shares.checked(self._set, weights, by).per_window()
 
@@ -155,7 +155,7 @@ class Windows:
         Raises:
             UsageError: there is no such window, or the windows hold no pictures.
         """
-        from ..display.strip import show_window
+        from epireel.display.strip import show_window
 
         return show_window(self._set, number)
 
@@ -174,7 +174,7 @@ class Windows:
         return as_lines(lines)
 
     def _repr_html_(self) -> str:
-        from ..display import summaries
+        from epireel.display import summaries
 
         return summaries.windows_html(self._set)
 

@@ -9,21 +9,21 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from ..common.progress import Progress
-from ..common.text import normal_name, printable
-from ..converters.api import EpisodeSpec, SourcePath
-from ..converters.pipeline.discovery import Claim
-from ..converters.pipeline.executors.processes import run_in_processes
-from ..converters.pipeline.in_memory import named_vector, recording_of
-from ..converters.pipeline.planner import Planner, RunSettings
-from ..converters.pipeline.run import Run
-from ..converters.pipeline.summary import ConvertError, ConvertSummary
-from ..converters.writing.labels import label_flags, label_text
-from ..converters.writing.options import Options
-from ..converters.writing.transaction import Transaction, transaction
-from ..readers.filters import as_list
-from ..schema.errors import UsageError
-from ..schema.storage import Location, Storage, open_storage
+from epireel.common.progress import Progress
+from epireel.common.text import normal_name, printable
+from epireel.converters.api import EpisodeSpec, SourcePath
+from epireel.converters.pipeline.discovery import Claim
+from epireel.converters.pipeline.executors.processes import run_in_processes
+from epireel.converters.pipeline.in_memory import named_vector, recording_of
+from epireel.converters.pipeline.planner import Planner, RunSettings
+from epireel.converters.pipeline.run import Run
+from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
+from epireel.converters.writing.labels import label_flags, label_text
+from epireel.converters.writing.options import Options
+from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.readers.filters import as_list
+from epireel.schema.errors import UsageError
+from epireel.schema.storage import Location, Storage, open_storage
 
 
 def writer(

@@ -5,19 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..common.text import counted
-from ..converters.api import PlainEpisode, Recording, SharedFile
-from ..converters.formats.bare_images import is_only_pixels
-from ..converters.formats.payload import Held, packet_key, packet_keys
-from ..converters.formats.wrapper import format_of
-from ..converters.pipeline.keeping import Keepsake, keepsakes
-from ..readers.episode import EpisodeReader
-from ..schema import layout, side_files
-from ..schema.errors import StoreError
-from ..schema.files import read_index
-from ..schema.spans import Array
-from ..schema.video.index import BLOSC
-from .leftovers import identity
+from epireel.common.text import counted
+from epireel.converters.api import PlainEpisode, Recording, SharedFile
+from epireel.converters.formats.bare_images import is_only_pixels
+from epireel.converters.formats.payload import Held, packet_key, packet_keys
+from epireel.converters.formats.wrapper import format_of
+from epireel.converters.pipeline.keeping import Keepsake, keepsakes
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import layout, side_files
+from epireel.schema.errors import StoreError
+from epireel.schema.files import read_index
+from epireel.schema.spans import Array
+from epireel.schema.video.index import BLOSC
+from epireel.verify.leftovers import identity
 
 _MOST_NAMED = 10
 _WRAPPER = "the headers, tags and indexes"

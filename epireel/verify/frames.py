@@ -6,17 +6,17 @@ from itertools import groupby
 
 import numpy as np
 
-from ..common.text import counted
-from ..readers.cursor import PIECE_BYTES
-from ..readers.episode import EpisodeReader
-from ..schema.errors import DamageError
-from ..schema.spans import Array
-from ..schema.video import parameters
-from ..schema.video.decoder import Decoder
-from ..schema.video.index import HIDDEN
-from ..schema.video.packets import PacketFeed
-from ..schema.video.pixels import PixelConverter
-from .verdict import ranges_text
+from epireel.common.text import counted
+from epireel.readers.cursor import PIECE_BYTES
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import DamageError
+from epireel.schema.spans import Array
+from epireel.schema.video import parameters
+from epireel.schema.video.decoder import Decoder
+from epireel.schema.video.index import HIDDEN
+from epireel.schema.video.packets import PacketFeed
+from epireel.schema.video.pixels import PixelConverter
+from epireel.verify.verdict import ranges_text
 
 LACKS_SETS = "was stored without the parameter sets that its frames need to be read out of order"
 

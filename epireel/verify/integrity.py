@@ -4,16 +4,16 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from ..common.text import counted
-from ..converters.writing.sweep import unreferenced
-from ..converters.writing.trimming import readable_records, removed_from, trimmed
-from ..readers.episode import EpisodeReader
-from ..schema import catalog, layout, side_files
-from ..schema.errors import DamageError, MissingFileError, StoreError
-from ..schema.files import damage_in
-from ..schema.snapshot import Snapshot, read_record, take_snapshot
-from ..schema.storage import Storage
-from .verdict import Verdict
+from epireel.common.text import counted
+from epireel.converters.writing.sweep import unreferenced
+from epireel.converters.writing.trimming import readable_records, removed_from, trimmed
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import catalog, layout, side_files
+from epireel.schema.errors import DamageError, MissingFileError, StoreError
+from epireel.schema.files import damage_in
+from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
+from epireel.schema.storage import Storage
+from epireel.verify.verdict import Verdict
 
 _CONVERT = "`epireel convert SRC --out STORE --repair`"
 _REPAIR = f"Restore it from a copy, or run {_CONVERT}."

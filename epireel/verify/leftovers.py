@@ -3,10 +3,10 @@
 import os
 import posixpath
 
-from ..common.text import counted
-from ..converters.formats.paths import SourcePath, locate
-from ..schema.storage import Storage
-from .litter import is_clients_folder, is_litter, is_unfinished_download
+from epireel.common.text import counted
+from epireel.converters.formats.paths import SourcePath, locate
+from epireel.schema.storage import Storage
+from epireel.verify.litter import is_clients_folder, is_litter, is_unfinished_download
 
 
 def identity(location: SourcePath) -> str:

@@ -3,9 +3,9 @@
 import os
 import re
 
-from ..converters.formats.paths import SourcePath
-from ..schema import jsontext, limits
-from ..schema.errors import EpireelError
+from epireel.converters.formats.paths import SourcePath
+from epireel.schema import jsontext, limits
+from epireel.schema.errors import EpireelError
 
 _SMALL = 1 << 16
 _LOCAL = r".*/(\.cache/huggingface|\.huggingface)"

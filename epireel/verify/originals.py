@@ -3,27 +3,27 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from ..common.progress import Progress
-from ..common.text import counted
-from ..converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
-from ..converters.formats.parts import forgetting
-from ..converters.pipeline import fingerprint
-from ..converters.pipeline.discovery import Claim, Found
-from ..converters.pipeline.fetching import on_disk
-from ..converters.pipeline.keeping import keepsakes
-from ..converters.writing.options import Options
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema.errors import EpireelError, SourceError, StoreError
-from ..schema.record import FileSum, Record
-from ..schema.snapshot import take_snapshot
-from .accounts import Accounts
-from .leftovers import Leftovers, identity
-from .pairing import converted_files, holds_path, original_of, pairs, was_removed
-from .pixels import TOLERANCE, compare_stream
-from .shifted import shifted
-from .values import compare_values
-from .verdict import Comparison, Verdict
+from epireel.common.progress import Progress
+from epireel.common.text import counted
+from epireel.converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
+from epireel.converters.formats.parts import forgetting
+from epireel.converters.pipeline import fingerprint
+from epireel.converters.pipeline.discovery import Claim, Found
+from epireel.converters.pipeline.fetching import on_disk
+from epireel.converters.pipeline.keeping import keepsakes
+from epireel.converters.writing.options import Options
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema.errors import EpireelError, SourceError, StoreError
+from epireel.schema.record import FileSum, Record
+from epireel.schema.snapshot import take_snapshot
+from epireel.verify.accounts import Accounts
+from epireel.verify.leftovers import Leftovers, identity
+from epireel.verify.pairing import converted_files, holds_path, original_of, pairs, was_removed
+from epireel.verify.pixels import TOLERANCE, compare_stream
+from epireel.verify.shifted import shifted
+from epireel.verify.values import compare_values
+from epireel.verify.verdict import Comparison, Verdict
 
 _ADVICE = "If the original is the right one, convert it again with --overwrite."
 _INDEX_ADVICE = "If the file is the right one, convert it again with --overwrite --repair."

@@ -7,14 +7,14 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from ..converters.api import Original
-from ..converters.pipeline.discovery import Claim
-from ..converters.pipeline.fetching import on_disk
-from ..converters.pipeline.source_options import of_source
-from ..readers.store import Selection
-from ..schema import layout
-from ..schema.errors import EpireelError
-from ..schema.record import FileSum, Record, to_fields
+from epireel.converters.api import Original
+from epireel.converters.pipeline.discovery import Claim
+from epireel.converters.pipeline.fetching import on_disk
+from epireel.converters.pipeline.source_options import of_source
+from epireel.readers.store import Selection
+from epireel.schema import layout
+from epireel.schema.errors import EpireelError
+from epireel.schema.record import FileSum, Record, to_fields
 
 
 def original_of(claim: Claim, record: Record) -> Original:

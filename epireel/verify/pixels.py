@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from ..common.text import counted
-from ..converters.formats.plain import PlainStream
-from ..readers.episode import EpisodeReader
-from ..readers.stream import each_frame
-from ..schema.spans import Array
-from .frames import LACKS_SETS, lacks_parameter_sets, unshown_frames
-from .verdict import ranges_text
+from epireel.common.text import counted
+from epireel.converters.formats.plain import PlainStream
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.stream import each_frame
+from epireel.schema.spans import Array
+from epireel.verify.frames import LACKS_SETS, lacks_parameter_sets, unshown_frames
+from epireel.verify.verdict import ranges_text
 
 _BLOCK = 4
 _MOST_LEVELS = 12.0

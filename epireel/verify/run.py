@@ -1,12 +1,18 @@
 """One verification, from the cheap checks to the dear ones."""
 
-from ..common.progress import Progress
-from ..converters.pipeline.discovery import discover
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection
-from ..schema.errors import StoreError
-from .integrity import check_episode, check_side_files, check_store, note_unfinished_removals, note_unused_archives
-from .verdict import Verdict
+from epireel.common.progress import Progress
+from epireel.converters.pipeline.discovery import discover
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.schema.errors import StoreError
+from epireel.verify.integrity import (
+    check_episode,
+    check_side_files,
+    check_store,
+    note_unfinished_removals,
+    note_unused_archives,
+)
+from epireel.verify.verdict import Verdict
 
 
 def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
@@ -28,14 +34,14 @@ def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: boo
         note_unused_archives(storage, archives, verdict)
         note_unfinished_removals(storage, verdict)
     if against:
-        from .originals import Originals
+        from epireel.verify.originals import Originals
 
         Originals(store, damaged, is_whole, verdict).compare(against, found, progress)
     return verdict
 
 
 def _decodes(data: EpisodeReader, verdict: Verdict) -> bool:
-    from .frames import decode_all
+    from epireel.verify.frames import decode_all
 
     before = len(verdict.problems)
     for stream in data.record.streams:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..converters.formats.plain import PlainEpisode
-from ..converters.writing.followers import column_shifts
-from ..schema.record import Record
+from epireel.converters.formats.plain import PlainEpisode
+from epireel.converters.writing.followers import column_shifts
+from epireel.schema.record import Record
 
 
 def shifted(plain: PlainEpisode, record: Record) -> PlainEpisode:

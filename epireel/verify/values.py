@@ -7,14 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..common.text import counted
-from ..converters.formats.plain import PlainEpisode, python_values
-from ..converters.writing.shifted_files import unshifted_table
-from ..readers.episode import EpisodeReader
-from ..schema import columns, spans
-from ..schema.edited import SPAN
-from ..schema.jsontext import strict
-from ..schema.record import bounds, to_fields
+from epireel.common.text import counted
+from epireel.converters.formats.plain import PlainEpisode, python_values
+from epireel.converters.writing.shifted_files import unshifted_table
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import columns, spans
+from epireel.schema.edited import SPAN
+from epireel.schema.jsontext import strict
+from epireel.schema.record import bounds, to_fields
 
 _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")

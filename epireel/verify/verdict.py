@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..common.text import as_lines, counted
-from ..schema.spans import Array, runs
+from epireel.common.text import as_lines, counted
+from epireel.schema.spans import Array, runs
 
 
 @dataclass

@@ -10,14 +10,14 @@ import msgspec
 from aiohttp import MultipartWriter, web
 from aiohttp.typedefs import Handler
 
-from ..display.listing import LISTING, without_paths
-from ..readers.episode import EpisodeReader
-from ..schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
-from . import editing
-from .guard import add_headers, guard
-from .live import LiveStore
-from .pages import Pages
-from .stills import Stills
+from epireel.display.listing import LISTING, without_paths
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
+from epireel.viewer import editing
+from epireel.viewer.guard import add_headers, guard
+from epireel.viewer.live import LiveStore
+from epireel.viewer.pages import Pages
+from epireel.viewer.stills import Stills
 
 _MOST_BODY_BYTES = 64 << 10
 _MOST_TILES = 200

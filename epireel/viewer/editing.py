@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ..common.text import printable
-from ..public.episodes import Episode
-from ..public.labelling import label
-from ..public.shifting import shift
-from ..readers.episode import EpisodeReader
-from ..schema.errors import EpireelError, StoreError
-from .history import LastEdit, last_edit
-from .live import LiveStore
+from epireel.common.text import printable
+from epireel.public.episodes import Episode
+from epireel.public.labelling import label
+from epireel.public.shifting import shift
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import EpireelError, StoreError
+from epireel.viewer.history import LastEdit, last_edit
+from epireel.viewer.live import LiveStore
 
 Rows = tuple[int, int]
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..common.text import printable
-from ..converters.writing import edits
-from ..readers.episode import EpisodeReader
-from ..schema.record import Edit
+from epireel.common.text import printable
+from epireel.converters.writing import edits
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.record import Edit
 
 
 class LastEdit(NamedTuple):

@@ -4,12 +4,12 @@ import threading
 import time
 from functools import cached_property
 
-from ..display.listing import listing_script, page_name
-from ..readers.episode import EpisodeReader
-from ..readers.store import Selection, open_selection
-from ..schema.errors import UnknownKeyError
-from ..schema.snapshot import read_marker
-from ..schema.storage import Location, open_storage
+from epireel.display.listing import listing_script, page_name
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection, open_selection
+from epireel.schema.errors import UnknownKeyError
+from epireel.schema.snapshot import read_marker
+from epireel.schema.storage import Location, open_storage
 
 _REOPEN_S = 3
 """While a run writes, opening reads all its new records, so that is not done for every request."""

@@ -5,22 +5,22 @@ from typing import Any
 
 import msgspec
 
-from ..checks.kinds import MEANINGS, Finding
-from ..checks.remembered import remembered_findings, remembered_lags
-from ..display.episode_page import damaged_context, page_context
-from ..display.listing import title_of, without_paths
-from ..display.overview_page import overview_context
-from ..display.templating import assets, with_templates_of
-from ..display.timeline import unmasked
-from ..readers.episode import EpisodeReader
-from ..schema.errors import StoreError
-from ..schema.record import doubted_stream
-from ..schema.spans import Array
-from .editing import Seen
-from .history import last_edit
-from .live import Opened
-from .replies import reply_panels
-from .stills import BLOCK_ROWS, mosaic_of
+from epireel.checks.kinds import MEANINGS, Finding
+from epireel.checks.remembered import remembered_findings, remembered_lags
+from epireel.display.episode_page import damaged_context, page_context
+from epireel.display.listing import title_of, without_paths
+from epireel.display.overview_page import overview_context
+from epireel.display.templating import assets, with_templates_of
+from epireel.display.timeline import unmasked
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import StoreError
+from epireel.schema.record import doubted_stream
+from epireel.schema.spans import Array
+from epireel.viewer.editing import Seen
+from epireel.viewer.history import last_edit
+from epireel.viewer.live import Opened
+from epireel.viewer.replies import reply_panels
+from epireel.viewer.stills import BLOCK_ROWS, mosaic_of
 
 _JINJA = with_templates_of(__package__)
 _PLAYING = ("neighbours.js", "stills.js", "player.js", "tracks.js", "refresh.js", "full_size.js")

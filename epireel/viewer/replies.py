@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..display.panels import Panel, legible_parts, names_and_units, valid_values
-from ..readers.episode import EpisodeReader
-from ..readers.filters import has_key
-from ..schema.spans import Array
+from epireel.display.panels import Panel, legible_parts, names_and_units, valid_values
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import has_key
+from epireel.schema.spans import Array
 
 
 def reply_panels(data: EpisodeReader, chunks: dict[int, Array]) -> list[Panel]:

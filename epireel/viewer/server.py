@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from ..common.text import counted
-from ..readers.replay.saved import saved_actions
-from ..schema.errors import EpireelError
-from ..schema.spans import Array
-from .app import Viewer
-from .guard import new_token
-from .live import LiveStore
-from .pages import Pages, compile_templates
+from epireel.common.text import counted
+from epireel.readers.replay.saved import saved_actions
+from epireel.schema.errors import EpireelError
+from epireel.schema.spans import Array
+from epireel.viewer.app import Viewer
+from epireel.viewer.guard import new_token
+from epireel.viewer.live import LiveStore
+from epireel.viewer.pages import Pages, compile_templates
 
 _HOST = "127.0.0.1"
 _STOPPING = (signal.SIGINT, signal.SIGTERM)

@@ -4,14 +4,14 @@ from contextlib import closing, suppress
 
 import cv2
 
-from ..display import previews
-from ..display.episode_page import page_mosaic
-from ..display.mosaic import Mosaic
-from ..readers.cache import Cache
-from ..readers.cursor import Cursor
-from ..readers.episode import EpisodeReader
-from ..schema.errors import OutOfRangeError, StoreError, UnknownKeyError
-from ..schema.spans import Array
+from epireel.display import previews
+from epireel.display.episode_page import page_mosaic
+from epireel.display.mosaic import Mosaic
+from epireel.readers.cache import Cache
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.schema.errors import OutOfRangeError, StoreError, UnknownKeyError
+from epireel.schema.spans import Array
 
 CACHE_BYTES = 256 << 20
 BLOCK_ROWS = 8

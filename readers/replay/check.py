@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...common.text import as_lines, byte_size
-from ...schema import jsontext
-from ...schema.errors import UsageError
-from ...schema.spans import Array
-from ..training.stats import of_values
-from .plan import EpisodePlan
-from .wire import pack
+from epireel.common.text import as_lines, byte_size
+from epireel.readers.replay.plan import EpisodePlan
+from epireel.readers.replay.wire import pack
+from epireel.readers.training.stats import of_values
+from epireel.schema import jsontext
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 _STATE = "observation.state"
 

@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
-from ...common.text import byte_size, printable
-from ...schema import limits
-from ...schema.errors import ServerError, UsageError
-from ...schema.jsontext import strict
-from .wire import WireError, unpack
+from epireel.common.text import byte_size, printable
+from epireel.readers.replay.wire import WireError, unpack
+from epireel.schema import limits
+from epireel.schema.errors import ServerError, UsageError
+from epireel.schema.jsontext import strict
 
 API_KEY_VARIABLE = "EPIREEL_API_KEY"
 _TOO_BIG = 1009

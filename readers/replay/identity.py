@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ...schema import layout
-from ...schema.errors import StoreError
-from ..episode import EpisodeReader
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import layout
+from epireel.schema.errors import StoreError
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from ...common.text import slug
-from ...schema import layout
-from ...schema.errors import EpireelError, UsageError
-from ...schema.storage import durable
-from .identity import Identity
+from epireel.common.text import slug
+from epireel.readers.replay.identity import Identity
+from epireel.schema import layout
+from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.storage import durable
 
 BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
 

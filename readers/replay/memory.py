@@ -1,11 +1,11 @@
 """What the log of an address means for a run: which episodes are still due, and whether the outcome has changed."""
 
-from ...common.text import counted
-from ...schema.errors import UsageError
-from .identity import identity_of
-from .log import BEGUN, DUE_AGAIN, FINISHED, History, ReplayLog
-from .plan import EpisodePlan
-from .summary import ReplaySummary
+from epireel.common.text import counted
+from epireel.readers.replay.identity import identity_of
+from epireel.readers.replay.log import BEGUN, DUE_AGAIN, FINISHED, History, ReplayLog
+from epireel.readers.replay.plan import EpisodePlan
+from epireel.readers.replay.summary import ReplaySummary
+from epireel.schema.errors import UsageError
 
 
 class Memory:

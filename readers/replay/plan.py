@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...common.text import as_lines, counted
-from ...schema import spans
-from ...schema.edited import SPAN
-from ...schema.errors import UsageError, suggest
-from ...schema.record import bounds
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..filters import scalar_fields
-from ..store import Selection
-from ..windows.outputs import ALWAYS, Output
-from ..windows.samples import SampleReader
-from ..windows.spec import WindowSpec
-from ..windows.window_set import WindowSet
+from epireel.common.text import as_lines, counted
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import scalar_fields
+from epireel.readers.store import Selection
+from epireel.readers.windows.outputs import ALWAYS, Output
+from epireel.readers.windows.samples import SampleReader
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema import spans
+from epireel.schema.edited import SPAN
+from epireel.schema.errors import UsageError, suggest
+from epireel.schema.record import bounds
+from epireel.schema.spans import Array
 
 _MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignments"}
 

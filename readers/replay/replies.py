@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ...common.text import valid_text
-from .plan import EpisodePlan
-from .saving import SaveFile
-from .summary import ReplaySummary
-from .wire import actions_of
+from epireel.common.text import valid_text
+from epireel.readers.replay.plan import EpisodePlan
+from epireel.readers.replay.saving import SaveFile
+from epireel.readers.replay.summary import ReplaySummary
+from epireel.readers.replay.wire import actions_of
 
 
 class Replies:

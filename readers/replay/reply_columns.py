@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...common.text import valid_text
-from ...schema.spans import Array
+from epireel.common.text import valid_text
+from epireel.schema.spans import Array
 
 PREFIX = "reply/"
 MOST_COLUMNS = 256

@@ -8,18 +8,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ...common.progress import Progress
-from ...common.text import Lines, printable
-from ...schema.errors import ServerError, StoreError, UsageError
-from ...schema.storage import Location
-from .connection import Connection, public_address
-from .log import BEGUN, FINISHED, ReplayLog
-from .memory import Memory, outcome_warning
-from .plan import EpisodePlan, describe_plan
-from .replies import Replies
-from .saving import saving
-from .summary import ReplayError, ReplaySummary
-from .wire import pack
+from epireel.common.progress import Progress
+from epireel.common.text import Lines, printable
+from epireel.readers.replay.connection import Connection, public_address
+from epireel.readers.replay.log import BEGUN, FINISHED, ReplayLog
+from epireel.readers.replay.memory import Memory, outcome_warning
+from epireel.readers.replay.plan import EpisodePlan, describe_plan
+from epireel.readers.replay.replies import Replies
+from epireel.readers.replay.saving import saving
+from epireel.readers.replay.summary import ReplayError, ReplaySummary
+from epireel.readers.replay.wire import pack
+from epireel.schema.errors import ServerError, StoreError, UsageError
+from epireel.schema.storage import Location
 
 
 def send_all(

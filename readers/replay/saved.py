@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...schema import limits
-from ...schema.errors import UsageError
-from ...schema.spans import Array
+from epireel.schema import limits
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 SCHEMA = pa.schema(
     [

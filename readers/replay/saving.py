@@ -16,12 +16,12 @@ import msgpack
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...schema import jsontext
-from ...schema.errors import EpireelError, UsageError
-from ...schema.storage import durable
-from .reply_columns import PREFIX, ReplyColumns
-from .saved import SCHEMA, open_saved, unreadable
-from .wire import actions_of, unpack
+from epireel.readers.replay.reply_columns import PREFIX, ReplyColumns
+from epireel.readers.replay.saved import SCHEMA, open_saved, unreadable
+from epireel.readers.replay.wire import actions_of, unpack
+from epireel.schema import jsontext
+from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.storage import durable
 
 Row = dict[str, Any]
 

@@ -12,9 +12,9 @@ import numpy as np
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection, serve
 
-from ...common.text import counted
-from ...schema.errors import EpireelError
-from .wire import WireError, pack, unpack
+from epireel.common.text import counted
+from epireel.readers.replay.wire import WireError, pack, unpack
+from epireel.schema.errors import EpireelError
 
 _GREETING = {"server_protocol": "molmoact2", "stand_in": True, "note": "epireel serve runs no model"}
 _QUIET = logging.getLogger(__name__)

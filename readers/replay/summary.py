@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ...common.text import as_lines, counted
-from ...schema.errors import ServerError
+from epireel.common.text import as_lines, counted
+from epireel.schema.errors import ServerError
 
 
 @dataclass

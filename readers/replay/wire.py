@@ -7,8 +7,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ...schema import limits
-from ...schema.spans import Array
+from epireel.schema import limits
+from epireel.schema.spans import Array
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?([biuf][1248]|[SU][1-9]\d{0,5})")
 

@@ -6,10 +6,10 @@ A block is a half-open range of window numbers within one episode.
 import numpy as np
 import pyarrow as pa
 
-from ...schema import spans
-from ...schema.spans import Array
-from ..filters import layouts
-from ..windows.window_set import WindowSet
+from epireel.readers.filters import layouts
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema import spans
+from epireel.schema.spans import Array
 
 _SHORTEST_ROWS = 64
 _MOST_WASTE = 0.1

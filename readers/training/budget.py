@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...common.text import byte_size
-from ...schema.errors import UsageError
-from ...schema.record import Key
-from ..cursor import PIECE_BYTES
-from ..filters import layouts
-from ..windows.outputs import FIELD, Output
-from ..windows.spec import WindowSpec
-from ..windows.window_set import WindowSet
-from .waiting import waits_as_planes
+from epireel.common.text import byte_size
+from epireel.readers.cursor import PIECE_BYTES
+from epireel.readers.filters import layouts
+from epireel.readers.training.waiting import waits_as_planes
+from epireel.readers.windows.outputs import FIELD, Output
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Key
 
 _BURST_ROWS = 16
 _MOST_BLOCKS = 64

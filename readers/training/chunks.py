@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.errors import UsageError
-from ...schema.record import Key, Vector
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..filters import has_key
-from ..store import Selection
-from ..windows.offsets import Offsets
-from ..windows.outputs import Output, with_offsets
-from ..windows.spec import WindowSpec
-from ..windows.window_set import WindowSet
-from .figures import FIGURES, of_pieces, of_values
-from .pooling import names_in_source, valid_values
-from .relative import Dims, Elements, paired
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import has_key
+from epireel.readers.store import Selection
+from epireel.readers.training.figures import FIGURES, of_pieces, of_values
+from epireel.readers.training.pooling import names_in_source, valid_values
+from epireel.readers.training.relative import Dims, Elements, paired
+from epireel.readers.windows.offsets import Offsets
+from epireel.readers.windows.outputs import Output, with_offsets
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Key, Vector
+from epireel.schema.spans import Array
 
 
 @dataclass(frozen=True)

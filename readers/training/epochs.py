@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Protocol
 
-from ...common.text import counted
-from ...schema.errors import UsageError, whole_number
-from ..decoders import loader_worker
-from .passes import Chooser, Passes, Position, Worker
-from .ranks import ALONE, NotGiven, Place, process_group
+from epireel.common.text import counted
+from epireel.readers.decoders import loader_worker
+from epireel.readers.training.passes import Chooser, Passes, Position, Worker
+from epireel.readers.training.ranks import ALONE, NotGiven, Place, process_group
+from epireel.schema.errors import UsageError, whole_number
 
 
 class Trainers(Protocol):

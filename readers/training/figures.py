@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.spans import Array
+from epireel.schema.spans import Array
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 FIGURES = ("count", "min", "max", "mean", "std", *QUANTILES)

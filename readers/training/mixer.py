@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...schema.spans import Array
-from ..windows.samples import empty_pictures
-from ..windows.window_set import WindowSet
-from .budget import Budget
-from .open_blocks import OpenBlocks, Ticket
-from .pool import own_pool
-from .schedule import Read, schedule
-from .waiting import Keeper, stacked, with_pictures
+from epireel.readers.training.budget import Budget
+from epireel.readers.training.open_blocks import OpenBlocks, Ticket
+from epireel.readers.training.pool import own_pool
+from epireel.readers.training.schedule import Read, schedule
+from epireel.readers.training.waiting import Keeper, stacked, with_pictures
+from epireel.readers.windows.samples import empty_pictures
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.spans import Array
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.errors import UnknownKeyError, UsageError, suggest
-from ...schema.spans import Array
-from .figures import are_figures
+from epireel.readers.training.figures import are_figures
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.spans import Array
 
 _METHODS = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD, _LEAST_SHARE = 1e-8, 1e-7

@@ -5,13 +5,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...schema.spans import Array
-from ..windows.outputs import Output
-from ..windows.samples import SampleReader
-from ..windows.values import Sample
-from ..windows.window_set import WindowSet
-from .schedule import Read
-from .waiting import Keeper, Waiting
+from epireel.readers.training.schedule import Read
+from epireel.readers.training.waiting import Keeper, Waiting
+from epireel.readers.windows.outputs import Output
+from epireel.readers.windows.samples import SampleReader
+from epireel.readers.windows.values import Sample
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.spans import Array
 
 _BLOCKS_AHEAD = 12
 _FETCHING_THREADS = 32

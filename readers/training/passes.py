@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schema.errors import UsageError
-from ...schema.spans import Array
-from ..decoders import loader_worker
+from epireel.readers.decoders import loader_worker
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 _MOST_WORKERS = 1024
 

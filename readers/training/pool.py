@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 # A fork runs the hook that was registered last first, and these threads may need the gate that this one closes.
-from ...schema.video import opencv  # noqa: F401
+from epireel.schema.video import opencv  # noqa: F401
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ...common.text import as_lines
-from ...schema.errors import UsageError
-from ...schema.spaces import are_placeholders, declared_names
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..filters import having
-from ..store import Selection
+from epireel.common.text import as_lines
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import having
+from epireel.readers.store import Selection
+from epireel.schema.errors import UsageError
+from epireel.schema.spaces import are_placeholders, declared_names
+from epireel.schema.spans import Array
 
 _EPISODES = 15
 """Of each dataset, evenly spaced."""

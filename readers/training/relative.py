@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.errors import UnknownKeyError, UsageError, suggest
-from ...schema.spaces import are_placeholders
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.spaces import are_placeholders
 
 Dims = str | Iterable[int | str | bool] | Mapping[int | str, int | str] | None
 

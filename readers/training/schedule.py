@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .budget import Budget
+from epireel.readers.training.budget import Budget
 
 
 class Read(NamedTuple):

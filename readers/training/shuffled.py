@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.errors import UsageError, whole_number
-from ...schema.spans import Array
-from ..decoders import loader_worker, spare_threads
-from ..windows.window_set import WindowSet
-from . import blocks as blocking
-from .budget import plan_budget
-from .epochs import Epochs, Pass
-from .mixer import mix
-from .passes import Chooser, Position, Worker
-from .states import State, restore, state_of
-from .weights import Shares
+from epireel.readers.decoders import loader_worker, spare_threads
+from epireel.readers.training import blocks as blocking
+from epireel.readers.training.budget import plan_budget
+from epireel.readers.training.epochs import Epochs, Pass
+from epireel.readers.training.mixer import mix
+from epireel.readers.training.passes import Chooser, Position, Worker
+from epireel.readers.training.states import State, restore, state_of
+from epireel.readers.training.weights import Shares
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.spans import Array
 
 _MOST_THREADS = 256
 

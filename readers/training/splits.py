@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema import catalog
-from ...schema.errors import UsageError, whole_number
-from ...schema.snapshot import take_snapshot
-from ...schema.spans import Array
-from ...schema.storage import Storage
-from ..filters import require_field
-from ..store import Selection
-from .pooling import datasets_of
+from epireel.readers.filters import require_field
+from epireel.readers.store import Selection
+from epireel.readers.training.pooling import datasets_of
+from epireel.schema import catalog
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.snapshot import take_snapshot
+from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
 
 _MOST_NAMED = 5
 

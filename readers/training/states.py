@@ -6,9 +6,9 @@ A state names no rank. All ranks stand at the same place in their shares, so eac
 from collections.abc import Mapping
 from typing import Any
 
-from ...schema.errors import UsageError, whole_number
-from .epochs import Epochs, Pass
-from .passes import Chooser, Position, Worker
+from epireel.readers.training.epochs import Epochs, Pass
+from epireel.readers.training.passes import Chooser, Position, Worker
+from epireel.schema.errors import UsageError, whole_number
 
 State = dict[str, Any]
 _NO_WORKERS = 0

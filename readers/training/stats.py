@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.errors import UsageError, whole_number
-from ...schema.record import Key
-from ..cursor import Cursor
-from ..filters import equal_to, layouts, require_field, warn_of_mixed_rates
-from ..store import Selection
-from ..windows.outputs import FIELD, ClashError, Layouts, Output
-from .chunks import Chunk, of_chunks
-from .figures import add_to_histograms, blow_up_warning, of_histograms, of_values
-from .pooling import require_poolable, valid_values
+from epireel.readers.cursor import Cursor
+from epireel.readers.filters import equal_to, layouts, require_field, warn_of_mixed_rates
+from epireel.readers.store import Selection
+from epireel.readers.training.chunks import Chunk, of_chunks
+from epireel.readers.training.figures import add_to_histograms, blow_up_warning, of_histograms, of_values
+from epireel.readers.training.pooling import require_poolable, valid_values
+from epireel.readers.windows.outputs import FIELD, ClashError, Layouts, Output
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.record import Key
 
 __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 

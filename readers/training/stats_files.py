@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from ...schema import jsontext
-from ...schema.errors import UsageError
-from .figures import FIGURES, are_figures
+from epireel.readers.training.figures import FIGURES, are_figures
+from epireel.schema import jsontext
+from epireel.schema.errors import UsageError
 
 
 class _Node(msgspec.Struct, forbid_unknown_fields=True):

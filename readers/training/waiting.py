@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ...schema.record import Key
-from ...schema.spans import Array
-from ...schema.video.decoder import Picture
-from ...schema.video.index import Coding
-from ...schema.video.planes import Planes, fits_planes
-from .. import decoders, recycling
-from ..cursor import Cursor
-from ..windows.outputs import Output
-from ..windows.samples import empty_picture
-from ..windows.spec import WindowSpec
-from ..windows.values import Sample
+from epireel.readers import decoders, recycling
+from epireel.readers.cursor import Cursor
+from epireel.readers.windows.outputs import Output
+from epireel.readers.windows.samples import empty_picture
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.values import Sample
+from epireel.schema.record import Key
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.index import Coding
+from epireel.schema.video.planes import Planes, fits_planes
 
 _SLAB_BYTES = 16 << 20
 _MOST_CONVERSIONS = 2

@@ -8,11 +8,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from ...schema.errors import UsageError
-from ...schema.spans import Array
-from ..filters import require_field
-from ..windows.window_set import WindowSet
-from .blocks import cut_out
+from epireel.readers.filters import require_field
+from epireel.readers.training.blocks import cut_out
+from epireel.readers.windows.window_set import WindowSet
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 Weights = Mapping[Any, float] | Literal["equal"]
 _MOST_NAMED = 20

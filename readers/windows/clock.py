@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...schema import limits
-from ...schema.errors import UsageError
-from ...schema.spans import Array
-from ..episode import EpisodeReader
+from epireel.readers.episode import EpisodeReader
+from epireel.schema import limits
+from epireel.schema.errors import UsageError
+from epireel.schema.spans import Array
 
 MOST_SECONDS = 3600
 _BREAK_NS = 2 * MOST_SECONDS * 10**9

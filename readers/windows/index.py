@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ...schema import catalog, spans
-from ...schema.spans import Array
-from ..filters import Part, withheld
-from .skipping import segments, skipped_in_catalog
-from .spec import WindowSpec
+from epireel.readers.filters import Part, withheld
+from epireel.readers.windows.skipping import segments, skipped_in_catalog
+from epireel.readers.windows.spec import WindowSpec
+from epireel.schema import catalog, spans
+from epireel.schema.spans import Array
 
 
 @dataclass(frozen=True)

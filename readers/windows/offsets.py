@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from .clock import Clock
-from .outputs import Output
-from .skipping import SkipBad, skipped_rows
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.windows.clock import Clock
+from epireel.readers.windows.outputs import Output
+from epireel.readers.windows.skipping import SkipBad, skipped_rows
+from epireel.schema.spans import Array
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema import limits
-from ...schema.edited import SPAN
-from ...schema.errors import UnknownKeyError, UsageError, suggest, whole_number
-from ...schema.record import Key
-from ..filters import as_list, has_key, layouts, scalar_fields
-from .clock import nanoseconds
+from epireel.readers.filters import as_list, has_key, layouts, scalar_fields
+from epireel.readers.windows.clock import nanoseconds
+from epireel.schema import limits
+from epireel.schema.edited import SPAN
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_number
+from epireel.schema.record import Key
 
 Keys = str | Iterable[str] | Mapping[str, str | Sequence[str]] | None
 

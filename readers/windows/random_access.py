@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...common import threads
-from .. import decoders
-from .samples import SampleReader, empty_pictures
-from .window_set import WindowSet
+from epireel.common import threads
+from epireel.readers import decoders
+from epireel.readers.windows.samples import SampleReader, empty_pictures
+from epireel.readers.windows.window_set import WindowSet
 
 
 def read_windows(windows: WindowSet, numbers: list[int]) -> tuple[list[Any], int]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ...schema.spans import Array
-from .. import decoders, recycling
-from ..cursor import Cursor
-from ..episode import EpisodeReader
-from .outputs import Output
-from .spec import WindowSpec
-from .values import Sample, WindowValues
+from epireel.readers import decoders, recycling
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.windows.outputs import Output
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.values import Sample, WindowValues
+from epireel.schema.spans import Array
 
 
 class SampleReader:

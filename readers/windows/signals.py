@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from ...schema import columns, spans
-from ...schema.errors import UnknownKeyError, UsageError, suggest
-from ...schema.record import Key
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..filters import as_list
-from .clock import Clock, nanoseconds
-from .outputs import SIGNAL, Output
-from .skipping import SkipBad, skipped_rows
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import as_list
+from epireel.readers.windows.clock import Clock, nanoseconds
+from epireel.readers.windows.outputs import SIGNAL, Output
+from epireel.readers.windows.skipping import SkipBad, skipped_rows
+from epireel.schema import columns, spans
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.record import Key
+from epireel.schema.spans import Array
 
 Signals = str | Iterable[str] | Mapping[str, EllipsisType | Sequence[float]] | None
 

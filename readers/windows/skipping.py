@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...schema import catalog, spans
-from ...schema.errors import UsageError, suggest
-from ...schema.record import bounds
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..filters import as_list
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.filters import as_list
+from epireel.schema import catalog, spans
+from epireel.schema.errors import UsageError, suggest
+from epireel.schema.record import bounds
+from epireel.schema.spans import Array
 
 SkipBad = bool | frozenset[str]
 """All bad rows or none, or those with these reasons."""

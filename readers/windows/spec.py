@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from ...schema import limits
-from ...schema.errors import UsageError, whole_number
-from ..filters import as_list
-from .outputs import FIELD, SIGNAL, Keys, Output, settle_outputs
-from .signals import Signal, Signals, checked_signals
-from .skipping import SkipBad, checked_skip_bad
+from epireel.readers.filters import as_list
+from epireel.readers.windows.outputs import FIELD, SIGNAL, Keys, Output, settle_outputs
+from epireel.readers.windows.signals import Signal, Signals, checked_signals
+from epireel.readers.windows.skipping import SkipBad, checked_skip_bad
+from epireel.schema import limits
+from epireel.schema.errors import UsageError, whole_number
 
 Transform = Callable[[dict[str, Any]], Any]
 

@@ -7,21 +7,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...common import threads
-from ...schema import spans
-from ...schema.edited import SPAN
-from ...schema.errors import UnknownKeyError, UsageError, suggest
-from ...schema.record import Key
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from ..store import Selection
-from .clock import Clock
-from .index import WindowIndex
-from .offsets import Offsets
-from .outputs import Output, require_distinct_names
-from .signals import time_of_rows
-from .skipping import SkipBad
-from .spec import WindowSpec
+from epireel.common import threads
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.store import Selection
+from epireel.readers.windows.clock import Clock
+from epireel.readers.windows.index import WindowIndex
+from epireel.readers.windows.offsets import Offsets
+from epireel.readers.windows.outputs import Output, require_distinct_names
+from epireel.readers.windows.signals import time_of_rows
+from epireel.readers.windows.skipping import SkipBad
+from epireel.readers.windows.spec import WindowSpec
+from epireel.schema import spans
+from epireel.schema.edited import SPAN
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.record import Key
+from epireel.schema.spans import Array
 
 _ROWS_AT_ONCE = 1 << 18
 

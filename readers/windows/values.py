@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schema.catalog import STORE
-from ...schema.edited import SPAN
-from ...schema.record import Key
-from ...schema.spans import Array
-from ..episode import EpisodeReader
-from .offsets import Offsets
-from .outputs import FIELD, SIGNAL, Output
-from .signals import SignalWindows
-from .spec import WindowSpec
+from epireel.readers.episode import EpisodeReader
+from epireel.readers.windows.offsets import Offsets
+from epireel.readers.windows.outputs import FIELD, SIGNAL, Output
+from epireel.readers.windows.signals import SignalWindows
+from epireel.readers.windows.spec import WindowSpec
+from epireel.schema.catalog import STORE
+from epireel.schema.edited import SPAN
+from epireel.schema.record import Key
+from epireel.schema.spans import Array
 
 Sample = dict[str, Any]
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...schema.errors import OutOfRangeError
-from ...schema.spans import Array
-from ..store import Selection
-from .index import build_index
-from .outputs import ALWAYS
-from .spec import WindowSpec
-from .survey import surveyed
+from epireel.readers.store import Selection
+from epireel.readers.windows.index import build_index
+from epireel.readers.windows.outputs import ALWAYS
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.survey import surveyed
+from epireel.schema.errors import OutOfRangeError
+from epireel.schema.spans import Array
 
 if TYPE_CHECKING:
-    from .samples import SampleReader
+    from epireel.readers.windows.samples import SampleReader
 
 _WINDOWS_A_PASS = 1024
 
@@ -50,7 +50,7 @@ class WindowSet:
 
     def reader(self, numbers: Array, is_long: bool = False) -> "SampleReader":
         """For windows of one episode."""
-        from .samples import SampleReader
+        from epireel.readers.windows.samples import SampleReader
 
         episodes, starts, edges = self.index.locate(numbers)
         return SampleReader(self.store.episode(int(episodes[0])), self.spec, starts, edges, is_long)

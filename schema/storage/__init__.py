@@ -1,9 +1,9 @@
 import os
 import re
 
-from ..errors import UsageError
-from .base import Entry, Revision, Storage
-from .local import LocalStorage
+from epireel.schema.errors import UsageError
+from epireel.schema.storage.base import Entry, Revision, Storage
+from epireel.schema.storage.local import LocalStorage
 
 __all__ = ["Entry", "Location", "Revision", "Storage", "is_url", "open_storage"]
 
@@ -21,19 +21,19 @@ def open_storage(location: Location) -> Storage:
     url = os.fspath(location)
     match (scheme := url.partition("://")[0]).lower():
         case "s3":
-            from .s3 import S3Storage
+            from epireel.schema.storage.s3 import S3Storage
 
             return S3Storage(url)
         case "gs":
-            from .gcs import GcsStorage
+            from epireel.schema.storage.gcs import GcsStorage
 
             return GcsStorage(url)
         case "hf":
-            from .hub import HubStorage
+            from epireel.schema.storage.hub import HubStorage
 
             return HubStorage(url)
         case "http" | "https":
-            from .web import WebStorage
+            from epireel.schema.storage.web import WebStorage
 
             return WebStorage(url)
     raise UsageError(f"{scheme}:// is not supported. Use a folder, s3://, gs://, hf://, http:// or https://.")

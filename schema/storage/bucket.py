@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from .. import layout
-from ..errors import FileTakenError, MissingFileError, StoreError, UsageError
-from .lease import hold_lease
-from .remote import RemoteStorage
+from epireel.schema import layout
+from epireel.schema.errors import FileTakenError, MissingFileError, StoreError, UsageError
+from epireel.schema.storage.lease import hold_lease
+from epireel.schema.storage.remote import RemoteStorage
 
 
 class Bucket(RemoteStorage):

@@ -6,11 +6,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from ..errors import MissingFileError, import_extra
-from .base import Entry
-from .bucket import Bucket
-from .http_session import SESSION_OPTIONS
-from .remote import FSSPEC_OPTIONS
+from epireel.schema.errors import MissingFileError, import_extra
+from epireel.schema.storage.base import Entry
+from epireel.schema.storage.bucket import Bucket
+from epireel.schema.storage.http_session import SESSION_OPTIONS
+from epireel.schema.storage.remote import FSSPEC_OPTIONS
 
 
 class GcsStorage(Bucket):

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from .retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
+from epireel.schema.storage.retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
 
 
 class _Request(aiohttp.ClientRequest):

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from ..errors import MissingFileError, StoreError, UsageError, import_extra
-from .base import Entry, Revision
-from .read_only import ReadOnly, asked_part, range_headers
-from .retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Retries, status_of
+from epireel.schema.errors import MissingFileError, StoreError, UsageError, import_extra
+from epireel.schema.storage.base import Entry, Revision
+from epireel.schema.storage.read_only import ReadOnly, asked_part, range_headers
+from epireel.schema.storage.retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Retries, status_of
 
 T = TypeVar("T")
 _ROOT = "hf://datasets"

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from .. import layout
-from ..errors import FileTakenError, MissingFileError, StoreError
-from .base import Storage
+from epireel.schema import layout
+from epireel.schema.errors import FileTakenError, MissingFileError, StoreError
+from epireel.schema.storage.base import Storage
 
 TERM_S = 30.0
 

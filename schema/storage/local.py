@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from .. import layout
-from ..errors import FileTakenError, MissingFileError, StoreError
-from . import durable
-from .base import Entry, Storage
+from epireel.schema import layout
+from epireel.schema.errors import FileTakenError, MissingFileError, StoreError
+from epireel.schema.storage import durable
+from epireel.schema.storage.base import Entry, Storage
 
 _MOST_AT_ONCE = 1 << 28
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
-from ..errors import UsageError
-from .base import Storage
+from epireel.schema.errors import UsageError
+from epireel.schema.storage.base import Storage
 
 
 class ReadOnly(Storage):

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import fsspec.asyn
 
-from .base import Storage
-from .retries import Retries, status_of
+from epireel.schema.storage.base import Storage
+from epireel.schema.storage.retries import Retries, status_of
 
 T = TypeVar("T")
 

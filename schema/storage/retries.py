@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from ...common.text import printable
-from ..errors import EpireelError, FileTakenError, MissingFileError, StoreError
+from epireel.common.text import printable
+from epireel.schema.errors import EpireelError, FileTakenError, MissingFileError, StoreError
 
 T = TypeVar("T")
 

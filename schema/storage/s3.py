@@ -4,12 +4,12 @@ import os
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..errors import MissingFileError, import_extra
-from .base import Entry
-from .bucket import Bucket
-from .remote import FSSPEC_OPTIONS
-from .retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
-from .signed_reads import CONNECTIONS, SignedReads
+from epireel.schema.errors import MissingFileError, import_extra
+from epireel.schema.storage.base import Entry
+from epireel.schema.storage.bucket import Bucket
+from epireel.schema.storage.remote import FSSPEC_OPTIONS
+from epireel.schema.storage.retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
+from epireel.schema.storage.signed_reads import CONNECTIONS, SignedReads
 
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from ..errors import import_extra
-from .retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
+from epireel.schema.errors import import_extra
+from epireel.schema.storage.retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S
 
 CONNECTIONS = 48
 _VALID_S = 600

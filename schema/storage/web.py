@@ -6,11 +6,11 @@ from urllib.parse import quote, unquote, urlsplit
 import fsspec.asyn
 from yarl import URL
 
-from ..errors import StoreError
-from .base import Entry
-from .http_session import SESSION_OPTIONS
-from .read_only import ReadOnly, asked_part, range_headers
-from .remote import FSSPEC_OPTIONS, RemoteStorage
+from epireel.schema.errors import StoreError
+from epireel.schema.storage.base import Entry
+from epireel.schema.storage.http_session import SESSION_OPTIONS
+from epireel.schema.storage.read_only import ReadOnly, asked_part, range_headers
+from epireel.schema.storage.remote import FSSPEC_OPTIONS, RemoteStorage
 
 
 class WebStorage(ReadOnly, RemoteStorage):

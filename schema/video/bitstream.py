@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .index import Coding
+from epireel.schema.video.index import Coding
 
 NAL_CODECS = ("h264", "hevc")
 MOST_HEADER_BYTES = 4096

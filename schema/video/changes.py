@@ -6,11 +6,11 @@ from typing import NamedTuple
 import av
 import msgspec
 
-from .. import limits
-from .bitstream import picture_header
-from .decoder import make_packet, open_context
-from .index import Coding
-from .parameters import ParameterSets
+from epireel.schema import limits
+from epireel.schema.video.bitstream import picture_header
+from epireel.schema.video.decoder import make_packet, open_context
+from epireel.schema.video.index import Coding
+from epireel.schema.video.parameters import ParameterSets
 
 
 class Look(NamedTuple):

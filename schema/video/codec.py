@@ -10,13 +10,13 @@ from zarr.abc.store import ByteGetter, RangeByteRequest, SuffixByteRequest
 from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer, NDBuffer
 
-from ..errors import DamageError, MissingFileError, StoreError, UsageError
-from ..spans import Array
-from . import CODEC_NAME
-from .decoder import Decoder
-from .index import ChunkIndex, box_size, decode_index
-from .packets import Fetch, PacketFeed, packet_ranges
-from .pixels import PixelConverter
+from epireel.schema.errors import DamageError, MissingFileError, StoreError, UsageError
+from epireel.schema.spans import Array
+from epireel.schema.video import CODEC_NAME
+from epireel.schema.video.decoder import Decoder
+from epireel.schema.video.index import ChunkIndex, box_size, decode_index
+from epireel.schema.video.packets import Fetch, PacketFeed, packet_ranges
+from epireel.schema.video.pixels import PixelConverter
 
 _TAIL_BYTES = 1 << 16
 

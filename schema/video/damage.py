@@ -5,7 +5,7 @@ FFmpeg's log is not used: its handler and level belong to the whole process, and
 
 import zlib
 
-from .bitstream import has_picture_hash
+from epireel.schema.video.bitstream import has_picture_hash
 
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _FFV1_LEVEL_3 = b"\x4f\xb0"

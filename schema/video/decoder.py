@@ -10,16 +10,16 @@ import msgspec
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
-from ..errors import DamageError, StoreError, UndecodableError
-from ..spans import Array
-from .bitstream import is_disposable, must_give_a_frame
-from .damage import fails_own_checksum, strict_options
-from .index import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding
-from .opencv import with_opencv
-from .orientation import orientation_of
-from .packets import PacketFeed
-from .refresh import frames_to_recover, may_be_lost
-from .versions import reorder_depth
+from epireel.schema.errors import DamageError, StoreError, UndecodableError
+from epireel.schema.spans import Array
+from epireel.schema.video.bitstream import is_disposable, must_give_a_frame
+from epireel.schema.video.damage import fails_own_checksum, strict_options
+from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding
+from epireel.schema.video.opencv import with_opencv
+from epireel.schema.video.orientation import orientation_of
+from epireel.schema.video.packets import PacketFeed
+from epireel.schema.video.refresh import frames_to_recover, may_be_lost
+from epireel.schema.video.versions import reorder_depth
 
 Picture = av.VideoFrame | Array
 """A frame as its decoder gives it, or finished RGB or depth pixels."""

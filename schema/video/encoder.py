@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 from av.video.frame import PictureType
 
-from ..spans import Array
-from .decoder import Picture
-from .index import BLOSC, JPEG, Coding
-from .pixels import millimetres, resize_nearest
-from .remux import open_mp4, tag_rotation
-from .versions import Scaler, add_encoder
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.index import BLOSC, JPEG, Coding
+from epireel.schema.video.pixels import millimetres, resize_nearest
+from epireel.schema.video.remux import open_mp4, tag_rotation
+from epireel.schema.video.versions import Scaler, add_encoder
 
 _COLOUR_TAGS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _FFV1_OPTIONS = {"level": "3", "g": "1"}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from .bitstream import MOST_HEADER_BYTES, Bits
+from epireel.schema.video.bitstream import MOST_HEADER_BYTES, Bits
 
 _SLICE, _FIRST_PARTITION, _IDR, _SPS, _PPS = 1, 2, 5, 7, 8
 _B, _I, _SI = 1, 2, 4

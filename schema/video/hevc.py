@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from .bitstream import MOST_HEADER_BYTES, Bits, nal_type
+from epireel.schema.video.bitstream import MOST_HEADER_BYTES, Bits, nal_type
 
 _LEADING, _KEYFRAMES, _IDR = range(6, 10), range(16, 22), (19, 20)
 _SPS, _PPS = 33, 34

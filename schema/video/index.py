@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from .. import limits
-from ..errors import DamageError
-from ..spans import Array
+from epireel.schema import limits
+from epireel.schema.errors import DamageError
+from epireel.schema.spans import Array
 
 JPEG = "jpeg"
 PNG = "png"

@@ -5,11 +5,11 @@ The headers of H.264 and HEVC show them, so nothing is decoded.
 
 import numpy as np
 
-from ..spans import Array
-from .bitstream import nal_units
-from .h264 import FrameNumbers
-from .hevc import ReferenceSets
-from .parameters import listed_units
+from epireel.schema.spans import Array
+from epireel.schema.video.bitstream import nal_units
+from epireel.schema.video.h264 import FrameNumbers
+from epireel.schema.video.hevc import ReferenceSets
+from epireel.schema.video.parameters import listed_units
 
 _START_CODE = b"\0\0\1"
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...common import threads
+from epireel.common import threads
 
 T = TypeVar("T")
 _callers: set[int] = set()

@@ -9,8 +9,8 @@ from typing import Any
 
 import av
 
-from .bitstream import is_disposable
-from .decoder import make_packet
+from epireel.schema.video.bitstream import is_disposable
+from epireel.schema.video.decoder import make_packet
 
 
 def has_disposable_frames(stream: Any) -> bool:

@@ -7,8 +7,8 @@ from concurrent.futures import Executor, Future
 from itertools import pairwise
 from operator import itemgetter
 
-from ..errors import DamageError
-from .index import ChunkIndex
+from epireel.schema.errors import DamageError
+from epireel.schema.video.index import ChunkIndex
 
 Fetch = Callable[[int, int], bytes]
 

@@ -6,7 +6,7 @@ A decoder keeps the last that it saw. So where they change, a keyframe decodes a
 import re
 from collections.abc import Iterable, Iterator
 
-from .bitstream import NAL_CODECS, bits_of, exp_golomb, is_slice, nal_type, nal_units
+from epireel.schema.video.bitstream import NAL_CODECS, bits_of, exp_golomb, is_slice, nal_type, nal_units
 
 CODECS = (*NAL_CODECS, "mpeg4")
 _H264_SPS, _H264_PPS, _VPS, _HEVC_SPS, _HEVC_PPS = 7, 8, 32, 33, 34

@@ -6,11 +6,11 @@ from typing import Any
 import av
 import numpy as np
 
-from ..spans import Array
-from .decoder import Picture
-from .index import Coding
-from .opencv import with_opencv
-from .versions import Scaler
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.index import Coding
+from epireel.schema.video.opencv import with_opencv
+from epireel.schema.video.versions import Scaler
 
 _FULL_RANGE = 2
 _WITH_8_BIT_LUMA = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}

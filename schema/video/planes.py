@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import av
 import numpy as np
 
-from ..spans import Array
-from .decoder import Picture
-from .versions import frame_of_420
+from epireel.schema.spans import Array
+from epireel.schema.video.decoder import Picture
+from epireel.schema.video.versions import frame_of_420
 
 _FORMATS = ("yuv420p", "yuvj420p")
 

@@ -5,8 +5,8 @@ A decoder that starts at one gives no frame until that is done, so the frames in
 
 import numpy as np
 
-from ..spans import Array
-from .bitstream import bits_of, exp_golomb, is_disposable, is_slice, nal_type, nal_units
+from epireel.schema.spans import Array
+from epireel.schema.video.bitstream import bits_of, exp_golomb, is_disposable, is_slice, nal_type, nal_units
 
 _IDR, _SEI, _RECOVERY_POINT = 5, 6, 6
 _SHORTEST_FRAME_NUM = 4

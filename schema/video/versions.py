@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from cachetools import LRUCache
 
-from ..spans import Array
+from epireel.schema.spans import Array
 
 _MAJOR = int(av.__version__.partition(".")[0])
 _BT601, _LIMITED_RANGE, _UNSPECIFIED, _RESERVED = 6, 1, 2, 3

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
-from ....schema.storage import Storage
+from epireel.schema.storage import Storage
 
 
 class Work(Protocol):

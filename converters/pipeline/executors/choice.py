@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from ....common.machine import usable_cores
-from ....schema.errors import UsageError, whole_number
-from . import Executor
-from .cluster import require_ray, run_on_ray
-from .processes import run_in_processes
+from epireel.common.machine import usable_cores
+from epireel.converters.pipeline.executors import Executor
+from epireel.converters.pipeline.executors.cluster import require_ray, run_on_ray
+from epireel.converters.pipeline.executors.processes import run_in_processes
+from epireel.schema.errors import UsageError, whole_number
 
 
 def executor_named(name: str, workers: int | None, ray_address: str | None) -> Executor:

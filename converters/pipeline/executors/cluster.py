@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
-from ....schema.errors import EpireelError, UsageError, import_extra
-from . import Work
+from epireel.converters.pipeline.executors import Work
+from epireel.schema.errors import EpireelError, UsageError, import_extra
 
 _RETRIES = 3
 

@@ -12,8 +12,8 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from multiprocessing import resource_tracker
 from typing import Any
 
-from ....common.machine import become_worker
-from . import Work
+from epireel.common.machine import become_worker
+from epireel.converters.pipeline.executors import Work
 
 
 def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None, None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .text import printable
+from epireel.common.text import printable
 
 
 class Progress:
