@@ -11,7 +11,6 @@ from unittest import mock
 import numpy as np
 
 import epireel
-from epireel.public.windows import window_set_of
 from epireel.readers.training import shuffled as shuffling
 from epireel.schema.spans import Array
 
@@ -78,7 +77,7 @@ def _block_shuffle(store: epireel.Store, camera: str, memory: int, seed: int) ->
 
     def order_of(epoch: int) -> list[int]:
         shuffled.set_epoch(epoch)
-        with mock.patch.object(shuffling, "mix", lambda _, *rest: mix(window_set_of(bare), *rest)):
+        with mock.patch.object(shuffling, "mix", lambda _, *rest: mix(bare, *rest)):
             return [numbers[sample["episode"], sample["frame_start"]] for sample in shuffled]
 
     return _epochs(order_of)

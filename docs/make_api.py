@@ -44,8 +44,9 @@ def page() -> str:
 
 
 def _members(name: str, kind: type) -> Iterator[tuple[str, Any]]:
+    shown = vars(kind).get("__dir__", lambda _: dir(kind))(None)
     for key, member in vars(kind).items():
-        if not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+        if key in shown and not key.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
             yield f"{name}.{key}", member
 
 

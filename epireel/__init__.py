@@ -20,18 +20,18 @@ if TYPE_CHECKING:
     from epireel.converters.writing.shifting import ShiftSummary
     from epireel.public.checking import check
     from epireel.public.converting import convert
-    from epireel.public.episodes import Episode
     from epireel.public.labelling import add_column, label, remove
     from epireel.public.replaying import replay
     from epireel.public.shifting import shift
-    from epireel.public.stores import Store, open
-    from epireel.public.streams import Stream
-    from epireel.public.windows import Windows
     from epireel.public.writing import Writer, writer
+    from epireel.readers.episode import Episode
     from epireel.readers.replay.summary import ReplayError, ReplaySummary
+    from epireel.readers.store import Store, open
+    from epireel.readers.stream import Stream
     from epireel.readers.training.normalizer import Normalizer
     from epireel.readers.training.shuffled import Shuffled
     from epireel.readers.training.stats_files import load_stats, save_stats
+    from epireel.readers.windows.window_set import Windows
 
 __version__ = VERSION
 __all__ = [
@@ -75,15 +75,15 @@ _MODULES = {
     "public.labelling": ("add_column", "label", "remove"),
     "public.shifting": ("shift",),
     "converters.writing.shifting": ("ShiftSummary",),
-    "public.episodes": ("Episode",),
+    "readers.episode": ("Episode",),
     "public.replaying": ("replay",),
     "readers.replay.summary": ("ReplayError", "ReplaySummary"),
-    "public.stores": ("Store", "open"),
-    "public.streams": ("Stream",),
+    "readers.store": ("Store", "open"),
+    "readers.stream": ("Stream",),
     "readers.training.shuffled": ("Shuffled",),
     "readers.training.normalizer": ("Normalizer",),
     "readers.training.stats_files": ("load_stats", "save_stats"),
-    "public.windows": ("Windows",),
+    "readers.windows.window_set": ("Windows",),
     "public.writing": ("Writer", "writer"),
 }
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
-from epireel.public.windows import window_set_of
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store, as_store
 from epireel.schema.errors import OutOfRangeError, UsageError
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location
@@ -25,10 +24,10 @@ _COLUMNS = (
 
 
 def _of_source(store: Store | Location, source: str) -> Store:
-    chosen = Store(selection_of(store)).select(source=source)
+    chosen = as_store(store).select(source=source)
     if not len(chosen):
         raise UsageError(f"The store has no {source} episodes.")
-    return Store(selection_of(chosen).included("The dataset", stacklevel=3))
+    return as_store(chosen).included("The dataset", stacklevel=3)
 
 
 class ReactVideoDataset:
@@ -88,7 +87,7 @@ class ReactVideoDataset:
             [*streams, *_COLUMNS, *self._optional],
             optional=self._optional,
         )
-        episodes, starts, _ = window_set_of(self._windows).index.locate(np.arange(len(self._windows)))
+        episodes, starts, _ = self._windows.index.locate(np.arange(len(self._windows)))
         # The loader has no window over the rows that a shift leaves without tactile frames, bad ones allowed or not.
         ends = starts + (window_length - 1) * stride + self.tactile_latency
         self._numbers = np.flatnonzero(ends < store.catalog["frames"].to_numpy()[episodes])

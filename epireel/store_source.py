@@ -17,15 +17,15 @@ from epireel.converters.writing.labelled_files import versions_of
 from epireel.converters.writing.shifted_files import unshifted_crcs, unshifted_table
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.converters.writing.trimming import trimmed_for
-from epireel.readers.episode import EpisodeReader, OpenStore
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode, OpenStore
+from epireel.readers.store import Store
 from epireel.schema import columns
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.record import Record
 from epireel.schema.storage import Storage
 
 
-def add_stores(found: Found, stores: list[Selection], out: Storage) -> None:
+def add_stores(found: Found, stores: list[Store], out: Storage) -> None:
     for store in (member for each in stores for member in each.by_store()):
         storage = store.storage
         if storage.name == out.name or (
@@ -75,7 +75,7 @@ def _as_is(recording: Recording, options: object) -> Recording:
 
 def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
     """As it was converted. Its shifts come as labels, so the copy can take them back too."""
-    data = EpisodeReader(OpenStore(storage, {}), row)
+    data = Episode(OpenStore(storage, {}), row)
     record = data.record.as_converted()
     with data.explaining_errors():
         table = unshifted_table(storage, record)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from epireel.common.text import counted
 from epireel.readers.dates import parse_date
 from epireel.readers.filters import matching, require_field
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema.errors import UsageError
 from epireel.schema.fields import as_text
 from epireel.schema.spans import Array
@@ -42,7 +42,7 @@ def parse_condition(text: str) -> Condition:
     return Condition(match[1].strip(), match[3], match[4].strip() if match[2] else match[4])
 
 
-def meeting(store: Selection, conditions: Sequence[Condition]) -> Selection:
+def meeting(store: Store, conditions: Sequence[Condition]) -> Store:
     """Those with `=` for one column are alternatives, and all others must hold."""
     groups: dict[Any, list[Condition]] = {}
     for condition in conditions:

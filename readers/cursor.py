@@ -9,7 +9,7 @@ import numpy as np
 
 from epireel.common import threads
 from epireel.readers import decoders
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import StoreError
 from epireel.schema.spans import Array
 from epireel.schema.video.decoder import Decoder, Picture
@@ -27,7 +27,7 @@ class Cursor:
 
     def __init__(
         self,
-        data: EpisodeReader,
+        data: Episode,
         stream: str,
         requests: list[list[int]],
         fast_color: bool = False,

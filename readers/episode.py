@@ -1,18 +1,27 @@
-"""Checked, cached access to one episode's files, as they were when the store was opened."""
+"""One episode, with checked and cached access to its files as they were when the store was opened."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from epireel.common.text import as_lines, counted, printable
 from epireel.readers.cache import Cache
 from epireel.schema import catalog, columns, edited, files, layout, side_files, spans
 from epireel.schema.catalog import STORE
-from epireel.schema.errors import DamageError, MissingFileError, StoreError, UndecodableError, episode_named_by
-from epireel.schema.record import Key, Record, Span, bounds
+from epireel.schema.errors import (
+    DamageError,
+    MissingFileError,
+    StoreError,
+    UndecodableError,
+    UnknownKeyError,
+    episode_named_by,
+    suggest,
+)
+from epireel.schema.record import Key, Record, Span, bounds, to_fields
 from epireel.schema.snapshot import read_record, take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
@@ -40,9 +49,9 @@ class OpenStore:
     def storages(self) -> list[Storage]:
         return [self.storage]
 
-    def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
-        def load() -> EpisodeReader:
-            return EpisodeReader(self, table.slice(number, 1).to_pylist()[0])
+    def episode(self, table: pa.Table, number: int) -> "Episode":
+        def load() -> Episode:
+            return Episode(self, table.slice(number, 1).to_pylist()[0])
 
         return self.cache.get(("row", table["record"][number].as_py()), load, lambda data: 8000 + data.frames // 4)
 
@@ -69,16 +78,210 @@ class OpenStores:
     def storages(self) -> list[Storage]:
         return [member.storage for member in self.members.values()]
 
-    def episode(self, table: pa.Table, number: int) -> "EpisodeReader":
+    def episode(self, table: pa.Table, number: int) -> "Episode":
         return self.members[table[STORE][number].as_py()].episode(table, number)
 
 
-class EpisodeReader:
+class Episode:
+    """One episode, in which row i of every key is the same moment. Get one by indexing a Store.
+
+        episode["camera_top"][100:116], episode["state"]
+
+    A key gives a Stream for pictures, and a NumPy array for a column. `len()` is its number of rows. A key that is not
+    there raises UsageError, which is then a KeyError too, and a damaged file raises StoreError.
+    """
+
     def __init__(self, store: OpenStore, row: dict[str, Any]) -> None:
         self.store, self.row = store, row
-        self.id: str = row["id"]
+        self._id: str = row["id"]
         self.frames: int = row["frames"]
-        self.keys: dict[str, Key] = parse_keys(row["keys"])
+        self.key_info: dict[str, Key] = parse_keys(row["keys"])
+
+    @property
+    def id(self) -> str:
+        """Its name in the store, which begins with its source.
+
+        same = store[episode.id]
+        """
+        return self._id
+
+    @property
+    def task(self) -> str | None:
+        """What was to be done: your label, else what the recording says, else None.
+
+        prompt = episode.task or "do something"
+        """
+        task: str | None = self.row["task"]
+        return task
+
+    @property
+    def outcome(self) -> str | None:
+        """How it went: your label, else what the recording says, else None.
+
+        succeeded = episode.outcome == "success"
+        """
+        outcome: str | None = self.row["outcome"]
+        return outcome
+
+    def __len__(self) -> int:
+        return self.frames
+
+    def keys(self) -> list[str]:
+        """The names of its picture streams and numeric columns. Columns of text are in `table`.
+
+        has_touch = "tactile_left" in episode.keys()
+        """
+        return list(self.key_info)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.key_info
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, key: str) -> Any:
+        """A Stream for pictures, and a NumPy array for a column of the table."""
+        if not isinstance(key, str):
+            raise UnknownKeyError(f'An episode takes a key first and rows then, as in ep["state"][{key!r}].')
+        if key in self.key_info:
+            from epireel.readers.stream import Stream
+
+            return Stream(self, key) if self.key_info[key].is_picture else self.column(key).copy()
+        if key in self.table.column_names:
+            return self.table[key].to_numpy()
+        raise UnknownKeyError(f"{self.id} has no key {key!r}. {suggest(key, self.keys())}")
+
+    @property
+    def table(self) -> pa.Table:
+        """A pyarrow.Table with a row for each frame: times, state, action, masks and the source's own columns.
+
+        reasons = episode.table["bad_reasons"].to_pylist()
+        """
+        return self._read_table()
+
+    @property
+    def signals(self) -> Mapping[str, pa.Table]:
+        """Whatever has a rate of its own, by name. Each is a pyarrow.Table, read when it is asked for.
+
+        joints = episode.signals["left_joint_state"]
+        """
+        return _Signals(self)
+
+    @property
+    def side_files(self) -> Mapping[str, bytes]:
+        """The recording's small files by name, byte for byte: its metadata, index and calibration files.
+
+            text = episode.side_files["session_meta.json"].decode()
+
+        A name that ends in `.wrapper` holds what a video, MCAP, HDF5 or Parquet file had beside its packets or values.
+        docs/format.md says how to read one. An episode of 1.0.0 has none, until `epireel convert --repair` adds them.
+        """
+        return _SideFiles(self)
+
+    @property
+    def segments(self) -> list[tuple[int, int]]:
+        """The (start, stop) pairs within which windows lie, half-open like a slice.
+
+        start, stop = episode.segments[0]
+        """
+        return [(span["start"], span["stop"]) for span in self.row["segments"]]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The episode's record as a dict, with the task and the outcome as labelled. docs/format.md has its fields.
+
+        notes = episode.metadata["notes"]
+        """
+        return to_fields(self.record) | {name: self.row[name] for name in ("task", "outcome")}
+
+    def to_pandas(self) -> Any:
+        """The table as a pandas DataFrame. Without pandas, EpireelError says how to install it.
+
+        frame = episode.to_pandas()
+        """
+        return columns.to_frame(self.table, "pandas")
+
+    def to_polars(self) -> Any:
+        """The table as a polars DataFrame. Without polars, EpireelError says how to install it.
+
+        frame = episode.to_polars()
+        """
+        return columns.to_frame(self.table, "polars")
+
+    def show(self, keys: Sequence[str] | None = None, *, start: int = 0, stop: int | None = None) -> Any:
+        """Play the streams side by side in a notebook, with the bad rows marked.
+
+            episode.show(["view_left", "tactile_left"], start=100, stop=400)
+
+        Args:
+            keys: the streams. By default, all.
+            start: the first row.
+            stop: the row to stop before. Of a long range, only some rows are shown.
+
+        Returns:
+            Something that a notebook displays as a video.
+
+        Raises:
+            UsageError: there is no such stream, or the range is empty.
+        """
+        from epireel.display.player import play
+
+        return play(self, keys, start, stop)
+
+    def plot(self, keys: Sequence[str] | None = None) -> Any:
+        """Draw values over the rows, with the bad spans shaded and named.
+
+            episode.plot(["state"]).savefig("state.png")
+
+        Args:
+            keys: numeric columns. By default the state, the action and what the source asks for, such as touch.
+
+        Returns:
+            A matplotlib Figure.
+
+        Raises:
+            UsageError: there is no such column.
+            EpireelError: matplotlib is not installed.
+        """
+        from epireel.display.plots import plot_episode
+
+        return plot_episode(self, keys)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return self.keys()
+
+    def __repr__(self) -> str:
+        row, keys = self.row, self.key_info
+        lines = [
+            f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
+            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}" + "; excluded" * row["excluded"],
+            f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
+            f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
+        ]
+        return as_lines(lines)
+
+    def _repr_html_(self) -> str:
+        from epireel.display import summaries
+
+        return summaries.episode_html(self)
+
+    def __dir__(self) -> list[str]:
+        """The members that the manual shows. The others serve epireel's own tools, and may change."""
+        return [
+            "id",
+            "keys",
+            "metadata",
+            "outcome",
+            "plot",
+            "segments",
+            "show",
+            "side_files",
+            "signals",
+            "table",
+            "task",
+            "to_pandas",
+            "to_polars",
+        ]
 
     @cached_property
     def bad(self) -> list[Span]:
@@ -113,7 +316,7 @@ class EpisodeReader:
     def span_at(self, row: int) -> str | None:
         return next((span.reason for span in self.spans if span.start <= row < span.stop), None)
 
-    def table(self) -> pa.Table:
+    def _read_table(self) -> pa.Table:
         def read(record: Record) -> pa.Table:
             table = files.read_table(self.store.storage, record, record.table)
             if record.table == self.row["table"] and not record.has_outdated_mask:
@@ -140,8 +343,8 @@ class EpisodeReader:
         """Likewise. They are cached as one, since a look into the cache costs more than copying a window's rows."""
 
         def load() -> dict[str, Array]:
-            keys = self.keys
-            return {name: columns.to_numpy(self.table()[name], keys[name].shape, keys[name].dtype) for name in names}
+            keys = self.key_info
+            return {name: columns.to_numpy(self.table[name], keys[name].shape, keys[name].dtype) for name in names}
 
         return self.cached(("columns", names), load, _weigh_columns)
 
@@ -234,3 +437,50 @@ def _weigh_columns(found: dict[str, Array]) -> int:
 
 def _weigh_record(record: Record) -> int:
     return 30_000 + 1000 * len(record.files) + 300 * len(record.findings)
+
+
+class _Signals(Mapping[str, pa.Table]):
+    def __init__(self, data: Episode) -> None:
+        self._data = data
+
+    def __getitem__(self, name: str) -> pa.Table:
+        if name not in self:
+            raise UnknownKeyError(f"{self._data.id} has no signal {name!r}. {suggest(str(name), self)}")
+        return self._data.signal(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._data.record.signals
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._data.record.signals)
+
+    def __len__(self) -> int:
+        return len(self._data.record.signals)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"<Signals: {', '.join(self) or 'none'}>"
+
+
+class _SideFiles(Mapping[str, bytes]):
+    def __init__(self, data: Episode) -> None:
+        self._data, self._names = data, sorted(name for names in data.record.side_files.values() for name in names)
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._names:
+            raise UnknownKeyError(f"{self._data.id} has no side file {name!r}. {suggest(name, self._names)}")
+        return self._data.side_file(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return printable(f"<Side files: {', '.join(self) or 'none'}>")

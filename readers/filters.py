@@ -1,10 +1,10 @@
 """Choosing episodes, and rows of them, from the catalog alone."""
 
-import datetime
 import fnmatch
 import re
 import warnings
 from collections.abc import Iterable
+from datetime import date
 from typing import Any, Literal
 
 import numpy as np
@@ -61,7 +61,7 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
 
 
 def _as_stored_date(value: Any) -> Any:
-    if not isinstance(value, str | datetime.date):
+    if not isinstance(value, str | date):
         return value
     try:
         return parse_date(str(value))

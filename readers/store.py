@@ -1,31 +1,71 @@
 """A store as it was when it was opened, or a selection of its episodes."""
 
+import operator
+import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from epireel.common.text import counted, normal_name
+from epireel.common.text import byte_size, counted, normal_name, printable
 from epireel.readers import filters
-from epireel.readers.episode import EpisodeReader, OpenStore, OpenStores
-from epireel.schema import layout, record_file, spans
+from epireel.readers.episode import Episode, OpenStore, OpenStores
+from epireel.readers.filters import Part, warn_of_mixed_rates
+from epireel.readers.training.relative import Dims
+from epireel.readers.windows.outputs import Keys
+from epireel.readers.windows.signals import Signals
+from epireel.readers.windows.spec import Transform, WindowSpec
+from epireel.readers.windows.window_set import Windows
+from epireel.schema import catalog, columns, layout, record_file, spans
 from epireel.schema.catalog import SCHEMA, STORE
-from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from epireel.schema.fields import with_fields
 from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
 
 _MOST_NAMED = 20
+_OF_THE_COPY = ("stamp", "record", "arrays", "table", "bytes", STORE)
+"""What may differ between two copies of one episode."""
 
 
-def open_selection(store: Location) -> "Selection":
+def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
+    """Open a store as it is at this moment. Only its catalog is read.
+
+        store = epireel.open("store")
+        both = epireel.open(["store", "s3://bucket/other"])
+
+    Args:
+        store: a folder, or an s3://, gs://, hf:// or http(s):// URL. Or a list of such, and of Stores and Episodes, to
+            read as one. Their catalog then has the column `store`, and an episode that several hold alike counts once.
+
+    Returns:
+        A Store. An episode whose record is unreadable or too new is left out, with a warning.
+
+    Raises:
+        StoreError: there is no store there, it cannot be reached, or its format is too new.
+        UsageError: two stores have different episodes under one id.
+    """
+    if isinstance(store, str | bytes | os.PathLike) or not isinstance(store, Iterable):
+        return open_store(store)
+    return _joined([as_store(each) for each in ([store] if isinstance(store, Store | Episode) else store)])
+
+
+def as_store(store: "Store | Episode | Location") -> "Store":
+    if isinstance(store, Episode):
+        return Store.of_episode(store)
+    if not isinstance(store, Store | str | os.PathLike):
+        raise UsageError(f"This takes a store, a selection, an episode or a path, not a {type(store).__name__}.")
+    return store if isinstance(store, Store) else open_store(store)
+
+
+def open_store(store: Location) -> "Store":
     storage = open_storage(store)
     snapshot = take_snapshot(storage)
     table, unreadable = with_fields(snapshot.catalog), dict(snapshot.unreadable)
@@ -36,7 +76,7 @@ def open_selection(store: Location) -> "Selection":
             unreadable[row["record"]] = error
     for error in unreadable.values():
         warnings.warn(f"An episode is left out: {error}", stacklevel=3)
-    whole = Selection(OpenStore(storage, unreadable), table)
+    whole = Store(OpenStore(storage, unreadable), table)
     return whole.where(~filters.equal_to(table, "record", list(unreadable))) if unreadable else whole
 
 
@@ -44,15 +84,290 @@ def _is_unknown(requirements: pa.Array) -> Array:
     return ~np.isin(requirements.to_numpy(zero_copy_only=False), list(record_file.UNDERSTOOD_REQUIREMENTS))
 
 
-@dataclass(frozen=True, eq=False)
-class Selection:
-    opened: OpenStore | OpenStores
-    catalog: pa.Table
-    """A row for each episode, in the order of their ids."""
-    part: filters.Part = None
+class Store:
+    """Episodes in the order of their ids. Get one from `epireel.open`, and a smaller one from `select`.
+
+        episode = store[0]  # or store["lab/run_007"]; a slice gives a Store
+
+    It has a length, can be iterated, and `id in store` works. A number or an id that is not there raises UsageError,
+    which is then an IndexError or a KeyError too.
+    """
+
+    def __init__(self, opened: OpenStore | OpenStores, catalog: pa.Table, part: filters.Part = None) -> None:
+        self.opened, self._catalog, self.part = opened, catalog, part
+
+    @property
+    def catalog(self) -> pa.Table:
+        """A pyarrow.Table with a row for each episode: `id`, `source`, `task`, `outcome`, `frames`, `fps` and more.
+
+        ids = store.catalog["id"].to_pylist()
+        """
+        return self._catalog
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self.episode, range(len(self)))
+
+    def __contains__(self, episode_id: object) -> bool:
+        return isinstance(episode_id, str) and self.number_of(episode_id) is not None
+
+    @overload
+    def __getitem__(self, which: int | str) -> Episode: ...
+    @overload
+    def __getitem__(self, which: slice) -> "Store": ...
+
+    def __getitem__(self, which: int | str | slice) -> "Episode | Store":
+        if isinstance(which, slice):
+            if (which.step or 1) < 0:
+                raise UsageError("A selection is always in the order of its ids, so its step cannot be negative.")
+            return self.where(np.isin(np.arange(len(self)), np.arange(len(self))[which]))
+        if isinstance(which, str):
+            return self._by_id(which)
+        if not hasattr(which, "__index__") or np.ndim(which):
+            raise UsageError("A store takes a number, an id or a slice. For several ids, use select(id=[...]).")
+        if not -len(self) <= operator.index(which) < len(self):
+            raise OutOfRangeError(f"There is no episode {which}: the selection has {len(self)}.")
+        return self.episode(operator.index(which) % len(self))
+
+    def select(
+        self,
+        expression: pc.Expression | None = None,
+        /,
+        *,
+        episodes: str | Iterable[str] | None = None,
+        has: str | Iterable[str] = (),
+        **columns: Any,
+    ) -> "Store":
+        """The episodes that meet every condition. Only the catalog is read.
+
+            failures = store.select(pc.field("frames") > 100, outcome="failure", has="action")
+
+        Args:
+            expression: a pyarrow.compute expression over the catalog.
+            episodes: one or more globs of ids.
+            has: keys that they must have.
+            columns: for a catalog column, a value, None, or a list of values. Each `id` must be one of the store's,
+                though it need not be in this selection.
+
+        Returns:
+            A Store, which may be empty.
+
+        Raises:
+            UsageError: there is no such column or id, or a value or the expression does not fit the column.
+        """
+        chosen = np.ones(len(self), bool)
+        for name, wanted in columns.items():
+            chosen &= filters.equal_to(self.catalog, name, self._known_ids(wanted) if name == "id" else wanted)
+        if episodes is not None:
+            chosen &= filters.matching(self.catalog, "id", filters.as_list(episodes))
+        if names := filters.as_list(has):
+            chosen &= filters.having(self.catalog, names)
+        if expression is not None:
+            try:
+                kept = self.catalog.filter(expression)["id"].to_pylist()
+            except (pa.ArrowException, TypeError) as error:
+                raise UsageError(
+                    f"The expression does not fit the catalog: {str(error).splitlines()[0][:200]}"
+                ) from None
+            chosen &= filters.equal_to(self.catalog, "id", kept)
+        return self.where(chosen)
+
+    def windows(
+        self,
+        length: int,
+        stride: int = 1,
+        step: int | None = None,
+        mode: str = "segment",
+        skip_bad: bool | str | Iterable[str] = True,
+        keys: Keys = None,
+        *,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        optional: str | Sequence[str] = (),
+        pad_to: Mapping[str, int] | None = None,
+        size: tuple[int, int] | None = None,
+        fast_color: bool = False,
+        valid_actions: bool = False,
+        seconds: Mapping[str, Iterable[float]] | None = None,
+        signals: Signals = None,
+        where: pc.Expression | None = None,
+        transform: Transform | None = None,
+    ) -> Windows:
+        """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
+
+            windows = store.windows(1, keys=["camera_top", "state", "action"], offsets={"action": range(16)})
+
+        Args:
+            length: rows in a window.
+            stride: how many rows apart they lie.
+            step: rows from one window's start to the next's. By default, `length`.
+            mode: "segment" keeps windows within segments, and "window" lets them lie anywhere in an episode.
+            skip_bad: leave out windows with a bad row. Given a list of reasons, only rows with one of those count as
+                bad, and segments run on through the others.
+            keys: names of streams, columns and catalog fields, or "span" for the text at the first row; or a mapping
+                from a name of yours to the alternatives for it. By default, all that the episodes share.
+            offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
+            optional: keys and signals that an episode may lack, and then reads as zeros. Adds `<key>_present`.
+            pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
+            size: (height, width) for every picture.
+            fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
+            valid_actions: keep only the windows whose actions are all valid.
+            seconds: like `offsets`, but the rows nearest to these times after the window's first, whatever an episode's
+                rate. Adds `<key>_is_pad`, and `<key>_seconds`, the times of the rows that were taken.
+            signals: for a signal, `...` for its messages during the window, or (start, stop) in seconds from the
+                window's first row. Adds `<signal>.<column>`, `<signal>_seconds` and `<signal>_mask`.
+            where: a pyarrow.compute expression over an episode's table, which a window's first row must meet.
+            transform: a function from a sample to what you get in its place. It runs where the sample is read, so in
+                a DataLoader's worker, and must pickle if workers are spawned.
+
+        Returns:
+            Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates
+            differ, there is a warning.
+
+        Raises:
+            UsageError: an argument is wrong, or episodes lack a key or hold it in different shapes or spaces.
+        """
+        chosen = self.included("Windows")
+        spec = WindowSpec.checked(
+            chosen.catalog,
+            length,
+            stride,
+            step,
+            mode,
+            skip_bad,
+            keys,
+            offsets=offsets,
+            optional=optional,
+            pad_to=pad_to,
+            size=size,
+            fast_color=fast_color,
+            seconds=seconds,
+            signals=signals,
+            transform=transform,
+        )
+        windows = Windows(chosen, spec, valid_actions, where)
+        if spec.counts_rows:
+            warn_of_mixed_rates(chosen.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
+        return windows
+
+    def stats(
+        self,
+        key: str,
+        *,
+        by: str | None = None,
+        sample: int = 256,
+        offsets: Iterable[int] | None = None,
+        seconds: Iterable[float] | None = None,
+        pooled: bool = False,
+        relative_to: str | None = None,
+        dims: Dims = None,
+    ) -> dict[Any, Any]:
+        """Exact statistics of a key, over the good rows and valid values.
+
+            mean = store.stats("state")["mean"]
+            chunks = store.stats("action", offsets=range(50), relative_to="state", dims="*joint*")
+
+        Args:
+            key: a numeric column or a stream. Pictures give figures for each channel.
+            by: a catalog column, for each of whose values there are then figures of their own.
+            sample: for pictures, how many evenly spaced rows to decode.
+            offsets: figures for each of these rows after a window's first, over the windows of one row that have these
+                offsets. Padding does not count.
+            seconds: likewise, by time.
+            pooled: one set of figures for all the offsets together, in place of one for each.
+            relative_to: a vector, such as "state", whose value at the window's first row is taken away. Elements are
+                paired by their names, or by position where they have none.
+            dims: the elements that are relative, while the others stay absolute: numbers, globs of names or a mask.
+                Or a mapping from each to its counterpart in `relative_to`. By default, all.
+
+        Returns:
+            A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. With `by`,
+            a mapping from each value to such a mapping. `Normalizer` and `save_stats` take either.
+
+        Raises:
+            UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
+                datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
+        """
+        from epireel.readers.training.chunks import Chunk
+        from epireel.readers.training.stats import stats
+
+        chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
+        return stats(self.included("Statistics"), key, by, sample, chunk)
+
+    def split(self, validation: float = 0.1, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
+        """Split by a hash of each recording, so that cuts stay together, and no new episode or label moves another.
+
+            train, validation = store.split(0.1)
+
+        Args:
+            validation: the share to hold out, on average.
+            seed: another gives another split.
+            by: a catalog column, each of whose values should have validation episodes. It moves no episode.
+
+        Returns:
+            Two Stores: (train, validation). If a robot, a dataset or a value of `by` has no validation episode, there
+            is a warning.
+
+        Raises:
+            UsageError: `validation` is not between 0 and 1, or the catalog has no such column.
+        """
+        from epireel.readers.training.splits import hash_split
+
+        return hash_split(self.included("Split"), validation, seed, by)
+
+    def source_split(self) -> tuple["Store", "Store"]:
+        """Split as the source defines it, down to intervals of rows.
+
+            train, test = store.source_split()
+
+        Returns:
+            Two Stores: (train, test). An episode may be in both, each with its own rows.
+
+        Raises:
+            UsageError: no episode's source defines a split, or the selection is split already.
+        """
+        from epireel.readers.training.splits import source_split
+
+        return source_split(self.included("Split"))
+
+    def to_pandas(self) -> Any:
+        """The catalog as a pandas DataFrame. Without pandas, EpireelError says how to install it.
+
+        frame = store.to_pandas()
+        """
+        return columns.to_frame(self.catalog, "pandas")
+
+    def to_polars(self) -> Any:
+        """The catalog as a polars DataFrame. Without polars, EpireelError says how to install it.
+
+        frame = store.to_polars()
+        """
+        return columns.to_frame(self.catalog, "polars")
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.catalog["id"].to_pylist())
+
+    def __repr__(self) -> str:
+        rows, bad, size = (int(self.catalog[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes"))
+        sources = ", ".join(f"{count} {name}" for name, count in Counter(self.catalog["source"].to_pylist()).items())
+        episodes = counted(len(self), "episode") + (f" ({sources})" if sources else "")
+        part = f", {self.part} rows only" if self.part else ""
+        part += f", {count:,} excluded" if (count := self.catalog["excluded"].to_numpy().sum()) else ""
+        name = self.name
+        return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
+
+    def _repr_html_(self) -> str:
+        from epireel.display import summaries
+
+        return summaries.store_html(self)
+
+    def __dir__(self) -> list[str]:
+        """The members that the manual shows. The others serve epireel's own tools, and may change."""
+        return ["catalog", "select", "source_split", "split", "stats", "to_pandas", "to_polars", "windows"]
 
     @classmethod
-    def of_episode(cls, episode: EpisodeReader) -> "Selection":
+    def of_episode(cls, episode: Episode) -> "Store":
         return cls(episode.store, with_fields(pa.Table.from_pylist([episode.row], SCHEMA)))
 
     @property
@@ -76,53 +391,23 @@ class Selection:
     def is_remote(self) -> bool:
         return any(each.storage.remote for each in self.by_store())
 
-    def by_store(self) -> list["Selection"]:
+    def by_store(self) -> list["Store"]:
         """A selection for each store that has episodes in this one, and never none."""
         if isinstance(self.opened, OpenStore):
             return [self]
         parts = [
-            Selection(opened, self.catalog, self.part).where(filters.equal_to(self.catalog, STORE, name))
+            Store(opened, self.catalog, self.part).where(filters.equal_to(self.catalog, STORE, name))
             for name, opened in self.opened.members.items()
         ]
         return [part for part in parts if len(part)] or parts[:1]
 
-    def __len__(self) -> int:
-        return len(self.catalog)
-
-    def __iter__(self) -> Iterator[EpisodeReader]:
-        return map(self.episode, range(len(self)))
-
-    def by_id(self, episode_id: str) -> EpisodeReader:
+    def _by_id(self, episode_id: str) -> Episode:
         if (number := self.number_of(episode_id)) is not None:
             return self.episode(number)
         if path := layout.newest_records(self.opened.unreadable).get(layout.record_key(normal_name(episode_id))):
             raise self.opened.unreadable[path]
         ids = self.catalog["id"].to_pylist()
         raise UnknownKeyError(f"There is no episode {episode_id!r}. {suggest(episode_id, ids[:5000], most=3)}")
-
-    def select(
-        self,
-        expression: pc.Expression | None,
-        episodes: str | Iterable[str] | None,
-        has: str | Iterable[str],
-        columns: Mapping[str, Any],
-    ) -> "Selection":
-        chosen = np.ones(len(self), bool)
-        for name, wanted in columns.items():
-            chosen &= filters.equal_to(self.catalog, name, self._known_ids(wanted) if name == "id" else wanted)
-        if episodes is not None:
-            chosen &= filters.matching(self.catalog, "id", filters.as_list(episodes))
-        if names := filters.as_list(has):
-            chosen &= filters.having(self.catalog, names)
-        if expression is not None:
-            try:
-                kept = self.catalog.filter(expression)["id"].to_pylist()
-            except (pa.ArrowException, TypeError) as error:
-                raise UsageError(
-                    f"The expression does not fit the catalog: {str(error).splitlines()[0][:200]}"
-                ) from None
-            chosen &= filters.equal_to(self.catalog, "id", kept)
-        return self.where(chosen)
 
     def _known_ids(self, wanted: Any) -> list[str]:
         """An id that the store has outside this selection is no mistake: conditions narrow each other."""
@@ -142,13 +427,13 @@ class Selection:
             )
         return ids
 
-    def episode(self, number: int) -> EpisodeReader:
+    def episode(self, number: int) -> Episode:
         return self.opened.episode(self.catalog, number)
 
-    def where(self, chosen: Array, part: filters.Part = None) -> "Selection":
-        return Selection(self.opened, self.catalog.filter(pa.array(chosen)).combine_chunks(), part or self.part)
+    def where(self, chosen: Array, part: filters.Part = None) -> "Store":
+        return Store(self.opened, self.catalog.filter(pa.array(chosen)).combine_chunks(), part or self.part)
 
-    def included(self, what: str, stacklevel: int = 2) -> "Selection":
+    def included(self, what: str, stacklevel: int = 2) -> "Store":
         """Without the episodes that a user has excluded. `what` is told to leave them out."""
         is_excluded = self.catalog["excluded"].to_numpy()
         if not (count := int(is_excluded.sum())):
@@ -170,3 +455,41 @@ class Selection:
         ids, wanted = self.catalog["id"], normal_name(episode_id)
         number = bisect_left(range(len(ids)), wanted, key=lambda number: ids[number].as_py())
         return number if number < len(ids) and ids[number].as_py() == wanted else None
+
+
+def _joined(selections: list[Store]) -> Store:
+    if not selections:
+        raise UsageError("Give at least one store to open.")
+    members = [member for selection in selections for member in selection.by_store()]
+    tables = [
+        each.catalog.select(catalog.SCHEMA.names).append_column(STORE, pa.repeat(each.name, len(each)))
+        for each in members
+    ]
+    table = pa.concat_tables(tables).unify_dictionaries().combine_chunks().sort_by("id")  # it is stable
+    table = with_fields(table)
+    opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
+    return Store(opened, table, _shared_part(selections)).where(_first_copies(table))
+
+
+def _first_copies(table: pa.Table) -> Array:
+    is_first = np.ones(len(table), bool)
+    is_first[1:] = pc.not_equal(table["id"][1:], table["id"][:-1]).to_numpy() if len(table) else False
+    for number in np.flatnonzero(~is_first).tolist():
+        one, other = table.slice(number - 1, 2).to_pylist()
+        if differing := [name for name in one if name not in _OF_THE_COPY and one[name] != other[name]]:
+            raise UsageError(
+                f"{one[STORE]} and {other[STORE]} both have {one['id']}, and differ in its {', '.join(differing)}. "
+                "Open a selection of one that leaves it out, or convert one again with --id-prefix."
+            )
+    return is_first
+
+
+def _shared_part(selections: list[Store]) -> Part:
+    """An episode without a split of its source's trains, so such ones go with a training side."""
+    parts = {each.part for each in selections}
+    holds_out = any(len(catalog.intervals(each.catalog, "held_out")[0]) for each in selections if not each.part)
+    if parts == {None, "train"} and not holds_out:
+        return "train"
+    if len(parts) > 1:
+        raise UsageError("These are not all on one side of source_split(). Open them as one first, and split that.")
+    return parts.pop()

@@ -1,29 +1,73 @@
-"""The frames of one picture stream."""
+"""One picture stream of an episode, sliced like an array and decoded on demand."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
-from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.common.text import printable
+from epireel.readers.episode import Episode
 from epireel.schema.errors import OutOfRangeError
 from epireel.schema.spans import Array
 
 
-def each_frame(data: EpisodeReader, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
-    key = data.keys[name]
+class Stream:
+    """An episode's pictures, sliced like an array and decoded on demand. Get one by indexing an Episode.
+
+        frames = episode["camera_top"][100:116]
+
+    It is (T, H, W, 3) uint8 RGB, or (T, H, W) uint16 for depth in millimetres and for `grey16`, and has `name`, `kind`,
+    `shape`, `dtype` and `ndim`. Rows go by an int, a slice, a list or a mask, and the other axes by slices or ints. A
+    row that is not there raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    """
+
+    def __init__(self, data: Episode, name: str) -> None:
+        self._data = data
+        key = data.key_info[name]
+        self.name, self.kind = name, key.kind
+        self.shape: tuple[int, ...] = (data.frames, *key.shape)
+        self.dtype: np.dtype[Any] = np.dtype(key.dtype)
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, selection: Any) -> Array:
+        """Rows by an int, a slice, a list or a mask; then slices or ints for the other axes."""
+        return _sliced(self._data, self.name, selection)
+
+    def __iter__(self) -> Iterator[Array]:
+        return each_frame(self._data, self.name, range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self[:].astype(dtype or self.dtype, copy=False)
+
+    def __repr__(self) -> str:
+        return printable(f"<Stream {self.name} of {self._data.id}: {self.kind}, {self.shape} {self.dtype}>")
+
+    def _repr_html_(self) -> str:
+        from epireel.display import summaries
+
+        return summaries.stream_html(self._data, self.name)
+
+
+def each_frame(data: Episode, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
+    from epireel.readers.cursor import Cursor  # it loads PyAV
+
+    key = data.key_info[name]
     with closing(Cursor(data, name, [[row] for row in rows], is_long=True)) as cursor:
         for _ in rows:
             cursor.fill(frame := np.empty((1, *key.shape), key.dtype))
             yield frame[0]
 
 
-def sliced(data: EpisodeReader, name: str, selection: Any) -> Array:
+def _sliced(data: Episode, name: str, selection: Any) -> Array:
     """What NumPy would give, though only rows can be picked by a list."""
-    key, title = data.keys[name], f"{name} of {data.id}"
+    from epireel.readers.cursor import Cursor
+
+    key, title = data.key_info[name], f"{name} of {data.id}"
     first, *crop = selection if isinstance(selection, tuple) and selection else (selection,)
     if first is Ellipsis:
         first, crop = slice(None), [Ellipsis, *crop]

@@ -8,7 +8,6 @@ import pytest
 
 import epireel
 from epireel.converters import api
-from epireel.public.episodes import reader_of
 from epireel.schema.layout import record_key
 from epireel.viewer.editing import Label, Seen, save
 from epireel.viewer.live import LiveStore
@@ -77,5 +76,5 @@ def test_the_viewer_lists_a_doubt_until_it_is_dismissed(doubted):
     live, page = LiveStore(doubted), record_key("lab/a")
     line = b'data-start="10" data-stop="20"'
     assert line in Pages(False, None).episode(live.current(), page)
-    save(live, page, Label(Seen.of(reader_of(epireel.open(doubted)[0])), dismiss=[f"{DOUBT}@10:20"]))
+    save(live, page, Label(Seen.of(epireel.open(doubted)[0]), dismiss=[f"{DOUBT}@10:20"]))
     assert line not in Pages(False, None).episode(live.current(), page) and bad(doubted) == [30, 31]

@@ -14,9 +14,7 @@ import pytest
 
 import epireel
 from epireel.display import player
-from epireel.public.episodes import reader_of
-from epireel.public.stores import Store, selection_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from support.commands import command, converted, python
 from support.recordings import OLD, karma_episode, number_of, numbered, ph2d_file, tag_of
 
@@ -98,8 +96,8 @@ def test_a_store_lists_its_episodes_streams_and_bad_rows(store):
 
 
 def test_a_huge_store_is_summarised_from_its_catalog_in_a_few_lines(store, monkeypatch):
-    huge = Store(Selection(selection_of(store).opened, store.catalog.take(pa.array(np.arange(100_000) % 6))))
-    monkeypatch.setattr(selection_of(store).opened, "storage", type("Unreachable", (), {"name": "huge"}))
+    huge = Store(store.opened, store.catalog.take(pa.array(np.arange(100_000) % 6)))
+    monkeypatch.setattr(store.opened, "storage", type("Unreachable", (), {"name": "huge"}))
     assert "and 99,990 more episodes" in Page(huge).text
     assert len(huge._repr_html_()) < 12_000
 
@@ -145,7 +143,7 @@ def test_a_stream_shows_frames_from_first_to_last(store):
 
 def test_a_summary_names_damage_and_does_not_raise(own_store):
     episode = epireel.open(own_store)[KARMA]
-    (own_store / reader_of(episode).record.chunk_path("camera_top", 0)).unlink()
+    (own_store / episode.record.chunk_path("camera_top", 0)).unlink()
     for shown in (episode, episode["camera_top"]):
         assert "--repair" in Page(shown).text
 

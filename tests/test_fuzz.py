@@ -17,10 +17,10 @@ import epireel
 from epireel.converters.formats import topics
 from epireel.curation.ranges import parse_range
 from epireel.export.link import LINK_FILE, read_link
-from epireel.public.stores import selection_of
 from epireel.readers.conditions import meeting, parse_condition
 from epireel.readers.dates import parse_date
 from epireel.readers.replay import wire
+from epireel.readers.store import as_store
 from epireel.schema import catalog, jsontext, layout
 from epireel.schema.record_file import decode_fields, encode_record, parse_record
 from epireel.schema.video.decoder import Decoder
@@ -110,11 +110,11 @@ def texts(*sound):
 
 
 def test_fuzz_what_people_type(store):
-    record = selection_of(store).episode(0).record
+    record = as_store(store).episode(0).record
     parsers = {
         parse_date: ["2026-06-02", "2 June 2026", "02.06.2026", "20260602"],
         lambda text: parse_range("bad", text).rows(record, lambda: store[0]["timestamp_ns"]): ["10:50", "4.5s:6s"],
-        lambda text: meeting(selection_of(store), [parse_condition(text)]): ["frames>100", "date<=2026-09", "id=r*"],
+        lambda text: meeting(as_store(store), [parse_condition(text)]): ["frames>100", "date<=2026-09", "id=r*"],
     }
     for parse, sound in parsers.items():
         assert outcomes(parse, texts(*sound), epireel.UsageError) == {True, False}

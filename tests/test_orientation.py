@@ -65,7 +65,7 @@ def test_each_orientation_in_each_way_of_reading(matrix, mp4, tmp_path):
         pictures = [
             stream[1],
             zarr.open_array(array, mode="r")[1],
-            small_frames(store[0]._data, "video", [1], (8, 8))[0],
+            small_frames(store[0], "video", [1], (8, 8))[0],
         ]
         pictures.append(store.windows(1, fast_color=True)[1]["video"][0])
         if profile != "raw":  # and any player shows a chunk so

@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.public.stores import Store, selection_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from support.commands import python
 from support.recordings import OLD, number_of, tag_of
 
@@ -257,7 +256,7 @@ def assert_like_a_plain_loop(store_path, drawn, shape, mode, flags, offsets):
                     while skip_bad and taken[place] in bad:
                         taken[place] += 1 if taken[place] < start else -1
                 expected.append((rows[-1]["id"], start, taken, [a != b for a, b in zip(asked, taken, strict=True)]))
-    store = Store(Selection(selection_of(real).opened, pa.Table.from_pylist(rows, real.catalog.schema), part))
+    store = Store(real.opened, pa.Table.from_pylist(rows, real.catalog.schema), part)
     keys = ["camera_top", "action"]
     windows = store.windows(
         *shape, mode, skip_bad, keys, offsets=offsets and dict.fromkeys(keys, offsets), valid_actions=valid_actions

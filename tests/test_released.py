@@ -41,7 +41,7 @@ def test_a_released_store_reads_whole(name, has_catalog, tmp_path):
             pixels, rows = episode[key][:], list(range(len(episode)))
             assert list(pixels.shape) == stream["shape"]
             np.testing.assert_allclose(pixels.mean(axis=(1, 2)).ravel(), stream["means"], atol=2.5)
-            assert stream["planes"] in (None, planes_digest(map(Cursor(episode._data, key, [rows]).picture, rows)))
+            assert stream["planes"] in (None, planes_digest(map(Cursor(episode, key, [rows]).picture, rows)))
             assert np.array_equal(zarr.open_array(path / row["arrays"] / key, mode="r")[:], pixels)
 
 

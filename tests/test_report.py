@@ -11,7 +11,6 @@ from test_display import sparse_store
 import epireel
 from epireel.display import report_job
 from epireel.display.listing import listing_script
-from epireel.public.episodes import reader_of
 from epireel.schema.layout import record_key
 from support.browsers import (
     HOSTILE,
@@ -187,7 +186,7 @@ def test_a_file_or_a_url_is_refused_as_out(store_path, tmp_path, monkeypatch):
 
 @pytest.fixture(params=["chunk", "table", "record"])
 def damaged_report(own_store, tmp_path, request):
-    row = (data := reader_of(epireel.open(own_store)[GRASP])).row
+    row = (data := epireel.open(own_store)[GRASP]).row
     path = own_store / (data.record.chunk_path("image_right", 0) if request.param == "chunk" else row[request.param])
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 0xFF

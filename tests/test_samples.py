@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.public.windows import window_set_of
 from support.recordings import START, arm_message, number_of
 from support.timed import EPISODES, ROWS, intervals, row_at, rows_in, with_intervals
 
@@ -93,7 +92,7 @@ def test_windows_match_a_plain_loop(timed_path, drawn, shape, mode, flags, offse
             where=pc.field("force") > 0.4 if filters else None,
             valid_actions=valid_actions,
         )
-    found, spec, most = list(windows), window_set_of(windows).spec, 1
+    found, spec, most = list(windows), windows.spec, 1
     places = {(sample["episode"], sample["frame_start"]) for sample in found}
     if any(may_go for *_, may_go in expected):
         expected = [each for each in expected if not each[3] or (each[0]["episode"], each[0]["frame_start"]) in places]
@@ -132,7 +131,7 @@ def test_shuffled_gives_the_pictures_and_signals_of_indexing(store):
     for sample in (pickle.loads(pickle.dumps(windows))[number] for number in range(0, len(windows), 7)):
         np.testing.assert_equal(mixed[sample["episode"], sample["frame_start"]], sample)
     assert number_of(mixed[store[0].id, 60]["camera_top"]) == [30, 57, 60]
-    assert window_set_of(windows).spec.reach == (-30, 29)
+    assert windows.spec.reach == (-30, 29)
 
 
 def test_karmas_joints_come_at_their_own_rate_beside_other_sources(store):

@@ -11,7 +11,7 @@ import epireel
 from epireel.common.progress import Progress
 from epireel.display.report import write_report
 from epireel.export.lerobot import export_lerobot
-from epireel.public.stores import selection_of
+from epireel.readers.store import as_store
 from epireel.verify.run import verify
 from support.commands import converted, files_of
 from support.recordings import OLD, number_of, react_task
@@ -91,10 +91,10 @@ def test_tools_that_read_take_them(store, halves, tmp_path):
     assert ids(merged) == ids(store[1:3]) and number_of(merged[0]["camera_top"][:3]) == [0, 1, 2]
     with pytest.raises(epireel.UsageError, match="both SRC and --out"):
         converted(both, halves[1])
-    page = write_report(selection_of(both[2:4]), tmp_path / "report", Progress(False))
+    page = write_report(as_store(both[2:4]), tmp_path / "report", Progress(False))
     assert "even + odd" in page.read_text()
     for name, each in (("ours", both), ("whole", store)):
-        export_lerobot(selection_of(each[:2]), tmp_path / name, Progress(False), "3.0", False, ())
+        export_lerobot(as_store(each[:2]), tmp_path / name, Progress(False), "3.0", False, ())
     assert files_of(tmp_path / "ours" / "data") == files_of(tmp_path / "whole" / "data") != {}
 
 
@@ -103,7 +103,7 @@ def test_labelling_and_verifying_take_one_at_a_time(halves, tmp_path):
     both, before = epireel.open(paths), files_of(tmp_path)
     for call in (
         lambda: epireel.label(both, task="other"),
-        lambda: verify(selection_of(both), False, (), True, Progress(False)),
+        lambda: verify(as_store(both), False, (), True, Progress(False)),
     ):
         with pytest.raises(epireel.UsageError, match=r"one store at a time.*select\(store="):
             call()

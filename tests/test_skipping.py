@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import epireel
 from epireel.compat import ReactVideoDataset
-from epireel.public.stores import Store, selection_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from support.recordings import OLD
 from support.timed import ROWS, intervals, rows_in
 
@@ -49,7 +48,7 @@ def marked(path, episodes):
         bad, cut = episodes[row["id"]]
         marks = [(*pair, reason) for reason, pairs in bad.items() for pair in pairs]
         rows.append(row | {"bad_intervals": marks, "segments": runs(rows_in(mark[:2] for mark in marks), cut)})
-    return Store(Selection(selection_of(real).opened, pa.Table.from_pylist(rows, real.catalog.schema), None))
+    return Store(real.opened, pa.Table.from_pylist(rows, real.catalog.schema), None)
 
 
 def runs(bad, cut):

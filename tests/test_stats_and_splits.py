@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.public.stores import Store, selection_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.figures import of_pieces
 from support.commands import converted
 from support.recordings import NEW, OLD, decode, number_of, ph2d_file, react_task
@@ -236,7 +235,7 @@ def with_outcomes(timed, episodes):
         row | {"id": f"lab/{number:03d}", "recording": str(recording), "outcome": outcome}
         for number, (recording, outcome) in enumerate(episodes)
     ]
-    return Store(Selection(selection_of(timed).opened, pa.Table.from_pylist(rows, timed.catalog.schema)))
+    return Store(timed.opened, pa.Table.from_pylist(rows, timed.catalog.schema))
 
 
 @pytest.mark.filterwarnings("ignore:Split. there is no validation")

@@ -15,7 +15,6 @@ import psutil
 import pytest
 
 import epireel
-from epireel.public.episodes import reader_of
 from epireel.readers.cursor import Cursor
 from epireel.schema.layout import record_key
 from epireel.viewer import stills
@@ -155,8 +154,8 @@ def test_a_page_from_before_a_shift_gets_no_picture_of_after_it_and_cannot_shift
 
 def test_damage_costs_one_tile_or_one_page_and_names_no_path(own_store):
     store = epireel.open(own_store)
-    (own_store / reader_of(store[GRASP]).record.chunk_path("image_left", 0)).unlink()
-    (own_store / reader_of(store[POUR]).row["table"]).unlink()
+    (own_store / store[GRASP].record.chunk_path("image_left", 0)).unlink()
+    (own_store / store[POUR].row["table"]).unlink()
     with viewing(own_store, "--read-only") as viewer:
         problem, picture = pictures(viewer, GRASP, ("image_left", 5, False), ("image_right", 5, False))
         html = viewer.request(f"episodes/{record_key(POUR)}.html").body.decode()
@@ -195,7 +194,7 @@ def test_previews_are_made_once_until_the_cache_is_full(store, monkeypatch):
     monkeypatch.setattr(stills, "CACHE_BYTES", 100_000)
     decoded, picture = [], Cursor.picture
     monkeypatch.setattr(Cursor, "picture", lambda cursor, row: decoded.append(row) or picture(cursor, row))
-    cache, data = stills.Stills(), reader_of(store[KARMA])
+    cache, data = stills.Stills(), store[KARMA]
     for row in (3, 2, 3):
         cache.preview(data, "camera_top", row)
     assert decoded.count(3) == 1 and max(decoded) < 10
@@ -209,7 +208,7 @@ def test_each_row_shows_the_latest_reply_and_another_width_stands_alone(tmp_path
         writer.add("lab/one", fps=10, streams={"front": map(numbered, range(8))}, action=np.ones((8, 2)))
     chunks = {0: np.full((4, 2), 2.0), 2: np.array([[1, 4], [np.inf, 0]]), 4: np.zeros((1, 3)), 6: np.ones((5, 2))}
     chunks[50] = np.ones((3, 2))
-    apart, over, alone = reply_panels(reader_of(epireel.open(tmp_path / "store")[0]), chunks)
+    apart, over, alone = reply_panels(epireel.open(tmp_path / "store")[0], chunks)
     np.testing.assert_equal(over.compared[:, 0], [2, 2, 1, np.nan, np.nan, np.nan, 1, 1])
     np.testing.assert_equal(apart.values[1:5], [[1, 1], [3, 1.5], [1, 1], [np.nan, np.nan]])
     assert alone.compared is None and alone.note == "3 values, and the recorded action has 2"

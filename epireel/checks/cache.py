@@ -14,7 +14,7 @@ import numpy as np
 
 from epireel.checks.survey import Survey
 from epireel.checks.traces import Traces
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import VERSION, layout
 
 _METHOD = 6
@@ -26,18 +26,18 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "epireel", "checks")
 
 
-def _path(data: EpisodeReader, suffix: str) -> Path:
+def _path(data: Episode, suffix: str) -> Path:
     # The name of an episode's arrays is never used again, and only labels change without it.
     return folder() / f"{layout.checksum(repr((VERSION, _METHOD, data.row['arrays'])).encode())[:32]}.{suffix}"
 
 
-def load_survey(data: EpisodeReader) -> Survey | None:
+def load_survey(data: Episode) -> Survey | None:
     with suppress(OSError, ValueError, EOFError):
         return msgspec.msgpack.decode(_read(_path(data, "survey")), type=Survey, dec_hook=_to_array)
     return None
 
 
-def load_traces(data: EpisodeReader) -> Traces | None:
+def load_traces(data: Episode) -> Traces | None:
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
         traces: Traces = {}
         for name, values in np.load(io.BytesIO(_read(_path(data, "npz")))).items():
@@ -47,11 +47,11 @@ def load_traces(data: EpisodeReader) -> Traces | None:
     return None
 
 
-def save_survey(data: EpisodeReader, survey: Survey) -> None:
+def save_survey(data: Episode, survey: Survey) -> None:
     _write(_path(data, "survey"), msgspec.msgpack.encode(survey, enc_hook=_from_array))
 
 
-def save_traces(data: EpisodeReader, traces: Traces) -> None:
+def save_traces(data: Episode, traces: Traces) -> None:
     arrays: dict[str, Any] = {f"{stream}/{name}": each for stream, own in traces.items() for name, each in own.items()}
     np.savez(file := io.BytesIO(), **arrays)
     _write(_path(data, "npz"), file.getvalue())

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from epireel.checks.traces import Traces
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import limits, spans
 from epireel.schema.record import DOUBTFUL_PAIRING, bounds
 from epireel.schema.spans import Array
@@ -102,10 +102,12 @@ class Evidence:
     """The columns of one number that may measure touch by other means than a gel's pictures."""
 
     @classmethod
-    def of(cls, data: EpisodeReader, traces: Traces) -> "Evidence":
+    def of(cls, data: Episode, traces: Traces) -> "Evidence":
         record, action = data.record, data.column("action")
         is_valid = np.broadcast_to(data.column("action_valid")[:, None], action.shape)
-        forces = [name for name, key in data.keys.items() if "force" in name.lower() and key.dtype.startswith("float")]
+        forces = [
+            name for name, key in data.key_info.items() if "force" in name.lower() and key.dtype.startswith("float")
+        ]
         given = data.column("timestamp_ns")
         times = without_strays(given)
         fps = _likely_rate(record.fps, times, bool((times != given).any()))
@@ -142,9 +144,9 @@ def _likely_rate(stored: float, times_ns: Array, has_strays: bool) -> float:
     return next((rate for rate in rates if limits.LOWEST_FPS <= rate <= limits.HIGHEST_FPS), _USUAL_FPS)
 
 
-def _kind_of(data: EpisodeReader, name: str, trace: dict[str, Array]) -> str:
+def _kind_of(data: Episode, name: str, trace: dict[str, Array]) -> str:
     """A mask of 8 bits is stored as a camera's picture is. Its flat areas tell it, with its name or its levels."""
-    if (kind := data.keys[name].kind) != "rgb":
+    if (kind := data.key_info[name].kind) != "rgb":
         return kind
     flat, is_dark, codec = trace["flat"], trace["bright"].max() < _LABEL_LEVELS, data.record.streams[name].codec
     if _LABEL_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):

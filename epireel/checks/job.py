@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from epireel.checks.traces import Traces, trace
-from epireel.readers.episode import EpisodeReader, OpenStore
+from epireel.readers.episode import Episode, OpenStore
 from epireel.schema.errors import EpireelError
 from epireel.schema.storage import Storage
 
@@ -28,7 +28,7 @@ class TraceJob:
 
     def execute(self) -> Traced:
         try:
-            return Traced(self.id, trace(EpisodeReader(OpenStore(self.storage, {}), self.row)))
+            return Traced(self.id, trace(Episode(OpenStore(self.storage, {}), self.row)))
         except EpireelError as error:
             return Traced(self.id, None, str(error))
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from epireel.checks.kinds import Finding
 from epireel.common.progress import Progress
 from epireel.converters.writing.labels import label_episodes
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import spans
 from epireel.schema.errors import StoreError
 from epireel.schema.record import Checked, CheckedRows, Labels, Record
@@ -20,7 +20,7 @@ from epireel.schema.snapshot import take_snapshot
 IDLE = "idle"
 
 
-def current(data: EpisodeReader, findings: Iterable[Finding]) -> Iterator[Finding]:
+def current(data: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
     """Less the rows that a user has dismissed."""
     record = data.record
     for finding in findings:
@@ -35,7 +35,7 @@ def current(data: EpisodeReader, findings: Iterable[Finding]) -> Iterator[Findin
 
 
 def mark(
-    store: Selection, rows: list[dict[str, Any]], failed: Iterable[str], spoiling: bool, idle: bool, progress: Progress
+    store: Store, rows: list[dict[str, Any]], failed: Iterable[str], spoiling: bool, idle: bool, progress: Progress
 ) -> list[str]:
     """Replace the checks' marks of the kinds that are asked for. Gives the episodes that changed."""
     wanted, arrays = (
@@ -68,7 +68,7 @@ def _undismissed(record: Record, marks: Iterable[CheckedRows]) -> set[CheckedRow
     return {part for each in marks for part in record.labels.undismissed(each)}
 
 
-def with_masks_as_they_are(findings: pa.Table, store: Selection) -> pa.Table:
+def with_masks_as_they_are(findings: pa.Table, store: Store) -> pa.Table:
     """`store` was opened before they changed."""
     bad = {}
     for part in store.by_store():

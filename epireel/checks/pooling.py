@@ -12,7 +12,7 @@ from epireel.checks.lags import Lag, Pool, best_of
 from epireel.checks.limits import Limits
 from epireel.checks.survey import Survey
 from epireel.readers.filters import require_field
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 
 
 class Group(NamedTuple):
@@ -21,7 +21,7 @@ class Group(NamedTuple):
     """The catalog's values that select it."""
 
 
-def group_namer(store: Selection, by: str | None) -> Callable[[dict[str, Any]], Group]:
+def group_namer(store: Store, by: str | None) -> Callable[[dict[str, Any]], Group]:
     column = by if by is None else require_field(by, store.catalog)
 
     def group_of(row: dict[str, Any]) -> Group:

@@ -6,16 +6,16 @@ from epireel.checks import cache
 from epireel.checks.kinds import Finding
 from epireel.checks.marks import current
 from epireel.checks.pooling import Pools, group_namer
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 
 
-def remembered_findings(data: EpisodeReader) -> list[Finding]:
+def remembered_findings(data: Episode) -> list[Finding]:
     survey = cache.load_survey(data)
     return list(current(data, survey.findings)) if survey else []
 
 
-def remembered_lags(store: Selection) -> list[dict[str, Any]]:
+def remembered_lags(store: Store) -> list[dict[str, Any]]:
     pools, group_of, limits = Pools(), group_namer(store, None), None
     for data in store:
         if survey := cache.load_survey(data):

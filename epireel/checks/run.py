@@ -22,13 +22,13 @@ from epireel.checks.survey import Survey, survey
 from epireel.checks.traces import Traces
 from epireel.common.progress import Progress
 from epireel.converters.pipeline.executors import Executor
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema.catalog import STORE
 from epireel.schema.errors import EpireelError
 
 
-def run_checks(store: Selection, limits: Limits, by: str | None, execute: Executor, progress: Progress) -> CheckSummary:
+def run_checks(store: Store, limits: Limits, by: str | None, execute: Executor, progress: Progress) -> CheckSummary:
     group_of, comparison, pools = group_namer(store, by), Comparison(limits), Pools()
     failed = {path: str(error) for path, error in store.opened.unreadable.items()}
     surveyor, found = _Surveyor(limits, failed), defaultdict[str, list[Finding]](list)
@@ -44,7 +44,7 @@ def run_checks(store: Selection, limits: Limits, by: str | None, execute: Execut
     rows: list[dict[str, Any]] = []
     for episode, findings in found.items():
         if findings:
-            data = store.by_id(episode)
+            data = store[episode]
             rows += [finding_row(data, group_of(data.row), each) for each in current(data, findings)]
     rows += [finding_row(None, space, finding) for space, finding in comparison.flat_values()]
     cache.forget_unused()
@@ -58,7 +58,7 @@ class _Surveyor:
         self._uncached: dict[str, Survey] = {}
         self.decoded = 0
 
-    def decode_what_is_new(self, store: Selection, execute: Executor, progress: Progress) -> None:
+    def decode_what_is_new(self, store: Store, execute: Executor, progress: Progress) -> None:
         for part in store.by_store():
             jobs = [
                 TraceJob(part.storage, {name: value for name, value in data.row.items() if name != STORE})
@@ -71,11 +71,11 @@ class _Surveyor:
                     if result.traces is None:
                         self._failed[result.id] = result.cause
                     else:
-                        self._judge(part.by_id(result.id), result.traces, is_new=True)
+                        self._judge(part[result.id], result.traces, is_new=True)
                         self.decoded += 1
                     progress.advance(f"{'failed' if result.id in self._failed else 'checked'} {result.id}")
 
-    def survey_of(self, data: EpisodeReader) -> Survey | None:
+    def survey_of(self, data: Episode) -> Survey | None:
         if data.id in self._failed:
             return None
         found = self._uncached.get(data.id) or cache.load_survey(data)
@@ -83,18 +83,18 @@ class _Surveyor:
             self._failed[data.id] = f"Its measurements vanished from {cache.folder()}. Run the check again."
         return found
 
-    def _unsurveyed(self, store: Selection) -> Iterator[EpisodeReader]:
+    def _unsurveyed(self, store: Store) -> Iterator[Episode]:
         """Other limits need no new decode."""
         for data in store:
             known = cache.load_survey(data)
             if known is None or known.limits != self._limits:
-                has_pictures = any(key.is_picture for key in data.keys.values())
+                has_pictures = any(key.is_picture for key in data.key_info.values())
                 if (traces := cache.load_traces(data) if has_pictures else {}) is None:
                     yield data
                 else:
                     self._judge(data, traces, is_new=False)
 
-    def _judge(self, data: EpisodeReader, traces: Traces, is_new: bool) -> None:
+    def _judge(self, data: Episode, traces: Traces, is_new: bool) -> None:
         try:
             found = survey(Evidence.of(data, traces), self._limits)
         except EpireelError as error:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from epireel.checks.advice import as_text
 from epireel.checks.kinds import UNITS, Finding
 from epireel.checks.pooling import Group
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import spans
 
 _FINDINGS = pa.schema(
@@ -40,7 +40,7 @@ _LAGS = pa.schema(
 _NOT_RUN = pa.schema({**dict.fromkeys(("check", "key", "why"), pa.string()), "episodes": pa.int64()})
 
 
-def finding_row(data: EpisodeReader | None, group: Group | str, finding: Finding) -> dict[str, Any]:
+def finding_row(data: Episode | None, group: Group | str, finding: Finding) -> dict[str, Any]:
     """Without an episode, it is about all those of a space."""
     row = {name: getattr(finding, name) for name in finding.__struct_fields__}
     row |= {

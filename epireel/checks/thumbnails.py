@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import UndecodableError
 from epireel.schema.spans import Array
 from epireel.schema.video.decoder import Picture
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     """For depth, the share of pixels without a reading."""
 
 
-def batches(data: EpisodeReader, stream: str) -> Iterator[Batch]:
+def batches(data: Episode, stream: str) -> Iterator[Batch]:
     """The strips of one are overwritten by the next."""
     with closing(Cursor(data, stream, [list(range(data.frames))], is_long=True)) as cursor:
         shrinker = _Shrinker(data, cursor)
@@ -41,7 +41,7 @@ def batches(data: EpisodeReader, stream: str) -> Iterator[Batch]:
 
 
 class _Shrinker:
-    def __init__(self, data: EpisodeReader, cursor: Cursor) -> None:
+    def __init__(self, data: Episode, cursor: Cursor) -> None:
         self._cursor, self._greys, self._coding = cursor, Greys(), data.index(cursor.stream, 0).coding
         self._step = -(-self._coding.height // _STRIP[0])
         shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])

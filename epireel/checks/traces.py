@@ -8,7 +8,7 @@ import numpy as np
 
 from epireel.checks.seams import Seams
 from epireel.checks.thumbnails import SIZE, Batch, batches
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.spans import Array
 from epireel.schema.video.opencv import with_opencv
 
@@ -32,11 +32,11 @@ _MOST_GEL_PICTURES = 256
 _SIGNATURE_ROWS = 8
 
 
-def trace(data: EpisodeReader) -> Traces:
+def trace(data: Episode) -> Traces:
     """The streams are read in step, so that they can be compared without keeping any."""
     names = list(data.record.streams)
-    tracers = {name: _Tracer(data.frames, data.keys[name].kind == "tactile") for name in names}
-    alike = [pair for pair in combinations(names, 2) if data.keys[pair[0]].kind == data.keys[pair[1]].kind]
+    tracers = {name: _Tracer(data.frames, data.key_info[name].kind == "tactile") for name in names}
+    alike = [pair for pair in combinations(names, 2) if data.key_info[pair[0]].kind == data.key_info[pair[1]].kind]
     for each in zip(*(batches(data, name) for name in names), strict=True):
         cells = {name: tracers[name].add(batch) for name, batch in zip(names, each, strict=True)}
         for first, second in alike:

@@ -46,13 +46,12 @@ def check(
 ) -> None:
     """Find faults in pictures, touch, values and times, and measure how far each stream lags."""
     from epireel.public.checking import check
-    from epireel.public.stores import Store
 
     try:
         numbers = {name.replace("-", "_"): float(text) for name, text in assignments("--limit", "NAME=NUMBER", limits)}
     except ValueError:
         raise UsageError(f"--limit takes NAME=NUMBER, such as black=20.5, not {' '.join(limits)}.") from None
-    summary = check(Store(selected(store, episodes, where)), limits=numbers, **options)
+    summary = check(selected(store, episodes, where), limits=numbers, **options)
     tables = {name: getattr(summary, name).to_pylist() for name in ("findings", "lags", "not_run")}
     click.echo(json.dumps(tables | {"failed": summary.failed, "marked": summary.marked}) if as_json else summary)
     raise click.exceptions.Exit(0 if summary.ok else 1)

@@ -11,7 +11,7 @@ from epireel.common.text import byte_size, counted, printable
 from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from epireel.readers.store import Selection
+    from epireel.readers.store import Store
 
 
 def _set_value(name: str, text: str) -> str | float | bool:
@@ -24,7 +24,7 @@ def _set_value(name: str, text: str) -> str | float | bool:
     return value
 
 
-def _named(store: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
+def _named(store: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Store":
     if not episodes and not where:
         raise UsageError("Say which episodes, with --episodes or --where. For all of them: --episodes '*'.")
     return selected(store, episodes, where)
@@ -68,7 +68,6 @@ Examples:
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Label, mark or exclude episodes. No video is rewritten."""
     from epireel.public.labelling import label
-    from epireel.public.stores import Store
 
     pairs = [
         (name.strip(), _set_value(name, text))
@@ -79,7 +78,7 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
     if (exclude and include) or any(fields[name] != value for name, value in given):
         raise UsageError("This says two things of one label. Leave one of them out.")
     chosen = (selected if change["undo"] or change["from_csv"] else _named)(store, episodes, where)
-    changed = label(Store(chosen), fields=fields, exclude=exclude if exclude or include else None, **change)
+    changed = label(chosen, fields=fields, exclude=exclude if exclude or include else None, **change)
     if change["undo"]:
         which = changed[0] if len(changed) == 1 else counted(len(changed), "episode")
         click.echo(printable(f"Took back the last edit of {which}."))
@@ -97,7 +96,6 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
     from epireel.common.progress import Progress
     from epireel.converters.writing.removal import remove_chosen
     from epireel.public.labelling import remove
-    from epireel.public.stores import Store
     from epireel.schema.storage import open_storage
 
     if finish and (episodes or where):
@@ -116,7 +114,7 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
             click.confirm(f"Delete {what} with all labels? This cannot be undone.", abort=True)
     except click.Abort:
         raise UsageError("Nothing was removed. Answer yes, or add --yes.") from None
-    remove(Store(chosen))
+    remove(chosen)
     click.echo(f"Removed {what}.")
 
 
@@ -128,7 +126,6 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
 def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Store a column that FUNCTION, as FILE.py:NAME or MODULE:NAME, computes from each episode."""
     from epireel.public.labelling import add_column
-    from epireel.public.stores import Store
 
     chosen, (place, _, member) = selected(store, episodes, where), function.rpartition(":")
     try:
@@ -137,7 +134,7 @@ def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], 
         raise UsageError(f"{function} cannot be loaded: {error}.") from error
     if not callable(found):
         raise UsageError(f"{function} is no function. Name one as FILE.py:NAME or MODULE:NAME.")
-    click.echo(f"Changed {len(add_column(Store(chosen), name, found))} of {counted(len(chosen), 'episode')}.")
+    click.echo(f"Changed {len(add_column(chosen, name, found))} of {counted(len(chosen), 'episode')}.")
 
 
 @click.command(
@@ -155,6 +152,5 @@ Examples:
 def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **amount: Any) -> None:
     """Remove a lag that `epireel check` has measured. Nothing is encoded again, and nothing is lost."""
     from epireel.public.shifting import shift
-    from epireel.public.stores import Store
 
-    click.echo(shift(Store(selected(store, episodes, where)), keys, **amount))
+    click.echo(shift(selected(store, episodes, where), keys, **amount))

@@ -9,7 +9,7 @@ import click
 from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
-    from epireel.readers.store import Selection
+    from epireel.readers.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,9 +58,9 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
     return [text.partition("=")[::2] for text in texts]
 
 
-def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Selection":
+def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Store":
     from epireel.readers.conditions import Condition, meeting, parse_condition
-    from epireel.readers.store import open_selection
+    from epireel.readers.store import open_store
 
     conditions = [*map(parse_condition, where), *(Condition("id", "=", glob) for glob in episodes)]
-    return meeting(open_selection(location), conditions)
+    return meeting(open_store(location), conditions)

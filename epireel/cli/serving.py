@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from epireel.cli.options import assignments, selected, selecting
+from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.text import printable
-from epireel.readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 
 
 @click.command(
@@ -56,12 +56,11 @@ def replay(
 ) -> None:
     """Stream episodes to the prefix server, one connection each."""
     from epireel.public.replaying import replay
-    from epireel.public.stores import Store
     from epireel.readers.replay.log import default_folder
 
     names = dict(assignments("--map", "NAME=KEY", renames))
     options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-    summary = replay(Store(selected(store, episodes, where)), map=names, log=log or default_folder(), **options)
+    summary = replay(selected(store, episodes, where), map=names, log=log or default_folder(), **options)
     if not options["check"]:
         click.echo(summary)
 

@@ -66,13 +66,12 @@ def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, .
     """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
     from epireel.converters.pipeline.summary import ConvertError
     from epireel.public.converting import convert
-    from epireel.public.stores import Store
     from epireel.schema.snapshot import is_store
     from epireel.schema.storage import open_storage
 
     if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
         raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
-    chosen = [Store(selected(each, episodes, where)) for each in src] if episodes or where else src
+    chosen = [selected(each, episodes, where) for each in src] if episodes or where else src
     try:
         summary = convert(chosen, **options)
     except ConvertError as error:

@@ -12,9 +12,9 @@ from epireel.common.progress import Progress
 from epireel.converters.writing import edits, followers
 from epireel.converters.writing.labelled_files import digest_of
 from epireel.converters.writing.labels import label_episodes
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to, layouts
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import columns, edited, limits
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.record import Edit, Labels, Record
@@ -22,11 +22,11 @@ from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import open_storage
 
-Function = Callable[[EpisodeReader, set[str]], Any]
+Function = Callable[[Episode, set[str]], Any]
 """It gives an episode's values, and adds the keys that it read to the set."""
 
 
-def add_column(store: Selection, name: str, function: Function, progress: Progress) -> list[str]:
+def add_column(store: Store, name: str, function: Function, progress: Progress) -> list[str]:
     storage, digests = store.storage, {}
     read: dict[str, set[str]] = {each: set() for each in store.catalog["id"].to_pylist()}
     with tempfile.TemporaryDirectory(prefix="epireel-") as folder:
@@ -35,7 +35,7 @@ def add_column(store: Selection, name: str, function: Function, progress: Progre
         for number, data in enumerate(store):
             values = columns.from_numpy(np.load(Path(folder, f"{number}.npy")).astype(dtype))
             version = columns.encode_table(
-                pa.table({"timestamp_ns": data.table()["timestamp_ns"], edited.VALUES: values})
+                pa.table({"timestamp_ns": data.table["timestamp_ns"], edited.VALUES: values})
             )
             digests[data.id] = digest_of(version), data.row["arrays"]
             Path(folder, digests[data.id][0]).write_bytes(version)
@@ -66,14 +66,14 @@ def _shiftable(record: Record, names: Collection[str]) -> set[str]:
 
 
 def _compute_all(
-    store: Selection, name: str, function: Callable[[EpisodeReader], Any], folder: Path, progress: Progress
+    store: Store, name: str, function: Callable[[Episode], Any], folder: Path, progress: Progress
 ) -> np.dtype[Any]:
     """Gives the type that holds them all, so that an episode of whole zeros goes with the others."""
     shapes: dict[tuple[int, ...], str] = {}
     dtypes = set()
     with progress.counting("Computing", len(store), "episode"):
         for number, data in enumerate(store):
-            if name not in data.record.labels.columns and name in {*data.keys, *data.table().column_names}:
+            if name not in data.record.labels.columns and name in {*data.key_info, *data.table.column_names}:
                 raise UsageError(f"{data.id} has a key {name} from its recording. Choose another name.")
             try:
                 values = _checked(data, name, function(data))
@@ -90,7 +90,7 @@ def _compute_all(
     return np.result_type(*dtypes, *[np.float32] * (np.dtype(np.float16) in dtypes))
 
 
-def _like_the_others(store: Selection, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _like_the_others(store: Store, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Windows and plain Parquet need one type in all the episodes that have the column."""
     whole = take_snapshot(store.storage).catalog
     others = whole.filter(~equal_to(whole, "id", store.catalog["id"].to_pylist()))
@@ -101,7 +101,7 @@ def _like_the_others(store: Selection, name: str, dtype: np.dtype[Any]) -> np.dt
     return np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint64 else dtype
 
 
-def _checked(data: EpisodeReader, name: str, given: Any) -> Array:
+def _checked(data: Episode, name: str, given: Any) -> Array:
     given = limits.bounded(f"{name} for {data.id}", given)
     try:
         values = np.asarray(given.astype(np.float64).filled(np.nan) if np.ma.is_masked(given) else given)

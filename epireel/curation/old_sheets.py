@@ -9,7 +9,7 @@ from epireel.common.text import plain_text
 from epireel.converters.writing import edits
 from epireel.converters.writing.content import Content
 from epireel.curation.names import typed
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.fields import as_text
 from epireel.schema.record import Edit, Labels, Record, Value
 
@@ -43,7 +43,7 @@ class Exported:
     def has_content(self, content: str | None) -> bool:
         return content is not None and _CONTENT + _crc(content) in self.text
 
-    def may_be_of(self, episode: EpisodeReader) -> bool:
+    def may_be_of(self, episode: Episode) -> bool:
         """The lineage outlives a new profile, a repair and a copy. Sheets of 1.1.0 do not name their recordings."""
         record = episode.record
         if _ORIGIN not in self.text or any(_ORIGIN + _crc(each) in self.text for each in record.lineage):

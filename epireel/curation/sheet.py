@@ -17,7 +17,7 @@ from epireel.curation.old_sheets import Exported, History
 from epireel.curation.ranges import Range, parse_range
 from epireel.curation.request import LabelRequest, times_of
 from epireel.curation.respelling import ORDERS, is_respelling, truth_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import catalog, limits, spans
 from epireel.schema.errors import StoreError, UsageError, suggest
 from epireel.schema.fields import as_text
@@ -56,7 +56,7 @@ class _Rows(NamedTuple):
     exported: Exported
 
 
-def sheet_of(store: Selection) -> str:
+def sheet_of(store: Store) -> str:
     table, fields = store.catalog, catalog.field_names(store.catalog)
     alike = Counter([*_OURS, *catalog.SCHEMA.names, *map(plain_name, fields)])
     titles = [name if alike[plain_name(name)] == 1 else _FIELD + name for name in fields]
@@ -80,7 +80,7 @@ class SheetOfLabels:
     `table` is the catalog of the chosen episodes, and `store` has their histories.
     """
 
-    def __init__(self, path: str | os.PathLike[str], table: pa.Table, store: Selection | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], table: pa.Table, store: Store | None = None) -> None:
         self.requests: dict[str, LabelRequest] = {}
         self.remarks: list[str] = []
         self._sheet, fields, self._store = read_sheet(path, _IDS), catalog.field_names(table), store
@@ -198,7 +198,7 @@ class SheetOfLabels:
 
     def _require_same_recording(self, episode_id: str, exported: Exported) -> None:
         store = self._store
-        if store is None or exported.may_be_of(store.by_id(episode_id)):
+        if store is None or exported.may_be_of(store[episode_id]):
             return
         rows = store.catalog.select(["id", "content_digest"]).to_pylist()
         now = next((row["id"] for row in rows if exported.has_content(row["content_digest"])), None)

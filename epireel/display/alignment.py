@@ -7,7 +7,7 @@ import numpy as np
 from epireel.common.text import counted
 from epireel.display.mosaic import NO_ROW
 from epireel.display.panels import Panel
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import columns
 from epireel.schema.spans import Array
 
@@ -28,18 +28,18 @@ class TactileShift:
         return f"Shifted {moves}: {self.reason}." if moves else f"Not shifted: {self.reason}."
 
 
-def tactile_shift(data: EpisodeReader) -> TactileShift | None:
+def tactile_shift(data: Episode) -> TactileShift | None:
     match data.record.decisions.get("tactile_shift"):
         case {"ours": int(ours), "producers": int(producers), "reason": str(reason)}:
             return TactileShift(ours, producers, reason)
     return None
 
 
-def source_frames(data: EpisodeReader, stream: str) -> Array:
+def source_frames(data: Episode, stream: str) -> Array:
     return data.column(columns.source_index(stream))
 
 
-def rows_before_shift(data: EpisodeReader, stream: str, shift: TactileShift, rows: Array) -> Array:
+def rows_before_shift(data: Episode, stream: str, shift: TactileShift, rows: Array) -> Array:
     """For each row, the row that now holds the frame recorded with it, or NO_ROW if the shift pushed that out."""
     frames, first_rows = np.unique(source_frames(data, stream), return_index=True)
     wanted = rows - shift.producers  # the producer's shift is in the file's own numbering already
@@ -47,7 +47,7 @@ def rows_before_shift(data: EpisodeReader, stream: str, shift: TactileShift, row
     return np.where(frames[found] == wanted, first_rows[found], NO_ROW)
 
 
-def offsets_ms(data: EpisodeReader, stream: str) -> Array:
+def offsets_ms(data: Episode, stream: str) -> Array:
     """The time stamped on each row's frame, less the row's own. NaN for a frame that has no stamp."""
     times, clock, frames = data.steady_times(), data.record.streams[stream].clock, source_frames(data, stream)
     stamps = times if clock is None else data.signal(clock)["timestamp_ns"].to_numpy()

@@ -20,7 +20,7 @@ from epireel.display.alignment import (
 from epireel.display.mosaic import Mosaic, Tile
 from epireel.display.panels import panels_of
 from epireel.display.timeline import Lane, bad_lanes, lanes_of, span_lanes
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.spans import Array
 
 MOST_ROWS_WITH_READINGS = 200_000
@@ -38,7 +38,7 @@ class Series:
         return len(self.packed) - 1
 
 
-def page_mosaic(data: EpisodeReader) -> Mosaic | None:
+def page_mosaic(data: Episode) -> Mosaic | None:
     """A tile for each stream, and then one for each tactile stream as it was before its shift."""
     rows, shift = np.arange(data.frames), tactile_shift(data)
     tiles = [Tile(name, rows) for name in previews.stream_names(data)]
@@ -47,7 +47,7 @@ def page_mosaic(data: EpisodeReader) -> Mosaic | None:
     return Mosaic(data, tiles) if tiles else None
 
 
-def page_context(data: EpisodeReader, mosaic: Mosaic | None, findings: list[Finding]) -> dict[str, Any]:
+def page_context(data: Episode, mosaic: Mosaic | None, findings: list[Finding]) -> dict[str, Any]:
     streams, times = previews.stream_names(data), data.steady_times()
     context = _timeline_context(data, (times - times[0]) / 1e9, findings)
     series, offsets = context["series"], {name: offsets_ms(data, name) for name in streams}
@@ -62,12 +62,12 @@ def page_context(data: EpisodeReader, mosaic: Mosaic | None, findings: list[Find
     return context | {"panels": panels_of(data), "charts": charts}
 
 
-def damaged_context(data: EpisodeReader, cause: str) -> dict[str, Any]:
+def damaged_context(data: Episode, cause: str) -> dict[str, Any]:
     """From the catalog alone."""
     return _timeline_context(data, np.arange(data.frames) / data.row["fps"], []) | {"cause": cause}
 
 
-def _timeline_context(data: EpisodeReader, seconds: Array, findings: list[Finding]) -> dict[str, Any]:
+def _timeline_context(data: Episode, seconds: Array, findings: list[Finding]) -> dict[str, Any]:
     series = Series()
     script_data = {
         "length": data.frames,
@@ -90,5 +90,5 @@ def _lane_data(lanes: list[Lane]) -> list[dict[str, object]]:
     return [{"name": printable(lane.name), "spans": lane.spans.tolist()} for lane in lanes]
 
 
-def _streams(data: EpisodeReader, kind: str) -> list[str]:
-    return [name for name, key in data.keys.items() if key.kind == kind]
+def _streams(data: Episode, kind: str) -> list[str]:
+    return [name for name, key in data.key_info.items() if key.kind == kind]

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from epireel.common.text import printable
 from epireel.readers.episode import parse_keys
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema.record import Value
 
 LISTING = "episodes.js"
@@ -19,12 +19,12 @@ _NEEDED = ("id", "source", "task", "outcome", "frames", "bad_frames", "fps", "ke
 _EXACT_IN_A_SCRIPT = 1 << 53
 
 
-def title_of(store: Selection) -> str:
+def title_of(store: Store) -> str:
     """Pages get handed on, so they leave out the folders above the store."""
     return " + ".join(PurePosixPath(each.storage.name).name or "store" for each in store.by_store())
 
 
-def without_paths(text: str, store: Selection) -> str:
+def without_paths(text: str, store: Store) -> str:
     for name in sorted((each.storage.name for each in store.by_store()), key=len, reverse=True):
         text = text.replace(printable(name), PurePosixPath(name).name)
     return text

@@ -11,7 +11,7 @@ import numpy as np
 from epireel.display import previews
 from epireel.readers import decoders
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import spans
 from epireel.schema.spans import Array
 
@@ -40,7 +40,7 @@ class Rect:
         return picture[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
-def shown_rows(data: EpisodeReader, start: int, stop: int, most: int) -> tuple[Array, int]:
+def shown_rows(data: Episode, start: int, stop: int, most: int) -> tuple[Array, int]:
     """One row in each run of `step`, and that step. A run with bad rows shows one, so that none goes unseen."""
     step = math.ceil((stop - start) / most)
     firsts = np.arange(start, stop, step)
@@ -52,9 +52,9 @@ def shown_rows(data: EpisodeReader, start: int, stop: int, most: int) -> tuple[A
 class Mosaic:
     """`caption` pixels stay free above each tile, and `header` pixels above them all."""
 
-    def __init__(self, data: EpisodeReader, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
+    def __init__(self, data: Episode, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
         self._data, self.tiles = data, tiles
-        shapes = [data.keys[tile.stream].shape for tile in tiles]
+        shapes = [data.key_info[tile.stream].shape for tile in tiles]
         columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
         wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
         self.cell_width = width = max(wanted, _NARROWEST_CAPTIONED if caption else _NARROWEST_CELL) // 16 * 16
@@ -69,7 +69,7 @@ class Mosaic:
         self.depth_ranges = {
             tile.stream: previews.sampled_depth_range(data, tile.stream, tile.rows[tile.rows != NO_ROW])
             for tile in tiles
-            if data.keys[tile.stream].is_16_bit
+            if data.key_info[tile.stream].is_16_bit
         }
 
     def pictures(self, part: slice = slice(None), on_threads: bool = True) -> Generator[Array, None, None]:

@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from epireel.common.text import as_lines, byte_size, counted, printable
 from epireel.readers.filters import layouts
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import FORMAT_VERSION, catalog, fields, spans
 
 _LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
 _MOST_LINES = 40
 
 
-def overview(store: Selection) -> dict[str, Any]:
+def overview(store: Store) -> dict[str, Any]:
     table = store.catalog
     return {
         "store": store.name,

@@ -4,12 +4,12 @@ from typing import Any
 
 from epireel.display.listing import title_of, without_paths
 from epireel.display.overview import totals
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 
 _MOST_PROBLEMS_LISTED = 20
 
 
-def overview_context(store: Selection, failures: list[str], lags: list[dict[str, Any]]) -> dict[str, Any]:
+def overview_context(store: Store, failures: list[str], lags: list[dict[str, Any]]) -> dict[str, Any]:
     problems = [*failures, *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
     if len(problems) > _MOST_PROBLEMS_LISTED:
         problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]

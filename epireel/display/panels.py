@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list, has_key
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.spans import Array
@@ -67,37 +67,37 @@ class Panel:
         return [(tick, stems[tick]) for tick in sorted(kept)]
 
 
-def panels_of(data: EpisodeReader, keys: Sequence[str] | None = None) -> list[Panel]:
+def panels_of(data: Episode, keys: Sequence[str] | None = None) -> list[Panel]:
     if keys is None:
-        vectors = [name for name in ("state", "action") if has_key(data.keys, name)]
+        vectors = [name for name in ("state", "action") if has_key(data.key_info, name)]
         names = [*json.loads(data.row["derived"]), *vectors]
         return [panel for name in names for panel in _column_panels(data, name)] + _source_panels(data)
-    known = [name for name, key in data.keys.items() if not key.is_picture]
+    known = [name for name, key in data.key_info.items() if not key.is_picture]
     if not (names := as_list(keys)):
         raise UsageError(f"Give at least one column to plot. There is: {', '.join(known)}.")
     for name in names:
         if name not in known:
-            hint = "Play it with show()." if name in data.keys else suggest(str(name), known)
+            hint = "Play it with show()." if name in data.key_info else suggest(str(name), known)
             raise UnknownKeyError(f"{data.id} has no numeric column {name!r}. {hint}")
     return [panel for name in names for panel in _column_panels(data, name)]
 
 
-def valid_values(data: EpisodeReader, name: str) -> Array:
+def valid_values(data: Episode, name: str) -> Array:
     values = data.column(name).astype(np.float64).reshape(data.frames, -1)
-    valid, flags = np.isfinite(values), data.keys.get(f"{name}_valid")
-    if flags is not None and flags.shape in ((), data.keys[name].shape):
+    valid, flags = np.isfinite(values), data.key_info.get(f"{name}_valid")
+    if flags is not None and flags.shape in ((), data.key_info[name].shape):
         valid &= data.column(f"{name}_valid").reshape(data.frames, -1) > 0
     return np.where(valid, values, np.nan)
 
 
-def names_and_units(data: EpisodeReader, key: str, width: int) -> tuple[list[str], list[str]]:
+def names_and_units(data: Episode, key: str, width: int) -> tuple[list[str], list[str]]:
     vector = {"state": data.record.state, "action": data.record.action}.get(key)
     if vector is not None and len(vector.names) == len(vector.units) == width:
         return vector.names, vector.units
-    return [f"{key}_{number}" for number in range(width)] if data.keys[key].shape else [key], [""] * width
+    return [f"{key}_{number}" for number in range(width)] if data.key_info[key].shape else [key], [""] * width
 
 
-def _column_panels(data: EpisodeReader, key: str) -> list[Panel]:
+def _column_panels(data: Episode, key: str) -> list[Panel]:
     values = valid_values(data, key)
     width = values.shape[1]
     names, units = names_and_units(data, key, width)
@@ -124,10 +124,10 @@ def legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, l
     return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
 
 
-def _source_panels(data: EpisodeReader) -> list[Panel]:
+def _source_panels(data: Episode) -> list[Panel]:
     panels = []
     for heading, columns in (data.record.plots or {}).items():
-        own = [name for name in columns if name in data.keys and not data.keys[name].shape]
+        own = [name for name in columns if name in data.key_info and not data.key_info[name].shape]
         names = [name.removeprefix(f"{heading}_") for name in own]
         for title, part in legible_parts(heading, names, list(range(len(own)))).items() if own else ():
             values = np.concatenate([valid_values(data, own[place]) for place in part], axis=1)

@@ -14,7 +14,7 @@ from epireel.display.mosaic import BACKGROUND, Mosaic, Tile, shown_rows
 from epireel.display.movie import encode_movie
 from epireel.display.templating import NotebookOutput, notebook_html
 from epireel.display.timeline import bad_lanes, reasons_at
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list
 from epireel.schema import spans
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
@@ -27,7 +27,7 @@ _CAPTION, _STATUS, _BAR = 22, 26, 10
 _WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
 
 
-def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
+def play(data: Episode, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
     streams, (start, stop) = _streams(data, keys), _range(data, start, stop)
     rows, step = shown_rows(data, start, stop, MOST_FRAMES)
     mosaic = Mosaic(data, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
@@ -44,21 +44,21 @@ def play(data: EpisodeReader, keys: Sequence[str] | None, start: int, stop: int 
     return NotebookOutput(html, " ".join([text, *notices]) + ">")
 
 
-def _streams(data: EpisodeReader, keys: Sequence[str] | None) -> list[str]:
+def _streams(data: Episode, keys: Sequence[str] | None) -> list[str]:
     known = previews.stream_names(data)
     if not known:
         raise UsageError(f"{data.id} has no camera, so there is nothing to play. Draw its values with plot().")
     streams = known if keys is None else list(dict.fromkeys(as_list(keys)))
     for name in streams:
         if name not in known:
-            hint = "Draw it with plot()." if name in data.keys else suggest(str(name), known)
+            hint = "Draw it with plot()." if name in data.key_info else suggest(str(name), known)
             raise UnknownKeyError(f"{data.id} has no picture stream {name!r}. {hint}")
     if not streams:
         raise UsageError(f"Give at least one stream to show. There is: {', '.join(known)}.")
     return streams
 
 
-def _range(data: EpisodeReader, start: int, stop: int | None) -> tuple[int, int]:
+def _range(data: Episode, start: int, stop: int | None) -> tuple[int, int]:
     try:
         first, last, _ = slice(operator.index(start), stop).indices(data.frames)
     except TypeError:
@@ -69,7 +69,7 @@ def _range(data: EpisodeReader, start: int, stop: int | None) -> tuple[int, int]
 
 
 def _captioned(
-    data: EpisodeReader, mosaic: Mosaic, pictures: Iterator[Array], rows: Array, start: int, stop: int
+    data: Episode, mosaic: Mosaic, pictures: Iterator[Array], rows: Array, start: int, stop: int
 ) -> Iterator[Array]:
     lanes, times, width = bad_lanes(data), data.steady_times(), mosaic.size[1]
     bar = np.full((width, 3), _GREY, np.uint8)

@@ -10,7 +10,7 @@ import numpy as np
 from epireel.common.text import printable
 from epireel.display.panels import LINE_COLOURS, Panel, panels_of
 from epireel.display.timeline import Lane, bad_lanes, lanes_of, span_lanes
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import import_extra
 
 # Names come from recordings, and a `$` in one is not mathematics.
@@ -19,7 +19,7 @@ _WIDTH_INCHES = 11
 _MOST_HEAT_COLUMNS = 4000
 
 
-def plot_episode(data: EpisodeReader, keys: Sequence[str] | None) -> Any:
+def plot_episode(data: Episode, keys: Sequence[str] | None) -> Any:
     figures = import_extra("matplotlib.figure", "notebook")
     panels, bad, lanes = panels_of(data, keys), bad_lanes(data), lanes_of(data)
     heights = [0.2 * len(lanes), *map(_height, panels)]

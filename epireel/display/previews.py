@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.spans import Array
 
 Size = tuple[int, int]
@@ -26,8 +26,8 @@ class DepthRange(NamedTuple):
         return f"red {self.near:,} mm to blue {self.far:,} mm"
 
 
-def stream_names(data: EpisodeReader) -> list[str]:
-    return [name for name, key in data.keys.items() if key.is_picture]
+def stream_names(data: Episode) -> list[str]:
+    return [name for name, key in data.key_info.items() if key.is_picture]
 
 
 def size_to_fit(shape: tuple[int, ...], box: Size) -> Size:
@@ -41,14 +41,14 @@ def evenly_spaced(count: int, most: int) -> list[int]:
     return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
 
 
-def empty_frames(data: EpisodeReader, stream: str, count: int, size: Size) -> Array:
+def empty_frames(data: Episode, stream: str, count: int, size: Size) -> Array:
     """A cursor scales to the size of what it fills, so no whole frame is ever held."""
-    key = data.keys[stream]
+    key = data.key_info[stream]
     return np.empty((count, *size, *key.shape[2:]), key.dtype)
 
 
-def small_frames(data: EpisodeReader, stream: str, rows: list[int], box: Size) -> Array:
-    frames = empty_frames(data, stream, len(rows), size_to_fit(data.keys[stream].shape, box))
+def small_frames(data: Episode, stream: str, rows: list[int], box: Size) -> Array:
+    frames = empty_frames(data, stream, len(rows), size_to_fit(data.key_info[stream].shape, box))
     with closing(Cursor(data, stream, [rows])) as cursor:
         cursor.fill(frames)
     return frames
@@ -61,7 +61,7 @@ def depth_range(frames: Array) -> DepthRange:
     return DepthRange(int(near), max(int(far), int(near) + 1))
 
 
-def sampled_depth_range(data: EpisodeReader, stream: str, rows: Array) -> DepthRange:
+def sampled_depth_range(data: Episode, stream: str, rows: Array) -> DepthRange:
     return depth_range(small_frames(data, stream, rows[evenly_spaced(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160)))
 
 
@@ -96,10 +96,10 @@ def jpeg(picture: Array) -> bytes:
     return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
 
 
-def main_stream(data: EpisodeReader) -> str:
+def main_stream(data: Episode) -> str:
     """The one that stands for an episode with a camera."""
-    return min(stream_names(data), key=lambda name: data.keys[name].kind != "rgb")
+    return min(stream_names(data), key=lambda name: data.key_info[name].kind != "rgb")
 
 
-def thumbnail(data: EpisodeReader, row: int) -> bytes:
+def thumbnail(data: Episode, row: int) -> bytes:
     return filmstrip(small_frames(data, main_stream(data), [row], _THUMBNAIL), [row]).jpegs[0]

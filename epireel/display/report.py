@@ -17,14 +17,14 @@ from epireel.display.overview_page import overview_context
 from epireel.display.report_folder import EPISODES, INDEX, write_whole
 from epireel.display.report_job import Outcome, PageJob
 from epireel.display.templating import report_page
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema.errors import StoreError
 
 _PAGES_WORTH_A_WORKER = 30
 
 
-def write_report(store: Selection, out: Path, progress: Progress, workers: int | None = None) -> Path:
+def write_report(store: Store, out: Path, progress: Progress, workers: int | None = None) -> Path:
     """Gives the first page. A damaged episode gets a page that says so, and StoreError is raised at the end."""
     present, earlier = report_folder.prepare(out), report_folder.read_stamps(out)
     jobs = {data.id: _job(data, out) for data in store}
@@ -60,7 +60,7 @@ def write_report(store: Selection, out: Path, progress: Progress, workers: int |
     return out / INDEX
 
 
-def _job(data: EpisodeReader, out: Path) -> PageJob:
+def _job(data: Episode, out: Path) -> PageJob:
     survey = load_survey(data)
     return PageJob(data.store.storage, data.row, survey.findings if survey else [], out.absolute() / EPISODES)
 

@@ -16,7 +16,7 @@ from epireel.display.mosaic import Mosaic
 from epireel.display.movie import encode_movie
 from epireel.display.report_folder import write_whole
 from epireel.display.templating import design, report_page
-from epireel.readers.episode import EpisodeReader, OpenStore, parse_keys
+from epireel.readers.episode import Episode, OpenStore, parse_keys
 from epireel.schema import VERSION, catalog
 from epireel.schema.errors import StoreError
 from epireel.schema.layout import checksum
@@ -93,13 +93,13 @@ class PageJob:
     def write_damaged(self, cause: str) -> None:
         write_whole(self.folder / self.page, report_page("episode", **damaged_context(self._reader(), cause)))
 
-    def _reader(self) -> EpisodeReader:
-        return EpisodeReader(OpenStore(self.storage, {}), self.row)
+    def _reader(self) -> Episode:
+        return Episode(OpenStore(self.storage, {}), self.row)
 
     def _named(self, suffix: str) -> str:
         return f"{page_name(self.row['record'])}.{suffix}"
 
-    def _write_pictures(self, data: EpisodeReader, mosaic: Mosaic) -> None:
+    def _write_pictures(self, data: Episode, mosaic: Mosaic) -> None:
         if not all((self.folder / name).exists() for name in self.pictures):
             write_whole(self.folder / self._named("jpg"), previews.thumbnail(data, data.frames // 2))
         for start, name in zip(range(0, data.frames, VIDEO_ROWS), self.videos, strict=True):

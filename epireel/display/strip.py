@@ -7,7 +7,7 @@ import numpy as np
 
 from epireel.display import previews
 from epireel.display.templating import NotebookOutput, notebook_html
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array
 
@@ -15,17 +15,17 @@ MOST_FRAMES = 16
 _BOX = (84, 112)
 
 
-def show_window(windows: WindowSet, number: int) -> NotebookOutput:
+def show_window(windows: Windows, number: int) -> NotebookOutput:
     number = windows.checked(number)
     if not windows.spec.pictures:
-        raise UsageError(f"These windows hold no pictures to show, only {', '.join(windows.names())}.")
+        raise UsageError(f"These windows hold no pictures to show, only {', '.join(windows.keys())}.")
     # Not windows[number]: looking at a few is not the random access that it warns of.
     with closing(windows.reader(np.array([number]))) as reader:
         (sample,) = reader.take(1)
     strips = {
         output.name: _filmstrip(sample[output.name], reader.rows[output.name][0])
         for output in windows.spec.pictures
-        if output.chosen(reader.data.keys)
+        if output.chosen(reader.data.key_info)
     }
     title = f"Window {number:,}: {sample['episode']}, from row {sample['frame_start']}"
     html = notebook_html("window", title, data=reader.data, spec=windows.spec, strips=strips)

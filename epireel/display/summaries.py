@@ -8,17 +8,17 @@ import numpy as np
 from epireel.common.text import counted
 from epireel.display.overview import bad_frames_by_reason, stream_counts, totals
 from epireel.display.templating import notebook_html
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.readers.windows.outputs import FIELD
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import StoreError
 
 _THUMBNAIL = (96, 128)
 _STREAM_FRAMES = 6
 
 
-def store_html(store: Selection) -> str:
+def store_html(store: Store) -> str:
     """From the catalog alone, and the same size however many episodes there are."""
     table, title = store.catalog, store.name + (f" ({store.part} rows only)" if store.part else "")
     streams = Counter({(name, kind, f"{h}x{w}"): n for (name, kind, (h, w, *_)), n in stream_counts(table).items()})
@@ -26,18 +26,18 @@ def store_html(store: Selection) -> str:
     return notebook_html("store", title, "Store", catalog=table, totals=totals(table), streams=streams, reasons=reasons)
 
 
-def episode_html(data: EpisodeReader) -> str:
-    streams = [name for name, key in data.keys.items() if key.is_picture]
-    keys = [[name, key.kind, (data.frames, *key.shape), key.dtype, key.space] for name, key in data.keys.items()]
+def episode_html(data: Episode) -> str:
+    streams = [name for name, key in data.key_info.items() if key.is_picture]
+    keys = [[name, key.kind, (data.frames, *key.shape), key.dtype, key.space] for name, key in data.key_info.items()]
     return notebook_html("episode", data.id, "Episode", data=data, keys=keys, **_from_files(data, streams, 1))
 
 
-def stream_html(data: EpisodeReader, name: str) -> str:
+def stream_html(data: Episode, name: str) -> str:
     files = _from_files(data, [name], _STREAM_FRAMES)
     return notebook_html("stream", f"{name} of {data.id}", "Stream", data=data, stream=name, **files)
 
 
-def _from_files(data: EpisodeReader, streams: list[str], count: int) -> dict[str, Any]:
+def _from_files(data: Episode, streams: list[str], count: int) -> dict[str, Any]:
     """What the catalog cannot give. Damage is shown, not raised."""
     from epireel.display.previews import evenly_spaced, filmstrip, small_frames  # a store's summary needs no decoder
 
@@ -49,7 +49,7 @@ def _from_files(data: EpisodeReader, streams: list[str], count: int) -> dict[str
         return {"error": error}
 
 
-def windows_html(windows: WindowSet) -> str:
+def windows_html(windows: Windows) -> str:
     spec, counts = windows.spec, np.diff(windows.episode_bounds())
     title = f"{len(windows):,} from {counted(int((counts > 0).sum()), 'episode')}"
     keys = []

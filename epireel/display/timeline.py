@@ -7,7 +7,7 @@ from itertools import cycle
 
 from epireel.checks.kinds import Finding
 from epireel.checks.remembered import remembered_findings
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import spans
 from epireel.schema.record import Span, bounds
 from epireel.schema.spans import Array
@@ -34,14 +34,14 @@ class Lane:
         return ", ".join(f"{start}:{stop}" for start, stop in self.spans[:_MOST_LISTED].tolist()) + more
 
 
-def lanes_of(data: EpisodeReader, findings: Iterable[Finding] | None = None) -> list[Lane]:
+def lanes_of(data: Episode, findings: Iterable[Finding] | None = None) -> list[Lane]:
     """By default, the findings are those of the last `epireel check` on this machine."""
     found = remembered_findings(data) if findings is None else findings
     named = [Lane(f"span {lane.name}", lane.colour, lane.spans) for lane in span_lanes(data)]
     return [_segment_lane(data), *named, *bad_lanes(data), *_finding_lanes(unmasked(data, found))]
 
 
-def span_lanes(data: EpisodeReader) -> list[Lane]:
+def span_lanes(data: Episode) -> list[Lane]:
     """In the order in which their texts first come."""
     by_text: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for span in data.row["spans"]:
@@ -52,7 +52,7 @@ def span_lanes(data: EpisodeReader) -> list[Lane]:
     ]
 
 
-def bad_lanes(data: EpisodeReader) -> list[Lane]:
+def bad_lanes(data: Episode) -> list[Lane]:
     by_reason: dict[str, list[Span]] = defaultdict(list)
     for span in data.bad:
         by_reason[span.reason].append(span)
@@ -62,7 +62,7 @@ def bad_lanes(data: EpisodeReader) -> list[Lane]:
     ]
 
 
-def unmasked(data: EpisodeReader, findings: Iterable[Finding]) -> list[Finding]:
+def unmasked(data: Episode, findings: Iterable[Finding]) -> list[Finding]:
     """Those that the mask does not show already."""
     return [each for each in findings if len(spans.gaps(data.bad_rows, each.start, each.stop))]
 
@@ -78,7 +78,7 @@ def _finding_lanes(findings: list[Finding]) -> list[Lane]:
     ]
 
 
-def _segment_lane(data: EpisodeReader) -> Lane:
+def _segment_lane(data: Episode) -> Lane:
     pairs = [(span["start"], span["stop"]) for span in data.row["segments"]]
     return Lane("segments", SEGMENT_COLOUR, spans.as_spans(pairs))
 

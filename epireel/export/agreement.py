@@ -8,7 +8,7 @@ from statistics import median
 import pyarrow as pa
 
 from epireel.common.text import as_lines, counted
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import limits
 from epireel.schema.errors import UsageError
 from epireel.schema.upgrade import same_space
@@ -31,7 +31,7 @@ def require_one_space(catalog: pa.Table, column: str) -> None:
         raise _refusal(column.replace("_", " "), choices)
 
 
-def require_one(store: Selection, values: Sequence[Hashable], what: str) -> None:
+def require_one(store: Store, values: Sequence[Hashable], what: str) -> None:
     """`values` has one for each episode. The choices are the folders that the episodes came from."""
     if len(set(values)) > 1:
         counts = Counter(store.catalog["source_folder"].to_pylist())
@@ -44,7 +44,7 @@ def common_rate(catalog: pa.Table) -> float:
     return _named_rate(median(rates), _USUAL_RATES)
 
 
-def imported_rate(store: Selection, declared: float) -> float:
+def imported_rate(store: Store, declared: float) -> float:
     """The declared rate, unless the rows' timestamps show another."""
     by_dataset = defaultdict[str, list[float]](list)
     for row in store.catalog.select(["source_folder", "fps"]).to_pylist():

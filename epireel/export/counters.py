@@ -7,12 +7,12 @@ import numpy as np
 from epireel.export.features import TIMESTAMP
 from epireel.export.origin import ANNOTATION, original_numbers
 from epireel.export.times import Times
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.spans import Array
 
 
 def counters_of(
-    data: EpisodeReader, start: int, times: Times, tasks: Array, episode: int, first_index: int
+    data: Episode, start: int, times: Times, tasks: Array, episode: int, first_index: int
 ) -> dict[str, Array]:
     rows, own_rows = np.arange(len(tasks)), original_numbers(data, "frame_index")
     keeps_own_rows = own_rows is not None and not start and np.isfinite(own_rows).all()
@@ -25,7 +25,7 @@ def counters_of(
     }
 
 
-def task_annotations(data: EpisodeReader, keys: Iterable[str]) -> list[str]:
+def task_annotations(data: Episode, keys: Iterable[str]) -> list[str]:
     """GR00T reads the task from an annotation, so one that gave the rows' task follows a label."""
     if (tasks := original_numbers(data, "task_index")) is None:
         return []

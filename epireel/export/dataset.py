@@ -15,7 +15,7 @@ from epireel.export.pictures import Images, Video, VideoFormat, declaration
 from epireel.export.statistics import Figures, PooledValues, new_histograms, picture_figures, value_figures
 from epireel.export.tasks import Tasks, table_of_texts
 from epireel.export.times import Times
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.training.figures import blow_up_warning
 from epireel.schema import columns
 
@@ -35,9 +35,7 @@ class Dataset:
         """For the episode that is added next."""
         return self._files.video_path(key, self.episodes)
 
-    def add(
-        self, data: EpisodeReader, start: int, stop: int, times: Times, pictures: dict[str, Video | Images]
-    ) -> None:
+    def add(self, data: Episode, start: int, stop: int, times: Times, pictures: dict[str, Video | Images]) -> None:
         tasks, features = self.tasks.of_rows(data, start, stop), self._plan.features
         values = {key: column.values(data, start, stop) for key, column in features.columns.items()}
         values |= {key: pa.array(tasks).cast(values[key].type) for key in task_annotations(data, values)}

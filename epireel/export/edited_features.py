@@ -15,14 +15,14 @@ from epireel.export.subtasks import (
     has_own_texts,
     subtask_table,
 )
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema.record import Key
 
 _PREFIX = "edited."
 _MOST_AXES = 5
 
 
-def add_subtasks(features: Features, store: Selection, segments: Segments, is_version_2: bool) -> list[str]:
+def add_subtasks(features: Features, store: Store, segments: Segments, is_version_2: bool) -> list[str]:
     """Gives notices."""
     for key in LANGUAGE_KEYS if is_version_2 else ():
         if features.columns.pop(key, None):
@@ -51,11 +51,11 @@ def add_subtasks(features: Features, store: Selection, segments: Segments, is_ve
     ]
 
 
-def add_derived(features: Features, store: Selection, segments: Segments) -> list[str]:
+def add_derived(features: Features, store: Store, segments: Segments) -> list[str]:
     """Gives notices."""
     told = []
     for name in sorted({name for number in segments for name in derived_names(store.episode(number))}):
-        found = [own for number in segments if (own := store.episode(number).keys.get(name))]
+        found = [own for number in segments if (own := store.episode(number).key_info.get(name))]
         shape, lacking = written_shape(found[0]), len(segments) - len(found)
         if any(key.is_picture or written_shape(key) != shape for key in found):
             features.skip(UNSHARED, name)

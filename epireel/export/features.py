@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from epireel.export.derived import Derived
 from epireel.export.subtasks import Subtasks
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.record import Key
 
 Declared = dict[str, Any]
@@ -30,11 +30,11 @@ class Column:
     kind: pa.DataType | None = None
     """The type that an imported column keeps. Others are written as the reader gives them."""
 
-    def values(self, data: EpisodeReader, start: int, stop: int) -> pa.Array | pa.ChunkedArray:
+    def values(self, data: Episode, start: int, stop: int) -> pa.Array | pa.ChunkedArray:
         """LeRobot reads a shape of (1,) as a plain number."""
         if self.kind is not None:
-            stored = data.table()[self.name][start:stop]
-            is_wrapped = self.shape == () and data.keys[self.name].shape
+            stored = data.table[self.name][start:stop]
+            is_wrapped = self.shape == () and data.key_info[self.name].shape
             stored = pc.list_element(stored, 0) if is_wrapped else stored
             # Even a cast to its own type spoils a list of structs that have a field of nulls, as annotations do.
             return stored if stored.type == self.kind else stored.cast(self.kind)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 
 
-def long_gop_warning(store: Selection, numbers: Collection[int], streams: Collection[str]) -> str | None:
+def long_gop_warning(store: Store, numbers: Collection[int], streams: Collection[str]) -> str | None:
     """Of those episodes and streams. The catalog lists keyframes only where GOPs are long."""
     lengths = [
         np.diff([*each["rows"], row["frames"]]).max()

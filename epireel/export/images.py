@@ -10,7 +10,7 @@ from epireel.export.features import Camera, Form
 from epireel.export.packets import places_of_rows, read_packets
 from epireel.export.pictures import Images
 from epireel.export.statistics import add_picture, new_histograms
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
 from epireel.schema.spans import Array
 from epireel.schema.video.index import JPEG, PNG
@@ -19,7 +19,7 @@ _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 class StreamImages:
-    def __init__(self, data: EpisodeReader, camera: Camera) -> None:
+    def __init__(self, data: Episode, camera: Camera) -> None:
         self._data, self._camera = data, camera
 
     def collect(self, start: int, stop: int) -> Images:

@@ -20,15 +20,15 @@ from epireel.export.origin import store_names
 from epireel.export.rows import Segments
 from epireel.export.staging import leaves_folder
 from epireel.export.videos import keeps_its_codec
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import columns
 from epireel.schema.video.index import JPEG, PNG
 
 _MILLIMETRES = 1000
 
 
-def kept_features(store: Selection, segments: Segments) -> Features:
+def kept_features(store: Store, segments: Segments) -> Features:
     features, found, holders = Features(), dict[str, Column | Camera | None](), Counter[str]()
     for number, runs in segments.items():
         data = store.episode(number)
@@ -60,8 +60,8 @@ def kept_features(store: Selection, segments: Segments) -> Features:
     return features
 
 
-def _column(data: EpisodeReader, name: str, declared: Declared) -> Column:
-    key, kind = data.keys.get(name), data.table().schema.field(name).type
+def _column(data: Episode, name: str, declared: Declared) -> Column:
+    key, kind = data.key_info.get(name), data.table.schema.field(name).type
     if key is None:
         return Column(name, declared, None, kind)
     shape = written_shape(key)
@@ -69,8 +69,8 @@ def _column(data: EpisodeReader, name: str, declared: Declared) -> Column:
     return Column(name, declared | {"shape": list(shape) or [1]}, shape, kind)
 
 
-def _camera(data: EpisodeReader, runs: list[tuple[int, int]], name: str, declared: Declared) -> Camera:
-    camera, stored = Camera(name, data.keys[name], declared), data.record.streams[name]
+def _camera(data: Episode, runs: list[tuple[int, int]], name: str, declared: Declared) -> Camera:
+    camera, stored = Camera(name, data.key_info[name], declared), data.record.streams[name]
     if camera.originals in data.record.signals and not stored.lossy:
         return replace(camera, form=Form.ORIGINAL_IMAGES, channels=_declared_channels(camera))
     if str(declared.get("dtype")).lower() == "image":

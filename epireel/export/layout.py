@@ -13,7 +13,7 @@ from epireel.export.pictures import Images, Video
 from epireel.export.plan import Plan
 from epireel.export.statistics import Figures
 from epireel.export.tasks import Tasks
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 
 FILES_A_FOLDER = 1000
 
@@ -24,7 +24,7 @@ class Exported:
 
     number: int
     first_index: int
-    data: EpisodeReader
+    data: Episode
     start: int
     stop: int
     tasks: list[str]

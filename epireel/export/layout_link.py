@@ -17,8 +17,8 @@ from epireel.export.pictures import Images, Video, VideoFormat
 from epireel.export.plan import Plan
 from epireel.export.statistics import Figures, add_picture, new_histograms
 from epireel.export.tasks import Tasks
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.readers.stream import each_frame
 
 _ROWS_A_SAMPLE = 30
@@ -30,7 +30,7 @@ class LinkLayout(Version3):
         root: Path,
         plan: Plan,
         cleanup: ExitStack,
-        store: Selection,
+        store: Store,
         out: Path,
         selection: Sequence[str],
         excluded: list[str],
@@ -65,7 +65,7 @@ class LinkLayout(Version3):
         self.write_json(**{Path(LINK_FILE).stem: msgspec.to_builtins(link)})
 
 
-def sampled(data: EpisodeReader, camera: Camera, start: int, stop: int) -> Video | Images:
+def sampled(data: Episode, camera: Camera, start: int, stop: int) -> Video | Images:
     """Nothing is written, and the statistics come from evenly spaced rows."""
     count, histograms = -(-(stop - start) // _ROWS_A_SAMPLE), new_histograms(camera)
     rows = [start + (2 * number + 1) * (stop - start) // (2 * count) for number in range(count)]

@@ -24,7 +24,7 @@ from epireel.export.side_files import copy_side_files
 from epireel.export.staging import require_free, staged
 from epireel.export.times import times_of
 from epireel.export.videos import StreamVideos, joining_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema.errors import UsageError
 
 _ACCOUNT = "meta/epireel.txt"
@@ -52,7 +52,7 @@ class ExportSummary:
 
 
 def export_lerobot(
-    store: Selection,
+    store: Store,
     out: Path,
     progress: Progress,
     version: str,
@@ -91,13 +91,13 @@ def export_lerobot(
     return summary
 
 
-def _link_notices(store: Selection, plan: Plan) -> list[str]:
+def _link_notices(store: Store, plan: Plan) -> list[str]:
     warning = long_gop_warning(store, plan.segments, [camera.name for camera in plan.features.cameras.values()])
     return [warning] if warning else []
 
 
 def _write_episodes(
-    store: Selection, plan: Plan, dataset: Dataset, link: bool, threads: Executor, progress: Progress
+    store: Store, plan: Plan, dataset: Dataset, link: bool, threads: Executor, progress: Progress
 ) -> PictureNotices:
     notices, cameras = PictureNotices(plan.features.cameras), plan.features.cameras.items()
     as_video = [] if link else [(key, each) for key, each in cameras if each.form is Form.VIDEO]

@@ -17,7 +17,7 @@ from epireel.export.rows import Split
 from epireel.export.subtasks import Subtasks
 from epireel.export.times import Clock
 from epireel.readers.conditions import meeting, parse_condition
-from epireel.readers.store import Selection, open_selection
+from epireel.readers.store import Store, open_store
 from epireel.schema import catalog, jsontext
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.fields import with_fields
@@ -93,7 +93,7 @@ def read_link(root: Path) -> Link:
         raise StoreError(f"{root / LINK_FILE} cannot be read: {error}. {anew}.") from None
 
 
-def linked_store(link: Link, root: Path) -> Selection:
+def linked_store(link: Link, root: Path) -> Store:
     """The store, if it holds the link's episodes as they were. It may have gained others, and excluded some."""
     store = _find_store(link, root)
     if changes := _changes(link, store):
@@ -104,11 +104,11 @@ def linked_store(link: Link, root: Path) -> Selection:
     return store
 
 
-def _find_store(link: Link, root: Path) -> Selection:
+def _find_store(link: Link, root: Path) -> Store:
     """A link that was copied with its store reads that copy."""
     for place in [str((root / link.relative).resolve()), link.store] if link.relative else [link.store]:
         with suppress(NotAStoreError):
-            return open_selection(place)
+            return open_store(place)
     cause = (
         f'The link {root} reads from {link.store}, and no store is there. If it was moved, set "store" in '
         f"{root / LINK_FILE}, or make the link anew:"
@@ -116,7 +116,7 @@ def _find_store(link: Link, root: Path) -> Selection:
     raise StoreError(as_lines([cause, f"  {command_for(link, root, 'NEW_PLACE')}"]))
 
 
-def _changes(link: Link, store: Selection) -> list[str]:
+def _changes(link: Link, store: Store) -> list[str]:
     rows = {row["id"]: row for row in store.catalog.select(["id", "excluded", *_CHANGES]).to_pylist()}
     changes, served = [], []
     for episode in link.episodes:
@@ -133,23 +133,23 @@ def _changes(link: Link, store: Selection) -> list[str]:
     return changes + [f"{name} is no longer excluded" for name in included]
 
 
-def _no_longer_chosen(link: Link, store: Selection, episodes: list[LinkedEpisode]) -> list[str]:
+def _no_longer_chosen(link: Link, store: Store, episodes: list[LinkedEpisode]) -> list[str]:
     flags = [flag for flag in link.selection if flag.startswith(_WHERE)]
     if not flags or not episodes:
         return []
     conditions, ids = [parse_condition(flag.removeprefix(_WHERE)) for flag in flags], [each.id for each in episodes]
     # The fields are typed by these episodes alone, so that a label on another cannot change the answer.
-    table = with_fields(store.select(None, None, (), {"id": ids}).catalog.select(catalog.SCHEMA.names))
+    table = with_fields(store.select(id=ids).catalog.select(catalog.SCHEMA.names))
     for name in {each.column for each in conditions} - set(table.column_names):
         table = table.append_column(name, pa.nulls(len(table), pa.string()))
     try:
-        still = set(meeting(Selection(store.opened, table), conditions).catalog["id"].to_pylist())
+        still = set(meeting(Store(store.opened, table), conditions).catalog["id"].to_pylist())
     except UsageError:  # none meets them
         still = set()
     return [f"{name} no longer meets {shlex.join(flags)}" for name in ids if name not in still]
 
 
-def _on_the_other_side(link: Link, store: Selection, episodes: list[LinkedEpisode]) -> list[str]:
+def _on_the_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> list[str]:
     if link.split == "all" or store.catalog["held_out"].null_count == len(store):
         return []
     side, found = store.where(np.ones(len(store), bool), link.split), []

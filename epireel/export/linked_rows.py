@@ -17,7 +17,7 @@ from epireel.export.times import times_of
 from epireel.readers import recycling
 from epireel.readers.cache import Cache
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import StoreError
 from epireel.schema.spans import Array
 from epireel.schema.video.pixels import millimetres
@@ -73,7 +73,7 @@ class LinkedRows:
         rows, values = slice(segment.start, segment.stop), {}
         for key, (name, shape) in self.link.columns.items():
             if shape is None:
-                values[key] = np.fromiter(data.table()[name][rows].to_pylist(), object)
+                values[key] = np.fromiter(data.table[name][rows].to_pylist(), object)
             else:
                 values[key] = data.column(name)[rows].reshape(segment.stop - segment.start, *shape)
         tasks = np.repeat(*np.array(segment.tasks).T)
@@ -87,7 +87,7 @@ class LinkedRows:
     def pixels(self, episode: int, key: str, requests: list[list[int]]) -> list[Array]:
         """An array of pictures for each request. Requests in the order of their rows share their decoding."""
         data, name, start = self._data(episode), self.link.cameras[key][0], self._segments[episode].start
-        shape, dtype = data.keys[name].shape, data.keys[name].dtype
+        shape, dtype = data.key_info[name].shape, data.key_info[name].dtype
         pictures = [recycling.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
         with closing(Cursor(data, name, [[start + row for row in rows] for rows in requests])) as cursor:
             for out in pictures:
@@ -107,7 +107,7 @@ class LinkedRows:
         data, (name, form), start = self._data(episode), self.link.cameras[key], self._segments[episode].start
 
         def opened() -> StreamImages:
-            return StreamImages(data, Camera(name, data.keys[name], {}, form))
+            return StreamImages(data, Camera(name, data.key_info[name], {}, form))
 
         if form is Form.ORIGINAL_IMAGES:  # they lie in one file, which is read whole
             images = self._cache.get((data.id, key), opened, lambda each: int(each.originals.nbytes))
@@ -115,7 +115,7 @@ class LinkedRows:
             images = opened()
         return [file for row in rows for file in images.copied(start + row, start + row + 1)]
 
-    def _data(self, episode: int) -> EpisodeReader:
+    def _data(self, episode: int) -> Episode:
         return self.store.episode(self.numbers[episode])
 
 

@@ -7,7 +7,7 @@ from epireel.export.features import UNSHARED, Camera, Column, Features, sixteen_
 from epireel.export.origin import added_names
 from epireel.export.rows import Segments
 from epireel.readers.filters import has_key, layouts
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import columns, spans
 from epireel.schema.errors import UsageError
 from epireel.schema.record import Key
@@ -18,7 +18,7 @@ _OWN_KEYS = {"state": "observation.state", "action": "action", "state_valid": "s
 _VIDEO_FACTS = ("height", "width", "channels", "fps", "codec", "pix_fmt")
 
 
-def new_features(store: Selection, segments: Segments) -> Features:
+def new_features(store: Store, segments: Segments) -> Features:
     features, distinct, first = Features(), layouts(store.catalog)[0], store.episode(0).record
     value_names = {"state": first.state.names, "state_valid": first.state.names, "action": first.action.names}
     names = dict.fromkeys(name for keys in distinct for name in keys)
@@ -58,7 +58,7 @@ def _is_misread(name: str, key: Key) -> bool:
     return is_odd or "/" in name or "image" in name
 
 
-def _skip_by_values(features: Features, store: Selection, segments: Segments) -> None:
+def _skip_by_values(features: Features, store: Store, segments: Segments) -> None:
     for number, runs in segments.items():
         data = store.episode(number)
         exported = spans.to_mask(runs, data.frames)
@@ -66,6 +66,6 @@ def _skip_by_values(features: Features, store: Selection, segments: Segments) ->
             if not np.isfinite(data.column(column.name)[exported]).all():
                 features.skip("columns with NaN in them", features.columns.pop(key).name)
         for name in sorted(
-            set(data.table().column_names) - data.keys.keys() - {*columns.COMMON.names, *added_names(data)}
+            set(data.table.column_names) - data.key_info.keys() - {*columns.COMMON.names, *added_names(data)}
         ):
             features.skip("columns that are not numbers of one shape", name)

@@ -5,8 +5,8 @@ from typing import Any
 
 from epireel.export.agreement import imported_rate, require_one
 from epireel.export.derived import derived_names
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import columns
 from epireel.schema.edited import SPAN
 from epireel.schema.spans import Array
@@ -28,7 +28,7 @@ class Origin:
     left_out: list[str] = field(default_factory=list)
 
 
-def origin_of(store: Selection) -> Origin | None:
+def origin_of(store: Store) -> Origin | None:
     """None unless the episodes were imported."""
     require_one(
         store, [bool(data.record.features) for data in store], "set of keys, an imported dataset's or epireel's"
@@ -60,22 +60,22 @@ def origin_of(store: Selection) -> Origin | None:
     return Origin(rate, info, modality, tasks if tasks_agree else {}, sorted(lost))
 
 
-def added_names(data: EpisodeReader) -> list[str]:
+def added_names(data: Episode) -> list[str]:
     """The table's columns that come from a user's edits."""
     return [*derived_names(data), SPAN] if data.spans else derived_names(data)
 
 
-def store_names(data: EpisodeReader) -> dict[str, str]:
+def store_names(data: Episode) -> dict[str, str]:
     """By original key. Where the state or action is a column too, that has all its digits."""
     record = data.record
     ours = {*columns.COMMON.names, *map(columns.source_index, record.streams), *added_names(data)}
-    own = {record.original_keys.get(name, name): name for name in data.table().column_names if name not in ours}
+    own = {record.original_keys.get(name, name): name for name in data.table.column_names if name not in ours}
     return {key: name for name, key in record.original_keys.items()} | own
 
 
-def original_numbers(data: EpisodeReader, key: str) -> Array | None:
+def original_numbers(data: Episode, key: str) -> Array | None:
     """As float64, of an imported column with one number a row."""
     name = store_names(data).get(key) if data.record.features else None
-    if name is None or name not in data.keys or data.keys[name].shape not in ((), (1,)):
+    if name is None or name not in data.key_info or data.key_info[name].shape not in ((), (1,)):
         return None
-    return columns.to_numpy(data.table()[name], data.keys[name].shape, "float64").ravel()
+    return columns.to_numpy(data.table[name], data.key_info[name].shape, "float64").ravel()

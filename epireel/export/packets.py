@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.files import read_file
 from epireel.schema.spans import Array
 from epireel.schema.video import remux
@@ -48,13 +48,13 @@ class PacketRun:
     hides_keyframes: bool
 
 
-def places_of_rows(data: EpisodeReader, stream: str, start: int, stop: int) -> Array:
+def places_of_rows(data: Episode, stream: str, start: int, stop: int) -> Array:
     chunks, within = np.divmod(np.arange(start, stop), data.record.streams[stream].chunk_rows)
     packets = [data.index(stream, chunk).rows[within[chunks == chunk]] for chunk in np.unique(chunks).tolist()]
     return np.column_stack([chunks, np.concatenate(packets)])
 
 
-def read_packets(data: EpisodeReader, stream: str, places: Array) -> Iterator[memoryview]:
+def read_packets(data: Episode, stream: str, places: Array) -> Iterator[memoryview]:
     for chunk in np.unique(places[:, 0]).tolist():
         path, packets = data.record.chunk_path(stream, chunk), places[places[:, 0] == chunk, 1].tolist()
         fetch = partial(data.store.storage.get, path)
@@ -63,12 +63,12 @@ def read_packets(data: EpisodeReader, stream: str, places: Array) -> Iterator[me
             yield from (feed[packet] for packet in packets)
 
 
-def read_chunk(data: EpisodeReader, stream: str, chunk: int) -> bytes:
+def read_chunk(data: Episode, stream: str, chunk: int) -> bytes:
     with data.explaining_errors():
         return read_file(data.store.storage, data.record, data.record.chunk_path(stream, chunk))
 
 
-def find_run(data: EpisodeReader, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
+def find_run(data: Episode, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
     """From the first keyframe among the rows, for as long as no packet holds or needs a frame after them."""
     coding, shown = data.index(stream, 0).coding, places_of_rows(data, stream, start, stop)
     if obstacle := _obstacle_in(coding):
@@ -105,7 +105,7 @@ def find_run(data: EpisodeReader, stream: str, start: int, stop: int) -> PacketR
     return PacketRun(places, rows - rows[0], keys & ~misleads, range(rows[0], rows[0] + count), bool(misleads.any()))
 
 
-def _is_fresh_start(data: EpisodeReader, stream: str, place: Array) -> bool:
+def _is_fresh_start(data: Episode, stream: str, place: Array) -> bool:
     """Whether this keyframe can follow another encoder's packets."""
     if (codec := data.index(stream, 0).coding.codec) not in NAL_CODECS:
         return True
@@ -113,7 +113,7 @@ def _is_fresh_start(data: EpisodeReader, stream: str, place: Array) -> bool:
     return any(nal_type(codec, unit) in _IDR[codec] for unit in nal_units(packet))
 
 
-def _clean_count(data: EpisodeReader, stream: str, places: Array, rows: Array, keys: Array, stop: int) -> int:
+def _clean_count(data: Episode, stream: str, places: Array, rows: Array, keys: Array, stop: int) -> int:
     """How many of the first packets show rows without a hole, and hold no frame that is shown after those."""
     latest = np.maximum.accumulate(rows)
     ends = np.flatnonzero((latest < stop) & (latest - rows[0] == np.arange(len(rows))))
@@ -128,7 +128,7 @@ def _clean_count(data: EpisodeReader, stream: str, places: Array, rows: Array, k
     return keyframe + 1 + int(np.flatnonzero(hidden == 0).max(initial=0))
 
 
-def _ends_its_file(data: EpisodeReader, stream: str, place: Array) -> bool:
+def _ends_its_file(data: Episode, stream: str, place: Array) -> bool:
     """Whether the source had nothing after this packet. In version 3.0, the next episode may follow."""
     version = data.record.source_metadata.get("info", {}).get("codebase_version") if data.record.features else None
     is_last = data.index(stream, int(place[0])).frames[place[1]] == data.record.streams[stream].source_frames - 1
@@ -167,7 +167,7 @@ def _obstacle_in(coding: Coding) -> Obstacle | None:
 
 
 def _joined(
-    data: EpisodeReader, stream: str, indexes: dict[int, ChunkIndex], first_packets: Array
+    data: Episode, stream: str, indexes: dict[int, ChunkIndex], first_packets: Array
 ) -> tuple[Array, Array, Array]:
     """The chunks' packets from the keyframe that those need: their places, frame numbers, and which are keyframes."""
     places, frames, keys = np.empty((0, 2), np.int64), np.empty(0, np.int64), np.empty(0, bool)
@@ -182,7 +182,7 @@ def _joined(
     return places, frames, keys
 
 
-def _frame_numbers(data: EpisodeReader, stream: str, chunk: int) -> Array:
+def _frame_numbers(data: Episode, stream: str, chunk: int) -> Array:
     """Of each packet. The index has none for those that are only decoded, so they come from the chunk's own times."""
     index = data.index(stream, chunk)
     is_shown = index.frames != HIDDEN

@@ -15,7 +15,7 @@ from epireel.export.origin import Origin, origin_of, original_numbers
 from epireel.export.rows import Segments, Split, choose_rows
 from epireel.export.times import Clock, times_of
 from epireel.readers.filters import has_key
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.pooling import require_poolable
 from epireel.schema.errors import UsageError
 
@@ -41,7 +41,7 @@ class Plan:
         return self.clock.fps
 
 
-def make_plan(store: Selection, is_version_2: bool, split: Split) -> Plan:
+def make_plan(store: Store, is_version_2: bool, split: Split) -> Plan:
     if not len(store):
         raise UsageError("The selection has no episodes to export.")
     require_one_space(store.catalog, "state_space")
@@ -70,13 +70,13 @@ def make_plan(store: Selection, is_version_2: bool, split: Split) -> Plan:
     return plan
 
 
-def _signals_left(plan: Plan, store: Selection) -> list[str]:
+def _signals_left(plan: Plan, store: Store) -> list[str]:
     signals = {name for number in plan.segments for name in store.episode(number).record.signals}
     signals -= {each.originals for each in plan.features.cameras.values() if each.form is Form.ORIGINAL_IMAGES}
     return [f"signals: {', '.join(sorted(signals))}"] if signals else []
 
 
-def _left_of_recordings(plan: Plan, store: Selection) -> list[str]:
+def _left_of_recordings(plan: Plan, store: Store) -> list[str]:
     rates = store.catalog["fps"].take(list(plan.segments)).to_pylist()
     has_calibration = any(store.episode(number).record.calibration for number in plan.segments)
     return [
@@ -86,7 +86,7 @@ def _left_of_recordings(plan: Plan, store: Selection) -> list[str]:
     ]
 
 
-def _left_of_import(plan: Plan, store: Selection) -> list[str]:
+def _left_of_import(plan: Plan, store: Store) -> list[str]:
     episodes = frames = retimed = 0
     renumbered = set[str]()
     for number, runs in plan.segments.items():
@@ -112,10 +112,10 @@ def _left_of_import(plan: Plan, store: Selection) -> list[str]:
     return [*left_out, "the original's splits", "the masks and their reasons, and the converter's decisions"]
 
 
-def _notices(plan: Plan, store: Selection, with_placeholders: int) -> list[str]:
+def _notices(plan: Plan, store: Store, with_placeholders: int) -> list[str]:
     notices, exported = [], store.catalog.take(list(plan.segments))
     for name, key in (("state", "observation.state"), ("action", "action")):
-        if not plan.origin and not has_key(store.episode(0).keys, name):
+        if not plan.origin and not has_key(store.episode(0).key_info, name):
             notices.append(f"These recordings have no {name}s, so the dataset has no `{key}`.")
     if with_placeholders:
         notices.append(

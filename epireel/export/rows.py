@@ -8,7 +8,7 @@ import numpy as np
 
 from epireel.common.text import counted
 from epireel.readers.filters import has_key
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.splits import source_split
 from epireel.schema import spans
 from epireel.schema.errors import UsageError
@@ -28,7 +28,7 @@ class Rows:
     left_out: list[str] = field(default_factory=list)
 
 
-def side_of(store: Selection, split: Split) -> Selection:
+def side_of(store: Store, split: Split) -> Store:
     """Its episodes that have rows on that side, with the other rows withheld."""
     has_split = store.catalog["held_out"].null_count < len(store)
     if split == "all" or (split == "train" and not has_split):
@@ -40,7 +40,7 @@ def side_of(store: Selection, split: Split) -> Selection:
     raise UsageError("The source holds every episode of the selection out for testing. `--split test` exports them.")
 
 
-def choose_rows(store: Selection) -> Rows:
+def choose_rows(store: Store) -> Rows:
     rows, dropped = Rows(), Counter[str]()
     for number, data in enumerate(store):
         listed = [(span["start"], span["stop"]) for span in data.row["segments"]]
@@ -62,7 +62,7 @@ def choose_rows(store: Selection) -> Rows:
     return rows
 
 
-def _conditions(store: Selection, number: int, listed: list[tuple[int, int]]) -> dict[str, Array]:
+def _conditions(store: Store, number: int, listed: list[tuple[int, int]]) -> dict[str, Array]:
     """What a row must pass, by what it is called if it does not."""
     data = store.episode(number)
     conditions = {
@@ -71,6 +71,6 @@ def _conditions(store: Selection, number: int, listed: list[tuple[int, int]]) ->
         "outside the segments": spans.to_mask(listed, data.frames),
         "whose state is not finite": finite_rows(data.column("state")),
     }
-    if has_key(data.keys, "action"):
+    if has_key(data.key_info, "action"):
         conditions["without a valid action"] = data.column("action_valid") & finite_rows(data.column("action"))
     return conditions

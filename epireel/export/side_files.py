@@ -14,8 +14,8 @@ from epireel.converters.writing.trimming import trimmed_for
 from epireel.export.origin import original_numbers
 from epireel.export.plan import Plan
 from epireel.export.staging import leaves_folder
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import jsontext, side_files
 
 _SOURCES = "meta/sources"
@@ -34,7 +34,7 @@ class _File(NamedTuple):
     content: bytes
 
 
-def copy_side_files(store: Selection, plan: Plan, root: Path) -> list[str]:
+def copy_side_files(store: Store, plan: Plan, root: Path) -> list[str]:
     """A file that all the episodes have keeps its place, and the others go by dataset. Gives what was left out."""
     if not plan.origin:
         return []
@@ -59,7 +59,7 @@ def copy_side_files(store: Selection, plan: Plan, root: Path) -> list[str]:
     return told
 
 
-def _files_of(store: Selection) -> dict[_File, list[str]]:
+def _files_of(store: Store) -> dict[_File, list[str]]:
     """For each episode that has the file, its dataset's name. What is said of the store's other episodes is cut out."""
     holders = defaultdict[_File, list[str]](list)
     for part in store.by_store():
@@ -79,7 +79,7 @@ def _may_go_out(name: str) -> bool:
     return not is_needless and (name.startswith("meta/") or bool(_CARD.fullmatch(name)))
 
 
-def _is_whole_dataset(store: Selection, plan: Plan) -> bool:
+def _is_whole_dataset(store: Store, plan: Plan) -> bool:
     """Whether every episode and row of one dataset goes out as it came, under the number that it had."""
     for number, (data, runs) in enumerate(zip(store, plan.segments.values(), strict=True)):
         own = original_numbers(data, "episode_index")
@@ -89,7 +89,7 @@ def _is_whole_dataset(store: Selection, plan: Plan) -> bool:
     return _listed_episodes(store.episode(0)) == len(store)
 
 
-def _listed_episodes(data: EpisodeReader) -> int:
+def _listed_episodes(data: Episode) -> int:
     """How many its dataset had. A removal shortens the list that the store keeps, and leaves the total."""
     listed = total = 0
     for name in (name for names in data.record.side_files.values() for name in names):

@@ -9,7 +9,7 @@ import numpy as np
 
 from epireel.converters.formats.video_file import VideoFile
 from epireel.export.features import Camera
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
 from epireel.readers.training.stats import add_to_histograms, of_histograms, of_values
 from epireel.schema.errors import DamageError, EpireelError, SourceError
@@ -35,7 +35,7 @@ def add_picture(histograms: Array, pixels: Array) -> None:
         counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
 
 
-def video_histograms(path: Path, data: EpisodeReader, camera: Camera, rows: range, to_prove: list[int]) -> Array:
+def video_histograms(path: Path, data: Episode, camera: Camera, rows: range, to_prove: list[int]) -> Array:
     """Of every pixel that LeRobot will read from the file.
 
     That also proves that the file decodes, and that the rows in `to_prove` have the store's very pixels.

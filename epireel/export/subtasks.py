@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from epireel.export.origin import MOST_TASKS, original_numbers
 from epireel.export.rows import Segments
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema.spans import Array
 
 SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
@@ -48,7 +48,7 @@ class Subtasks(Struct, frozen=True):
             dtypes[LANGUAGE] = "language"
         return {key: {"dtype": dtype, "shape": [1], "names": None} for key, dtype in dtypes.items()}
 
-    def values(self, data: EpisodeReader, start: int, seconds: Array) -> dict[str, pa.Array]:
+    def values(self, data: Episode, start: int, seconds: Array) -> dict[str, pa.Array]:
         """For the rows from `start` on, which have these times in the dataset."""
         values = {key: pa.array(self._indexes(data, start, start + len(seconds))) for key in self.numeric}
         if self.text_key:
@@ -58,7 +58,7 @@ class Subtasks(Struct, frozen=True):
             values[LANGUAGE] = pa.array([entries], pa.list_(_ENTRY)).take(np.zeros(len(seconds), np.int32))
         return values
 
-    def objects(self, data: EpisodeReader, start: int, seconds: Array) -> dict[str, Array]:
+    def objects(self, data: Episode, start: int, seconds: Array) -> dict[str, Array]:
         """The same as Python's values. The rows share one list of entries."""
         values = {self.text_key: _texts(data)[start : start + len(seconds)]} if self.text_key else {}
         values |= {key: self._indexes(data, start, start + len(seconds)) for key in self.numeric}
@@ -66,7 +66,7 @@ class Subtasks(Struct, frozen=True):
             values[LANGUAGE] = np.fromiter([_entries(data, start, seconds)] * len(seconds), object)
         return values
 
-    def _indexes(self, data: EpisodeReader, start: int, stop: int) -> Array:
+    def _indexes(self, data: Episode, start: int, stop: int) -> Array:
         """A row keeps its own where that still names its text. One without a subtask has -1."""
         rows = _indexed_texts(data)[start:stop]
         places: dict[tuple[int, str | None], int] = {
@@ -77,7 +77,7 @@ class Subtasks(Struct, frozen=True):
         return np.array([places.get(row, -1) for row in rows], np.int64)
 
 
-def subtask_table(store: Selection, segments: Segments) -> list[str]:
+def subtask_table(store: Store, segments: Segments) -> list[str]:
     """The exported rows' texts, at their original indices if those fit one table. Empty unless an import has such."""
     if not any(_own_table(store.episode(number)) for number in segments):
         return []
@@ -94,12 +94,12 @@ def subtask_table(store: Selection, segments: Segments) -> list[str]:
     return table + list(dict.fromkeys(text for _, text in pairs if text not in listed))
 
 
-def _own_table(data: EpisodeReader) -> dict[int, str]:
+def _own_table(data: Episode) -> dict[int, str]:
     listed = data.record.source_metadata.get("subtasks", {}) if data.record.features else {}
     return {int(index): text for index, text in listed.items()}
 
 
-def _indexed_texts(data: EpisodeReader) -> list[tuple[int, str | None]]:
+def _indexed_texts(data: Episode) -> list[tuple[int, str | None]]:
     """Each row's original index and its text. A span's has the index -1."""
     table, own = _own_table(data), original_numbers(data, SUBTASK_INDEX)
     indexes = [-1] * data.frames if own is None else own.tolist()
@@ -110,16 +110,16 @@ def _indexed_texts(data: EpisodeReader) -> list[tuple[int, str | None]]:
     return rows
 
 
-def has_own_texts(data: EpisodeReader) -> bool:
-    schema = data.table().schema
+def has_own_texts(data: Episode) -> bool:
+    schema = data.table.schema
     return SUBTASK in schema.names and schema.field(SUBTASK).type in (pa.string(), pa.large_string())
 
 
-def _texts(data: EpisodeReader) -> Array:
+def _texts(data: Episode) -> Array:
     """For each row its span's text, else the subtask that the recording has there, else an empty one."""
     texts = np.full(data.frames, "", object)
     if has_own_texts(data):
-        texts[:] = data.table()[SUBTASK].fill_null("").to_pylist()
+        texts[:] = data.table[SUBTASK].fill_null("").to_pylist()
     else:
         times = _own_times(data)
         for entry in _own_entries(data):
@@ -130,7 +130,7 @@ def _texts(data: EpisodeReader) -> Array:
     return texts
 
 
-def _entries(data: EpisodeReader, start: int, seconds: Array) -> list[Entry]:
+def _entries(data: Episode, start: int, seconds: Array) -> list[Entry]:
     """An imported episode's own move with its rows, whose times count anew after a split."""
     entries, stop = _own_entries(data), start + len(seconds)
     before = _own_times(data)[start:stop]
@@ -146,8 +146,8 @@ def _entries(data: EpisodeReader, start: int, seconds: Array) -> list[Entry]:
     return _in_order([entry | _as_float32(entry) for entry in entries])
 
 
-def _own_entries(data: EpisodeReader) -> list[Entry]:
-    listed = data.table()[LANGUAGE][0].as_py() if LANGUAGE in data.table().column_names else None
+def _own_entries(data: Episode) -> list[Entry]:
+    listed = data.table[LANGUAGE][0].as_py() if LANGUAGE in data.table.column_names else None
     entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     timed = [each for each in entries if isinstance(each.get("timestamp"), int | float)]
     return _in_order([{name: each.get(name) for name in _ENTRY.names} | _as_float32(each) for each in timed])
@@ -158,7 +158,7 @@ def _as_float32(entry: Entry) -> Entry:
     return {"timestamp": float(np.float32(entry["timestamp"]))}
 
 
-def _own_times(data: EpisodeReader) -> Array:
+def _own_times(data: Episode) -> Array:
     own = original_numbers(data, "timestamp")
     return (np.arange(data.frames) / data.row["fps"] if own is None else own).astype(np.float32).astype(np.float64)
 

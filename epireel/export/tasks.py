@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from epireel.export.origin import ANNOTATION, original_numbers
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import columns
 from epireel.schema.spans import Array
 
@@ -41,7 +41,7 @@ class Tasks:
         for column in [column for key, column in values.items() if key.startswith(ANNOTATION)]:
             self._used |= self._original.keys() & _numbers_in(column)
 
-    def of_rows(self, data: EpisodeReader, start: int, stop: int) -> Array:
+    def of_rows(self, data: Episode, start: int, stop: int) -> Array:
         changes = [span.start for span in data.record.task_spans if start < span.start < stop]
         own, indexes = original_numbers(data, "task_index"), np.empty(data.frames, np.int64)
         for first, last in pairwise([start, *changes, stop]):
@@ -54,7 +54,7 @@ class Tasks:
             indexes[first:last] = self._index_of(text or NO_TASK)
         return indexes[start:stop]
 
-    def of_episode(self, data: EpisodeReader, indexes: Array) -> list[str]:
+    def of_episode(self, data: Episode, indexes: Array) -> list[str]:
         """Those of its rows, and the other labels of an imported episode's list, such as `valid`."""
         record = data.record
         present = dict.fromkeys(self._texts[index] for index in indexes.tolist())

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from epireel.export.features import TIMESTAMP
 from epireel.export.origin import original_numbers
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.spans import Array
 
 _TOLERANCE_S = 1e-4
@@ -31,7 +31,7 @@ class Times:
     replace_originals: bool = False
 
 
-def times_of(data: EpisodeReader, start: int, stop: int, clock: Clock) -> Times:
+def times_of(data: Episode, start: int, stop: int, clock: Clock) -> Times:
     """An imported episode's own, where LeRobot can find frames by them. Otherwise the row's number over the rate."""
     dtype, even = clock.dtype, np.arange(stop - start) / clock.fps
     if (own := original_numbers(data, TIMESTAMP)) is None:

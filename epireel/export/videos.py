@@ -19,8 +19,8 @@ from epireel.export.pictures import Video, VideoFormat
 from epireel.export.rows import Segments
 from epireel.export.statistics import InexactError, video_histograms
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.readers.stream import each_frame
 from epireel.schema.spans import Array
 from epireel.schema.video import encoder, remux
@@ -76,7 +76,7 @@ class Joining:
     """How many frames before its turn a packet is decoded. The decoding times of joined files must not overlap."""
 
 
-def joining_of(store: Selection, segments: Segments, stream: str) -> Joining:
+def joining_of(store: Store, segments: Segments, stream: str) -> Joining:
     copies, encodes, delay = False, False, 0
     for number, runs in segments.items():
         for start, stop in runs:
@@ -87,25 +87,25 @@ def joining_of(store: Selection, segments: Segments, stream: str) -> Joining:
     return Joining(copies, encodes, delay)
 
 
-def keeps_its_codec(data: EpisodeReader, stream: str, runs: list[tuple[int, int]]) -> bool:
+def keeps_its_codec(data: Episode, stream: str, runs: list[tuple[int, int]]) -> bool:
     """Whether each of these segments can be written as the stream is coded."""
     return _own_encoder(data, stream) is not None or all(
         isinstance(_run_to_copy(data, stream, *run), PacketRun) for run in runs
     )
 
 
-def _run_to_copy(data: EpisodeReader, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
+def _run_to_copy(data: Episode, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
     run = find_run(data, stream, start, stop)
     if isinstance(run, PacketRun) and len(run.rows) < stop - start and not _own_encoder(data, stream):
         return Obstacle.CUT_GOP
     return run
 
 
-def _must_be_exact(data: EpisodeReader, stream: str) -> bool:
-    return data.keys[stream].kind != "rgb"
+def _must_be_exact(data: Episode, stream: str) -> bool:
+    return data.key_info[stream].kind != "rgb"
 
 
-def _own_encoder(data: EpisodeReader, stream: str) -> tuple[str, _Options] | None:
+def _own_encoder(data: Episode, stream: str) -> tuple[str, _Options] | None:
     """The name and options of one whose packets can stand beside the stream's."""
     coding = data.index(stream, 0).coding
     if (own := _ENCODERS.get(coding.codec)) is None or not coding.is_upright or coding.colours_vary:
@@ -126,7 +126,7 @@ class _Piece:
 
 
 class StreamVideos:
-    def __init__(self, data: EpisodeReader, camera: Camera, fps: float, joining: Joining) -> None:
+    def __init__(self, data: Episode, camera: Camera, fps: float, joining: Joining) -> None:
         self._data, self._camera, self._stream, self._joining = data, camera, camera.name, joining
         self._rate, self._source = Fraction(fps).limit_denominator(1001), data.index(camera.name, 0).coding
         self._is_exact = _must_be_exact(data, camera.name)

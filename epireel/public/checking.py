@@ -8,8 +8,8 @@ from epireel.checks.run import run_checks
 from epireel.checks.summary import CheckSummary
 from epireel.common.progress import Progress
 from epireel.converters.pipeline.executors.choice import executor_named
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store, as_store
 from epireel.schema.errors import UsageError
 from epireel.schema.storage import Location
 
@@ -54,7 +54,7 @@ def check(
         UsageError: an argument is wrong, or no episode matches.
         StoreError: the store cannot be reached or written.
     """
-    shown, chosen = Progress(progress), selection_of(store).select(None, episodes, (), {})
+    shown, chosen = Progress(progress), as_store(store).select(episodes=episodes)
     execute = executor_named(executor, workers, ray_address)
     if not len(chosen):
         raise UsageError("No episode matches, so nothing was checked.")

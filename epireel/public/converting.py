@@ -16,10 +16,9 @@ from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
 from epireel.converters.writing.labels import label_flags, label_text
 from epireel.converters.writing.options import Options
 from epireel.public import checking
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list, equal_to
-from epireel.readers.store import open_selection
+from epireel.readers.store import Store, as_store, open_store
 from epireel.schema.errors import EpireelError, UsageError
 from epireel.schema.snapshot import is_store
 from epireel.schema.storage import Location, open_storage
@@ -102,12 +101,12 @@ def convert(
 
         if not places and source_options.changed(options.of_sources):
             raise UsageError("A store is aligned and shifted already. Only the originals can be converted that way.")
-        add_stores(found, [selection_of(each) for each in stores], storage)
+        add_stores(found, [as_store(each) for each in stores], storage)
     prefix = label_text("id_prefix", id_prefix)
     summary, details = run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
-    stored = open_selection(out) if check and ids else None
-    if stored and len(chosen := Store(stored.where(equal_to(stored.catalog, "id", ids)))):
+    stored = open_store(out) if check and ids else None
+    if stored and len(chosen := stored.where(equal_to(stored.catalog, "id", ids))):
         summary.checked = checking.check(
             chosen,
             mark=True,

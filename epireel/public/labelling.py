@@ -17,11 +17,9 @@ from epireel.curation.names import checked_name
 from epireel.curation.ranges import Ranges
 from epireel.curation.remarks import on_look_alikes, remark_on
 from epireel.curation.request import LabelRequest
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import layouts
-from epireel.readers.store import Selection
+from epireel.readers.store import Store, as_store
 from epireel.schema.catalog import field_names
 from epireel.schema.columns import source_index
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
@@ -114,7 +112,7 @@ def label(
 
 
 def _requests_of_sheet(
-    path: str | os.PathLike[str], catalog: pa.Table, chosen: Selection, progress: Progress
+    path: str | os.PathLike[str], catalog: pa.Table, chosen: Store, progress: Progress
 ) -> dict[str, LabelRequest]:
     from epireel.curation.sheet import SheetOfLabels
 
@@ -124,7 +122,7 @@ def _requests_of_sheet(
     return {episode_id: request for episode_id, request in sheet.requests.items() if request}
 
 
-def _require_known(request: LabelRequest, chosen: Selection, names: list[str]) -> None:
+def _require_known(request: LabelRequest, chosen: Store, names: list[str]) -> None:
     keys = list(dict.fromkeys(name for each in layouts(chosen.catalog)[0] for name in each))
     for (_, key), _ in request.dismissals:
         if key is not None and key not in keys:
@@ -134,8 +132,8 @@ def _require_known(request: LabelRequest, chosen: Selection, names: list[str]) -
             raise UnknownKeyError(f"The store has no field or derived column {name!r}. {suggest(name, names)}")
 
 
-def _chosen(store: Store | Episode | Location, episodes: str | Iterable[str] | None, done: str) -> Selection:
-    chosen = selection_of(store).select(None, episodes, (), {})
+def _chosen(store: Store | Episode | Location, episodes: str | Iterable[str] | None, done: str) -> Store:
+    chosen = as_store(store).select(episodes=episodes)
     if not len(chosen):
         raise UsageError(f"No episode matches, so nothing was {done}.")
     return chosen
@@ -211,9 +209,9 @@ def add_column(
 class _Watched(Episode):
     """It notes the keys that are read."""
 
-    def __init__(self, data: EpisodeReader, read: set[str]) -> None:
-        super().__init__(data)
-        self._plain, self._streams, self._read = Episode(data), data.record.streams, read
+    def __init__(self, data: Episode, read: set[str]) -> None:
+        super().__init__(data.store, data.row)
+        self._plain, self._streams, self._read = data, data.record.streams, read
 
     def __getitem__(self, key: str) -> Any:
         values = self._plain[key]

@@ -6,12 +6,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.progress import Progress
 from epireel.common.text import printable
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
-from epireel.public.windows import Windows, window_set_of
-from epireel.readers.replay import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
+from epireel.readers.episode import Episode
 from epireel.readers.replay.check import check_report
 from epireel.readers.replay.connection import public_address
 from epireel.readers.replay.log import ReplayLog
@@ -19,6 +17,8 @@ from epireel.readers.replay.memory import outcome_warning
 from epireel.readers.replay.plan import Choices, describe_choices, describe_plan, plan_episodes
 from epireel.readers.replay.run import send_all
 from epireel.readers.replay.summary import ReplaySummary
+from epireel.readers.store import Store, as_store
+from epireel.readers.windows.window_set import Windows
 from epireel.schema import VERSION
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.storage import Location
@@ -91,7 +91,7 @@ def replay(
     stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
     window = None if window is None else whole_number("window", window)
     choices = Choices(stride, window, task, map or {}, include_bad, allow_resized)
-    what = window_set_of(store) if isinstance(store, Windows) else selection_of(store).included("Replay")
+    what = store if isinstance(store, Windows) else as_store(store).included("Replay")
     plans = plan_episodes(what, choices, mix)
     if check:
         print(describe_plan(plans, address))

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from epireel.common.progress import Progress
 from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.shifting import ShiftSummary, shift_episodes
-from epireel.public.episodes import Episode
-from epireel.public.stores import Store, selection_of
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list
+from epireel.readers.store import Store, as_store
 from epireel.schema import limits
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.storage import Location
@@ -55,7 +55,7 @@ def shift(
         raise UsageError(f"Name the streams to shift, not {keys!r}.")
     why, chosen = (
         label_text("reason", reason) or "no reason was given",
-        selection_of(store).select(None, episodes, (), {}),
+        as_store(store).select(episodes=episodes),
     )
     if not len(chosen):
         raise UsageError("No episode matches, so nothing was shifted.")

@@ -11,7 +11,7 @@ from epireel.converters.formats.bare_images import is_only_pixels
 from epireel.converters.formats.payload import Held, packet_key, packet_keys
 from epireel.converters.formats.wrapper import format_of
 from epireel.converters.pipeline.keeping import Keepsake, keepsakes
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import layout, side_files
 from epireel.schema.errors import StoreError
 from epireel.schema.files import read_index
@@ -48,7 +48,7 @@ class Accounts:
         """How the store gets the side files and wrappers that were listed."""
 
     def of_episode(
-        self, data: EpisodeReader, recording: Recording, paths: dict[str, Path], plain: PlainEpisode, advice: str
+        self, data: Episode, recording: Recording, paths: dict[str, Path], plain: PlainEpisode, advice: str
     ) -> list[str]:
         """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
         packets, unheld, bare = _packets_of(data), list[str](), list[str]()
@@ -83,7 +83,7 @@ class Accounts:
             if items:
                 yield ": ".join(filter(None, [str(use.keepsake.file), "; ".join(items[:_MOST_NAMED]) + more]))
 
-    def _digest(self, data: EpisodeReader, name: str) -> str | None:
+    def _digest(self, data: Episode, name: str) -> str | None:
         """Of the bytes as they come out of the store."""
         storage, path = (
             data.store.storage,
@@ -119,7 +119,7 @@ class Accounts:
             return [f"what could not be accounted for ({type(error).__name__}: {error})"]
 
 
-def _packets_of(data: EpisodeReader) -> list[Array]:
+def _packets_of(data: Episode) -> list[Array]:
     indexes = (
         read_index(data.store.storage, data.record, name, number)
         for name, stream in data.record.streams.items()
@@ -128,7 +128,7 @@ def _packets_of(data: EpisodeReader) -> list[Array]:
     return [packet_keys(index.sizes, index.crcs) for index in indexes]
 
 
-def _lacking_images(data: EpisodeReader, paths: dict[str, Path], plain: PlainEpisode, held: Held) -> Iterator[str]:
+def _lacking_images(data: Episode, paths: dict[str, Path], plain: PlainEpisode, held: Held) -> Iterator[str]:
     """An image file may hold more than its pixels, such as a comment."""
     record = data.record
     for name, stream in plain.streams.items():

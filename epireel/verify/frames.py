@@ -8,7 +8,7 @@ import numpy as np
 
 from epireel.common.text import counted
 from epireel.readers.cursor import PIECE_BYTES
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import DamageError
 from epireel.schema.spans import Array
 from epireel.schema.video import parameters
@@ -21,12 +21,12 @@ from epireel.verify.verdict import ranges_text
 LACKS_SETS = "was stored without the parameter sets that its frames need to be read out of order"
 
 
-def _feed(data: EpisodeReader, stream: str, chunk: int) -> PacketFeed:
+def _feed(data: Episode, stream: str, chunk: int) -> PacketFeed:
     index, fetch = data.index(stream, chunk), partial(data.store.storage.get, data.record.chunk_path(stream, chunk))
     return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
 
 
-def lacks_parameter_sets(data: EpisodeReader, stream: str) -> bool:
+def lacks_parameter_sets(data: Episode, stream: str) -> bool:
     """Whether they change in a stream that 1.0.0 copied, whose frames then depend on what was read before them."""
     stored, coding = data.record.streams[stream], data.index(stream, 0).coding
     if coding.codec not in parameters.CODECS or coding.parameters_vary:
@@ -40,7 +40,7 @@ def lacks_parameter_sets(data: EpisodeReader, stream: str) -> bool:
     return sets.vary
 
 
-def decode_all(data: EpisodeReader, stream: str) -> tuple[int, list[str]]:
+def decode_all(data: Episode, stream: str) -> tuple[int, list[str]]:
     """How many frames decode, and a problem for each chunk in which some do not."""
     stored, decoded, problems = data.record.streams[stream], 0, []
     if lacks_parameter_sets(data, stream):
@@ -70,7 +70,7 @@ def decode_all(data: EpisodeReader, stream: str) -> tuple[int, list[str]]:
     return decoded, problems
 
 
-def unshown_frames(data: EpisodeReader, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
+def unshown_frames(data: Episode, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
     """The source frames that were kept although no row shows them, in their order, with their pixels."""
     places: dict[int, tuple[int, int]] = {}
     for chunk in range(len(data.record.streams[stream].chunks)):

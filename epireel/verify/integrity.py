@@ -7,7 +7,7 @@ import pyarrow as pa
 from epireel.common.text import counted
 from epireel.converters.writing.sweep import unreferenced
 from epireel.converters.writing.trimming import readable_records, removed_from, trimmed
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import catalog, layout, side_files
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.files import damage_in
@@ -19,7 +19,7 @@ _CONVERT = "`epireel convert SRC --out STORE --repair`"
 _REPAIR = f"Restore it from a copy, or run {_CONVERT}."
 
 
-def check_episode(data: EpisodeReader, verdict: Verdict) -> bool:
+def check_episode(data: Episode, verdict: Verdict) -> bool:
     """Whether its record and all its files are sound."""
     storage, path = data.store.storage, data.row["record"]
     try:
@@ -39,7 +39,7 @@ def check_episode(data: EpisodeReader, verdict: Verdict) -> bool:
     return not problems
 
 
-def check_side_files(data: EpisodeReader, checked: set[str], verdict: Verdict) -> None:
+def check_side_files(data: Episode, checked: set[str], verdict: Verdict) -> None:
     """`checked` are the archives that other episodes share, and gains this one's."""
     with suppress(StoreError):  # its record's fault has been told
         for path in sorted(data.record.side_files.keys() - checked):

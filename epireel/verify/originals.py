@@ -12,8 +12,8 @@ from epireel.converters.pipeline.discovery import Claim, Found
 from epireel.converters.pipeline.fetching import on_disk
 from epireel.converters.pipeline.keeping import keepsakes
 from epireel.converters.writing.options import Options
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema.errors import EpireelError, SourceError, StoreError
 from epireel.schema.record import FileSum, Record
 from epireel.schema.snapshot import take_snapshot
@@ -67,7 +67,7 @@ def _item_of(claim: Claim, item: str) -> str:
 
 
 class Originals:
-    def __init__(self, store: Selection, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
+    def __init__(self, store: Store, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
         self._store, self._damaged, self._is_whole, self._verdict = store, damaged, is_whole, verdict
         self._result = verdict.comparison = Comparison()
         self._by_source: dict[str, list[Original]] = defaultdict(list)
@@ -185,7 +185,7 @@ class Originals:
                     f"{data.id} was converted with another index or calibration than SRC has now. {_INDEX_ADVICE}"
                 )
 
-    def _differences(self, data: EpisodeReader, plain: PlainEpisode, claim: Claim) -> list[str]:
+    def _differences(self, data: Episode, plain: PlainEpisode, claim: Claim) -> list[str]:
         if (rows := len(plain.common["timestamp_ns"])) != data.frames:
             return [f"{rows} rows in the original, {data.frames} in the store"]
         unheld, served = list(plain.unheld), shifted(plain, data.record)

@@ -11,7 +11,7 @@ from epireel.converters.api import Original
 from epireel.converters.pipeline.discovery import Claim
 from epireel.converters.pipeline.fetching import on_disk
 from epireel.converters.pipeline.source_options import of_source
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError
 from epireel.schema.record import FileSum, Record, to_fields
@@ -29,7 +29,7 @@ def converted_files(record: Record) -> dict[str, FileSum]:
     return record.fingerprint.files
 
 
-def pairs(store: Selection, claims: list[Claim], removed: Collection[str]) -> Iterator[tuple[Claim, list[int]]]:
+def pairs(store: Store, claims: list[Claim], removed: Collection[str]) -> Iterator[tuple[Claim, list[int]]]:
     """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
     numbers, lengthened = defaultdict(list), defaultdict(list)
     for number, row in enumerate(store.catalog.select(["id", "source"]).to_pylist()):
@@ -65,7 +65,7 @@ def holds_path(record: Record, path: str) -> bool:
     return any(f"/{each}".endswith(f"/{path}") for each in known if each)
 
 
-def _unchanged_share(store: Selection, number: int, claim: Claim) -> float:
+def _unchanged_share(store: Store, number: int, claim: Claim) -> float:
     try:
         record = store.episode(number).record
         then = converted_files(record)

@@ -9,7 +9,7 @@ import numpy as np
 
 from epireel.common.text import counted
 from epireel.converters.formats.plain import PlainStream
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
 from epireel.schema.spans import Array
 from epireel.verify.frames import LACKS_SETS, lacks_parameter_sets, unshown_frames
@@ -57,7 +57,7 @@ class _SourceFrames:
         return False
 
 
-def compare_stream(data: EpisodeReader, name: str, plain: PlainStream) -> StreamResult:
+def compare_stream(data: Episode, name: str, plain: PlainStream) -> StreamResult:
     if lacks_parameter_sets(data, name):
         return StreamResult([f"{name} {LACKS_SETS}"], [])
     stored, source = data.record.streams[name], _SourceFrames(plain.frames())

@@ -2,8 +2,8 @@
 
 from epireel.common.progress import Progress
 from epireel.converters.pipeline.discovery import discover
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema.errors import StoreError
 from epireel.verify.integrity import (
     check_episode,
@@ -15,7 +15,7 @@ from epireel.verify.integrity import (
 from epireel.verify.verdict import Verdict
 
 
-def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
+def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
     """`is_whole` is false for a selection, which need not have every recording under `against`."""
     found = discover(against, store.storage)  # first, so that a mistyped SRC costs no wait
     storage = store.storage
@@ -40,7 +40,7 @@ def verify(store: Selection, deep: bool, against: tuple[str, ...], is_whole: boo
     return verdict
 
 
-def _decodes(data: EpisodeReader, verdict: Verdict) -> bool:
+def _decodes(data: Episode, verdict: Verdict) -> bool:
     from epireel.verify.frames import decode_all
 
     before = len(verdict.problems)

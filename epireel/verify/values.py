@@ -10,7 +10,7 @@ import pyarrow as pa
 from epireel.common.text import counted
 from epireel.converters.formats.plain import PlainEpisode, python_values
 from epireel.converters.writing.shifted_files import unshifted_table
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import columns, spans
 from epireel.schema.edited import SPAN
 from epireel.schema.jsontext import strict
@@ -20,9 +20,9 @@ _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
 
 
-def compare_values(data: EpisodeReader, plain: PlainEpisode, served: PlainEpisode) -> list[str]:
+def compare_values(data: Episode, plain: PlainEpisode, served: PlainEpisode) -> list[str]:
     """`served` is `plain` after any shift."""
-    table = data.table().drop_columns([*json.loads(data.row["derived"]), *[SPAN] * bool(data.spans)])
+    table = data.table.drop_columns([*json.loads(data.row["derived"]), *[SPAN] * bool(data.spans)])
     differences = _compare_table("", table, _expected_columns(data, served))
     if data.record.unshifted:
         before = unshifted_table(data.store.storage, data.record)
@@ -45,7 +45,7 @@ def _compare_table(title: str, table: pa.Table, expected: dict[str, Sequence[Any
     )
 
 
-def _compare_record(data: EpisodeReader, plain: PlainEpisode) -> list[str]:
+def _compare_record(data: Episode, plain: PlainEpisode) -> list[str]:
     record = data.record.as_converted()
     fields, differences = to_fields(record), []
     for name, expected in strict(plain.described).items():
@@ -65,7 +65,7 @@ def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> lis
     return lacking + [f"{kind} {name} is not in the original" for name in sorted(ours - theirs)]
 
 
-def _expected_columns(data: EpisodeReader, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
+def _expected_columns(data: Episode, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
     expected: dict[str, Sequence[Any]] = {"episode": [data.id] * data.frames, "frame_index": range(data.frames)}
     expected |= plain.common | {columns.source_index(name): stream.rows for name, stream in plain.streams.items()}
     expected["action"] = [

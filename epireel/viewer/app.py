@@ -11,7 +11,7 @@ from aiohttp import MultipartWriter, web
 from aiohttp.typedefs import Handler
 
 from epireel.display.listing import LISTING, without_paths
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from epireel.viewer import editing
 from epireel.viewer.guard import add_headers, guard
@@ -113,7 +113,7 @@ class Viewer:
             form.append(each).set_content_disposition("form-data", **names)  # type: ignore[arg-type]
         return web.Response(body=form)
 
-    def _picture(self, data: EpisodeReader, tile: Tile) -> bytes | str:
+    def _picture(self, data: Episode, tile: Tile) -> bytes | str:
         try:
             return (self._stills.full_size if tile.is_full_size else self._stills.preview)(data, tile.stream, tile.row)
         except StoreError as error:

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from epireel.common.text import printable
-from epireel.public.episodes import Episode
 from epireel.public.labelling import label
 from epireel.public.shifting import shift
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import EpireelError, StoreError
 from epireel.viewer.history import LastEdit, last_edit
 from epireel.viewer.live import LiveStore
@@ -32,7 +31,7 @@ class Seen(Struct, frozen=True):
     outcome: str | None
 
     @classmethod
-    def of(cls, data: EpisodeReader) -> "Seen":
+    def of(cls, data: Episode) -> "Seen":
         return cls(data.row["record"], data.row["arrays"], data.row["outcome"])
 
 
@@ -91,7 +90,7 @@ def save(store: LiveStore, page: str, request: Request) -> Saved:
     return Saved(f"Saved: {made.words}.", remarks, made.at) if made else Saved("Saved.", remarks)
 
 
-def _label(data: EpisodeReader, request: Label, remarks: list[str]) -> bool:
+def _label(data: Episode, request: Label, remarks: list[str]) -> bool:
     """The later edit wins, as everywhere, and the person hears what it replaced."""
     is_of_rows = request.bad or request.unmark or request.span or request.unspan or request.dismiss
     if is_of_rows and request.seen.arrays != data.row["arrays"]:
@@ -105,13 +104,13 @@ def _label(data: EpisodeReader, request: Label, remarks: list[str]) -> bool:
         under = [span["reason"] for span in data.row["spans"] if span["start"] < rows[1] and rows[0] < span["stop"]]
         if others := [text for text in dict.fromkeys(under) if text != request.text]:
             remarks.append(printable(f"In these rows it replaced {', '.join(others)}."))
-    return bool(label(Episode(data), **arguments))
+    return bool(label(data, **arguments))
 
 
-def _shift(data: EpisodeReader, request: Shift, remarks: list[str]) -> bool:
+def _shift(data: Episode, request: Shift, remarks: list[str]) -> bool:
     if request.seen.arrays != data.row["arrays"]:
         raise ConflictError("The episode was shifted or replaced elsewhere. Try the shift on what it shows now.")
-    summary = shift(Episode(data), request.streams, request.frames, reason="by eye, in the viewer", progress=False)
+    summary = shift(data, request.streams, request.frames, reason="by eye, in the viewer", progress=False)
     if summary.marks_left:
         remarks.append("Your marks and spans stayed on their rows. The frames that you marked are still bad too.")
     if summary.derived_stale:
@@ -119,12 +118,12 @@ def _shift(data: EpisodeReader, request: Shift, remarks: list[str]) -> bool:
     return bool(summary.totals)
 
 
-def _undo(store: LiveStore, data: EpisodeReader, request: Undo) -> Saved:
+def _undo(store: LiveStore, data: Episode, request: Undo) -> Saved:
     if (last := last_edit(data)) is None or int(last.at) < int(request.at):
         raise ConflictError("That edit has been taken back already.")
     if last.at != request.at:
         raise ConflictError(f"The episode was edited elsewhere since: {last.words}. Nothing was taken back.")
-    label(Episode(data), undo=True)
+    label(data, undo=True)
     with suppress(StoreError):
         store.current(surely=True)
     return Saved(f"Took back: {last.words}.", [])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from epireel.common.text import printable
 from epireel.converters.writing import edits
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.record import Edit
 
 
@@ -14,7 +14,7 @@ class LastEdit(NamedTuple):
     words: str
 
 
-def last_edit(data: EpisodeReader) -> LastEdit | None:
+def last_edit(data: Episode) -> LastEdit | None:
     labels = edits.logged(data.record)
     if (at := edits.last_change(labels)) is None:
         return None

@@ -5,8 +5,8 @@ import time
 from functools import cached_property
 
 from epireel.display.listing import listing_script, page_name
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection, open_selection
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store, open_store
 from epireel.schema.errors import UnknownKeyError
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Location, open_storage
@@ -18,11 +18,11 @@ _REOPEN_S = 3
 class Opened:
     """The store at one moment."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Store) -> None:
         self.selection = selection
         self._numbers = {page_name(path): n for n, path in enumerate(selection.catalog["record"].to_pylist())}
 
-    def episode(self, page: str) -> EpisodeReader:
+    def episode(self, page: str) -> Episode:
         """A name from a request is only ever looked up here, and is never part of a path."""
         if page not in self._numbers:
             raise UnknownKeyError("The store has no such episode. It may have been removed.")
@@ -59,5 +59,5 @@ class LiveStore:
         return marker.catalog if (marker := read_marker(self._storage)) else None
 
     def _open(self, checksum: str | None) -> None:
-        self.last = Opened(open_selection(self._location))
+        self.last = Opened(open_store(self._location))
         self._checksum, self._since = checksum, time.monotonic()

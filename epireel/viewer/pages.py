@@ -12,7 +12,7 @@ from epireel.display.listing import title_of, without_paths
 from epireel.display.overview_page import overview_context
 from epireel.display.templating import assets, with_templates_of
 from epireel.display.timeline import unmasked
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema.errors import StoreError
 from epireel.schema.record import doubted_stream
 from epireel.schema.spans import Array
@@ -82,16 +82,17 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return msgspec.structs.asdict(finding) | {"reason": reason, "meaning": MEANINGS[finding.check]}
 
 
-def _doubts(data: EpisodeReader) -> list[dict[str, Any]]:
+def _doubts(data: Episode) -> list[dict[str, Any]]:
     """Their rows are bad already. One that a user has marked for the same reason is settled."""
     meaning = {"meaning": "these rows may show another row's picture, and are bad until that is dismissed"}
     doubts = [span for span in data.record.open_findings if doubted_stream(span)]
     return [msgspec.structs.asdict(span) | meaning for span in doubts if span not in data.record.labels.marks]
 
 
-def _shiftable(data: EpisodeReader) -> list[list[str]]:
+def _shiftable(data: Episode) -> list[list[str]]:
     """The streams of one kind share a lag more often than not, so they are offered together too."""
     kinds = [
-        [name for name, key in data.keys.items() if key.kind == kind] for kind in ("tactile", "rgb", "depth", "grey16")
+        [name for name, key in data.key_info.items() if key.kind == kind]
+        for kind in ("tactile", "rgb", "depth", "grey16")
     ]
     return [choice for names in kinds for choice in [names] * (len(names) > 1) + [[name] for name in names]]

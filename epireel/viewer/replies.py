@@ -3,14 +3,14 @@
 import numpy as np
 
 from epireel.display.panels import Panel, legible_parts, names_and_units, valid_values
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import has_key
 from epireel.schema.spans import Array
 
 
-def reply_panels(data: EpisodeReader, chunks: dict[int, Array]) -> list[Panel]:
+def reply_panels(data: Episode, chunks: dict[int, Array]) -> list[Panel]:
     """`chunks` are by the row of their request, ascending."""
-    recorded = valid_values(data, "action") if has_key(data.keys, "action") else np.empty((data.frames, 0))
+    recorded = valid_values(data, "action") if has_key(data.key_info, "action") else np.empty((data.frames, 0))
     widths = sorted({chunk.shape[1] for chunk in chunks.values()}, key=lambda width: width != recorded.shape[1])
     panels = []
     for width in widths:
@@ -27,7 +27,7 @@ def _by_row(chunks: dict[int, Array], frames: int, width: int) -> Array:
     return np.where(np.isfinite(saved), saved, np.nan)
 
 
-def _over(data: EpisodeReader, recorded: Array, saved: Array) -> list[Panel]:
+def _over(data: Episode, recorded: Array, saved: Array) -> list[Panel]:
     names, units = names_and_units(data, "action", saved.shape[1])
     apart = np.abs(saved - recorded)
     counts = (~np.isnan(apart)).sum(axis=1)

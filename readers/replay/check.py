@@ -42,9 +42,7 @@ def _request_lines(plan: EpisodePlan) -> list[str]:
 def _state_lines(plans: list[EpisodePlan], theirs: Array | None) -> list[str]:
     names, states = plans[0].data.record.state.names, []
     for data in (plan.data for plan in plans):
-        states.append(
-            np.where(data.column("state_valid"), data.column("state"), np.nan)[~data.table()["bad"].to_numpy()]
-        )
+        states.append(np.where(data.column("state_valid"), data.column("state"), np.nan)[~data.table["bad"].to_numpy()])
     figures = of_values(np.concatenate(states))
     if theirs is not None and theirs.shape[1] != len(names):
         raise UsageError(f"The dataset's {_STATE} has {theirs.shape[1]} values, and this state has {len(names)}.")

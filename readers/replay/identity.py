@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import layout
 from epireel.schema.errors import StoreError
 
@@ -19,7 +19,7 @@ class Identity:
     """Episodes that share any of these are one recording."""
 
 
-def identity_of(data: EpisodeReader) -> Identity:
+def identity_of(data: Episode) -> Identity:
     record = data.record
     origin = record.decisions.get("from_store")
     files = origin["files"] if origin else msgspec.to_builtins(record.fingerprint.files)
@@ -34,7 +34,7 @@ def identity_of(data: EpisodeReader) -> Identity:
     return Identity(data.id, tuple(layout.checksum(json.dumps(each).encode())[:24] for each in facts))
 
 
-def _values_of(data: EpisodeReader) -> list[str]:
+def _values_of(data: Episode) -> list[str]:
     """One digest of its rows, or none if they hold no values."""
     if not data.column("state").size and not data.column("action").size:
         return []

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from epireel.common.text import as_lines, counted
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import scalar_fields
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.windows.outputs import ALWAYS, Output
 from epireel.readers.windows.samples import SampleReader
 from epireel.readers.windows.spec import WindowSpec
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema import spans
 from epireel.schema.edited import SPAN
 from epireel.schema.errors import UsageError, suggest
@@ -27,7 +27,7 @@ _MUST_AGREE = {"source": "sources", "outcome": "outcomes", "alignment": "alignme
 
 @dataclass(frozen=True)
 class EpisodePlan:
-    data: EpisodeReader
+    data: Episode
     spec: WindowSpec
     names: dict[str, str]
     """From the request's keys to the sample's."""
@@ -86,8 +86,8 @@ class Choices:
     allow_resized: bool
 
 
-def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> list[EpisodePlan]:
-    store = what.store if isinstance(what, WindowSet) else what
+def plan_episodes(what: Store | Windows, choices: Choices, mix: bool) -> list[EpisodePlan]:
+    store = what.store if isinstance(what, Windows) else what
     if not len(store):
         raise UsageError("The selection has no episodes, so there is nothing to replay.")
     for column, plural in _MUST_AGREE.items():
@@ -100,7 +100,7 @@ def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> l
     for number in range(len(store)):
         try:
             plans.append(
-                _of_windows(what, number, choices) if isinstance(what, WindowSet) else _of_rows(store, number, choices)
+                _of_windows(what, number, choices) if isinstance(what, Windows) else _of_rows(store, number, choices)
             )
         except UsageError as error:
             problems.append(str(error))
@@ -118,9 +118,7 @@ def plan_episodes(what: Selection | WindowSet, choices: Choices, mix: bool) -> l
     return plans
 
 
-def _request_keys(
-    data: EpisodeReader, defaults: Mapping[str, str], choices: Choices, known: list[str]
-) -> dict[str, str]:
+def _request_keys(data: Episode, defaults: Mapping[str, str], choices: Choices, known: list[str]) -> dict[str, str]:
     if unknown := [name for name, key in choices.renames.items() if not key and name not in defaults]:
         raise UsageError(f"The request of {data.id} has no {unknown[0]!r} to drop. {suggest(unknown[0], defaults)}")
     names = {name: key for name, key in {**defaults, **choices.renames}.items() if key}
@@ -130,26 +128,26 @@ def _request_keys(
     return names
 
 
-def _known(store: Selection, data: EpisodeReader) -> list[str]:
-    return [*data.keys, *ALWAYS, SPAN, *scalar_fields(store.catalog)]
+def _known(store: Store, data: Episode) -> list[str]:
+    return [*data.key_info, *ALWAYS, SPAN, *scalar_fields(store.catalog)]
 
 
-def _spec_for(store: Selection, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
+def _spec_for(store: Store, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
     row = store.catalog.slice(number, 1)
     return WindowSpec.checked(row, length, stride, 1, "window", False, keys)
 
 
-def _never(data: EpisodeReader) -> Array:
+def _never(data: Episode) -> Array:
     reasons = data.record.request.never_send
     return spans.to_mask(bounds([span for span in data.record.findings if span.reason in reasons]), data.frames)
 
 
-def _bad(data: EpisodeReader) -> Array:
+def _bad(data: Episode) -> Array:
     reasons = data.record.request.always_send
     return spans.to_mask(bounds([span for span in data.record.bad_spans if span.reason not in reasons]), data.frames)
 
 
-def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
+def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
     data, length = store.episode(number), choices.window or 1
     names = _request_keys(data, data.record.request.keys, choices, _known(store, data))
     due = np.arange(0, data.frames - length + 1, choices.stride)
@@ -162,14 +160,15 @@ def _of_rows(store: Selection, number: int, choices: Choices) -> EpisodePlan:
     return EpisodePlan(data, spec, names, rows, edges, choices.window is not None, choices.task, len(due) - len(rows))
 
 
-def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePlan:
+def _of_windows(windows: Windows, number: int, choices: Choices) -> EpisodePlan:
     """Each window is a request. Keys that were named are what it holds; otherwise it is the source's own."""
     data, spec = windows.store.episode(number), windows.spec
     defaults = data.record.request.keys
     if spec.names_keys:
         usual = {key: name for name, key in defaults.items()}
-        own = [key for key in windows.names() if key not in ("episode", "frame_start", "task")]
-        names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, windows.names())
+        keys = windows.keys()
+        own = [key for key in keys if key not in ("episode", "frame_start", "task")]
+        names = _request_keys(data, {usual.get(key, key): key for key in own}, choices, keys)
     else:
         names = _request_keys(data, defaults, choices, _known(windows.store, data))
         shared: dict[str, Output] = {output.name: output for output in spec.outputs}
@@ -180,10 +179,10 @@ def _of_windows(windows: WindowSet, number: int, choices: Choices) -> EpisodePla
     return EpisodePlan(data, spec, names, due[sendable], edges[sendable], True, choices.task, int((~sendable).sum()))
 
 
-def describe_choices(what: Selection | WindowSet, choices: Choices) -> dict[str, Any]:
+def describe_choices(what: Store | Windows, choices: Choices) -> dict[str, Any]:
     """As JSON values, for the saved file."""
     shared = {"task": choices.task, "map": dict(choices.renames), "allow_resized": choices.allow_resized}
-    if isinstance(what, WindowSet):
+    if isinstance(what, Windows):
         return {"store": what.store.name, "windows": {"rows": list(what.spec.rows), "step": what.spec.step}, **shared}
     rows = {"stride": choices.stride, "window": choices.window, "include_bad": choices.include_bad}
     return {"store": what.name, **rows, **shared}

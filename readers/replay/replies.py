@@ -23,7 +23,11 @@ class Replies:
     ) -> None:
         self._latencies.append(latency_ms)
         data, actions = plan.data, actions_of(reply)
-        if actions is not None and actions.shape[1:] == data.keys["action"].shape and data.column("action_valid")[row]:
+        if (
+            actions is not None
+            and actions.shape[1:] == data.key_info["action"].shape
+            and data.column("action_valid")[row]
+        ):
             errors = np.abs(actions[0] - data.column("action")[row])
             for name, error in zip(data.record.action.names, errors.tolist(), strict=True):
                 self._errors[name].append(error)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.readers.filters import layouts
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema import spans
 from epireel.schema.spans import Array
 
@@ -17,7 +17,7 @@ _MOST_WASTE = 0.1
 _LONGEST_ROWS = 4096
 
 
-def plan_blocks(windows: WindowSet) -> Array:
+def plan_blocks(windows: Windows) -> Array:
     spec, table, bounds = windows.spec, windows.store.catalog, windows.episode_bounds()
     # Neighbouring blocks both decode the rows that their windows share, so overlap calls for longer ones.
     shortest = max(_SHORTEST_ROWS, 8 * (spec.reach[1] - spec.reach[0] + 1 - spec.step))

@@ -11,7 +11,7 @@ from epireel.readers.filters import layouts
 from epireel.readers.training.waiting import waits_as_planes
 from epireel.readers.windows.outputs import FIELD, Output
 from epireel.readers.windows.spec import WindowSpec
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import UsageError
 from epireel.schema.record import Key
 
@@ -37,7 +37,7 @@ class Budget:
         return max(self.burst, self.waiting // _WAITING_FOR_ONE_AHEAD)
 
 
-def plan_budget(windows: WindowSet, memory: int, workers: int, batch_size: int | None = None) -> Budget:
+def plan_budget(windows: Windows, memory: int, workers: int, batch_size: int | None = None) -> Budget:
     """The budget decides the order, so a released one never changes. That of whole batches is the tighter."""
     spec, mine, distinct = windows.spec, memory // workers, layouts(windows.store.catalog)[0]
     sample = sum(len(spec.rows_of(output)) * _row_bytes(output.key) + _ARRAY_OVERHEAD for output in spec.outputs)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import has_key
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.figures import FIGURES, of_pieces, of_values
 from epireel.readers.training.pooling import names_in_source, valid_values
 from epireel.readers.training.relative import Dims, Elements, paired
 from epireel.readers.windows.offsets import Offsets
 from epireel.readers.windows.outputs import Output, with_offsets
 from epireel.readers.windows.spec import WindowSpec
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import UsageError
 from epireel.schema.record import Key, Vector
 from epireel.schema.spans import Array
@@ -52,13 +52,13 @@ class Chunk:
         return any(self.output.offsets or ())
 
 
-def of_chunks(store: Selection, chunk: Chunk, key: Key, base: Key | None) -> dict[str, Any]:
+def of_chunks(store: Store, chunk: Chunk, key: Key, base: Key | None) -> dict[str, Any]:
     """Over the chunks that `windows(1)` would serve. The column is held once, and one offset of it at a time."""
     output, name = replace(chunk.output, key=key), chunk.output.name
     if key.is_picture or (base and (base.is_picture or len(key.shape) != 1 or len(base.shape) != 1)):
         raise UsageError("Offsets are for the statistics of numeric columns, and relative_to for those of vectors.")
     pairs = _pairs(store, name, chunk.relative_to, chunk.dims) if chunk.relative_to else []
-    windows = WindowSet(store, WindowSpec(1, 1, 1, "segment", True, False, (output,), (), True), valid_actions=False)
+    windows = Windows(store, WindowSpec(1, 1, 1, "segment", True, False, (output,), (), True), valid_actions=False)
     places = [(data, *windows.index.locate(windows.numbers_of(number))[1:]) for number, data in enumerate(store)]
     dtype = np.float32 if {key.dtype, (base or key).dtype} == {"float32"} else np.float64
     frames = store.catalog["frames"].to_numpy()
@@ -94,16 +94,18 @@ def of_chunks(store: Selection, chunk: Chunk, key: Key, base: Key | None) -> dic
     return figures | {"chunk": asked | {"pooled": chunk.is_pooled, "relative_to": chunk.relative_to, "dims": pairs}}
 
 
-def _pairs(store: Selection, name: str, base: str, dims: Dims) -> list[list[int]]:
-    data = next((data for data in store if has_key(data.keys, name)), None)
+def _pairs(store: Store, name: str, base: str, dims: Dims) -> list[list[int]]:
+    data = next((data for data in store if has_key(data.key_info, name)), None)
     if data is None:
         return []  # there is no action, so nothing counts
-    if not has_key(data.keys, base):
+    if not has_key(data.key_info, base):
         raise UsageError(f"{data.id} has no {base} for its {name} to be relative to.")
     return paired(_elements(data, name), _elements(data, base), dims)
 
 
-def _elements(data: EpisodeReader, name: str) -> Elements:
+def _elements(data: Episode, name: str) -> Elements:
     named, in_source = {"state": data.record.state, "action": data.record.action}, names_in_source(data, name)
-    vector = named.get(name) or Vector(name, in_source or [str(number) for number in range(data.keys[name].shape[0])])
+    vector = named.get(name) or Vector(
+        name, in_source or [str(number) for number in range(data.key_info[name].shape[0])]
+    )
     return Elements(vector.space, in_source or vector.names, vector.names, vector.units)

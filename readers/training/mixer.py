@@ -17,14 +17,14 @@ from epireel.readers.training.pool import own_pool
 from epireel.readers.training.schedule import Read, schedule
 from epireel.readers.training.waiting import Keeper, stacked, with_pictures
 from epireel.readers.windows.samples import empty_pictures
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.spans import Array
 
 T = TypeVar("T")
 
 
 def mix(
-    windows: WindowSet,
+    windows: Windows,
     blocks: Array,
     budget: Budget,
     seed: int,
@@ -93,7 +93,7 @@ def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
 class _Batch:
     """Its pictures go from the buffer straight into one array a key, unless a transform has to see each sample."""
 
-    def __init__(self, windows: WindowSet, tickets: list[Ticket], pool: Executor, threads: int) -> None:
+    def __init__(self, windows: Windows, tickets: list[Ticket], pool: Executor, threads: int) -> None:
         self.size = len(tickets)
         self._pictures = {} if windows.spec.transform else empty_pictures(windows.spec, len(tickets))
         views = ({name: whole[n] for name, whole in self._pictures.items()} for n in range(len(tickets)))
@@ -109,9 +109,9 @@ class _Batch:
         return stacked([sample | dict.fromkeys(pictures, 0) for sample in samples]) | pictures
 
 
-def _samples(windows: WindowSet, tickets: list[tuple[Ticket, dict[str, Array]]]) -> list[Any]:
+def _samples(windows: Windows, tickets: list[tuple[Ticket, dict[str, Array]]]) -> list[Any]:
     return [_sample(windows, ticket, pictures) for ticket, pictures in tickets]
 
 
-def _sample(windows: WindowSet, ticket: Ticket, pictures: dict[str, Array] | None = None) -> Any:
+def _sample(windows: Windows, ticket: Ticket, pictures: dict[str, Array] | None = None) -> Any:
     return windows.transformed(with_pictures(ticket.redeem(), windows.spec, pictures or {}))

@@ -10,7 +10,7 @@ from epireel.readers.training.waiting import Keeper, Waiting
 from epireel.readers.windows.outputs import Output
 from epireel.readers.windows.samples import SampleReader
 from epireel.readers.windows.values import Sample
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.spans import Array
 
 _BLOCKS_AHEAD = 12
@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
 
 
 class _Block:
-    def __init__(self, windows: WindowSet, numbers: Array, keeper: Keeper, pool: Executor) -> None:
+    def __init__(self, windows: Windows, numbers: Array, keeper: Keeper, pool: Executor) -> None:
         self._outputs, self._keeper, self._pool = windows.spec.pictures, keeper, pool
         self.reader: SampleReader = windows.reader(numbers, is_long=True)
         self._left = len(numbers)
@@ -58,14 +58,14 @@ class _Block:
         if before:
             before.result()
         cursor = self.reader.cursors[output.name]
-        kept = self._keeper.decode(cursor, output, self.reader.data.keys[cursor.stream], count)
+        kept = self._keeper.decode(cursor, output, self.reader.data.key_info[cursor.stream], count)
         if is_last:
             cursor.close()
         return kept
 
 
 class OpenBlocks:
-    def __init__(self, windows: WindowSet, blocks: Array, keeper: Keeper, pool: Executor) -> None:
+    def __init__(self, windows: Windows, blocks: Array, keeper: Keeper, pool: Executor) -> None:
         self._windows, self._next, self._stops = windows, blocks[:, 0].copy(), blocks[:, 1]
         self._pool, self._keeper = pool, keeper
         self._open: dict[int, _Block] = {}

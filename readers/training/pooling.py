@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.common.text import as_lines
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import having
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.schema.errors import UsageError
 from epireel.schema.spaces import are_placeholders, declared_names
 from epireel.schema.spans import Array
@@ -41,7 +41,7 @@ def datasets_of(catalog: pa.Table) -> dict[str, list[int]]:
     return datasets
 
 
-def valid_values(data: EpisodeReader, name: str) -> Array:
+def valid_values(data: Episode, name: str) -> Array:
     """A column, with NaN in place of what is not valid."""
     values = data.column(name).copy()
     if name in ("state", "action"):
@@ -49,20 +49,20 @@ def valid_values(data: EpisodeReader, name: str) -> Array:
     return values
 
 
-def names_in_source(data: EpisodeReader, name: str) -> list[str] | None:
+def names_in_source(data: Episode, name: str) -> list[str] | None:
     """What an imported dataset itself calls the elements of a vector, if that says anything."""
-    feature, shape = data.record.features.get(data.record.original_keys.get(name, name)), data.keys[name].shape
+    feature, shape = data.record.features.get(data.record.original_keys.get(name, name)), data.key_info[name].shape
     names = declared_names(feature.get("names"), shape[0]) if isinstance(feature, dict) and len(shape) == 1 else None
     return names if names and not are_placeholders(names) else None
 
 
-def require_poolable(store: Selection, name: str) -> None:
+def require_poolable(store: Store, name: str) -> None:
     """For a numeric column that has one shape and one space wherever it is."""
     store = store.where(having(store.catalog, [name]))
     if not (datasets := datasets_of(store.catalog)):
         return
     _require_one_order({dataset: store.episode(numbers[0]) for dataset, numbers in datasets.items()}, name)
-    key = store.episode(0).keys[name]
+    key = store.episode(0).key_info[name]
     if key.space and len(key.shape) == 1 and key.dtype.startswith("float"):
         what, typical = f"{name} ({key.space})", []
         for numbers in datasets.values():
@@ -72,7 +72,7 @@ def require_poolable(store: Selection, name: str) -> None:
         _require_one_scale(list(datasets), _Scales(*np.stack(typical, axis=1)), what)
 
 
-def _require_one_order(examples: dict[str, EpisodeReader], name: str) -> None:
+def _require_one_order(examples: dict[str, Episode], name: str) -> None:
     """Most columns have no space, and the spaces of 1.1.0 did not always show the names."""
     named = {tuple(names): dataset for dataset, data in examples.items() if (names := names_in_source(data, name))}
     if len(named) > 1:
@@ -91,7 +91,7 @@ class _Scales:
     step: Array
 
 
-def _figures(store: Selection, numbers: list[int], name: str) -> dict[str, Array]:
+def _figures(store: Store, numbers: list[int], name: str) -> dict[str, Array]:
     """Those of `_Scales` for some of these episodes, by id."""
     chosen = [numbers[place] for place in np.linspace(0, len(numbers) - 1, min(len(numbers), _EPISODES), dtype=int)]
     each = (valid_values(store.episode(number), name)[store.good_mask(number)].astype(np.float64) for number in chosen)

@@ -17,7 +17,7 @@ from epireel.readers.training.mixer import mix
 from epireel.readers.training.passes import Chooser, Position, Worker
 from epireel.readers.training.states import State, restore, state_of
 from epireel.readers.training.weights import Shares
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
 
@@ -35,7 +35,7 @@ class Shuffled:
     """
 
     def __init__(
-        self, windows: WindowSet, seed: int, memory: int, threads: int | None, shares: Shares | None, epochs: Epochs
+        self, windows: Windows, seed: int, memory: int, threads: int | None, shares: Shares | None, epochs: Epochs
     ) -> None:
         self._windows, self._seed = windows, whole_number("seed", seed, 0)
         self._memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.readers.filters import require_field
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.pooling import datasets_of
 from epireel.schema import catalog
 from epireel.schema.errors import UsageError, whole_number
@@ -20,7 +20,7 @@ from epireel.schema.storage import Storage
 _MOST_NAMED = 5
 
 
-def hash_split(store: Selection, validation: float, seed: int, by: str | None = None) -> tuple[Selection, Selection]:
+def hash_split(store: Store, validation: float, seed: int, by: str | None = None) -> tuple[Store, Store]:
     """A recording's side follows from its name alone. Any rule that looked at the others would let them move it."""
     if not isinstance(validation, numbers.Real) or not 0 <= validation <= 1:
         raise UsageError(f"validation must be a share between 0 and 1, not {validation!r}.")
@@ -78,7 +78,7 @@ def _without_validation(table: pa.Table, held: Array, by: str | None) -> list[st
     ]
 
 
-def source_split(store: Selection) -> tuple[Selection, Selection]:
+def source_split(store: Store) -> tuple[Store, Store]:
     table = store.catalog
     if store.part or table["held_out"].null_count == len(table):
         cause = "is split already" if store.part else "has no episode whose source defines a split"

@@ -8,7 +8,7 @@ import numpy as np
 
 from epireel.readers.cursor import Cursor
 from epireel.readers.filters import equal_to, layouts, require_field, warn_of_mixed_rates
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 from epireel.readers.training.chunks import Chunk, of_chunks
 from epireel.readers.training.figures import add_to_histograms, blow_up_warning, of_histograms, of_values
 from epireel.readers.training.pooling import require_poolable, valid_values
@@ -19,7 +19,7 @@ from epireel.schema.record import Key
 __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 
 
-def stats(store: Selection, name: str, by: str | None, sample: int, chunk: Chunk | None = None) -> dict[Any, Any]:
+def stats(store: Store, name: str, by: str | None, sample: int, chunk: Chunk | None = None) -> dict[Any, Any]:
     groups = {None: store}
     if by is not None:
         values = dict.fromkeys(store.catalog[require_field(by, store.catalog)].to_pylist())
@@ -35,7 +35,7 @@ def stats(store: Selection, name: str, by: str | None, sample: int, chunk: Chunk
     return found[None] if by is None else found
 
 
-def _of_group(store: Selection, name: str, sample: int, chunk: Chunk | None) -> dict[str, Any]:
+def _of_group(store: Store, name: str, sample: int, chunk: Chunk | None) -> dict[str, Any]:
     if not len(store):
         raise UsageError("The selection has no episodes, so it has no statistics.")
     key = _shared_key(store, name)
@@ -46,7 +46,7 @@ def _of_group(store: Selection, name: str, sample: int, chunk: Chunk | None) -> 
     return of_values(np.concatenate([valid_values(data, name)[store.good_mask(n)] for n, data in enumerate(store)]))
 
 
-def _shared_key(store: Selection, name: str) -> Key:
+def _shared_key(store: Store, name: str) -> Key:
     try:
         key = Layouts(store.catalog, size=(1, 1)).settle(Output(name, (name,))).key
     except ClashError as clash:
@@ -58,7 +58,7 @@ def _shared_key(store: Selection, name: str) -> Key:
     return key
 
 
-def _of_pictures(store: Selection, name: str, key: Key, sample: int) -> dict[str, Any]:
+def _of_pictures(store: Store, name: str, key: Key, sample: int) -> dict[str, Any]:
     counts = np.array([store.good_mask(number).sum() for number in range(len(store))])
     total, firsts = int(counts.sum()), np.cumsum(counts) - counts
     taken = min(sample, total)
@@ -68,7 +68,7 @@ def _of_pictures(store: Selection, name: str, key: Key, sample: int) -> dict[str
     for number in np.unique(episodes).tolist():
         data = store.episode(number)
         rows = np.flatnonzero(store.good_mask(number))[picks[episodes == number] - firsts[number]]
-        pixels = np.empty((1, *data.keys[name].shape), key.dtype)
+        pixels = np.empty((1, *data.key_info[name].shape), key.dtype)
         with closing(Cursor(data, name, rows[:, None].tolist(), is_long=True)) as cursor:
             for _ in rows:
                 cursor.fill(pixels)

@@ -10,7 +10,7 @@ import numpy as np
 
 from epireel.readers.filters import require_field
 from epireel.readers.training.blocks import cut_out
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array
 
@@ -29,7 +29,7 @@ class Shares:
     shares: Array
 
     @classmethod
-    def checked(cls, windows: WindowSet, weights: Weights, by: str) -> Self:
+    def checked(cls, windows: Windows, weights: Weights, by: str) -> Self:
         catalog, bounds = windows.store.catalog, windows.episode_bounds()
         values = catalog[require_field(by, catalog)].to_pylist()
         present = sorted({values[episode] for episode in np.flatnonzero(np.diff(bounds))}, key=lambda v: (v is None, v))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.schema import limits
 from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array
@@ -35,7 +35,7 @@ class Clock:
     period_ns: int
 
     @classmethod
-    def of(cls, data: EpisodeReader) -> "Clock":
+    def of(cls, data: Episode) -> "Clock":
         def load() -> "Clock":
             steps = np.diff(data.steady_times())
             period = np.median(steps[steps > 0]) if (steps > 0).any() else 1e9 / data.row["fps"]

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.windows.clock import Clock
 from epireel.readers.windows.outputs import Output
 from epireel.readers.windows.skipping import SkipBad, skipped_rows
@@ -26,7 +26,7 @@ class Offsets:
         values = output.offsets_ns or output.offsets or (0,)
         return cls(np.array(values), output.offsets_ns is not None, min(values), max(values))
 
-    def taken(self, data: EpisodeReader, starts: Array, edges: Array, skip_bad: SkipBad) -> tuple[Array, Array]:
+    def taken(self, data: Episode, starts: Array, edges: Array, skip_bad: SkipBad) -> tuple[Array, Array]:
         """A line of rows for each start, and which of them only stand in for what was asked."""
         if self.is_timed:
             asked, is_pad = Clock.of(data).rows_at(starts, self.values)

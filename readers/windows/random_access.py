@@ -8,10 +8,10 @@ import numpy as np
 from epireel.common import threads
 from epireel.readers import decoders
 from epireel.readers.windows.samples import SampleReader, empty_pictures
-from epireel.readers.windows.window_set import WindowSet
+from epireel.readers.windows.window_set import Windows
 
 
-def read_windows(windows: WindowSet, numbers: list[int]) -> tuple[list[Any], int]:
+def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
     """The samples, and the longest detour among them."""
     episodes, starts, edges = windows.index.locate(np.array(sorted(numbers), np.int64))
     parts, first = [], 0

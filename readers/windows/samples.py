@@ -5,7 +5,7 @@ from functools import partial
 
 from epireel.readers import decoders, recycling
 from epireel.readers.cursor import Cursor
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.windows.outputs import Output
 from epireel.readers.windows.spec import WindowSpec
 from epireel.readers.windows.values import Sample, WindowValues
@@ -15,9 +15,7 @@ from epireel.schema.spans import Array
 class SampleReader:
     """Reads the windows at `starts`, in that order. Close it to hand its decoders back."""
 
-    def __init__(
-        self, data: EpisodeReader, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False
-    ) -> None:
+    def __init__(self, data: Episode, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False) -> None:
         self.data, self._spec, self._count, self._taken = data, spec, len(starts), 0
         self._values = WindowValues(data, spec, starts, edges)
         self.rows = self._values.rows

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list
 from epireel.readers.windows.clock import Clock, nanoseconds
 from epireel.readers.windows.outputs import SIGNAL, Output
@@ -44,7 +44,7 @@ class Signal:
             + [Output(f"{self.name}_present", (), Key(SIGNAL, (), "bool"), (0,), companion=True)] * self.optional
         )
 
-    def messages(self, data: EpisodeReader, skip_bad: SkipBad) -> "Messages | None":
+    def messages(self, data: Episode, skip_bad: SkipBad) -> "Messages | None":
         def load() -> Messages | None:
             return Messages.read(data, self.name, skip_bad) if self.name in data.record.signals else None
 
@@ -56,7 +56,7 @@ class Signal:
             )
         return found
 
-    def spans_ns(self, data: EpisodeReader, last_row: int, starts: Array, edges: Array) -> Array:
+    def spans_ns(self, data: Episode, last_row: int, starts: Array, edges: Array) -> Array:
         """The time that each window takes of it, which ends at its edges."""
         times = data.steady_times()
         if self.span_ns is None:
@@ -94,7 +94,7 @@ def checked_signals(signals: Signals, optional: list[str]) -> tuple[Signal, ...]
     return tuple(checked)
 
 
-def time_of_rows(data: EpisodeReader, intervals: Array) -> Array:
+def time_of_rows(data: Episode, intervals: Array) -> Array:
     """A message belongs to the last row at or before it, and the earliest ones to the first row."""
     times = data.steady_times().take(intervals, mode="clip")
     times[intervals == 0], times[intervals == data.frames] = _EARLIEST, _LATEST
@@ -111,7 +111,7 @@ class Messages:
     values: dict[str, Array]
 
     @classmethod
-    def read(cls, data: EpisodeReader, name: str, skip_bad: SkipBad) -> Self:
+    def read(cls, data: Episode, name: str, skip_bad: SkipBad) -> Self:
         table = data.signal(name)
         if _TIME not in table.column_names or not pa.types.is_integer(table[_TIME].type) or table[_TIME].null_count:
             raise UsageError(f"The signal {name} of {data.id} lacks {_TIME}, so no window can place its messages.")
@@ -141,7 +141,7 @@ class SignalWindows:
     """One signal, for the windows of one episode that begin at `starts`."""
 
     def __init__(
-        self, data: EpisodeReader, signal: Signal, skip_bad: SkipBad, last_row: int, starts: Array, edges: Array
+        self, data: Episode, signal: Signal, skip_bad: SkipBad, last_row: int, starts: Array, edges: Array
     ) -> None:
         self._signal, self._messages = signal, signal.messages(data, skip_bad)
         if self._messages:

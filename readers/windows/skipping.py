@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.filters import as_list
 from epireel.schema import catalog, spans
 from epireel.schema.errors import UsageError, suggest
@@ -43,7 +43,7 @@ def skipped_in_catalog(table: pa.Table, skip_bad: SkipBad) -> tuple[Array, Array
     return episodes[is_skipped], rows[is_skipped]
 
 
-def skipped_rows(data: EpisodeReader, skip_bad: SkipBad) -> tuple[Array, list[int]]:
+def skipped_rows(data: Episode, skip_bad: SkipBad) -> tuple[Array, list[int]]:
     """Merged intervals, and each of their starts and stops in order."""
     if skip_bad is True:
         return data.bad_rows, data.bad_bounds

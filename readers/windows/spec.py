@@ -30,7 +30,7 @@ class WindowSpec:
     names_keys: bool
     transform: Transform | None = None
     signals: tuple[Signal, ...] = ()
-    """Their sizes and outputs, and the reach of seconds, are known once a WindowSet has surveyed the episodes."""
+    """Their sizes and outputs, and the reach of seconds, are known once a Windows has surveyed the episodes."""
 
     @classmethod
     def checked(

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from epireel.common import threads
-from epireel.readers.episode import EpisodeReader
-from epireel.readers.store import Selection
+from epireel.readers.episode import Episode
 from epireel.readers.windows.clock import Clock
 from epireel.readers.windows.index import WindowIndex
 from epireel.readers.windows.offsets import Offsets
@@ -22,6 +22,9 @@ from epireel.schema.edited import SPAN
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.record import Key
 from epireel.schema.spans import Array
+
+if TYPE_CHECKING:
+    from epireel.readers.store import Store
 
 _ROWS_AT_ONCE = 1 << 18
 
@@ -39,7 +42,7 @@ class _Findings:
 
 
 def surveyed(
-    store: Selection, spec: WindowSpec, index: WindowIndex, valid_actions: bool, where: pc.Expression | None
+    store: "Store", spec: WindowSpec, index: WindowIndex, valid_actions: bool, where: pc.Expression | None
 ) -> tuple[WindowSpec, WindowIndex]:
     """The spec with its sizes filled in, and the windows that remain."""
     if not isinstance(where, pc.Expression | None):
@@ -75,7 +78,7 @@ def _with_reach(output: Output, found: list[_Findings]) -> Output:
 
 
 def _look_at(
-    store: Selection,
+    store: "Store",
     spec: WindowSpec,
     index: WindowIndex,
     bounds: Array,
@@ -114,8 +117,8 @@ def _look_at(
     return found
 
 
-def _rows_where(data: EpisodeReader, where: pc.Expression) -> Array:
-    table, mask = data.table(), np.zeros(data.frames, bool)
+def _rows_where(data: Episode, where: pc.Expression) -> Array:
+    table, mask = data.table, np.zeros(data.frames, bool)
     if SPAN not in table.column_names:
         table = table.append_column(SPAN, pa.nulls(data.frames, pa.string()))
     try:
@@ -133,7 +136,7 @@ def _touching(intervals: Array, merged: Array) -> Array:
     return np.asarray(merged[:, 1].searchsorted(intervals[:, 0], "right") < merged[:, 0].searchsorted(intervals[:, 1]))
 
 
-def _has_actions(data: EpisodeReader, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
+def _has_actions(data: Episode, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
     has_actions, is_valid = np.ones(len(starts), bool), data.column("action_valid")
     size = max(1, _ROWS_AT_ONCE // len(offsets.values))
     for first in range(0, len(starts), size):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epireel.readers.episode import EpisodeReader
+from epireel.readers.episode import Episode
 from epireel.readers.windows.offsets import Offsets
 from epireel.readers.windows.outputs import FIELD, SIGNAL, Output
 from epireel.readers.windows.signals import SignalWindows
@@ -71,10 +71,10 @@ class _Plan:
 class WindowValues:
     """For the windows of one episode that begin at `starts`. `sources` is shared, and not to be changed."""
 
-    def __init__(self, data: EpisodeReader, spec: WindowSpec, starts: Array, edges: Array) -> None:
+    def __init__(self, data: Episode, spec: WindowSpec, starts: Array, edges: Array) -> None:
         plan: _Plan | None = spec.plans.get(data.row["keys"])
         if plan is None:
-            plan = spec.plans[data.row["keys"]] = _Plan(spec, data.keys)
+            plan = spec.plans[data.row["keys"]] = _Plan(spec, data.key_info)
         self._data, self._entries, self._starts, self.sources = data, plan.entries, starts.tolist(), plan.sources
         self._lines = [starts[:, None] + plan.own_rows]
         self._padded: list[Array] = []

@@ -34,13 +34,19 @@ def _arguments(name, function):
         yield f"{name} {kind} {each.name}" + ("" if each.default is each.empty else f" = {each.default!r}")
 
 
+def shown_members(kind):
+    """A class whose other members serve our own tools lists the public ones in `__dir__`."""
+    shown = vars(kind).get("__dir__", lambda _: dir(kind))(None)
+    return {name: value for name, value in vars(kind).items() if name in shown or name.startswith("__")}
+
+
 def _members(name, kind, is_constructed):
     yield f"{name} is a {' '.join(base.__name__ for base in kind.__mro__[1:] if base is not object) or 'class'}"
     yield from (
         f"{name}.{field.name}" for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
     )
     protocols = ("__len__", "__iter__", "__getitem__", "__contains__", "__array__", *["__init__"] * is_constructed)
-    for member, value in vars(kind).items():
+    for member, value in shown_members(kind).items():
         if inspect.isfunction(value) and (not member.startswith("_") or member in protocols):
             is_named = not member.startswith("_") or member == "__init__"
             yield from _arguments(f"{name}.{member}", value) if is_named else [f"{name}.{member}"]
@@ -50,7 +56,8 @@ def _members(name, kind, is_constructed):
 
 def surface(instances):
     """One line for each public name, argument and flag. `instances` show the attributes that no class lists."""
-    lines = [f"{type(each).__name__}.{name}" for each in instances for name in vars(each) if not name.startswith("_")]
+    shown = [(each, name) for each in instances for name in vars(each) if name in dir(each)]
+    lines = [f"{type(each).__name__}.{name}" for each, name in shown if not name.startswith("_")]
     for module in (epireel, epireel.compat):
         for name in module.__all__:
             value = getattr(module, name)

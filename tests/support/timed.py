@@ -8,8 +8,7 @@ import pyarrow as pa
 from hypothesis import strategies as st
 
 import epireel
-from epireel.public.stores import Store, selection_of
-from epireel.readers.store import Selection
+from epireel.readers.store import Store
 
 ROWS = 40
 
@@ -69,7 +68,7 @@ def with_intervals(path, drawn, part):
         segments, bad, test, guard = drawn[row["id"]]
         held = [(*pair, "test") for pair in test] + [(*pair, "guard") for pair in guard]
         rows.append(row | {"segments": segments, "bad_intervals": [(*pair, "x") for pair in bad], "held_out": held})
-    return Store(Selection(selection_of(real).opened, pa.Table.from_pylist(rows, real.catalog.schema), part))
+    return Store(real.opened, pa.Table.from_pylist(rows, real.catalog.schema), part)
 
 
 def row_at(times, start, offset_ns):
