@@ -13,8 +13,8 @@ import epireel
 from epireel.converters.api import Encoder, ImageFrames, VideoFile
 from epireel.converters.formats.pictures import Pictures
 from epireel.schema.spans import Array
+from epireel.schema.video.chunk import PacketFeed
 from epireel.schema.video.decoder import Decoder
-from epireel.schema.video.packets import PacketFeed
 
 _TRIALS = 200
 _ENCODERS = {

@@ -15,23 +15,22 @@ from epireel.schema import errors as _errors
 from epireel.schema.errors import EpireelError, ServerError, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
+    from epireel.checks.run import check
     from epireel.checks.summary import CheckSummary
     from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
-    from epireel.converters.writing.shifting import ShiftSummary
-    from epireel.public.checking import check
-    from epireel.public.converting import convert
-    from epireel.public.labelling import add_column, label, remove
-    from epireel.public.replaying import replay
-    from epireel.public.shifting import shift
-    from epireel.public.writing import Writer, writer
+    from epireel.converters.pipeline.writer import Writer, writer
+    from epireel.converting import convert
+    from epireel.edits.labels import add_column, label, remove
+    from epireel.edits.shifts import ShiftSummary, shift
     from epireel.readers.episode import Episode
+    from epireel.readers.replay.run import replay
     from epireel.readers.replay.summary import ReplayError, ReplaySummary
     from epireel.readers.store import Store, open
     from epireel.readers.stream import Stream
+    from epireel.readers.training.figures import load_stats, save_stats
     from epireel.readers.training.normalizer import Normalizer
     from epireel.readers.training.shuffled import Shuffled
-    from epireel.readers.training.stats_files import load_stats, save_stats
-    from epireel.readers.windows.window_set import Windows
+    from epireel.readers.windows.windows import Windows
 
 __version__ = VERSION
 __all__ = [
@@ -68,23 +67,22 @@ __all__ = [
 
 # Loaded on use, so that `import epireel` needs neither NumPy nor Arrow.
 _MODULES = {
-    "public.checking": ("check",),
+    "checks.run": ("check",),
     "checks.summary": ("CheckSummary",),
-    "public.converting": ("convert",),
     "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
-    "public.labelling": ("add_column", "label", "remove"),
-    "public.shifting": ("shift",),
-    "converters.writing.shifting": ("ShiftSummary",),
+    "converters.pipeline.writer": ("Writer", "writer"),
+    "converting": ("convert",),
+    "edits.labels": ("add_column", "label", "remove"),
+    "edits.shifts": ("ShiftSummary", "shift"),
     "readers.episode": ("Episode",),
-    "public.replaying": ("replay",),
+    "readers.replay.run": ("replay",),
     "readers.replay.summary": ("ReplayError", "ReplaySummary"),
     "readers.store": ("Store", "open"),
     "readers.stream": ("Stream",),
-    "readers.training.shuffled": ("Shuffled",),
+    "readers.training.figures": ("load_stats", "save_stats"),
     "readers.training.normalizer": ("Normalizer",),
-    "readers.training.stats_files": ("load_stats", "save_stats"),
-    "readers.windows.window_set": ("Windows",),
-    "public.writing": ("Writer", "writer"),
+    "readers.training.shuffled": ("Shuffled",),
+    "readers.windows.windows": ("Windows",),
 }
 
 

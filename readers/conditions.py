@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.common.text import counted
-from epireel.readers.dates import parse_date
-from epireel.readers.filters import matching, require_field
+from epireel.readers.filters import matching, parse_date, require_field
 from epireel.readers.store import Store
+from epireel.schema.catalog import as_text
 from epireel.schema.errors import UsageError
-from epireel.schema.fields import as_text
 from epireel.schema.spans import Array
 
 _FORM = re.compile(r"([^=<>!]+?)( *)(!=|<=|>=|=|<|>)(.*)", re.DOTALL)

@@ -1,20 +1,140 @@
 """One pass through a stream. It serves a list of requests for rows, and decodes each row once."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import os
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from epireel.common import threads
-from epireel.readers import decoders
+from epireel.common import machine
+from epireel.common.machine import usable_cores
 from epireel.readers.episode import Episode
 from epireel.schema.errors import StoreError
 from epireel.schema.spans import Array
+from epireel.schema.video.chunk import ChunkIndex, Coding, PacketFeed, packet_ranges
 from epireel.schema.video.decoder import Decoder, Picture
-from epireel.schema.video.index import ChunkIndex, Coding
-from epireel.schema.video.packets import PacketFeed, packet_ranges
+from epireel.schema.video.pixels import PixelConverter
+
+# MERGED from decoders.py: What decoding keeps for each process: idle decoders, and a converter for each thread.
+
+
+_MOST_IDLE = 16
+_MOST_IDLE_PIXELS = 16 * 640 * 480
+_CHEAP_GOP = 4
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.guard = threading.Lock()
+        self.idle: list[Decoder] = []
+        self.visited: deque[tuple[int, int]] = deque(maxlen=_MOST_IDLE)
+        self.converters = threading.local()
+
+
+_shared = _Shared()
+
+
+def _start_afresh() -> None:
+    global _shared
+    _shared = _Shared()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
+    """One that can run on to the packet, else one whose place is worth little."""
+    with _shared.guard:
+        alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
+        ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
+        if ahead:
+            chosen = min(ahead, key=ahead.__getitem__)
+        elif alike and index.longest_gop <= _CHEAP_GOP:
+            chosen = alike[-1]  # it is still in the CPU's cache
+        elif len(alike) >= machine.DECODING_THREADS:
+            chosen = alike[0]
+        else:
+            return Decoder(index.coding)
+        _shared.idle.remove(chosen)
+        return chosen
+
+
+def is_first_visit(index: ChunkIndex, start: int) -> bool:
+    """Whether no recent read began in this GOP. A reader that comes back is likely to go on from where it stops."""
+    with _shared.guard:
+        is_new = (place := (id(index), start)) not in _shared.visited
+        _shared.visited.append(place)
+    return is_new
+
+
+def return_decoder(decoder: Decoder) -> None:
+    with _shared.guard:
+        idle = _shared.idle
+        idle.append(decoder)
+        while len(idle) > machine.DECODING_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
+            del idle[0]
+
+
+def _pixels_of(idle: list[Decoder]) -> int:
+    return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
+
+
+def convert(picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
+    """A scaler is slow to set up again, so each kind of frame keeps its own."""
+    converters: dict[Any, PixelConverter] = _shared.converters.__dict__
+    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, out.shape)
+    if kind not in converters:
+        if len(converters) >= _MOST_IDLE:
+            converters.clear()
+        converters[kind] = PixelConverter()
+    converters[kind].convert(picture, coding, out, fast_color)
+
+
+def loader_worker() -> Any:
+    """torch's description of this DataLoader worker, or None. It never imports torch."""
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data else None
+
+
+def spare_threads() -> int:
+    """None on one core, nor in a DataLoader worker, whose siblings have the other cores."""
+    cores = 1 if loader_worker() else usable_cores()
+    return min(cores, machine.DECODING_THREADS) if cores > 1 else 0
+
+
+def run_all(tasks: Sequence[Callable[[], None]]) -> None:
+    """On as many threads as there are cores to spare, this one among them."""
+    left = deque(tasks)
+
+    def work() -> None:
+        while left:
+            try:
+                task = left.popleft()
+            except IndexError:
+                return
+            task()
+
+    count = spare_threads() if len(tasks) > 1 else 0
+    if count and len(tasks) <= machine.DECODING_THREADS:
+        count = len(tasks)  # so that three streams on two cores do not take two turns
+    futures = [machine.decoding.submit(work) for _ in range(count - 1)]
+    try:
+        work()
+    finally:
+        left.clear()
+        if futures := [future for future in futures if not future.cancel()]:
+            wait(futures)  # none may still use its decoder when the caller hands it back
+    for future in futures:
+        future.result()
+
+
+# MERGED from cursor.py: One pass through a stream. It serves a list of requests for rows, and decodes each row once.
+
 
 T = TypeVar("T")
 
@@ -70,7 +190,7 @@ class Cursor:
         rows = self._requests[self._served]
         if self.is_plain:
             for place, row in enumerate(rows):
-                decoders.convert(self.picture(row), self.index.coding, out[place], self._fast_color)
+                convert(self.picture(row), self.index.coding, out[place], self._fast_color)
             self._served += 1
             return
         places = defaultdict(list)
@@ -113,11 +233,11 @@ class Cursor:
             self._enter(number)
         packet = self.index.rows.item(within)
         if self._decoder is None:
-            self._decoder = decoders.take_decoder(self.index, packet)
+            self._decoder = take_decoder(self.index, packet)
             if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
                 self.detour = packet - (start := self.index.starts.item(packet))
                 if self.detour and self.index.coding.reorder_depth and not self._is_long:
-                    self._gives_up_place = decoders.is_first_visit(self.index, start)
+                    self._gives_up_place = is_first_visit(self.index, start)
         try:
             return self._decoder.picture(self.index, packet, self._feed, self._gives_up_place and row == self._rows[-1])
         except StoreError as error:
@@ -125,11 +245,11 @@ class Cursor:
 
     def close(self) -> None:
         if self._decoder is not None:
-            decoders.return_decoder(self._decoder)
+            return_decoder(self._decoder)
             self._decoder = None
 
     def _convert(self, row: int, out: Array) -> None:
-        decoders.convert(self.picture(row), self.index.coding, out, self._fast_color)
+        convert(self.picture(row), self.index.coding, out, self._fast_color)
 
     def _enter(self, number: int) -> None:
         storage, first = self._data.store.storage, number * self._chunk_rows
@@ -142,7 +262,7 @@ class Cursor:
         ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
         if self._is_long:
             self._feed = PacketFeed(
-                self.index, ranges, fetch, PIECE_BYTES, threads.fetching if storage.remote else None
+                self.index, ranges, fetch, PIECE_BYTES, machine.fetching if storage.remote else None
             )
         else:
             self._feed = PacketFeed(self.index, ranges, fetch)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from epireel.common.text import as_lines, counted, printable
 from epireel.readers.cache import Cache
-from epireel.schema import catalog, columns, edited, files, layout, side_files, spans
+from epireel.schema import catalog, columns, files, layout, spans
 from epireel.schema.catalog import STORE
 from epireel.schema.errors import (
     DamageError,
@@ -26,7 +26,7 @@ from epireel.schema.snapshot import read_record, take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 from epireel.schema.times import without_strays
-from epireel.schema.video.index import ChunkIndex
+from epireel.schema.video.chunk import ChunkIndex
 
 T = TypeVar("T")
 
@@ -224,7 +224,7 @@ class Episode:
         Raises:
             UsageError: there is no such stream, or the range is empty.
         """
-        from epireel.display.player import play
+        from epireel.pages.notebook import play
 
         return play(self, keys, start, stop)
 
@@ -243,7 +243,7 @@ class Episode:
             UsageError: there is no such column.
             EpireelError: matplotlib is not installed.
         """
-        from epireel.display.plots import plot_episode
+        from epireel.pages.notebook import plot_episode
 
         return plot_episode(self, keys)
 
@@ -261,9 +261,9 @@ class Episode:
         return as_lines(lines)
 
     def _repr_html_(self) -> str:
-        from epireel.display import summaries
+        from epireel.pages import notebook
 
-        return summaries.episode_html(self)
+        return notebook.episode_html(self)
 
     def __dir__(self) -> list[str]:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
@@ -325,7 +325,7 @@ class Episode:
                 name: files.read_table(self.store.storage, record, layout.derived_path(record.arrays, digest))
                 for name, digest in json.loads(self.row["derived"]).items()
             }
-            return edited.with_edits(edited.without_edits(table, record.labels), self.bad, self.spans, derived)
+            return columns.with_edits(columns.without_edits(table, record.labels), self.bad, self.spans, derived)
 
         def load() -> pa.Table:
             try:
@@ -368,7 +368,7 @@ class Episode:
     def side_file(self, name: str) -> bytes:
         def read(record: Record) -> bytes:
             path = next((path for path, names in record.side_files.items() if name in names), "")
-            return side_files.unpack(side_files.read_archive(storage, path), name, storage.where(path))
+            return files.unpack(files.read_archive(storage, path), name, storage.where(path))
 
         storage = self.store.storage
         with self.explaining_errors():

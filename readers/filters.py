@@ -4,7 +4,7 @@ import fnmatch
 import re
 import warnings
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
 import numpy as np
@@ -12,23 +12,58 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from epireel.common.text import normal_name
-from epireel.readers.dates import parse_date
 from epireel.readers.episode import parse_keys
 from epireel.schema import catalog, spans
+from epireel.schema.catalog import as_text
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
-from epireel.schema.fields import as_text
+from epireel.schema.migrations import names_of_space
 from epireel.schema.record import Key
 from epireel.schema.spans import Array
-from epireel.schema.upgrade import names_of_space
+
+# MERGED from dates.py: Dates as people type them.
+
+
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+_LONGEST = 60
+
+
+def parse_date(text: str) -> str:
+    """As the catalog has it, 2026-06-02; or its beginning, for a month or a year."""
+    from dateutil.parser import parse
+
+    text = text.strip()
+    if text.lower() in _DAYS_AGO:
+        return str(date.today() - timedelta(_DAYS_AGO[text.lower()]))
+    wrong = UsageError(f"{text[:_LONGEST]!r} is not a date. Write it as 2026-06-02.")
+    if len(text) > _LONGEST or not re.search(r"\d{4}", text):
+        raise wrong
+    spaced = re.sub(r"^(\d{4})[._]?(\d\d)$", r"\1-\2", text).replace("_", "-")
+    # A year in front is followed by the month, and whoever writes dots begins with the day.
+    orders = [False] if re.match(r"\d{4}", text) else [True] if re.match(r"\d+\.", text) else [False, True]
+    readings = set()
+    for is_day_first in orders:
+        try:
+            one, other = (
+                parse(spaced, default=default, dayfirst=is_day_first, ignoretz=True)
+                for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
+            )
+        except (ValueError, OverflowError):
+            raise wrong from None
+        if one.year != other.year:
+            raise wrong
+        readings.add(str(one.date())[: 10 if one == other else 7 if one.month == other.month else 4])
+    if len(readings) > 1:
+        raise UsageError(f"{text!r} may be {' or '.join(sorted(readings))}. Write the one that you mean.")
+    return readings.pop()
+
+
+# MERGED from filters.py: Choosing episodes, and rows of them, from the catalog alone.
+
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
 _SAME_RATE = 1.1
 """Cameras of one nominal rate drift apart by less, and 25 Hz against 30 Hz is more."""
-
-
-def as_list(value: str | Iterable[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
 
 
 def scalar_fields(table: pa.Table | None) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from epireel.common.text import byte_size, counted, normal_name, printable
+from epireel.common.text import as_list, byte_size, counted, normal_name, printable
 from epireel.readers import filters
 from epireel.readers.episode import Episode, OpenStore, OpenStores
 from epireel.readers.filters import Part, warn_of_mixed_rates
@@ -21,11 +21,10 @@ from epireel.readers.training.relative import Dims
 from epireel.readers.windows.outputs import Keys
 from epireel.readers.windows.signals import Signals
 from epireel.readers.windows.spec import Transform, WindowSpec
-from epireel.readers.windows.window_set import Windows
+from epireel.readers.windows.windows import Windows
 from epireel.schema import catalog, columns, layout, record_file, spans
-from epireel.schema.catalog import SCHEMA, STORE
+from epireel.schema.catalog import SCHEMA, STORE, with_fields
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
-from epireel.schema.fields import with_fields
 from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
@@ -161,8 +160,8 @@ class Store:
         for name, wanted in columns.items():
             chosen &= filters.equal_to(self.catalog, name, self._known_ids(wanted) if name == "id" else wanted)
         if episodes is not None:
-            chosen &= filters.matching(self.catalog, "id", filters.as_list(episodes))
-        if names := filters.as_list(has):
+            chosen &= filters.matching(self.catalog, "id", as_list(episodes))
+        if names := as_list(has):
             chosen &= filters.having(self.catalog, names)
         if expression is not None:
             try:
@@ -289,8 +288,7 @@ class Store:
             UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
                 datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
         """
-        from epireel.readers.training.chunks import Chunk
-        from epireel.readers.training.stats import stats
+        from epireel.readers.training.stats import Chunk, stats
 
         chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
         return stats(self.included("Statistics"), key, by, sample, chunk)
@@ -358,9 +356,9 @@ class Store:
         return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
 
     def _repr_html_(self) -> str:
-        from epireel.display import summaries
+        from epireel.pages import notebook
 
-        return summaries.store_html(self)
+        return notebook.store_html(self)
 
     def __dir__(self) -> list[str]:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""

@@ -48,9 +48,9 @@ class Stream:
         return printable(f"<Stream {self.name} of {self._data.id}: {self.kind}, {self.shape} {self.dtype}>")
 
     def _repr_html_(self) -> str:
-        from epireel.display import summaries
+        from epireel.pages import notebook
 
-        return summaries.stream_html(self._data, self.name)
+        return notebook.stream_html(self._data, self.name)
 
 
 def each_frame(data: Episode, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:

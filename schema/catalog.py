@@ -10,11 +10,14 @@ import pyarrow.compute as pc
 
 from epireel.schema import spans
 from epireel.schema.layout import revision_of
+from epireel.schema.migrations import same_space, with_robots_spaces
 from epireel.schema.record import EXCLUDED, Key, Record, bounds
-from epireel.schema.shifts import PADDING
 from epireel.schema.spaces import catalog_of_robots
-from epireel.schema.spans import Array
-from epireel.schema.upgrade import same_space, with_robots_spaces
+from epireel.schema.spans import PADDING, Array
+
+# MERGED from catalog.py: The catalog: one row an episode, with all that selecting and building windows needs. A cache
+# of the records.
+
 
 _ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
 _MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))
@@ -182,3 +185,29 @@ def intervals(catalog: pa.Table, column: str, reason: str | None = None) -> tupl
         return episode, rows
     chosen = items.field("reason").to_numpy(zero_copy_only=False) == reason
     return episode[chosen], rows[chosen]
+
+
+# MERGED from fields.py: Users' own fields, as typed columns of the catalog.
+
+
+def as_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def with_fields(catalog: pa.Table) -> pa.Table:
+    """With a column for each name in its `fields`. Where the values are of several kinds, it holds them as text."""
+    column = catalog["fields"].combine_chunks()
+    used = column.indices.unique()
+    distinct = [msgspec.json.decode(text) for text in column.dictionary.take(used).to_pylist()]
+    names = sorted({name for fields in distinct for name in fields} - set(catalog.column_names))
+    places = pc.index_in(column.indices, used) if names else None
+    for name in names:
+        catalog = catalog.append_column(name, _typed([fields.get(name) for fields in distinct]).take(places))
+    return catalog
+
+
+def _typed(values: list[Any]) -> pa.Array:
+    kinds = {type(value) for value in values if value is not None}
+    if kinds == {int, float}:
+        return pa.array([None if value is None else float(value) for value in values])
+    return pa.array(values if len(kinds) == 1 else [None if value is None else as_text(value) for value in values])

@@ -1,6 +1,6 @@
 """The columns that every table has, and tables as Parquet bytes and as NumPy arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ import pyarrow.parquet as pq
 
 from epireel.schema import spans
 from epireel.schema.errors import import_extra
-from epireel.schema.record import Key, Span, bounds
+from epireel.schema.record import Key, Labels, Span, bounds
 from epireel.schema.spans import Array
+
+# MERGED from columns.py: The columns that every table has, and tables as Parquet bytes and as NumPy arrays.
+
 
 COMMON = pa.schema(
     [
@@ -125,3 +128,34 @@ def to_frame(table: pa.Table, library: str) -> Any:
     """As a DataFrame of pandas or of polars."""
     module = import_extra(library, "notebook")
     return table.to_pandas() if library == "pandas" else module.from_arrow(table)
+
+
+# MERGED from edited.py: The columns that a user's edits add to an episode's table.
+
+
+SPAN = "span"
+VALUES = "values"
+"""The column of a derived column's own file, beside `timestamp_ns`."""
+
+
+def added_columns(labels: Labels) -> list[str]:
+    return [*labels.columns, *[SPAN] * bool(labels.spans)]
+
+
+def without_edits(table: pa.Table, labels: Labels) -> pa.Table:
+    return table.drop_columns(added_columns(labels))
+
+
+def with_edits(table: pa.Table, bad: list[Span], spans: list[Span], derived: Mapping[str, pa.Table]) -> pa.Table:
+    for name, version in derived.items():
+        table = table.append_column(name, version[VALUES])
+    if spans:
+        table = table.append_column(SPAN, span_texts(spans, len(table)))
+    return with_mask(table, bad)
+
+
+def span_texts(spans: list[Span], count: int) -> pa.Array:
+    which = np.full(count, len(spans))
+    for number, span in enumerate(spans):
+        which[span.start : span.stop] = number
+    return pa.array([*(span.reason for span in spans), None], pa.string()).take(pa.array(which))

@@ -1,12 +1,21 @@
 """Checked reads of an episode's files."""
 
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import pyarrow as pa
 
 from epireel.schema import columns, layout
 from epireel.schema.errors import DamageError, StoreError
 from epireel.schema.record import Record
 from epireel.schema.storage import Storage
-from epireel.schema.video.index import ChunkIndex, decode_index, payload_crc
+from epireel.schema.video.chunk import ChunkIndex, decode_index, payload_crc
+
+# MERGED from files.py: Checked reads of an episode's files.
 
 
 def read_file(storage: Storage, record: Record, path: str) -> bytes:
@@ -51,3 +60,82 @@ def damage_in(storage: Storage, record: Record) -> list[str]:
         except StoreError as error:
             problems.append(str(error))
     return problems
+
+
+# MERGED from side_files.py: The ZIP archives in which a store keeps a recording's small files, and its containers'
+# wrappers, byte for byte.
+
+
+MOST_BYTES = 64 << 20
+"""Of one side file or wrapper."""
+MOST_FILES = 200
+"""Of one episode's side files."""
+WRAPPER = ".wrapper"
+
+_SHARED = "shared."
+_TRIMMED = b"epireel: without the entries of other episodes"
+_PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
+
+
+class Archive(NamedTuple):
+    """What an archive's name says."""
+
+    owner: str | None
+    """The slug of its episode, or None if any may use it."""
+    run: str
+    sha256: str
+
+
+def new_path(episode_id: str | None, run: str, sha256: str) -> str:
+    revision = layout.new_revision(episode_id or "", run)
+    name = revision if episode_id else _SHARED + revision.partition("-")[2]
+    return f"{layout.SIDE_FILES}/{name}.{sha256}.zip"
+
+
+def archive_at(path: str) -> Archive | None:
+    match = _PATH.fullmatch(path)
+    return Archive(None if match[1] == _SHARED else match[1][:-1], match[2], match[3]) if match else None
+
+
+def is_shared(path: str) -> bool:
+    return (archive := archive_at(path)) is not None and archive.owner is None
+
+
+def pack(files: Mapping[str, bytes], is_trimmed: bool = False) -> bytes:
+    """Without times, so that the same files give the same archive."""
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.comment = _TRIMMED if is_trimmed else b""
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED, compresslevel=1)
+    return out.getvalue()
+
+
+def is_trimmed(data: bytes) -> bool:
+    """A ZIP file ends in its comment."""
+    return data.endswith(_TRIMMED)
+
+
+def read_archive(storage: Storage, path: str) -> bytes:
+    if (archive := archive_at(path)) is None:
+        raise DamageError(f"{path!r} is not the name of an archive of side files")
+    if layout.checksum(data := storage.get(path)) != archive.sha256:
+        raise DamageError(f"{storage.where(path)} does not match its checksum")
+    return data
+
+
+def unpack(data: bytes, name: str, where: str) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive, archive.open(name) as file:
+            if archive.getinfo(name).file_size > MOST_BYTES:
+                raise ValueError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
+            return file.read(MOST_BYTES + 1)
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError) as error:
+        raise DamageError(f"{where} does not give {name}: {error}") from None
+
+
+def unpack_all(data: bytes, where: str) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {name: unpack(data, name, where) for name in archive.namelist()}
+    except zipfile.BadZipFile as error:
+        raise DamageError(f"{where} is no archive: {error}") from None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from epireel.schema import layout, limits, shifts, spans
+from epireel.schema import layout, limits, spans
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Row = Annotated[int, Meta(ge=0, le=limits.ROWS)]
@@ -203,7 +203,7 @@ class Labels(Struct, frozen=True):
         for key in self.shifted_keys:
             frames = self.totals.get(key, 0)
             for edit, mark in self.marks_in(key):
-                pairs = shifts.within(count, [(max(mark.start, 0) - frames, min(mark.stop, count) - frames)])
+                pairs = spans.within(count, [(max(mark.start, 0) - frames, min(mark.stop, count) - frames)])
                 yield from ((edit, Span(*pair, mark.reason)) for pair in pairs)
 
     @property
@@ -216,7 +216,7 @@ class Labels(Struct, frozen=True):
         for mark in self.checked.marks if self.checked else []:
             frames = totals.get(mark.key or "", 0)
             pairs = [(part.start - frames, part.stop - frames) for part in self.undismissed(mark)]
-            marks += [Span(*pair, mark.reason) for pair in shifts.within(count, pairs)]
+            marks += [Span(*pair, mark.reason) for pair in spans.within(count, pairs)]
         return marks
 
     def undismissed(self, rows: CheckedRows) -> list[CheckedRows]:
@@ -380,9 +380,7 @@ class Record(Description, frozen=True, kw_only=True):
 
     def rows_as_converted(self, check: str, key: str | None, start: int, stop: int) -> list[CheckedRows]:
         frames = self.shift_of(key)
-        return [
-            CheckedRows(check, key, *pair) for pair in shifts.within(self.frames, [(start + frames, stop + frames)])
-        ]
+        return [CheckedRows(check, key, *pair) for pair in spans.within(self.frames, [(start + frames, stop + frames)])]
 
     def as_converted(self) -> "Record":
         """With the intervals that it had before any shift. Its files are still the shifted ones."""

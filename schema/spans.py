@@ -1,9 +1,13 @@
 """Half-open row intervals, as (n, 2) int64 arrays."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+# MERGED from spans.py: Half-open row intervals, as (n, 2) int64 arrays.
+
 
 Array = NDArray[Any]
 
@@ -72,3 +76,23 @@ def nearest(sorted_values: Array, wanted: Array) -> Array:
     after = np.searchsorted(sorted_values, wanted).clip(0, len(sorted_values) - 1)
     before = np.maximum(after - 1, 0)
     return np.where(np.abs(sorted_values[before] - wanted) < np.abs(sorted_values[after] - wanted), before, after)
+
+
+# MERGED from shifts.py: What a shift does to rows. A shift by n makes row i show what row i + n did.
+
+
+PADDING = "shift_padding"
+
+
+def shifted_rows(count: int, frames: int) -> Array:
+    """For each row, the one that it shows. Past either end, that end repeats."""
+    return (np.arange(count) + frames).clip(0, count - 1)
+
+
+def within(count: int, pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """What of these intervals lies in an episode's rows."""
+    return [(max(start, 0), min(stop, count)) for start, stop in pairs if max(start, 0) < min(stop, count)]
+
+
+def padding(count: int, frames: int) -> list[tuple[int, int]]:
+    return within(count, [(count - frames, count) if frames > 0 else (0, -frames)])

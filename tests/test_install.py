@@ -8,9 +8,9 @@ import sys
 import zipfile
 
 import pytest
-from test_plain_tools import REACT, READ, assert_aligned
 
 from support.commands import converted
+from support.plain_zarr import REACT, READ, assert_aligned
 from support.servers import prefix_server
 from support.shared import REPOSITORY
 

@@ -30,7 +30,7 @@ TREES = {
 }
 
 
-HELD_BY_USERS = [f"epireel.readers.{name}" for name in ("store", "episode", "stream", "windows.window_set")]
+HELD_BY_USERS = [f"epireel.readers.{name}" for name in ("store", "episode", "stream", "windows.windows")]
 
 
 def imported_by(module, lazy=True):
@@ -133,7 +133,7 @@ def test_no_code_outside_its_package_names_a_source():
         naming |= {
             module for source in SOURCES[:3] if source in code.lower() and not within(module, f"converters.{source}")
         }
-    assert naming == {"epireel.compat", "epireel.schema.upgrade"}
+    assert naming == {"epireel.compat", "epireel.schema.migrations"}
 
 
 def test_video_has_one_home():
@@ -142,8 +142,8 @@ def test_video_has_one_home():
     others = {module.removeprefix("epireel.converters.") for module in users if not within(module, "schema.video")}
     assert others == {
         "formats.video_file",
-        "formats.plain_video",
-        "lerobot.plain_pictures",
+        "formats.reference",
+        "lerobot.reference_pictures",
     }
 
 

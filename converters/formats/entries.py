@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from epireel.schema import jsontext, layout
-from epireel.schema.side_files import WRAPPER
+from epireel.schema.files import WRAPPER
 
 _EPISODE_FIELD = re.compile(r"(episode|ep)(_?(index|idx|id|number))?", re.IGNORECASE)
 _TASK_FIELD = re.compile(r"\w*task_index\w*")

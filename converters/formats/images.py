@@ -1,6 +1,7 @@
 """Pictures that a source holds one by one: JPEGs, PNGs or plain pixels."""
 
 import io
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -8,16 +9,19 @@ from typing import Literal
 
 import numpy as np
 
-from epireel.converters.formats.checks import require_picture_size, require_rows
+from epireel.converters.formats.paths import require_picture_size, require_rows
 from epireel.converters.formats.pictures import Chunks, Pictures, rows_per_chunk, split_rows
 from epireel.schema import spans
 from epireel.schema.errors import DamageError, SourceError
 from epireel.schema.spans import Array
 from epireel.schema.video import remux
 from epireel.schema.video.bitstream import jpeg_frame_header
+from epireel.schema.video.chunk import BLOSC, JPEG, PNG, Coding
 from epireel.schema.video.decoder import Picture, decode_image
-from epireel.schema.video.index import BLOSC, JPEG, PNG, Coding
 from epireel.schema.video.remux import Chunk
+
+# MERGED from images.py: Pictures that a source holds one by one: JPEGs, PNGs or plain pixels.
+
 
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
 
@@ -135,3 +139,37 @@ def _declared_size(data: bytes) -> tuple[int, int] | None:
     """From the header, so that a huge picture is refused before it is decoded."""
     header = jpeg_frame_header(memoryview(data))
     return (int.from_bytes(header[5:7]), int.from_bytes(header[7:9])) if header else None
+
+
+# MERGED from bare_images.py: Whether an image file says anything that its decoded pixels do not.
+
+
+_PNG, _TIFF = b"\x89PNG\r\n\x1a\n", b"II*\0\x08\0\0\0"
+# The bit depth and the colour type of 8-bit grey, 16-bit grey and 8-bit RGB.
+_KEPT_WHOLE = (b"\x08\x00", b"\x10\x00", b"\x08\x02")
+_TAG = struct.Struct("<H2xII")
+_TAGS = 9
+_WIDTH, _HEIGHT = 256, 257
+
+
+def is_only_pixels(image: bytes) -> bool:
+    return _is_bare_png(image) if image.startswith(_PNG) else image.startswith(_TIFF) and _is_bare_tiff(image)
+
+
+def _is_bare_png(image: bytes) -> bool:
+    start, kind = len(_PNG), b""
+    while kind != b"IEND" and (kind := image[start + 4 : start + 8]) in (b"IHDR", b"IDAT", b"IEND"):
+        start += 12 + int.from_bytes(image[start : start + 4])
+    return image[24:26] in _KEPT_WHOLE and kind == b"IEND" and start == len(image)
+
+
+def _is_bare_tiff(image: bytes) -> bool:
+    """As Pillow writes depth: one directory, and then one strip of 16-bit grey without compression."""
+    stop = len(_TIFF) + 2 + _TAGS * _TAG.size
+    if image[len(_TIFF) : len(_TIFF) + 2] != _TAGS.to_bytes(2, "little") or image[stop : stop + 4] != bytes(4):
+        return False
+    tags = {tag: value for tag, count, value in _TAG.iter_unpack(image[len(_TIFF) + 2 : stop]) if count == 1}
+    width, height, start = tags.pop(_WIDTH, 0), tags.pop(_HEIGHT, 0), stop + 4
+    # Bits, compression, what 0 means; the strip's start, rows and bytes; the order of planes.
+    usual = {258: 16, 259: 1, 262: 1, 273: start, 278: height, 279: 2 * width * height, 284: 1}
+    return tags == usual and len(image) == start + 2 * width * height

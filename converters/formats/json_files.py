@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from epireel.converters.formats.checks import as_source_path, require_content
-from epireel.converters.formats.paths import SourcePath
+from epireel.converters.formats.paths import SourcePath, as_source_path, require_content
 from epireel.schema import jsontext, limits
 from epireel.schema.errors import MissingFileError, SourceError
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from epireel.schema.spans import Array
-from epireel.schema.video.index import Coding
+from epireel.schema.video.chunk import Coding
 from epireel.schema.video.remux import Chunk
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epireel.converters.formats.checks import require_file, require_rows
+from epireel.converters.formats.paths import require_file, require_rows
 from epireel.schema import limits
 from epireel.schema.errors import SourceError
 from epireel.schema.spans import Array

@@ -13,7 +13,7 @@ from epireel.converters.api import (
     Encoder,
     scene,
 )
-from epireel.converters.karma.names import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from epireel.converters.karma.layout import META, TIMES_SUFFIX, VIDEO_SUFFIX
 
 ENCODER = Encoder("libx264", "yuv420p", (("crf", "18"), ("profile", "baseline")))
 START_S = 1_780_394_400.0

@@ -20,7 +20,7 @@ from epireel.converters.api import (
     limits,
 )
 from epireel.converters.karma.describe import describe
-from epireel.converters.karma.names import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
+from epireel.converters.karma.layout import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
 
 _OWN = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
 _NODE_FILE = re.compile(r".*(left|right|leader|gello|policy|yam).*\.mcap")
@@ -51,9 +51,9 @@ class Karma(Source):
             yield Candidate(name, folder.path, partial(_prepare, folder.path, later | files, files, others))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from epireel.converters.karma import plain
+        from epireel.converters.karma import reference
 
-        return plain.read(original, paths)
+        return reference.read(original, paths)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
         from epireel.converters.karma import sample

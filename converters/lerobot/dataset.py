@@ -13,9 +13,8 @@ import numpy as np
 
 from epireel.converters.api import Folder, ParquetFile, SourceError, SourcePath, read_json_object
 from epireel.converters.lerobot.clips import SharedVideo
-from epireel.converters.lerobot.entries import Entry, read_list
+from epireel.converters.lerobot.episode_list import Columns, Entry, Places, find_places, read_list
 from epireel.converters.lerobot.info import Info, number_in
-from epireel.converters.lerobot.places import Columns, Places, find_places
 
 _MOST_STRAYS = 20
 _FEW_NAMES = 50

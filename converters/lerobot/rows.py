@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.converters.api import ParquetFile, SourceError, SourcePath, hash_values, numbers, remembered
-from epireel.converters.lerobot.entries import Entry
-from epireel.converters.lerobot.texts import read_texts, with_sound_text
+from epireel.converters.lerobot.episode_list import Entry, read_texts, with_sound_text
 
 TABLE, SUBTASKS = "rows.arrow", "subtasks.json"
 _TASKS = b"tasks"

@@ -24,9 +24,8 @@ from epireel.converters.api import (
 from epireel.converters.lerobot.clips import SharedVideo
 from epireel.converters.lerobot.dataset import Dataset
 from epireel.converters.lerobot.describe import Episode, EpisodeRecording, describe
-from epireel.converters.lerobot.entries import Entry
+from epireel.converters.lerobot.episode_list import Entry, read_texts
 from epireel.converters.lerobot.rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
-from epireel.converters.lerobot.texts import read_texts
 
 _CACHED = "datasets--"
 _MOST_FAULTS = 5
@@ -74,14 +73,14 @@ class LeRobot(Source):
             raise SourceError(f"{' '.join(faults[:_MOST_FAULTS])} Any episodes there are not converted.")
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from epireel.converters.lerobot import plain
+        from epireel.converters.lerobot import reference
 
-        return plain.read(original, paths)
+        return reference.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
-        from epireel.converters.lerobot import plain_meta
+        from epireel.converters.lerobot import reference
 
-        return plain_meta.shared_files(originals)
+        return reference.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
         from epireel.converters.lerobot import sample

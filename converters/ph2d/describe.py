@@ -24,8 +24,8 @@ from epireel.converters.api import (
     spans_where,
     strict_json,
 )
-from epireel.converters.ph2d import slots
-from epireel.converters.ph2d.names import ACTION, CAMERAS, METADATA, STATE
+from epireel.converters.ph2d import layout
+from epireel.converters.ph2d.layout import ACTION, CAMERAS, METADATA, STATE
 
 _BLOCK_BYTES = 8 << 20
 _WIDEST_COLUMN = 4096
@@ -57,7 +57,7 @@ def _describe(location: SourcePath, shared: dict[str, Any] | None, path: Path, f
     entry = (shared or {}).get("folder") or {}
     embodiment = _text(attributes.get("embodiment")) or _text(entry.get("embodiment_type"))
     kind = _text(entry.get("embodiment_type")) or embodiment
-    fps = 50.0 if embodiment == slots.ALOHA else 30.0
+    fps = 50.0 if embodiment == layout.ALOHA else 30.0
     notes = (
         []
         if entry
@@ -91,8 +91,8 @@ def _describe(location: SourcePath, shared: dict[str, Any] | None, path: Path, f
     if sum(each.nbytes for each in extra.values()) > limits.TABLE_BYTES:
         raise SourceError(f"{path}: its further datasets are over the limit of {limits.TABLE_BYTES >> 30} GiB in all.")
     has_state, state = state is not None, np.zeros((rows, 128)) if state is None else state
-    state_vector = slots.vector(embodiment, state.shape[1])
-    action_vector = slots.vector(embodiment, (state if action is None else action).shape[1])
+    state_vector = layout.vector(embodiment, state.shape[1])
+    action_vector = layout.vector(embodiment, (state if action is None else action).shape[1])
     return EpisodeSpec(
         task=_text(attributes.get("description")),
         outcome="success",

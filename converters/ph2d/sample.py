@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from epireel.converters.api import (
     scene,
 )
-from epireel.converters.ph2d.names import CAMERAS, METADATA
+from epireel.converters.ph2d.layout import CAMERAS, METADATA
 
 
 def padded_jpegs(frames: Iterable[NDArray[Any]]) -> NDArray[Any]:

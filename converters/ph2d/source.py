@@ -20,7 +20,7 @@ from epireel.converters.api import (
     SourcePath,
     read_json_object,
 )
-from epireel.converters.ph2d.names import FILE, METADATA
+from epireel.converters.ph2d.layout import FILE, METADATA
 
 
 class PH2D(Source):
@@ -43,14 +43,14 @@ class PH2D(Source):
                 yield Candidate(name, location, partial(self._prepare, location))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from epireel.converters.ph2d import plain
+        from epireel.converters.ph2d import reference
 
-        return plain.read(original, paths)
+        return reference.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> list[SharedFile]:
-        from epireel.converters.ph2d import plain
+        from epireel.converters.ph2d import reference
 
-        return plain.shared_files(originals)
+        return reference.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
         from epireel.converters.ph2d import sample

@@ -8,7 +8,7 @@ from heapq import nsmallest
 from typing import Any
 
 from epireel.converters.writing.content import MARKS, Content
-from epireel.converters.writing.remembering import remember
+from epireel.converters.writing.labels import remember
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError

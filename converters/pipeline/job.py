@@ -13,16 +13,15 @@ import pyarrow as pa
 
 from epireel.converters.api import Recording
 from epireel.converters.pipeline import fingerprint
-from epireel.converters.pipeline.fetching import on_disk
-from epireel.converters.pipeline.keeping import Packed, is_shared, keepsakes, packed
-from epireel.converters.pipeline.replacing import Held, Replacement, Sizes, require_no_poorer
-from epireel.converters.writing import oddities
+from epireel.converters.pipeline.fingerprint import on_disk
+from epireel.converters.pipeline.overwrite import Held, Replacement, Sizes, require_no_poorer
+from epireel.converters.pipeline.side_files import Packed, is_shared, keepsakes, packed
+from epireel.converters.writing import draft as oddities
 from epireel.converters.writing.content import Content, motion_marks
 from epireel.converters.writing.draft import Draft, make_draft
-from epireel.converters.writing.labelled_files import write_labelled
-from epireel.converters.writing.merging import Brought, merged
-from epireel.converters.writing.options import Options
-from epireel.converters.writing.shifted_files import unshifted_table
+from epireel.converters.writing.edit_log import Brought, merged
+from epireel.converters.writing.revisions import unshifted_table, write_labelled
+from epireel.converters.writing.spec import Options
 from epireel.converters.writing.writer import write_episode
 from epireel.schema import columns, files
 from epireel.schema.errors import EpireelError, SourceError

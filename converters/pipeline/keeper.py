@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from epireel.converters.pipeline.discovery import Stored
 from epireel.converters.pipeline.job import Job
-from epireel.converters.pipeline.keeping import Keepsake, Packed, is_shared, keepsakes, packed
-from epireel.converters.writing.archives import Archives
+from epireel.converters.pipeline.side_files import Keepsake, Packed, is_shared, keepsakes, packed
+from epireel.converters.writing.side_files import Archives, Gone, readable_records, removed_from, trimmed
 from epireel.converters.writing.transaction import Transaction
-from epireel.converters.writing.trimming import Gone, readable_records, removed_from, trimmed
-from epireel.schema import side_files
+from epireel.schema import files
 from epireel.schema.record import Record
 
 Kept = dict[str, list[str]]
@@ -62,7 +61,7 @@ class Keeper:
 
     def _clean_part(self, record: Record) -> Kept:
         """The archives that would stay as they are, even if no other episode needed anything of them."""
-        wanted, shared = record.side_files, set(filter(side_files.is_shared, record.side_files))
+        wanted, shared = record.side_files, set(filter(files.is_shared, record.side_files))
         if not shared or not self._removed:
             return wanted
         known = shared if shared <= self._is_clean.keys() else set()
@@ -73,7 +72,7 @@ class Keeper:
 
     def _wanted(self, job: Job, own: Packed, stored: Stored | None, before: Kept) -> Kept:
         kept = {self._archives.put_own(job.id, own.data, before): own.names} if own.names else {}
-        left_out = [*own.left_out, *list(job.recording.side_files)[side_files.MOST_FILES :][:1]]
+        left_out = [*own.left_out, *list(job.recording.side_files)[files.MOST_FILES :][:1]]
         for each in keepsakes(job.recording):
             if is_shared(each, job.recording, job.own_parts):
                 if path := self._once((each.name, str(each.file)), partial(self._put, each)):
@@ -86,7 +85,7 @@ class Keeper:
             self._note(
                 job.id,
                 f"not kept byte for byte: {', '.join(left_out)}. A side file must be readable and at most "
-                f"{side_files.MOST_BYTES >> 20} MiB, and an episode keeps {side_files.MOST_FILES}.",
+                f"{files.MOST_BYTES >> 20} MiB, and an episode keeps {files.MOST_FILES}.",
             )
         return kept
 
@@ -112,8 +111,8 @@ class Keeper:
 
     def _copy(self, episode_id: str, stored: Stored, path: str, before: Kept) -> str:
         def read() -> bytes:
-            return stored.trimmed().get(path) or side_files.read_archive(stored.storage, path)
+            return stored.trimmed().get(path) or files.read_archive(stored.storage, path)
 
-        if not side_files.is_shared(path):
+        if not files.is_shared(path):
             return self._archives.put_own(episode_id, read(), before)
         return str(self._once((stored.trimmed, path), lambda: self._archives.put_shared(read())))

@@ -6,23 +6,46 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
+from typing import Any
 
 from epireel.common.progress import Progress
-from epireel.converters.pipeline import fingerprint, kinship
+from epireel.converters.api import Recording
+from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import Claim, Stored
 from epireel.converters.pipeline.duplicates import Duplicates
 from epireel.converters.pipeline.job import Job
-from epireel.converters.pipeline.replacing import Held
-from epireel.converters.writing import edits
-from epireel.converters.writing.merging import Brought
-from epireel.converters.writing.options import Options
+from epireel.converters.pipeline.overwrite import Held
+from epireel.converters.writing import edit_log
+from epireel.converters.writing.edit_log import Brought
+from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, MissingFileError, SourceError, StoreError
 from epireel.schema.files import damage_in
 from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Removal, Span
-from epireel.schema.shifts import PADDING
 from epireel.schema.snapshot import read_record, read_removal
+from epireel.schema.spans import PADDING
+
+# MERGED from kinship.py: Whether an episode of another store is the very one that this store holds, so that only
+# labels need to come.
+
+
+def copy_of(content: str, describe: Any = None) -> Recording:
+    """The episode with this fingerprint, as the recording of a copy."""
+    return Recording(describe=describe, shaped_by={"episode": content})
+
+
+def descends_from(source: Stored, content: str) -> bool:
+    """1.0.0 kept no lineage, but the fingerprint of a copy follows from that of its original."""
+    as_copied = fingerprint.content(copy_of(content), Options.from_recorded(source.options), {})
+    return content in source.lineage or as_copied == source.lineage[0]
+
+
+def are_kin(source: Stored, lineage: list[str]) -> bool:
+    return any(descends_from(source, content) for content in lineage)
+
+
+# MERGED from planner.py: What each found recording needs, given what the store holds: nothing, new labels, or a job.
 
 
 @dataclass(frozen=True)
@@ -129,7 +152,7 @@ class Planner:
                 removal = read_removal(self._writing.storage, path)
             except (MissingFileError, DamageError):
                 return plan  # the catalog still says that it was removed
-            is_a_copy = claim.stored and kinship.are_kin(claim.stored, removal.lineage)
+            is_a_copy = claim.stored and are_kin(claim.stored, removal.lineage)
             # A repair gives a removal of an earlier release what it takes to know the recording under another id.
             is_known = removal.content_digest is not None if settings.repair else removal.stamp in stamps
             if is_a_copy or is_known:
@@ -150,7 +173,7 @@ class Planner:
         settings, record = self.settings, self._record(episode_id)
         if isinstance(record, StoreError) or episode_id in self.damaged:
             return False
-        if (record.frames, record.fps) != (source.frames, source.fps) or not kinship.are_kin(source, record.lineage):
+        if (record.frames, record.fps) != (source.frames, source.fps) or not are_kin(source, record.lineage):
             return False
         if self._would_lose_pictures(episode_id, source):
             return True
@@ -158,13 +181,13 @@ class Planner:
         is_copy_of_source = source.lineage[0] in record.lineage[1 + len(record.former_fingerprints) :]
         fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
         fits |= asked.profile == "exact" and not is_copy_of_source
-        comes_back = kinship.descends_from(source, record.fingerprint.content)
+        comes_back = descends_from(source, record.fingerprint.content)
         return fits and (comes_back or not (settings.overwrite or settings.repair))
 
     def _would_lose_pictures(self, episode_id: str, source: Stored) -> bool:
         """A lossy episode replaces only one that is lossy too, and that it was not made from."""
         stored = partial(self._writing.stored, episode_id)
-        return source.lossy and (not stored("lossy") or kinship.descends_from(source, stored("fingerprint")))
+        return source.lossy and (not stored("lossy") or descends_from(source, stored("fingerprint")))
 
     def _replacing(self, job: Job) -> Job:
         job = replace(job, stored_content=self._writing.stored(job.id, "fingerprint"))
@@ -187,15 +210,15 @@ class Planner:
                 "add --overwrite and shift it again."
             )
         # Their times are lost. They must not give way to SRC's in this very run, nor outrank a copy's later on.
-        at = edits.next_time(theirs, job.brought.now) if theirs else edits.UNTIMED
+        at = edit_log.next_time(theirs, job.brought.now) if theirs else edit_log.UNTIMED
         edit, derived = partial(Edit, at), json.loads(stored("derived"))
-        log = [edit(name, value=stored(name)) for name in (*edits.LABELLED, "excluded") if stored(name)]
+        log = [edit(name, value=stored(name)) for name in (*edit_log.LABELLED, "excluded") if stored(name)]
         log += [edit("mark", mark.reason, rows=(mark.start, mark.stop)) for mark in marks if mark.reason != PADDING]
         log += [edit("span", value=span["reason"], rows=(span["start"], span["stop"])) for span in stored("spans")]
         log += [edit("field", *item) for item in json.loads(stored("fields")).items()]
         log += [edit("column", *item) for item in derived.items()]
         versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
-        labels = edits.with_edits(
+        labels = edit_log.with_edits(
             Labels(from_convert=dict(job.brought.flags), shifts=theirs.shifts if theirs else []), log
         )
         return Held(job.id, None, labels, versions)

@@ -9,21 +9,17 @@ from functools import partial
 
 from epireel.common.progress import Progress
 from epireel.common.text import byte_size, counted, normal_name, printable
-from epireel.converters.formats.parts import forgetting
+from epireel.converters.formats.video_part import forgetting
 from epireel.converters.pipeline.discovery import Claim, Found, fuller_path
 from epireel.converters.pipeline.executors import Executor
-from epireel.converters.pipeline.fetching import files_of
+from epireel.converters.pipeline.fingerprint import files_of
+from epireel.converters.pipeline.ids import Renumbering, with_unique_ids
 from epireel.converters.pipeline.job import Job, Result
 from epireel.converters.pipeline.keeper import Keeper, Kept
-from epireel.converters.pipeline.kinship import are_kin
-from epireel.converters.pipeline.namesakes import with_unique_ids
-from epireel.converters.pipeline.planner import Plan, Planner, RunSettings
-from epireel.converters.pipeline.renumbering import Renumbering
-from epireel.converters.pipeline.summary import ConvertSummary
-from epireel.converters.writing.classes import new_classes
-from epireel.converters.writing.labels import relabel
-from epireel.converters.writing.merging import merged
-from epireel.converters.writing.remembering import keep_removal, remember
+from epireel.converters.pipeline.planner import Plan, Planner, RunSettings, are_kin
+from epireel.converters.pipeline.summary import ConvertSummary, new_classes
+from epireel.converters.writing.edit_log import merged
+from epireel.converters.writing.labels import keep_removal, relabel, remember
 from epireel.converters.writing.transaction import Transaction, transaction
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, EpireelError, MissingFileError, UsageError

@@ -11,9 +11,8 @@ from typing import IO, NamedTuple
 
 from epireel.common.text import as_lines
 from epireel.converters.api import Candidate, Source
-from epireel.converters.formats.checks import LFS_POINTER
 from epireel.converters.formats.mcap import MAGIC, profile_of
-from epireel.converters.formats.paths import Folder, SourcePath
+from epireel.converters.formats.paths import LFS_POINTER, Folder, SourcePath
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError
 

@@ -21,8 +21,7 @@ from epireel.converters.api import (
     numbers,
     seconds_to_ns,
 )
-from epireel.converters.react.intervals import Intervals
-from epireel.converters.react.latency import Shift, uncut_name
+from epireel.converters.react.latency import Intervals, Shift, uncut_name
 from epireel.converters.react.task_folder import TABLE, Entries
 
 NOMINAL_FPS = 30.0

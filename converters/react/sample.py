@@ -13,8 +13,7 @@ from epireel.converters.api import (
     Encoder,
     scene,
 )
-from epireel.converters.react.intervals import good_runs
-from epireel.converters.react.latency import LAG
+from epireel.converters.react.latency import LAG, good_runs
 
 ENCODER = Encoder("libx264", "yuv444p", (("crf", "18"),))
 DEPTH_ENCODER = Encoder("ffv1", "gray16le")

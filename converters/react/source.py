@@ -69,14 +69,14 @@ class React(Source):
             yield Candidate(f"{task.name}/{date}/{episode}", origin, partial(_prepare, index, date, episode))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
-        from epireel.converters.react import plain
+        from epireel.converters.react import reference
 
-        return plain.read(original, paths)
+        return reference.read(original, paths)
 
     def shared_files(self, originals: list[Original]) -> list[SharedFile]:
-        from epireel.converters.react import plain
+        from epireel.converters.react import reference
 
-        return plain.shared_files(originals)
+        return reference.shared_files(originals)
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
         from epireel.converters.react import sample

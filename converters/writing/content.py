@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from epireel.converters.writing.shifted_files import unshifted_crcs, unshifted_table
+from epireel.converters.writing.revisions import unshifted_crcs, unshifted_table
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.schema import columns
 from epireel.schema.errors import UndecodableError

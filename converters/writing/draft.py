@@ -10,10 +10,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from epireel.converters.formats.checks import require_rows
+from epireel.converters.formats.paths import require_rows
 from epireel.converters.formats.pictures import Pictures
 from epireel.converters.formats.times import require_nanoseconds, require_signal_nanoseconds, times_from_rate
-from epireel.converters.writing.oddities import with_oddities
 from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.schema import columns, jsontext, layout, limits
 from epireel.schema.errors import SourceError
@@ -21,6 +20,31 @@ from epireel.schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description,
 from epireel.schema.spaces import described_of_robot
 from epireel.schema.spans import Array, finite_rows
 from epireel.schema.times import measured_rate, without_strays
+
+# MERGED from oddities.py: What an episode's record says of its unusual videos.
+
+
+DECISION = "unusual_video"
+"""From a stream to the kinds of its oddities. 1.0.0 noticed none, so `--repair` knows its episodes by the lack."""
+
+
+def with_oddities(fields: dict[str, Any], streams: Mapping[str, tuple[Pictures, Array]]) -> dict[str, Any]:
+    """A description's fields, with the findings, notes and decision of the streams' pictures and rows."""
+    findings, notes = list(fields["findings"]), list(fields["notes"])
+    kinds = dict(fields["decisions"].get(DECISION, {}))  # a copy has its original's
+    for name, (pictures, rows) in streams.items():
+        for oddity in pictures.oddities:
+            kinds[name] = [*kinds.get(name, []), oddity.kind]
+            notes += [f"{pictures.name} {oddity.note}"] * bool(oddity.note)
+            findings += spans_where(np.isin(rows, oddity.unreadable), f"{name}_unreadable")
+            findings += spans_where(np.isin(rows, oddity.damaged), f"{name}_damaged")
+    decisions = {**fields["decisions"], DECISION: kinds} if kinds else fields["decisions"]
+    return fields | {"findings": findings, "notes": notes, "decisions": decisions}
+
+
+# MERGED from draft.py: An EpisodeSpec checked and made whole, as the writer takes it. A source may get anything
+# wrong.
+
 
 AS_GIVEN = [
     name

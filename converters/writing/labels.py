@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -10,13 +11,17 @@ from msgspec.structs import replace
 
 from epireel.common.progress import Progress
 from epireel.common.text import plain_text, printable
-from epireel.converters.writing import edits
-from epireel.converters.writing.labelled_files import Versions, versions_of, write_labelled
+from epireel.converters.writing import edit_log
+from epireel.converters.writing.revisions import Versions, versions_of, write_labelled
 from epireel.converters.writing.transaction import Transaction, transaction
-from epireel.schema.errors import UsageError
-from epireel.schema.record import Labels, Record, to_fields
-from epireel.schema.snapshot import read_record
+from epireel.schema import layout
+from epireel.schema.errors import DamageError, MissingFileError, StoreError, UsageError
+from epireel.schema.record import Labels, Record, Removal, to_fields
+from epireel.schema.snapshot import read_record, read_removal
 from epireel.schema.storage import Storage
+
+# MERGED from labels.py: Changing what a user says about episodes, under the store's lock.
+
 
 Change = Callable[[Record, int], Labels]
 """It gets the record with a whole log of edits, and the time of the call, which is later than all in it."""
@@ -50,14 +55,14 @@ def label_episodes(
 def undo_last(storage: Storage, ids: list[str], progress: Progress) -> list[str]:
     """Take back the latest call that changed any of these episodes."""
     with transaction(storage, progress) as writing:
-        times = [edits.last_change(_logged(writing, episode_id).labels) for episode_id in ids]
+        times = [edit_log.last_change(_logged(writing, episode_id).labels) for episode_id in ids]
         if not (since := max((at or 0 for at in times), default=0)):
             raise UsageError("These episodes have no edit to take back.")
         taken: dict[str, str] = {}
 
         def change(record: Record, at: int) -> Labels:
-            before, labels = record.labels, edits.undoing(record.labels, since, at)
-            taken[record.id] = "; ".join(islice(edits.told_since(before, since), _MOST_TOLD))
+            before, labels = record.labels, edit_log.undoing(record.labels, since, at)
+            taken[record.id] = "; ".join(islice(edit_log.told_since(before, since), _MOST_TOLD))
             keys = [None, *before.shifted_keys]
             then, now = ({(key, mark) for key in keys for _, mark in each.marks_in(key)} for each in (before, labels))
             adds_rows = not now <= then or not {*labels.spans} <= {*before.spans}
@@ -75,7 +80,7 @@ def _logged(writing: Transaction, episode_id: str) -> Record:
     if not writing.holds(episode_id):
         raise UsageError(f"{episode_id} is no longer in {writing.storage.name}.")
     record = read_record(writing.storage, writing.stored(episode_id, "record"))[0]
-    return replace(record, labels=edits.logged(record))
+    return replace(record, labels=edit_log.logged(record))
 
 
 def _change_all(
@@ -87,10 +92,10 @@ def _change_all(
         at, edited, noticed = earliest, dict[str, Labels](), list[str]()
         for episode_id in ids:
             record = _logged(writing, episode_id)
-            earliest = edits.next_time(record.labels, earliest)
+            earliest = edit_log.next_time(record.labels, earliest)
             if (labels := change(record, earliest)) != record.labels:
                 edited[episode_id] = labels
-                noticed += [episode_id] if edits.effect(labels) != edits.effect(record.labels) else []
+                noticed += [episode_id] if edit_log.effect(labels) != edit_log.effect(record.labels) else []
     prepared = []
     with progress.counting(title or "", len(edited) if title else 0, "episode"):
         for episode_id, labels in edited.items():
@@ -105,12 +110,12 @@ def _change_all(
 def relabel(writing: Transaction, episode_id: str, change: Change, versions: Versions, news: Mapping[str, str]) -> bool:
     """Whether a reader would notice other labels. `news` are further fields of the record to set."""
     record = _logged(writing, episode_id)
-    labels = change(record, edits.next_time(record.labels, time.time_ns()))
+    labels = change(record, edit_log.next_time(record.labels, time.time_ns()))
     if news or labels != record.labels or record.has_outdated_mask:
         own = versions_of(writing.storage, record)
         lacking = {digest: place for digest, place in versions.items() if digest not in own}
         writing.commit(_prepare(writing, episode_id, labels, lacking) | dict(news))
-    return record.has_outdated_mask or edits.effect(labels) != edits.effect(record.labels)
+    return record.has_outdated_mask or edit_log.effect(labels) != edit_log.effect(record.labels)
 
 
 def _prepare(writing: Transaction, episode_id: str, labels: Labels, versions: Versions) -> dict[str, Any]:
@@ -120,3 +125,32 @@ def _prepare(writing: Transaction, episode_id: str, labels: Labels, versions: Ve
     after = to_fields(write_labelled(writing.storage, writing.run, record, labels, versions, writing.begin))
     news = {name: value for name, value in after.items() if value != before[name]}
     return fields | news | {"labels": fields["labels"] | after["labels"]}
+
+
+# MERGED from remembering.py: What a run learns of an episode that it skips. Its labels and its data stay as they are.
+
+
+def remember(writing: Transaction, episode_id: str, stamp: str | None, news: Mapping[str, Any]) -> None:
+    """`stamp` is that of the files whose content was found unchanged, and `news` are further fields of the record."""
+    if not writing.holds(episode_id):
+        removal = read_removal(writing.storage, writing.before.removed[layout.record_key(episode_id)])
+        known = {name: value for name, value in news.items() if name in Removal.__struct_fields__}
+        if (later := replace(removal, stamp=stamp or removal.stamp, **known)) != removal:
+            writing.remove(later)
+        return
+    try:
+        record, fields = read_record(writing.storage, writing.stored(episode_id, "record"))
+    except StoreError:
+        return  # it is skipped all the same, and verify tells of its record
+    amended = fields | {"fingerprint": fields["fingerprint"] | {"stamp": stamp or record.fingerprint.stamp}, **news}
+    if amended != fields:
+        writing.commit(amended)
+
+
+def keep_removal(writing: Transaction, record: Record) -> None:
+    """Before another recording takes a removed one's id. The removal lives on under an id that no recording has."""
+    path = writing.before.removed.get(layout.record_key(record.id)) if writing.before.removed else None
+    with suppress(MissingFileError, DamageError):  # such a one tells nothing
+        removal = read_removal(writing.storage, path) if path and not writing.holds(record.id) else None
+        if removal and removal.content_digest and removal.content_digest != record.content_digest:
+            writing.remove(replace(removal, id=f"{removal.id} (formerly, {removal.content_digest:.8})"))

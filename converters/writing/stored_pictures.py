@@ -8,9 +8,9 @@ from operator import itemgetter
 import numpy as np
 
 from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, split_rows
-from epireel.converters.formats.video_oddities import LOST_PACKETS, of_damage
-from epireel.converters.writing import raw_profile
-from epireel.converters.writing.oddities import DECISION
+from epireel.converters.formats.video_file import LOST_PACKETS, of_damage
+from epireel.converters.writing import streams
+from epireel.converters.writing.draft import DECISION
 from epireel.schema.errors import StoreError, UndecodableError
 from epireel.schema.files import read_file, read_index
 from epireel.schema.record import Record
@@ -18,10 +18,9 @@ from epireel.schema.spans import Array, nearest
 from epireel.schema.storage import Storage
 from epireel.schema.video import remux
 from epireel.schema.video.bitstream import NAL_CODECS
+from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, PacketFeed
 from epireel.schema.video.decoder import Decoder, Picture
-from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex
-from epireel.schema.video.losses import Losses
-from epireel.schema.video.packets import PacketFeed
+from epireel.schema.video.faults import Losses
 from epireel.schema.video.remux import Chunk
 
 _PIECE_BYTES = 8 << 20
@@ -118,7 +117,7 @@ class StoredPictures(Pictures):
         for number, part in enumerate(parts):
             frames = np.concatenate([part, unshown[keeper == number]])
             packets = list(self._packets([self._homes[frame] for frame in frames.tolist()]))
-            yield raw_profile.shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
+            yield streams.shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
 
     def _video(self, rows: Array, row_crcs: Array) -> Iterator[Chunk]:
         places, frames, crcs, starts, times = self._whole()

@@ -1,19 +1,121 @@
 """The commit protocol: one writer at a time, data first, then records, then the catalog, and only then deletion."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from epireel.common.progress import Progress
-from epireel.converters.writing.sweep import due_runs, sweep
 from epireel.converters.writing.writer import ZARR_GROUP
-from epireel.schema import catalog, layout
-from epireel.schema.errors import StoreError, UsageError
+from epireel.schema import catalog, files, layout
+from epireel.schema.errors import RemovedError, StoreError, UsageError
 from epireel.schema.record import Removal, to_fields
 from epireel.schema.record_file import encode_record, parse_record
-from epireel.schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, take_snapshot
+from epireel.schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, read_record, take_snapshot
 from epireel.schema.storage import Storage
+
+# MERGED from archive_sweep.py: Which archives of side files no episode uses any more. The catalog does not name them,
+# so records are read.
+
+
+def unused_archives(
+    storage: Storage, snapshot: Snapshot, runs: set[str], old_records: list[str], committed: Collection[str]
+) -> list[str]:
+    """Of those that these runs wrote or the superseded records may name. `committed` are known to be in use."""
+    listed = {
+        path: archive
+        for path in storage.names(layout.SIDE_FILES)
+        if (archive := files.archive_at(path.removesuffix(layout.UNFINISHED_SUFFIX))) and path not in committed
+    }
+    outdated, shared = set(map(layout.slug_of, old_records)), {path for path in listed if not listed[path].owner}
+    suspects = {path for path, archive in listed.items() if archive.run in runs or archive.owner in outdated}
+    for path in old_records:
+        if not shared <= suspects:
+            named = _named_by(storage, path)
+            suspects |= shared if named is None else shared & named
+    if not suspects:
+        return []
+    current = [*snapshot.unreadable, *snapshot.catalog["record"].to_pylist()]
+    owners = {listed[path].owner for path in suspects}
+    # An episode's neighbours share its files, so starting there ends the search early.
+    nearest = min(outdated, default="")
+    first = sum(layout.slug_of(path) < nearest for path in current)
+    for path in [*current[first:], *reversed(current[:first])]:
+        if (slug := layout.slug_of(path)) in owners or not suspects.isdisjoint(shared):
+            named = _named_by(storage, path)
+            suspects -= {each for each in suspects if listed[each].owner in (None, slug)} if named is None else named
+    return sorted(suspects)
+
+
+def _named_by(storage: Storage, record: str) -> set[str] | None:
+    """None where it cannot be read, and so may name any."""
+    try:
+        return set(read_record(storage, record)[0].side_files)
+    except RemovedError:
+        return set()
+    except StoreError:
+        return None
+
+
+# MERGED from sweep.py: Deletion of what was replaced, or left by a dead run. Whatever is in doubt stays.
+
+
+REMOTE_GRACE_S = 24 * 3600
+
+
+def due_runs(storage: Storage, runs: dict[str, int]) -> set[str]:
+    """On an object store, a run that lost its lease may still be alive, so its files get a day."""
+    return {run for run, began in runs.items() if not storage.remote or time.time() - began > REMOTE_GRACE_S}
+
+
+def unreferenced(storage: Storage, snapshot: Snapshot) -> list[str]:
+    """The data files and folders that no episode of the catalog uses."""
+    arrays = snapshot.catalog["arrays"].to_pylist()
+    used = {*arrays, *snapshot.catalog["table"].to_pylist()}
+    used |= {layout.beside(path) for path in arrays}
+    listed = (path for folder in layout.DATA_FOLDERS for path in storage.names(folder))
+    return [path for path in listed if path not in used and layout.revision_of(path)]
+
+
+def sweep(
+    storage: Storage,
+    snapshot: Snapshot,
+    runs: set[str],
+    replaced: set[str],
+    committed: set[str],
+    check: Callable[[], None],
+) -> None:
+    """`replaced` are the keys of records that this run superseded, and `committed` the archives of its records."""
+    newest = layout.newest_records(snapshot.record_paths)
+    doubted = {layout.slug_of(path) for path in snapshot.unreadable}
+    old_records = []
+    for path in snapshot.record_paths:
+        if (parts := layout.split_record_path(path)) and path != newest[parts[0]]:
+            try:
+                with suppress(RemovedError):
+                    read_record(storage, newest[parts[0]])
+                old_records.append(path)
+            except StoreError:
+                doubted.add(layout.slug_of(path))
+    outdated = {layout.slug_of(name) for name in (*old_records, *replaced)}
+    litter = [
+        path
+        for path in unreferenced(storage, snapshot)
+        if (revision := layout.revision_of(path))
+        and layout.slug_of(path) not in doubted
+        and (revision[1] in runs or layout.slug_of(path) in outdated)
+    ]
+    litter += unused_archives(storage, snapshot, runs, old_records, committed)
+    unfinished = [path for path in snapshot.record_paths if path.endswith(f".json{layout.UNFINISHED_SUFFIX}")]
+    # Old records go last: while one stands, the next run knows that its data is still to be deleted.
+    for path in (*litter, *unfinished, *old_records):
+        check()
+        storage.delete(path)
+
+
+# MERGED from transaction.py: The commit protocol: one writer at a time, data first, then records, then the catalog,
+# and only then deletion.
+
 
 _README = b"""# An epireel store
 

@@ -6,14 +6,34 @@ from typing import Any
 import msgspec
 
 from epireel.converters.writing.draft import Draft
-from epireel.converters.writing.options import Options
-from epireel.converters.writing.requirements import requirements
-from epireel.converters.writing.stream_writer import write_stream
+from epireel.converters.writing.spec import Options
+from epireel.converters.writing.streams import write_stream
 from epireel.schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from epireel.schema.errors import SourceError, StoreError
-from epireel.schema.record import Description, FileSum, Fingerprint, Labels, Record, StoredStream
+from epireel.schema.record import Description, FileSum, Fingerprint, Key, Labels, Record, StoredStream
 from epireel.schema.storage import Storage
-from epireel.schema.video.index import BLOSC
+from epireel.schema.video.chunk import BLOSC, PNG, Coding
+
+# MERGED from requirements.py: What an older reader would get wrong about a new episode, so that it refuses the
+# episode instead.
+
+
+def requirements(description: Description, keys: list[Key], codings: list[Coding]) -> list[str]:
+    uses = {
+        "depth_table": any(coding.depth_table for coding in codings),
+        "grey16": any(key.kind == "grey16" for key in keys),
+        "mirrored": any(coding.mirrored for coding in codings),
+        # It would decode the next video with the sets that this one left in its decoder.
+        "parameter_sets": any(coding.parameters_vary for coding in codings),
+        "png": any(coding.codec == PNG for coding in codings),
+        "task_spans": bool(description.task_spans),
+    }
+    return [name for name, is_used in uses.items() if is_used]
+
+
+# MERGED from writer.py: The one writer: a described episode into data files under a fresh revision. It commits
+# nothing.
+
 
 ZARR_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}\n'
 

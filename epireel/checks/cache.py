@@ -12,10 +12,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from epireel.checks.kinds import Finding
+from epireel.checks.lags import Pools, group_namer
+from epireel.checks.marks import current
 from epireel.checks.survey import Survey
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import VERSION, layout
+
+# MERGED from cache.py: What earlier runs measured. It lies with the user's other caches, since a check writes nothing
+# to a store.
+
 
 _METHOD = 6
 """Raise it when a trace or a rule changes."""
@@ -83,3 +91,20 @@ def _from_array(values: Any) -> Any:
 
 def _to_array(kind: type, packed: Any) -> Any:
     return np.frombuffer(packed[2], packed[0]).reshape(packed[1])
+
+
+# MERGED from remembered.py: What the last check on this machine found, for plots and reports. Nothing is decoded.
+
+
+def remembered_findings(data: Episode) -> list[Finding]:
+    survey = load_survey(data)
+    return list(current(data, survey.findings)) if survey else []
+
+
+def remembered_lags(store: Store) -> list[dict[str, Any]]:
+    pools, group_of, limits = Pools(), group_namer(store, None), None
+    for data in store:
+        if survey := load_survey(data):
+            pools.add(group_of(data.row), data.row, survey)
+            limits = survey.limits
+    return list(pools.rows(limits)) if limits else []

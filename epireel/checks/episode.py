@@ -1,6 +1,6 @@
 """Every check that needs only one episode, in the order in which one fault explains another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
@@ -8,16 +8,14 @@ import msgspec
 import numpy as np
 
 from epireel.checks import pictures, values
-from epireel.checks.evidence import Evidence
-from epireel.checks.freezes import freezes
-from epireel.checks.jumps import jumps
-from epireel.checks.kinds import Finding
-from epireel.checks.limits import Limits
-from epireel.checks.stuck import stuck
-from epireel.checks.touch import touch
-from epireel.checks.tracking import tracking_of
+from epireel.checks.evidence import LABELS, Evidence
+from epireel.checks.kinds import Finding, Limits
+from epireel.checks.pictures import freezes, touch
+from epireel.checks.values import jumps, stuck, tracking_of
 from epireel.schema import spans
 from epireel.schema.spans import Array
+
+# MERGED from episode.py: Every check that needs only one episode, in the order in which one fault explains another.
 
 
 def findings_of(evidence: Evidence, limits: Limits) -> list[Finding]:
@@ -60,3 +58,37 @@ def _joined(findings: list[Finding]) -> list[Finding]:
             msgspec.structs.replace(first, value=max(each.value for each in alike), detail=detail) if rest else first
         )
     return joined
+
+
+# MERGED from coverage.py: Which checks an episode gives nothing to work on.
+
+
+_OF_A_VECTOR = ("not_finite", "jump", "constant", "narrow")
+_OF_BOTH_VECTORS = ("stuck", "copied_action")
+_OF_PICTURES = ("black", "blown_out", "frozen", "held", "torn")
+
+
+class NotRun(msgspec.Struct, frozen=True):
+    check: str
+    key: str | None
+    why: str
+
+
+def not_run(evidence: Evidence) -> Iterator[NotRun]:
+    """Not those of depth, of a gel or of two cameras, which few robots have."""
+    cameras, has_state = evidence.streams("rgb"), bool(evidence.state.is_usable.any())
+    vectors = {"state": evidence.state, "action": evidence.action}
+    missing = [key for key, series in vectors.items() if not series.is_usable.any()]
+    why = f"there is no {' and no '.join(missing)}"
+    for key in missing:
+        yield from (NotRun(check, key, why) for check in _OF_A_VECTOR)
+    if missing:
+        yield from (NotRun(check, None, why) for check in _OF_BOTH_VECTORS)
+        yield NotRun("lag", "state", why)
+    for name in evidence.streams("rgb", "depth"):
+        if not has_state and not set(cameras) - {name}:
+            yield from (NotRun(check, name, why) for check in ("frozen", "held", "lag"))
+    for name in evidence.streams(*LABELS):
+        yield from (NotRun(check, name, f"{name} is a label image, and no camera") for check in _OF_PICTURES)
+    if not evidence.kinds:
+        yield from (NotRun(check, None, "there are no pictures") for check in ("undecodable", *_OF_PICTURES))

@@ -14,7 +14,7 @@ from epireel.schema import limits, spans
 from epireel.schema.record import DOUBTFUL_PAIRING, bounds
 from epireel.schema.spans import Array
 from epireel.schema.times import measured_rate, without_strays
-from epireel.schema.video.index import BLOSC, PNG
+from epireel.schema.video.chunk import BLOSC, PNG
 
 LABELS = ("mask", "grey16")
 """The kinds of label image, of 8 and of 16 bits. One may well be dark, stand still or have straight edges."""

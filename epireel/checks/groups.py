@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epireel.checks.kinds import Finding
-from epireel.checks.limits import Limits
+from epireel.checks.kinds import Finding, Limits
 from epireel.checks.survey import Survey
 from epireel.schema.spans import Array
 

@@ -5,12 +5,10 @@ import hashlib
 import msgspec
 import numpy as np
 
-from epireel.checks.coverage import NotRun, not_run
 from epireel.checks.curves import Curve, Pair, curves_of
-from epireel.checks.episode import findings_of, mask_of
+from epireel.checks.episode import NotRun, findings_of, mask_of, not_run
 from epireel.checks.evidence import Evidence, Series
-from epireel.checks.kinds import Finding
-from epireel.checks.limits import Limits
+from epireel.checks.kinds import Finding, Limits
 from epireel.schema.spans import Array
 
 

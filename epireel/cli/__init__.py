@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from epireel.cli import checking, curate, exporting, inspect, serving, viewing, writing
+from epireel.cli import converting, curating, exporting, inspecting, replaying
 from epireel.common.text import as_lines, printable
 from epireel.schema import VERSION
 from epireel.schema.errors import EpireelError, UsageError, require_pyarrow
@@ -66,8 +66,24 @@ def cli() -> None:
 
 
 for _command in (
-    *(writing.convert, writing.sample, inspect.info, checking.check, inspect.verify, viewing.view, viewing.report),
-    *(serving.replay, serving.serve, curate.label, curate.remove, curate.add_column, curate.shift, exporting.export),
+    *(
+        converting.convert,
+        converting.sample,
+        inspecting.info,
+        curating.check,
+        inspecting.verify,
+        curating.view,
+        curating.report,
+    ),
+    *(
+        replaying.replay,
+        replaying.serve,
+        curating.label,
+        curating.remove,
+        curating.add_column,
+        curating.shift,
+        exporting.export,
+    ),
 ):
     cli.add_command(_command)
 for _command in (cli, *cli.commands.values()):

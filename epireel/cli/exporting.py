@@ -48,7 +48,7 @@ def export(
 ) -> None:
     """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
     from epireel.common.progress import Progress
-    from epireel.export.lerobot import export_lerobot
+    from epireel.export.run import export_lerobot
 
     if link and lerobot_version == "2.1":
         raise UsageError(

@@ -8,13 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from epireel.export import layout
-from epireel.export.counters import counters_of, task_annotations
-from epireel.export.layout import Exported, Layout
+from epireel.export import layouts
+from epireel.export.columns import Times, counters_of, task_annotations
+from epireel.export.layouts import Exported, Layout
 from epireel.export.pictures import Images, Video, VideoFormat, declaration
 from epireel.export.statistics import Figures, PooledValues, new_histograms, picture_figures, value_figures
 from epireel.export.tasks import Tasks, table_of_texts
-from epireel.export.times import Times
 from epireel.readers.episode import Episode
 from epireel.readers.training.figures import blow_up_warning
 from epireel.schema import columns
@@ -90,7 +89,7 @@ class Dataset:
             "total_episodes": self.episodes,
             "total_frames": self.frames,
             "total_tasks": len(self.tasks.texts),
-            "chunks_size": layout.FILES_A_FOLDER,
+            "chunks_size": layouts.FILES_A_FOLDER,
             "fps": plan.fps,
             "splits": {"test" if plan.split == "test" else "train": f"0:{self.episodes}"},
             "features": {key: each | {"fps": plan.fps} if "fps" in each else each for key, each in declared.items()},

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from epireel.export.derived import Derived
-from epireel.export.subtasks import Subtasks
+from epireel.export.origin import Derived
+from epireel.export.tasks import Subtasks
 from epireel.readers.episode import Episode
 from epireel.schema.record import Key
 

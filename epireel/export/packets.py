@@ -12,8 +12,7 @@ from epireel.schema.files import read_file
 from epireel.schema.spans import Array
 from epireel.schema.video import remux
 from epireel.schema.video.bitstream import NAL_CODECS, nal_type, nal_units
-from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, Coding
-from epireel.schema.video.packets import PacketFeed
+from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, Coding, PacketFeed
 
 _PIECE_BYTES = 8 << 20
 _COPIED_CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9")

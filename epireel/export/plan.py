@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from epireel.common.text import counted
-from epireel.export.agreement import common_rate, rate_text, require_one_space
-from epireel.export.edited_features import add_derived, add_subtasks
+from epireel.export.columns import Clock, times_of
+from epireel.export.feature_sources import add_derived, add_subtasks, kept_features, new_features
 from epireel.export.features import HAS_AUDIO, TIMESTAMP, Features, Form, sixteen_bit_kind
-from epireel.export.kept_features import kept_features
-from epireel.export.new_features import new_features
-from epireel.export.origin import Origin, origin_of, original_numbers
+from epireel.export.origin import Origin, common_rate, origin_of, original_numbers, rate_text, require_one_space
 from epireel.export.rows import Segments, Split, choose_rows
-from epireel.export.times import Clock, times_of
 from epireel.readers.filters import has_key
 from epireel.readers.store import Store
 from epireel.readers.training.pooling import require_poolable

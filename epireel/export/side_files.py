@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from epireel.converters.writing.trimming import trimmed_for
+from epireel.converters.writing.side_files import trimmed_for
 from epireel.export.origin import original_numbers
 from epireel.export.plan import Plan
 from epireel.export.staging import leaves_folder
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
-from epireel.schema import jsontext, side_files
+from epireel.schema import files, jsontext
 
 _SOURCES = "meta/sources"
 _CARD = re.compile(r"(meta/(.*/)?)?(readme|licen[cs]e|notice)[^/]*", re.IGNORECASE)
@@ -68,7 +68,7 @@ def _files_of(store: Store) -> dict[_File, list[str]]:
             for path, names in data.record.side_files.items():
                 for name in filter(_may_go_out, names):
                     if (path, name) not in read:
-                        own = side_files.unpack(trimmed[path], name, path) if path in trimmed else data.side_file(name)
+                        own = files.unpack(trimmed[path], name, path) if path in trimmed else data.side_file(name)
                         read[path, name] = _File(name, own)
                     holders[read[path, name]].append(data.row["source_folder"])
     return holders

@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 
-from epireel.export.origin import ANNOTATION, original_numbers
+from epireel.export.origin import ANNOTATION, MOST_TASKS, original_numbers
+from epireel.export.rows import Segments
 from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import columns
 from epireel.schema.spans import Array
+
+# MERGED from tasks.py: The table of tasks, and each row's index in it.
+
 
 NO_TASK = "no task given"
 
@@ -91,3 +97,165 @@ def table_of_texts(name: str, texts: list[str]) -> pa.Table:
 
 def _described(name: str | None, pandas_type: str, numpy_type: str) -> dict[str, Any]:
     return {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
+
+
+# MERGED from subtasks.py: Spans and an import's own subtasks: a text for each row, its index in a table, and entries
+# of a language column.
+
+
+SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
+LANGUAGE = "language_persistent"
+"""Each row holds all the episode's entries. One lasts from its timestamp until the next of its style."""
+LANGUAGE_KEYS = (LANGUAGE, "language_events")
+
+Entry = dict[str, Any]
+
+_ENTRY = pa.struct(
+    [
+        *((name, pa.string()) for name in ("role", "content", "style")),
+        ("timestamp", pa.float32()),
+        ("camera", pa.string()),
+        ("tool_calls", pa.list_(pa.string())),
+    ]
+)
+
+
+class Subtasks(Struct, frozen=True):
+    text_key: str | None = None
+    has_language: bool = False
+    table: list[str] = []
+    """The texts of `subtask_index`, by their place."""
+
+    @property
+    def numeric(self) -> list[str]:
+        return [SUBTASK_INDEX] if self.table else []
+
+    def declared(self) -> dict[str, dict[str, Any]]:
+        dtypes = dict.fromkeys(self.numeric, "int64")
+        if self.text_key:
+            dtypes[self.text_key] = "string"
+        if self.has_language:
+            dtypes[LANGUAGE] = "language"
+        return {key: {"dtype": dtype, "shape": [1], "names": None} for key, dtype in dtypes.items()}
+
+    def values(self, data: Episode, start: int, seconds: Array) -> dict[str, pa.Array]:
+        """For the rows from `start` on, which have these times in the dataset."""
+        values = {key: pa.array(self._indexes(data, start, start + len(seconds))) for key in self.numeric}
+        if self.text_key:
+            values[self.text_key] = pa.array(_texts(data)[start : start + len(seconds)], pa.string())
+        if self.has_language:
+            entries = [each | {"tool_calls": _as_json(each["tool_calls"])} for each in _entries(data, start, seconds)]
+            values[LANGUAGE] = pa.array([entries], pa.list_(_ENTRY)).take(np.zeros(len(seconds), np.int32))
+        return values
+
+    def objects(self, data: Episode, start: int, seconds: Array) -> dict[str, Array]:
+        """The same as Python's values. The rows share one list of entries."""
+        values = {self.text_key: _texts(data)[start : start + len(seconds)]} if self.text_key else {}
+        values |= {key: self._indexes(data, start, start + len(seconds)) for key in self.numeric}
+        if self.has_language:
+            values[LANGUAGE] = np.fromiter([_entries(data, start, seconds)] * len(seconds), object)
+        return values
+
+    def _indexes(self, data: Episode, start: int, stop: int) -> Array:
+        """A row keeps its own where that still names its text. One without a subtask has -1."""
+        rows = _indexed_texts(data)[start:stop]
+        places: dict[tuple[int, str | None], int] = {
+            (own, text): own if own >= 0 and self.table[own : own + 1] == [text] else self.table.index(text)
+            for own, text in set(rows)
+            if text is not None
+        }
+        return np.array([places.get(row, -1) for row in rows], np.int64)
+
+
+def subtask_table(store: Store, segments: Segments) -> list[str]:
+    """The exported rows' texts, at their original indices if those fit one table. Empty unless an import has such."""
+    if not any(_own_table(store.episode(number)) for number in segments):
+        return []
+    found: dict[tuple[int, str | None], None] = {}
+    for number, runs in segments.items():
+        rows = _indexed_texts(store.episode(number))
+        found |= dict.fromkeys(row for start, stop in runs for row in rows[start:stop])
+    pairs = [(index, text) for index, text in found if text is not None]
+    original = {index: text for index, text in pairs if index >= 0}
+    if any(index >= MOST_TASKS or original.get(index, text) != text for index, text in pairs):
+        original = {}
+    table = [original.get(index, f"unused subtask {index}") for index in range(max(original, default=-1) + 1)]
+    listed = set(table)
+    return table + list(dict.fromkeys(text for _, text in pairs if text not in listed))
+
+
+def _own_table(data: Episode) -> dict[int, str]:
+    listed = data.record.source_metadata.get("subtasks", {}) if data.record.features else {}
+    return {int(index): text for index, text in listed.items()}
+
+
+def _indexed_texts(data: Episode) -> list[tuple[int, str | None]]:
+    """Each row's original index and its text. A span's has the index -1."""
+    table, own = _own_table(data), original_numbers(data, SUBTASK_INDEX)
+    indexes = [-1] * data.frames if own is None else own.tolist()
+    rows: list[tuple[int, str | None]]
+    rows = [(int(index), table[index]) if index in table else (-1, None) for index in indexes]
+    for span in data.spans:
+        rows[span.start : span.stop] = [(-1, span.reason)] * (span.stop - span.start)
+    return rows
+
+
+def has_own_texts(data: Episode) -> bool:
+    schema = data.table.schema
+    return SUBTASK in schema.names and schema.field(SUBTASK).type in (pa.string(), pa.large_string())
+
+
+def _texts(data: Episode) -> Array:
+    """For each row its span's text, else the subtask that the recording has there, else an empty one."""
+    texts = np.full(data.frames, "", object)
+    if has_own_texts(data):
+        texts[:] = data.table[SUBTASK].fill_null("").to_pylist()
+    else:
+        times = _own_times(data)
+        for entry in _own_entries(data):
+            if entry["style"] == SUBTASK:
+                texts[times >= entry["timestamp"]] = entry["content"] or ""
+    for span in data.spans:
+        texts[span.start : span.stop] = span.reason
+    return texts
+
+
+def _entries(data: Episode, start: int, seconds: Array) -> list[Entry]:
+    """An imported episode's own move with its rows, whose times count anew after a split."""
+    entries, stop = _own_entries(data), start + len(seconds)
+    before = _own_times(data)[start:stop]
+    for entry in entries:
+        beyond = entry["timestamp"] - np.clip(entry["timestamp"], before[0], before[-1])
+        entry["timestamp"] = np.interp(entry["timestamp"], before, seconds) + beyond
+    if data.spans or not any(entry["style"] == SUBTASK for entry in entries):
+        entries, texts = [entry for entry in entries if entry["style"] != SUBTASK], _texts(data)[start:stop]
+        # An entry has no end, so where a span ends with none after it, an empty one begins.
+        for row in np.flatnonzero(texts != np.concatenate([[""], texts[:-1]])):
+            own = {"role": "assistant", "content": texts[row], "style": SUBTASK, "timestamp": seconds[row]}
+            entries.append(dict.fromkeys(_ENTRY.names) | own)
+    return _in_order([entry | _as_float32(entry) for entry in entries])
+
+
+def _own_entries(data: Episode) -> list[Entry]:
+    listed = data.table[LANGUAGE][0].as_py() if LANGUAGE in data.table.column_names else None
+    entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    timed = [each for each in entries if isinstance(each.get("timestamp"), int | float)]
+    return _in_order([{name: each.get(name) for name in _ENTRY.names} | _as_float32(each) for each in timed])
+
+
+def _as_float32(entry: Entry) -> Entry:
+    """As LeRobot compares times."""
+    return {"timestamp": float(np.float32(entry["timestamp"]))}
+
+
+def _own_times(data: Episode) -> Array:
+    own = original_numbers(data, "timestamp")
+    return (np.arange(data.frames) / data.row["fps"] if own is None else own).astype(np.float32).astype(np.float64)
+
+
+def _in_order(entries: list[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry["timestamp"])
+
+
+def _as_json(calls: list[Any] | None) -> list[str] | None:
+    return calls and [call if isinstance(call, str) else json.dumps(call) for call in calls]

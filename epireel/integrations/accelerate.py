@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from epireel.integrations.callers import caller
-from epireel.readers.training.epochs import Epochs
-from epireel.readers.training.passes import Chooser, Position
+from epireel.readers.training.epochs import Chooser, Epochs, Position
 from epireel.readers.training.ranks import Place, process_group
 from epireel.readers.training.shuffled import Shuffled, epochs_of, gives_text, name_of
 from epireel.schema.errors import UsageError

@@ -18,10 +18,9 @@ import numpy as np
 
 from epireel.common.text import printable
 from epireel.export.features import Form
-from epireel.export.gops import long_gop_warning
-from epireel.export.link import STORAGE_FORMAT
-from epireel.export.linked_rows import LinkedRows
-from epireel.readers import decoders
+from epireel.export.link import STORAGE_FORMAT, LinkedRows
+from epireel.export.run import long_gop_warning
+from epireel.readers import cursor
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, suggest
 from epireel.schema.spans import Array
 
@@ -123,7 +122,7 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
             items.append(item)
             for key in self._rows.link.cameras:
                 asked[episode, key].append((windows[key].tolist() if key in windows else [row], item))
-        decoders.run_all([partial(self._add_pictures, *stream, requests) for stream, requests in asked.items()])
+        cursor.run_all([partial(self._add_pictures, *stream, requests) for stream, requests in asked.items()])
         cameras, depth = list(self._rows.link.cameras), list(self._depth_codings)
         for item in items:
             video_utils.apply_rgb_transforms(item, self._image_transforms, cameras, depth)

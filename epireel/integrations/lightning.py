@@ -12,8 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from epireel.integrations.callers import caller
-from epireel.readers.training.epochs import Epochs
-from epireel.readers.training.passes import Chooser, Position
+from epireel.readers.training.epochs import Chooser, Epochs, Position
 from epireel.readers.training.ranks import ALONE, Place
 
 

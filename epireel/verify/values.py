@@ -2,19 +2,24 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
 
 from epireel.common.text import counted
-from epireel.converters.formats.plain import PlainEpisode, python_values
-from epireel.converters.writing.shifted_files import unshifted_table
+from epireel.converters.formats.reference import PlainEpisode, python_values
+from epireel.converters.writing.revisions import column_shifts, unshifted_table
 from epireel.readers.episode import Episode
 from epireel.schema import columns, spans
-from epireel.schema.edited import SPAN
+from epireel.schema.columns import SPAN
 from epireel.schema.jsontext import strict
-from epireel.schema.record import bounds, to_fields
+from epireel.schema.record import Record, bounds, to_fields
+
+# MERGED from values.py: An episode's table, signals and metadata against a plain reading of the original, value by
+# value.
+
 
 _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
@@ -128,3 +133,21 @@ def _contrast(stored: Any, original: Any) -> str:
         place = next(place for place in range(len(stored)) if not _is_same(stored[place], original[place]))
         return f"[{place}]{_contrast(stored[place], original[place])}"
     return f": {original!r:.60} in the original, {stored!r:.60} in the store"
+
+
+# MERGED from shifted.py: A plain reading with the episode's shifts applied, the slow and obvious way.
+
+
+def shifted(plain: PlainEpisode, record: Record) -> PlainEpisode:
+    totals = record.labels.totals
+    renamed = {own: stored for stored, own in record.original_keys.items() if stored.startswith("raw_")}
+    moves = column_shifts(record, [renamed.get(name, name) for name in plain.own], totals)
+    return replace(
+        plain,
+        streams={name: replace(each, rows=_moved(each.rows, totals.get(name))) for name, each in plain.streams.items()},
+        own={name: _moved(values, moves.get(renamed.get(name, name))) for name, values in plain.own.items()},
+    )
+
+
+def _moved(values: Sequence[Any], frames: int | None) -> Sequence[Any]:
+    return [values[min(max(row + frames, 0), len(values) - 1)] for row in range(len(values))] if frames else values

@@ -1,15 +1,307 @@
 """Keeps what the server said: figures for the summary, and with --save every reply."""
 
+import fcntl
+import json
+import os
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import msgpack
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from epireel.common.text import valid_text
 from epireel.readers.replay.plan import EpisodePlan
-from epireel.readers.replay.saving import SaveFile
 from epireel.readers.replay.summary import ReplaySummary
-from epireel.readers.replay.wire import actions_of
+from epireel.readers.replay.wire import actions_of, unpack
+from epireel.schema import jsontext, limits
+from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.spans import Array
+from epireel.schema.storage import local
+
+# MERGED from reply_columns.py: A typed column for each array, number and text that the replies hold.
+
+
+PREFIX = "reply/"
+MOST_COLUMNS = 256
+"""A server that names its keys anew in each reply would otherwise get a column for each."""
+_TEXT = np.dtype(object)
+
+
+class ReplyColumns:
+    """Shown every reply first, since a key can come late or change its type."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, tuple[np.dtype[Any], int]] = {}
+
+    def see(self, reply: dict[str, Any]) -> None:
+        for name, value in _leaves(reply, PREFIX):
+            if name not in self._kinds and len(self._kinds) < MOST_COLUMNS:
+                self._kinds[name] = value.dtype, value.ndim
+            if self._fits(name, value):
+                dtype = np.result_type(self._kinds[name][0], value.dtype)
+                self._kinds[name] = np.dtype(np.float32) if dtype == np.float16 else dtype, value.ndim
+
+    def of(self, replies: list[dict[str, Any]]) -> dict[str, pa.Array]:
+        """A value is null where the reply lacks it, or has another rank than the column's first."""
+        leaves = [dict(_leaves(reply, PREFIX)) for reply in replies]
+        columns = {}
+        for name, (dtype, rank) in self._kinds.items():
+            absent = pa.nulls(1, pa.string() if dtype == _TEXT else _nested(np.zeros([1] * rank, dtype)).type)
+            values = [
+                _nested(own[name].astype(dtype)) if name in own and self._fits(name, own[name]) else absent
+                for own in leaves
+            ]
+            columns[name] = pa.concat_arrays([absent[:0], *values])
+        return columns
+
+    def _fits(self, name: str, value: Array) -> bool:
+        if name not in self._kinds:
+            return False
+        dtype, rank = self._kinds[name]
+        return rank == value.ndim and (dtype == _TEXT) == (value.dtype == _TEXT)
+
+
+def _leaves(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Array]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}/")
+        elif isinstance(value, str):
+            yield prefix + key, np.array(valid_text(str(value)), _TEXT)
+        else:
+            try:
+                array = np.asarray(value)
+            except ValueError:  # ragged lists
+                continue
+            if array.dtype.kind in "biuf" and array.size:
+                yield prefix + key, array
+
+
+def _nested(value: Array) -> pa.Array:
+    """One row, with a level of lists for each axis."""
+    array = pa.array(value.ravel())
+    for side in reversed(value.shape):
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, side, dtype=np.int32), array)
+    return array
+
+
+# MERGED from saved.py: Reads back what `replay --save` kept.
+
+
+SCHEMA = pa.schema(
+    [
+        ("episode", pa.string()),
+        ("row", pa.int64()),
+        ("latency_ms", pa.float64()),
+        ("actions", pa.list_(pa.list_(pa.float32()))),
+        ("reply", pa.string()),
+        ("reply_msgpack", pa.binary()),
+        ("error", pa.string()),
+    ]
+)
+"""What the files of every release have."""
+
+
+def saved_actions(path: str | os.PathLike[str]) -> dict[str, dict[int, Array]]:
+    """The actions that the server answered with: by episode id, and then by the row of the request, ascending.
+
+        for row, chunk in saved_actions("replies.parquet")[episode.id].items():
+            plot(row + np.arange(len(chunk)), chunk[:, joint])
+
+    A chunk is float32 of (steps, joints), and its step 0 is meant for the request's row. It is as the server gave it:
+    it may reach past the episode's end, hold NaN, have another width than the recorded action, and differ in shape
+    from the next. Requests that failed, and replies without actions, are left out, and so is an episode that has only
+    such. Where a row was sent twice, the later reply counts.
+
+    Raises:
+        UsageError: the file is missing or damaged, or `--save` did not write it.
+    """
+    found = defaultdict[str, dict[int, Array]](dict)
+    try:
+        with open_saved(path) as file:
+            for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
+                for episode, row, chunk in zip(*batch.drop_null().columns, strict=True):
+                    if not 0 <= row.as_py() <= limits.ROWS:
+                        raise ValueError(f"it has a row {row}")
+                    found[episode.as_py()][row.as_py()] = _chunk(chunk.values)
+    except UsageError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise unreadable(path, error) from None
+    return {episode: dict(sorted(chunks.items())) for episode, chunks in found.items()}
+
+
+def open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:
+    try:
+        file = pq.ParquetFile(pa.OSFile(os.fspath(path)))  # never taken for a URL
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise unreadable(path, error) from None
+    kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+    if wrong := [field.name for field in SCHEMA if kinds.get(field.name) != field.type]:
+        raise unreadable(path, ValueError(f"its column {wrong[0]!r} is missing, or of another type"))
+    return file
+
+
+def unreadable(path: str | os.PathLike[str], error: Exception) -> UsageError:
+    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error).rstrip(".")
+    return UsageError(f"{os.fspath(path)} cannot be read as a file of `epireel replay --save`: {cause}.")
+
+
+def _chunk(steps: pa.ListArray) -> Array:
+    widths = pc.unique(steps.value_lengths()).to_pylist()
+    if len(widths) != 1 or not widths[0]:
+        raise ValueError("the steps of a chunk of actions are missing, or differ in length")
+    return np.array(steps.flatten().to_numpy(zero_copy_only=False), np.float32).reshape(len(steps), widths[0])
+
+
+# MERGED from saving.py: Writes the file of `--save`. Parquet cannot be added to, and a killed writer leaves it
+# without a footer. So a run's rows go to a spool beside the file, and the file is written anew and swapped in when
+# the run ends, or when the next one takes up a killed run's spool.
+
+
+Row = dict[str, Any]
+
+_OF_THE_RUN = [("run", pa.int64()), *((name, pa.string()) for name in ("address", "greeting", "task", "options"))]
+_FIXED = pa.schema([*SCHEMA, *_OF_THE_RUN])
+_FROM_THE_REPLY = ("actions", "reply")
+_ROWS_A_GROUP, _BYTES_A_GROUP = 1000, 8 << 20
+
+
+@contextmanager
+def saving(path: Path, resume: bool, address: str, options: dict[str, Any]) -> Iterator["SaveFile"]:
+    with ExitStack() as exits:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if is_new := not (resume and path.exists()):
+                path.touch(exist_ok=False)
+            real = path.resolve()
+            spool = exits.enter_context(real.with_name(f".{real.name}.epireel-spool").open("a+b"))
+        except OSError as error:
+            advice = "Give --save a new file" + ", or add --resume to go on in it" * isinstance(error, FileExistsError)
+            raise UsageError(f"Cannot save to {path}: {error.strerror}. {advice}.") from None
+        _lock(spool, path)
+        exits.callback(_remove_if_empty, spool)
+        if is_new:  # what is in the spool belongs to a file that was deleted
+            spool.truncate(0)
+        file = SaveFile(real, spool, {"address": address, "options": json.dumps(jsontext.strict(options))})
+        try:
+            yield file
+        finally:
+            file.take_up_spool()
+
+
+def _lock(spool: BinaryIO, path: Path) -> None:
+    try:
+        fcntl.flock(spool, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(spool.fileno()).st_nlink:
+            return
+    except BlockingIOError:
+        pass
+    raise UsageError(f"Another replay is saving to {path}. Let it end first, or give --save another file.")
+
+
+def _remove_if_empty(spool: BinaryIO) -> None:
+    if not os.fstat(spool.fileno()).st_size:
+        os.unlink(spool.name)
+
+
+class SaveFile:
+    def __init__(self, path: Path, spool: BinaryIO, facts: Row) -> None:
+        """Whatever is wrong with the file shows here, before anything is sent."""
+        self._path, self._spool = path, spool
+        self._facts = facts | {"run": self.take_up_spool() + 1}
+
+    def add(self, row: Row) -> None:
+        self._spool.write(msgpack.packb(row | self._facts))
+        self._spool.flush()
+
+    def take_up_spool(self) -> int:
+        """Gives the number of the file's last run."""
+        columns, last_run = ReplyColumns(), 0
+        try:
+            for row in self._rows():
+                columns.see(_reply_of(row))
+                last_run = max(last_run, row.get("run") or 0)
+        except UsageError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, pa.ArrowException, msgpack.UnpackException) as error:
+            raise unreadable(self._path, error) from None
+        new = Path(self._spool.name).with_suffix(".epireel-new")
+        try:
+            with new.open("wb") as file:
+                with pq.ParquetWriter(file, _table([], columns).schema, compression="zstd") as writer:
+                    for rows in _groups(self._rows()):
+                        writer.write_table(_table(rows, columns))
+                file.flush()
+                local.sync(file.fileno())
+            new.replace(self._path)
+        except OSError as error:
+            raise EpireelError(
+                f"Cannot write {self._path}: {error.strerror or error}. The replies wait beside it, and the same "
+                "command with --resume takes them up."
+            ) from None
+        finally:
+            new.unlink(missing_ok=True)
+        self._spool.truncate(0)
+        return last_run
+
+    def _rows(self) -> Iterator[Row]:
+        last_run = 0
+        for row in self._kept_rows():
+            last_run = max(last_run, row.get("run") or 0)
+            yield row
+        self._spool.seek(0)
+        # It stops before a row that a kill has torn. A kill after the swap leaves rows that the file has already.
+        yield from (row for row in msgpack.Unpacker(self._spool, max_buffer_size=0) if row["run"] > last_run)
+
+    def _kept_rows(self) -> Iterator[Row]:
+        if not self._path.stat().st_size:
+            return
+        with open_saved(self._path) as file:
+            names = file.schema_arrow.names
+            if foreign := [name for name in names if name not in _FIXED.names and not name.startswith(PREFIX)]:
+                raise UsageError(
+                    f"{self._path} has a column of its own, {foreign[0]!r}, which would be lost. Save to a new file."
+                )
+            wanted = [name for name in names if name in _FIXED.names and name not in _FROM_THE_REPLY]
+            for batch in file.iter_batches(64, columns=wanted):
+                yield from batch.to_pylist()
+
+
+def _reply_of(row: Row) -> dict[str, Any]:
+    return unpack(row["reply_msgpack"]) if row.get("reply_msgpack") else {}
+
+
+def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group, size = list[Row](), 0
+    for row in rows:
+        group.append(row)
+        if (size := size + len(row.get("reply_msgpack") or b"")) >= _BYTES_A_GROUP or len(group) == _ROWS_A_GROUP:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _table(rows: list[Row], columns: ReplyColumns) -> pa.Table:
+    replies = [_reply_of(row) for row in rows]
+    for row, reply in zip(rows, replies, strict=True):
+        if row.get("reply_msgpack"):
+            actions = actions_of(reply)
+            row |= {
+                "actions": None if actions is None else actions.tolist(),
+                "reply": json.dumps(jsontext.strict(reply)),
+            }
+    fixed = pa.Table.from_pylist(rows, _FIXED)
+    return pa.table(dict(zip(fixed.column_names, fixed.columns, strict=True)) | columns.of(replies))
+
+
+# MERGED from replies.py: Keeps what the server said: figures for the summary, and with --save every reply.
 
 
 class Replies:

@@ -1,20 +1,130 @@
 """Exact statistics of a key over a selection's good rows and valid values."""
 
+import math
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from epireel.readers.cursor import Cursor
-from epireel.readers.filters import equal_to, layouts, require_field, warn_of_mixed_rates
+from epireel.readers.episode import Episode
+from epireel.readers.filters import equal_to, has_key, layouts, require_field, warn_of_mixed_rates
 from epireel.readers.store import Store
-from epireel.readers.training.chunks import Chunk, of_chunks
-from epireel.readers.training.figures import add_to_histograms, blow_up_warning, of_histograms, of_values
-from epireel.readers.training.pooling import require_poolable, valid_values
-from epireel.readers.windows.outputs import FIELD, ClashError, Layouts, Output
+from epireel.readers.training.figures import (
+    FIGURES,
+    add_to_histograms,
+    blow_up_warning,
+    of_histograms,
+    of_pieces,
+    of_values,
+)
+from epireel.readers.training.pooling import names_in_source, require_poolable, valid_values
+from epireel.readers.training.relative import Dims, Elements, paired
+from epireel.readers.windows.outputs import FIELD, ClashError, Layouts, Output, with_offsets
+from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.values import Offsets
+from epireel.readers.windows.windows import Windows
 from epireel.schema.errors import UsageError, whole_number
-from epireel.schema.record import Key
+from epireel.schema.record import Key, Vector
+from epireel.schema.spans import Array
+
+# MERGED from chunks.py: Statistics of a column at offsets from each row, or relative to another column at that row.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    output: Output
+    is_pooled: bool
+    relative_to: str | None
+    dims: Dims
+
+    @classmethod
+    def checked(
+        cls,
+        name: str,
+        offsets: Iterable[int] | None,
+        seconds: Iterable[float] | None,
+        pooled: bool,
+        relative_to: str | None,
+        dims: Dims,
+    ) -> "Chunk | None":
+        """None for plain statistics."""
+        if not isinstance(relative_to, str | None) or (dims is not None and relative_to is None):
+            raise UsageError('relative_to names a column, such as "state", and dims needs it.')
+        output, dims = Output(name, (name,)), list(dims) if isinstance(dims, Iterator) else dims
+        if offsets is None and seconds is None:
+            return None if relative_to is None else cls(replace(output, offsets=(0,)), True, relative_to, dims)
+        return cls(with_offsets(output, offsets, seconds), bool(pooled), relative_to, dims)
+
+    @property
+    def counts_rows(self) -> bool:
+        return any(self.output.offsets or ())
+
+
+def of_chunks(store: Store, chunk: Chunk, key: Key, base: Key | None) -> dict[str, Any]:
+    """Over the chunks that `windows(1)` would serve. The column is held once, and one offset of it at a time."""
+    output, name = replace(chunk.output, key=key), chunk.output.name
+    if key.is_picture or (base and (base.is_picture or len(key.shape) != 1 or len(base.shape) != 1)):
+        raise UsageError("Offsets are for the statistics of numeric columns, and relative_to for those of vectors.")
+    pairs = _pairs(store, name, chunk.relative_to, chunk.dims) if chunk.relative_to else []
+    windows = Windows(store, WindowSpec(1, 1, 1, "segment", True, False, (output,), (), True), valid_actions=False)
+    places = [(data, *windows.index.locate(windows.numbers_of(number))[1:]) for number, data in enumerate(store)]
+    dtype = np.float32 if {key.dtype, (base or key).dtype} == {"float32"} else np.float64
+    frames = store.catalog["frames"].to_numpy()
+    firsts, bounds = np.cumsum(frames) - frames, windows.episode_bounds()
+    values, origins = np.empty((math.prod(key.shape), frames.sum()), dtype), np.empty((len(pairs), len(windows)), dtype)
+    for number, (data, starts, _) in enumerate(places):
+        values[:, firsts[number] :][:, : data.frames] = valid_values(data, name).reshape(data.frames, len(values)).T
+        if chunk.relative_to and pairs:
+            others = valid_values(data, chunk.relative_to)[starts][:, [other for _, other in pairs]]
+            origins[:, bounds[number] : bounds[number + 1]] = others.T
+
+    def pieces() -> Iterator[Array]:
+        for offset in output.offsets_ns or output.offsets or ():
+            one = Offsets(np.array([offset]), output.offsets_ns is not None, offset, offset)
+            rows, is_pad = zip(*(one.taken(*place, skip_bad=True) for place in places), strict=True)
+            piece = values.take(np.concatenate(rows)[:, 0] + np.repeat(firsts, np.diff(bounds)), axis=1)
+            piece[:, np.concatenate(is_pad)[:, 0]] = np.nan
+            with np.errstate(over="ignore", invalid="ignore"):
+                for (mine, _), origin in zip(pairs, origins, strict=True):
+                    piece[mine] -= origin
+            yield piece
+
+    if chunk.is_pooled:
+        figures = of_pieces(pieces, key.shape)
+    else:
+        each = [of_values(piece.T.reshape(len(windows), *key.shape)) for piece in pieces()]
+        figures = {figure: np.stack([one[figure] for one in each]) for figure in FIGURES}
+    asked = (
+        {"seconds": [each / 1e9 for each in output.offsets_ns]}
+        if output.offsets_ns
+        else {"offsets": list(output.offsets or ())}
+    )
+    return figures | {"chunk": asked | {"pooled": chunk.is_pooled, "relative_to": chunk.relative_to, "dims": pairs}}
+
+
+def _pairs(store: Store, name: str, base: str, dims: Dims) -> list[list[int]]:
+    data = next((data for data in store if has_key(data.key_info, name)), None)
+    if data is None:
+        return []  # there is no action, so nothing counts
+    if not has_key(data.key_info, base):
+        raise UsageError(f"{data.id} has no {base} for its {name} to be relative to.")
+    return paired(_elements(data, name), _elements(data, base), dims)
+
+
+def _elements(data: Episode, name: str) -> Elements:
+    named, in_source = {"state": data.record.state, "action": data.record.action}, names_in_source(data, name)
+    vector = named.get(name) or Vector(
+        name, in_source or [str(number) for number in range(data.key_info[name].shape[0])]
+    )
+    return Elements(vector.space, in_source or vector.names, vector.names, vector.units)
+
+
+# MERGED from stats.py: Exact statistics of a key over a selection's good rows and valid values.
+
 
 __all__ = ["add_to_histograms", "of_histograms", "of_values", "stats"]
 

@@ -1,16 +1,34 @@
 """Which windows exist, worked out from the catalog's intervals and kept as runs of evenly spaced starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from epireel.common import machine
+from epireel.readers.episode import Episode
 from epireel.readers.filters import Part, withheld
-from epireel.readers.windows.skipping import segments, skipped_in_catalog
+from epireel.readers.windows.outputs import Output, require_distinct_names
+from epireel.readers.windows.rows import Clock, SkipBad, segments, skipped_in_catalog
+from epireel.readers.windows.signals import time_of_rows
 from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.values import Offsets
 from epireel.schema import catalog, spans
+from epireel.schema.columns import SPAN
+from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.record import Key
 from epireel.schema.spans import Array
+
+if TYPE_CHECKING:
+    from epireel.readers.store import Store
+
+
+# MERGED from index.py: Which windows exist, worked out from the catalog's intervals and kept as runs of evenly spaced
+# starts.
 
 
 @dataclass(frozen=True)
@@ -94,3 +112,126 @@ class _Line:
         owner = np.concatenate([owner[~is_short], np.repeat(owner[is_short], len(offsets))])
         edges = self._edges[owner]
         return np.asarray(starts.clip(edges[:, :1], edges[:, 1:]) - edges[:, :1] + self.slots[owner, None])
+
+
+# MERGED from survey.py: What the catalog cannot say: one pass over the tables, for windows that go by times, signals
+# or a filter on rows.
+
+
+_ROWS_AT_ONCE = 1 << 18
+
+
+@dataclass
+class _Findings:
+    """Of one episode."""
+
+    kept: Array
+    """Intervals of window numbers."""
+    reaches: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For a key in seconds, the first and the last row that it takes, counted from a window's first."""
+    counts: dict[str, int] = field(default_factory=dict)
+    columns: dict[str, dict[str, Key | None]] = field(default_factory=dict)
+
+
+def surveyed(
+    store: "Store", spec: WindowSpec, index: WindowIndex, valid_actions: bool, where: pc.Expression | None
+) -> tuple[WindowSpec, WindowIndex]:
+    """The spec with its sizes filled in, and the windows that remain."""
+    if not isinstance(where, pc.Expression | None):
+        raise UsageError(f'where must be a pyarrow expression, such as pc.field("force") > 1, not {where!r}.')
+    if where is None and not spec.signals and not spec.timed:
+        return spec, index
+    look = partial(_look_at, store, spec, index, index.episode_bounds(len(store)), valid_actions, where)
+    found = list((machine.fetching.map if store.is_remote else map)(look, range(len(store))))
+    outputs = [_with_reach(output, found) if output.offsets_ns else output for output in spec.outputs]
+    signals, left_out = [], list(spec.left_out)
+    for asked in spec.signals:
+        counts = [each.counts[asked.name] for each in found if asked.name in each.counts]
+        if found and not counts:
+            known = store.episode(0).record.signals
+            raise UnknownKeyError(f"No chosen episode has the signal {asked.name!r}. {suggest(asked.name, known)}")
+        columns = [each.columns[asked.name] for each in found if asked.name in each.columns]
+        signal, unshared = asked.settled(max(counts, default=0), columns)
+        signals.append(signal)
+        outputs += signal.outputs
+        left_out += unshared
+    require_distinct_names(outputs)
+    spec = replace(spec, outputs=tuple(outputs), signals=tuple(signals), left_out=tuple(left_out))
+    return spec, index.only(np.concatenate([spans.as_spans([]), *(each.kept for each in found)]))
+
+
+def _with_reach(output: Output, found: list[_Findings]) -> Output:
+    """The outermost offsets get the furthest rows that they ever take, and the others their share of those."""
+    reaches = [each.reaches[output.name] for each in found if output.name in each.reaches]
+    least, most = min((each[0] for each in reaches), default=0), max((each[1] for each in reaches), default=0)
+    asked = np.array(output.offsets_ns)
+    shares = np.where(asked < 0, least * asked / min(asked.min(), -1), most * asked / max(asked.max(), 1))
+    return replace(output, offsets=tuple(np.rint(shares).astype(int).tolist()))
+
+
+def _look_at(
+    store: "Store",
+    spec: WindowSpec,
+    index: WindowIndex,
+    bounds: Array,
+    valid_actions: bool,
+    where: pc.Expression | None,
+    number: int,
+) -> _Findings:
+    data, withheld = store.episode(number), spans.runs(store.withheld_mask(number)) if store.part else None
+    _, starts, edges = index.locate(np.arange(bounds[number], bounds[number + 1]))
+    is_kept = np.ones(len(starts), bool) if where is None else _rows_where(data, where)[starts]
+    outermost = {
+        output.name: Clock.of(data).rows_at(starts, np.array([min(0, *asked), max(0, *asked)]))[0]
+        for output in spec.outputs
+        if (asked := output.offsets_ns)
+    }
+    times = {signal.name: signal.spans_ns(data, spec.rows[-1], starts, edges) for signal in spec.signals}
+    if withheld is not None:
+        for rows in outermost.values():
+            is_kept &= ~_touching(rows + np.array([0, 1]), withheld)
+        for span in times.values():
+            is_kept &= ~_touching(span, spans.merge(time_of_rows(data, withheld)))
+    for output in spec.timed:
+        if valid_actions and "action" in output.choices and data.row["no_action"]:
+            is_kept &= _has_actions(data, Offsets.of(output), starts, edges, spec.skip_bad)
+    found = _Findings(spans.runs(is_kept) + bounds[number])
+    for name, rows in outermost.items():
+        steps = (rows - starts[:, None])[is_kept]
+        found.reaches[name] = int(steps.min(initial=0)), int(steps.max(initial=0))
+    for signal in spec.signals:
+        if messages := signal.messages(data, spec.skip_bad):
+            found.counts[signal.name] = int(
+                np.diff(messages.times_ns.searchsorted(times[signal.name][is_kept])).max(initial=0)
+            )
+            if len(messages.times_ns):  # an empty table says nothing of its columns' shapes
+                found.columns[signal.name] = messages.keys
+    return found
+
+
+def _rows_where(data: Episode, where: pc.Expression) -> Array:
+    table, mask = data.table, np.zeros(data.frames, bool)
+    if SPAN not in table.column_names:
+        table = table.append_column(SPAN, pa.nulls(data.frames, pa.string()))
+    try:
+        mask[table.filter(where)["frame_index"].to_numpy()] = True
+    except (pa.ArrowException, TypeError) as error:
+        cause = str(error).splitlines()[0].partition(" in episode: ")[0][:200]
+        raise UsageError(
+            f"where does not fit the table of {data.id}: {cause}. Its columns are {', '.join(table.column_names)}. "
+            "store.select() chooses episodes, by their keys with has= or by the catalog's columns."
+        ) from None
+    return mask
+
+
+def _touching(intervals: Array, merged: Array) -> Array:
+    return np.asarray(merged[:, 1].searchsorted(intervals[:, 0], "right") < merged[:, 0].searchsorted(intervals[:, 1]))
+
+
+def _has_actions(data: Episode, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
+    has_actions, is_valid = np.ones(len(starts), bool), data.column("action_valid")
+    size = max(1, _ROWS_AT_ONCE // len(offsets.values))
+    for first in range(0, len(starts), size):
+        part = slice(first, first + size)
+        has_actions[part] = is_valid[offsets.taken(data, starts[part], edges[part], skip_bad)[0]].all(axis=1)
+    return has_actions

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from epireel.readers.filters import as_list, has_key, layouts, scalar_fields
-from epireel.readers.windows.clock import nanoseconds
+from epireel.common.text import as_list
+from epireel.readers.filters import has_key, layouts, scalar_fields
+from epireel.readers.windows.rows import nanoseconds
 from epireel.schema import limits
-from epireel.schema.edited import SPAN
+from epireel.schema.columns import SPAN
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from epireel.schema.record import Key
 

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import groupby
+from typing import Any
 
-from epireel.readers import decoders, recycling
+import numpy as np
+
+from epireel.common import machine
+from epireel.readers import cache
+from epireel.readers import cursor as decoders
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
 from epireel.readers.windows.outputs import Output
 from epireel.readers.windows.spec import WindowSpec
 from epireel.readers.windows.values import Sample, WindowValues
+from epireel.readers.windows.windows import Windows
 from epireel.schema.spans import Array
+
+# MERGED from samples.py: Windows of one episode into samples. Indexing, shuffling and replay all read through this.
 
 
 class SampleReader:
@@ -68,7 +77,7 @@ def empty_pictures(spec: WindowSpec, *lead: int) -> dict[str, Array]:
 
 
 def empty_picture(spec: WindowSpec, output: Output, *lead: int) -> Array:
-    return recycling.for_samples.empty((*lead, len(spec.rows_of(output)), *output.key.shape), output.key.dtype)
+    return cache.for_samples.empty((*lead, len(spec.rows_of(output)), *output.key.shape), output.key.dtype)
 
 
 def _fill(cursor: Cursor, samples: list[Sample], name: str, is_last: bool) -> None:
@@ -76,3 +85,37 @@ def _fill(cursor: Cursor, samples: list[Sample], name: str, is_last: bool) -> No
         cursor.fill(sample[name])
     if is_last:
         cursor.close()  # for the next task, while it is still in the CPU's cache
+
+
+# MERGED from random_access.py: Windows at any places. Those of one episode share their reads and decodes.
+
+
+def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
+    """The samples, and the longest detour among them."""
+    episodes, starts, edges = windows.index.locate(np.array(sorted(numbers), np.int64))
+    parts, first = [], 0
+    for _, group in groupby(episodes.tolist()):
+        parts.append(slice(first, first := first + len(list(group))))
+    is_remote, pictures = windows.store.is_remote, empty_pictures(windows.spec, len(numbers))
+    fetches_at_once = is_remote and len(parts) > 1
+
+    def opened(part: slice) -> SampleReader:
+        reader = SampleReader(windows.store.episode(episodes.item(part.start)), windows.spec, starts[part], edges[part])
+        for cursor in reader.cursors.values():
+            if fetches_at_once:
+                cursor.fetch_start()
+            elif not is_remote:
+                cursor.find_start()
+        return reader
+
+    # All is planned before anything is decoded, since Python is slow just after a decoder has had the CPU's cache.
+    readers = list(machine.fetching.map(opened, parts) if fetches_at_once else map(opened, parts))
+    prepared = [
+        reader.prepare(part.stop - part.start, {name: whole[part] for name, whole in pictures.items()})
+        for reader, part in zip(readers, parts, strict=True)
+    ]
+    decoders.run_all([task for _, tasks in prepared for task in tasks])
+    places = sorted(range(len(numbers)), key=numbers.__getitem__)
+    by_place = dict(zip(places, (sample for samples, _ in prepared for sample in samples), strict=True))
+    detour = max((reader.detour for reader in readers), default=0)
+    return [windows.transformed(by_place[place]) for place in range(len(numbers))], detour

@@ -8,11 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from epireel.common.text import as_list
 from epireel.readers.episode import Episode
-from epireel.readers.filters import as_list
-from epireel.readers.windows.clock import Clock, nanoseconds
 from epireel.readers.windows.outputs import SIGNAL, Output
-from epireel.readers.windows.skipping import SkipBad, skipped_rows
+from epireel.readers.windows.rows import Clock, SkipBad, nanoseconds, skipped_rows
 from epireel.schema import columns, spans
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.record import Key

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from epireel.readers.filters import as_list
+from epireel.common.text import as_list
 from epireel.readers.windows.outputs import FIELD, SIGNAL, Keys, Output, settle_outputs
+from epireel.readers.windows.rows import SkipBad, checked_skip_bad
 from epireel.readers.windows.signals import Signal, Signals, checked_signals
-from epireel.readers.windows.skipping import SkipBad, checked_skip_bad
 from epireel.schema import limits
 from epireel.schema.errors import UsageError, whole_number
 

@@ -9,8 +9,7 @@ from typing import Any
 from epireel.schema.errors import MissingFileError, import_extra
 from epireel.schema.storage.base import Entry
 from epireel.schema.storage.bucket import Bucket
-from epireel.schema.storage.http_session import SESSION_OPTIONS
-from epireel.schema.storage.remote import FSSPEC_OPTIONS
+from epireel.schema.storage.remote import FSSPEC_OPTIONS, SESSION_OPTIONS
 
 
 class GcsStorage(Bucket):

@@ -13,8 +13,8 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from epireel.schema.errors import MissingFileError, StoreError, UsageError, import_extra
 from epireel.schema.storage.base import Entry, Revision
-from epireel.schema.storage.read_only import ReadOnly, asked_part, range_headers
-from epireel.schema.storage.retries import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Retries, status_of
+from epireel.schema.storage.remote import CONNECT_TIMEOUT_S, READ_TIMEOUT_S, Retries, status_of
+from epireel.schema.storage.web import ReadOnly, asked_part, range_headers
 
 T = TypeVar("T")
 _ROOT = "hf://datasets"

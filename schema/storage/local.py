@@ -1,5 +1,6 @@
 """A folder on disk. It uses the OS directly, since commits need fsync and a lock that dies with its holder."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -8,8 +9,29 @@ from contextlib import contextmanager, suppress
 
 from epireel.schema import layout
 from epireel.schema.errors import FileTakenError, MissingFileError, StoreError
-from epireel.schema.storage import durable
 from epireel.schema.storage.base import Entry, Storage
+
+# MERGED from durable.py: Writes that outlive a power cut.
+
+
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
+
+
+def sync(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # as on a network share
+                raise
+    os.fsync(descriptor)
+
+
+# MERGED from local.py: A folder on disk. It uses the OS directly, since commits need fsync and a lock that dies with
+# its holder.
+
 
 _MOST_AT_ONCE = 1 << 28
 
@@ -48,7 +70,7 @@ class LocalStorage(Storage):
             with open(unfinished, "wb") as file:
                 file.write(data)
                 file.flush()
-                durable.sync(file.fileno())
+                sync(file.fileno())
             os.replace(unfinished, target)
             _sync_folder(os.path.dirname(target))
         except OSError as error:
@@ -121,6 +143,6 @@ def _make_folder(folder: str) -> None:
 def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        durable.sync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)

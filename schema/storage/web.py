@@ -1,16 +1,48 @@
 """A folder behind http:// or https://."""
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec.asyn
 from yarl import URL
 
-from epireel.schema.errors import StoreError
-from epireel.schema.storage.base import Entry
-from epireel.schema.storage.http_session import SESSION_OPTIONS
-from epireel.schema.storage.read_only import ReadOnly, asked_part, range_headers
-from epireel.schema.storage.remote import FSSPEC_OPTIONS, RemoteStorage
+from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.storage.base import Entry, Storage
+from epireel.schema.storage.remote import FSSPEC_OPTIONS, SESSION_OPTIONS, RemoteStorage
+
+# MERGED from read_only.py: What a web folder and the Hub share: files come by plain HTTP, and nothing can be written.
+
+
+class ReadOnly(Storage):
+    what: str
+
+    def require_writable(self) -> NoReturn:
+        raise UsageError(f"{self.name} is {self.what}. Write to a folder, s3:// or gs://.")
+
+    def create(self, path: str, data: bytes, replace: bool = False) -> None:
+        self.require_writable()
+
+    def delete(self, path: str) -> None:
+        self.require_writable()
+
+    def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
+        self.require_writable()
+
+
+def range_headers(start: int, stop: int | None) -> dict[str, str]:
+    """A range of a compressed reply would be one of other bytes."""
+    wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop is not None else {}
+    return {"Accept-Encoding": "identity", **wanted}
+
+
+def asked_part(status: int, body: bytes, start: int, stop: int | None) -> bytes:
+    """A simple server ignores the range, and sends the whole file."""
+    return body if status == 206 else body[start:stop]
+
+
+# MERGED from web.py: A folder behind http:// or https://.
 
 
 class WebStorage(ReadOnly, RemoteStorage):

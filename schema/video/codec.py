@@ -13,9 +13,8 @@ from zarr.core.buffer import Buffer, NDBuffer
 from epireel.schema.errors import DamageError, MissingFileError, StoreError, UsageError
 from epireel.schema.spans import Array
 from epireel.schema.video import CODEC_NAME
+from epireel.schema.video.chunk import ChunkIndex, Fetch, PacketFeed, box_size, decode_index, packet_ranges
 from epireel.schema.video.decoder import Decoder
-from epireel.schema.video.index import ChunkIndex, box_size, decode_index
-from epireel.schema.video.packets import Fetch, PacketFeed, packet_ranges
 from epireel.schema.video.pixels import PixelConverter
 
 _TAIL_BYTES = 1 << 16

@@ -1,9 +1,11 @@
 """Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
 
+import math
+import struct
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import msgspec
@@ -13,13 +15,58 @@ from av.video.codeccontext import VideoCodecContext
 from epireel.schema.errors import DamageError, StoreError, UndecodableError
 from epireel.schema.spans import Array
 from epireel.schema.video.bitstream import is_disposable, must_give_a_frame
+from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding, PacketFeed
 from epireel.schema.video.damage import fails_own_checksum, strict_options
-from epireel.schema.video.index import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding
+from epireel.schema.video.h264 import frames_to_recover, may_be_lost
 from epireel.schema.video.opencv import with_opencv
-from epireel.schema.video.orientation import orientation_of
-from epireel.schema.video.packets import PacketFeed
-from epireel.schema.video.refresh import frames_to_recover, may_be_lost
 from epireel.schema.video.versions import reorder_depth
+
+# MERGED from orientation.py: Display matrices, as a mirror and quarter turns.
+
+
+_ONE = 1 << 16
+_TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
+
+
+class Orientation(NamedTuple):
+    mirrored: bool
+    """Left to right, before the rotation."""
+    rotation: Any
+    """Counter-clockwise, to the nearest quarter turn."""
+    is_exact: bool
+    """Whether that is all that the matrix asks, to within a degree, and but for a stretch."""
+
+
+def orientation_of(frame: av.VideoFrame) -> Orientation:
+    a, b, c, d = _matrix_of(frame)
+    if a * d == b * c:  # it would show nothing, so FFmpeg passes over it
+        return Orientation(False, 0, False)
+    if mirrored := a * d < b * c:
+        a, b = -a, -b
+    rotation = (90 if b < 0 else 270) if abs(b * c) > abs(a * d) else (0 if a > 0 else 180)
+    angles = math.degrees(math.atan2(-b, a)), math.degrees(math.atan2(c, d))  # of its two axes
+    is_exact = all(abs((angle - rotation + 180) % 360 - 180) < 1 for angle in angles)
+    return Orientation(mirrored, rotation, is_exact)
+
+
+def _matrix_of(frame: av.VideoFrame) -> tuple[float, ...]:
+    try:
+        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # PyAV lists none of a frame's side data if it does not know one kind
+        turn = math.radians(frame.rotation)
+        return math.cos(turn), -math.sin(turn), math.sin(turn), math.cos(turn)
+    return (1, 0, 0, 1) if matrix is None else struct.unpack_from("2i4x2i", matrix)
+
+
+def mp4_matrix(rotation: int, mirrored: bool) -> bytes:
+    """Its first five entries, which hold all that is not a shift."""
+    (cos, sin), flip = _TURNS[rotation], -1 if mirrored else 1
+    return struct.pack(">5i", *(entry * _ONE for entry in (flip * cos, flip * -sin, 0, sin, cos)))
+
+
+# MERGED from decoder.py: Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies
+# ahead.
+
 
 Picture = av.VideoFrame | Array
 """A frame as its decoder gives it, or finished RGB or depth pixels."""

@@ -13,8 +13,8 @@ import numpy as np
 from av.video.frame import PictureType
 
 from epireel.schema.spans import Array
+from epireel.schema.video.chunk import BLOSC, JPEG, Coding
 from epireel.schema.video.decoder import Picture
-from epireel.schema.video.index import BLOSC, JPEG, Coding
 from epireel.schema.video.pixels import millimetres, resize_nearest
 from epireel.schema.video.remux import open_mp4, tag_rotation
 from epireel.schema.video.versions import Scaler, add_encoder

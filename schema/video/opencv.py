@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from epireel.common import threads
+from epireel.common import machine
 
 T = TypeVar("T")
 _callers: set[int] = set()
@@ -22,8 +22,8 @@ def with_opencv(call: Callable[[Any], T]) -> T:
     """`call` gets the module."""
     if threading.get_ident() in _callers:
         return call(sys.modules["cv2"])
-    if not threads.is_lasting():
-        return threads.decoding.submit(lambda: with_opencv(call)).result()
+    if not machine.is_lasting():
+        return machine.decoding.submit(lambda: with_opencv(call)).result()
     with _gate:
         _callers.add(threading.get_ident())
     try:

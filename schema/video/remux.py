@@ -16,9 +16,8 @@ import numpy as np
 from epireel.schema.errors import SourceError
 from epireel.schema.record import IndexPlace
 from epireel.schema.spans import Array
-from epireel.schema.video.decoder import make_packet
-from epireel.schema.video.index import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
-from epireel.schema.video.orientation import mp4_matrix
+from epireel.schema.video.chunk import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
+from epireel.schema.video.decoder import make_packet, mp4_matrix
 from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4_muxer, packet_places
 
 

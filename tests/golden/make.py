@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import zarr
 
 import epireel
-from epireel.converters.pipeline.samples import write_samples
+from epireel.converters.pipeline.sources import write_samples
 from epireel.schema import FORMAT_VERSION
 
 sys.path.append(str(Path(__file__).parents[1]))

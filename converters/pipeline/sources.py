@@ -1,0 +1,76 @@
+"""The options that the installed sources declare, and their values in a run."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from epireel.converters.api import Option, Source, installed_sources
+from epireel.schema.errors import UsageError, suggest
+
+# MERGED from source_options.py: The options that the installed sources declare, and their values in a run.
+
+
+def declared() -> dict[str, tuple[str, Option]]:
+    """By name, each option with its source's name."""
+    return {option.name: (name, option) for name, source in installed_sources().items() for option in source.options}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for every option."""
+    options = {name: option for name, (_, option) in declared().items()}
+    if unknown := [name for name in given if name not in options]:
+        raise TypeError(
+            f"convert() has no argument {unknown[0]!r}. Of sources' options: {suggest(unknown[0], options)}"
+        )
+    return {name: _value(option, given[name]) if name in given else option.default for name, option in options.items()}
+
+
+def _value(option: Option, value: Any) -> Any:
+    if option.choices and value not in option.choices:
+        raise UsageError(f"{option.name} must be one of {', '.join(option.choices)}, not {value!r}.")
+    # 25 and 25.0 must give one fingerprint.
+    parse = option.parse or {bool: bool, float: float}.get(type(option.default))
+    try:
+        return value if parse is None or value is option.default else parse(value)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{option.name} ({flag_of(option.name)}) cannot be {value!r}: {error}.") from None
+
+
+def changed(values: Mapping[str, Any]) -> dict[str, str]:
+    """Those that are not at their default, each with its source's name."""
+    return {name: source for name, (source, option) in declared().items() if values[name] != option.default}
+
+
+def warn_of_unused(values: Mapping[str, Any], sources: Collection[str]) -> None:
+    for name, source in changed(values).items():
+        if source not in sources:
+            message = f"{flag_of(name)} has no effect: it is for {source} recordings, and this run has none."
+            warnings.warn(message, stacklevel=3)
+
+
+def of_source(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A record may be older than one of its source's options."""
+    return {option.name: values.get(option.name, option.default) for option in installed_sources()[source].options}
+
+
+# MERGED from samples.py: Small synthetic recordings of every source, in their real formats.
+
+
+def write_samples(
+    folder: Path, seconds: float = 5.0, size: tuple[int, int] = (240, 320), sources: Sequence[str] = ()
+) -> None:
+    installed = {
+        name: each for name, each in installed_sources().items() if each.write_samples is not Source.write_samples
+    }
+    chosen = list(dict.fromkeys(sources)) or [name for name, each in installed.items() if each.is_sampled_unasked]
+    if unknown := [name for name in chosen if name not in installed]:
+        raise UsageError(f"No source {unknown[0]!r} writes samples. {suggest(unknown[0], installed)}")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not empty. Give a new folder for the samples.")
+    for name in chosen:
+        installed[name]().write_samples(folder.absolute(), seconds, size)

@@ -1,0 +1,91 @@
+"""replay and serve."""
+
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+from epireel.cli.options import assignments, selected, selecting
+from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
+from epireel.common.text import printable
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel replay store --where outcome=failure --uri ws://127.0.0.1:8112
+  epireel replay store --where source=karma --check --stats demo/meta/stats.json
+  epireel replay store --where source=react --window 16 --map depth=depth_middle
+
+An API key, if the server needs one, comes from EPIREEL_API_KEY."""
+)
+@click.argument("store")
+@click.option("--uri", default=DEFAULT_URI, show_default=True, help="The prefix server.")
+@click.option("--stride", type=click.IntRange(1), default=DEFAULT_STRIDE, show_default=True, help="Send every Nth row.")
+@click.option("--task", help="[default: the episode's, else its source's usual one, if it has one]")
+@click.option("--window", type=click.IntRange(1), metavar="N", help="Send N rows a request, on a leading time axis.")
+@click.option(
+    "--map", "renames", multiple=True, metavar="NAME=KEY", help="Send KEY as NAME; NAME= drops it. Repeatable."
+)
+@click.option("--include-bad", is_flag=True, help="Send bad rows too.")
+@click.option("--mix", is_flag=True, help="Allow several sources, outcomes or alignments.")
+@click.option("--allow-resized", is_flag=True, help="Send the pictures of a store that was made with --resize.")
+@click.option("--check", is_flag=True, help="Send nothing: show the request and the state's range.")
+@click.option("--stats", metavar="FILE", help="With --check, a LeRobot stats.json to compare the state with.")
+@click.option(
+    "--timeout", type=float, default=DEFAULT_TIMEOUT_S, show_default=True, help="Seconds to wait for a reply."
+)
+@click.option("--keep-going", is_flag=True, help="Move on after a failed episode.")
+@click.option("--resume", is_flag=True, help="Skip the recordings that this address has had, and go on in --save.")
+@click.option("--again", is_flag=True, help="Send them even so.")
+@click.option("--log", metavar="DIR", help="Where that is kept.  [default: $XDG_STATE_HOME/epireel/replay]")
+@click.option("--yes", is_flag=True, help="Do not ask when this address was last sent another outcome.")
+@click.option("--save", metavar="FILE.parquet", help="Keep each request's latency and reply.")
+@selecting
+def replay(
+    store: str,
+    episodes: tuple[str, ...],
+    where: tuple[str, ...],
+    renames: tuple[str, ...],
+    log: str | None,
+    yes: bool,
+    **options: Any,
+) -> None:
+    """Stream episodes to the prefix server, one connection each."""
+    from epireel.readers.replay.log import default_folder
+    from epireel.readers.replay.run import replay
+
+    names = dict(assignments("--map", "NAME=KEY", renames))
+    options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
+    summary = replay(selected(store, episodes, where), map=names, log=log or default_folder(), **options)
+    if not options["check"]:
+        click.echo(summary)
+
+
+def _ask(_warning: str) -> bool:
+    """The warning has just been shown."""
+    try:
+        return click.confirm("Send them there?", err=True)
+    except click.Abort:
+        return False
+
+
+@click.command(epilog="\b\nExample:\n  epireel serve --port 8112 --out requests")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8112, show_default=True, help="0 takes a free one.")
+@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Keep each request here, as it came.")
+@click.option("--max-mib", type=click.IntRange(1), default=128, show_default=True, help="The largest request.")
+def serve(host: str, port: int, out: Path | None, max_mib: int) -> None:
+    """Run a stand-in for the prefix server. It speaks the protocol and runs no model."""
+    from epireel.readers.replay.server import stand_in
+
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with stand_in(host, port, out, max_mib << 20, lambda line: click.echo(printable(line))) as address:
+        click.echo(f"Listening on {address} as a stand-in for the prefix server. It runs no model. Ctrl-C stops it.")
+        while not stop.wait(0.2):
+            pass

@@ -1,0 +1,239 @@
+"""Frames made fit to look at: small, RGB, and with depth in colour."""
+
+import io
+import math
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import cv2
+import msgspec
+import numpy as np
+
+from epireel.common.machine import usable_cores
+from epireel.readers import cursor as decoders
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import Episode
+from epireel.schema import spans
+from epireel.schema.spans import Array
+from epireel.schema.video.chunk import Coding
+from epireel.schema.video.encoder import write_video
+
+# MERGED from previews.py: Frames made fit to look at: small, RGB, and with depth in colour.
+
+
+Size = tuple[int, int]
+_DEPTH_SAMPLES = 5
+_THUMBNAIL = (120, 160)
+
+
+class DepthRange(NamedTuple):
+    """The millimetres at the two ends of the colour scale."""
+
+    near: int
+    far: int
+
+    def __str__(self) -> str:
+        return f"red {self.near:,} mm to blue {self.far:,} mm"
+
+
+def stream_names(data: Episode) -> list[str]:
+    return [name for name, key in data.key_info.items() if key.is_picture]
+
+
+def size_to_fit(shape: tuple[int, ...], box: Size) -> Size:
+    """The largest size of the same proportions in the box."""
+    scale = min(box[0] / shape[0], box[1] / shape[1])
+    return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
+
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """At most `most` evenly spaced numbers below `count`, with the first and the last."""
+    return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
+
+
+def empty_frames(data: Episode, stream: str, count: int, size: Size) -> Array:
+    """A cursor scales to the size of what it fills, so no whole frame is ever held."""
+    key = data.key_info[stream]
+    return np.empty((count, *size, *key.shape[2:]), key.dtype)
+
+
+def small_frames(data: Episode, stream: str, rows: list[int], box: Size) -> Array:
+    frames = empty_frames(data, stream, len(rows), size_to_fit(data.key_info[stream].shape, box))
+    with closing(Cursor(data, stream, [rows])) as cursor:
+        cursor.fill(frames)
+    return frames
+
+
+def depth_range(frames: Array) -> DepthRange:
+    """Zero is no measurement, and a few stray pixels must not flatten the rest."""
+    measured = frames[frames > 0]
+    near, far = np.percentile(measured, [1, 99]) if measured.size else (0, 1)
+    return DepthRange(int(near), max(int(far), int(near) + 1))
+
+
+def sampled_depth_range(data: Episode, stream: str, rows: Array) -> DepthRange:
+    return depth_range(small_frames(data, stream, rows[evenly_spaced(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160)))
+
+
+def depth_in_colour(frame: Array, limits: DepthRange) -> Array:
+    """Near is red, far is blue, and no measurement is black."""
+    return np.asarray(_depth_palette(limits).take(frame, axis=0))
+
+
+@lru_cache(16)
+def _depth_palette(limits: DepthRange) -> Array:
+    near, far = limits
+    levels = 235 - 215 * ((np.arange(1 << 16) - near) / (far - near)).clip(0, 1)
+    palette = cv2.applyColorMap(levels.astype(np.uint8)[:, None], cv2.COLORMAP_TURBO)[:, 0, ::-1].copy()
+    palette[0] = 0
+    return np.asarray(palette)
+
+
+class Filmstrip(NamedTuple):
+    rows: list[int]
+    jpegs: list[bytes]
+    width: int
+    depth_range: DepthRange | None
+
+
+def filmstrip(frames: Array, rows: list[int]) -> Filmstrip:
+    limits = depth_range(frames) if frames.ndim == 3 else None
+    coloured = (depth_in_colour(frame, limits) if limits else frame for frame in frames)
+    return Filmstrip(rows, list(map(jpeg, coloured)), frames.shape[2], limits)
+
+
+def jpeg(picture: Array) -> bytes:
+    return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
+
+
+def main_stream(data: Episode) -> str:
+    """The one that stands for an episode with a camera."""
+    return min(stream_names(data), key=lambda name: data.key_info[name].kind != "rgb")
+
+
+def thumbnail(data: Episode, row: int) -> bytes:
+    return filmstrip(small_frames(data, main_stream(data), [row], _THUMBNAIL), [row]).jpegs[0]
+
+
+# MERGED from mosaic.py: Several streams as tiles of one picture, so that they cannot drift apart while they play.
+
+
+NO_ROW = -1
+BACKGROUND = 20
+
+_WIDTH = 1280
+_NARROWEST_CELL, _NARROWEST_CAPTIONED, _WIDEST_CELL = 160, 320, 480
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    stream: str
+    rows: Array
+    """The row to show in each picture, or NO_ROW to leave the tile blank."""
+
+
+@dataclass(frozen=True)
+class Rect:
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def crop(self, picture: Array) -> Array:
+        return picture[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+def shown_rows(data: Episode, start: int, stop: int, most: int) -> tuple[Array, int]:
+    """One row in each run of `step`, and that step. A run with bad rows shows one, so that none goes unseen."""
+    step = math.ceil((stop - start) / most)
+    firsts = np.arange(start, stop, step)
+    bad = np.append(np.flatnonzero(spans.to_mask(data.bad_rows, stop)), stop)
+    next_bad = bad[bad.searchsorted(firsts)]
+    return np.where(next_bad < np.minimum(firsts + step, stop), next_bad, firsts), step
+
+
+class Mosaic:
+    """`caption` pixels stay free above each tile, and `header` pixels above them all."""
+
+    def __init__(self, data: Episode, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
+        self._data, self.tiles = data, tiles
+        shapes = [data.key_info[tile.stream].shape for tile in tiles]
+        columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
+        wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
+        self.cell_width = width = max(wanted, _NARROWEST_CAPTIONED if caption else _NARROWEST_CELL) // 16 * 16
+        sizes = [size_to_fit(shape, (width * 3 // 4, width)) for shape in shapes]
+        height = (max(size[0] for size in sizes) + 1) // 2 * 2 + caption
+        self.rects = [
+            Rect(header + number // columns * height + caption, number % columns * width, *size)
+            for number, size in enumerate(sizes)
+        ]
+        self.size = (math.ceil(len(tiles) / columns) * height + header, columns * width)
+        self.is_reduced = any(size[0] < shape[0] for size, shape in zip(sizes, shapes, strict=True))
+        self.depth_ranges = {
+            tile.stream: sampled_depth_range(data, tile.stream, tile.rows[tile.rows != NO_ROW])
+            for tile in tiles
+            if data.key_info[tile.stream].is_16_bit
+        }
+
+    def pictures(self, part: slice = slice(None), on_threads: bool = True) -> Generator[Array, None, None]:
+        """One pass through each stream, which holds a single picture at a time."""
+        with ExitStack() as cursors:
+            painters = []
+            for tile, rect in zip(self.tiles, self.rects, strict=True):
+                requests = [[row] for row in tile.rows[part].tolist() if row != NO_ROW]
+                cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_long=True)))
+                painters.append(partial(self._paint, tile, rect, cursor))
+            for number in range(len(self.tiles[0].rows))[part]:
+                picture = np.full((*self.size, 3), BACKGROUND, np.uint8)
+                if on_threads:
+                    decoders.run_all([partial(paint, picture, number) for paint in painters])
+                else:
+                    for paint in painters:
+                        paint(picture, number)
+                yield picture
+
+    def _paint(self, tile: Tile, rect: Rect, cursor: Cursor, picture: Array, number: int) -> None:
+        if tile.rows[number] == NO_ROW:
+            return
+        cursor.fill(frames := empty_frames(self._data, tile.stream, 1, (rect.height, rect.width)))
+        limits = self.depth_ranges.get(tile.stream)
+        rect.crop(picture)[...] = depth_in_colour(frames[0], limits) if limits else frames[0]
+
+    def notices(self, step: int = 1) -> list[str]:
+        """How these pictures differ from what the store holds."""
+        notices = [f"One row in {step} is shown, a bad one where there is one."] if step > 1 else []
+        if self.is_reduced:
+            notices.append(f"Pictures are scaled down to at most {max(rect.width for rect in self.rects)} pixels wide.")
+        return notices
+
+
+# MERGED from movie.py: Pictures as an MP4 that browsers play: H.264, 4:2:0, and of a bounded size.
+
+
+# Limited-range BT.601 of sRGB pixels. Untagged, browsers would guess by the picture's size.
+_COLOURS = {"color_range": 1, "colorspace": 6, "color_primaries": 1, "color_trc": 13}
+_HIGHEST_BIT_RATE = 20_000_000
+
+
+def encode_movie(
+    pictures: Iterable[Array],
+    count: int,
+    size: Size,
+    rate: Fraction,
+    most_bytes: int,
+    gop: int,
+    on_threads: bool = True,
+) -> bytes:
+    # The encoder spends at most its rate for the whole time, and one full buffer.
+    bit_rate = min(int(0.8 * 8 * most_bytes * rate / count), _HIGHEST_BIT_RATE)
+    limits = {"maxrate": str(bit_rate), "bufsize": str(most_bytes)}
+    options = {"crf": "24", "preset": "veryfast", "g": str(gop), "bf": "0"} | limits
+    coding = msgspec.structs.replace(Coding("h264", *size, "yuv420p"), **_COLOURS)
+    write_video(
+        file := io.BytesIO(), pictures, coding, rate, options, threads=min(usable_cores(), 4) if on_threads else 1
+    )
+    return file.getvalue()

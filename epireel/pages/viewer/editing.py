@@ -1,0 +1,241 @@
+"""The edits that a page may ask for. Each is one call of `epireel.label` or `epireel.shift`."""
+
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct
+
+from epireel.common.text import printable
+from epireel.converters.writing import edit_log
+from epireel.edits.labels import label
+from epireel.edits.shifts import shift
+from epireel.pages.overview import listing_script, page_name
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store, open_store
+from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError
+from epireel.schema.record import Edit
+from epireel.schema.snapshot import read_marker
+from epireel.schema.storage import Location, open_storage
+
+# MERGED from history.py: An episode's latest edit, which an undo would take back.
+
+
+class LastEdit(NamedTuple):
+    at: str
+    """As text, since a script's numbers cannot hold nanoseconds."""
+    words: str
+
+
+def last_edit(data: Episode) -> LastEdit | None:
+    labels = edit_log.logged(data.record)
+    if (at := edit_log.last_change(labels)) is None:
+        return None
+    totals = [pair for shift in labels.shifts if shift.at == at for pair in shift.totals.items()]
+    parts = [_words(edit) for edit in labels.edits if edit.at == at and edit.kind not in edit_log.NOTES]
+    parts += [f"{key} shifted to {frames:+d}" for key, frames in totals]
+    return LastEdit(str(at), printable(", ".join(dict.fromkeys(parts))))
+
+
+def _words(edit: Edit) -> str:
+    rows = "rows {}:{}".format(*edit.rows) if edit.rows else ""
+    sentences = {
+        "mark": f"{rows} bad for {edit.name}",
+        "unmark": f"{rows} no longer bad for {edit.name}",
+        "span": f"{rows} without a text" if edit.value is None else f"{rows} named {edit.value}",
+        "dismiss": f"{edit.name} dismissed in {rows}",
+        "excluded": "excluded" if edit.value else "included",
+        "column": f"the column {edit.name}",
+    }
+    return sentences.get(edit.kind, f"{edit.name or edit.kind} {'unset' if edit.value is None else edit.value}")
+
+
+# MERGED from live.py: The store as it is now. It is opened again when a writer has been there.
+
+
+_REOPEN_S = 3
+"""While a run writes, opening reads all its new records, so that is not done for every request."""
+
+
+class Opened:
+    """The store at one moment."""
+
+    def __init__(self, selection: Store) -> None:
+        self.selection = selection
+        self._numbers = {page_name(path): n for n, path in enumerate(selection.catalog["record"].to_pylist())}
+
+    def episode(self, page: str) -> Episode:
+        """A name from a request is only ever looked up here, and is never part of a path."""
+        if page not in self._numbers:
+            raise UnknownKeyError("The store has no such episode. It may have been removed.")
+        return self.selection.episode(self._numbers[page])
+
+    @cached_property
+    def listing(self) -> bytes:
+        return listing_script(self.selection.catalog, {}, ())
+
+    @cached_property
+    def outcomes(self) -> list[str]:
+        """Those to offer. The usual two come first, so that their keys are the same in every store."""
+        own = self.selection.catalog["outcome"].drop_null().unique().to_pylist()
+        return list(dict.fromkeys(["success", "failure", *sorted(own)]))
+
+
+class LiveStore:
+    def __init__(self, location: Location) -> None:
+        self._location, self._storage = location, open_storage(location)
+        self._guard = threading.Lock()
+        self._open(self._catalog_checksum())
+
+    def current(self, surely: bool = False) -> Opened:
+        """`surely` looks even while another run writes."""
+        with self._guard:
+            checksum = self._catalog_checksum()
+            is_due = surely or time.monotonic() - self._since > _REOPEN_S
+            if checksum != self._checksum or (checksum is None and is_due):
+                self._open(checksum)
+            return self.last
+
+    def _catalog_checksum(self) -> str | None:
+        """None while a run writes."""
+        return marker.catalog if (marker := read_marker(self._storage)) else None
+
+    def _open(self, checksum: str | None) -> None:
+        self.last = Opened(open_store(self._location))
+        self._checksum, self._since = checksum, time.monotonic()
+
+
+# MERGED from editing.py: The edits that a page may ask for. Each is one call of `epireel.label` or `epireel.shift`.
+
+
+Rows = tuple[int, int]
+
+
+class ConflictError(EpireelError):
+    """The episode is no longer as the page shows it."""
+
+
+class Seen(Struct, frozen=True):
+    """What the page showed of its episode."""
+
+    record: str
+    arrays: str
+    outcome: str | None
+
+    @classmethod
+    def of(cls, data: Episode) -> "Seen":
+        return cls(data.row["record"], data.row["arrays"], data.row["outcome"])
+
+
+class Label(Struct, frozen=True, tag="label", forbid_unknown_fields=True):
+    """Arguments of `epireel.label`. None of these names a file, or another episode."""
+
+    seen: Seen
+    outcome: str | None = None
+    exclude: bool | None = None
+    bad: Rows | None = None
+    reason: str | None = None
+    unmark: Rows | None = None
+    span: Rows | None = None
+    text: str | None = None
+    unspan: Rows | None = None
+    dismiss: list[str] = []
+
+
+class Shift(Struct, frozen=True, tag="shift", forbid_unknown_fields=True):
+    seen: Seen
+    streams: list[str]
+    frames: int
+
+
+class Undo(Struct, frozen=True, tag="undo", forbid_unknown_fields=True):
+    at: Annotated[str, Meta(pattern=r"^[0-9]{1,19}$")]
+    """The time of the edit that is meant."""
+
+
+Request = Label | Shift | Undo
+
+
+class Saved(Struct, frozen=True):
+    said: str
+    remarks: list[str]
+    at: str | None = None
+    """What to name in order to undo it."""
+
+
+def save(store: LiveStore, page: str, request: Request) -> Saved:
+    """One at a time. It waits for the store's lock."""
+    if not isinstance(request, Label):
+        # These depend on the episode's state, so a running convert must end before that is looked at.
+        with store.last.selection.storage.lock(lambda: None):
+            pass
+    data = store.current(surely=True).episode(page)
+    if isinstance(request, Undo):
+        return _undo(store, data, request)
+    with _warnings_of_this_thread() as remarks:
+        has_changed = _shift(data, request, remarks) if isinstance(request, Shift) else _label(data, request, remarks)
+    made: LastEdit | None = None
+    with suppress(EpireelError):  # it is saved, whatever fails now
+        made = last_edit(store.current(surely=True).episode(page))
+    if not has_changed:
+        return Saved("It was so already.", remarks)
+    return Saved(f"Saved: {made.words}.", remarks, made.at) if made else Saved("Saved.", remarks)
+
+
+def _label(data: Episode, request: Label, remarks: list[str]) -> bool:
+    """The later edit wins, as everywhere, and the person hears what it replaced."""
+    is_of_rows = request.bad or request.unmark or request.span or request.unspan or request.dismiss
+    if is_of_rows and request.seen.arrays != data.row["arrays"]:
+        raise ConflictError("The episode was shifted or replaced since you chose these rows. Choose them again.")
+    arguments: dict[str, Any] = {name: getattr(request, name) for name in Label.__struct_fields__ if name != "seen"}
+    if request.outcome and data.row["outcome"] not in (request.seen.outcome, request.outcome, None):
+        remarks.append(printable(f"This replaced the outcome {data.row['outcome']}, which was set elsewhere."))
+    elif request.seen.record != data.row["record"]:
+        remarks.append("The episode had been changed elsewhere too.")
+    if rows := request.span:
+        under = [span["reason"] for span in data.row["spans"] if span["start"] < rows[1] and rows[0] < span["stop"]]
+        if others := [text for text in dict.fromkeys(under) if text != request.text]:
+            remarks.append(printable(f"In these rows it replaced {', '.join(others)}."))
+    return bool(label(data, **arguments))
+
+
+def _shift(data: Episode, request: Shift, remarks: list[str]) -> bool:
+    if request.seen.arrays != data.row["arrays"]:
+        raise ConflictError("The episode was shifted or replaced elsewhere. Try the shift on what it shows now.")
+    summary = shift(data, request.streams, request.frames, reason="by eye, in the viewer", progress=False)
+    if summary.marks_left:
+        remarks.append("Your marks and spans stayed on their rows. The frames that you marked are still bad too.")
+    if summary.derived_stale:
+        remarks.append(printable(f"Left out until it is computed again: {', '.join(summary.derived_stale)}."))
+    return bool(summary.totals)
+
+
+def _undo(store: LiveStore, data: Episode, request: Undo) -> Saved:
+    if (last := last_edit(data)) is None or int(last.at) < int(request.at):
+        raise ConflictError("That edit has been taken back already.")
+    if last.at != request.at:
+        raise ConflictError(f"The episode was edited elsewhere since: {last.words}. Nothing was taken back.")
+    label(data, undo=True)
+    with suppress(StoreError):
+        store.current(surely=True)
+    return Saved(f"Took back: {last.words}.", [])
+
+
+@contextmanager
+def _warnings_of_this_thread() -> Iterator[list[str]]:
+    remarks, thread, show = list[str](), threading.current_thread(), warnings.showwarning
+
+    def keep(message: Warning | str, *rest: Any, **more: Any) -> None:
+        if threading.current_thread() is thread:
+            remarks.append(printable(str(message)))
+        else:
+            show(message, *rest, **more)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = keep
+        yield remarks

@@ -1,0 +1,102 @@
+"""A store in which 1.0.0 has wrong values: it opens and is skipped, verify finds them, and --repair mends them."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import epireel
+from support.commands import command, converted
+from support.recordings import NEW, decode, number_of
+from support.servers import prefix_server
+from support.shared import REPOSITORY
+
+MISREAD = REPOSITORY / "tests/golden" / "misread"
+SOURCE = MISREAD / "recordings"
+DROPPED, SOUND, STEREO = (f"karma/20260602/episode_{name}" for name in ("dropped", "sound", "stereo"))
+VIDEOS = MISREAD.with_name("misread_video")
+MIRRORED, RESIZED, SETS = (f"karma/20260602/episode_{name}" for name in ("mirrored", "resized", "sets"))
+SIDES, SPLIT = (f"react/{task}/{NEW}/episode_000" for task in ("sides", "split"))
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(MISREAD / "store", tmp_path / "store")
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_unchanged_recordings_are_still_skipped(old, overwrite):
+    assert len(epireel.convert(SOURCE, old, workers=1, overwrite=overwrite, progress=False).skipped) == 5
+
+
+def test_verify_finds_each_wrong_value_and_the_command_that_it_names_mends_it(old):
+    epireel.label(old, episodes=DROPPED, outcome="failure", bad=(1, 2), reason="blur")
+    problems = [
+        line for line in command("verify", old, "--against", SOURCE, status=1).splitlines() if "Problem:" in line
+    ]
+    expected = ["13 in the store", "camera_top_left", "action_valid in 2 rows", "splits.JSON differs"]
+    assert all(words in line and "--repair" in line for words, line in zip(expected, problems, strict=True))
+    summary = epireel.convert(SOURCE, old, repair=True, workers=1, progress=False)
+    assert (summary.converted, summary.skipped) == ([DROPPED, STEREO, SIDES, SPLIT], [SOUND])
+    command("verify", old, "--against", SOURCE)
+    store = epireel.open(old)
+    assert (
+        np.flatnonzero(store[DROPPED]["bad"]).tolist() == [1, 5, 6] and store[DROPPED].metadata["outcome"] == "failure"
+    )
+    assert number_of(store[DROPPED]["camera_top"][7:]) == list(range(7, 15)) and "camera_top_right" in store[STEREO]
+    assert np.flatnonzero(~store[SIDES]["action_valid"]).tolist() == [3, 7] and store[SPLIT].metadata["held_out"]
+    assert len(epireel.convert(SOURCE, old, repair=True, workers=1, progress=False).skipped) == 5
+
+
+def test_a_copy_of_the_store_is_mended_from_the_mended_one(old, tmp_path):
+    converted(old, copy := tmp_path / "copy")
+    assert "It came from another store" in command("verify", copy, "--against", SOURCE, status=1)
+    converted(SOURCE, old, repair=True)
+    converted(old, copy, repair=True, overwrite=True)
+    command("verify", copy, "--against", SOURCE)
+
+
+def test_old_and_new_react_actions_are_still_read_together(old):
+    store = converted(SOURCE / "react/data/sides", old, id_prefix="new").select(has="action", source="react")
+    assert sorted(store.catalog["action_space"].to_pylist()) == ["react/y-up-motion", "react/y-up-next-poses"]
+    assert len(store.windows(10, keys=["action"])) == 4 and len(store.select(action_space="react/y-up-motion")) == 2
+
+
+def test_what_later_records_say_is_understood_of_old_ones(old, tmp_path):
+    store = epireel.open(old)
+    with prefix_server() as server:
+        epireel.replay(store[SOUND], server.uri, progress=False)
+    assert [request["task"] for request in server.requests] == ["stack the cubes"]
+    small = converted(store[SIDES], tmp_path / "small", resize=(12, 16))[0].metadata
+    assert small["calibration"]["T_mocap_to_cam_left"]["intrinsics"]["fx"] == pytest.approx(0.95 * 16)
+    assert small["plots"]["tactile_left"] == [f"tactile_left_{name}" for name in ("intensity", "area", "mixed")]
+
+
+def test_videos_that_were_stored_wrongly_read_as_before_are_skipped_and_are_found(tmp_path):
+    old, source = shutil.copytree(VIDEOS / "exact", tmp_path / "store"), VIDEOS / "recordings"
+    assert len(epireel.convert(source, old, workers=1, align="index", progress=False).skipped) == 3
+    expected = decode(source / "20260602/episode_sets/camera_top-images-rgb.mp4")
+    assert np.array_equal(
+        converted(epireel.open(old)[SETS], tmp_path / "raw", profile="raw")[0]["camera_top"], expected
+    )
+    problems = [
+        line for line in command("verify", old, "--against", source, status=1).splitlines() if "Problem" in line
+    ]
+    causes = {MIRRORED: "pixels of camera_top", RESIZED: "parameter sets", SETS: "parameter sets"}
+    for (episode, cause), line in zip(causes.items(), problems, strict=True):
+        assert episode in line and cause in line and "--repair" in line
+    assert f"{SETS}: camera_top was stored without the parameter sets" in command("verify", old, "--deep", status=1)
+
+
+@pytest.mark.parametrize(("profile", "episodes"), [("exact", [MIRRORED, RESIZED, SETS]), ("raw", [MIRRORED])])
+def test_repair_mends_videos_that_were_stored_wrongly(profile, episodes, tmp_path):
+    old, days = shutil.copytree(VIDEOS / profile, tmp_path / "store"), VIDEOS / "recordings/20260602"
+    folders = [days / episode.rpartition("/")[2] for episode in episodes]
+    assert epireel.convert(folders, old, repair=True, workers=1, progress=False).converted == episodes
+    assert epireel.convert(folders, old, repair=True, workers=1, progress=False).skipped == episodes
+    store, video = epireel.open(old), "camera_top-images-rgb.mp4"
+    assert np.array_equal(store[MIRRORED]["camera_top"][:], decode(folders[0] / video)[:, :, ::-1])
+    command("verify", old, "--deep", "--episodes", MIRRORED, "--against", folders[0])
+    if profile == "exact":
+        assert np.array_equal(store[SETS]["camera_top"][13], decode(folders[2] / video)[13])
+        assert np.flatnonzero(store[RESIZED]["bad"]).tolist() == [12, 13, 14]
