@@ -16,7 +16,7 @@ from epireel.readers.episode import parse_keys
 from epireel.schema import catalog, spans
 from epireel.schema.catalog import as_text
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
-from epireel.schema.migrations import names_of_space
+from epireel.schema.migrations.records import names_of_space
 from epireel.schema.record import Key
 from epireel.schema.spans import Array
 

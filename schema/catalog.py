@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from epireel.schema import spans
 from epireel.schema.layout import revision_of
-from epireel.schema.migrations import same_space, with_robots_spaces
+from epireel.schema.migrations.records import same_space, with_robots_spaces
 from epireel.schema.record import EXCLUDED, Key, Record, bounds
 from epireel.schema.spaces import catalog_of_robots
 from epireel.schema.spans import PADDING, Array

@@ -11,7 +11,7 @@ import pyarrow as pa
 from epireel.schema import FORMAT_VERSION, catalog, columns, jsontext, layout
 from epireel.schema.catalog import with_fields
 from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError
-from epireel.schema.migrations import upgraded
+from epireel.schema.migrations.records import upgraded
 from epireel.schema.record import Record, Removal
 from epireel.schema.record_file import decode_fields, parse_record
 from epireel.schema.storage import Storage

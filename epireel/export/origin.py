@@ -18,7 +18,7 @@ from epireel.readers.store import Store
 from epireel.schema import columns, limits
 from epireel.schema.columns import SPAN
 from epireel.schema.errors import UsageError
-from epireel.schema.migrations import same_space
+from epireel.schema.migrations.records import same_space
 from epireel.schema.spans import Array
 
 # MERGED from agreement.py: What a LeRobot dataset has only one of: a rate, a state space and an action space.

@@ -8,7 +8,8 @@ import pytest
 
 import epireel
 from epireel.converters.writing import draft
-from epireel.schema import catalog, migrations
+from epireel.schema import catalog
+from epireel.schema.migrations import records
 from epireel.schema.spaces import are_placeholders, declared_names
 from support.commands import command, converted
 from support.lerobot_datasets import CAMERA, dataset
@@ -48,7 +49,7 @@ def test_the_writer_keeps_robots_apart_in_old_episodes_too(tmp_path, monkeypatch
     old = {"lab/0": {"embodiment": "arm"}, "lab/1": {"embodiment": "leg"}, "lab/2": {}}
     shared = {"state": POSES, "action": POSES, "state_names": names}
     with monkeypatch.context() as released:  # as 1.1.0 wrote them
-        for module in (draft, migrations):
+        for module in (draft, records):
             released.setattr(module, "described_of_robot", lambda description, _: description)
         write(tmp_path / "store", old, **shared)
     assert "@" not in "".join(path.read_text() for path in (tmp_path / "store/records").iterdir())
