@@ -21,3 +21,9 @@ def commands_in(code):
     """The arguments of each line that calls epireel."""
     lines = re.findall(r"(?m)^(?:\.venv/bin/)?epireel (.*)", code.replace("\\\n", " "))
     return [shlex.split(line, comments=True) for line in lines]
+
+
+def example(words):
+    """The one block of the manual that has these words."""
+    (code,) = [code for path in PAGES.values() for _, code in blocks(path.read_text()) if words in code]
+    return code
