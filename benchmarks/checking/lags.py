@@ -10,7 +10,7 @@ from epireel.checks import cache
 from epireel.checks.curves import MOTION, Curve, Pair, curves_of
 from epireel.checks.evidence import Evidence, Series
 from epireel.checks.lags import Lag, Pool
-from epireel.readers.store import open_selection
+from epireel.readers.store import open_store
 
 from .. import subjects
 from ..measure import Bench
@@ -24,7 +24,7 @@ def lags(bench: Bench, half: int) -> None:
     """The traces are those of a real check. A shift pairs their rows with others, as a late camera would."""
     store = subjects.real(bench).store()
     epireel.check(store, progress=False)
-    episodes = [Evidence.of(data, cache.load_traces(data) or {}) for data in open_selection(store)][half::2]
+    episodes = [Evidence.of(data, cache.load_traces(data) or {}) for data in open_store(store)][half::2]
     random = np.random.default_rng(half)
     own = _pooled([_curve(each, each, 0) for each in episodes])
     bench.tell(

@@ -1,4 +1,4 @@
-"""What earlier runs measured. It lies with the user's other caches, since a check writes nothing to a store."""
+"""What earlier checks measured. It is kept in the user's cache folder, since a check writes nothing to a store."""
 
 import io
 import os
@@ -12,21 +12,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from epireel.checks.kinds import Finding
+from epireel.checks.episode import EpisodeResult
+from epireel.checks.kinds import CHECKS, RULES_VERSION, Finding
 from epireel.checks.lags import Pools, group_namer
 from epireel.checks.marks import current
-from epireel.checks.survey import Survey
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import VERSION, layout
 
-# MERGED from cache.py: What earlier runs measured. It lies with the user's other caches, since a check writes nothing
-# to a store.
-
-
-_METHOD = 6
-"""Raise it when a trace or a rule changes."""
 _UNUSED_FOR_S = 90 * 24 * 3600
 
 
@@ -34,35 +28,36 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "epireel", "checks")
 
 
-def _path(data: Episode, suffix: str) -> Path:
+def _path(episode: Episode, suffix: str) -> Path:
     # The name of an episode's arrays is never used again, and only labels change without it.
-    return folder() / f"{layout.checksum(repr((VERSION, _METHOD, data.row['arrays'])).encode())[:32]}.{suffix}"
+    key = repr((VERSION, RULES_VERSION, list(CHECKS), episode.row["arrays"]))
+    return folder() / f"{layout.checksum(key.encode())[:32]}.{suffix}"
 
 
-def load_survey(data: Episode) -> Survey | None:
+def load_survey(episode: Episode) -> EpisodeResult | None:
     with suppress(OSError, ValueError, EOFError):
-        return msgspec.msgpack.decode(_read(_path(data, "survey")), type=Survey, dec_hook=_to_array)
+        return msgspec.msgpack.decode(_read(_path(episode, "survey")), type=EpisodeResult, dec_hook=_to_array)
     return None
 
 
-def load_traces(data: Episode) -> Traces | None:
+def load_traces(episode: Episode) -> Traces | None:
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
         traces: Traces = {}
-        for name, values in np.load(io.BytesIO(_read(_path(data, "npz")))).items():
+        for name, values in np.load(io.BytesIO(_read(_path(episode, "npz")))).items():
             stream, _, trace = name.partition("/")
             traces.setdefault(stream, {})[trace] = values
         return traces
     return None
 
 
-def save_survey(data: Episode, survey: Survey) -> None:
-    _write(_path(data, "survey"), msgspec.msgpack.encode(survey, enc_hook=_from_array))
+def save_result(episode: Episode, result: EpisodeResult) -> None:
+    _write(_path(episode, "survey"), msgspec.msgpack.encode(result, enc_hook=_from_array))
 
 
-def save_traces(data: Episode, traces: Traces) -> None:
+def save_traces(episode: Episode, traces: Traces) -> None:
     arrays: dict[str, Any] = {f"{stream}/{name}": each for stream, own in traces.items() for name, each in own.items()}
     np.savez(file := io.BytesIO(), **arrays)
-    _write(_path(data, "npz"), file.getvalue())
+    _write(_path(episode, "npz"), file.getvalue())
 
 
 def forget_unused() -> None:
@@ -93,18 +88,16 @@ def _to_array(kind: type, packed: Any) -> Any:
     return np.frombuffer(packed[2], packed[0]).reshape(packed[1])
 
 
-# MERGED from remembered.py: What the last check on this machine found, for plots and reports. Nothing is decoded.
-
-
-def remembered_findings(data: Episode) -> list[Finding]:
-    survey = load_survey(data)
-    return list(current(data, survey.findings)) if survey else []
+def remembered_findings(episode: Episode) -> list[Finding]:
+    """What the last check on this machine found, for plots and pages. Nothing is decoded."""
+    result = load_survey(episode)
+    return list(current(episode, result.findings)) if result else []
 
 
 def remembered_lags(store: Store) -> list[dict[str, Any]]:
     pools, group_of, limits = Pools(), group_namer(store, None), None
-    for data in store:
-        if survey := load_survey(data):
-            pools.add(group_of(data.row), data.row, survey)
-            limits = survey.limits
+    for episode in store:
+        if result := load_survey(episode):
+            pools.add(group_of(episode.row), episode.row, result)
+            limits = result.limits
     return list(pools.rows(limits)) if limits else []

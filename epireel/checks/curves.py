@@ -1,4 +1,8 @@
-"""One episode's share in the measuring of lags: how well two signals agree at each offset."""
+"""Cross-correlations of one episode: how well two signals agree at each lag. `lags` pools them.
+
+A stream is compared with the state and with each other camera, a gel also with the force columns, and the state with
+the action. Bad rows and slow trends are left out.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from epireel.checks.episode import mask_of
-from epireel.checks.evidence import Evidence, Series
+from epireel.checks.evidence import Evidence, Series, mask_of
 from epireel.checks.kinds import Finding
 from epireel.schema.spans import Array
 
 REACH = 45
-"""Lags are looked for up to so many rows either way. A double shift of React's 15 is 30."""
+"""Lags are looked for up to so many rows either way. That covers a shift of 15 that was applied twice."""
 PIECES = 4
 MOTION, CONTACT = "motion", "contact"
 
@@ -88,8 +91,8 @@ def _pairs(evidence: Evidence) -> Iterator[tuple[Pair, Array, Array]]:
 
 def _timely(series: Series) -> Series:
     """Elements that are read less often than the rows come late by a varying time, so others count if there are any."""
-    has_timely_motion = (series.is_lively & (series.ranges > series.scale / 2)).any()
-    return series.part(np.flatnonzero(series.is_lively)) if has_timely_motion else series
+    has_timely_motion = (series.changes_often & (series.ranges > series.scale / 2)).any()
+    return series.part(np.flatnonzero(series.changes_often)) if has_timely_motion else series
 
 
 def _motion_of(series: Series) -> Array:

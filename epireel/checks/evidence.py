@@ -1,28 +1,30 @@
-"""What the checks look at in one episode."""
+"""What the rules look at in one episode, and the array helpers that they share."""
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from epireel.checks.kinds import Finding
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
-from epireel.schema import limits, spans
+from epireel.schema import spans
+from epireel.schema.migrations.checks import usable_rate
 from epireel.schema.record import DOUBTFUL_PAIRING, bounds
 from epireel.schema.spans import Array
-from epireel.schema.times import measured_rate, without_strays
+from epireel.schema.times import without_strays
 from epireel.schema.video.chunk import BLOSC, PNG
 
 LABELS = ("mask", "grey16")
-"""The kinds of label image, of 8 and of 16 bits. One may well be dark, stand still or have straight edges."""
+"""The kinds of label image, of 8 and of 16 bits. They may be dark, never change, or have straight edges."""
 
 _LABEL_NAME = re.compile(r"(?<![a-z])(masks?|labels?|seg|segm|segmentations?|semantic|panoptic|instances?)(?![a-z])")
 _LABEL_LEVELS = 32
 _MOSTLY_FLAT, _FLAT = 0.7, 0.9
-_USUAL_FPS = 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class Series:
 
     @cached_property
     def values(self) -> Array:
-        """Where one is not usable, the last that was stands in."""
+        """Where one is not usable, the last usable one takes its place."""
         rows = np.maximum.accumulate(np.where(self.is_usable, np.arange(len(self.raw))[:, None], 0))
         rows = np.maximum(rows, self.is_usable.argmax(axis=0))
         return np.nan_to_num(np.take_along_axis(self.raw, rows, axis=0).astype(np.float64), posinf=0, neginf=0)
@@ -58,13 +60,13 @@ class Series:
 
     @cached_property
     def scale(self) -> float:
-        """How far its livelier elements range. The others are judged against this, and not against their noise."""
+        """The range of the elements that move most. All steps are measured against this, and not against noise."""
         moving = self.ranges[self.ranges > 1e-3 * self.ranges.max(initial=0)]
         return float(np.percentile(moving, 75)) if len(moving) else 0.0
 
     @cached_property
-    def is_lively(self) -> Array:
-        """For each element, whether it is new in most rows. Others are read less often, or are coarse, or rest."""
+    def changes_often(self) -> Array:
+        """For each element, whether it changes in most rows. Others are read less often, are coarse, or rest."""
         return np.asarray(np.count_nonzero(self.steps, axis=0) > self.is_usable.sum(axis=0) / 2)
 
     def part(self, elements: Array) -> "Series":
@@ -85,13 +87,13 @@ class Series:
 @dataclass(frozen=True, eq=False)
 class Evidence:
     fps: float
-    """By which seconds become rows. It is the stored one, unless that cannot be right."""
+    """The rate that turns seconds into rows. It is the stored one, unless that is impossible."""
     stored_fps: float
     declared_fps: float
     times_ns: Array
-    """With each stray one put where its row was."""
+    """Stray timestamps are replaced by estimates."""
     stray_by_s: Array
-    """How far that moved it."""
+    """How far each timestamp is from that estimate."""
     state: Series
     action: Series
     kinds: dict[str, str]
@@ -102,15 +104,15 @@ class Evidence:
     """The columns of one number that may measure touch by other means than a gel's pictures."""
 
     @classmethod
-    def of(cls, data: Episode, traces: Traces) -> "Evidence":
-        record, action = data.record, data.column("action")
-        is_valid = np.broadcast_to(data.column("action_valid")[:, None], action.shape)
+    def of(cls, episode: Episode, traces: Traces) -> "Evidence":
+        record, action = episode.record, episode.column("action")
+        is_valid = np.broadcast_to(episode.column("action_valid")[:, None], action.shape)
         forces = [
-            name for name, key in data.key_info.items() if "force" in name.lower() and key.dtype.startswith("float")
+            name for name, key in episode.key_info.items() if "force" in name.lower() and key.dtype.startswith("float")
         ]
-        given = data.column("timestamp_ns")
+        given = episode.column("timestamp_ns")
         times = without_strays(given)
-        fps = _likely_rate(record.fps, times, bool((times != given).any()))
+        fps = usable_rate(record.fps, times, bool((times != given).any()))
         known_bad = [each for each in record.findings if each.reason.partition(":")[0] != DOUBTFUL_PAIRING]
         return cls(
             fps=fps,
@@ -118,12 +120,12 @@ class Evidence:
             declared_fps=record.declared_fps or fps,
             times_ns=times,
             stray_by_s=np.abs(given / 1e9 - times / 1e9),
-            state=Series(data.column("state"), data.column("state_valid"), record.state.names),
+            state=Series(episode.column("state"), episode.column("state_valid"), record.state.names),
             action=Series(action, is_valid, record.action.names),
-            kinds={name: _kind_of(data, name, traces[name]) for name in record.streams},
+            kinds={name: _kind_of(episode, name, traces[name]) for name in record.streams},
             traces=traces,
-            is_known_bad=spans.to_mask(bounds(known_bad), data.frames),
-            forces={name: data.column(name).reshape(data.frames, -1) for name in forces},
+            is_known_bad=spans.to_mask(bounds(known_bad), episode.frames),
+            forces={name: episode.column(name).reshape(episode.frames, -1) for name in forces},
         )
 
     def __len__(self) -> int:
@@ -137,24 +139,24 @@ class Evidence:
         return [name for name, kind in self.kinds.items() if kind in kinds]
 
 
-def _likely_rate(stored: float, times_ns: Array, has_strays: bool) -> float:
-    """Releases up to 1.1.0 took the rate from stray timestamps too, and from times in another unit."""
-    measured = measured_rate(times_ns) or stored
-    rates = [measured] if has_strays and stored < measured / 2 else [stored, measured]
-    return next((rate for rate in rates if limits.LOWEST_FPS <= rate <= limits.HIGHEST_FPS), _USUAL_FPS)
+def _kind_of(episode: Episode, name: str, trace: dict[str, Array]) -> str:
+    """A mask of 8 bits is stored like a camera's picture. We know it by its flat areas, with its name or its levels.
 
-
-def _kind_of(data: Episode, name: str, trace: dict[str, Array]) -> str:
-    """A mask of 8 bits is stored as a camera's picture is. Its flat areas tell it, with its name or its levels."""
-    if (kind := data.key_info[name].kind) != "rgb":
+    So a mask in lossy video or in colours needs a name such as "mask" or "seg". Without one it counts as a camera.
+    """
+    if (kind := episode.key_info[name].kind) != "rgb":
         return kind
-    flat, is_dark, codec = trace["flat"], trace["bright"].max() < _LABEL_LEVELS, data.record.streams[name].codec
+    flat, is_dark, codec = trace["flat"], trace["bright"].max() < _LABEL_LEVELS, episode.record.streams[name].codec
     if _LABEL_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
         return "mask" if is_dark or flat.mean() > _MOSTLY_FLAT else kind
     # A camera that is dead shows nothing, one that is covered has noise, and a lossy encoder flattens both.
     has_shapes = flat.mean() > _FLAT and flat.min() < 1
     has_labels = (is_dark and codec in (PNG, BLOSC, "ffv1")) or (codec == PNG and not trace["dark"].any())
     return "mask" if has_shapes and has_labels else kind
+
+
+def mask_of(findings: Iterable[Finding], count: int) -> Array:
+    return spans.to_mask([(each.start, each.stop) for each in findings], count)
 
 
 def runs(mask: Array, least: int = 1) -> list[tuple[int, int]]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from epireel.checks.episode import EpisodeResult
 from epireel.checks.kinds import Finding, Limits
-from epireel.checks.survey import Survey
 from epireel.schema.spans import Array
 
 _SAME_PICTURE_LEVELS = 4
@@ -26,19 +26,19 @@ class Comparison:
         self._lengths: dict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
         self._spreads: dict[tuple[str, str], tuple[list[str], list[Array]]] = {}
 
-    def add(self, row: dict[str, Any], survey: Survey) -> Iterator[Finding]:
+    def add(self, row: dict[str, Any], result: EpisodeResult) -> Iterator[Finding]:
         """Gives a finding if it repeats an earlier one."""
-        self._lengths[row["source"], row["task"]].append({"id": row["id"], "frames": row["frames"], "fps": survey.fps})
-        for key, (names, spread) in survey.spreads.items():
+        self._lengths[row["source"], row["task"]].append({"id": row["id"], "frames": row["frames"], "fps": result.fps})
+        for key, (names, spread) in result.spreads.items():
             if (space := row[f"{key}_space"]) and len(self._spreads.setdefault((key, space), (names, []))[0]) == len(
                 names
             ):
                 self._spreads[key, space][1].append(spread)
         pictures = np.concatenate(
-            [np.zeros(0, np.uint8), *(each.ravel() for _, each in sorted(survey.signatures.items()))]
+            [np.zeros(0, np.uint8), *(each.ravel() for _, each in sorted(result.signatures.items()))]
         )
-        if survey.digest or (len(pictures) and np.ptp(pictures) > _PICTURE_CONTRAST):
-            earlier = self._firsts[survey.digest, row["frames"], len(pictures)]
+        if result.digest or (len(pictures) and np.ptp(pictures) > _PICTURE_CONTRAST):
+            earlier = self._firsts[result.digest, row["frames"], len(pictures)]
             for other, theirs in earlier:
                 apart = float(np.abs(pictures.astype(int) - theirs).max(initial=0))
                 if apart <= _SAME_PICTURE_LEVELS:

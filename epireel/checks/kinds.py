@@ -1,60 +1,153 @@
-"""The checks, worst first, and what each finding means."""
+"""The table of checks, their limits, and what a finding holds."""
 
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from epireel.schema.errors import UsageError, suggest
 
-# MERGED from kinds.py: The checks, worst first, and what each finding means.
+RULES_VERSION = 6
+"""Raise it when a trace or a rule changes, so that cached results are not used. A new check needs no new number."""
+
+_LEVELS, _SECONDS, _OWN_UNIT = "levels of 255", "seconds", "in the value's own unit"
 
 
-MEANINGS = {
-    "undecodable": "frames do not decode",
-    "black": "the picture is black",
-    "blown_out": "the picture is blown out",
-    "frozen": "the picture stands still while something moves",
-    "held": "pictures are held again and again while something moves",
-    "torn": "frames are torn",
-    "twin_cameras": "two cameras show the same picture",
-    "empty_depth": "depth is mostly empty",
-    "spike": "the whole gel flashes",
-    "not_finite": "values are not finite",
-    "stuck": "a value stays the same while its command moves",
-    "jump": "a value jumps",
-    "stray_timestamp": "a timestamp is not on the clock of the others",
-    "step_back": "time steps back",
-    "gap": "rows lie far apart in time",
-    "rate": "the true rate is not the declared or the stored one",
-    "no_contact": "the gel never makes contact",
-    "copied_action": "the action is a copy of the state",
-    "narrow": "a value varies, though its q01 equals its q99",
-    "constant": "a value never varies",
-    "duplicate": "the episode repeats another",
-    "length": "the length is far from the rest of its task",
-    "idle": "nothing moves at the start or the end",
+class Check(NamedTuple):
+    meaning: str
+    unit: str
+    """Of a finding's value and limit, as it reads after the number."""
+    spoils: str
+    """When a finding makes its rows invalid. It is for the manual: the rule decides."""
+    needs: Literal["pictures", "a vector", "both vectors"] | None = None
+    """An episode without this is reported as not checked. None for what few robots have, such as depth or a gel."""
+    advice: str = "To look: epireel report {store} --episodes {episode} --out report"
+    """Printed under findings that leave their rows valid."""
+
+
+# The summary lists them in this order, so the worst come first.
+CHECKS = {
+    "undecodable": Check("frames do not decode", "rows", "yes", "pictures"),
+    "black": Check("the picture is black", _LEVELS, "yes", "pictures"),
+    "blown_out": Check(
+        "the picture is overexposed", _LEVELS, "unless it lasts and things still move in it", "pictures"
+    ),
+    "frozen": Check(
+        "the picture does not change while something moves",
+        _SECONDS,
+        "unless it may be a camera or a gel at rest",
+        "pictures",
+    ),
+    "held": Check("pictures are repeated again and again while something moves", _SECONDS, "yes", "pictures"),
+    "torn": Check("frames are torn", "of the width", "yes", "pictures"),
+    "twin_cameras": Check("two cameras show the same picture", _LEVELS, "yes"),
+    "empty_depth": Check("depth is mostly empty", "of the pixels", "from 0.9 of the pixels"),
+    "spike": Check("the whole gel flashes", _LEVELS, "yes"),
+    "not_finite": Check("values are NaN or infinite", "values", "unless the rows have no action at all", "a vector"),
+    "stuck": Check(
+        "a value stays the same while its command moves",
+        _SECONDS,
+        "unless the value is read less often than the rows",
+        "both vectors",
+    ),
+    "jump": Check(
+        "a value jumps",
+        "times the steps around it",
+        "in the state, unless it was commanded; in the action, if it comes back and the state ignored it",
+        "a vector",
+    ),
+    "stray_timestamp": Check("a timestamp is far from all the others", _SECONDS, "yes"),
+    "step_back": Check("time goes backward", _SECONDS, "yes"),
+    "gap": Check("two rows are far apart in time", "periods", "if over 0.3 s are lost"),
+    "rate": Check(
+        "the true rate is not the declared or the stored one",
+        "of the expected rate",
+        "no",
+        advice="Choose rows by time, with windows(seconds=...). If the stored rate is wrong, run convert --repair, or "
+        "write the episode again with times in nanoseconds.",
+    ),
+    "no_contact": Check("the gel never makes contact", _LEVELS, "no"),
+    "copied_action": Check(
+        "the action is a copy of the state",
+        "rows",
+        "no",
+        "both vectors",
+        "If it copies the same row, a policy learns not to move. Take the action with offsets that start at 1.",
+    ),
+    "narrow": Check(
+        "a value varies, but its q01 equals its q99",
+        _OWN_UNIT,
+        "no",
+        "a vector",
+        'Scale it with epireel.Normalizer, or by "min_max". Other scaling by quantiles divides by 0.',
+    ),
+    "constant": Check(
+        "a value never varies",
+        _OWN_UNIT,
+        "no",
+        "a vector",
+        "epireel.Normalizer leaves it unscaled. Other scaling may divide by 0.",
+    ),
+    "duplicate": Check(
+        "the episode repeats another",
+        _LEVELS,
+        "no",
+        advice="To mask one: epireel label {store} --episodes {episode} --bad 0:{stop} --reason duplicate",
+    ),
+    "length": Check("the episode is much longer or shorter than others of its task", "times as long or as short", "no"),
+    "idle": Check(
+        "nothing moves at the start or the end",
+        _SECONDS,
+        "no",
+        advice="To mask them: epireel check {store} --trim-idle",
+    ),
 }
-UNITS = {
-    **dict.fromkeys(("black", "blown_out", "twin_cameras", "spike", "no_contact", "duplicate"), "levels of 255"),
-    **dict.fromkeys(("frozen", "held", "stuck", "stray_timestamp", "step_back", "idle"), "seconds"),
-    **dict.fromkeys(("undecodable", "copied_action"), "rows"),
-    **dict.fromkeys(("narrow", "constant"), "in the value's own unit"),
-    "torn": "of the width",
-    "empty_depth": "of the pixels",
-    "not_finite": "values",
-    "jump": "times the steps around it",
-    "gap": "periods",
-    "rate": "of the expected rate",
-    "length": "times as long or as short",
-}
-"""Of a finding's value and limit, as they read after the number."""
+MEANINGS = {name: check.meaning for name, check in CHECKS.items()}
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """Pictures have levels from 0 to 255, and a region is a 40th of their width."""
+
+    black: Annotated[float, "The level that the brightest parts stay under."] = 12
+    blown_out: Annotated[float, "The level that nine tenths of the picture exceed."] = 245
+    frozen: Annotated[float, "Seconds for which a picture does not change."] = 0.3
+    held: Annotated[float, "Seconds for which each of three or more pictures in a row is repeated."] = 0.12
+    torn: Annotated[float, "The share of the width that a new seam crosses."] = 0.4
+    twin_cameras: Annotated[float, "Two cameras are twins if no part of them differs by so many levels."] = 5
+    empty_depth: Annotated[float, "The share of pixels without a reading."] = 0.5
+    spike: Annotated[float, "The levels by which a whole gel leaves its usual brightness."] = 12
+    no_contact: Annotated[float, "A gel has no contact if no region ever changes by so many levels."] = 6
+    jump: Annotated[float, "How many times as large a step is as those around it."] = 6
+    stuck: Annotated[float, "Seconds for which a value stays the same while its command moves."] = 0.3
+    gap: Annotated[float, "Periods between two rows."] = 2.5
+    rate: Annotated[float, "The share by which the true rate differs from the declared one."] = 0.05
+    idle: Annotated[float, "Seconds without motion at an end."] = 0.3
+    length: Annotated[float, "How many times as long or as short an episode is as the median of its task."] = 2
+    lag: Annotated[float, "Seconds by which a stream lags or leads, over its whole confidence interval."] = 0.2
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> "Limits":
+        if not isinstance(given := given or {}, Mapping):
+            raise UsageError(f'limits must be a mapping, such as {{"black": 20}}, not {given!r}.')
+        for name, value in given.items():
+            if name not in cls.__struct_fields__:
+                raise UsageError(f"There is no limit {name!r}. {suggest(str(name), cls.__struct_fields__)}")
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+                raise UsageError(f"The limit {name} must be a number of at least 0, not {value!r}.")
+        return cls(**{name: float(value) for name, value in given.items()})
+
+
+def described() -> list[tuple[str, str]]:
+    """Each limit with its default and its meaning, for --help."""
+    return [
+        (f"{name}={getattr(Limits(), name):g}", kind.__metadata__[0]) for name, kind in Limits.__annotations__.items()
+    ]
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """In one episode. Only one that `spoils` makes its rows wrong to learn from."""
+    """A fault in some rows of one episode. If it `spoils`, those rows are invalid for training."""
 
     check: str
     key: str | None
@@ -70,43 +163,3 @@ class Finding(msgspec.Struct, frozen=True):
 class Reason(NamedTuple):
     check: str
     key: str | None
-
-
-# MERGED from limits.py: The limits of the checks. Pictures have levels from 0 to 255, and a region is a 40th of their
-# width.
-
-
-class Limits(msgspec.Struct, frozen=True):
-    black: Annotated[float, "The level that the brightest parts stay under."] = 12
-    blown_out: Annotated[float, "The level that nine tenths of the picture pass."] = 245
-    frozen: Annotated[float, "Seconds for which a picture stands still."] = 0.3
-    held: Annotated[float, "Seconds for which each of several pictures is held."] = 0.12
-    torn: Annotated[float, "The share of the width that a new seam crosses."] = 0.4
-    twin_cameras: Annotated[float, "The levels by which no part of two cameras differs."] = 5
-    empty_depth: Annotated[float, "The share of pixels without a reading."] = 0.5
-    spike: Annotated[float, "The levels by which a whole gel leaves its usual brightness."] = 12
-    no_contact: Annotated[float, "The levels by which no region of a gel ever changes."] = 6
-    jump: Annotated[float, "How many times as large a step is as those around it."] = 6
-    stuck: Annotated[float, "Seconds for which a value stays the same while its command moves."] = 0.3
-    gap: Annotated[float, "Periods between two rows."] = 2.5
-    rate: Annotated[float, "The share by which the true rate differs from the declared one."] = 0.05
-    idle: Annotated[float, "Seconds without motion at an end."] = 0.3
-    length: Annotated[float, "How many times as long or as short an episode is as the median of its task."] = 2
-    lag: Annotated[float, "Seconds by which a stream surely lags or leads."] = 0.2
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any] | None) -> "Limits":
-        if not isinstance(given := given or {}, Mapping):
-            raise UsageError(f'limits must be a mapping, such as {{"black": 20}}, not {given!r}.')
-        for name, value in given.items():
-            if name not in cls.__struct_fields__:
-                raise UsageError(f"There is no limit {name!r}. {suggest(str(name), cls.__struct_fields__)}")
-            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-                raise UsageError(f"The limit {name} must be a number of at least 0, not {value!r}.")
-        return cls(**{name: float(value) for name, value in given.items()})
-
-
-def described() -> list[tuple[str, str]]:
-    return [
-        (f"{name}={getattr(Limits(), name):g}", kind.__metadata__[0]) for name, kind in Limits.__annotations__.items()
-    ]

@@ -1,4 +1,9 @@
-"""A lag from the curves of a group of episodes, or why they cannot give one. A wrong number is worse than none."""
+"""A lag from the curves of a group of episodes, or why they cannot give one. A wrong number is worse than none.
+
+One episode can mislead, so curves are pooled. The interval is a bootstrap's 95% over episodes, or over their quarters
+if there are few. It does not cover the method's own bias, which may be a frame or two where pictures and joints see
+different motions. A small shift, or one in few episodes, may go unseen.
+"""
 
 import math
 from collections import defaultdict
@@ -9,16 +14,12 @@ import msgspec
 import numpy as np
 
 from epireel.checks.curves import MOTION, REACH, Curve, Pair
+from epireel.checks.episode import EpisodeResult
 from epireel.checks.kinds import Limits
-from epireel.checks.survey import Survey
 from epireel.common.text import counted
 from epireel.readers.filters import require_field
 from epireel.readers.store import Store
 from epireel.schema.spans import Array
-
-# MERGED from lags.py: A lag from the curves of a group of episodes, or why they cannot give one. A wrong number is
-# worse than none.
-
 
 _FEW_EPISODES = 5
 _LEAST_CORRELATIONS = {1: 0.65, _FEW_EPISODES: 0.5, 10: 0.4, 20: 0.3}
@@ -30,6 +31,14 @@ _WIDEST_INTERVAL, _WIDEST_IF_CLEAR = 5, 10
 _AGREEING_FRAMES, _FAR_CLEARER = 3, 0.2
 _MOST_BINS, _DRAWS = 200, 400
 _LEAST_OF_A_PART, _LARGE_SHARE, _UNRELATED = 2, 0.15, 0.25
+
+
+class Group(NamedTuple):
+    """Episodes that share a rig, and so a lag."""
+
+    name: str
+    where: tuple[tuple[str, Any], ...]
+    """The catalog's values that select it."""
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -49,6 +58,58 @@ class Lag(msgspec.Struct, frozen=True):
     curve: list[float | None]
     """The correlation at each lag from -REACH to REACH."""
     parts: list[Part] = []
+
+
+def group_namer(store: Store, by: str | None) -> Callable[[dict[str, Any]], Group]:
+    column = by if by is None else require_field(by, store.catalog)
+
+    def group_of(row: dict[str, Any]) -> Group:
+        where = tuple(
+            (name, row[name])
+            for name in ([column] if column else ["source", "date" if row["date"] else "source_folder"])
+        )
+        source, *rest = (str(value) for _, value in where)
+        # A folder may begin with its source's name already.
+        return Group("/".join([source, *(part.removeprefix(f"{source}/") for part in rest if part != source)]), where)
+
+    return group_of
+
+
+class Pools:
+    def __init__(self) -> None:
+        self._pools: dict[Group, dict[Pair, Pool]] = defaultdict(dict)
+        self._rates: dict[Group, list[float]] = defaultdict(list)
+
+    def add(self, group: Group, row: dict[str, Any], result: EpisodeResult) -> None:
+        self._rates[group].append(result.fps)
+        for pair, curve in result.curves:
+            self._pools[group].setdefault(pair, Pool(pair.by)).add(row["id"], curve)
+
+    def rows(self, limits: Limits) -> Iterator[dict[str, Any]]:
+        for group, pools in self._pools.items():
+            ways: dict[tuple[str, str], list[Lag]] = defaultdict(list)
+            for pair, pool in pools.items():
+                ways[pair.key, pair.against].append(pool.lag())
+            limit = limits.lag * math.fsum(self._rates[group]) / len(self._rates[group])
+            for (key, against), lags in ways.items():
+                lag = _best_of(lags)
+                parts = [
+                    msgspec.structs.asdict(part) | {"wrong": _is_wrong(key, part.interval, limit)} for part in lag.parts
+                ]
+                yield {
+                    "key": key,
+                    "against": against,
+                    "group": group,
+                    **msgspec.structs.asdict(lag),
+                    "limit": round(limit, 1),
+                    "wrong": _is_wrong(key, lag.interval, limit) or any(part["wrong"] for part in parts),
+                    "parts": parts,
+                }
+
+
+def _is_wrong(key: str, interval: tuple[float, float] | None, limit: float) -> bool:
+    # The lag of the state is the controller's delay, and never a fault.
+    return key != "state" and interval is not None and (interval[0] > limit or interval[1] < -limit)
 
 
 class _Halves(NamedTuple):
@@ -99,13 +160,13 @@ class Pool:
         told = " and ".join(f"{part.frames:+g} frames in {counted(len(part.episodes), 'episode')}" for part in parts)
         why = (
             "the lag differs from one part of the data to the next",
-            f"the episodes do not share one lag: it is {told}, and is another or none in the rest",
+            f"the episodes do not share one lag: it is {told}, and different or unknown in the rest",
             f"there are two lags: {told}",
         )[len(parts)]
         return msgspec.structs.replace(whole, frames=None, interval=None, why=why, parts=parts)
 
 
-def best_of(lags: Iterable[Lag]) -> Lag:
+def _best_of(lags: Iterable[Lag]) -> Lag:
     """Of several ways to measure one lag. Those that give a number must agree, unless one is far the clearer."""
     first, *others = sorted(
         lags, key=lambda lag: (len(lag.parts) < 2, lag.frames is None, not lag.parts, -(lag.correlation or 0))
@@ -128,7 +189,7 @@ def _measure(units: Array, episodes: int, chance: float, by: str) -> Lag:
     low, high = np.percentile(peaks, [2.5, 97.5]) + np.array([-0.5, 0.5])
     sigmas = np.arctanh(np.clip(height, 0, 0.99)) * units[:, 1, REACH].sum() / np.sqrt(chance)
     listed = [None if np.isnan(each) else round(each, 3) for each in curve.tolist()]
-    if why := _doubt(curve, episodes, sigmas, high - low, by):
+    if why := _why_unknown(curve, episodes, sigmas, high - low, by):
         return Lag(episodes, None, None, round(height, 2), why, listed)
     interval = (round(min(float(low), frames), 1), round(max(float(high), frames), 1))
     return Lag(episodes, round(frames, 1) + 0.0, interval, round(height, 2), None, listed)
@@ -137,8 +198,8 @@ def _measure(units: Array, episodes: int, chance: float, by: str) -> Lag:
 def _parts(episodes: list[_Halves], by: str) -> list[Part]:
     """Two lags, or one that many episodes lack, or nothing where the episodes do not differ.
 
-    Single episodes scatter widely, so sorting them by their own lags would always give two heaps. Here each half of an
-    episode is sorted by what its other half shows. Chance then gives both heaps the same lag.
+    Single episodes scatter widely, so sorting them by their own lags would always give two clusters. Here each half of
+    an episode is sorted by what its other half shows. Chance then gives both clusters the same lag.
     """
     if len(episodes) < 2 * _LEAST_OF_A_PART:
         return []
@@ -147,7 +208,7 @@ def _parts(episodes: list[_Halves], by: str) -> list[Part]:
     whole = curves.mean(axis=1)
     first, second = _best_two(whole, rows)
     is_later = curves[..., second] > curves[..., first]
-    heaps, sure = [], []
+    clusters, sure = [], []
     for leans in (~is_later, is_later):
         numbers, halves = np.nonzero(leans[:, ::-1])
         if len(numbers) < 2 * _LEAST_OF_A_PART:
@@ -156,10 +217,10 @@ def _parts(episodes: list[_Halves], by: str) -> list[Part]:
         units = np.zeros((min(len(numbers), _MOST_BINS), 2, products.shape[1]))
         sums = np.stack([products, np.broadcast_to(rows[numbers, None], products.shape)], axis=1)
         np.add.at(units, np.arange(len(numbers)) % _MOST_BINS, sums)
-        heaps.append(_measure(units, len(numbers) // 2, float(chances[numbers].sum()), by))
+        clusters.append(_measure(units, len(numbers) // 2, float(chances[numbers].sum()), by))
         sure.append(leans.all(axis=1))
     parts = []
-    for lag, is_sure, other in zip(heaps, sure, heaps[::-1], strict=True):
+    for lag, is_sure, other in zip(clusters, sure, clusters[::-1], strict=True):
         if lag.frames is not None and lag.interval and _differs(lag, other, len(episodes)):
             own = whole[:, REACH + round(lag.frames)]
             is_sure &= (own > _RIVAL * whole.max(axis=1)) & (own > (lag.correlation or 0) / 2)
@@ -175,7 +236,7 @@ def _best_two(curves: Array, weights: Array) -> tuple[int, int]:
 
 
 def _differs(lag: Lag, other: Lag, episodes: int) -> bool:
-    """Whether the other heap surely has another lag, or is large and shows little of this one."""
+    """Whether the other cluster surely has another lag, or is large and shows little of this one."""
     frames, (low, high) = lag.frames or 0, lag.interval or (0, 0)
     if other.frames is not None and other.interval:
         is_clear = min(lag.correlation or 0, other.correlation or 0) > _CLEAR
@@ -199,87 +260,24 @@ def _peak(curve: Array) -> float:
     return top - REACH + (float((left - right) / (2 * bend)) if bend < 0 else 0.0)
 
 
-def _doubt(curve: Array, episodes: int, sigmas: float, width: float, by: str) -> str | None:
+def _why_unknown(curve: Array, episodes: int, sigmas: float, width: float, by: str) -> str | None:
     top, known = int(np.nanargmax(curve)), np.flatnonzero(~np.isnan(curve))
     height, filled = curve[top], np.nan_to_num(curve, nan=-1)
     least = min(each for count, each in _LEAST_CORRELATIONS.items() if episodes >= count)
     if height < least:
-        return (
-            f"the two agree too little: {height:.2f} at best, where {counted(episodes, 'episode')} would need {least}"
-        )
+        return f"the best correlation is {height:.2f}, and {least} is needed for {counted(episodes, 'episode')}"
     if not known[0] + 2 < top < known[-1] - 2:
-        return f"they agree best at the edge of the {REACH} frames that are searched, or of the episodes"
+        return f"the best correlation is at the edge of the {REACH} frames searched, or of the episodes"
     if sigmas < (_LEAST_SIGMAS_IF_CLEAR if height > _CLEAR else _LEAST_SIGMAS):
-        return "there is so little motion that they may agree by chance"
+        return "there is so little motion that the correlation may be chance"
     valleys = np.flatnonzero(filled < height / 2)
     first, last = valleys[valleys < top].max(initial=0), valleys[valleys > top].min(initial=len(curve))
     rival = np.concatenate([filled[:first], filled[last:]]).max(initial=-1)
     if rival > _RIVAL * height:
-        return "they agree about as well at another lag, as when the motion repeats itself"
+        return "another lag fits about as well, which happens when the motion repeats itself"
     # Pictures and joints then trace two waves, and a difference in their shapes looks just like a lag.
     if by == MOTION and np.nanmin(curve) < -(_CLEAR_SWING if height > _CLEAR_SWING else _SWING) * height:
-        return "the motion is smooth and repeats itself, so a lag cannot be told from its shape"
+        return "the motion is smooth and repeats itself, so its shape can look like a lag"
     if width > (_WIDEST_IF_CLEAR if height > _CLEAR else _WIDEST_INTERVAL):
         return f"the lag differs from one part of the data to the next, over {width:.0f} frames"
     return None
-
-
-# MERGED from pooling.py: Which episodes share a rig, and so a lag.
-
-
-class Group(NamedTuple):
-    name: str
-    where: tuple[tuple[str, Any], ...]
-    """The catalog's values that select it."""
-
-
-def group_namer(store: Store, by: str | None) -> Callable[[dict[str, Any]], Group]:
-    column = by if by is None else require_field(by, store.catalog)
-
-    def group_of(row: dict[str, Any]) -> Group:
-        where = tuple(
-            (name, row[name])
-            for name in ([column] if column else ["source", "date" if row["date"] else "source_folder"])
-        )
-        source, *rest = (str(value) for _, value in where)
-        # A folder may begin with its source's name already.
-        return Group("/".join([source, *(part.removeprefix(f"{source}/") for part in rest if part != source)]), where)
-
-    return group_of
-
-
-class Pools:
-    def __init__(self) -> None:
-        self._pools: dict[Group, dict[Pair, Pool]] = defaultdict(dict)
-        self._rates: dict[Group, list[float]] = defaultdict(list)
-
-    def add(self, group: Group, row: dict[str, Any], survey: Survey) -> None:
-        self._rates[group].append(survey.fps)
-        for pair, curve in survey.curves:
-            self._pools[group].setdefault(pair, Pool(pair.by)).add(row["id"], curve)
-
-    def rows(self, limits: Limits) -> Iterator[dict[str, Any]]:
-        for group, pools in self._pools.items():
-            ways: dict[tuple[str, str], list[Lag]] = defaultdict(list)
-            for pair, pool in pools.items():
-                ways[pair.key, pair.against].append(pool.lag())
-            limit = limits.lag * math.fsum(self._rates[group]) / len(self._rates[group])
-            for (key, against), lags in ways.items():
-                lag = best_of(lags)
-                parts = [
-                    msgspec.structs.asdict(part) | {"wrong": _is_wrong(key, part.interval, limit)} for part in lag.parts
-                ]
-                yield {
-                    "key": key,
-                    "against": against,
-                    "group": group,
-                    **msgspec.structs.asdict(lag),
-                    "limit": round(limit, 1),
-                    "wrong": _is_wrong(key, lag.interval, limit) or any(part["wrong"] for part in parts),
-                    "parts": parts,
-                }
-
-
-def _is_wrong(key: str, interval: tuple[float, float] | None, limit: float) -> bool:
-    # The lag of the state is the controller's delay, and never a fault.
-    return key != "state" and interval is not None and (interval[0] > limit or interval[1] < -limit)

@@ -1,4 +1,4 @@
-"""Findings and the mask: what a user has dismissed, and making the checks' part of it."""
+"""Findings and the mask: leaving out what a user has dismissed, and marking the rest as bad."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,9 +20,9 @@ from epireel.schema.snapshot import take_snapshot
 IDLE = "idle"
 
 
-def current(data: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
-    """Less the rows that a user has dismissed."""
-    record = data.record
+def current(episode: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """The findings without the rows that a user has dismissed."""
+    record = episode.record
     for finding in findings:
         frames = record.shift_of(finding.key)
         own = [
@@ -68,8 +68,8 @@ def _undismissed(record: Record, marks: Iterable[CheckedRows]) -> set[CheckedRow
     return {part for each in marks for part in record.labels.undismissed(each)}
 
 
-def with_masks_as_they_are(findings: pa.Table, store: Store) -> pa.Table:
-    """`store` was opened before they changed."""
+def with_current_masks(findings: pa.Table, store: Store) -> pa.Table:
+    """The findings, with `masked` read again: `store` was opened before the marks changed."""
     bad = {}
     for part in store.by_store():
         for row in take_snapshot(part.storage).catalog.select(["id", "bad_intervals"]).to_pylist():

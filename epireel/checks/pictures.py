@@ -1,4 +1,4 @@
-"""Faults that show in a picture by itself."""
+"""The rules for pictures: those of any stream, then frozen cameras, then gels."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -10,14 +10,21 @@ from epireel.checks.kinds import Finding, Limits
 from epireel.checks.traces import DRIFT_ROWS, apart_from
 from epireel.schema.spans import Array
 
-# MERGED from pictures.py: Faults that show in a picture by itself.
-
-
 _SPOILING_EMPTY_SHARE = 0.9
 _USUAL_SEAM_ROWS = 0.7
 _TEARING_CHANGE = 20
 _LEAP, _UNMATCHED = 2.5, 0.4
 _TWINS_CONTRAST = 10
+_QUIET, _LOUD, _DEAD = 8.0, 20.0, 1.0
+"""Levels of change: what noise and encoders stay under, what only motion reaches, and no noise at all."""
+_CATCHING_UP, _BOTH_WAYS = 1.25, 0.2
+_SOME_MOTION, _MUCH_MOTION = 0.03, 0.7
+_LEAST_HOLDS = 3
+_GEL_QUIET, _GEL_DEAD = 2.0, 0.02
+_CHANGING = 4.0
+_FAR_LARGER = 1.5
+_EARLY_ROWS = 2
+_LONGEST_SPIKE_S = 3.0
 
 
 def unusable(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
@@ -45,7 +52,10 @@ def unusable(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
 
 
 def torn(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
-    """A seam across the picture that comes and goes at a stroke. A table's edge is always there, or moves in."""
+    """A seam across the picture that appears and disappears at once. A table's edge is always there, or moves in.
+
+    A tear is missed while a level edge moves in view, and mostly where its two parts are neighbouring frames.
+    """
     for name in evidence.streams("rgb", "tactile"):
         trace = evidence.traces[name]
         widths = _unusual_seams(trace["seam"].astype(np.float32), trace["seam_line"], limits.torn / 2)
@@ -91,19 +101,10 @@ def twins(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
             yield Finding("twin_cameras", second, start, stop, True, level, limits.twin_cameras, first)
 
 
-# MERGED from freezes.py: Cameras that stand still while something moves. A frozen frame is not an equal frame, since
-# encoders go on refining it. And a still picture is often right: the robot may move out of view. What tells a freeze
-# is how it begins and ends.
-
-
-_QUIET, _LOUD, _DEAD = 8.0, 20.0, 1.0
-"""Levels of change: what noise and encoders stay under, what only motion reaches, and no noise at all."""
-_CATCHING_UP, _BOTH_WAYS = 1.25, 0.2
-_SOME_MOTION, _MUCH_MOTION = 0.03, 0.7
-_LEAST_HOLDS = 3
-
-
-def freezes(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> Iterator[Finding]:
+def frozen_cameras(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> Iterator[Finding]:
+    """A frozen frame is not an equal frame, since encoders go on refining it. And a still picture is often right, since
+    the robot may move out of view. So we know a freeze by how it begins and ends.
+    """
     for name in evidence.streams("rgb", "depth"):
         change = evidence.traces[name]["change"]
         is_still = (change < _QUIET) & ~unusable[name]
@@ -117,7 +118,7 @@ def freezes(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> I
             least = evidence.rows(limits.frozen, 3)
             if stop - start >= least and not is_held[start:stop].all():
                 start = _true_start(change, start, stop, least)
-                if (spoils := _judge(evidence, name, start, stop, unusable)) is not None:
+                if (spoils := _camera_freeze_spoils(evidence, name, start, stop, unusable)) is not None:
                     yield Finding("frozen", name, start, stop, spoils, (stop - start) / evidence.fps, limits.frozen)
 
 
@@ -155,8 +156,10 @@ def _seen_by_others(evidence: Evidence, name: str, start: int, stop: int, unusab
     return max((float(np.percentile(evidence.traces[other]["change"][inside], 75)) for other in others), default=0.0)
 
 
-def _judge(evidence: Evidence, name: str, start: int, stop: int, unusable: dict[str, Array]) -> bool | None:
-    """Whether it spoils its rows, or None if it is no fault."""
+def _camera_freeze_spoils(
+    evidence: Evidence, name: str, start: int, stop: int, unusable: dict[str, Array]
+) -> bool | None:
+    """Whether its rows are invalid, or None if it is no fault."""
     trace, state, count = evidence.traces[name], evidence.state, len(evidence)
     change, motion = trace["change"], trace["motion"]
     drift = trace["drift"][start + DRIFT_ROWS : stop]
@@ -189,18 +192,12 @@ def _judge(evidence: Evidence, name: str, start: int, stop: int, unusable: dict[
     return bool(is_dead or is_alone or all_moves)
 
 
-# MERGED from touch.py: Gels. Many of their frames are repeats, and one at rest is still, so they have rules of their
-# own.
+def gel_faults(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> Iterator[Finding]:
+    """A gel repeats many of its frames, and is still at rest, so it has rules of its own.
 
-
-_TOUCH_QUIET, _TOUCH_DEAD = 2.0, 0.02
-_CHANGING = 4.0
-_FAR_LARGER = 1.5
-_EARLY_ROWS = 2
-_LONGEST_SPIKE_S = 3.0
-
-
-def touch(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> Iterator[Finding]:
+    A freeze that begins at rest looks like a sudden touch, and leaves its rows valid. Rest is the smoothest of the
+    gel's pictures, so contact throughout an episode is not seen.
+    """
     for name in evidence.streams("tactile"):
         trace, is_usable = evidence.traces[name], ~unusable[name]
         if not is_usable.any():
@@ -212,7 +209,7 @@ def touch(evidence: Evidence, limits: Limits, unusable: dict[str, Array]) -> Ite
         if (contact := float(trace["contact"][is_usable].max(initial=0))) < limits.no_contact:
             yield Finding("no_contact", name, 0, len(evidence), False, contact, limits.no_contact)
         else:
-            yield from _freezes(evidence, name, limits, is_usable)
+            yield from _frozen_gel(evidence, name, limits, is_usable)
 
 
 def _spikes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> Iterator[Finding]:
@@ -225,24 +222,26 @@ def _spikes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> 
             yield Finding("spike", name, start, stop, True, most(away, start, stop), limits.spike)
 
 
-def _freezes(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> Iterator[Finding]:
+def _frozen_gel(evidence: Evidence, name: str, limits: Limits, is_usable: Array) -> Iterator[Finding]:
     trace = evidence.traces[name]
-    stills = runs((trace["change"] < _TOUCH_QUIET) & is_usable)
+    stills = runs((trace["change"] < _GEL_QUIET) & is_usable)
     repeats = [stop - start for start, stop in stills if stop - start < evidence.rows(limits.frozen)]
     least = max(evidence.rows(limits.frozen, 3), 2 * int(np.median(repeats or [0])) + 2)
     for start, stop in stills:
         # The frames just before a leap may be coded with a trace of it.
         leaps = np.flatnonzero(trace["change"][stop : stop + _EARLY_ROWS + 1] > _CHANGING)
         stop += int(leaps[0]) if len(leaps) and is_usable[stop : stop + leaps[0]].all() else 0
-        spoils = _touch_judge(trace, is_usable, start, stop, least // 2, limits) if stop - start >= least else None
+        spoils = (
+            _gel_freeze_spoils(trace, is_usable, start, stop, least // 2, limits) if stop - start >= least else None
+        )
         if spoils is not None:
             yield Finding("frozen", name, start, stop, spoils, (stop - start) / evidence.fps, limits.frozen)
 
 
-def _touch_judge(
+def _gel_freeze_spoils(
     trace: dict[str, Array], is_usable: Array, start: int, stop: int, reach: int, limits: Limits
 ) -> bool | None:
-    """Whether a still run spoils its rows, or None if it is no fault."""
+    """Whether the rows of a still run are invalid, or None if it is no fault."""
     change, motion, drift = trace["change"], trace["motion"], trace["drift"]
     has_start, has_end = start > 0 and is_usable[start - 1], stop < len(change) and is_usable[stop]
     is_pressed = np.median(trace["contact"][start:stop]) > limits.no_contact
@@ -252,10 +251,10 @@ def _touch_judge(
     next_steps = most(motion, stop + 1, stop + 1 + reach)
     is_sudden = leaps_on and motion[stop] > _FAR_LARGER * next_steps
     sets_off_gently = leaps_on and next_steps > _FAR_LARGER * motion[stop]
-    catches_up = is_sudden and drift[stop - 1] < 2 * _TOUCH_QUIET
-    stays_put = most(drift, start + 8, stop) < 2 * _TOUCH_QUIET
+    catches_up = is_sudden and drift[stop - 1] < 2 * _GEL_QUIET
+    stays_put = most(drift, start + 8, stop) < 2 * _GEL_QUIET
     is_cut = is_pressed and was_changing and stays_put and (leaps_on or not has_end)
-    is_dead = is_pressed and np.percentile(motion[start:stop], 90) < _TOUCH_DEAD
+    is_dead = is_pressed and np.percentile(motion[start:stop], 90) < _GEL_DEAD
     if (catches_up and (is_pressed or was_changing)) or (is_cut and (is_dead or (has_end and not sets_off_gently))):
         return True
     return False if catches_up or is_cut or is_dead else None

@@ -1,4 +1,4 @@
-"""All that the checks need of an episode's pictures: a few numbers a row, from one decode. No limit plays a part."""
+"""All that the checks need of an episode's pictures: a few numbers a row, from one decode. No limit affects them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,76 +17,10 @@ from epireel.schema.video.decoder import Picture
 from epireel.schema.video.opencv import with_opencv
 from epireel.schema.video.pixels import Greys, millimetres
 
-# MERGED from thumbnails.py: A stream's frames in small grey pictures, a batch at a time. No frame is converted to
-# RGB.
-
-
-BATCH_ROWS = 32
-SIZE = (60, 80)
+_BATCH_ROWS = 32
+_SIZE = (60, 80)
 _STRIP = (240, 160)
 _MM_A_LEVEL = 10
-
-
-class Batch(NamedTuple):
-    strips: Array
-    """Whole lines of each frame, some apart and none blended, so that a seam stays sharp. In the frame's own levels."""
-    pictures: Array
-    """Of SIZE, from 0 for black to 255 for white."""
-    undecodable: Array
-    """Such a row repeats the one before."""
-    empty: Array
-    """For depth, the share of pixels without a reading."""
-
-
-def batches(data: Episode, stream: str) -> Iterator[Batch]:
-    """The strips of one are overwritten by the next."""
-    with closing(Cursor(data, stream, [list(range(data.frames))], is_long=True)) as cursor:
-        shrinker = _Shrinker(data, cursor)
-        for first in range(0, data.frames, BATCH_ROWS):
-            yield with_opencv(partial(shrinker.batch, range(first, min(first + BATCH_ROWS, data.frames))))
-
-
-class _Shrinker:
-    def __init__(self, data: Episode, cursor: Cursor) -> None:
-        self._cursor, self._greys, self._coding = cursor, Greys(), data.index(cursor.stream, 0).coding
-        self._step = -(-self._coding.height // _STRIP[0])
-        shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])
-        self._strips = np.zeros((BATCH_ROWS, *shape), np.uint8)
-
-    def batch(self, rows: range, cv2: Any) -> Batch:
-        coding, strips, pictures = self._coding, self._strips, np.empty((len(rows), *SIZE), np.uint8)
-        undecodable, empty = np.zeros(len(rows), bool), np.zeros(len(rows), np.float32)
-        for place, row in enumerate(rows):
-            if (picture := self._picture(row)) is None:
-                lines, undecodable[place] = strips[place - 1], True
-            elif coding.is_depth:
-                depth = millimetres(picture, coding)[:: self._step, :: -(-coding.width // _STRIP[1])]
-                lines, empty[place] = (depth // _MM_A_LEVEL).clip(max=255).astype(np.uint8), (depth == 0).mean()
-            else:
-                lines = self._greys.lines(picture, self._step)
-            _shrink(cv2, lines, strips[place], pictures[place])
-        levels = pictures if coding.is_depth else self._greys.to_full_range(pictures)
-        return Batch(strips[: len(rows)], levels, undecodable, empty)
-
-    def _picture(self, row: int) -> Picture | None:
-        try:
-            return self._cursor.picture(row)
-        except UndecodableError:
-            return None
-
-
-def _shrink(cv2: Any, lines: Array, strip: Array, picture: Array) -> None:
-    cv2.resize(lines, strip.shape[::-1], strip, interpolation=cv2.INTER_LINEAR)
-    # Halving twice is many times faster than OpenCV's general mean over areas.
-    half = cv2.resize(strip, (SIZE[1], 2 * SIZE[0]), interpolation=cv2.INTER_LINEAR)
-    cv2.resize(half, SIZE[::-1], picture, interpolation=cv2.INTER_LINEAR)
-
-
-# MERGED from seams.py: Sharp horizontal lines in a stream's frames, and whether the frame before or after shows the
-# same edge. A tear makes such a line. So does a straight edge in the scene, in the frames in which it lies level and
-# is not blurred. But that edge is in the neighbouring frames too, only higher or lower, tilted or blurred.
-
-
 _LEVELS = 6
 _SEAMS_A_FRAME = 4
 _LINES_AT_ONCE = 960
@@ -97,71 +31,6 @@ _REACH, _BORDER = 0.2, 0.12
 _PIECES = 8
 _MOST_BLURRED_LINES = 4
 _SAME_EDGE = 0.5
-
-
-class Seams:
-    """Takes a stream's frames in batches, and gives these traces. Widths are shares of the picture's.
-
-    seam, seam_line: the width and the line of each frame's widest seams.
-    seam_comes: the width of a seam that the frame before does not show.
-    seam_goes: the width of a seam of the frame before that this one does not show.
-    """
-
-    def __init__(self) -> None:
-        self._before: tuple[Array, Array] | None = None
-
-    def add(self, strips: Array) -> dict[str, Array]:
-        changes = {name: np.zeros(len(strips), np.float16) for name in ("seam_comes", "seam_goes")}
-        if strips.shape[1] < _SEAMS_A_FRAME + 3:
-            return changes | dict.fromkeys(("seam", "seam_line"), np.zeros((len(strips), 1), np.uint8))
-        widths = with_opencv(partial(_widths, strips))
-        last, last_widths = self._before or (strips[0], widths[0])
-        self._before, earlier = (strips[-1].copy(), widths[-1]), np.concatenate([last_widths[None], widths[:-1]])
-        frames = [last, *strips]
-        for name, gains, own, other in (
-            ("seam_comes", widths - earlier, frames[1:], frames),
-            ("seam_goes", earlier - widths, frames, frames[1:]),
-        ):
-            for row in np.flatnonzero(gains.max(axis=1) > _LEAST_WIDTH).tolist():
-                changes[name][row] = _unmatched(own[row], int(gains[row].argmax()) + 1, other[row])
-        lines = np.argpartition(widths, -_SEAMS_A_FRAME)[:, -_SEAMS_A_FRAME:]
-        widest = np.take_along_axis(widths, lines, axis=1).astype(np.float16)
-        return changes | {"seam": widest, "seam_line": lines.astype(np.uint8)}
-
-
-def _widths(strips: Array, cv2: Any) -> Array:
-    """For each line but the first and the last two: where it differs from the next, as those beside it do not."""
-    tall = strips.reshape(-1, strips.shape[2])
-    counts = np.zeros(len(tall), np.int32)
-    for first in range(0, len(tall) - 3, _LINES_AT_ONCE):
-        lines = tall[first : first + _LINES_AT_ONCE + 3]
-        steps = cv2.absdiff(lines[1:], lines[:-1])
-        work = cv2.max(steps[:-2], steps[2:])
-        cv2.subtract(steps[1:-1], cv2.add(work, work, work), work)
-        cv2.compare(work, _LEVELS, cv2.CMP_GT, work)
-        counts[first : first + len(work)] = cv2.reduce(work, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
-    return np.asarray(counts.reshape(strips.shape[:2])[:, :-3] / (255 * strips.shape[2]))
-
-
-def _unmatched(frame: Array, line: int, other: Array) -> float:
-    """The width of the seam below this line, less the pieces of it whose two sides meet in the other frame too."""
-    height, width = frame.shape
-    if not _BORDER < (line + 1) / height < 1 - _BORDER:
-        return 0.0
-    steps = np.abs(np.diff(frame[line - 1 : line + 3].astype(np.int16), axis=0))
-    is_seam = steps[1] > 2 * np.maximum(steps[0], steps[2]) + _LEVELS
-    starts, reach = np.arange(0, width, -(-width // _PIECES)), round(_REACH * height)
-    near = other[max(line - reach, 0) : line + reach + 2].astype(np.int16)
-    above, below = (np.add.reduceat(np.abs(near - frame[line + side]) * is_seam, starts, axis=1) for side in (0, 1))
-    misfits = np.concatenate([above[:-apart] + below[apart:] for apart in range(1, _MOST_BLURRED_LINES + 1)])
-    is_unmatched = misfits.min(axis=0) > _SAME_EDGE * np.add.reduceat(steps[1] * is_seam, starts)
-    return float(np.add.reduceat(is_seam.astype(int), starts)[is_unmatched].sum() / width)
-
-
-# MERGED from traces.py: All that the checks need of an episode's pictures: a few numbers a row, from one decode. No
-# limit plays a part.
-
-
 Traces = dict[str, dict[str, Array]]
 """By stream, and then by name. Levels run from 0 to 255.
 
@@ -170,11 +39,9 @@ change, drift: how much the most changed region differs from the row before, and
 change_both_ways: the lesser of how much a region gets brighter, and how much another gets darker.
 motion: the root mean square of all regions' changes.
 flat: the share of pixels that equal the one beside them.
-undecodable, empty, signature; for a gel, glare and contact; and those of `Seams`.
+undecodable, empty, signature; for a gel, glare and contact; and those of `_Seams`.
 """
-
 DRIFT_ROWS = 8
-
 _REGION = 2
 _CELLS = (12, 16)
 _SAMPLED_LINES = 8
@@ -182,12 +49,14 @@ _MOST_GEL_PICTURES = 256
 _SIGNATURE_ROWS = 8
 
 
-def trace(data: Episode) -> Traces:
+def trace(episode: Episode) -> Traces:
     """The streams are read in step, so that they can be compared without keeping any."""
-    names = list(data.record.streams)
-    tracers = {name: _Tracer(data.frames, data.key_info[name].kind == "tactile") for name in names}
-    alike = [pair for pair in combinations(names, 2) if data.key_info[pair[0]].kind == data.key_info[pair[1]].kind]
-    for each in zip(*(batches(data, name) for name in names), strict=True):
+    names = list(episode.record.streams)
+    tracers = {name: _Tracer(episode.frames, episode.key_info[name].kind == "tactile") for name in names}
+    alike = [
+        pair for pair in combinations(names, 2) if episode.key_info[pair[0]].kind == episode.key_info[pair[1]].kind
+    ]
+    for each in zip(*(_batches(episode, name) for name in names), strict=True):
         cells = {name: tracers[name].add(batch) for name, batch in zip(names, each, strict=True)}
         for first, second in alike:
             tracers[second].note(apart_from(first), _largest(cells[first] - cells[second]))
@@ -199,6 +68,61 @@ def apart_from(stream: str) -> str:
     return f"apart/{stream}"
 
 
+class _Batch(NamedTuple):
+    strips: Array
+    """Whole lines of each frame, some apart and none blended, so that a seam stays sharp. In the frame's own levels."""
+    pictures: Array
+    """Of _SIZE, from 0 for black to 255 for white."""
+    undecodable: Array
+    """Such a row repeats the one before."""
+    empty: Array
+    """For depth, the share of pixels without a reading."""
+
+
+def _batches(episode: Episode, stream: str) -> Iterator[_Batch]:
+    """A stream as small grey pictures. No frame is converted to RGB. Each batch overwrites the last one's strips."""
+    with closing(Cursor(episode, stream, [list(range(episode.frames))], is_long=True)) as cursor:
+        shrinker = _Shrinker(episode, cursor)
+        for first in range(0, episode.frames, _BATCH_ROWS):
+            yield with_opencv(partial(shrinker.batch, range(first, min(first + _BATCH_ROWS, episode.frames))))
+
+
+class _Shrinker:
+    def __init__(self, episode: Episode, cursor: Cursor) -> None:
+        self._cursor, self._greys, self._coding = cursor, Greys(), episode.index(cursor.stream, 0).coding
+        self._step = -(-self._coding.height // _STRIP[0])
+        shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])
+        self._strips = np.zeros((_BATCH_ROWS, *shape), np.uint8)
+
+    def batch(self, rows: range, cv2: Any) -> _Batch:
+        coding, strips, pictures = self._coding, self._strips, np.empty((len(rows), *_SIZE), np.uint8)
+        undecodable, empty = np.zeros(len(rows), bool), np.zeros(len(rows), np.float32)
+        for place, row in enumerate(rows):
+            if (picture := self._picture(row)) is None:
+                lines, undecodable[place] = strips[place - 1], True
+            elif coding.is_depth:
+                depth = millimetres(picture, coding)[:: self._step, :: -(-coding.width // _STRIP[1])]
+                lines, empty[place] = (depth // _MM_A_LEVEL).clip(max=255).astype(np.uint8), (depth == 0).mean()
+            else:
+                lines = self._greys.lines(picture, self._step)
+            _shrink(cv2, lines, strips[place], pictures[place])
+        levels = pictures if coding.is_depth else self._greys.to_full_range(pictures)
+        return _Batch(strips[: len(rows)], levels, undecodable, empty)
+
+    def _picture(self, row: int) -> Picture | None:
+        try:
+            return self._cursor.picture(row)
+        except UndecodableError:
+            return None
+
+
+def _shrink(cv2: Any, lines: Array, strip: Array, picture: Array) -> None:
+    cv2.resize(lines, strip.shape[::-1], strip, interpolation=cv2.INTER_LINEAR)
+    # Halving twice is many times faster than OpenCV's general mean over areas.
+    half = cv2.resize(strip, (_SIZE[1], 2 * _SIZE[0]), interpolation=cv2.INTER_LINEAR)
+    cv2.resize(half, _SIZE[::-1], picture, interpolation=cv2.INTER_LINEAR)
+
+
 class _Tracer:
     def __init__(self, rows: int, is_gel: bool) -> None:
         self._found: dict[str, Array] = {}
@@ -206,13 +130,13 @@ class _Tracer:
         self._rows, self._done, self._is_gel = rows, 0, is_gel
         self._before: Array | None = None
         self._gel_step = -(-rows // _MOST_GEL_PICTURES)
-        self._first, self._seams = np.empty(0), Seams()
+        self._first, self._seams = np.empty(0), _Seams()
         self._signed = set(np.linspace(0, rows - 1, _SIGNATURE_ROWS, dtype=int).tolist())
 
-    def add(self, batch: Batch) -> Array:
+    def add(self, batch: _Batch) -> Array:
         """Gives the means of its cells, which are larger than regions."""
         pictures, rows = batch.pictures, self._done + np.arange(len(batch.pictures))
-        regions = _means(pictures.astype(np.float32), (SIZE[0] // _REGION, SIZE[1] // _REGION))
+        regions = _means(pictures.astype(np.float32), (_SIZE[0] // _REGION, _SIZE[1] // _REGION))
         before = regions[:1].repeat(DRIFT_ROWS, axis=0) if self._before is None else self._before
         joined = np.concatenate([before, regions])
         self._before, self._done = joined[-DRIFT_ROWS:], rows[-1] + 1
@@ -275,3 +199,65 @@ def _contact(pictures: Array) -> Array:
     roughness = sum(np.square(np.diff(pictures, axis=axis)).sum(axis=(1, 2)) for axis in (1, 2))
     away = pictures - pictures[np.argsort(roughness)[len(pictures) // 20]]
     return _largest(away - np.median(away, axis=(1, 2), keepdims=True))
+
+
+class _Seams:
+    """Finds sharp horizontal lines. A tear makes one, and so does a level edge in the scene. But that edge is in the
+    neighbouring frames too, only higher or lower, tilted or blurred.
+
+    It takes a stream's frames in batches, and gives these traces. Widths are shares of the picture's.
+
+    seam, seam_line: the width and the line of each frame's widest seams.
+    seam_comes: the width of a seam that the frame before does not show.
+    seam_goes: the width of a seam of the frame before that this one does not show.
+    """
+
+    def __init__(self) -> None:
+        self._before: tuple[Array, Array] | None = None
+
+    def add(self, strips: Array) -> dict[str, Array]:
+        changes = {name: np.zeros(len(strips), np.float16) for name in ("seam_comes", "seam_goes")}
+        if strips.shape[1] < _SEAMS_A_FRAME + 3:
+            return changes | dict.fromkeys(("seam", "seam_line"), np.zeros((len(strips), 1), np.uint8))
+        widths = with_opencv(partial(_widths, strips))
+        last, last_widths = self._before or (strips[0], widths[0])
+        self._before, earlier = (strips[-1].copy(), widths[-1]), np.concatenate([last_widths[None], widths[:-1]])
+        frames = [last, *strips]
+        for name, gains, own, other in (
+            ("seam_comes", widths - earlier, frames[1:], frames),
+            ("seam_goes", earlier - widths, frames, frames[1:]),
+        ):
+            for row in np.flatnonzero(gains.max(axis=1) > _LEAST_WIDTH).tolist():
+                changes[name][row] = _unmatched(own[row], int(gains[row].argmax()) + 1, other[row])
+        lines = np.argpartition(widths, -_SEAMS_A_FRAME)[:, -_SEAMS_A_FRAME:]
+        widest = np.take_along_axis(widths, lines, axis=1).astype(np.float16)
+        return changes | {"seam": widest, "seam_line": lines.astype(np.uint8)}
+
+
+def _widths(strips: Array, cv2: Any) -> Array:
+    """For each line but the first and the last two: where it differs from the next, as those beside it do not."""
+    tall = strips.reshape(-1, strips.shape[2])
+    counts = np.zeros(len(tall), np.int32)
+    for first in range(0, len(tall) - 3, _LINES_AT_ONCE):
+        lines = tall[first : first + _LINES_AT_ONCE + 3]
+        steps = cv2.absdiff(lines[1:], lines[:-1])
+        work = cv2.max(steps[:-2], steps[2:])
+        cv2.subtract(steps[1:-1], cv2.add(work, work, work), work)
+        cv2.compare(work, _LEVELS, cv2.CMP_GT, work)
+        counts[first : first + len(work)] = cv2.reduce(work, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[:, 0]
+    return np.asarray(counts.reshape(strips.shape[:2])[:, :-3] / (255 * strips.shape[2]))
+
+
+def _unmatched(frame: Array, line: int, other: Array) -> float:
+    """The width of the seam below this line, less the pieces of it whose two sides meet in the other frame too."""
+    height, width = frame.shape
+    if not _BORDER < (line + 1) / height < 1 - _BORDER:
+        return 0.0
+    steps = np.abs(np.diff(frame[line - 1 : line + 3].astype(np.int16), axis=0))
+    is_seam = steps[1] > 2 * np.maximum(steps[0], steps[2]) + _LEVELS
+    starts, reach = np.arange(0, width, -(-width // _PIECES)), round(_REACH * height)
+    near = other[max(line - reach, 0) : line + reach + 2].astype(np.int16)
+    above, below = (np.add.reduceat(np.abs(near - frame[line + side]) * is_seam, starts, axis=1) for side in (0, 1))
+    misfits = np.concatenate([above[:-apart] + below[apart:] for apart in range(1, _MOST_BLURRED_LINES + 1)])
+    is_unmatched = misfits.min(axis=0) > _SAME_EDGE * np.add.reduceat(steps[1] * is_seam, starts)
+    return float(np.add.reduceat(is_seam.astype(int), starts)[is_unmatched].sum() / width)

@@ -1,4 +1,4 @@
-"""The simpler checks of state, action and time."""
+"""The rules for the state, the action and the timestamps."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,61 +10,20 @@ from epireel.checks.evidence import Evidence, Series, around, is_switch, most, r
 from epireel.checks.kinds import Finding, Limits
 from epireel.schema.spans import Array
 
-# MERGED from tracking.py: Whether a state follows its action, element by element, and how many rows later.
-
-
 _LONGEST_DELAY_S = 0.6
 _FOLLOWS = 0.7
 _MOST_ROWS, _MOST_DELAYS = 2000, 64
-
-
-class Tracking(NamedTuple):
-    delay: int
-    commands: Array
-    """For each row of the state, the action that should have brought it there."""
-
-
-def tracking_of(evidence: Evidence) -> Tracking | None:
-    """None where the action is of another kind, such as a velocity, or is a mere copy and so no second witness."""
-    state, action = evidence.state, evidence.action
-    if len(state.names) != len(action.names) or not action.scale or not state.scale:
-        return None
-    moving, rows = action.ranges > 0.25 * action.scale, np.arange(0, len(evidence), -(-len(evidence) // _MOST_ROWS))
-    reached = state.values[rows][:, moving]
-    longest = evidence.rows(_LONGEST_DELAY_S)
-    delays = range(0, longest + 1, -(-longest // _MOST_DELAYS))
-    fits = [np.median(_correlations(reached, action.values[(rows - delay).clip(0)][:, moving])) for delay in delays]
-    if max(fits) < _FOLLOWS or any(copied_rows(evidence, ahead).mean() > 0.5 for ahead in (0, 1)):
-        return None
-    delay = delays[int(np.argmax(fits))]
-    return Tracking(delay, action.values[(np.arange(len(evidence)) - delay).clip(0)])
-
-
-def copied_rows(evidence: Evidence, ahead: int) -> Array:
-    """Where the action is the very state of so many rows later."""
-    state, action = evidence.state, evidence.action
-    if len(state.names) != len(action.names) or not state.names:
-        return np.zeros(len(evidence), bool)
-    later = state.raw[(np.arange(len(evidence)) + ahead).clip(max=len(evidence) - 1)]
-    return np.asarray(
-        ((later == action.raw) | (np.isnan(later) & np.isnan(action.raw))).all(axis=1) & action.is_usable.any(axis=1)
-    )
-
-
-def _correlations(first: Array, second: Array) -> Array:
-    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
-    spread = np.sqrt(np.square(first).sum(axis=0) * np.square(second).sum(axis=0))
-    return np.asarray((first * second).sum(axis=0) / np.where(spread > 0, spread, np.inf))
-
-
-# MERGED from values.py: The simpler checks of state, action and time.
-
-
 _SPOILING_GAP_S = 0.3
 _IDLE_SCALES, _IDLE_LEVELS = 0.05, 12
+_LEAST_SCALES, _SURE_SCALES = 0.25, 1.0
+_AROUND_S, _COMMAND_S, _LONGEST_AWAY_S = 0.35, 0.6, 5.0
+_MOST_ROWS_AROUND = 100
+_TURNS = (2 * np.pi, 360.0)
+_SOME_MOTION, _MUCH_MOTION = 0.08, 0.5
+_NOISE = 0.004
 
 
-def not_finite(evidence: Evidence) -> Iterator[Finding]:
+def not_finite(evidence: Evidence, _: Limits) -> Iterator[Finding]:
     for key, series in (("state", evidence.state), ("action", evidence.action)):
         is_finite = np.isfinite(series.raw)
         # An element that the episode never has is absent, not faulty.
@@ -77,15 +36,15 @@ def not_finite(evidence: Evidence) -> Iterator[Finding]:
                 yield Finding("not_finite", key, start, stop, not has_none, int(is_wrong[start:stop].sum()), 0, detail)
 
 
-def copied_action(evidence: Evidence) -> Iterator[Finding]:
+def copied_action(evidence: Evidence, _: Limits) -> Iterator[Finding]:
     for ahead, detail in enumerate(("of the same row", "of the next row")):
-        for start, stop in runs(copied_rows(evidence, ahead), evidence.rows(0.3, 3)):
+        for start, stop in runs(_copied_rows(evidence, ahead), evidence.rows(0.3, 3)):
             if np.count_nonzero(evidence.state.speed[start + 1 : stop]) > (stop - start) / 4:
                 yield Finding("copied_action", "action", start, stop, False, stop - start, 0, detail)
 
 
 def times(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
-    """The time of a row that is bad already may be anything, so no other row is held against it."""
+    """The time of a row that is bad already may be anything, so no other row is compared with it."""
     for start, stop in runs((evidence.stray_by_s > 0) & ~evidence.is_known_bad):
         yield Finding("stray_timestamp", "timestamp_ns", start, stop, True, most(evidence.stray_by_s, start, stop), 0)
     if evidence.stored_fps != evidence.fps:
@@ -135,18 +94,53 @@ def idle(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
             yield Finding("idle", None, start, stop, False, (stop - start) / evidence.fps, limits.idle)
 
 
-# MERGED from jumps.py: Steps that are far larger than those around them. One that comes back marks the rows in
-# between.
+class Tracking(NamedTuple):
+    """How a state follows its action, element by element."""
+
+    delay: int
+    commands: Array
+    """For each row of the state, the action that should have brought it there."""
 
 
-_LEAST_SCALES, _SURE_SCALES = 0.25, 1.0
-_AROUND_S, _COMMAND_S, _LONGEST_AWAY_S = 0.35, 0.6, 5.0
-_MOST_ROWS_AROUND = 100
-_TURNS = (2 * np.pi, 360.0)
+def tracking_of(evidence: Evidence) -> Tracking | None:
+    """None where the action is of another kind, such as a velocity, or is only a copy of the state."""
+    state, action = evidence.state, evidence.action
+    if len(state.names) != len(action.names) or not action.scale or not state.scale:
+        return None
+    moving, rows = action.ranges > 0.25 * action.scale, np.arange(0, len(evidence), -(-len(evidence) // _MOST_ROWS))
+    reached = state.values[rows][:, moving]
+    longest = evidence.rows(_LONGEST_DELAY_S)
+    delays = range(0, longest + 1, -(-longest // _MOST_DELAYS))
+    fits = [np.median(_correlations(reached, action.values[(rows - delay).clip(0)][:, moving])) for delay in delays]
+    if max(fits) < _FOLLOWS or any(_copied_rows(evidence, ahead).mean() > 0.5 for ahead in (0, 1)):
+        return None
+    delay = delays[int(np.argmax(fits))]
+    return Tracking(delay, action.values[(np.arange(len(evidence)) - delay).clip(0)])
+
+
+def _copied_rows(evidence: Evidence, ahead: int) -> Array:
+    """Where the action is the very state of so many rows later."""
+    state, action = evidence.state, evidence.action
+    if len(state.names) != len(action.names) or not state.names:
+        return np.zeros(len(evidence), bool)
+    later = state.raw[(np.arange(len(evidence)) + ahead).clip(max=len(evidence) - 1)]
+    return np.asarray(
+        ((later == action.raw) | (np.isnan(later) & np.isnan(action.raw))).all(axis=1) & action.is_usable.any(axis=1)
+    )
+
+
+def _correlations(first: Array, second: Array) -> Array:
+    first, second = first - first.mean(axis=0), second - second.mean(axis=0)
+    spread = np.sqrt(np.square(first).sum(axis=0) * np.square(second).sum(axis=0))
+    return np.asarray((first * second).sum(axis=0) / np.where(spread > 0, spread, np.inf))
 
 
 def jumps(evidence: Evidence, limits: Limits, tracking: Tracking | None, is_explained: Array) -> Iterator[Finding]:
-    """`is_explained` are the rows at which another fault accounts for a step."""
+    """Steps far larger than those around them. If the value comes back, the finding has the rows in between.
+
+    Switches such as a gripper's, angles that wrap and quaternions that change sign are not jumps. `is_explained` are
+    the rows at which another fault accounts for a step.
+    """
     for key, series in (("state", evidence.state), ("action", evidence.action)):
         is_open = ~is_explained & ~_is_sign_flip(series)
         for element, name in enumerate(series.names):
@@ -160,7 +154,7 @@ def jumps(evidence: Evidence, limits: Limits, tracking: Tracking | None, is_expl
                 comes_back = comes_back and abs(steps[start] + steps[rows[0]]) < 0.5 * abs(steps[start])
                 first, stop = (start, rows.pop(0)) if comes_back else (start - 1, start + 1)
                 if key == "state":  # a coarse sensor may have a dead band
-                    spoils = bool(series.is_lively[element] or abs(steps[start]) > _SURE_SCALES * series.scale)
+                    spoils = bool(series.changes_often[element] or abs(steps[start]) > _SURE_SCALES * series.scale)
                 else:  # a command may jump, and is wrong only if it comes back and the robot never heard of it
                     spoils = comes_back and _is_ignored(evidence, tracking, element, start, stop)
                 yield Finding("jump", key, first, stop, spoils, found[start], limits.jump, name)
@@ -217,15 +211,11 @@ def _is_ignored(evidence: Evidence, tracking: Tracking | None, element: int, sta
     return bool(abs(gone - meant) < 0.5 * abs(step))
 
 
-# MERGED from stuck.py: A sensor that stays on one value while its command moves. So does a gripper that holds
-# something, and a joint at its stop. But those move on smoothly, and a sensor leaps.
-
-
-_SOME_MOTION, _MUCH_MOTION = 0.08, 0.5
-_NOISE = 0.004
-
-
 def stuck(evidence: Evidence, limits: Limits, tracking: Tracking | None) -> Iterator[Finding]:
+    """A sensor that stays on one value while its command moves.
+
+    So does a gripper that holds something, and a joint at its stop. But those move on smoothly, and a sensor jumps.
+    """
     state, least = evidence.state, evidence.rows(limits.stuck, 3)
     is_judged = state.is_usable & ~evidence.is_known_bad[:, None]
     for start, stop in _whole_state(evidence, least, is_judged):
@@ -239,7 +229,7 @@ def stuck(evidence: Evidence, limits: Limits, tracking: Tracking | None) -> Iter
             for start, stop in runs(
                 (np.abs(state.steps[:, element]) <= noise * state.scale) & is_judged[:, element], least
             ):
-                if (spoils := _judge(values, commands, start, stop, least)) is not None:
+                if (spoils := _stuck_spoils(values, commands, start, stop, least)) is not None:
                     is_judged[start:stop, element] = False
                     yield Finding(
                         "stuck", "state", start, stop, spoils, (stop - start) / evidence.fps, limits.stuck, name
@@ -254,13 +244,13 @@ def _whole_state(evidence: Evidence, least: int, is_judged: Array) -> Iterator[t
         others = np.concatenate([repeats[:start], repeats[stop:]])
         moved = action.moved(start, max(stop - evidence.rows(0.1), start + 2))
         leaps = stop < len(evidence) and state.speed[stop] > 2 * most(state.speed, stop + 1, stop + 4)
-        is_lively = len(state.names) > 2 and others.sum() <= 0.1 * len(others)
-        if (leaps or is_lively) and np.count_nonzero(moved > _SOME_MOTION / 2) >= min(2, len(state.names)):
+        changes_often = len(state.names) > 2 and others.sum() <= 0.1 * len(others)
+        if (leaps or changes_often) and np.count_nonzero(moved > _SOME_MOTION / 2) >= min(2, len(state.names)):
             yield start, stop
 
 
-def _judge(values: Array, commands: Array, start: int, stop: int, least: int) -> bool | None:
-    """Whether it spoils its rows, or None if it is no fault. Values and commands are in scales."""
+def _stuck_spoils(values: Array, commands: Array, start: int, stop: int, least: int) -> bool | None:
+    """Whether its rows are invalid, or None if it is no fault. Values and commands are in scales."""
     own, asked = values[start:stop], commands[max(start - 1, 0) : stop + 1] - commands[max(start - 1, 0)]
     if np.ptp(asked) < _SOME_MOTION or np.ptp(own) > 0.15 * np.ptp(asked):
         return None
@@ -269,19 +259,19 @@ def _judge(values: Array, commands: Array, start: int, stop: int, least: int) ->
     if not len(others):
         return True if is_exact and np.ptp(asked) > _MUCH_MOTION else None
     # A value that is read less often than the rows always leaps, so it may just as well have been held fast.
-    is_lively = bool(np.mean(others == 0) < 0.3)
+    changes_often = bool(np.mean(others == 0) < 0.3)
     if stop < len(values):
         leap = values[stop] - values[stop - 1]
-        is_sudden = abs(leap) > 2 * most(steps, stop + 1, stop + (4 if is_lively else least))
+        is_sudden = abs(leap) > 2 * most(steps, stop + 1, stop + (4 if changes_often else least))
         catches_up = leap * asked[-1] > 0 and abs(leap) > max(0.5 * abs(asked[-1]), _SOME_MOTION / 2)
         # If the command leaps only as the value does, both were at rest.
         was_asked = np.count_nonzero(np.abs(asked[:-1]) > _SOME_MOTION / 4) >= 2
-        if is_lively and is_sudden and catches_up and was_asked:
+        if changes_often and is_sudden and catches_up and was_asked:
             return True
         is_left_behind = np.count_nonzero(np.abs(asked) > _SOME_MOTION) >= least
-        if not is_lively and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION and not is_switch(values):
+        if not changes_often and is_exact and is_left_behind and abs(leap) > 2 * _SOME_MOTION and not is_switch(values):
             return False
     stops_dead = start > 1 and most(steps, start - 2, start) > _NOISE
     is_asked_both_ways = asked.min() < -_SOME_MOTION and asked.max() > _SOME_MOTION
     is_off_its_stops = values.min() < own[0] < values.max() and np.ptp(asked) > 2 * _SOME_MOTION
-    return True if is_lively and is_exact and stops_dead and (is_asked_both_ways or is_off_its_stops) else None
+    return True if changes_often and is_exact and stops_dead and (is_asked_both_ways or is_off_its_stops) else None

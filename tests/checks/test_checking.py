@@ -11,7 +11,6 @@ import pytest
 
 import epireel
 from epireel.checks import cache
-from epireel.checks.kinds import MEANINGS, UNITS
 from support.commands import command, converted, files_of
 from support.recordings import OLD, react_task
 from support.rig import camera, wandering, write
@@ -52,9 +51,10 @@ def mask(path):
 BOTH = [(60, 80, "black:front"), (110, 120, "blown_out:front")]
 
 
+@pytest.mark.pins
 def test_it_writes_nothing_and_says_what_to_do(path):
     before, said = files_of(path), check(path, status=1)
-    assert files_of(path) == before and said.index("SPOILS black") < said.index("SPOILS blown_out") < said.index(
+    assert files_of(path) == before and said.index("INVALID black") < said.index("INVALID blown_out") < said.index(
         "Note idle"
     )
     assert f"{FAULTY} rows 60:80, front" in said
@@ -64,9 +64,9 @@ def test_it_writes_nothing_and_says_what_to_do(path):
         >= {"episode": FAULTY, "check": "black", "key": "front", "start": 60, "stop": 80}.items()
     )
     assert found["lags"][0].keys() >= {"key", "against", "group", "episodes", "frames", "interval", "why"}
-    for line in [line for line in said.splitlines() if "If one is no fault" in line]:
+    for line in [line for line in said.splitlines() if "--dismiss" in line]:
         assert "Changed 1 of 1" in command(*shlex.split(line.partition(": ")[2])[1:])
-    assert "SPOILS" not in check(path)
+    assert "INVALID" not in check(path)
 
 
 def test_it_says_what_could_not_run_and_gives_units(path):
@@ -83,7 +83,7 @@ def test_it_says_what_could_not_run_and_gives_units(path):
         ("black", "levels of 255"),
         ("idle", "seconds"),
     }
-    assert "0 levels of 255 against a limit of 12" in str(summary) and UNITS.keys() == MEANINGS.keys()
+    assert "0 levels of 255 against a limit of 12" in str(summary)
     said = check(path, "--episodes", "lab/film*")
     assert "Some checks could not run" in said and "In 2 episodes, there is no state and no action: not_finite" in said
 

@@ -61,6 +61,7 @@ def is_at(row, check, key, start, stop, spoils=True):
 
 
 @pytest.mark.parametrize("name", PICTURE_FAULTS)
+@pytest.mark.pins
 def test_a_fault_in_the_pictures(front, tmp_path, name):
     plant, check, start, stop = PICTURE_FAULTS[name]
     (row,) = found_in(tmp_path, streams={"front": plant(front)})
@@ -79,6 +80,7 @@ def test_two_cameras_that_are_one(front, tmp_path):
     assert is_at(row, "twin_cameras", "side", 100, 130) and row["detail"] == "front"
 
 
+@pytest.mark.pins
 def test_depth_that_is_mostly_empty(front, tmp_path):
     depth = 500 + 4 * front[..., 0].astype(np.uint16)
     depth[SPAN, :69], depth[180:200, :45] = 0, 0
@@ -204,7 +206,7 @@ def test_a_rate_that_an_older_release_stored_is_a_finding(front, tmp_path, monke
     assert [(row["start"], row["stop"]) for row in rows if row["spoils"] and row["check"] != "frozen"] == strays
 
 
-def test_the_camera_of_an_arm_at_rest_is_not_spoilt(front, tmp_path):
+def test_the_camera_of_an_arm_at_rest_stays_valid(front, tmp_path):
     both = np.hstack([STATE, np.random.default_rng(1).normal(0, 1e-4, STATE.shape)])
     streams = {"front": front, "wrist": camera(0 * STATE, 2, is_mirrored=True)}
     assert [row["spoils"] for row in found_in(tmp_path, streams=streams, state=both, action=None)] == [False]
@@ -225,7 +227,7 @@ def test_a_gel_may_rest_and_repeat(tmp_path, name):
     assert len(rows) == bool(expected) and all(is_at(row, *expected) for row in rows), rows
 
 
-def test_a_press_that_pauses_and_sets_off_gently_is_not_spoilt(tmp_path):
+def test_a_press_that_pauses_and_sets_off_gently_stays_valid(tmp_path):
     depths = np.interp(np.arange(ROWS), [90, 100, 118, 120, 123, 125], [0, 1.2, 1.2, 1.0, 0.4, 0])
     rows = found_in(tmp_path, streams={"gel": gel(depths, noise=0.5)}, tactile="gel")
     assert [(row["check"], row["spoils"]) for row in rows] == [("frozen", False)]
