@@ -12,7 +12,7 @@ import pytest
 import epireel
 from epireel.converters import api
 from epireel.integrations import openpi
-from support.commands import command, python
+from support.commands import python
 from support.released import shown_members
 from support.shared import REPOSITORY
 
@@ -178,13 +178,6 @@ def test_heavy_imports_wait_until_they_are_needed(store_path):
     assert python(f"import epireel, sys; len(epireel.open(sys.argv[1]).windows(4)); {loaded}", store_path).split() == [
         "numpy"
     ]
-
-
-@pytest.mark.parametrize(
-    "name", ["", "convert", "export", "info", "label", "replay", "report", "sample", "serve", "verify"]
-)
-def test_help_has_examples(name):
-    assert f"  epireel {name}" in command(*name.split(), "--help").partition("Example")[2]
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,23 @@
 import os
 import sys
 import warnings
+from itertools import chain
 from typing import Any
 
 import click
 
-from epireel.cli import converting, curating, exporting, inspecting, replaying
+from epireel.cli import converting, editing, inspecting, sending
 from epireel.common.text import as_lines, printable
 from epireel.schema import VERSION
 from epireel.schema.errors import EpireelError, UsageError, require_pyarrow
+
+GROUPS: dict[str, list[click.Command]] = {
+    "Bring data in": [converting.convert, converting.sample],
+    "Look and check": [inspecting.info, inspecting.check, inspecting.view, inspecting.report, inspecting.verify],
+    "Edit": [editing.label, editing.shift, editing.add_column, editing.remove],
+    "Send data out": [sending.export, sending.replay, sending.serve],
+}
+"""The commands by task, as `--help` and the reference list them."""
 
 _EXAMPLES = """\b
 Examples:
@@ -21,7 +30,7 @@ Examples:
   epireel view store
   epireel replay store --where source=karma --check
 
-Exit status: 0 when all was done, 1 when something failed, 2 for a wrong call."""
+Exit status: 0 if all was done, 1 if something failed, 2 if an argument is wrong, 130 after Ctrl-C."""
 
 
 def _set_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
@@ -33,6 +42,12 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:{width}}", each.get_short_help_str(120)) for each in commands])
+
     def invoke(self, context: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
@@ -62,29 +77,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="epireel")
 def cli() -> None:
-    """Convert robot recordings into one store, look into it, and replay it."""
+    """Convert robot recordings into one store. Then check, label, export or replay it."""
 
 
-for _command in (
-    *(
-        converting.convert,
-        converting.sample,
-        inspecting.info,
-        curating.check,
-        inspecting.verify,
-        curating.view,
-        curating.report,
-    ),
-    *(
-        replaying.replay,
-        replaying.serve,
-        curating.label,
-        curating.remove,
-        curating.add_column,
-        curating.shift,
-        exporting.export,
-    ),
-):
+for _command in chain(*GROUPS.values()):
     cli.add_command(_command)
 for _command in (cli, *cli.commands.values()):
     click.option("--debug", is_flag=True, expose_value=False, callback=_set_debug, help="Show tracebacks.")(_command)

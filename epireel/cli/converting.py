@@ -1,4 +1,4 @@
-"""convert and sample."""
+"""The commands that bring data in: convert and sample."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from epireel.schema.errors import UsageError
 class _WithOptionsOfSources(click.Command):
     """The sources are loaded only once this command is used, so that the others start quickly."""
 
-    _has_them = False
+    _is_loaded = False
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        if not self._has_them:
+        if not self._is_loaded:
             from epireel.converters.pipeline.sources import declared, flag_of
 
-            self._has_them = True
+            self._is_loaded = True
             for name, (source, option) in declared().items():
                 is_switch = option.default is False
                 kind = click.Choice(option.choices) if option.choices else click.UNPROCESSED if option.parse else None
@@ -43,15 +43,18 @@ Examples:
 )
 @click.argument("src", nargs=-1, required=True)
 @click.option("--out", required=True, metavar="STORE", help="The store to make or add to: a folder, s3:// or gs://.")
-@click.option("--profile", type=click.Choice(["exact", "seek", "raw"]), help="[default: exact; seek with --resize]")
+@click.option(
+    "--profile",
+    type=click.Choice(["exact", "seek", "raw"]),
+    help="exact copies the video, seek encodes it for random access, and raw stores pixels.  "
+    "[default: exact; seek with --resize]",
+)
 @click.option("--resize", type=Pair("HxW", "xX"), help="Scale every picture, height first.")
 @click.option("--task", help="Label the episodes with this task.")
 @click.option("--outcome", help="Label them with this outcome, such as success or failure.")
 @click.option("--id-prefix", metavar="TEXT", help="Put this before each id, to keep recordings of one name apart.")
 @click.option("--overwrite", is_flag=True, help="Replace episodes whose files or options have changed.")
-@click.option(
-    "--keep-labels", is_flag=True, help="With --overwrite: they are the same recordings, so keep their labels."
-)
+@click.option("--keep-labels", is_flag=True, help="With --overwrite: keep the labels although the content has changed.")
 @click.option(
     "--restore", multiple=True, metavar="GLOB", help="Bring back removed episodes with these ids. Repeatable."
 )
@@ -63,7 +66,7 @@ Examples:
 @executing
 @selecting
 def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
-    """Add the recordings at or under each SRC to a store. SRC may be a store too, to select from."""
+    """Add the recordings at or under each SRC to a store. SRC may also be a store, to copy episodes from."""
     from epireel.converters.pipeline.summary import ConvertError
     from epireel.converting import convert
     from epireel.schema.snapshot import is_store

@@ -1,19 +1,24 @@
-"""info and verify."""
+"""The commands that look at a store: info, check, view, report and verify."""
 
 import json
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from epireel.cli.options import selected, selecting
+from epireel.cli.options import assignments, executing, selected, selecting
 from epireel.common.text import printable
 from epireel.schema.errors import UsageError
+
+if TYPE_CHECKING:
+    pass
 
 
 @click.command(epilog="\b\nExamples:\n  epireel info store\n  epireel info store --where source=react --json")
 @click.argument("store")
-@click.option("--json", "as_json", is_flag=True, help="For programs, with every episode.")
-@click.option("--csv", "as_csv", is_flag=True, help="For a spreadsheet, and for `label --from` after it.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every episode.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV, to edit in a spreadsheet for `label --from`.")
 @selecting
 def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Show a store's episodes, streams, sizes, and bad frames by reason."""
@@ -28,14 +33,106 @@ def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], whe
         text = sheet_of(chosen)
         if sys.stdout.isatty():
             text = printable(text.replace("\r\n", "\n"), keep_lines=True)
-        # Without the mark, Excel takes UTF-8 for its own code page.
+        # Without a byte order mark, Excel takes UTF-8 for its own code page.
         click.echo(text.encode("utf-8" if text.isascii() else "utf-8-sig"), nl=False)
         return
     facts = overview(chosen)
     click.echo(json.dumps(facts, indent=1) if as_json else as_text(facts))
 
 
-@click.command(epilog="\b\nExamples:\n  epireel verify store --deep\n  epireel verify store --against recordings")
+class _WithLimits(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from epireel.checks.kinds import described
+
+        with formatter.section("Limits"):
+            formatter.write_dl(described())
+        super().format_epilog(ctx, formatter)
+
+
+@click.command(
+    cls=_WithLimits,
+    epilog="""\b
+Examples:
+  epireel check store
+  epireel check store --mark --trim-idle
+  epireel check store --limit black=20 --by task --json
+
+Exit status: 1 if invalid rows are not masked, a lag is over its limit, or an episode cannot be read.""",
+)
+@click.argument("store")
+@click.option("--mark", is_flag=True, help="Mask the invalid rows.")
+@click.option("--trim-idle", is_flag=True, help="Mask the idle rows at each end.")
+@click.option(
+    "--by", metavar="COLUMN", help="Measure one lag for each of its values.  [default: a source and a date or folder]"
+)
+@click.option(
+    "--limit", "limits", multiple=True, metavar="NAME=NUMBER", help="Change one of the limits below. Repeatable."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every finding and lag.")
+@executing
+@selecting
+def check(
+    store: str,
+    limits: tuple[str, ...],
+    as_json: bool,
+    episodes: tuple[str, ...],
+    where: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Find faults in pictures, touch, values and times, and measure how far each stream lags."""
+    from epireel.checks.run import check
+
+    try:
+        numbers = {name.replace("-", "_"): float(text) for name, text in assignments("--limit", "NAME=NUMBER", limits)}
+    except ValueError:
+        raise UsageError(f"--limit takes NAME=NUMBER, such as black=20.5, not {' '.join(limits)}.") from None
+    summary = check(selected(store, episodes, where), limits=numbers, **options)
+    tables = {name: getattr(summary, name).to_pylist() for name in ("findings", "lags", "not_run")}
+    click.echo(json.dumps(tables | {"failed": summary.failed, "marked": summary.marked}) if as_json else summary)
+    raise click.exceptions.Exit(0 if summary.ok else 1)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel view store
+  epireel view s3://bucket/store --read-only
+  epireel view store --replies replies.parquet"""
+)
+@click.argument("store")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1.  [default: a free one]")
+@click.option("--read-only", is_flag=True, help="Do not allow edits.")
+@click.option(
+    "--replies", metavar="FILE", help="Plot the actions in a file of `replay --save` beside the recorded ones."
+)
+def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
+    """Look through a store in a browser, and label what you see."""
+    from epireel.pages.viewer.server import serve
+
+    serve(store, port, read_only, replies, lambda line: click.echo(printable(line)))
+
+
+@click.command(epilog="\b\nExample:\n  epireel report store --out report")
+@click.argument("store")
+@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder for the pages.")
+@click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]")
+@selecting
+def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+    """Write static pages that show each episode, its masks and its alignment. A second run remakes what changed."""
+    from epireel.common.progress import Progress
+    from epireel.pages.report import write_report
+
+    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress(), workers)}"))
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel verify store --deep
+  epireel verify store --against recordings
+
+Exit status 0 does not mean that the originals are safe to delete. Only the last line of --against says that."""
+)
 @click.argument("store")
 @click.option("--deep", is_flag=True, help="Also decode every frame.")
 @click.option("--against", multiple=True, metavar="SRC", help="Also compare every row with the originals. Repeatable.")

@@ -35,7 +35,8 @@ def selecting(command: F) -> F:
         "--where",
         multiple=True,
         metavar="COLUMN=GLOB",
-        help="Only where the catalog matches; or != < > <= >=. Repeatable.",
+        help="Only episodes whose catalog column matches. Also with !=, and < > <= >= for numbers and dates. "
+        "Repeatable: all must hold, but = conditions on one column are alternatives.",
     )
     episodes = click.option("--episodes", multiple=True, metavar="GLOB", help="Only these ids. Repeatable.")
     return episodes(where(command))
@@ -44,7 +45,13 @@ def selecting(command: F) -> F:
 def executing(command: F) -> F:
     for option in (
         click.option("--ray-address", metavar="ADDRESS", help="The Ray cluster.  [default: Ray's own]"),
-        click.option("--executor", type=click.Choice(["processes", "ray"]), default="processes", show_default=True),
+        click.option(
+            "--executor",
+            type=click.Choice(["processes", "ray"]),
+            default="processes",
+            show_default=True,
+            help="Where the work runs.",
+        ),
         click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]"),
     ):
         command = option(command)

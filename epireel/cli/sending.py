@@ -1,16 +1,72 @@
-"""replay and serve."""
+"""The commands that send data out: export and replay, with serve to try a replay on."""
 
-import signal
-import sys
-import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-from epireel.cli.options import assignments, selected, selecting
+from epireel.cli.options import selected, selecting
+from epireel.schema.errors import UsageError
+
+if TYPE_CHECKING:
+    from epireel.export.rows import Split
+import signal
+import sys
+import threading
+from typing import Any
+
+from epireel.cli.options import assignments
 from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.text import printable
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel export store --where source=karma --lerobot dataset
+  epireel export store --lerobot dataset --lerobot-version 2.1
+  epireel export store --lerobot view --link"""
+)
+@click.argument("store")
+@click.option(
+    "--lerobot", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The new folder for the dataset."
+)
+@click.option(
+    "--lerobot-version",
+    type=click.Choice(["3.0", "2.1"]),
+    default="3.0",
+    show_default=True,
+    help="2.1 is for openpi and GR00T.",
+)
+@click.option("--link", is_flag=True, help="Write only meta/. LeRobot then reads the rows from the store.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "test", "all"]),
+    default="train",
+    show_default=True,
+    help="Which part of the source's own split, if it has one.",
+)
+@selecting
+def export(
+    store: str,
+    lerobot: Path,
+    lerobot_version: str,
+    link: bool,
+    split: "Split",
+    episodes: tuple[str, ...],
+    where: tuple[str, ...],
+) -> None:
+    """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
+    from epireel.common.progress import Progress
+    from epireel.export.run import export_lerobot
+
+    if link and lerobot_version == "2.1":
+        raise UsageError(
+            "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
+        )
+    flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
+    chosen = selected(store, episodes, where)
+    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, split))
 
 
 @click.command(
@@ -25,7 +81,7 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.argument("store")
 @click.option("--uri", default=DEFAULT_URI, show_default=True, help="The prefix server.")
 @click.option("--stride", type=click.IntRange(1), default=DEFAULT_STRIDE, show_default=True, help="Send every Nth row.")
-@click.option("--task", help="[default: the episode's, else its source's usual one, if it has one]")
+@click.option("--task", help="The task to send.  [default: the episode's, or else its source's default]")
 @click.option("--window", type=click.IntRange(1), metavar="N", help="Send N rows a request, on a leading time axis.")
 @click.option(
     "--map", "renames", multiple=True, metavar="NAME=KEY", help="Send KEY as NAME; NAME= drops it. Repeatable."
@@ -38,12 +94,12 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.option(
     "--timeout", type=float, default=DEFAULT_TIMEOUT_S, show_default=True, help="Seconds to wait for a reply."
 )
-@click.option("--keep-going", is_flag=True, help="Move on after a failed episode.")
-@click.option("--resume", is_flag=True, help="Skip the recordings that this address has had, and go on in --save.")
-@click.option("--again", is_flag=True, help="Send them even so.")
-@click.option("--log", metavar="DIR", help="Where that is kept.  [default: $XDG_STATE_HOME/epireel/replay]")
-@click.option("--yes", is_flag=True, help="Do not ask when this address was last sent another outcome.")
-@click.option("--save", metavar="FILE.parquet", help="Keep each request's latency and reply.")
+@click.option("--keep-going", is_flag=True, help="Continue after a failed episode.")
+@click.option("--resume", is_flag=True, help="Skip recordings that were sent to this address, and append to --save.")
+@click.option("--again", is_flag=True, help="Send recordings that were sent to this address before.")
+@click.option("--log", metavar="DIR", help="The log of what was sent.  [default: $XDG_STATE_HOME/epireel/replay]")
+@click.option("--yes", is_flag=True, help="Do not ask if the last replay to this address had another outcome.")
+@click.option("--save", metavar="FILE.parquet", help="Save each request's latency and reply.")
 @selecting
 def replay(
     store: str,
@@ -74,9 +130,9 @@ def _ask(_warning: str) -> bool:
 
 
 @click.command(epilog="\b\nExample:\n  epireel serve --port 8112 --out requests")
-@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8112, show_default=True, help="0 takes a free one.")
-@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Keep each request here, as it came.")
+@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Save each request here, unchanged.")
 @click.option("--max-mib", type=click.IntRange(1), default=128, show_default=True, help="The largest request.")
 def serve(host: str, port: int, out: Path | None, max_mib: int) -> None:
     """Run a stand-in for the prefix server. It speaks the protocol and runs no model."""
