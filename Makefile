@@ -1,10 +1,10 @@
 # Every target sets up .venv by itself.
 PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
-# PINS=lerobot or PINS=openpi gives an environment with that trainer's versions of what epireel needs,
-# and PINS=lowest one with the lowest that pyproject.toml allows.
-PYTHON ?= $(if $(filter lerobot,$(PINS)),$(PYTHON312),python3)
+# PINS=lerobot or PINS=openpi gives an environment with that trainer's versions of what epireel needs.
+# PINS=lowest has the lowest that pyproject.toml allows, and PINS=newest the newest for Python 3.12.
+PYTHON ?= $(if $(filter lerobot newest,$(PINS)),$(PYTHON312),python3)
 VENV ?= .venv$(PINS:%=-pins-%)
-PIN_FILE := $(if $(filter lowest,$(PINS)),build/lowest.txt,$(PINS:%=tests/pins/%.txt))
+PIN_FILE := $(if $(filter lowest,$(PINS)),build/lowest.txt,$(patsubst %,tests/pins/%.txt,$(filter-out newest,$(PINS))))
 OUT ?= store
 STORE ?= store
 BIN := $(VENV)/bin
@@ -18,7 +18,7 @@ help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
 	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
-	@echo 'make test [PINS=lerobot|openpi|lowest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1]'
+	@echo 'make test [PINS=lerobot|openpi|lowest|newest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1]'
 
 $(VENV)/.base: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -92,8 +92,9 @@ replay: $(VENV)/.base
 # The tests start hundreds of processes, each of which would compile the source again.
 test test-all test-lerobot: export PYTHONDONTWRITEBYTECODE =
 
+# With PINS, only the tests that depend on a library's version run.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not heavy and not lerobot' $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m '$(if $(PINS),pins and )not heavy and not lerobot' $(ARGS)
 
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

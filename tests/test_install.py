@@ -15,7 +15,13 @@ from support.servers import prefix_server
 from support.shared import REPOSITORY
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
-PACKAGES = {"epireel": "epireel", **{name: f"epireel/{name}" for name in ("common", "schema", "converters", "readers")}}
+PACKAGES = {"epireel": "epireel", **{name: f"epireel/{name}" for name in ("schema", "converters", "readers")}}
+
+
+@pytest.fixture(autouse=True)
+def _pip_compiles_nothing(monkeypatch):
+    """Compiling every module of every library takes longer than the rest."""
+    monkeypatch.setenv("PIP_COMPILE", "false")
 
 
 def run(*arguments, **options):
@@ -35,9 +41,9 @@ def checkout(tmp_path_factory):
     """The work tree's files as a repository of their own, in a folder with a space."""
     folder = tmp_path_factory.mktemp("install") / "my checkout"
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=REPOSITORY).splitlines():
-        if (REPOSITORY / name).is_file():
+        if (REPOSITORY / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(REPOSITORY / name, folder / name)
+            shutil.copy(REPOSITORY / name, folder / name, follow_symlinks=False)
     for arguments in (
         ["init"],
         ["add", "."],
@@ -48,7 +54,7 @@ def checkout(tmp_path_factory):
 
 
 def test_the_wheel_has_every_module_and_converts_and_so_does_an_install_from_git(checkout, recordings, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout)  # an sdist, and the wheel from that
     (wheel,) = tmp_path.glob("*.whl")
     expected = {
         f"{package}/{path.relative_to(checkout / folder)}"
@@ -91,6 +97,9 @@ def test_make_demo_convert_and_replay_on_a_fresh_checkout(checkout, monkeypatch)
     for name in ("MAKEFLAGS", "ARGS", "VENV"):  # those of the make that runs the tests
         monkeypatch.delenv(name, raising=False)
     assert "2 episodes finished" in run("make", "demo", f"PYTHON={sys.executable}", cwd=checkout)
+    # An editor follows a plain path, but not an import hook.
+    (added,) = checkout.glob(".venv/lib/*/site-packages/*epireel*.pth")
+    assert added.read_text().strip() == str(checkout)
     source = shutil.copytree(checkout / "demo/recordings/recordings_fail", checkout / "Ann's rollouts (2)")
     assert "2 converted" in run(
         "make", "convert", f"SRC={source}", "OUT=my store", "ARGS=--task 'pick it up'", cwd=checkout
