@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
 from typing import Annotated, Any
 
 import msgspec
@@ -18,12 +19,30 @@ SIXTEEN_BIT_KINDS = ("depth", "grey16")
 """One channel: millimetres, or values with no unit, such as a segmentation's labels."""
 PICTURE_KINDS = ("rgb", "tactile", *SIXTEEN_BIT_KINDS)
 DOUBTFUL_PAIRING = "doubtful_pairing"
+LOSSY_SOURCE = "lossy_source"
+"""A key of `decisions`. It is true if the recording is an export of a lossy store."""
 CHECK_MARKS = "check_marks"
 DISMISSED_FINDINGS = "dismissed_findings"
 EXCLUDED = "excluded"
 MOVED_MARKS = "moved_marks"
 
 Value = str | bool | int | float
+
+
+class Requirement(StrEnum):
+    """The names in a record's `requires`. A reader that does not know one would misread the episode, so it refuses."""
+
+    CHECK_MARKS = "check_marks"
+    DEPTH_TABLE = "depth_table"
+    DISMISSED_FINDINGS = "dismissed_findings"
+    EXCLUDED = "excluded"
+    GREY16 = "grey16"
+    MIRRORED = "mirrored"
+    MOVED_MARKS = "moved_marks"
+    PARAMETER_SETS = "parameter_sets"
+    PNG = "png"
+    REMOVED = "removed"
+    TASK_SPANS = "task_spans"
 
 
 class Span(Struct, frozen=True):

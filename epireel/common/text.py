@@ -1,8 +1,9 @@
 """Names and text that come from recordings, made fit for paths, JSON and terminals."""
 
+import fnmatch
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPACES = "\xa0\u1680\u2000-\u200a\u202f\u205f\u3000"
@@ -63,6 +64,13 @@ def slug(text: str, most: int = 60) -> str:
     """
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9]+", "_", plain)[-most:].strip("_") or "unnamed"
+
+
+def glob_matcher(globs: Iterable[str]) -> Callable[[str], bool]:
+    """A case-sensitive test for any of the globs. A glob also matches itself, since names may contain brackets."""
+    exact = set(globs)
+    pattern = re.compile("|".join(map(fnmatch.translate, exact)) or "(?!)")
+    return lambda text: text in exact or pattern.match(text) is not None
 
 
 def byte_size(count: float) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from epireel.schema.record import Record
+from epireel.schema.record import Record, Requirement
 from epireel.schema.spaces import described_of_robot, keys_in
 
 _DEFAULT_TASK = "stack the cubes"
@@ -43,6 +43,11 @@ def upgraded(record: Record) -> Record:
         derived={stream: _derived_in_react(stream) for stream in record.streams if record.source == "react"},
         plots={stream: [name for name in scalars if name.startswith(f"{stream}_")] for stream in tactile},
     )
+
+
+def has_outdated_mask(record: Record) -> bool:
+    """Whether its table lacks the moved marks. Up to 1.1.0, marks did not follow a shift."""
+    return Requirement.MOVED_MARKS not in record.requires and bool(record.moved_marks)
 
 
 def _derived_in_react(stream: str) -> list[str]:
