@@ -55,6 +55,12 @@ class Encoder:
             _encode(container, pictures, coding, Fraction(fps), dict(self.options), threads=0)
 
 
+def lossless_x264(gop: int) -> dict[str, str]:
+    """x264's options for lossless video that is quick to decode, with a keyframe every `gop` frames."""
+    parameters = f"keyint={gop}:bframes=0:scenecut=0:qp=0:partitions=none:8x8dct=0"
+    return {"preset": "veryfast", "tune": "fastdecode", "x264-params": parameters}
+
+
 def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
     """The source's chroma format and colour tags, so that its planes go to the encoder as they are."""
     height, width = (source.height, source.width) if size is None else size[:: -1 if source.rotation % 180 else 1]
