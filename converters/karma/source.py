@@ -28,6 +28,44 @@ _XDOF_FILE = re.compile(r"write_complete\.flag|camera_\w+-timestamp\.npy|\w+-joi
 
 
 class Karma(Source):
+    """Rollouts of two YAM arms from the karma recorder, as MCAP and MP4 files.
+
+    It finds folders with MCAP files and `<camera>-images-rgb.mp4` that are named `episode_*` or have a
+    `session_meta.json`. Ids are `karma/<date>/<episode folder>`. An episode has a row for each timestamp of
+    `camera_top`, or of another camera if that one is absent.
+
+    - Streams: `camera_top`, `camera_left`, `camera_right`, and any other camera by its name. A stereo pair becomes
+      `<camera>_left` and `<camera>_right`. A row shows the frame nearest in time, or with `--align index` the frame
+      of the same number.
+    - `state`: each arm's nearest message, left then right: 6 joints in radians and the gripper (0 closed, 1 open). A
+      missing arm or gripper is 0.0 and not valid.
+    - `action`: each arm's last command, for up to 1 s. After that it is not valid. The policy also publishes while
+      the arms are paused, so a command was not always executed.
+    - Signals: the arm, command, `chunk` and `record` topics at their own rates, and `<camera>_timestamps`. Other
+      topics and files are listed in the record's `not_kept`.
+    - Task: `instruction` or `prompt` of the metadata. There is no outcome.
+    - Side files: `session_meta.json` and the timestamp files.
+
+    A row is marked bad for these reasons:
+
+    - `<side>_arm_gap`: the nearest arm message is over 50 ms away.
+    - `state_not_finite`: a state value is NaN or infinite.
+    - `<camera>_gap`: the frame was dropped, or is over two frame periods away.
+    - `<camera>_order`: timestamps are so far out of order that the frame is unknown.
+    - `<camera>_ended`: with `--align index`, the row is past the last frame.
+    - `<camera>_damaged`: the frame depends on a lost packet.
+    - `doubtful_pairing:<camera>`: the picture may belong to another row. Frames and timestamps differ in number by
+      over two, a clock stepped back, or times were estimated. If the pictures fit, use `epireel label --dismiss`.
+
+    An episode from a killed recorder is refused. `--salvage` converts the whole MCAP chunks and the readable start of
+    each video, and estimates missing timestamps from the frame rate. Protobuf or CDR messages, commands without a
+    gripper, and an MP4 without its `moov` box are always refused.
+
+    Later versions of karma record LeRobot datasets. There 0 is an open gripper, so they get another state space.
+
+    This source follows the recorder's code, and is tested with generated recordings only.
+    """
+
     looks_for = f"episode_* folders with *.mcap and *{VIDEO_SUFFIX}"
     is_sampled_unasked = True
     options = (

@@ -24,6 +24,33 @@ from epireel.converters.ph2d.layout import FILE, METADATA
 
 
 class PH2D(Source):
+    """Head-camera demonstrations by people and humanoid robots, as in `RogerQi/PH2D` (MIT).
+
+    It finds `processed_episode_*.hdf5`, and any other `*.hdf5` with `observation.*` datasets. Each file is one
+    episode, with the id `ph2d/<folder>/<file stem>`. Row i of every dataset is the same moment, so datasets of
+    pictures, state and action that differ in length are refused. The files have no clock: the rate is 30 fps, or 50
+    for `sim_aloha`.
+
+    - Streams: `image_left` and `image_right`, whichever exist. The record's `decisions["duplicate_cameras"]` says
+      whether they are the same. JPEGs are copied without their padding. They have red and blue swapped, so a chunk
+      looks wrong in a video player, and right in epireel. Raw `(T, 3, H, W)` pixels are taken too.
+    - `state` and `action`: 128 values each, with their names in the record. People and robots share one state space,
+      and `sim_aloha` has its own. A person's state is only the action of the row before.
+    - Columns: the other numeric datasets at the root that have a value for each row, up to 4,096 numbers a row and
+      4 GiB in all. The rest is listed in the record's `not_kept`. Links to other files are not followed.
+    - Task: the attribute `description`. The outcome is always `success`.
+    - `is_robot`: false if the embodiment contains `human`. The embodiment in `ph2d_metadata.json` counts before the
+      file's own. A missing or different entry there gives a note.
+    - Side file: `ph2d_metadata.json`, from the folder above the episode's.
+
+    A row is marked bad for these reasons:
+
+    - `<stream>_lost`: its JPEG is empty, cut off, damaged or of another size. The row shows the nearest good frame.
+    - `state_not_finite`, `action_not_finite`: a value is NaN or infinite.
+
+    This source has no options. It follows the producer's code, and is tested with generated recordings only.
+    """
+
     looks_for = "processed_episode_*.hdf5 files"
     is_sampled_unasked = True
 

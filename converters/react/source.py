@@ -38,6 +38,43 @@ def _latency(value: Any) -> int | str:
 
 
 class React(Source):
+    """Hand-held tactile sensors with RGB-D cameras and tracked poses, as in `yxma/React` (CC-BY-4.0).
+
+    It finds task folders with `videos/<date>/episode_*/` and `meta/<date>/episode_*.parquet`. Ids are
+    `react/<task folder>/<date>/<episode>`. Row i of the table goes with frame i of each video. A video or an index
+    entry of another length is refused.
+
+    - Streams: three `view_*` and two `tactile_*`, and `wrist_*` and `depth_*` if they exist.
+    - `state`: the left and right sensor pose, x y z qx qy qz qw. A pose with a zero quaternion is not valid. The up
+      axis is never converted, and is part of the state space.
+    - `action`, if the table has one: the next frame's absolute poses. It is valid where every `action_valid*` column
+      says so.
+    - Columns: all those of the table.
+    - Segments: those of `segments.json`, or else the runs of 16 or more good rows. `splits.json` gives the held-out
+      rows.
+    - Bad rows: every key of `bad_frames.json` that has intervals, and `tactile_padding`.
+    - Calibration: the set that names the episode's date, else the latest epoch up to that date, else the files in
+      `calibration/` itself.
+    - Side files: the task folder's JSON files, `calibration/` and the dataset's `tasks.json`.
+
+    In recordings up to 2026-06-18, the tactile frames lag by 15. The published data is already corrected, and a
+    second shift would misalign it. With a shift of L, row i has the tactile frames and the `tactile_*` and `force_*`
+    columns of row i + L. The first L values go to the signal `tactile_before_shift`. `--tactile-latency auto` chooses:
+
+    - 0 for recordings from 2026-06-27 on.
+    - 0 for the old ones if `tasks.json`, two folders above the task folder, marks them as corrected, or if the last
+      16 tactile rows repeat in every uncut episode.
+    - 15 for an old one that has no such mark, and whose last tactile rows differ.
+
+    In any other case it asks for a number. A shift of data that seems corrected needs `--force-latency`.
+
+    Windows equal those of React's own loader, with three corrections. Every key of `bad_frames.json` counts, not just
+    five. A tactile fault marks the rows that show it after the shift. The last rows, which repeat the final tactile
+    frame, are bad.
+
+    This source follows the producer's code, and is tested with generated recordings only.
+    """
+
     looks_for = "a task folder with videos/<date>/episode_*/ and meta/<date>/episode_*.parquet"
     is_sampled_unasked = True
     options = (
