@@ -1,1 +1,1 @@
-"""Every write to a store: the one writer, the picture profiles, the transaction and edits."""
+"""Every write to a store: a new episode, its next revision, the log of its edits, and the commit."""

@@ -1,4 +1,4 @@
-"""An EpisodeSpec checked and made whole, as the writer takes it. A source may get anything wrong."""
+"""An EpisodeSpec, checked and with its defaults filled in, as the writer takes it. A source may get anything wrong."""
 
 import math
 import numbers
@@ -21,37 +21,15 @@ from epireel.schema.spaces import described_of_robot
 from epireel.schema.spans import Array, finite_rows
 from epireel.schema.times import measured_rate, without_strays
 
-# MERGED from oddities.py: What an episode's record says of its unusual videos.
+UNUSUAL_VIDEO = "unusual_video"
+"""The decision that lists, for each stream, what is unusual about its video. `--repair` compares it."""
 
-
-DECISION = "unusual_video"
-"""From a stream to the kinds of its oddities. 1.0.0 noticed none, so `--repair` knows its episodes by the lack."""
-
-
-def with_oddities(fields: dict[str, Any], streams: Mapping[str, tuple[Pictures, Array]]) -> dict[str, Any]:
-    """A description's fields, with the findings, notes and decision of the streams' pictures and rows."""
-    findings, notes = list(fields["findings"]), list(fields["notes"])
-    kinds = dict(fields["decisions"].get(DECISION, {}))  # a copy has its original's
-    for name, (pictures, rows) in streams.items():
-        for oddity in pictures.oddities:
-            kinds[name] = [*kinds.get(name, []), oddity.kind]
-            notes += [f"{pictures.name} {oddity.note}"] * bool(oddity.note)
-            findings += spans_where(np.isin(rows, oddity.unreadable), f"{name}_unreadable")
-            findings += spans_where(np.isin(rows, oddity.damaged), f"{name}_damaged")
-    decisions = {**fields["decisions"], DECISION: kinds} if kinds else fields["decisions"]
-    return fields | {"findings": findings, "notes": notes, "decisions": decisions}
-
-
-# MERGED from draft.py: An EpisodeSpec checked and made whole, as the writer takes it. A source may get anything
-# wrong.
-
-
-AS_GIVEN = [
+SHARED_FIELDS = [
     name
     for name in Description.__struct_fields__
     if name not in ("source", "source_folder", "source_path", "state", "action")
 ]
-"""The fields that an EpisodeSpec and a Description have alike."""
+"""The fields that an EpisodeSpec and a Description have in common."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +51,7 @@ class Draft:
 
 
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
-    """`defaults` has the `source` and the `source_folder`, and the `recording` for a spec without one."""
+    """`defaults` has the `source` and the `source_folder`, and the `recording` for a spec that names none."""
     streams = {name: _stream(name, stream) for name, stream in spec.streams.items()}
     own = {name: as_column(f"The column {name}", values) for name, values in spec.columns.items()}
     signals = {name: as_signal(name, table) for name, table in spec.signals.items()}
@@ -92,10 +70,10 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
         "timestamp_ns": pa.array(times),
         "state": columns.from_numpy(state),
         "state_valid": columns.from_numpy(
-            _flags("state", spec.state_valid, np.isfinite(state) & (spec.state is not None))
+            _valid_flags("state", spec.state_valid, np.isfinite(state) & (spec.state is not None))
         ),
         "action": columns.from_numpy(action, has_action),
-        "action_valid": pa.array(_flags("action", spec.action_valid, has_action & finite_rows(action))),
+        "action_valid": pa.array(_valid_flags("action", spec.action_valid, has_action & finite_rows(action))),
         "bad": pa.repeat(False, count),
         "bad_reasons": pa.nulls(count, columns.COMMON.field("bad_reasons").type),
     }
@@ -108,20 +86,34 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
         )
     if spec.state_valid is None:
         findings += spans_where(~finite_rows(state), "state_not_finite")
-    sent = ["state"] * (spec.state is not None) + [
-        name for name, each in streams.items() if each.kind not in SIXTEEN_BIT_KINDS
-    ]
-    fields = {**defaults, **{name: value for name in AS_GIVEN if (value := getattr(spec, name)) is not None}}
+    sent = [] if spec.state is None else ["state"]
+    sent += [name for name, stream in streams.items() if stream.kind not in SIXTEEN_BIT_KINDS]
+    fields = {**defaults, **{name: value for name in SHARED_FIELDS if (value := getattr(spec, name)) is not None}}
     fields |= {"fps": fps, "state": state_vector, "action": action_vector}
     fields |= {"findings": [*spec.findings, *findings], "notes": [*spec.notes, *notes]}
     stored_names = _stored_names(own, streams)
     fields["original_keys"] = {**spec.original_keys, **{new: old for old, new in stored_names.items() if new != old}}
     fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
     fields.setdefault("request", Request({name: name for name in sent}))
-    description = _description(with_oddities(fields, {name: (s.pictures, s.rows) for name, s in streams.items()}))
+    description = _description(_with_unusual_video(fields, streams))
     description = described_of_robot(description, episode_id)
     table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
+
+
+def _with_unusual_video(fields: dict[str, Any], streams: Mapping[str, StreamDraft]) -> dict[str, Any]:
+    """A description's fields, with findings, notes and a decision for what is unusual about the streams' video."""
+    findings, notes = list(fields["findings"]), list(fields["notes"])
+    kinds = dict(fields["decisions"].get(UNUSUAL_VIDEO, {}))  # a copy starts with those of its original
+    for name, stream in streams.items():
+        for unusual in stream.pictures.oddities:
+            kinds[name] = [*kinds.get(name, []), unusual.kind]
+            if unusual.note:
+                notes.append(f"{stream.pictures.name} {unusual.note}")
+            findings += spans_where(np.isin(stream.rows, unusual.unreadable), f"{name}_unreadable")
+            findings += spans_where(np.isin(stream.rows, unusual.damaged), f"{name}_damaged")
+    decisions = {**fields["decisions"], UNUSUAL_VIDEO: kinds} if kinds else fields["decisions"]
+    return fields | {"findings": findings, "notes": notes, "decisions": decisions}
 
 
 def _description(fields: dict[str, Any]) -> Description:
@@ -129,7 +121,7 @@ def _description(fields: dict[str, Any]) -> Description:
         plain = msgspec.to_builtins(fields, enc_hook=jsontext.strict, builtin_types=[bytes])
         return msgspec.convert(jsontext.strict(plain), Description)
     except (msgspec.ValidationError, TypeError) as error:
-        raise SourceError(f"The episode cannot be described so: {error}.") from None
+        raise SourceError(f"The episode's description is invalid: {error}.") from None
 
 
 def _require_name(name: str) -> None:
@@ -141,8 +133,8 @@ def _require_name(name: str) -> None:
         or name in columns.COMMON.names
     ):
         raise SourceError(
-            f"{name!r} cannot be the name of a stream or a signal. Use ASCII letters, digits, _, . and -, and none "
-            f"of: {', '.join(columns.COMMON.names)}."
+            f"{name!r} cannot be the name of a stream or a signal. Use only ASCII letters, digits, _, . and -. "
+            f"These names are reserved: {', '.join(columns.COMMON.names)}."
         )
 
 
@@ -152,14 +144,14 @@ def _stream(name: str, spec: StreamSpec) -> StreamDraft:
     rows = pictures.usual_rows() if spec.rows is None else np.asarray(spec.rows)
     kind = spec.kind or ("depth" if pictures.coding.is_depth else "rgb")
     if kind not in PICTURE_KINDS or (kind in SIXTEEN_BIT_KINDS) != pictures.coding.is_depth:
-        raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, which do not fit {kind}.")
+        raise SourceError(f"{pictures.name} has {pictures.coding.pixel_format} pixels, so its kind cannot be {kind}.")
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= pictures.count)).any():
-        raise SourceError(f"The rows of {name} must be numbers of its {pictures.count} frames.")
+        raise SourceError(f"The rows of {name} must be frame numbers, from 0 to {pictures.count - 1}.")
     return StreamDraft(pictures, rows.astype(np.int64), kind, spec.clock)
 
 
 def _lost_frames(spec: EpisodeSpec, streams: dict[str, StreamDraft]) -> tuple[list[Span], list[str]]:
-    """A source that pairs frames with rows itself also says which rows are bad."""
+    """Findings and notes for missing images. A source that pairs frames with rows itself reports its own."""
     findings, notes = [], []
     for name, stream in streams.items():
         is_lost = stream.rows != np.arange(len(stream.rows))
@@ -178,7 +170,7 @@ def as_column(title: str, values: Any) -> pa.Array | pa.ChunkedArray:
         array = np.asarray(_unmasked(values))
         return columns.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (pa.ArrowException, TypeError, ValueError, IndexError, OverflowError) as error:
-        raise SourceError(f"{title} is not a value of one type for each row: {error}.") from None
+        raise SourceError(f"{title} must have a value of one type for each row: {error}.") from None
 
 
 def _unmasked(values: Any) -> Any:
@@ -206,7 +198,7 @@ def as_vectors(name: str, values: Any) -> Array | None:
     except (TypeError, ValueError) as error:
         raise SourceError(f"The {name} is not numbers of one shape: {error}.") from None
     if array.ndim not in (1, 2):
-        raise SourceError(f"The {name} has shape {array.shape}, and must be one vector a row.")
+        raise SourceError(f"The {name} has shape {array.shape}, and must have one vector a row.")
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -222,7 +214,7 @@ def _row_count(parts: list[tuple[str, Any]]) -> int:
 
 def _times(spec: EpisodeSpec, count: int, signals: dict[str, pa.Table]) -> tuple[Array, float, Array]:
     """Each row's time as it was given, the rate, and which of those times are stray."""
-    if "from_store" in spec.decisions and spec.fps:  # a copy is what its original is, whatever release made that
+    if "from_store" in spec.decisions and spec.fps:  # a copy keeps its original's times and findings, unchecked
         return np.asarray(spec.timestamps_ns), spec.fps, np.zeros(count, bool)
     fps = spec.fps
     if fps is not None and (not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
@@ -263,14 +255,15 @@ def _vector(name: str, given: Vector | None, values: Array | None, source: str) 
     return Vector(vector.space, vector.names, vector.units or [""] * len(vector.names))
 
 
-def _flags(name: str, given: Any, usual: Array) -> Array:
-    flags = usual if given is None else np.asarray(given, bool)
-    if flags.shape != usual.shape:
-        raise SourceError(f"{name}_valid has shape {flags.shape}, not {usual.shape}.")
+def _valid_flags(name: str, given: Any, default: Array) -> Array:
+    flags = default if given is None else np.asarray(given, bool)
+    if flags.shape != default.shape:
+        raise SourceError(f"{name}_valid has shape {flags.shape}, not {default.shape}.")
     return flags
 
 
 def _stored_names(own: Collection[str], streams: Collection[str]) -> dict[str, str]:
+    """For each of the source's own columns, its name in the table."""
     taken, names = {*columns.COMMON.names, *streams, *map(columns.source_index, streams)}, {}
     for own_name in own:
         name = own_name
@@ -284,7 +277,7 @@ def _stored_names(own: Collection[str], streams: Collection[str]) -> dict[str, s
 def _table(
     table: pa.Table,
     spec: EpisodeSpec,
-    described: Description,
+    description: Description,
     streams: dict[str, StreamDraft],
     own: dict[str, Any],
     stored_names: dict[str, str],
@@ -293,8 +286,8 @@ def _table(
         table = table.append_column(columns.source_index(name), pa.array(stream.rows, pa.int64()))
     keys = {name: key for name in table.column_names if name != "action" and (key := columns.key_of(table[name]))}
     for name in ("state", "state_valid"):
-        keys[name] = msgspec.structs.replace(keys[name], space=described.state.space)
-    keys["action"] = Key("column", (len(described.action.names),), "float32", described.action.space)
+        keys[name] = msgspec.structs.replace(keys[name], space=description.state.space)
+    keys["action"] = Key("column", (len(description.action.names),), "float32", description.action.space)
     for own_name, name in stored_names.items():
         values = own[own_name]
         table = table.append_column(name, _with_plain_lists(values))
@@ -304,9 +297,13 @@ def _table(
 
 
 def _with_plain_lists(values: Any) -> Any:
-    # Even a cast to its own type spoils a list of structs that has a field of the null type.
+    # Even a cast to its own type corrupts a list of structs that has a field of the null type.
     return values if (kind := _plain_lists(values.type)) == values.type else values.cast(kind)
 
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:
     return pa.list_(_plain_lists(kind.value_type)) if columns.is_list(kind) else kind
+
+
+# Former names, until their users have moved.
+DECISION, AS_GIVEN = UNUSUAL_VIDEO, SHARED_FIELDS

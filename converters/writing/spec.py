@@ -1,4 +1,4 @@
-"""What a source says of one episode. The writer does the rest."""
+"""What the writer is given: a source's description of one episode, and the options of the conversion."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from epireel.schema import limits
 from epireel.schema.errors import UsageError
 from epireel.schema.record import Request, Span, Vector
 
-# MERGED from spec.py: What a source says of one episode. The writer does the rest.
+PROFILES = ("exact", "seek", "raw")
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class StreamSpec:
     Args:
         pictures: a VideoFile, ImageFrames or PixelFrames.
         rows: for each row, the number of the frame that it shows. By default there is one frame a row.
-        kind: "rgb", "tactile", "depth", or "grey16" for 16-bit values that are no distances, such as labels. By default
-            "depth" for 16-bit pixels, and otherwise "rgb".
+        kind: "rgb", "tactile", "depth", or "grey16" for 16-bit values that are not distances, such as labels. By
+            default "depth" for 16-bit pixels, and otherwise "rgb".
         clock: the signal whose `timestamp_ns` gives each frame's own time, if there is one.
     """
 
@@ -36,11 +36,11 @@ class StreamSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeSpec:
-    """One episode, in which row i of everything is the same moment. It needs `fps` or `timestamps_ns`, and any rows.
+    """One episode, in which row i of everything is the same moment. It needs rows, and `fps` or `timestamps_ns`.
 
         EpisodeSpec(fps=50, streams={"top": StreamSpec(video)}, state=qpos, action=targets, task="open the jar")
 
-    Whatever does not fit together, such as lengths that differ, fails the episode with a SourceError.
+    If its parts do not fit together, as when their lengths differ, the episode fails with a SourceError.
 
     Args:
         fps: rows a second. By default it is measured from `timestamps_ns`.
@@ -51,22 +51,22 @@ class EpisodeSpec:
         state_valid: (T, N) flags. By default the finite values are valid, and a row with another is bad.
         state_vector: what the values mean. By default they are numbered, in a space of this source, width and
             embodiment.
-        action: (T, M) numbers, stored as float32. A row of NaN has none.
+        action: (T, M) numbers, stored as float32. A row of NaN has no action.
         action_valid: (T,) flags. By default, the finite rows.
         action_vector: as for the state.
         columns: further values for each row, as NumPy or Arrow arrays. A name that is taken gets `raw_` in front.
-        precise_columns: those to be read as float64, such as times. The others are stored whole, and read as float32.
+        precise_columns: columns to read as float64, such as times. Others are stored exactly, and read as float32.
         column_spaces: for a column, the space in which its values have their meaning.
-        signals: whatever has a rate of its own: by name, an Arrow table or a mapping of arrays, with `timestamp_ns`.
+        signals: data with a rate of its own: by name, an Arrow table or a mapping of arrays, with `timestamp_ns`.
         findings: bad rows, with their reasons.
-        segments: the (start, stop) pairs within which windows lie. By default, the runs of good rows.
+        segments: the (start, stop) pairs that a window must stay inside. By default, the runs of good rows.
         held_out: the source's own split, with the reasons "test" and "guard".
         task, outcome, embodiment, is_robot, sim, date: for the catalog. A date is YYYY-MM-DD.
         task_spans: where the task changes within the episode, a Span for each run of rows, with the task as its reason.
         recording: equal for cuts of one recording, which a split keeps together. By default, the id.
         alignment: "index" or "time": how frames were paired with rows.
         clock: "recorded", "frame_rate" or "estimated". By default one of the first two, as `timestamps_ns` is given.
-        request: what replay sends. By default, the state and every stream but depth, under their own names.
+        request: what replay sends. By default, the state and every stream except depth, under their own names.
         plots: panels to draw beside state and action: a title, and its columns of one number a row.
         derived: for a stream, globs of the columns and of the findings' reasons that `epireel shift` moves with it.
             Of several globs that fit, the longest counts. A tactile stream has `<stream>_*` by itself.
@@ -77,8 +77,8 @@ class EpisodeSpec:
         original_keys: the source's own name for `state`, `action` and each stream, where it had another.
         decisions: what was decided, as JSON values.
         notes: sentences for the user, which are printed and kept.
-        not_kept: what was not carried over, in words.
-        source_metadata: the recording's own, as JSON values.
+        not_kept: what the store does not keep of the recording, in words.
+        source_metadata: the recording's own metadata, as JSON values.
     """
 
     fps: float | None = None
@@ -121,18 +121,14 @@ class EpisodeSpec:
     source_metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
-# MERGED from options.py: The options that shape an episode.
-
-
-PROFILES = ("exact", "seek", "raw")
-
-
 @dataclass(frozen=True)
 class Options:
+    """The options that change what is stored. They are part of an episode's fingerprint."""
+
     profile: str = "exact"
     resize: tuple[int, int] | None = None
     of_sources: Mapping[str, Any] = field(default_factory=dict)
-    """The values of those that sources declare."""
+    """The values of the options that sources declare."""
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:

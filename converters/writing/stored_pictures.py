@@ -1,4 +1,8 @@
-"""A stream of a store as pictures to write again, with the rows that it has or with others. Nothing is encoded."""
+"""A stored stream as pictures to write again: for a copy, with the same rows, or for a shift, with other rows.
+
+For other rows, the packets of all chunks are joined in decoding order and cut into new chunks. Nothing is encoded, and
+packets that no row shows are kept too.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
@@ -9,10 +13,11 @@ import numpy as np
 
 from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, split_rows
 from epireel.converters.formats.video_file import LOST_PACKETS, of_damage
-from epireel.converters.writing import streams
-from epireel.converters.writing.draft import DECISION
+from epireel.converters.writing.draft import UNUSUAL_VIDEO
+from epireel.converters.writing.writer import raw_shard
 from epireel.schema.errors import StoreError, UndecodableError
 from epireel.schema.files import read_file, read_index
+from epireel.schema.migrations.edits import may_hide_lost_packets
 from epireel.schema.record import Record
 from epireel.schema.spans import Array, nearest
 from epireel.schema.storage import Storage
@@ -24,12 +29,11 @@ from epireel.schema.video.faults import Losses
 from epireel.schema.video.remux import Chunk
 
 _PIECE_BYTES = 8 << 20
-_WRITERS_THAT_MISSED_LOSSES = ("epireel 1.0.0", "epireel 1.1.0")
 
 
 class StoredPictures(Pictures):
     def __init__(self, storage: Storage, record: Record, name: str, crcs: Array | None = None) -> None:
-        """With `crcs`, the rows are others than those stored. A frame may be coded twice, so they say which packet."""
+        """Give `crcs` for other rows than the stored ones. They name each row's packet, as a frame may have two."""
         self._storage, self._record, self._name, self._crcs = storage, record, name, crcs
         self._stored = stored = record.streams[name]
         self._indexes = [read_index(storage, record, name, number) for number in range(len(stored.chunks))]
@@ -39,9 +43,9 @@ class StoredPictures(Pictures):
 
     @cached_property
     def oddities(self) -> list[Oddity]:  # type: ignore[override]
-        """Those that its record does not tell. The originals may be gone, but their packets are here."""
-        is_told = LOST_PACKETS in self._record.decisions.get(DECISION, {}).get(self._name, ())
-        return [] if is_told or self._record.writer not in _WRITERS_THAT_MISSED_LOSSES else of_damage(self._damaged)
+        """Damage that the record does not report. The source files may be gone, but their packets are here."""
+        is_reported = LOST_PACKETS in self._record.decisions.get(UNUSUAL_VIDEO, {}).get(self._name, ())
+        return [] if is_reported or not may_hide_lost_packets(self._record) else of_damage(self._damaged)
 
     @cached_property
     def _damaged(self) -> Array:
@@ -58,9 +62,9 @@ class StoredPictures(Pictures):
         return np.concatenate([index.crcs[index.rows] for index in self._indexes])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        decoder = Decoder(self.coding)  # one for all, since 1.0.0's chunks may need an earlier one's parameter sets
+        decoder = Decoder(self.coding)  # one for all chunks, since a chunk may need an earlier one's parameter sets
         picture = None
-        for number, places in groupby(map(self._homes.__getitem__, frames.tolist()), itemgetter(0)):
+        for number, places in groupby(map(self._places.__getitem__, frames.tolist()), itemgetter(0)):
             index, fetch = self._indexes[number], partial(self._storage.get, self._path(number))
             decoder = decoder if decoder.coding == index.coding else Decoder(index.coding)
             feed = PacketFeed(index, [(0, len(index.sizes))], fetch, _PIECE_BYTES)
@@ -68,7 +72,7 @@ class StoredPictures(Pictures):
                 try:
                     picture = decoder.picture(index, packet, feed)
                 except UndecodableError:
-                    # A damaged frame's rows are bad already, so the frame before may stand in.
+                    # A damaged frame's rows are bad already, so the frame before it can be used instead.
                     if picture is None or index.frames[packet] not in self._damaged:
                         raise
                 yield picture
@@ -77,26 +81,26 @@ class StoredPictures(Pictures):
         return None if self._stored.codec == BLOSC else self.chunks(rows)
 
     def chunks(self, rows: Array) -> Chunks:
-        """Together they keep every packet, shown or not."""
+        """Together they keep every packet, whether a row shows it or not."""
         if self._crcs is None:
             each = (Chunk(self._read(n), self._indexes[n], place) for n, place in enumerate(self._stored.chunks))
             return Chunks(self._stored.chunk_rows, each)
         if any(index.coding != self.coding for index in self._indexes):
             raise StoreError(
-                f"The chunks of {self._name} of {self._record.id} are not coded alike, so cannot be recut."
+                f"The chunks of {self._name} of {self._record.id} are coded differently, so it cannot be shifted."
             )
-        recut = self._shards(rows) if self._stored.codec == BLOSC else self._video(rows, self._crcs)
-        return Chunks(self._stored.chunk_rows, recut)
+        chunks = self._shards(rows) if self._stored.codec == BLOSC else self._video(rows, self._crcs)
+        return Chunks(self._stored.chunk_rows, chunks)
 
     @cached_property
-    def _homes(self) -> dict[int, tuple[int, int]]:
+    def _places(self) -> dict[int, tuple[int, int]]:
         """For each frame, the first chunk that can decode it, and its packet there."""
-        homes: dict[int, tuple[int, int]] = {}
+        places: dict[int, tuple[int, int]] = {}
         for number, index in enumerate(self._indexes):
             for packet, frame in enumerate(index.frames.tolist()):
-                homes.setdefault(frame, (number, packet))
-        homes.pop(HIDDEN, None)
-        return homes
+                places.setdefault(frame, (number, packet))
+        places.pop(HIDDEN, None)
+        return places
 
     def _path(self, number: int) -> str:
         return self._record.chunk_path(self._name, number)
@@ -110,17 +114,18 @@ class StoredPictures(Pictures):
             yield read(number)[self._indexes[number].offsets[packet] : self._indexes[number].ends[packet]]
 
     def _shards(self, rows: Array) -> Iterator[Chunk]:
-        parts, kept = split_rows(rows, self._stored.chunk_rows), np.array(sorted(self._homes))
+        parts, kept = split_rows(rows, self._stored.chunk_rows), np.array(sorted(self._places))
         unshown = np.setdiff1d(kept, rows)
-        keeper = nearest(np.sort(rows), unshown)
-        keeper = np.argsort(rows, kind="stable")[keeper] // self._stored.chunk_rows
+        # A frame that no row shows goes into the chunk of the row with the nearest frame.
+        nearest_rows = np.argsort(rows, kind="stable")[nearest(np.sort(rows), unshown)]
+        chunk_of = nearest_rows // self._stored.chunk_rows
         for number, part in enumerate(parts):
-            frames = np.concatenate([part, unshown[keeper == number]])
-            packets = list(self._packets([self._homes[frame] for frame in frames.tolist()]))
-            yield streams.shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
+            frames = np.concatenate([part, unshown[chunk_of == number]])
+            packets = list(self._packets([self._places[frame] for frame in frames.tolist()]))
+            yield raw_shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
 
     def _video(self, rows: Array, row_crcs: Array) -> Iterator[Chunk]:
-        places, frames, crcs, starts, times = self._whole()
+        places, frames, crcs, starts, times = self._joined()
         numbers = {pair: n for n, pair in enumerate(zip(frames.tolist(), crcs.tolist(), strict=True))}
         shown = np.array([numbers[pair] for pair in zip(rows.tolist(), row_crcs.tolist(), strict=True)])
         with remux.stream_of(self._read(0)) as stream:
@@ -128,32 +133,31 @@ class StoredPictures(Pictures):
             video = remux.Video(like, remux.rate_of(stream), self.coding, frames, times, starts)
             for chunk in remux.cut(video, self._packets(places), split_rows(shown, self._stored.chunk_rows)):
                 if not np.isin(chunk.index.crcs, crcs).all():
-                    raise StoreError(f"The packets of {self._name} of {self._record.id} change when muxed again.")
+                    raise StoreError(f"The packets of {self._name} of {self._record.id} change when they are remuxed.")
                 yield chunk
 
-    def _whole(self) -> tuple[list[tuple[int, int]], Array, Array, Array, Array]:
-        """The packets once each, in decoding order. Neighbouring chunks share those of the GOP in which they meet."""
+    def _joined(self) -> tuple[list[tuple[int, int]], Array, Array, Array, Array]:
+        """Each packet once, in decoding order: its chunk and number there, frame, CRC, decoding start and time.
+
+        Neighbouring chunks share the packets of the GOP in which they meet.
+        """
         total = sum(len(index.sizes) for index in self._indexes)
-        frames, crcs, starts, times = (
-            np.full(total, HIDDEN),
-            np.zeros(total, int),
-            np.zeros(total, int),
-            np.zeros(total),
-        )
+        frames, times = np.full(total, HIDDEN), np.zeros(total)
+        crcs, starts = np.zeros(total, int), np.zeros(total, int)
         places: list[tuple[int, int]] = []
         for number, index in enumerate(self._indexes):
-            first = _meeting(frames[: len(places)], crcs[: len(places)], index)
+            first = _chunk_start(frames[: len(places)], crcs[: len(places)], index)
             own = np.arange(len(index.sizes))
-            news = own[(own >= len(places) - first) | ((frames[first + own] == HIDDEN) & (index.frames != HIDDEN))]
-            frames[first + news], crcs[first + news] = index.frames[news], index.crcs[news]
-            starts[first + news] = first + index.starts[news]
-            times[first + news] = (self._times(number) if self.coding.reorder_depth else first + own)[news]
+            new = own[(own >= len(places) - first) | ((frames[first + own] == HIDDEN) & (index.frames != HIDDEN))]
+            frames[first + new], crcs[first + new] = index.frames[new], index.crcs[new]
+            starts[first + new] = first + index.starts[new]
+            times[first + new] = (self._times(number) if self.coding.reorder_depth else first + own)[new]
             places += [(number, packet) for packet in range(len(places) - first, len(own))]
         count = len(places)
         return places, frames[:count], crcs[:count], starts[:count], times[:count]
 
     def _times(self, number: int) -> Array:
-        """A frame's number, and for a hidden one a time just beside the nearest that has a number."""
+        """For each packet, its frame's number. A hidden frame gets a time very close to the nearest shown frame."""
         frames = self._indexes[number].frames
         if (is_shown := frames != HIDDEN).all():
             return frames
@@ -163,8 +167,8 @@ class StoredPictures(Pictures):
         return np.asarray(frames[beside] + (ranks - ranks[beside]) / (2 * len(frames)))
 
 
-def _meeting(frames: Array, crcs: Array, index: ChunkIndex) -> int:
-    """Where among the packets so far a chunk begins."""
+def _chunk_start(frames: Array, crcs: Array, index: ChunkIndex) -> int:
+    """The position at which a chunk begins, among the packets that are joined so far."""
     anchor = int(np.argmax(index.frames != HIDDEN))
     for first in (np.flatnonzero(frames == index.frames[anchor])[::-1] - anchor).tolist():
         shared = min(len(crcs) - first, len(index.crcs))

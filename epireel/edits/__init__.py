@@ -1,1 +1,1 @@
-"""What users ask to have changed, checked and turned into edits."""
+"""The calls that change a store after conversion, with a module for each kind. `calls` has what they share."""

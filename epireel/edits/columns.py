@@ -1,9 +1,7 @@
-"""Derived columns: all are computed before any is stored, and without the store's lock."""
+"""`epireel.add_column`: derived columns. All values are computed before any is stored, and without the store's lock."""
 
-import math
-import re
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +9,163 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.common.progress import Progress
-from epireel.common.text import plain_text
-from epireel.converters.writing import edit_log, revisions
-from epireel.converters.writing.labels import label_episodes
-from epireel.converters.writing.revisions import digest_of
+from epireel.converters.writing import edit_log
+from epireel.converters.writing.revisions import column_digest, owning_streams
+from epireel.edits.calls import choose_episodes, edit_episodes
+from epireel.edits.request import checked_name, parse_value
 from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to, layouts
 from epireel.readers.store import Store
-from epireel.schema import catalog, columns, limits
+from epireel.schema import columns, limits
+from epireel.schema.catalog import field_names
 from epireel.schema.errors import StoreError, UsageError
-from epireel.schema.record import Edit, Labels, Record, Value
+from epireel.schema.record import Edit, Labels, Record
 from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
-from epireel.schema.storage import open_storage
-
-# MERGED from derived.py: Derived columns: all are computed before any is stored, and without the store's lock.
+from epireel.schema.storage import Location, open_storage
 
 
-Function = Callable[[Episode, set[str]], Any]
-"""It gives an episode's values, and adds the keys that it read to the set."""
+def add_column(
+    store: Store | Episode | Location,
+    name: str,
+    function: Callable[[Episode], Any],
+    *,
+    episodes: str | Iterable[str] | None = None,
+    progress: bool = True,
+) -> list[str]:
+    """Store a column that you compute from each episode, such as a reward. It is then a key like any other.
 
+        epireel.add_column("store", "speed", lambda episode: np.abs(np.gradient(episode["state"], axis=0)).sum(axis=1))
 
-def add_column(store: Store, name: str, function: Function, progress: Progress) -> list[str]:
-    storage, digests = store.storage, {}
-    read: dict[str, set[str]] = {each: set() for each in store.catalog["id"].to_pylist()}
+    The values are stored, not the function. Calling it again replaces them, `label(..., undo=True)` brings back the
+    earlier ones, and `label(..., fields={name: None})` removes the column. Open the store again to see it.
+
+    After a shift of a key that the function read, the column is left out until you compute it again or undo the shift.
+    Reading `episode.table` counts as reading every column.
+
+    Args:
+        store: a path or URL, a Store, a selection or an episode.
+        name: the column's name.
+        function: gets an Episode, and gives a number or an array of numbers for each of its rows.
+        episodes: one or more globs of ids. By default, all of `store`, excluded ones too.
+        progress: show a bar on stderr.
+
+    Returns:
+        The ids of the episodes that changed.
+
+    Raises:
+        UsageError: the name is taken, or the values do not fit. Nothing is changed then, or if the function raises.
+        StoreError: the store cannot be read or written.
+    """
+    name, chosen = checked_name(name), choose_episodes(store, episodes, "added")
+    if not callable(function):
+        raise UsageError(f"function must be a function of one episode, not a {type(function).__name__}.")
+    if name in field_names(chosen.catalog):
+        raise UsageError(f"{name} is a field of this store, so a column cannot have that name.")
+    bar, digests, arrays = Progress(progress), dict[str, str](), dict[str, str]()
     with tempfile.TemporaryDirectory(prefix="epireel-") as folder:
-        dtype = _compute_all(store, name, lambda data: function(data, read[data.id]), Path(folder), progress)
-        dtype = _like_the_others(store, name, dtype)
-        for number, data in enumerate(store):
+        dtype, keys_read = _compute_all(chosen, name, function, Path(folder), bar)
+        dtype = _dtype_for_store(chosen, name, dtype)
+        for number, episode in enumerate(chosen):
             values = columns.from_numpy(np.load(Path(folder, f"{number}.npy")).astype(dtype))
-            version = columns.encode_table(
-                pa.table({"timestamp_ns": data.table["timestamp_ns"], columns.VALUES: values})
+            data = columns.encode_table(
+                pa.table({"timestamp_ns": episode.table["timestamp_ns"], columns.VALUES: values})
             )
-            digests[data.id] = digest_of(version), data.row["arrays"]
-            Path(folder, digests[data.id][0]).write_bytes(version)
-        spool = open_storage(folder)
+            digests[episode.id], arrays[episode.id] = column_digest(data), episode.row["arrays"]
+            Path(folder, digests[episode.id]).write_bytes(data)
 
         def change(record: Record, at: int) -> Labels:
-            digest, arrays = digests[record.id]
-            if record.arrays != arrays:
+            if record.arrays != arrays[record.id]:
                 raise StoreError(f"{record.id} was replaced or shifted after it was opened. Open the store again.")
-            inputs = [Edit(at, "input", name, key) for key in sorted(_shiftable(record, read[record.id]))]
-            return edit_log.with_edits(record.labels, [Edit(at, "column", name, digest), *inputs])
+            inputs = [Edit(at, "input", name, key) for key in sorted(_shiftable_inputs(record, keys_read[record.id]))]
+            return edit_log.with_edits(record.labels, [Edit(at, "column", name, digests[record.id]), *inputs])
 
-        versions = {digest: (spool, digest) for digest, _ in digests.values()}
-        return label_episodes(storage, digests, change, progress, "Storing", versions)
+        temporary = open_storage(folder)
+        column_files = {digest: (temporary, digest) for digest in digests.values()}
+        return edit_episodes(chosen.storage, digests, change, bar, "Storing", column_files)
 
 
-def _shiftable(record: Record, names: Collection[str]) -> set[str]:
-    """The keys whose shift would change any of these."""
+class _TrackedEpisode(Episode):
+    """An episode that notes which of its keys are read."""
+
+    def __init__(self, episode: Episode) -> None:
+        super().__init__(episode.store, episode.row)
+        self._episode, self._stream_names = episode, episode.record.streams
+        self.keys_read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        values = self._episode[key]
+        self.keys_read.add(key)
+        return values
+
+    @property
+    def table(self) -> pa.Table:
+        """The caller may use any of its columns. A stream's frame numbers do not count as reading its pictures."""
+        table = super().table
+        self.keys_read.update(set(table.column_names) - set(map(columns.source_index, self._stream_names)))
+        return table
+
+
+def _compute_all(
+    store: Store, name: str, function: Callable[[Episode], Any], folder: Path, progress: Progress
+) -> tuple[np.dtype[Any], dict[str, set[str]]]:
+    """Save each episode's values in `folder`. Gives one type that holds them all, and the keys read of each episode."""
+    shapes: dict[tuple[int, ...], str] = {}
+    dtypes, keys_read = set(), {}
+    with progress.counting("Computing", len(store), "episode"):
+        for number, episode in enumerate(store):
+            if name not in episode.record.labels.columns and name in {*episode.key_info, *episode.table.column_names}:
+                raise UsageError(f"{episode.id} has a key {name} from its recording. Choose another name.")
+            tracked = _TrackedEpisode(episode)
+            try:
+                values = _checked_values(episode, name, function(tracked))
+            except Exception as error:
+                error.add_note(f"This happened while computing {name} for {episode.id}. Nothing was stored.")
+                raise
+            shapes.setdefault(values.shape[1:], episode.id)
+            if len(shapes) > 1:
+                found = " and ".join(f"{shape} in {episode_id}" for shape, episode_id in shapes.items())
+                raise UsageError(f"All rows of {name} must have one shape, but the shape is {found}.")
+            dtypes.add(values.dtype)
+            keys_read[episode.id] = tracked.keys_read
+            np.save(folder / f"{number}.npy", values)
+            progress.advance()
+    if np.dtype(np.float16) in dtypes:  # not every Parquet reader has it
+        dtypes.add(np.dtype(np.float32))
+    return np.result_type(*dtypes), keys_read
+
+
+def _dtype_for_store(store: Store, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Windows and plain Parquet need one type in all the episodes that have the column."""
+    whole = take_snapshot(store.storage).catalog
+    others = whole.filter(~equal_to(whole, "id", store.catalog["id"].to_pylist()))
+    for known in {keys[name].dtype for keys in layouts(others)[0] if name in keys}:
+        if not np.can_cast(dtype, known, "same_kind"):
+            raise UsageError(f"{name} is {known} in other episodes, and {dtype} here. Compute it for all of them.")
+        return np.dtype(known)
+    return np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint64 else dtype
+
+
+def _checked_values(episode: Episode, name: str, given: Any) -> Array:
+    given = limits.bounded(f"{name} for {episode.id}", given)
+    try:
+        values = np.asarray(given.astype(np.float64).filled(np.nan) if np.ma.is_masked(given) else given)
+    except ValueError:
+        raise UsageError(f"The rows of {name} for {episode.id} differ in their shapes.") from None
+    if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+        got = "None" if given is None else values.dtype
+        raise UsageError(f"{name} must be numbers, but is {got} for {episode.id}. For text, use spans.")
+    if not values.ndim:
+        raise UsageError(
+            f"{name} is one number for {episode.id}, but needs one for each row. For a single number, set a field."
+        )
+    if len(values) != episode.frames or not values.size:
+        raise UsageError(f"{name} has shape {values.shape} for {episode.id}, which has {episode.frames} rows.")
+    return values
+
+
+def _shiftable_inputs(record: Record, names: Collection[str]) -> set[str]:
+    """The keys whose shift would change any of these keys."""
     derived, keys = edit_log.columns_of(record.labels), set[str]()
     for name in set(names) - {*columns.COMMON.names, columns.SPAN}:
         if name in derived:
@@ -67,104 +173,8 @@ def _shiftable(record: Record, names: Collection[str]) -> set[str]:
         elif name in record.streams:
             keys.add(name)
         else:
-            keys.update(revisions.owners(record, name, is_column=True) or [name])
+            keys.update(owning_streams(record, name, is_column=True) or [name])
     return keys
 
 
-def _compute_all(
-    store: Store, name: str, function: Callable[[Episode], Any], folder: Path, progress: Progress
-) -> np.dtype[Any]:
-    """Gives the type that holds them all, so that an episode of whole zeros goes with the others."""
-    shapes: dict[tuple[int, ...], str] = {}
-    dtypes = set()
-    with progress.counting("Computing", len(store), "episode"):
-        for number, data in enumerate(store):
-            if name not in data.record.labels.columns and name in {*data.key_info, *data.table.column_names}:
-                raise UsageError(f"{data.id} has a key {name} from its recording. Choose another name.")
-            try:
-                values = _checked(data, name, function(data))
-            except Exception as error:
-                error.add_note(f"While {name} was computed for {data.id}. Nothing was stored.")
-                raise
-            shapes.setdefault(values.shape[1:], data.id)
-            if len(shapes) > 1:
-                held = " and ".join(f"{shape} in {episode}" for shape, episode in shapes.items())
-                raise UsageError(f"A row of {name} must have one shape, and has {held}.")
-            dtypes.add(values.dtype)
-            np.save(folder / f"{number}.npy", values)
-            progress.advance()
-    return np.result_type(*dtypes, *[np.float32] * (np.dtype(np.float16) in dtypes))
-
-
-def _like_the_others(store: Store, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Windows and plain Parquet need one type in all the episodes that have the column."""
-    whole = take_snapshot(store.storage).catalog
-    others = whole.filter(~equal_to(whole, "id", store.catalog["id"].to_pylist()))
-    for known in {keys[name].dtype for keys in layouts(others)[0] if name in keys}:
-        if not np.can_cast(dtype, known, "same_kind"):
-            raise UsageError(f"{name} is {known} in other episodes, and {dtype} here. Compute it for those too.")
-        return np.dtype(known)
-    return np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint64 else dtype
-
-
-def _checked(data: Episode, name: str, given: Any) -> Array:
-    given = limits.bounded(f"{name} for {data.id}", given)
-    try:
-        values = np.asarray(given.astype(np.float64).filled(np.nan) if np.ma.is_masked(given) else given)
-    except ValueError:
-        raise UsageError(f"The rows of {name} for {data.id} differ in their shapes.") from None
-    if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
-        got = "None" if given is None else values.dtype
-        raise UsageError(f"{name} must be numbers, and is {got} for {data.id}. For text, use spans.")
-    if not values.ndim:
-        raise UsageError(f"{name} is one number for {data.id}, and needs one a row. For one an episode, set a field.")
-    if len(values) != data.frames or not values.size:
-        raise UsageError(f"{name} has shape {values.shape} for {data.id}, which has {data.frames} rows.")
-    return values
-
-
-# MERGED from names.py: The names and values that fields and derived columns may have.
-
-
-_NAME = re.compile(r"[^\W\d]([\w. -]{0,62}\w)?")
-_OURS = {*catalog.SCHEMA.names, catalog.STORE, *columns.COMMON.names, columns.SPAN, "frame_start", "episodes", "has"}
-_FLAGS = {"task": "--set-task", "outcome": "--set-outcome", "excluded": "--exclude"}
-# Only as a program would print it: 007 and 1e5 are more often names than numbers.
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,18})(\.\d+)?|-?\d(\.\d+)?[eE][+-][0-2]?\d\d", re.ASCII)
-
-
-def checked_name(name: object) -> str:
-    if not isinstance(name, str) or not _NAME.fullmatch(name := plain_text(name)):
-        raise UsageError(
-            f"{name!r:.80} cannot be a name. Begin with a letter, and use up to 64 letters, digits, spaces, _, . and -."
-        )
-    if (ours := name.lower()) in _OURS:
-        advice = f"Use {_FLAGS[ours]}." if ours in _FLAGS else "Choose another."
-        raise UsageError(f"{name} is one of epireel's own names. {advice}")
-    return name
-
-
-def checked_value(name: str, value: object) -> Value | None:
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str) and plain_text(value).strip():
-        if len(value) > limits.FIELD_TEXT:
-            raise UsageError(f"The value of {name} is over the limit of {limits.FIELD_TEXT:,} characters.")
-        return plain_text(value)
-    if value is None or (isinstance(value, int) and abs(value) < 1 << 63):
-        return value
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    raise UsageError(
-        f"{name} must be some text, a finite number, or a boolean, not {value!r:.60}. --unset takes it away."
-    )
-
-
-def typed(text: str) -> Value:
-    """A value as it is typed into a terminal or a cell."""
-    word = text.strip()
-    if word.lower() in ("true", "false"):
-        return word.lower() == "true"
-    if _NUMBER.fullmatch(word):
-        number = int(word) if word.lstrip("-").isdigit() else float(word)
-        return text if isinstance(number, int) and abs(number) >= 1 << 63 else number
-    return text
+typed = parse_value  # the former name, until its user has moved

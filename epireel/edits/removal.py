@@ -1,7 +1,10 @@
-"""Deleting episodes for good, with their entries in the side files that others share."""
+"""`epireel.remove`: deleting episodes permanently, with their entries in side files that other episodes share.
+
+A small record of the removal stays, so that a later conversion recognizes the recording and skips it.
+"""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,21 +13,53 @@ from epireel.converters.formats.entries import digest
 from epireel.converters.writing.content import MARKS, Content
 from epireel.converters.writing.side_files import Archives, Gone, readable_records, removed_from, trimmed
 from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.edits.calls import choose_episodes
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store
 from epireel.schema import FORMAT_VERSION, catalog, files, layout
 from epireel.schema.errors import StoreError, UsageError
-from epireel.schema.record import Removal
-from epireel.schema.record_file import REMOVED
-from epireel.schema.storage import Storage
+from epireel.schema.record import Removal, Requirement
+from epireel.schema.storage import Location, Storage
+
+
+def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] | None = None) -> list[str]:
+    """Delete episodes permanently, with their labels. It does not ask first, and there is no undo.
+
+        epireel.remove(store.select(outcome="discard"))
+
+    The recordings and any copies of the store are not touched. A later `convert` skips the recordings, unless `restore`
+    names them: they then come back without their labels. To leave episodes out and keep them, use
+    `label(..., exclude=True)`.
+
+    Args:
+        store: a selection or an episode; or a path or URL, with `episodes`.
+        episodes: one or more globs of ids.
+
+    Returns:
+        Their ids.
+
+    Raises:
+        UsageError: no episode matches, or one was edited or replaced since it was chosen. Nothing is removed then.
+        StoreError: the store cannot be read or written.
+    """
+    if episodes is None and not isinstance(store, Store | Episode):
+        raise UsageError('Say which episodes to remove, with a selection or episodes=. For all: episodes="*".')
+    chosen = choose_episodes(store, episodes, "removed")
+    if chosen.part:
+        raise UsageError("One side of source_split() has parts of episodes, but only whole episodes can be removed.")
+    rows = chosen.catalog.to_pylist()
+    remove_chosen(chosen.storage, rows, Progress())
+    return [row["id"] for row in rows]
 
 
 def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress: Progress) -> None:
-    """`rows` are those of the catalog that the user chose by. Even with none, earlier removals are completed."""
+    """`rows` are the catalog's rows as the user saw them. Even with none, unfinished earlier removals are completed."""
     with transaction(storage, progress) as writing:
         for row in rows:
-            if not _is_as_chosen(writing, row):
-                raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Choose again.")
+            if not _is_unchanged(writing, row):
+                raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Try again.")
         ids, now = [row["id"] for row in rows], time.time_ns()
-        # A damaged episode can be removed too.
+        # Start from the catalog, so that an episode with a damaged record can be removed too.
         gone = {name: Gone(name) for name in ids}
         lineages = {name: [writing.stored(name, "fingerprint")] for name in ids}
         contents = {name: {mark: writing.stored(name, mark) for mark in MARKS} for name in ids}
@@ -32,16 +67,17 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
             gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
             with suppress(StoreError):
                 content = Content(storage, record)
-                contents[record.id] |= {} if record.content_digest else content.marks()
+                if not record.content_digest:
+                    contents[record.id] |= content.marks()
                 contents[record.id]["pictures_digest"] = content.pictures_digest()
-        writing.begin()  # so that the catalog is written again, which 1.1.0 left with removed episodes' fields
-        # First, so that after a kill the same command finds the episodes again.
+        writing.begin()  # even with no rows, so that the catalog is written again without removed episodes' fields
+        # This comes first, so that after a kill the same command still finds the episodes.
         _trim_the_others(writing, gone)
         for name in ids:
             writing.remove(
                 Removal(
                     format_version=FORMAT_VERSION,
-                    requires=[REMOVED],
+                    requires=[Requirement.REMOVED.value],
                     id=name,
                     at=now,
                     stamp=writing.stored(name, "stamp"),
@@ -52,8 +88,8 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
             )
 
 
-def _is_as_chosen(writing: Transaction, row: Mapping[str, Any]) -> bool:
-    """Its record may be a newer one, since removing another episode gives it other side files."""
+def _is_unchanged(writing: Transaction, row: Mapping[str, Any]) -> bool:
+    """A newer record alone is no change, since removing another episode may give this one new side files."""
     if not writing.holds(row["id"]):
         return False
     if writing.stored(row["id"], "record") == row["record"]:
@@ -62,6 +98,7 @@ def _is_as_chosen(writing: Transaction, row: Mapping[str, Any]) -> bool:
 
 
 def _trim_the_others(writing: Transaction, chosen: dict[str, Gone]) -> None:
+    """Cut the entries of removed episodes out of the side files of the remaining ones."""
     storage = writing.storage
     if not any(map(files.is_shared, storage.names(layout.SIDE_FILES))):
         return
@@ -69,5 +106,5 @@ def _trim_the_others(writing: Transaction, chosen: dict[str, Gone]) -> None:
     rows = writing.before.catalog.select(["id", "source", "record"]).to_pylist()
     sources = {source for source in {row["source"] for row in rows} if any(each.may_be_of(source) for each in gone)}
     paths = (row["record"] for row in rows if row["source"] in sources and row["id"] not in chosen)
-    staying = list(readable_records(storage, paths))
-    Archives(writing).commit(staying, trimmed(storage, staying, gone))
+    remaining = list(readable_records(storage, paths))
+    Archives(writing).commit(remaining, trimmed(storage, remaining, gone))

@@ -1,4 +1,4 @@
-"""A converter's doubt about a pairing is the one finding of its that a user can dismiss."""
+"""A doubtful pairing is the only finding of a converter that a user can dismiss."""
 
 from functools import partial
 from unittest import mock
@@ -54,7 +54,7 @@ def test_a_doubt_is_dismissed_and_that_is_undone(doubted, change, left):
 
 def test_other_findings_stay(doubted):
     assert "only doubtful_pairing" in command("label", doubted, "--episodes", "*", "--dismiss", "overload", status=2)
-    assert "cannot be taken back" in command("label", doubted, "--episodes", "*", "--unmark", "25:", status=2)
+    assert "no mark in 25:" in command("label", doubted, "--episodes", "*", "--unmark", "25:", status=2)
 
 
 def test_doubts_and_dismissals_move_with_their_stream_and_between_stores(doubted, tmp_path):
@@ -66,7 +66,7 @@ def test_doubts_and_dismissals_move_with_their_stream_and_between_stores(doubted
     epireel.convert(copy, doubted)
     converted(doubted, later := tmp_path / "later")
     assert bad(doubted) == bad(later) == [*range(9, 15), 30, 31, 37, 38, 39]
-    assert "No problems" in command("verify", later)
+    command("verify", later)
     epireel.shift(later, "front", total=0)
     assert bad(later) == [*range(12, 18), 30, 31]
 

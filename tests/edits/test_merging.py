@@ -1,4 +1,4 @@
-"""Labels between stores: the later edit wins, a conflict is printed, and nothing is lost in silence."""
+"""Labels between stores: the later edit wins, a conflict is printed, and nothing is lost silently."""
 
 import random
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import epireel
-from support.commands import command, converted, files_of
+from support.commands import command, converted, files_of, refusal
 from support.edits import ROWS, add, bad_rows, column
 from support.recordings import karma_episode
 from support.shared import REPOSITORY
@@ -14,10 +14,10 @@ from support.shared import REPOSITORY
 GOLDEN = REPOSITORY / "tests/golden"
 
 
-def test_a_label_on_a_copy_outlives_the_next_copying(small, tmp_path):
+def test_a_label_on_a_copy_survives_the_next_copying(small, tmp_path):
     converted(small, copy := tmp_path / "B", outcome="failure")
     epireel.label(copy, episodes="lab/a", outcome="discard")
-    assert not epireel.convert(small, copy).conflicts
+    assert not epireel.convert(small, copy, workers=1).conflicts
     assert column(copy, "outcome") == ["discard", "failure", "failure"]
 
 
@@ -33,12 +33,12 @@ def test_labels_come_back_from_a_copy_without_its_video(recordings, own_store, t
     arrays = files_of(own_store / "arrays.zarr")
     said = command("convert", copy, "--out", own_store, *flags)
     assert "0 converted, 0 skipped, 2 relabelled, 2 with conflicting labels" in said
-    assert f"{first}: conflict over outcome: 'partial'" in said and "SRC's is later" in said
+    assert f"{first}: conflict over outcome: 'partial'" in said and "newer label from SRC" in said
     assert column(own_store, "outcome")[:2] == ["discard", "kept"] and bad_rows(own_store, first) == [1, 2]
     assert epireel.open(own_store)[1]["reward"][7] == 7 and files_of(own_store / "arrays.zarr") == arrays
     assert "conflict" not in command("convert", copy, "--out", own_store)
-    assert len(epireel.convert(recordings, own_store).skipped) == 6
-    assert "No problems" in command("verify", own_store, "--where", "source=karma", "--against", recordings)
+    assert len(epireel.convert(recordings, own_store, workers=1).skipped) == 6
+    command("verify", own_store, "--where", "source=karma", "--against", recordings)
 
 
 def test_labels_come_back_after_the_store_got_another_profile(tmp_path):
@@ -47,8 +47,8 @@ def test_labels_come_back_after_the_store_got_another_profile(tmp_path):
     epireel.label(copy, outcome="discard", bad=(1, 2), reason="blur")
     converted(folder, store, profile="raw", overwrite=True)
     epireel.shift(store, "camera_top", 2)
-    ((remark,),) = epireel.convert(copy, store).conflicts.values()
-    assert "in SRC under another shift" in remark
+    ((conflict,),) = epireel.convert(copy, store).conflicts.values()
+    assert "in SRC" in conflict and "shift" in conflict
     assert column(store, "outcome") == ["discard"] and column(store, "profile") == ["raw"]
 
 
@@ -76,7 +76,7 @@ def test_a_copy_keeps_its_own_mark(small, tmp_path):
     assert bad_rows(copy) == [1, 2]
 
 
-def test_a_mark_that_equals_a_finding_outlives_overwrite(recordings, own_store):
+def test_a_mark_that_equals_a_finding_survives_overwrite(recordings, own_store):
     episode = epireel.open(own_store)[-1]
     found = episode.metadata["findings"][0]
     epireel.label(episode, bad=(found["start"], found["stop"]), reason=found["reason"])
@@ -91,16 +91,16 @@ def test_source_folder_follows_a_move(tmp_path):
     converted(store, copy := tmp_path / "B")
     assert column(store, "source_folder") == ["recordings/20260602"]
     (tmp_path / "recordings").rename(tmp_path / "recordings_fail")
-    assert "0 converted, 1 skipped" in command("convert", tmp_path / "recordings_fail", "--out", store)
+    assert len(epireel.convert(tmp_path / "recordings_fail", store, workers=1).skipped) == 1
     converted(copy, store), converted(store, copy)
     assert column(store, "source_folder") == column(copy, "source_folder") == ["recordings_fail/20260602"]
 
 
 def test_other_content_under_one_id_is_still_refused_and_so_is_another_size(small, tmp_path):
     add(other := tmp_path / "B", "lab/a", seed=9)
-    assert "--overwrite" in command("convert", other, "--out", small, status=1)
+    assert "--overwrite" in refusal(other, small)
     converted(small, copy := tmp_path / "C")
-    assert "--overwrite" in command("convert", small, "--out", copy, "--profile", "raw", "--resize", "8x8", status=1)
+    assert "--overwrite" in refusal(small, copy, profile="raw", resize=(8, 8))
     epireel.remove(small, episodes="lab/a")
     assert len(converted(copy, small)) == 2 and len(converted(small, copy)) == 3
 
@@ -111,7 +111,7 @@ def test_the_labels_of_a_released_store_merge_too(tmp_path):
 
     store = shutil.copytree(GOLDEN / "copied/original", tmp_path / "A")
     copy, episode = shutil.copytree(GOLDEN / "copied/copy", tmp_path / "B"), column(store, "id")[0]
-    assert "no edit to take back" in command("label", store, "--undo", status=2)
+    assert "no edit" in command("label", store, "--undo", status=2)
     assert epireel.convert(store, copy, profile="seek").relabelled == [episode]
     assert marked(copy) == [(2, 4), (7, 8)] and column(copy, "outcome") == ["discard"]
     assert epireel.convert(copy, store).relabelled == [episode]
@@ -124,15 +124,15 @@ class Model:
     def __init__(self):
         self.events, self.flag = set(), None
 
-    def standing(self, without=()):
+    def active(self, without=()):
         undone = {value for _, what, _, value in self.events if what == "undo"} | set(without)
         return [event for event in sorted(self.events, key=lambda event: event[0]) if event[0] not in undone]
 
     def values(self, without=()):
-        return {where: (time, value) for time, what, where, value in self.standing(without) if what == "set"}
+        return {where: (time, value) for time, what, where, value in self.active(without) if what == "set"}
 
     def marks(self, without=()):
-        events = self.standing(without)
+        events = self.active(without)
         cut = {(value, where) for _, what, where, value in events if what == "unmark"}
         return {(time, where) for time, what, where, _ in events if what == "mark"} - cut
 
@@ -141,7 +141,7 @@ class Model:
         return values, sorted({row for _, row in self.marks(without)})
 
     def undo(self, now):
-        times = sorted({time for time, what, *_ in self.standing() if what != "undo"}, reverse=True)
+        times = sorted({time for time, what, *_ in self.active() if what != "undo"}, reverse=True)
         for count in range(1, len(times) + 1):
             if self.seen(times[:count]) != self.seen():
                 self.events |= {(now, "undo", None, time) for time in times[:count]}
@@ -149,10 +149,10 @@ class Model:
         return False
 
     def convert(self, now, flag, source=None):
-        """Whether a value gave way that whoever replaced it had not seen."""
+        """Whether a value was replaced by someone who had not seen it."""
         mine, before = self.values(), set(self.events)
         self.events |= source.events if source else set()
-        gives_way = source is not None and any(
+        is_replaced = source is not None and any(
             (time, "set", where, value) not in source.events
             and self.values()[where][1] != value
             and (self.values()[where][0], "set", where, self.values()[where][1]) not in before
@@ -162,7 +162,7 @@ class Model:
         if flag not in (None, self.flag):
             self.events.add((now, "set", "outcome", flag))
             self.flag = flag
-        return gives_way
+        return is_replaced
 
 
 def seen_in(path):

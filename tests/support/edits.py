@@ -1,6 +1,7 @@
 """Small stores to edit."""
 
 import numpy as np
+import pyarrow.parquet as pq
 
 import epireel
 
@@ -28,3 +29,11 @@ def column(path, name):
 
 def bad_rows(path, episode_id="lab/a"):
     return np.flatnonzero(epireel.open(path)[episode_id]["bad"]).tolist()
+
+
+def plain_table(path, number=0):
+    return pq.read_table(path / pq.read_table(path / "episodes.parquet")["table"][number].as_py())
+
+
+def double(episode):
+    return 2 * episode["state"][:, 0]

@@ -1,4 +1,4 @@
-"""Kills, interrupts, full disks and rival writers lose nothing."""
+"""Kills, interrupts, full disks and concurrent writers lose nothing."""
 
 import errno
 import json
@@ -74,7 +74,7 @@ def assert_tidy(path):
 
 @pytest.fixture
 def overwrite(tmp_path):
-    """A store of episodes 0 and 1, and a source in which 0 has changed 2 is new, and the index has grown."""
+    """A store of episodes 0 and 1, and a source in which 0 has changed, 2 is new, and the index has grown."""
     source = tmp_path / "in"
     for number in (0, 1):
         ph2d_file(source, number=number, frames=5)
@@ -166,7 +166,7 @@ def many(tmp_path_factory):
 
 
 def hear_ctrl_c():
-    """A test run in the background of a shell hands down an ignored SIGINT."""
+    """A test run in the background of a shell passes on an ignored SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
@@ -211,7 +211,7 @@ def test_two_writers_take_turns_while_a_reader_reads(many, recordings, tmp_path)
     converted(recordings / "PH2D", store := tmp_path / "store")
     with open_storage(store).lock(print):
         writers = [start(many, store), start(many, store)]
-        assert all("Waiting for another run" in writer.stderr.readline() for writer in writers)
+        assert all("Waiting" in writer.stderr.readline() for writer in writers)
     counts = set()
     while any(writer.poll() is None for writer in writers):
         opened = epireel.open(store)

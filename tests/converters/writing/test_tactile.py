@@ -1,4 +1,4 @@
-"""`seek` keeps the small differences in which touch lives."""
+"""`seek` keeps the small differences that show contact in a tactile stream."""
 
 import shutil
 
@@ -38,6 +38,7 @@ def stored(out, stream, **options):
     return epireel.open(out)[0]
 
 
+@pytest.mark.pins
 @pytest.mark.parametrize(
     ("pixel_format", "size"),
     [
@@ -66,6 +67,7 @@ def test_resized_touch_is_what_a_read_at_that_size_gives(tmp_path):
     assert small.metadata["streams"]["touch"]["lossy"]
 
 
+@pytest.mark.pins
 def test_touch_that_is_stored_as_rgb_exports_and_converts_again(tmp_path):
     source = pressed_gel()
     with epireel.writer(tmp_path / "store", profile="seek", progress=False) as writer:

@@ -1,4 +1,4 @@
-"""A shift moves streams, with what belongs to them, and can be taken back."""
+"""A shift moves streams, with what belongs to them, and can be undone."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ def row_of(path):
 
 
 def content(path):
-    """All that a reader can see, but for where the files lie."""
+    """All that a reader can see, except for the paths of its files."""
     episode = epireel.open(path)[0]
     row = {name: value for name, value in row_of(path).items() if name not in ("record", "arrays", "table", "bytes")}
     streams = {name: episode[name][:].tobytes() for name in episode.metadata["streams"]}
@@ -109,7 +109,7 @@ def test_one_stream_takes_its_own_marks_and_shares_those_of_both(missed):
     assert summary.columns == [f"tactile_right_{name}" for name in ("area", "intensity", "mixed")]
 
 
-def test_any_shifts_are_taken_back_exactly(missed):
+def test_any_shifts_are_undone_exactly(missed):
     before = content(missed)
     for keys, frames in ((TOUCH, 100), ("view_left", -139), (TOUCH, -130), ("sensor_left_pose", 3), (TOUCH, 30)):
         epireel.shift(missed, keys, frames)
@@ -156,7 +156,9 @@ def test_any_stream_under_any_profile_keeps_its_packets(clips, tmp_path_factory,
         assert profile == "raw" or packets_of(array) == packets
 
 
-@pytest.mark.parametrize("name", ["discard_first_keyframe.mp4", "h265_video.mp4", "av1_video.mkv"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("discard_first_keyframe.mp4", marks=pytest.mark.pins), "h265_video.mp4", "av1_video.mkv"]
+)
 def test_hidden_frames_and_open_gops_come_through(name, tmp_path):
     frames = decode(shared(f"formats/{name}"))[:12]
     stored_video(shared(f"formats/{name}"), tmp_path, np.arange(len(frames)), 4)
@@ -166,6 +168,7 @@ def test_hidden_frames_and_open_gops_come_through(name, tmp_path):
     command("verify", tmp_path, "--deep")
 
 
+@pytest.mark.pins
 def test_jpegs_and_a_store_of_the_first_release_shift_too(tmp_path):
     path = shutil.copytree(REPOSITORY / "tests/golden/v1/exact", tmp_path / "store")
     for source, key in (("ph2d", "image_left"), ("react", "tactile_left")):
@@ -177,7 +180,7 @@ def test_jpegs_and_a_store_of_the_first_release_shift_too(tmp_path):
         assert all(after.table[name].to_pylist() == moved(table[name].to_pylist(), 2) for name in summary.columns)
 
 
-def test_it_outlives_converting_and_goes_into_copies(task, missed, tmp_path):
+def test_it_survives_converting_and_goes_into_copies(task, missed, tmp_path):
     converted(missed, copy := tmp_path / "copy", profile="raw")
     epireel.shift(missed, TOUCH, 15)
     shifted = content(missed)
@@ -186,7 +189,7 @@ def test_it_outlives_converting_and_goes_into_copies(task, missed, tmp_path):
     converted(missed, tmp_path / "exact copy")
     converted(missed, tmp_path / "seek copy", profile="seek")
     said = command("convert", task, "--out", missed, "--tactile-latency", 0, "--profile", "seek", "--overwrite")
-    assert "keeps its shift (tactile_left +15" in said
+    assert "tactile_left +15" in said
     for path in (missed, copy, tmp_path / "exact copy", tmp_path / "seek copy"):
         assert number_of(epireel.open(path)[0]["tactile_left"][:]) == moved(range(140), 15)
         command("verify", path, "--against", task)
@@ -208,10 +211,10 @@ def test_a_real_dataset_is_shifted_verified_and_exported(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--key", "tactile", "--frames", 1], "Did you mean"),
-        (["--key", "state", "--frames", 1], "the other way"),
-        (["--key", "tactile_left_area", "--frames", 1], "moves with tactile_left"),
-        ([*KEYS, "--frames", 140], "would leave none"),
+        (["--key", "tactile", "--frames", 1], "'tactile'"),
+        (["--key", "state", "--frames", 1], "state cannot"),
+        (["--key", "tactile_left_area", "--frames", 1], "with tactile_left"),
+        ([*KEYS, "--frames", 140], "140 rows"),
         ([*KEYS, "--frames", 1, "--total", 1], "either"),
         (KEYS, "either"),
     ],
@@ -222,14 +225,14 @@ def test_a_wrong_call_changes_nothing(missed, arguments, words):
 
 
 def test_a_run_that_ends_early_shifts_no_episode(own_store):
-    real, calls = revisions.write_shifted, []
+    real, calls = revisions.write_labelled, []
 
     def second_fails(*arguments):
         calls.append(1)
         return real(*arguments) if len(calls) == 1 else 1 / 0
 
     before = files_of(own_store / "arrays.zarr")
-    with mock.patch.object(revisions, "write_shifted", second_fails), pytest.raises(ZeroDivisionError):
+    with mock.patch.object(revisions, "write_labelled", second_fails), pytest.raises(ZeroDivisionError):
         epireel.shift(own_store, "camera_top", 3, episodes="karma/*")
     assert files_of(own_store / "arrays.zarr") == before
     assert not any(episode.metadata["unshifted"] for episode in epireel.open(own_store))
@@ -238,7 +241,7 @@ def test_a_run_that_ends_early_shifts_no_episode(own_store):
 def test_repair_does_not_drop_a_shift_whose_record_is_lost(task, missed):
     epireel.shift(missed, TOUCH, 15)
     (missed / row_of(missed)["record"]).write_text("{")
-    assert "only that record said how" in refusal(task, missed, repair=True)
+    assert "shifted" in refusal(task, missed, repair=True)
 
 
 def test_a_column_of_ones_own_is_shifted_by_name(tmp_path):
