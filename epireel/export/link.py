@@ -1,8 +1,20 @@
-"""meta/epireel-link.json: which rows of which store a link stands for, and whether they are still the same."""
+"""A link: the meta/ folder of a version 3.0 dataset, whose rows and pictures are read from the store.
 
+meta/epireel-link.json lists the store's rows for each episode of the dataset. `LinkWriter` writes it, `linked_store`
+checks it against the store each time it is opened, and `LinkedRows` reads the rows.
+
+A link still opens after episodes were added or excluded, or other episodes were edited. It is refused, with the command
+that makes it again, once one of its own episodes has changed. A link that is already open keeps its rows.
+
+It gives the values of a full export, with two differences. Where the export would encode frames, the link gives the
+store's pixels. And the statistics of pictures come from a sample of the rows. A link has no side files.
+"""
+
+import os
 import shlex
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +24,12 @@ import pyarrow as pa
 from msgspec import Struct
 
 from epireel.common.text import as_lines, counted
-from epireel.export.columns import Clock, counters_of, task_annotations, times_of
-from epireel.export.features import Camera, Declared, Form
-from epireel.export.origin import Derived
-from epireel.export.rows import Split
+from epireel.export.cameras import Camera, Declared, Form, ImageWriter
+from epireel.export.dataset import ExportedEpisode, Stats, Version3
+from epireel.export.features import COMPUTED, Column, Derived, Features
+from epireel.export.plan import Plan
+from epireel.export.rows import Clock, Segment, Split, times_of
 from epireel.export.tasks import Subtasks
-from epireel.export.videos import StreamImages
 from epireel.readers import cache
 from epireel.readers.cache import Cache
 from epireel.readers.conditions import meeting, parse_condition
@@ -27,34 +39,32 @@ from epireel.readers.store import Store, open_store
 from epireel.schema import catalog, jsontext
 from epireel.schema.catalog import with_fields
 from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.migrations.export import complete_link
 from epireel.schema.record import Row
 from epireel.schema.snapshot import NotAStoreError
 from epireel.schema.spans import Array
 from epireel.schema.video.pixels import millimetres
-
-# MERGED from link.py: meta/epireel-link.json: which rows of which store a link stands for, and whether they are still
-# the same.
-
 
 STORAGE_FORMAT = "epireel"
 LINK_FILE = "meta/epireel-link.json"
 _VERSION = 1
 _CHANGES = {
     "arrays": "was converted again",
-    "task": "has another task",
-    "outcome": "has another outcome",
-    "bad_intervals": "has other bad rows",
-    "spans": "has other spans",
-    "derived": "has other derived columns",
+    "task": "has a different task",
+    "outcome": "has a different outcome",
+    "bad_intervals": "has different bad rows",
+    "spans": "has different spans",
+    "derived": "has different derived columns",
 }
 """The catalog's columns that a link depends on, and what a change in each means."""
-_UNEDITED = {"spans": [], "derived": "{}"}
-"""What a link saw that does not name them."""
 _MOST_NAMED = 5
 _WHERE = "--where="
+_CACHE_BYTES = 256 << 20
+_NUMBERS = {"float": np.float32, "int": np.int64, "uint": np.int64, "bool": np.bool_}
+"""LeRobot makes its tensors from Python numbers, so each kind of number has one dtype."""
 
 
-class Segment(Struct, frozen=True):
+class LinkedSegment(Struct, frozen=True):
     """An episode of the dataset."""
 
     start: Row
@@ -66,13 +76,14 @@ class Segment(Struct, frozen=True):
 class LinkedEpisode(Struct, frozen=True):
     id: str
     seen: dict[str, Any]
-    segments: list[Segment]
+    """Its values in the columns of `_CHANGES` when the link was made."""
+    segments: list[LinkedSegment]
 
 
 class Link(Struct, frozen=True):
     store: str
     relative: str | None
-    """The way from the link to the store, which holds when both are moved together."""
+    """The path from the link to the store, which stays right when both are moved together."""
     selection: list[str]
     """The flags that chose its episodes."""
     clock: Clock
@@ -80,39 +91,95 @@ class Link(Struct, frozen=True):
     """By the dataset's key: the store's name, and the shape of a row unless it is not numbers."""
     cameras: dict[str, tuple[str, Form]]
     episodes: list[LinkedEpisode]
-    excluded: list[str] = []
-    """The selection's other episodes."""
-    derived: dict[str, Derived] = {}
-    subtasks: Subtasks = Subtasks()
-    split: Split = "train"
+    excluded: list[str]
+    """The episodes of the selection that were excluded."""
+    derived: dict[str, Derived]
+    subtasks: Subtasks
+    split: Split
     version: int = _VERSION
 
 
-def seen_of(row: dict[str, Any]) -> dict[str, Any]:
-    return {column: row[column] for column in _CHANGES}
+class LinkWriter(Version3):
+    def __init__(self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: Sequence[str]) -> None:
+        """`out` is where the link will be once it is complete."""
+        super().__init__(root, plan, cleanup)
+        self._out, self._selection = out, selection
+        # Episodes with no usable row are listed too, since a label can give them some.
+        self._linked = {
+            each.id: LinkedEpisode(each.id, {column: each.row[column] for column in _CHANGES}, [])
+            for each in plan.store
+        }
+
+    def write_rows(self, exported: ExportedEpisode) -> dict[str, Any]:
+        segment = exported.segment
+        tasks = [(index, len(list(run))) for index, run in groupby(segment.task_indexes.tolist())]
+        self._linked[segment.episode.id].segments.append(LinkedSegment(segment.start, segment.stop, tasks))
+        return {}
+
+    def write_meta(self, info: dict[str, Any], stats: dict[str, Stats]) -> None:
+        super().write_meta(info | {"storage_format": STORAGE_FORMAT}, stats)
+        plan, storage, features = self.plan, self.plan.store.storage, self.plan.features
+        link = Link(
+            store=storage.name,
+            relative=None if storage.remote else os.path.relpath(os.path.realpath(storage.name), self._out.resolve()),
+            selection=list(self._selection),
+            clock=plan.clock,
+            columns={key: (column.name, column.shape) for key, column in features.columns.items()},
+            cameras={key: (camera.name, camera.form) for key, camera in features.cameras.items()},
+            episodes=list(self._linked.values()),
+            excluded=plan.excluded,
+            derived=features.derived,
+            subtasks=features.subtasks,
+            split=plan.split,
+        )
+        self.write_json(LINK_FILE, msgspec.to_builtins(link))
+
+    def finish(self) -> list[str]:
+        streams = [camera.name for camera in self.plan.features.cameras.values()]
+        warning = long_gop_warning(self.plan.store, self.plan.runs, streams)
+        return super().finish() + ([warning] if warning else [])
+
+
+def long_gop_warning(store: Store, numbers: Collection[int], streams: Collection[str]) -> str | None:
+    """A warning if these episodes and streams have long GOPs. The catalog lists keyframes only for those."""
+    lengths = [
+        np.diff([*each["rows"], row["frames"]]).max()
+        for row in store.catalog.select(["frames", "keyframes"]).take(sorted(numbers)).to_pylist()
+        for each in row["keyframes"]
+        if each["stream"] in streams
+    ]
+    if not lengths:
+        return None
+    command = shlex.join(["epireel", "convert", store.storage.name, "--out", "fast", "--profile", "seek"])
+    return (
+        f"The store's video has up to {max(lengths):,} rows between keyframes. LeRobot reads rows at random, so "
+        f"training will be slow. Make a copy with short GOPs, and link that: {command}"
+    )
 
 
 def read_link(root: Path) -> Link:
-    anew = "Make it anew with `epireel export STORE --lerobot DIR --link`"
+    advice = "Make it again with `epireel export STORE --lerobot DIR --link`"
     try:
         values = jsontext.read_edited(root / LINK_FILE)  # its "store" may be set by hand
         if len(values) != 1:
-            raise ValueError(f"it holds {len(values)} JSON values, and a link is one")
+            raise ValueError(f"it holds {len(values)} JSON values, but must hold one")
         if isinstance(fields := values[0], dict) and fields.get("version", _VERSION) != _VERSION:
-            raise StoreError(f"{root} is a link of another release of epireel. {anew}, or upgrade epireel.")
-        return msgspec.convert(fields, Link)
+            raise StoreError(f"{root} was made by another release of epireel. {advice}, or upgrade epireel.")
+        return msgspec.convert(complete_link(fields), Link)
     except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise StoreError(f"{root / LINK_FILE} cannot be read: {error}. {anew}.") from None
+        raise StoreError(f"{root / LINK_FILE} cannot be read: {error}. {advice}.") from None
 
 
 def linked_store(link: Link, root: Path) -> Store:
-    """The store, if it holds the link's episodes as they were. It may have gained others, and excluded some."""
+    """The link's store. Raises StoreError if the link's episodes have changed in it."""
     store = _find_store(link, root)
     if changes := _changes(link, store):
         more = [f"and {counted(len(changes) - _MOST_NAMED, 'other')}"] if len(changes) > _MOST_NAMED else []
         lines = [f"{store.storage.name} has changed since the link {root} was made:"]
         lines += [f"  {line}" for line in changes[:_MOST_NAMED] + more]
-        raise StoreError(as_lines([*lines, "Make the link anew:", f"  {command_for(link, root, store.storage.name)}"]))
+        raise StoreError(
+            as_lines([*lines, "Make the link again:", f"  {_command_for(link, root, store.storage.name)}"])
+        )
     return store
 
 
@@ -122,10 +189,10 @@ def _find_store(link: Link, root: Path) -> Store:
         with suppress(NotAStoreError):
             return open_store(place)
     cause = (
-        f'The link {root} reads from {link.store}, and no store is there. If it was moved, set "store" in '
-        f"{root / LINK_FILE}, or make the link anew:"
+        f'The link {root} reads from {link.store}, but there is no store there. If it was moved, set "store" in '
+        f"{root / LINK_FILE}, or make the link again:"
     )
-    raise StoreError(as_lines([cause, f"  {command_for(link, root, 'NEW_PLACE')}"]))
+    raise StoreError(as_lines([cause, f"  {_command_for(link, root, 'NEW_PLACE')}"]))
 
 
 def _changes(link: Link, store: Store) -> list[str]:
@@ -133,14 +200,13 @@ def _changes(link: Link, store: Store) -> list[str]:
     changes, served = [], []
     for episode in link.episodes:
         if (row := rows.get(episode.id)) is None:
-            changes.append(f"{episode.id} is gone")
+            changes.append(f"{episode.id} is no longer in the store")
         elif not row["excluded"]:
-            seen = _UNEDITED | episode.seen
-            if what := [text for column, text in _CHANGES.items() if row[column] != seen.get(column)]:
+            if what := [text for column, text in _CHANGES.items() if row[column] != episode.seen.get(column)]:
                 changes.append(f"{episode.id} {' and '.join(what)}")
             elif episode.segments:
                 served.append(episode)
-    changes += _no_longer_chosen(link, store, served) + _on_the_other_side(link, store, served)
+    changes += _no_longer_chosen(link, store, served) + _on_other_side(link, store, served)
     included = [name for name in link.excluded if name in rows and not rows[name]["excluded"]]
     return changes + [f"{name} is no longer excluded" for name in included]
 
@@ -161,7 +227,7 @@ def _no_longer_chosen(link: Link, store: Store, episodes: list[LinkedEpisode]) -
     return [f"{name} no longer meets {shlex.join(flags)}" for name in ids if name not in still]
 
 
-def _on_the_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> list[str]:
+def _on_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> list[str]:
     if link.split == "all" or store.catalog["held_out"].null_count == len(store):
         return []
     side, found = store.where(np.ones(len(store), bool), link.split), []
@@ -173,110 +239,96 @@ def _on_the_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) 
     return found
 
 
-def command_for(link: Link, root: Path, store: str) -> str:
+def _command_for(link: Link, root: Path, store: str) -> str:
     split = [] if link.split == "train" else [f"--split={link.split}"]
     export = ["epireel", "export", store, *link.selection, *split, "--lerobot", str(root), "--link"]
     return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"
 
 
-# MERGED from linked_rows.py: What a link stands for: the values and pictures that a full export would hold, read from
-# the store.
-
-
-_CACHE_BYTES = 256 << 20
-_NUMBERS = {"float": np.float32, "int": np.int64, "uint": np.int64, "bool": np.bool_}
-"""LeRobot makes its tensors from Python's numbers, so each kind has one width."""
-
-
 class LinkedRows:
-    """Episodes are the dataset's, and rows count from their start."""
+    """Reads the rows of a link. An `episode` is a number in the dataset, and its rows count from its start."""
 
     def __init__(self, root: Path, features: Mapping[str, Declared], lengths: list[int]) -> None:
-        """`features` and `lengths` are as the rest of meta/ gives them."""
-        self.link, self._features, self._root = read_link(root), features, root
+        """`features` comes from meta/info.json, and `lengths` from meta/episodes."""
+        self.link, self._declared, self._root = read_link(root), features, root
         self.store = linked_store(self.link, root)
         numbers = {name: number for number, name in enumerate(self.store.catalog["id"].to_pylist())}
         self.numbers = [numbers[episode.id] for episode in self.link.episodes for _ in episode.segments]
         """Each episode's number in the store."""
         self._segments = [segment for episode in self.link.episodes for segment in episode.segments]
         if [segment.stop - segment.start for segment in self._segments] != lengths:
-            raise StoreError(f"{root / LINK_FILE} does not fit the list of episodes beside it. Make the link anew.")
+            raise StoreError(f"{root / LINK_FILE} does not match meta/episodes. Make the link again.")
         self.bounds = np.cumsum([0, *lengths])
         self._cache = Cache(_CACHE_BYTES)
+        columns = {key: Column(name, {}, shape) for key, (name, shape) in self.link.columns.items()}
+        # A link that was made before a computed feature was added does not declare it, or has a column of that name.
+        computed = {key: features[key] for key in COMPUTED if key in features and key not in columns}
+        self._features = Features(computed, columns, self.link.derived, self.link.subtasks)
 
     def included(self, episodes: Sequence[int]) -> tuple[list[int], str | None]:
-        """These less the ones that were excluded after the link was made, and a warning if there are such."""
+        """These episodes without those that were excluded after the link was made, and a warning if there are any."""
         is_excluded = self.store.catalog["excluded"].to_numpy()
         kept = [episode for episode in episodes if not is_excluded[self.numbers[episode]]]
         if len(kept) == len(episodes):
             return kept, None
-        anew = command_for(self.link, self._root, self.store.storage.name)
+        command = _command_for(self.link, self._root, self.store.storage.name)
         if not kept:
             cause = (
-                f"Every episode that was asked of the link {self._root} has been excluded since it was made. Take some "
-                "back with `epireel label --include`, or make the link anew:"
+                f"All requested episodes of the link {self._root} were excluded after it was made. Include some "
+                "with `epireel label --include`, or make the link again:"
             )
-            raise StoreError(as_lines([cause, f"  {anew}"]))
+            raise StoreError(as_lines([cause, f"  {command}"]))
         count = len({self.numbers[episode] for episode in episodes} - {self.numbers[episode] for episode in kept})
         return kept, (
-            f"The link {self._root} leaves out {counted(count, 'episode')} of the store, excluded since it was made. "
-            f"Its statistics still count them, until you make it anew: {anew}"
+            f"The link {self._root} leaves out {counted(count, 'episode')} of the store, excluded after it was made. "
+            f"Its statistics still include them, until you make it again: {command}"
         )
 
     def values(self, episode: int) -> dict[str, Array]:
-        """All but the pictures. What is not numbers is in an array of objects. Not to be changed."""
+        """The values of all but the cameras. They are cached, so do not change them."""
         return self._cache.get(
             episode, lambda: self._values(episode), lambda values: sum(each.nbytes + 200 for each in values.values())
         )
 
     def _values(self, episode: int) -> dict[str, Array]:
-        data, segment = self._data(episode), self._segments[episode]
-        rows, values = slice(segment.start, segment.stop), {}
-        for key, (name, shape) in self.link.columns.items():
-            if shape is None:
-                values[key] = np.fromiter(data.table[name][rows].to_pylist(), object)
-            else:
-                values[key] = data.column(name)[rows].reshape(segment.stop - segment.start, *shape)
-        tasks = np.repeat(*np.array(segment.tasks).T)
-        times = times_of(data, segment.start, segment.stop, self.link.clock)
-        values |= dict.fromkeys(task_annotations(data, values), tasks)
-        values |= {key: each.numbers(data, segment.start, segment.stop) for key, each in self.link.derived.items()}
-        values |= self.link.subtasks.objects(data, segment.start, times.seconds)
-        values |= counters_of(data, segment.start, times, tasks, episode, int(self.bounds[episode]))
-        return {key: _as_declared(column, self._features[key]) for key, column in values.items()}
+        stored, linked = self._stored(episode), self._segments[episode]
+        seconds = times_of(stored, linked.start, linked.stop, self.link.clock).seconds
+        task_indexes = np.repeat(*np.array(linked.tasks).T)
+        segment = Segment(stored, linked.start, linked.stop, episode, int(self.bounds[episode]), seconds, task_indexes)
+        return {key: _as_declared(column, self._declared[key]) for key, column in self._features.numpy(segment).items()}
 
     def pixels(self, episode: int, key: str, requests: list[list[int]]) -> list[Array]:
-        """An array of pictures for each request. Requests in the order of their rows share their decoding."""
-        data, name, start = self._data(episode), self.link.cameras[key][0], self._segments[episode].start
-        shape, dtype = data.key_info[name].shape, data.key_info[name].dtype
+        """An array of pictures for each request. Requests that are sorted by row share their decoding."""
+        stored, name, start = self._stored(episode), self.link.cameras[key][0], self._segments[episode].start
+        shape, dtype = stored.key_info[name].shape, stored.key_info[name].dtype
         pictures = [cache.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
-        with closing(Cursor(data, name, [[start + row for row in rows] for rows in requests])) as cursor:
+        with closing(Cursor(stored, name, [[start + row for row in rows] for rows in requests])) as cursor:
             for out in pictures:
                 cursor.fill(out)
         return pictures
 
     def depth_codes(self, episode: int, key: str, rows: list[int]) -> Array:
-        """Of depth video, which LeRobot turns into metres without rounding to millimetres."""
-        data, name, start = self._data(episode), self.link.cameras[key][0], self._segments[episode].start
-        coding, wanted = msgspec.structs.replace(data.index(name, 0).coding, depth_table=b""), sorted(set(rows))
-        with closing(Cursor(data, name, [[start + row for row in wanted]])) as cursor:
+        """The codes of a depth video, which LeRobot converts to metres without rounding to millimetres."""
+        stored, name, start = self._stored(episode), self.link.cameras[key][0], self._segments[episode].start
+        coding, wanted = msgspec.structs.replace(stored.index(name, 0).coding, depth_table=b""), sorted(set(rows))
+        with closing(Cursor(stored, name, [[start + row for row in wanted]])) as cursor:
             codes = {row: millimetres(cursor.picture(start + row), coding).copy() for row in wanted}
         return np.stack([codes[row] for row in rows])
 
     def image_files(self, episode: int, key: str, rows: list[int]) -> list[bytes]:
-        """Of an image feature. Empty where the store has only its pixels."""
-        data, (name, form), start = self._data(episode), self.link.cameras[key], self._segments[episode].start
+        """The files of an image feature. Empty if the store has only its pixels."""
+        stored, (name, form), start = self._stored(episode), self.link.cameras[key], self._segments[episode].start
 
-        def opened() -> StreamImages:
-            return StreamImages(data, Camera(name, data.key_info[name], {}, form))
+        def opened() -> ImageWriter:
+            return ImageWriter(stored, Camera(name, stored.key_info[name], {}, form))
 
-        if form is Form.ORIGINAL_IMAGES:  # they lie in one file, which is read whole
-            images = self._cache.get((data.id, key), opened, lambda each: int(each.originals.nbytes))
+        if form is Form.ORIGINAL_IMAGES:  # they are in one file, which is read whole
+            images = self._cache.get((stored.id, key), opened, lambda each: int(each.originals.nbytes))
         else:
             images = opened()
-        return [file for row in rows for file in images.copied(start + row, start + row + 1)]
+        return [file for row in rows for file in images.stored_files(start + row, start + row + 1)]
 
-    def _data(self, episode: int) -> Episode:
+    def _stored(self, episode: int) -> Episode:
         return self.store.episode(self.numbers[episode])
 
 

@@ -1,4 +1,11 @@
-"""The table of tasks, and each row's index in it."""
+"""The dataset's tables of tasks and subtasks, and each row's entry in them.
+
+LeRobot looks a text up by its position in the table. So an imported dataset keeps its original indices, and an index
+that no exported row uses gets a filler. The text of a task whose rows are left out is never exported.
+
+Subtasks come from a user's spans and from imported episodes. They are exported as a text for each row, as an index into
+a table, and as entries of a language column, which is where LeRobot's recipes find `${subtask}`.
+"""
 
 import json
 from itertools import pairwise
@@ -9,62 +16,86 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from epireel.export.origin import ANNOTATION, MOST_TASKS, original_numbers
-from epireel.export.rows import Segments
+from epireel.common.text import counted
+from epireel.export.rows import TIMESTAMP, Runs, Segment, is_imported, original_numbers
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import columns
 from epireel.schema.spans import Array
 
-# MERGED from tasks.py: The table of tasks, and each row's index in it.
+ANNOTATION = "annotation."
+"""The prefix of GR00T's columns of task indices."""
+MOST_TASKS = 1_000_000
+_NO_TASK = "no task given"
+SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
+LANGUAGE = "language_persistent"
+"""Each row holds all the episode's entries. An entry lasts from its timestamp until the next of its style."""
+LANGUAGE_KEYS = (LANGUAGE, "language_events")
 
+_Entry = dict[str, Any]
 
-NO_TASK = "no task given"
+_ENTRY = pa.struct(
+    [
+        *((name, pa.string()) for name in ("role", "content", "style")),
+        ("timestamp", pa.float32()),
+        ("camera", pa.string()),
+        ("tool_calls", pa.list_(pa.string())),
+    ]
+)
 
 
 class Tasks:
-    """LeRobot takes a task's index for its place in the table, so the gaps between original ones are filled."""
+    """The table of tasks, which grows as segments are added. `original` is an imported dataset's table."""
 
     def __init__(self, original: dict[int, str]) -> None:
         self._original = original
         self._texts = [original.get(index, "") for index in range(max(original, default=-1) + 1)]
         self._used: set[int] = set()
-        self.episodes_without: set[str] = set()
+        self._without_task: set[str] = set()
         self._indexes = {text: index for index, text in original.items()}
 
     @property
     def texts(self) -> list[str]:
-        """The text of a task that no exported row has stays behind too."""
         places = range(max(self._used) + 1)
         return [self._texts[index] if index in self._used else f"unused task {index}" for index in places]
 
-    @property
-    def fillers(self) -> int:
-        return max(self._used) + 1 - len(self._used)
+    def notices(self) -> list[str]:
+        notices = []
+        if self._without_task:
+            notices.append(
+                f'The task is "{_NO_TASK}" for {counted(len(self._without_task), "episode")} of the store. Set a task '
+                "with `epireel label --set-task`, and export again."
+            )
+        if fillers := max(self._used) + 1 - len(self._used):
+            notices.append(f"The table of tasks has {counted(fillers, 'filler')}, to keep the original task indices.")
+        return notices
 
     def keep_annotations(self, values: dict[str, pa.Array]) -> None:
         """GR00T's annotations point into the table too."""
         for column in [column for key, column in values.items() if key.startswith(ANNOTATION)]:
             self._used |= self._original.keys() & _numbers_in(column)
 
-    def of_rows(self, data: Episode, start: int, stop: int) -> Array:
-        changes = [span.start for span in data.record.task_spans if start < span.start < stop]
-        own, indexes = original_numbers(data, "task_index"), np.empty(data.frames, np.int64)
+    def of_rows(self, episode: Episode, start: int, stop: int) -> Array:
+        """Each row's index in the table."""
+        changes = [span.start for span in episode.record.task_spans if start < span.start < stop]
+        original, indexes = original_numbers(episode, "task_index"), np.empty(episode.frames, np.int64)
         for first, last in pairwise([start, *changes, stop]):
-            text = data.task_at(first) or ""
-            if own is not None and all(self._original.get(n) == text for n in np.unique(own[first:last]).tolist()):
-                indexes[first:last] = own[first:last]
+            text = episode.task_at(first) or ""
+            if original is not None and all(
+                self._original.get(n) == text for n in np.unique(original[first:last]).tolist()
+            ):
+                indexes[first:last] = original[first:last]
                 continue
             if not text:
-                self.episodes_without.add(data.id)
-            indexes[first:last] = self._index_of(text or NO_TASK)
+                self._without_task.add(episode.id)
+            indexes[first:last] = self._index_of(text or _NO_TASK)
         return indexes[start:stop]
 
-    def of_episode(self, data: Episode, indexes: Array) -> list[str]:
-        """Those of its rows, and the other labels of an imported episode's list, such as `valid`."""
-        record = data.record
+    def of_segment(self, segment: Segment) -> list[str]:
+        """The tasks of its rows, and the other labels in an imported episode's list of tasks, such as `valid`."""
+        record, indexes = segment.episode.record, segment.task_indexes
         present = dict.fromkeys(self._texts[index] for index in indexes.tolist())
-        listed = record.source_metadata.get("episode", {}).get("tasks") if record.features else None
+        listed = record.source_metadata.get("episode", {}).get("tasks") if is_imported(segment.episode) else None
         gone = {record.task, *(span.reason for span in record.task_spans)} - present.keys()
         kept = [text for text in listed if isinstance(text, str) and text not in gone] if type(listed) is list else []
         self._used |= {*indexes.tolist(), *(self._indexes[text] for text in kept if text in self._indexes)}
@@ -85,96 +116,74 @@ def _numbers_in(column: pa.Array) -> set[float]:
 
 
 def table_of_texts(name: str, texts: list[str]) -> pa.Table:
-    """Of tasks or subtasks. LeRobot finds a text in the index of a pandas frame, which this metadata makes of it."""
+    """A table of tasks or subtasks. LeRobot looks texts up in a pandas index, which this metadata describes."""
     frame = {
         "index_columns": [name],
-        "column_indexes": [_described(None, "unicode", "object")],
-        "columns": [_described(f"{name}_index", "int64", "int64"), _described(name, "unicode", "object")],
+        "column_indexes": [_pandas_column(None, "unicode", "object")],
+        "columns": [_pandas_column(f"{name}_index", "int64", "int64"), _pandas_column(name, "unicode", "object")],
         "pandas_version": "2.0.0",
     }
     return pa.table({f"{name}_index": np.arange(len(texts)), name: texts}, metadata={"pandas": json.dumps(frame)})
 
 
-def _described(name: str | None, pandas_type: str, numpy_type: str) -> dict[str, Any]:
+def _pandas_column(name: str | None, pandas_type: str, numpy_type: str) -> dict[str, Any]:
     return {"name": name, "field_name": name, "pandas_type": pandas_type, "numpy_type": numpy_type, "metadata": None}
 
 
-# MERGED from subtasks.py: Spans and an import's own subtasks: a text for each row, its index in a table, and entries
-# of a language column.
-
-
-SUBTASK, SUBTASK_INDEX = "subtask", "subtask_index"
-LANGUAGE = "language_persistent"
-"""Each row holds all the episode's entries. One lasts from its timestamp until the next of its style."""
-LANGUAGE_KEYS = (LANGUAGE, "language_events")
-
-Entry = dict[str, Any]
-
-_ENTRY = pa.struct(
-    [
-        *((name, pa.string()) for name in ("role", "content", "style")),
-        ("timestamp", pa.float32()),
-        ("camera", pa.string()),
-        ("tool_calls", pa.list_(pa.string())),
-    ]
-)
-
-
 class Subtasks(Struct, frozen=True):
+    """Which of the three subtask features the dataset has, and their values."""
+
     text_key: str | None = None
     has_language: bool = False
     table: list[str] = []
-    """The texts of `subtask_index`, by their place."""
+    """The texts of `subtask_index`, by their position."""
 
-    @property
-    def numeric(self) -> list[str]:
-        return [SUBTASK_INDEX] if self.table else []
-
-    def declared(self) -> dict[str, dict[str, Any]]:
-        dtypes = dict.fromkeys(self.numeric, "int64")
+    def dtypes(self) -> dict[str, str]:
+        dtypes = {SUBTASK_INDEX: "int64"} if self.table else {}
         if self.text_key:
             dtypes[self.text_key] = "string"
         if self.has_language:
             dtypes[LANGUAGE] = "language"
-        return {key: {"dtype": dtype, "shape": [1], "names": None} for key, dtype in dtypes.items()}
+        return dtypes
 
-    def values(self, data: Episode, start: int, seconds: Array) -> dict[str, pa.Array]:
-        """For the rows from `start` on, which have these times in the dataset."""
-        values = {key: pa.array(self._indexes(data, start, start + len(seconds))) for key in self.numeric}
+    def arrow(self, segment: Segment) -> dict[str, pa.Array]:
+        values = {SUBTASK_INDEX: pa.array(self._indexes(segment))} if self.table else {}
         if self.text_key:
-            values[self.text_key] = pa.array(_texts(data)[start : start + len(seconds)], pa.string())
+            values[self.text_key] = pa.array(_texts(segment.episode)[segment.rows], pa.string())
         if self.has_language:
-            entries = [each | {"tool_calls": _as_json(each["tool_calls"])} for each in _entries(data, start, seconds)]
-            values[LANGUAGE] = pa.array([entries], pa.list_(_ENTRY)).take(np.zeros(len(seconds), np.int32))
+            entries = [each | {"tool_calls": _as_json(each["tool_calls"])} for each in _entries(segment)]
+            values[LANGUAGE] = pa.array([entries], pa.list_(_ENTRY)).take(np.zeros(len(segment), np.int32))
         return values
 
-    def objects(self, data: Episode, start: int, seconds: Array) -> dict[str, Array]:
-        """The same as Python's values. The rows share one list of entries."""
-        values = {self.text_key: _texts(data)[start : start + len(seconds)]} if self.text_key else {}
-        values |= {key: self._indexes(data, start, start + len(seconds)) for key in self.numeric}
+    def numpy(self, segment: Segment) -> dict[str, Array]:
+        values = {SUBTASK_INDEX: self._indexes(segment)} if self.table else {}
+        if self.text_key:
+            values[self.text_key] = _texts(segment.episode)[segment.rows]
         if self.has_language:
-            values[LANGUAGE] = np.fromiter([_entries(data, start, seconds)] * len(seconds), object)
+            values[LANGUAGE] = np.fromiter([_entries(segment)] * len(segment), object)  # the rows share one list
         return values
 
-    def _indexes(self, data: Episode, start: int, stop: int) -> Array:
-        """A row keeps its own where that still names its text. One without a subtask has -1."""
-        rows = _indexed_texts(data)[start:stop]
+    def _indexes(self, segment: Segment) -> Array:
+        """A row keeps its original index if that still gives its text. A row without a subtask has -1."""
+        rows = _indexed_texts(segment.episode)[segment.rows]
         places: dict[tuple[int, str | None], int] = {
-            (own, text): own if own >= 0 and self.table[own : own + 1] == [text] else self.table.index(text)
-            for own, text in set(rows)
+            (original, text): original
+            if original >= 0 and self.table[original : original + 1] == [text]
+            else self.table.index(text)
+            for original, text in set(rows)
             if text is not None
         }
         return np.array([places.get(row, -1) for row in rows], np.int64)
 
 
-def subtask_table(store: Store, segments: Segments) -> list[str]:
-    """The exported rows' texts, at their original indices if those fit one table. Empty unless an import has such."""
-    if not any(_own_table(store.episode(number)) for number in segments):
+def subtask_table(store: Store, runs: Runs) -> list[str]:
+    """The exported rows' texts, at their original indices if those fit one table. Empty if no episode had a table."""
+    if not any(_original_table(store.episode(number)) for number in runs):
         return []
     found: dict[tuple[int, str | None], None] = {}
-    for number, runs in segments.items():
+    for number, pairs_of_rows in runs.items():
         rows = _indexed_texts(store.episode(number))
-        found |= dict.fromkeys(row for start, stop in runs for row in rows[start:stop])
+        found |= dict.fromkeys(row for start, stop in pairs_of_rows for row in rows[start:stop])
     pairs = [(index, text) for index, text in found if text is not None]
     original = {index: text for index, text in pairs if index >= 0}
     if any(index >= MOST_TASKS or original.get(index, text) != text for index, text in pairs):
@@ -184,76 +193,80 @@ def subtask_table(store: Store, segments: Segments) -> list[str]:
     return table + list(dict.fromkeys(text for _, text in pairs if text not in listed))
 
 
-def _own_table(data: Episode) -> dict[int, str]:
-    listed = data.record.source_metadata.get("subtasks", {}) if data.record.features else {}
+def _original_table(episode: Episode) -> dict[int, str]:
+    listed = episode.record.source_metadata.get("subtasks", {}) if is_imported(episode) else {}
     return {int(index): text for index, text in listed.items()}
 
 
-def _indexed_texts(data: Episode) -> list[tuple[int, str | None]]:
-    """Each row's original index and its text. A span's has the index -1."""
-    table, own = _own_table(data), original_numbers(data, SUBTASK_INDEX)
-    indexes = [-1] * data.frames if own is None else own.tolist()
+def _indexed_texts(episode: Episode) -> list[tuple[int, str | None]]:
+    """Each row's original index and its text. The text of a span has the index -1."""
+    table, original = _original_table(episode), original_numbers(episode, SUBTASK_INDEX)
+    indexes = [-1] * episode.frames if original is None else original.tolist()
     rows: list[tuple[int, str | None]]
     rows = [(int(index), table[index]) if index in table else (-1, None) for index in indexes]
-    for span in data.spans:
+    for span in episode.spans:
         rows[span.start : span.stop] = [(-1, span.reason)] * (span.stop - span.start)
     return rows
 
 
-def has_own_texts(data: Episode) -> bool:
-    schema = data.table.schema
+def has_subtask_column(episode: Episode) -> bool:
+    schema = episode.table.schema
     return SUBTASK in schema.names and schema.field(SUBTASK).type in (pa.string(), pa.large_string())
 
 
-def _texts(data: Episode) -> Array:
+def _texts(episode: Episode) -> Array:
     """For each row its span's text, else the subtask that the recording has there, else an empty one."""
-    texts = np.full(data.frames, "", object)
-    if has_own_texts(data):
-        texts[:] = data.table[SUBTASK].fill_null("").to_pylist()
+    texts = np.full(episode.frames, "", object)
+    if has_subtask_column(episode):
+        texts[:] = episode.table[SUBTASK].fill_null("").to_pylist()
     else:
-        times = _own_times(data)
-        for entry in _own_entries(data):
+        times = _original_times(episode)
+        for entry in _original_entries(episode):
             if entry["style"] == SUBTASK:
                 texts[times >= entry["timestamp"]] = entry["content"] or ""
-    for span in data.spans:
+    for span in episode.spans:
         texts[span.start : span.stop] = span.reason
     return texts
 
 
-def _entries(data: Episode, start: int, seconds: Array) -> list[Entry]:
-    """An imported episode's own move with its rows, whose times count anew after a split."""
-    entries, stop = _own_entries(data), start + len(seconds)
-    before = _own_times(data)[start:stop]
+def _entries(segment: Segment) -> list[_Entry]:
+    """An imported episode's entries move with its rows, whose times start from 0 again after a split."""
+    episode, seconds = segment.episode, segment.seconds
+    entries, before = _original_entries(episode), _original_times(episode)[segment.rows]
     for entry in entries:
         beyond = entry["timestamp"] - np.clip(entry["timestamp"], before[0], before[-1])
         entry["timestamp"] = np.interp(entry["timestamp"], before, seconds) + beyond
-    if data.spans or not any(entry["style"] == SUBTASK for entry in entries):
-        entries, texts = [entry for entry in entries if entry["style"] != SUBTASK], _texts(data)[start:stop]
+    if episode.spans or not any(entry["style"] == SUBTASK for entry in entries):
+        entries, texts = [entry for entry in entries if entry["style"] != SUBTASK], _texts(episode)[segment.rows]
         # An entry has no end, so where a span ends with none after it, an empty one begins.
         for row in np.flatnonzero(texts != np.concatenate([[""], texts[:-1]])):
-            own = {"role": "assistant", "content": texts[row], "style": SUBTASK, "timestamp": seconds[row]}
-            entries.append(dict.fromkeys(_ENTRY.names) | own)
+            added = {"role": "assistant", "content": texts[row], "style": SUBTASK, "timestamp": seconds[row]}
+            entries.append(dict.fromkeys(_ENTRY.names) | added)
     return _in_order([entry | _as_float32(entry) for entry in entries])
 
 
-def _own_entries(data: Episode) -> list[Entry]:
-    listed = data.table[LANGUAGE][0].as_py() if LANGUAGE in data.table.column_names else None
+def _original_entries(episode: Episode) -> list[_Entry]:
+    listed = episode.table[LANGUAGE][0].as_py() if LANGUAGE in episode.table.column_names else None
     entries = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     timed = [each for each in entries if isinstance(each.get("timestamp"), int | float)]
     return _in_order([{name: each.get(name) for name in _ENTRY.names} | _as_float32(each) for each in timed])
 
 
-def _as_float32(entry: Entry) -> Entry:
-    """As LeRobot compares times."""
+def _as_float32(entry: _Entry) -> _Entry:
+    """LeRobot compares times as float32."""
     return {"timestamp": float(np.float32(entry["timestamp"]))}
 
 
-def _own_times(data: Episode) -> Array:
-    own = original_numbers(data, "timestamp")
-    return (np.arange(data.frames) / data.row["fps"] if own is None else own).astype(np.float32).astype(np.float64)
+def _original_times(episode: Episode) -> Array:
+    original = original_numbers(episode, TIMESTAMP)
+    return (
+        (np.arange(episode.frames) / episode.row["fps"] if original is None else original)
+        .astype(np.float32)
+        .astype(np.float64)
+    )
 
 
-def _in_order(entries: list[Entry]) -> list[Entry]:
+def _in_order(entries: list[_Entry]) -> list[_Entry]:
     return sorted(entries, key=lambda entry: entry["timestamp"])
 
 

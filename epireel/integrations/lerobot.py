@@ -1,9 +1,15 @@
-"""Lets LeRobot 0.7 read a store, through a link. Importing this module is all that it takes.
+"""Lets LeRobot 0.7 read a store, through a link. You only need to import this module.
 
     epireel export store --lerobot view --link
     lerobot-train --dataset.root=view --dataset.discover_packages_path=epireel.integrations.lerobot ...
 
-Its other names are those that LeRobot looks for, and are not for users.
+`lerobot-train` needs that flag on every run, also when it resumes. Your own program needs the import. Otherwise
+LeRobot says `Unknown storage_format 'epireel'`.
+
+LeRobot's streaming mode, `hf_dataset`, scores, editing tools and `push_to_hub` work only with its own files. Use a full
+export for those.
+
+The names in this module are for LeRobot, and not for users.
 """
 
 import operator
@@ -17,9 +23,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from epireel.common.text import printable
-from epireel.export.features import Form
-from epireel.export.link import STORAGE_FORMAT, LinkedRows
-from epireel.export.run import long_gop_warning
+from epireel.export.cameras import Form
+from epireel.export.link import STORAGE_FORMAT, LinkedRows, long_gop_warning
 from epireel.readers import cursor
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, suggest
 from epireel.schema.spans import Array
@@ -32,7 +37,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"A link needs LeRobot 0.7 in this environment ({error}): pip install 'lerobot[dataset]>=0.7.1'. For an older "
-        "one, export without --link."
+        "LeRobot, export without --link."
     ) from error
 
 __all__: list[str] = []
@@ -66,16 +71,18 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
     ) -> None:
         self._rows = rows = LinkedRows(Path(meta.root), meta.features, list(meta.episodes["length"]))
         self.episodes = utils.resolve_episode_indices(episodes, meta.total_episodes)
-        kept, of_excluded = rows.included(range(meta.total_episodes) if self.episodes is None else self.episodes)
-        if of_excluded:
+        kept, warning = rows.included(range(meta.total_episodes) if self.episodes is None else self.episodes)
+        if warning:
             self.episodes = kept
-            _warn_once(printable(of_excluded))
+            _warn_once(printable(warning))
         self._chosen = np.arange(meta.total_episodes) if self.episodes is None else np.unique(self.episodes).astype(int)
         self._bounds = np.cumsum([0, *np.diff(rows.bounds)[self._chosen]])
         feature_utils.check_delta_timestamps(delta_timestamps or {}, meta.fps, tolerance_s)
         self.delta_indices = feature_utils.get_delta_indices(delta_timestamps or {}, meta.fps)
         for key in self.delta_indices.keys() - meta.features.keys():
-            raise UnknownKeyError(f"delta_timestamps has {key!r}, which is no feature. {suggest(key, meta.features)}")
+            raise UnknownKeyError(
+                f"delta_timestamps has {key!r}, which is not a feature. {suggest(key, meta.features)}"
+            )
         self._tasks = [str(task) for task in meta.tasks.index]
         self._return_uint8, self._depth_unit = return_uint8, depth_output_unit
         self._depth_codings = video_utils.depth_encoder_configs(meta)
@@ -104,10 +111,10 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
 
     @property
     def absolute_to_relative_idx(self) -> dict[int, int] | None:
-        return None if self.episodes is None else self._places
+        return None if self.episodes is None else self._relative_indexes
 
     @cached_property
-    def _places(self) -> dict[int, int]:
+    def _relative_indexes(self) -> dict[int, int]:
         indexes = (index for each in self._chosen for index in range(*self._rows.bounds[each : each + 2]))
         return {index: place for place, index in enumerate(indexes)}
 
@@ -116,13 +123,13 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
 
     def get_items(self, indices: Sequence[int]) -> list[Item]:
         places, items = [self._locate(index) for index in indices], list[Item]()
-        asked = defaultdict[tuple[int, str], list[tuple[list[int], Item]]](list)
+        wanted_pictures = defaultdict[tuple[int, str], list[tuple[list[int], Item]]](list)
         for episode, row in places:
             item, windows = self._values_at(episode, row)
             items.append(item)
             for key in self._rows.link.cameras:
-                asked[episode, key].append((windows[key].tolist() if key in windows else [row], item))
-        cursor.run_all([partial(self._add_pictures, *stream, requests) for stream, requests in asked.items()])
+                wanted_pictures[episode, key].append((windows[key].tolist() if key in windows else [row], item))
+        cursor.run_all([partial(self._add_pictures, *stream, requests) for stream, requests in wanted_pictures.items()])
         cameras, depth = list(self._rows.link.cameras), list(self._depth_codings)
         for item in items:
             video_utils.apply_rgb_transforms(item, self._image_transforms, cameras, depth)
@@ -166,14 +173,12 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
 
     def _images(self, episode: int, key: str, requests: list[list[int]]) -> list[Any]:
         """Files go through LeRobot's own decoding, since decoders of JPEG differ."""
-        files, opened = (
-            [self._rows.image_files(episode, key, rows) for rows in requests],
-            datasets.Image().decode_example,
-        )
+        files = [self._rows.image_files(episode, key, rows) for rows in requests]
         if not files[0]:
             return [_tensor(pixels, as_uint8=False) for pixels in self._rows.pixels(episode, key, requests)]
+        decode = datasets.Image().decode_example
         return [
-            torch.stack([io_utils.pil_to_chw_tensor(opened({"bytes": file, "path": None})) for file in window])
+            torch.stack([io_utils.pil_to_chw_tensor(decode({"bytes": file, "path": None})) for file in window])
             for window in files
         ]
 
@@ -186,7 +191,7 @@ def _tensor(pixels: Array, as_uint8: bool) -> Any:
 
 
 def localize_root(repo_id: str | None, root: str | Path, *_: Any, **__: Any) -> NoReturn:
-    raise FileNotFoundError("a link must be a folder on this machine, though its store need not be")
+    raise FileNotFoundError("A link must be a folder on this machine. Only its store can be remote.")
 
 
 DATASET_READER = LinkReader

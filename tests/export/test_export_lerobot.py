@@ -49,7 +49,7 @@ def test_lerobots_other_backend_reads_them_too(tmp_path):
 
 def test_lerobot_reads_copied_react_across_chunks_and_gops(tmp_path):
     case = react_case(tmp_path, frames=620, faults=((40, 44), (61, 70), (255, 261)), chunk_rows=220)
-    assert "encoded anew" in case.output
+    assert "encoded again" in case.output
     check(case, load_with_lerobot(case.dataset, tmp_path))
 
 

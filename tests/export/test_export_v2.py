@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import epireel
-from epireel.export import layouts
+from epireel.export import dataset
 from support import recordings as made
 from support.commands import command, converted
 from support.lerobot_cases import VERSION_2, assert_rows, exported, info_of, karma_case, ph2d_case, react_case
@@ -68,6 +68,7 @@ def test_our_own_import_reads_it_back(tmp_path):
     assert meta_of(case.dataset, "modality.json")["action"] == {}
 
 
+@pytest.mark.pins
 def test_an_import_keeps_its_packets_values_and_modality(tmp_path):
     videos, modality = {FRONT: "h264", RANGE: "depth"}, {"state": slices(arm=3), "annotation": {"task": {}}}
     original = write_dataset(tmp_path / "set", (9, 12), every_kind, videos, times=lambda rows: (rows + 1) / 10)
@@ -88,7 +89,7 @@ def test_an_import_keeps_its_packets_values_and_modality(tmp_path):
 
 
 def test_episodes_spread_over_chunks_and_lead_back_to_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "FILES_A_FOLDER", 2)
+    monkeypatch.setattr(dataset, "_FILES_PER_FOLDER", 2)
     store = converted(write_dataset(tmp_path / "set", (12,)), tmp_path / "store")
     for rows in ((3, 4), (7, 8)):
         epireel.label(store, bad=rows, reason="hand")

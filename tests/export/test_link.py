@@ -3,23 +3,16 @@
 import json
 import os
 import re
-import shlex
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 import epireel
-from epireel.export.link import LinkedRows
 from support import recordings as made
 from support.commands import command, converted, python
-from support.lerobot_cases import assert_rows, episodes_of, info_of, react_case
+from support.lerobot_cases import assert_rows, linked_rows, make_link_again, react_case
 from support.lerobot_write_plainly import FRONT, write_dataset
-
-
-def opened(view):
-    return LinkedRows(view, info_of(view)["features"], [episode["length"] for episode in episodes_of(view)])
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +32,7 @@ def root(linked, tmp_path):
 def test_a_link_is_only_meta_and_gives_the_good_rows(tmp_path):
     case = react_case(tmp_path, frames=100, flags=["--link"])
     assert os.listdir(case.dataset) == ["meta"] and "re-encoded" not in case.output
-    rows, items = opened(case.dataset), []
+    rows, items = linked_rows(case.dataset), []
     for episode, length in enumerate(case.lengths):
         values = rows.values(episode)
         pictures = {key: rows.pixels(episode, key, [list(range(length))])[0] for key in rows.link.cameras}
@@ -67,32 +60,29 @@ def leave_one(root):
 @pytest.mark.parametrize(
     ("change", "told", "lengths"),
     [
-        (relabel(task="shut"), "episode_000001 has another task", [12, 9]),
-        (relabel(outcome="failure"), "episode_000001 has another outcome", [12, 9]),
-        (relabel(bad=(2, 4), reason="hand"), "episode_000001 has other bad rows", [12, 2, 5]),
+        (relabel(task="shut"), r"episode_000001 .*task", [12, 9]),
+        (relabel(outcome="failure"), r"episode_000001 .*outcome", [12, 9]),
+        (relabel(bad=(2, 4), reason="hand"), r"episode_000001 .*bad rows", [12, 2, 5]),
         (overwrite, "episode_000001 was converted again", [12, 10]),
-        (leave_one, "episode_000001 is gone", [12]),
+        (leave_one, "episode_000001 is no longer in", [12]),
     ],
 )
 def test_a_stale_link_says_what_changed_and_gives_a_command_that_mends_it(change, told, lengths, root):
     change(root)
     with pytest.raises(epireel.StoreError, match=told) as caught:
-        opened(root / "view")
-    remove, (program, *export) = map(shlex.split, str(caught.value).splitlines()[-1].split(" && "))
-    assert program == "epireel" and "--where=id=*episode_00000[01]" in export
-    subprocess.run(remove, check=True)
-    command(*export)
-    assert np.diff(opened(root / "view").bounds).tolist() == lengths
+        linked_rows(root / "view")
+    assert "--where=id=*episode_00000[01]" in make_link_again(caught.value)
+    assert np.diff(linked_rows(root / "view").bounds).tolist() == lengths
 
 
 def test_added_episodes_and_a_second_convert_leave_it_valid(root):
     converted([root / "set", write_dataset(root / "a set", (5,))], root / "the store")
-    rows = opened(root / "view")
+    rows = linked_rows(root / "view")
     assert len(rows.store) == 3 and rows.values(1)["observation.state"].tolist() == [[1, row] for row in range(9)]
 
 
 def test_an_open_link_keeps_its_rows_through_a_label(root):
-    rows = opened(root / "view")
+    rows = linked_rows(root / "view")
     relabel(task="shut", bad=(2, 4), reason="hand")(root)
     assert rows.values(1)["observation.state"].tolist() == [[1, row] for row in range(9)]
     assert made.number_of(rows.pixels(1, FRONT, [[2, 3]])[0]) == [2, 3]
@@ -102,30 +92,31 @@ def test_another_store_in_its_place_is_not_taken_for_it(root):
     shutil.rmtree(root / "the store")
     converted(root / "set", root / "the store", profile="seek")
     with pytest.raises(epireel.StoreError, match="episode_000000 was converted again"):
-        opened(root / "view")
+        linked_rows(root / "view")
 
 
 def test_a_store_that_moved_alone_is_missed_until_the_link_names_it(root):
     command("export", root / "the store", "--lerobot", view := root / "other", "--link")
     (root / "the store").rename(root / "moved")
-    with pytest.raises(epireel.StoreError, match=r"(?s)no store is there.*epireel export NEW_PLACE"):
-        opened(view)
+    with pytest.raises(epireel.StoreError, match=r"(?s)no store.*epireel export NEW_PLACE"):
+        linked_rows(view)
     file = view / "meta/epireel-link.json"
     edited = json.dumps(json.loads(file.read_text()) | {"store": str(root / "moved")})
     file.write_text("// moved on Monday\r\n" + edited, encoding="utf-8-sig")
-    assert opened(view).store.storage.name == str(root / "moved")
+    assert linked_rows(view).store.storage.name == str(root / "moved")
 
 
 def test_a_link_that_moved_alone_finds_its_store(linked, tmp_path):
-    assert len(opened(shutil.copytree(linked / "view", tmp_path / "far/view")).store) == 2
+    assert len(linked_rows(shutil.copytree(linked / "view", tmp_path / "far/view")).store) == 2
 
 
 @pytest.mark.parametrize(
     ("old", "new", "told"),
     [
         ('"version": 1', '"version": 2', "another release"),
-        ('"stop": 12', '"stop": 11', "does not fit"),
+        ('"stop": 12', '"stop": 11', "meta/episodes"),
         ('"clock"', '"watch"', "cannot be read"),
+        ('"seen": {', '"seen": 1, "x": {', "seen"),
         ("{", "", "cannot be read"),
         ("{", "{} {", "holds 2 JSON values"),
         ('"fps": 10', '"fps": NaN', "clock.fps"),
@@ -135,7 +126,20 @@ def test_a_damaged_link_is_refused(old, new, told, root):
     file = root / "view/meta/epireel-link.json"
     file.write_text(file.read_text().replace(old, new, 1))
     with pytest.raises(epireel.StoreError, match=told):
-        opened(root / "view")
+        linked_rows(root / "view")
+
+
+def test_a_link_from_before_spans_and_derived_columns_opens_and_notices_them(root):
+    fields = json.loads((file := root / "view/meta/epireel-link.json").read_text())
+    for name in ("excluded", "derived", "subtasks", "split"):
+        del fields[name]
+    for episode in fields["episodes"]:
+        del episode["seen"]["spans"], episode["seen"]["derived"]
+    file.write_text(json.dumps(fields))
+    assert linked_rows(root / "view").values(1)["observation.state"].tolist() == [[1, row] for row in range(9)]
+    relabel(span=(0, 2), text="reach")(root)
+    with pytest.raises(epireel.StoreError, match=r"episode_000001 .*spans"):
+        linked_rows(root / "view")
 
 
 def test_long_gops_get_one_note_whose_command_mends_them(tmp_path, monkeypatch):

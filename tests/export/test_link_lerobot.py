@@ -1,17 +1,31 @@
-"""Links through LeRobot's own loader and trainer."""
+"""Links, and the spans and derived columns of exports, through LeRobot's own loaders and trainer."""
 
+import json
 import math
 import re
 import shlex
 
+import numpy as np
 import pytest
 
 import epireel
 from support import recordings as made
 from support.commands import command, converted
-from support.lerobot_cases import NEEDS_LEROBOT, exported, in_lerobot, karma_case, ph2d_case, react_case, run_in_lerobot
+from support.edited import ANNOTATED_SUBTASKS, SUBTASKS, annotated_store, assert_edits, edited_store
+from support.lerobot_cases import (
+    NEEDS_LEROBOT,
+    NEEDS_LEROBOT_V2,
+    VERSION_2,
+    exported,
+    in_lerobot,
+    karma_case,
+    load_with_lerobot_v2,
+    ph2d_case,
+    react_case,
+    run_in_lerobot,
+)
 from support.lerobot_write_plainly import CODECS, FRONT, RANGE, every_kind, write_dataset
-from support.manual import blocks_of
+from support.manual import example
 from support.shared import shared
 
 pytestmark = NEEDS_LEROBOT
@@ -53,7 +67,7 @@ def test_the_manuals_commands_train_act_until_the_store_changes(tmp_path):
     for name in ("episode_0", "episode_1"):
         made.karma_episode(tmp_path / "src", name, seconds=2.0, instruction="fold the towel")
     store = converted(tmp_path / "src", tmp_path / "store")
-    link, train = map(shlex.split, blocks_of("trainers", "sh")[0].replace("\\\n", "").splitlines())
+    link, train = map(shlex.split, example("lerobot-train --").replace("\\\n", "").splitlines())
     assert in_lerobot(tmp_path, "-m", *link).returncode == 0
     small = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
     small |= {"chunk_size": 8, "n_action_steps": 8, "pretrained_backbone_weights": "null", "device": "cpu"}
@@ -67,9 +81,58 @@ def test_the_manuals_commands_train_act_until_the_store_changes(tmp_path):
     losses = [float(loss) for loss in re.findall(r" loss:(\S+)", done.stderr + done.stdout)]
     assert len(losses) == 4 and all(map(math.isfinite, losses))
     assert list(tmp_path.glob("first/checkpoints/*4/pretrained_model/model.safetensors"))
-    (tmp_path / "manual.py").write_text(blocks_of("trainers", "python")[0] + "print(dataset[0]['action'].shape)")
+    (tmp_path / "manual.py").write_text(
+        example("import epireel.integrations.lerobot") + "print(dataset[0]['action'].shape)"
+    )
     assert "[2, 14]" in in_lerobot(tmp_path, "manual.py").stdout
     assert done.stderr.count("--profile seek") == 1 and not list(tmp_path.rglob("view/**/*.mp4"))
     epireel.label(store[:1], bad=(20, 22), reason="hand")
     done = in_lerobot(tmp_path, *call, "--output_dir=second")
-    assert done.returncode and "episode_0 has other bad rows" in done.stderr
+    assert done.returncode and "episode_0 has different bad rows" in done.stderr
+
+
+def loaded_from(scratch, *datasets):
+    lines = run_in_lerobot(scratch, "lerobot_load_edits.py", *datasets).splitlines()[-len(datasets) :]
+    return [json.loads(line) for line in lines]
+
+
+def export_and_link(store):
+    for name, flags in {"dataset": [], "view": ["--link"]}.items():
+        command("export", store, "--lerobot", store.with_name(name), *flags)
+    return [store.with_name("dataset"), store.with_name("view")]
+
+
+def test_lerobot_finds_the_subtasks_and_columns_in_exports_and_links(tmp_path):
+    stores = [edited_store(tmp_path / "a", True), edited_store(tmp_path / "b", False), annotated_store(tmp_path / "c")]
+    loaded = loaded_from(tmp_path, *(dataset for store in stores for dataset in export_and_link(store)))
+    for each in loaded[:4]:
+        assert_edits(each)
+    for export, link, texts in zip(loaded[::2], loaded[1::2], [SUBTASKS, SUBTASKS, ANNOTATED_SUBTASKS], strict=True):
+        assert export["active"] == export["rendered"] == export["subtask"] == texts
+        np.testing.assert_equal(link, export)
+
+
+@NEEDS_LEROBOT_V2
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_the_loader_of_version_2_does_too(is_imported, tmp_path):
+    command("export", edited_store(tmp_path, is_imported), "--lerobot", tmp_path / "dataset", *VERSION_2)
+    loaded = load_with_lerobot_v2(tmp_path / "dataset", tmp_path)
+    assert_edits(loaded)
+    assert loaded["mean/reward"].tolist() == [17 / 8]
+
+
+def test_lerobot_trains_through_a_link_without_what_was_excluded_since(tmp_path):
+    view = export_and_link(store := edited_store(tmp_path, is_imported=False))[1]
+    epireel.label(store, episodes="lab/0", exclude=True)
+    (loaded,) = loaded_from(tmp_path, view)
+    assert loaded["episodes"] == [2] and loaded["observation.state"] == [[1, row] for row in range(4)]
+    small = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
+    small |= {"chunk_size": 2, "n_action_steps": 2, "pretrained_backbone_weights": "null", "device": "cpu"}
+    flags = [f"--policy.{name}={value}" for name, value in (small | {"type": "act", "push_to_hub": "false"}).items()]
+    flags += ["--dataset.repo_id=local/view", f"--dataset.root={view}", "--trackio.enable=false", "--output_dir=out"]
+    flags += ["--dataset.discover_packages_path=epireel.integrations.lerobot", "--save_checkpoint=false"]
+    flags += ["--steps=3", "--log_freq=1", "--batch_size=2", "--num_workers=0"]
+    done = in_lerobot(tmp_path, "-m", "lerobot.scripts.lerobot_train", *flags)
+    assert done.returncode == 0, done.stderr[-4000:]
+    losses = [float(loss) for loss in re.findall(r" loss:(\S+)", done.stderr + done.stdout)]
+    assert len(losses) == 3 and np.isfinite(losses).all() and done.stderr.count("leaves out 1 episode") == 1

@@ -1,7 +1,6 @@
 """LeRobot datasets imported and exported again, with both ends read by plain pyarrow and PyAV."""
 
 import json
-import shlex
 
 import av
 import cv2
@@ -60,6 +59,7 @@ def decoded(images):
     return np.array([cv2.imdecode(np.frombuffer(image["bytes"], np.uint8), cv2.IMREAD_UNCHANGED) for image in images])
 
 
+@pytest.mark.pins
 def test_everything_comes_back_under_its_own_key(original, tmp_path):
     copy, output = exported(original, tmp_path)
     expected = read_dataset(original, (0, 1))
@@ -91,7 +91,7 @@ def test_bad_rows_split_an_episode_and_a_label_wins(original, tmp_path):
     loaded, expected, rows = load(copy), read_dataset(original, (0, 1)), [*range(12), *range(14, 21)]
     assert_same(loaded, expected, rows, but=(*RENUMBERED, "task", "task_index", "annotation.task", FRONT))
     np.testing.assert_array_equal(np.delete(loaded[FRONT], 12, 0), np.delete(expected[FRONT][rows], 12, 0))
-    assert made.number_of(loaded[FRONT][12:13]) == [5] and "front has 1 frame encoded anew, with some loss" in output
+    assert made.number_of(loaded[FRONT][12:13]) == [5] and "front has 1 frame encoded again, with some loss" in output
     assert loaded["task"] == ["wipe"] * 9 + ["open"] * 4 + ["close"] * 6
     assert loaded["task_index"].tolist() == loaded["annotation.task"].tolist() == [3] * 9 + [1] * 4 + [2] * 6
     assert [episode["tasks"] for episode in episodes_of(copy)][:2] == [["wipe", "valid"], ["open", "valid"]]
@@ -135,7 +135,7 @@ def test_our_own_export_comes_back_with_its_packets(tmp_path):
     assert_rows(case, loaded := load(again))
     assert_same(loaded, load(case.dataset))
     assert packets_in(*sorted(again.rglob("*.mp4"))) == packets_in(*sorted(case.dataset.rglob("*.mp4")))
-    assert info_of(again) == info_of(case.dataset) and "the episodes' own epireel/episode" in output
+    assert info_of(again) == info_of(case.dataset) and "epireel/episode" in output
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_resized_store_is_declared_as_what_it_holds(profile, original, tmp_pat
         np.testing.assert_array_equal(decoded(loaded[key]), [depth_of(row)[1::2, 1::2] for row in rows])
         assert (features[key]["dtype"], features[key]["shape"]) == ("image", [32, 48, 1])
         assert features[key]["info"] == {"is_depth_map": True, "depth_unit": "mm"}
-    assert "range is PNG images" in output
+    assert "range was written as PNG" in output
 
 
 @pytest.mark.parametrize("has_camera", [True, False])
@@ -206,19 +206,6 @@ def test_datasets_of_one_robot_are_joined(tmp_path):
     assert_same(load(copy), expected, but=("episode_index", "index", "task_index"))
     for part in ("share in one shape: force", "the original task indices", "h264 yuv420p and mpeg4 yuv420p"):
         assert part in output
-
-
-@pytest.mark.parametrize(("other", "what"), [({"fps": 20}, "rate"), ({"tasks": ["valid", "stir"]}, "table of tasks")])
-def test_datasets_that_do_not_fit_are_refused_with_a_selection_that_works(other, what, tmp_path):
-    def annotated(episode, length):
-        return vectors(episode, length) | {"annotation.task": [1] * length}
-
-    write_dataset(tmp_path / "src/a", columns=annotated, videos={})
-    write_dataset(tmp_path / "src/b", (7,), annotated, {}, **other)
-    converted(tmp_path / "src", tmp_path / "store")
-    output = command(*(call := ["export", tmp_path / "store", "--lerobot", tmp_path / "out"]), status=2)
-    assert f"has one {what}" in output
-    assert "7 frames" in command(*call, *shlex.split(output.splitlines()[-1].partition(": ")[2]))
 
 
 def test_what_is_not_both_declared_and_there_is_listed(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+import epireel
 from epireel.converters.formats import pictures
+from epireel.export.link import LinkedRows
 from support import recordings as made
 from support.commands import command, converted
 from support.shared import REPOSITORY
@@ -209,3 +212,23 @@ def assert_rows(case, loaded):
         assert made.number_of(frames) == numbers, name
         assert set(made.tag_of(frames)) == {tag}, name
         assert np.abs(frames[:, 24:, :, :2].mean(axis=(0, 1, 2)) - (200, 90)).max() < 5, f"the colours of {name}"
+
+
+def linked_rows(view):
+    return LinkedRows(view, info_of(view)["features"], [episode["length"] for episode in episodes_of(view)])
+
+
+def make_link_again(error):
+    """Runs the command in the last line of a link's error, and returns the arguments of its export."""
+    remove, (program, *export) = map(shlex.split, str(error).splitlines()[-1].split(" && "))
+    assert program == "epireel"
+    subprocess.run(remove, check=True)
+    command(*export)
+    return export
+
+
+def written(store, name="lab/a", rows=12, **more):
+    state = np.arange(rows, dtype=np.float32)[:, None]
+    with epireel.writer(store, progress=False) as writer:
+        writer.add(name, **{"fps": 10, "state": state, "action": state, "task": "wipe"} | more)
+    return store

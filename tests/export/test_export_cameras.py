@@ -1,25 +1,28 @@
-"""What was taken out of a store, or held out by its source, stays out of exports and links."""
+"""Exported video holds the rows of its segment and no other frame, and touch and depth are exact."""
 
+import io
 import json
-import shlex
-import shutil
-import subprocess
-from functools import partial
 
 import av
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.converters.api import EpisodeSpec, Span
-from epireel.export.link import linked_store, read_link
 from epireel.schema.video import encoder
+from epireel.schema.video.encoder import Encoder
+from epireel.schema.video.remux import tag_rotation
 from support import lerobot_datasets as datasets
 from support import recordings as made
-from support.commands import command, converted, files_of
-from support.lerobot_cases import VERSION_2, episodes_of, info_of, load
-from support.lerobot_write_plainly import CODECS, FRONT, RANGE, SIZE, depth_of, write_dataset, write_video
+from support.commands import command, converted
+from support.lerobot_cases import (
+    VERSION_2,
+    episodes_of,
+    exported,
+    info_of,
+    load,
+    written,
+)
+from support.lerobot_write_plainly import CODECS, RANGE, SIZE, depth_of, write_dataset, write_video
 
 LOOKING_AHEAD = {
     "av1": ("libsvtav1", {"g": "32", "preset": "8"}),
@@ -40,13 +43,7 @@ def shipped(root, key=""):
     return [made.number_of(every_frame(path)) for path in sorted(root.rglob("*.mp4")) if key in str(path)]
 
 
-def written(store, name="lab/a", rows=12, **more):
-    state = np.arange(rows, dtype=np.float32)[:, None]
-    with epireel.writer(store, progress=False) as writer:
-        writer.add(name, **{"fps": 10, "state": state, "action": state, "task": "wipe"} | more)
-    return store
-
-
+@pytest.mark.pins
 @pytest.mark.parametrize(
     ("codec", "flags"),
     [("h264", ()), *(pytest.param(name, VERSION_2, marks=pytest.mark.heavy) for name in CODECS)],
@@ -64,6 +61,7 @@ def test_a_file_holds_its_rows_and_no_other_frame(codec, flags, tmp_path):
         np.testing.assert_array_equal(from_a_keyframe[:8], source[24:32])
 
 
+@pytest.mark.pins
 def test_a_neighbour_in_a_shared_gop_stays_out(tmp_path):
     root = datasets.dataset(tmp_path / "set", "v3.0", (11, 19, 10))
     frames = [frame for episode, rows in enumerate((11, 19, 10)) for frame in datasets.clip_of(episode, rows)]
@@ -93,10 +91,11 @@ def test_a_later_frame_that_is_hidden_in_an_earlier_packet_stays_out(codec, tmp_
     assert "encoded" not in command("export", store, "--lerobot", tmp_path / "whole")
     epireel.label(store, bad=(23, 48), reason="face in view")
     output = command("export", store, "--lerobot", out := tmp_path / "out")
-    assert "encoded anew" in output
+    assert "encoded again" in output
     assert shipped(out) == [list(range(23))] and coded_pictures(next(out.rglob("*.mp4"))) == 23
 
 
+@pytest.mark.pins
 def test_depth_is_cut_as_video_with_its_own_codes(tmp_path):
     store = converted(write_dataset(tmp_path / "set", videos={RANGE: "depth"}), tmp_path / "store")
     epireel.label(store, bad=(3, 5), reason="hand")
@@ -105,6 +104,7 @@ def test_depth_is_cut_as_video_with_its_own_codes(tmp_path):
     assert [len(each) for each in map(every_frame, sorted(out.rglob("*.mp4")))] == [3, 7]
 
 
+@pytest.mark.pins
 @pytest.mark.parametrize(
     ("codec", "profile"),
     [
@@ -131,108 +131,6 @@ def test_touch_is_exact_and_comes_back_as_touch(codec, profile, tmp_path):
     np.testing.assert_array_equal(back[1]["gel"][:], gel[5:])
 
 
-@pytest.fixture(scope="module")
-def with_a_split(tmp_path_factory):
-    """Each episode's state is its row, plus 0, 100 or 200."""
-    store = tmp_path_factory.mktemp("split") / "store"
-    parts = {"a": [], "b": [Span(0, 12, "test")], "c": [Span(3, 5, "guard"), Span(5, 8, "test"), Span(8, 9, "guard")]}
-    for number, (name, held_out) in enumerate(parts.items()):
-        state = np.arange(12, dtype=np.float32)[:, None] + 100 * number
-        with pytest.MonkeyPatch.context() as patched:  # the writer has no argument for it
-            patched.setattr("epireel.converters.pipeline.writer.EpisodeSpec", partial(EpisodeSpec, held_out=held_out))
-            written(store, f"lab/{name}", state=state, task=f"task of {name}")
-    return store
-
-
-@pytest.mark.parametrize(
-    ("flags", "states"),
-    [
-        ((), [*range(12), 200, 201, 202, 209, 210, 211]),
-        (("--split", "test"), [*range(100, 112), 205, 206, 207]),
-        (("--split", "all"), [*range(12), *range(100, 112), *range(200, 212)]),
-    ],
-)
-def test_the_held_out_side_goes_out_only_when_asked_for(flags, states, with_a_split, tmp_path):
-    command("export", with_a_split, "--lerobot", out := tmp_path / "out", *flags)
-    assert load(out)["observation.state"].tolist() == states
-    assert json.loads((out / "meta/stats.json").read_text())["observation.state"]["mean"] == [np.mean(states)]
-    assert ("task of b" in pq.read_table(out / "meta/tasks.parquet")["task"].to_pylist()) == bool(flags)
-    assert list(info_of(out)["splits"]) == ["test" if "test" in flags else "train"]
-    command("export", with_a_split, "--lerobot", view := tmp_path / "view", "--link", *flags)
-    assert places_of(view) == places_of(out) and len(opened(view)) == 3
-
-
-def places_of(root):
-    return [(each["epireel/episode"], each["epireel/start_row"], each["length"]) for each in episodes_of(root)]
-
-
-def opened(view):
-    return linked_store(read_link(view), view)
-
-
-def make_anew(error):
-    remove, (_, *export) = map(shlex.split, str(error).splitlines()[-1].split(" && "))
-    subprocess.run(remove, check=True)
-    command(*export)
-
-
-def test_a_side_without_episodes_is_refused(with_a_split, tmp_path):
-    call = ["export", with_a_split, "--lerobot", tmp_path / "out"]
-    assert "`--split test` exports them" in command(*call, "--episodes", "lab/b", status=2)
-    assert "Leave out `--split test`" in command(*call, "--episodes", "lab/a", "--split", "test", status=2)
-
-
-def test_an_older_link_that_serves_held_out_rows_is_refused(with_a_split, tmp_path):
-    command("export", with_a_split, "--lerobot", view := tmp_path / "view", "--link", "--split", "all")
-    fields = json.loads((file := view / "meta/epireel-link.json").read_text())
-    del fields["split"]
-    file.write_text(json.dumps(fields | {"clock": fields["clock"] | {"may_start_late": True}}))
-    with pytest.raises(epireel.StoreError, match=r"lab/b has rows that are not on the train side.*\n.*lab/c") as caught:
-        opened(view)
-    make_anew(caught.value)
-    assert places_of(view) == [("lab/a", 0, 12), ("lab/c", 0, 3), ("lab/c", 9, 3)]
-
-
-@pytest.mark.filterwarnings("ignore:x has been given")
-@pytest.mark.parametrize(
-    ("where", "before", "after"),
-    [
-        ("x=true", True, False),
-        *(
-            pytest.param(*each, marks=pytest.mark.heavy)
-            for each in [("x=true", True, None), ("x>=3", 4, 2.5), ("x!=no*", "yes", "no more")]
-        ),
-    ],
-)
-def test_a_link_stops_at_an_episode_that_no_longer_meets_its_where(where, before, after, with_a_split, tmp_path):
-    store = shutil.copytree(with_a_split, tmp_path / "store")
-    epireel.label(store, fields={"x": before})
-    command("export", store, "--where", where, "--lerobot", view := tmp_path / "view", "--link")
-    epireel.label(store, episodes="lab/c", fields={"other": 1})
-    epireel.label(store, episodes="lab/b", fields={"x": "of another type"})
-    assert len(opened(view)) == 3
-    epireel.label(store, episodes="lab/b", fields={"x": before})
-    epireel.label(store, episodes="lab/c", fields={"x": after})
-    with pytest.raises(epireel.StoreError, match="made:\n  lab/c no longer meets") as caught:
-        opened(view)
-    make_anew(caught.value)
-    assert places_of(view) == [("lab/a", 0, 12)]
-    epireel.label(store, fields={"x": after})
-    with pytest.raises(epireel.StoreError, match="lab/a no longer meets"):
-        opened(view)
-
-
-def test_the_task_of_rows_that_were_left_out_is_not_in_the_table(tmp_path):
-    def tasks(episode, length):
-        return {"task_index": [1] * 4 + [2] * 8, "action": np.zeros(12, np.float32)}
-
-    root = write_dataset(tmp_path / "set", columns=tasks, videos={FRONT: "h264"}, tasks=["valid", "secret", "close"])
-    epireel.label(converted(root, tmp_path / "store"), bad=(0, 4), reason="private")
-    command("export", tmp_path / "store", "--lerobot", out := tmp_path / "out", *VERSION_2)
-    assert not [name for name, content in files_of(out).items() if b"secret" in content]
-    assert json.loads((out / "meta/tasks.jsonl").read_text().splitlines()[2]) == {"task_index": 2, "task": "close"}
-
-
 @pytest.mark.parametrize("slips", [1, 2])
 def test_touch_that_an_encoder_changed_is_encoded_again_or_refused(tmp_path, monkeypatch, slips):
     gel = np.random.default_rng(0).integers(100, 140, (4, 16, 16, 3), np.uint8)
@@ -245,3 +143,56 @@ def test_touch_that_an_encoder_changed_is_encoded_again_or_refused(tmp_path, mon
         assert np.array_equal(load(tmp_path / "out")["observation.images.gel"], gel)
     else:
         assert "changed row 0 of gel" in said and not (tmp_path / "out").exists()
+
+
+def rotated_video(path):
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", 30)
+        stream.codec_context.height, stream.codec_context.width = made.SIZE[::-1]
+        for number in range(30):
+            lying = np.ascontiguousarray(np.rot90(made.numbered(number), -1))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(lying, "rgb24")))
+        container.mux(stream.encode(None))
+    tag_rotation(file, 90)
+    path.write_bytes(file.getvalue())
+
+
+def open_gop_video(path):
+    settings = "open-gop=1:keyint=8:min-keyint=8:bframes=2:b-adapt=0:scenecut=0"
+    Encoder("libx264", "yuv420p", (("x264-params", settings),)).write(path, map(made.numbered, range(30)))
+
+
+@pytest.mark.parametrize(("write", "reason"), [(rotated_video, "rotated"), (open_gop_video, "depend on each other")])
+def test_video_that_lerobot_could_misread_is_encoded_again(write, reason, tmp_path):
+    folder = made.karma_episode(tmp_path / "src", seconds=1.0)
+    write(folder / "camera_top-images-rgb.mp4")
+    root, output = exported(folder, tmp_path)
+    assert reason in output and "no task given" in output
+    assert made.number_of(load(root)["observation.images.camera_top"]) == list(range(5, 30))
+    command("verify", tmp_path / "store", "--deep", "--against", folder)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("profile", ["exact", "seek"])
+def test_an_export_of_lossy_pictures_says_so_through_every_copy(profile, tmp_path):
+    source, is_lossy = write_dataset(tmp_path / "set"), profile == "seek"
+    converted(source, store := tmp_path / "store", profile=profile)
+    for name in ("first", "second"):
+        command("export", store, "--lerobot", copy := tmp_path / name)
+        assert [each["epireel/lossy"] for each in episodes_of(copy)] == [is_lossy]
+        (episode,) = converted(copy, store := tmp_path / f"{name}_store")
+        assert episode.metadata["decisions"].get("lossy_source", False) == is_lossy
+
+
+@pytest.mark.parametrize("profile", ["exact", pytest.param("seek", marks=pytest.mark.heavy)])
+def test_labels_of_16_bits_stay_labels(profile, tmp_path):
+    key, labels = "observation.images.mask", np.arange(3 * 32 * 48, dtype=np.uint16).reshape(3, 32, 48) * 9
+    features = {datasets.CAMERA: None, key: {"dtype": "image", "shape": [32, 48, 1]}}
+    root = datasets.dataset(tmp_path / "set", "v2.1", (3,), lambda *_: {key: datasets.images(labels)}, None, features)
+    copy, _ = exported(root, tmp_path, profile=profile)
+    assert info_of(copy)["features"][key] == features[key]
+    assert json.loads((copy / "meta/stats.json").read_text())[key]["max"] == [[[labels.max()]]]
+    (back,) = converted(copy, tmp_path / "back")
+    assert back.metadata["keys"]["mask"]["kind"] == "grey16"
+    np.testing.assert_array_equal(back["mask"][:], labels)
+    assert "16-bit grey, which" in command("export", tmp_path / "store", "--lerobot", tmp_path / "old", *VERSION_2)
