@@ -1,16 +1,43 @@
-"""What a source provides, and the registry. A plug-in imports this alone, as the built-in sources do.
+"""How to add a source. This module has all that a source imports, whether it is built in or a plug-in.
 
-    class Aloha(Source):
-        looks_for = "episode_*.hdf5 files with /observations/qpos"
+A source only describes recordings. The pipeline adds workers, Ray, URLs, second runs, labels and the writing, and the
+store that results can be read without the source. For data in memory, or a script that runs once, `epireel.writer` is
+simpler.
 
-        def find(self, folder):
-            for name, file in folder.files.items():
-                if is_aloha(file):
-                    recording = Recording(files={"episode.hdf5": file}, describe=describe)
-                    yield Candidate(f"{folder.path.name}/{name}", file, lambda options, found=recording: found)
+First, write a subclass of `Source`. It works in three steps:
 
-A package registers its class under the entry-point group `epireel.sources`, and the entry's name begins the ids.
-docs/plugins.md has the rest. Only the names in `__all__`, and the members that their docstrings name, are public.
+    from functools import partial
+    import numpy as np
+    from epireel.converters import api
+
+    class Lab(api.Source):
+        looks_for = "folders with joints.npy and front.mp4"
+
+        def find(self, folder):  # for every folder under SRC
+            if {"joints.npy", "front.mp4"} <= folder.files.keys():
+                yield api.Candidate(folder.path.name, folder.path, partial(prepare, folder))
+
+    def prepare(folder, options):  # for every candidate on every run, so keep it cheap
+        files = {name: folder.files[name] for name in ("joints.npy", "front.mp4")}
+        return api.Recording(files=files, side_files={"joints.npy": files["joints.npy"]}, describe=describe)
+
+    def describe(paths):  # in a worker, and only if the recording is new or has changed
+        front = api.StreamSpec(api.VideoFile(paths["front.mp4"], "front.mp4"))
+        return api.EpisodeSpec(fps=30, streams={"front": front}, state=np.load(paths["joints.npy"]))
+
+Second, register the class in your pyproject.toml, and install the package. The entry's name begins the episodes' ids:
+
+    [project.entry-points."epireel.sources"]
+    lab = "epireel_lab:Lab"
+
+`epireel convert` now takes those folders. examples/aloha is a complete plug-in. A built-in source is added in the same
+way: as a package under converters/, with an entry in epireel's own pyproject.toml, and then `pip install -e .` again.
+No other code changes. converters/ph2d is the smallest to copy from.
+
+Raise `SourceError` for a recording that is damaged or ambiguous, and only that one fails. `EpisodeSpec` lists all that
+an episode can have. `Source` has the optional parts: options, samples, and the reference reading for verify.
+
+Only the names in `__all__`, and the members that their docstrings name, are public.
 """
 
 import re
@@ -65,7 +92,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     # Making rows
     "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "stray_times", "strict_json",
     "without_strays", "are_placeholders", "declared_names",
-    # Optional: the plain reading for verify, and samples
+    # Optional: the reference reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
     "rgb_converter", "Encoder", "scene",
 ]
@@ -74,20 +101,23 @@ _GROUP = "epireel.sources"
 _OWN_OPTIONS = {
     *("src", "out", "profile", "resize", "task", "outcome", "id_prefix", "overwrite", "repair", "workers"),
     *("executor", "ray_address", "progress", "episodes", "where", "debug", "help", "restore", "keep_labels"),
+    *("check", "trim_idle"),
 }
 
 
 @dataclass(frozen=True)
 class Option:
-    """A setting of a source, which becomes a keyword of `epireel.convert` and a flag. Records keep its value.
+    """A setting of a source, which becomes a keyword of `epireel.convert` and a flag.
 
         Option("align", "time", "How cameras are paired with rows.", choices=("time", "index"))
+
+    Records keep its value, so never pass a secret this way. If it changes the episode, put it in `Recording.shaped_by`.
 
     Args:
         name: in lower case, with `_` where the flag has `-`.
         default: a JSON value. False makes a switch.
         help: a sentence for --help.
-        choices: the texts that it may be.
+        choices: the allowed values.
         parse: turns a flag's text, or a keyword's value, into a JSON value, and raises ValueError for a wrong one.
             Without it, a flag's text is read as the default's type.
         metavar: what --help calls the value.
@@ -107,21 +137,23 @@ class Recording:
 
         Recording(files={"episode.hdf5": file}, describe=describe)
 
-    The episode is converted again when the content of `files` or `parts`, or `shaped_by`, changes.
+    The content of `files` and `parts`, and `shaped_by`, make its fingerprint. While that stays the same, the recording
+    is skipped, even if a new version of the source would describe it differently. `--repair` then converts it again.
 
     Args:
-        describe: gets a path on disk for each name in `files` and `parts`, and gives the EpisodeSpec. It raises
+        describe: gets a path on disk for each name in `files` and `parts`, and returns the EpisodeSpec. It raises
             SourceError for a recording that is damaged or ambiguous.
-        files: the recording's own, under names that stay the same wherever it lies.
+        files: the files that belong to it alone, under names that do not depend on where it is.
         parts: its shares of files that hold other episodes too.
         side_files: small files to keep byte for byte, under the names that `episode.side_files` gives them: those of
             `files` that are no video, MCAP, HDF5 or Parquet file, and index or calibration files. One that several
-            episodes name is stored once. They are no part of the fingerprint.
+            episodes name is stored once. They are not in the fingerprint, so name one in `files` too if a change
+            to it changes the episode.
         shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
         may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
         ignored: the names of files that belong to it and are not read.
-        formerly: the same recording as an earlier release of the source saw it, if that read fewer files or cut its
-            parts otherwise. An episode that was made so still counts as unchanged, and --repair brings it up to date.
+        formerly: the same recording as an earlier version of the source saw it, if that read fewer files or cut its
+            parts differently. An episode made that way still counts as unchanged, and --repair brings it up to date.
         source_folder: for the catalog. By default the two folders above the recording. It follows a move.
     """
 
@@ -138,14 +170,15 @@ class Recording:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A recording that a source claims.
+    """A recording that a source has found.
 
         Candidate("20260602/episode_7", folder.path, partial(prepare, folder))
 
     Args:
         name: the episode's id, after the source's name and `/`. It must not depend on which folder SRC names.
         origin: its file or folder.
-        prepare: gets the values of the source's options, and gives the Recording. A SourceError fails this one alone.
+        prepare: gets the values of the source's options, and returns the Recording. A SourceError fails only this
+            one.
     """
 
     name: str
@@ -180,10 +213,15 @@ class Source:
 
             def find(self, folder): ...
 
-    `looks_for` says what it takes, for the message when nothing is found. `options` are its Options. It needs `find`,
-    and the other methods are optional. `epireel sample` calls `write_samples` when --source names it, or with
-    `is_sampled_unasked` when none is named. `revisions` are the tags or branches that its datasets are read at, best
-    first, where SRC is on the Hub or in its cache and names no revision.
+    Only `find` is required. A plug-in that cannot be loaded gets a warning, and one that crashes loses only its own
+    recordings.
+
+    Attributes:
+        looks_for: what it takes, in a few words, for the message when nothing is found.
+        options: its Options.
+        is_sampled_unasked: `epireel sample` writes its samples even when --source is not given.
+        revisions: the tags or branches at which its datasets are read, best first, if SRC is on the Hub or in its cache
+            and names no revision.
     """
 
     looks_for = ""
@@ -199,11 +237,22 @@ class Source:
         raise NotImplementedError
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode | None:
-        """The recording, read without `describe`'s code. With None, verify says that it cannot vouch for it."""
+        """The reference reading for `verify --against`: the recording read again, with none of `describe`'s code.
+
+        Without it, verify compares only the files' checksums, and never calls the originals safe to delete. Verify
+        lists whatever is neither compared nor kept, so a reading that says too little never costs an original.
+
+        MP4 and Matroska files need nothing. For an MCAP, HDF5 or Parquet file, name in `PlainEpisode.compared` the
+        topics, datasets or columns that the reading has whole, and give JPEGs or PNGs inside it as
+        `PlainStream.encoded`. A file of another format gets an entry in `compared` if the reading has all of it.
+        """
         return None
 
     def shared_files(self, originals: list[Original]) -> Iterable[SharedFile]:
-        """The index files and the files of parts that these recordings drew on, compared with their records."""
+        """The index files and the files of parts that these recordings used, compared with their records.
+
+        Without it, verify lists each index file that has changed, and each file of parts that is not a video.
+        """
         return ()
 
     def write_samples(self, folder: Path, seconds: float, size: tuple[int, int]) -> None:
@@ -212,7 +261,7 @@ class Source:
 
 @cache
 def installed_sources() -> dict[str, type[Source]]:
-    """By name. One that cannot be loaded gets a warning, and costs only its own recordings."""
+    """By name. One that cannot be loaded is left out, with a warning."""
     sources: dict[str, type[Source]] = {}
     # Ours come first, so that no plug-in takes their names or options.
     for entry in sorted(

@@ -1,9 +1,8 @@
-"""`epireel.convert`: recordings, or another store, into a store."""
+"""`epireel.convert`: recordings into a store. SRC may be a store too, so that a new profile needs no originals."""
 
 import inspect
 import os
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,18 @@ import msgspec
 
 from epireel.checks import run
 from epireel.common.progress import Progress
-from epireel.common.text import as_list, normal_name
 from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
 from epireel.converters.pipeline import sources as source_options
-from epireel.converters.pipeline.discovery import Claim, Found, Stored, discover
+from epireel.converters.pipeline.discovery import Discovery, FoundRecording, SourceEpisode, discover
 from epireel.converters.pipeline.executors import executor_named
-from epireel.converters.pipeline.planner import RunSettings, copy_of
-from epireel.converters.pipeline.run import prefixed, run_conversion
+from epireel.converters.pipeline.planner import run_settings
+from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
 from epireel.converters.writing.draft import AS_GIVEN
 from epireel.converters.writing.edit_log import logged
 from epireel.converters.writing.labels import label_flags, label_text
 from epireel.converters.writing.revisions import unshifted_crcs, unshifted_table, versions_of
 from epireel.converters.writing.side_files import trimmed_for
-from epireel.converters.writing.spec import Options
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.readers.episode import Episode, OpenStore
 from epireel.readers.filters import equal_to
@@ -35,8 +32,6 @@ from epireel.schema.errors import EpireelError, StoreError, UsageError
 from epireel.schema.record import Record
 from epireel.schema.snapshot import is_store
 from epireel.schema.storage import Location, Storage, open_storage
-
-# MERGED from converting.py: `epireel.convert`: recordings, or another store, into a store.
 
 
 def convert(
@@ -64,28 +59,40 @@ def convert(
 
         summary = epireel.convert(["recordings_fail/20260602"], "store", outcome="failure")
 
+    Episodes convert in parallel. One that fails is reported with its file and cause, and does not stop the others.
+    On a second run, a recording that
+
+    - is unchanged is skipped, even if it was copied or moved. Its `source_folder` and `path_under_src` follow a move;
+    - has changed, or is another recording with the same id, fails, unless `overwrite` or `id_prefix` is given;
+    - is stored under another id, whole or in part, is converted with a note, and gets the first one's `recording`;
+    - was removed from the store is skipped, also under another id if its values and packets are the same;
+    - is still being recorded is left for the next run, which is no failure.
+
     Args:
         src: a folder, a file, or an s3://, gs:// or hf://datasets/ URL; or a store, a selection or an episode, to copy
             under another profile; or a list of those.
         out: the store to make or add to: a folder, s3:// or gs://.
         profile: "exact" (the default) copies the video's packets. "seek" encodes it again for quick random access, with
-            some loss, and is the default with `resize`. "raw" stores plain pixels, for any Zarr reader.
-        resize: (height, width) for every picture.
+            some loss, and is the default with `resize`. It keeps depth and tactile streams without loss, but a LeRobot
+            dataset does not say which cameras are tactile. "raw" stores plain pixels, for any Zarr reader, at about 90
+            times the size.
+        resize: (height, width) for every picture. Depth takes the nearest pixel, and known intrinsics are scaled.
         task: label the episodes with this task.
         outcome: label them with this outcome, such as "success" or "failure".
         id_prefix: put this before each id, to keep recordings of one name apart.
         overwrite: replace episodes whose files or options have changed. Labels follow their recording, also to another
-            id, and an episode whose labels cannot is left alone. Removed episodes stay out.
-        keep_labels: with `overwrite`, vouch that each id is still the same recording, so that its labels stay on it
-            though its values or pictures differ.
+            id, and an episode whose labels cannot is not replaced. The task or outcome of an earlier run counts as a
+            label, unless this run gives one too. Removed episodes stay out.
+        keep_labels: with `overwrite`, confirm that each id is still the same recording. Its labels then stay, even if
+            its values or pictures differ. Marked rows must still keep their times.
         restore: one or more globs of the ids of removed episodes to bring back, without their labels.
-        repair: convert episodes again, with their recorded options, if they are damaged in the store or this release
-            reads their recordings otherwise than the one that wrote them.
+        repair: convert episodes again, with their recorded options, if they are damaged in the store or this version
+            reads their recordings differently. They keep their labels. The others get their side files as they are now.
         check: then run `epireel.check` with `mark=True` on the episodes of `src`.
         trim_idle: with `check`, mark their idle ends too.
         workers: how many episodes at once. By default, as many as there are cores.
         executor: "processes" on this machine, or "ray".
-        ray_address: the Ray cluster. By default, Ray's own.
+        ray_address: the Ray cluster, as head:6379, or as ray://head:10001 from outside. By default, Ray's own.
         progress: show a bar and notes on stderr.
 
     Returns:
@@ -96,30 +103,27 @@ def convert(
         UsageError: an argument is wrong, a `src` does not exist, or `out` holds something other than a store.
         StoreError: the store cannot be reached or written.
     """
-    options = Options(profile or ("seek" if resize else "exact"), resize, source_options.checked(of_sources))
-    globs = [normal_name(label_text("restore", glob) or "") for glob in as_list(restore)]
-    settings = RunSettings(options, label_flags(task, outcome), overwrite, repair, globs, keep_labels)
+    settings = run_settings(
+        profile=profile,
+        resize=resize,
+        of_sources=source_options.checked(of_sources),
+        flags=label_flags(task, outcome),
+        overwrite=overwrite,
+        keep_labels=keep_labels,
+        restore=restore,
+        repair=repair,
+    )
     execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
-    if keep_labels and not overwrite:
-        raise UsageError("--keep-labels needs --overwrite.")
     if trim_idle and not check:
         raise UsageError("--trim-idle needs --check.")
     sources: list[Any] = [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
-    if not sources:
-        raise UsageError("Give at least one recording or folder to convert.")
-    places = [each for each in sources if isinstance(each, str | os.PathLike) and not is_store(open_storage(each))]
-    found = discover(places, storage)
-    if found.claims:
-        source_options.warn_of_unused(options.of_sources, {claim.source for claim in found.claims})
-    if stores := [each for each in sources if each not in places]:
-        if not places and source_options.changed(options.of_sources):
-            raise UsageError("A store is aligned and shifted already. Only the originals can be converted that way.")
-        add_stores(found, [as_store(each) for each in stores], storage)
-    prefix = label_text("id_prefix", id_prefix)
-    summary, details = run_conversion(prefixed(found, prefix), storage, settings, execute, Progress(progress))
+    discovery = _find_recordings(sources, storage, settings.options.of_sources)
+    if prefix := label_text("id_prefix", id_prefix):
+        discovery.add_prefix(prefix)
+    summary, tracebacks = run_conversion(discovery, storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
-    stored = open_store(out) if check and ids else None
-    if stored and len(chosen := stored.where(equal_to(stored.catalog, "id", ids))):
+    store = open_store(out) if check and ids else None
+    if store and len(chosen := store.where(equal_to(store.catalog, "id", ids))):
         summary.checked = run.check(
             chosen,
             mark=True,
@@ -131,72 +135,60 @@ def convert(
         )
         summary.failed |= {name: cause for name, cause in summary.checked.failed.items() if name in ids}
     if summary.failed:
-        raise ConvertError(summary) from (EpireelError(details[0]) if details else None)
+        raise ConvertError(summary) from (EpireelError(tracebacks[0]) if tracebacks else None)
     return summary
 
 
-def _show_options_of_sources() -> None:
-    """So that `convert?` and completion have them as the keywords that they are."""
-    signature, options = inspect.signature(convert), source_options.declared()
-    *own, _ = signature.parameters.values()
-    keywords = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default)
-        for name, (_, each) in options.items()
-    ]
-    convert.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
-    lines = [f"    {name} ({source}): {each.help}" for name, (source, each) in options.items()]
-    heading = "Options of the installed sources. One that no recording of the run uses gets a warning:"
-    convert.__doc__ = "\n".join([inspect.getdoc(convert) or "", "", heading, *lines])
+def _find_recordings(sources: list[Any], out: Storage, of_sources: Mapping[str, Any]) -> Discovery:
+    if not sources:
+        raise UsageError("Give at least one recording or folder to convert.")
+    places = [each for each in sources if isinstance(each, str | os.PathLike) and not is_store(open_storage(each))]
+    discovery = discover(places, out)
+    if discovery.recordings:
+        source_options.warn_of_unused(of_sources, {found.source for found in discovery.recordings})
+    if not places and source_options.changed(of_sources):
+        raise UsageError("A store is aligned and shifted already. The sources' options apply only to the originals.")
+    for each in sources:
+        if each not in places:
+            for store in as_store(each).by_store():
+                _add_store(discovery, store, out)
+    return discovery
 
 
-_show_options_of_sources()
-
-
-# MERGED from store_source.py: A store as SRC, so that another profile needs no original.
-
-
-def add_stores(found: Found, stores: list[Store], out: Storage) -> None:
-    for store in (member for each in stores for member in each.by_store()):
-        storage = store.storage
-        if storage.name == out.name or (
-            not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)
-        ):
-            raise UsageError(f"{storage.name} is both SRC and --out. Convert it into another store.")
-        if not len(store):
-            found.failures[storage.name] = "The selection has no episodes."
-        found.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
-        chosen: list[Record] = []
-        trimmed = cache(partial(trimmed_for, storage, chosen))  # called when all are chosen, if one is copied
-        for data in store:
-            try:
-                record = data.record
-            except StoreError as error:
-                found.failures[data.id] = str(error)
-                continue
-            chosen.append(record)
-            recording = copy_of(data.row["fingerprint"], partial(_describe, storage, data.row))
-            versions = versions_of(storage, record)
-            found.claims.append(
-                Claim(
-                    id=data.id,
-                    source=record.source,
-                    origin=SourcePath(f"{data.id} of {storage.name}"),
-                    prepare=partial(_as_is, replace(recording, source_folder=record.source_folder)),
-                    source_path=record.source_path,
-                    stored=Stored(
-                        logged(record),
-                        versions,
-                        record.lineage,
-                        record.options,
-                        record.frames,
-                        record.fps,
-                        record.lossy,
-                        storage,
-                        record.side_files,
-                        trimmed,
-                    ),
-                )
+def _add_store(discovery: Discovery, store: Store, out: Storage) -> None:
+    storage = store.storage
+    if storage.name == out.name or (
+        not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)
+    ):
+        raise UsageError(f"{storage.name} is both SRC and --out. Convert it into another store.")
+    if not len(store):
+        discovery.failures[storage.name] = "The selection has no episodes."
+    discovery.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
+    chosen: list[Record] = []
+    trimmed = cache(partial(trimmed_for, storage, chosen))  # first called after this loop, and only if one is copied
+    for episode in store:
+        try:
+            record = episode.record
+        except StoreError as error:
+            discovery.failures[episode.id] = str(error)
+            continue
+        chosen.append(record)
+        recording = Recording(
+            describe=partial(_describe, storage, episode.row),
+            shaped_by={"episode": episode.row["fingerprint"]},
+            source_folder=record.source_folder,
+        )
+        with_log = msgspec.structs.replace(record, labels=logged(record))
+        discovery.recordings.append(
+            FoundRecording(
+                id=episode.id,
+                source=record.source,
+                origin=SourcePath(f"{episode.id} of {storage.name}"),
+                prepare=partial(_as_is, recording),
+                source_path=record.source_path,
+                from_store=SourceEpisode(storage, with_log, versions_of(storage, record), trimmed),
             )
+        )
 
 
 def _as_is(recording: Recording, options: object) -> Recording:
@@ -204,15 +196,15 @@ def _as_is(recording: Recording, options: object) -> Recording:
 
 
 def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
-    """As it was converted. Its shifts come as labels, so the copy can take them back too."""
-    data = Episode(OpenStore(storage, {}), row)
-    record = data.record.as_converted()
-    with data.explaining_errors():
+    """The episode before any shift. Its shifts come as labels, so that the copy can undo them too."""
+    episode = Episode(OpenStore(storage, {}), row)
+    record = episode.record.as_converted()
+    with episode.explaining_errors():
         table = unshifted_table(storage, record)
         crcs = unshifted_crcs(storage, record)
         pictures = {name: StoredPictures(storage, record, name, crcs.get(name)) for name in record.streams}
     described = {name: getattr(record, name) for name in AS_GIVEN}
-    # The first conversion's account of the originals, which `verify --against` needs.
+    # What the first conversion recorded about the originals, which `verify --against` needs.
     origin = record.decisions.get("from_store") or {
         "options": record.options,
         "files": msgspec.to_builtins(record.fingerprint.files),
@@ -227,14 +219,31 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
         **described,
         state_vector=record.state,
         action_vector=record.action,
-        timestamps_ns=data.column("timestamp_ns"),
-        state=data.column("state"),
-        state_valid=data.column("state_valid"),
-        action=data.column("action"),
-        action_valid=data.column("action_valid"),
+        timestamps_ns=episode.column("timestamp_ns"),
+        state=episode.column("state"),
+        state_valid=episode.column("state_valid"),
+        action=episode.column("action"),
+        action_valid=episode.column("action_valid"),
         streams=streams,
         columns={name: table[name] for name in table.column_names if name not in ours},
         precise_columns=frozenset(name for name, key in record.keys.items() if key.dtype == "float64"),
         column_spaces={name: key.space for name, key in record.keys.items() if key.space},
-        signals={name: data.signal(name) for name in record.signals},
+        signals={name: episode.signal(name) for name in record.signals},
     )
+
+
+def _show_options_of_sources() -> None:
+    """Put the sources' options into the signature and docstring of `convert`, for help and completion."""
+    signature, options = inspect.signature(convert), source_options.declared()
+    *own, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default)
+        for name, (_, each) in options.items()
+    ]
+    convert.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+    lines = [f"    {name} ({source}): {each.help}" for name, (source, each) in options.items()]
+    heading = "Options of the installed sources. One that no recording of the run uses gets a warning:"
+    convert.__doc__ = "\n".join([inspect.getdoc(convert) or "", "", heading, *lines])
+
+
+_show_options_of_sources()

@@ -1,6 +1,8 @@
-"""Cutting absent episodes out of a file that episodes share. No source is asked: the files say whose an entry is.
+"""Cutting the entries of absent episodes out of a file that episodes share, such as an index.
 
-An entry is an episode's if it has the episode's name or number. A task is an episode's if its rows point at it.
+No source is asked. An entry belongs to an episode if it has the episode's name or number, and a task does if the
+episode's rows refer to it. JSON, CSV, Parquet and text are rewritten. A file of another format that mentions an absent
+episode is emptied.
 """
 
 import csv
@@ -35,7 +37,7 @@ def digest(text: str) -> str:
 
 
 def strings_in(value: Any, under: str = "") -> Iterator[tuple[str, str]]:
-    """Each with the keys that lead to it."""
+    """Each string, with the path of keys that leads to it."""
     if isinstance(value, str):
         yield under, value
     elif isinstance(value, dict):
@@ -47,13 +49,13 @@ def strings_in(value: Any, under: str = "") -> Iterator[tuple[str, str]]:
 
 
 def texts_in(value: Any) -> set[str]:
-    """Tasks and sentences. Dates, sides and other single words are no episode's own."""
+    """Tasks and sentences. Single words, such as dates and sides, belong to no episode in particular."""
     found = ((under, text) for under, text in strings_in(value) if any(map(str.isalpha, text)))
     return {text for under, text in found if "task" in under or " " in text}
 
 
 class Names:
-    """What files may call some episodes."""
+    """The names and numbers by which files may refer to some episodes."""
 
     def __init__(self, ids: Iterable[str]) -> None:
         paths = [name.split("/") for each in ids for name in {each, _EXTENSION.sub("", each)}]
@@ -69,7 +71,7 @@ class Names:
 
 @dataclass
 class Absent:
-    """The episodes that are to leave no trace, and what the staying ones have too."""
+    """The episodes that are to leave no trace, and the folders and texts that the staying ones still need."""
 
     names: Names
     texts: set[str]
@@ -79,20 +81,23 @@ class Absent:
     staying_texts: set[str]
 
 
-class Listing:
-    """`users` are the episodes that keep it, with `rows` in all. `pointed_at` gives the values of their column."""
+class IndexFile:
+    """A shared side file, parsed.
+
+    `users` are the episodes that keep it, with `rows` rows in all. `values_of` gives their values in a column.
+    """
 
     def __init__(
-        self, name: str, data: bytes, users: Names, rows: int, pointed_at: Callable[[str], Collection[Any] | None]
+        self, name: str, data: bytes, users: Names, rows: int, values_of: Callable[[str], Collection[Any] | None]
     ) -> None:
-        self.name, self.data, self.users, self.rows, self.pointed_at = name, data, users, rows, pointed_at
+        self.name, self.data, self.users, self.rows, self.values_of = name, data, users, rows, values_of
         self.content = _read(name, data)
 
     def texts_of(self, absent: Absent) -> tuple[set[str], set[str]]:
-        """Those in the absent episodes' entries, and those in the entries of any other."""
+        """The texts in the absent episodes' entries, and the texts in all other episodes' entries."""
         cutter = _Cutter(self, absent)
         cutter.cut(self.content.values, self.name)
-        own = texts_in(cutter.taken)
+        own = texts_in(cutter.removed)
         if absent.digests:
             strings = {text for _, text in strings_in(self.content.values)}
             strings |= {part.strip(" \r\n'`*#-") for text in strings for part in re.split(r'[,:;|=\t"]', text)}
@@ -100,17 +105,17 @@ class Listing:
         return own, texts_in(cutter.others)
 
     def without(self, absent: Absent, listed: set[str]) -> bytes:
-        """Its very bytes if it has nothing of theirs. Empty if it has, and cannot be cut. `listed` tasks stay."""
+        """Unchanged if it does not mention them, and empty if it does but cannot be cut. `listed` tasks stay."""
         base = PurePosixPath(self.name).name.upper()
         if base.startswith(_LICENCES):
             return self.data
         cutter = _Cutter(self, absent, listed)
         cutter.look_for_texts()
         if self.name.endswith(WRAPPER):
-            footer = parquet_footer(self.data) if cutter.has_lost_neighbours else None
+            footer = parquet_footer(self.data) if cutter.has_absent_neighbours else None
             has_their_rows = footer is not None and footer.num_rows > self.rows
-            return hollow(self.data) if has_their_rows or cutter.is_named_in_bytes() else self.data
-        if cutter.whose(self.name) is False or (isinstance(self.content, _Bytes) and cutter.is_named_in_bytes()):
+            return emptied_wrapper(self.data) if has_their_rows or cutter.is_named_in_bytes() else self.data
+        if cutter.is_staying(self.name) is False or (isinstance(self.content, _Bytes) and cutter.is_named_in_bytes()):
             return b""
         if isinstance(self.content, _Lines):
             # A README's examples may name any episode.
@@ -131,21 +136,25 @@ def has_episode_column(footer: pq.FileMetaData) -> bool:
     return any(map(_EPISODE_FIELD.fullmatch, footer.schema.to_arrow_schema().names))
 
 
-def hollow(wrapper: bytes) -> bytes:
-    """With nothing but the file's length."""
+def emptied_wrapper(wrapper: bytes) -> bytes:
+    """It keeps only the file's length."""
     return bytes(msgpack.packb(msgpack.unpackb(wrapper)[-1:]))
 
 
 class _Cutter:
-    def __init__(self, file: Listing, absent: Absent, listed: set[str] | None = None) -> None:
+    def __init__(self, file: IndexFile, absent: Absent, listed: set[str] | None = None) -> None:
         """Without `listed`, tasks are left alone."""
         self._file, self._absent, self._listed, folders = file, absent, listed, file.users.numbers
-        self._staying = {number for numbers in folders.values() for number in numbers}
-        self._gone = {number for each in folders for number in absent.names.numbers.get(each, ())} - self._staying
-        self.has_lost_neighbours = bool(self._gone) or not file.users.folders.isdisjoint(absent.names.folders)
+        self._staying_numbers = {number for numbers in folders.values() for number in numbers}
+        self._absent_numbers = {
+            number for each in folders for number in absent.names.numbers.get(each, ())
+        } - self._staying_numbers
+        self.has_absent_neighbours = bool(self._absent_numbers) or not file.users.folders.isdisjoint(
+            absent.names.folders
+        )
         self._texts: set[str] = set()
         self._quotes: list[str] = []
-        self.taken: list[Any] = []
+        self.removed: list[Any] = []
         self.others: list[Any] = []
 
     def look_for_texts(self) -> None:
@@ -160,8 +169,8 @@ class _Cutter:
         return text.strip() in self._texts or any(each in text for each in self._quotes)
 
     def mentions(self, line: str) -> bool:
-        owners = {self.whose(word.strip(".")) for word in _PATH.findall(line)}
-        return self.quotes(line) or (False in owners and True not in owners)
+        staying = {self.is_staying(word.strip(".")) for word in _PATH.findall(line)}
+        return self.quotes(line) or (False in staying and True not in staying)
 
     def is_named_in_bytes(self) -> bool:
         """In a binary file, a name may begin or end with a byte that looks like a letter."""
@@ -169,12 +178,12 @@ class _Cutter:
         names = (end for end in self._absent.names.ends - self._file.users.ends if len(end) >= _SHORTEST_QUOTE)
         return bool(self._quotes) or any(re.search(rf"{re.escape(end)}(?!\d)", words) for end in names if end in words)
 
-    def whose(self, name: Any) -> bool | None:
+    def is_staying(self, name: Any) -> bool | None:
         """True for the name of a staying episode, False for that of an absent one, and None for anything else."""
         if not isinstance(name, str):
             return None
         parts = _EXTENSION.sub("", name.replace("\\", "/")).split("/")
-        # A file may lie in other folders than the id has.
+        # A file may be in other folders than the id has.
         ends = ["/".join(parts[start:]) for start in range(len(parts) if _EXTENSION.search(name) else 1)]
         for end in (name, *ends):
             if end in self._file.users.ends or end in self._absent.names.ends:
@@ -185,9 +194,9 @@ class _Cutter:
         """The same object, where nothing is cut."""
         if isinstance(value, dict):
             keys = self._absent_keys(value, under)
-            self.taken += [value[key] for key in keys]
+            self.removed += [value[key] for key in keys]
             pairs = ((key, item) for key, item in value.items() if key not in keys and not self.quotes(key))
-            members = {key: item if self.whose(key) else self._part(item, key, False) for key, item in pairs}
+            members = {key: item if self.is_staying(key) else self._part(item, key, False) for key, item in pairs}
             is_same = len(members) == len(value) and all(item is value[key] for key, item in members.items())
             return value if is_same else {key: item for key, item in members.items() if item is not _CUT}
         if isinstance(value, list):
@@ -198,11 +207,11 @@ class _Cutter:
 
     def _part(self, value: Any, under: str, is_in_list: bool) -> Any:
         if isinstance(value, str):
-            return _CUT if self.whose(value) is False or self.quotes(value) else value
+            return _CUT if self.is_staying(value) is False or self.quotes(value) else value
         if isinstance(value, dict) or (isinstance(value, list) and is_in_list):
             fields = value if isinstance(value, dict) else {str(place): item for place, item in enumerate(value)}
             if (stays := self._stays(fields)) is False:
-                self.taken.append(value)
+                self.removed.append(value)
                 return _CUT
             if stays and is_in_list:  # elsewhere it may be a section, with others' entries inside
                 return value
@@ -214,35 +223,40 @@ class _Cutter:
         return self.cut(value, under)
 
     def _stays(self, entry: Mapping[str, Any]) -> bool | None:
-        """None if it is no entry of a known episode. Its own name counts before any other that it mentions."""
+        """None if the entry belongs to no known episode. Its own name counts before any other that it mentions."""
         for value in (value for name, value in entry.items() if _EPISODE_FIELD.fullmatch(name)):
-            if (number := _number(value)) in self._staying or number in self._gone:
-                return number in self._staying
-            if (owner := self.whose(value)) is not None:
-                return owner
-        return next((owner for owner in map(self.whose, entry.values()) if owner is not None), None)
+            if (number := _number(value)) in self._staying_numbers or number in self._absent_numbers:
+                return number in self._staying_numbers
+            if (stays := self.is_staying(value)) is not None:
+                return stays
+        return next((stays for stays in map(self.is_staying, entry.values()) if stays is not None), None)
 
     def _is_unused_task(self, entry: Mapping[str, Any]) -> bool:
-        # A dataset that has lost no episode may have the very same file, and keeps its unused tasks.
-        is_also_anothers = any(folder not in self._absent.names.numbers for folder in self._file.users.numbers)
-        if self._listed is None or not self._gone or is_also_anothers:
+        # A dataset that has lost no episode may have an identical file, and keeps its unused tasks.
+        is_shared_with_whole_dataset = any(
+            folder not in self._absent.names.numbers for folder in self._file.users.numbers
+        )
+        if self._listed is None or not self._absent_numbers or is_shared_with_whole_dataset:
             return False
         # Annotations and an episode's own list point at tasks too, and then its record has their texts.
         if any(text in self._absent.staying_texts or text in self._listed for _, text in strings_in(dict(entry))):
             return False
-        columns = {name: self._file.pointed_at(name) for name in entry if _TASK_FIELD.fullmatch(name)}
+        columns = {name: self._file.values_of(name) for name in entry if _TASK_FIELD.fullmatch(name)}
         return any(used is not None and _number(entry[name]) not in used for name, used in columns.items())
 
     def _absent_keys(self, members: Mapping[str, Any], under: str) -> set[str]:
-        keys = {key for key in members if self.whose(key) is False}
+        keys = {key for key in members if self.is_staying(key) is False}
         if not self._file.users.folders.isdisjoint(members):
             folders = (key for key in members if key in self._absent.names.folders and isinstance(members[key], dict))
             keys |= {key for key in folders if key not in self._absent.staying_folders}
         # Numbers may as well be those of cameras or classes.
-        if self._gone and all(key.isdecimal() for key in members) and "calib" not in self._file.name.lower():
+        if self._absent_numbers and all(key.isdecimal() for key in members) and "calib" not in self._file.name.lower():
             numbers = set(map(_number, members))
-            if "episode" in under.lower() or self._staying <= numbers <= self._staying | self._gone:
-                keys |= {key for key in members if _number(key) in self._gone}
+            if (
+                "episode" in under.lower()
+                or self._staying_numbers <= numbers <= self._staying_numbers | self._absent_numbers
+            ):
+                keys |= {key for key in members if _number(key) in self._absent_numbers}
         return keys
 
 
@@ -255,7 +269,7 @@ def _number(value: Any) -> float | None:
 
 @dataclass
 class _Bytes:
-    """A format that we cannot write. `values` are its runs of text."""
+    """A format that cannot be rewritten. `values` are its runs of text."""
 
     values: list[Any]
 
@@ -275,7 +289,7 @@ class _Json:
 
 @dataclass
 class _Rows:
-    """A table, whose rows stay whole or go. `values` has the cells that can say whose a row is."""
+    """A table, whose rows stay whole or go. `values` has the cells that can identify a row's episode."""
 
     values: list[Any]
     with_rows: Callable[[list[int]], bytes]
@@ -291,7 +305,7 @@ class _Lines:
     encoding: str
 
     def without(self, is_absent: Callable[[str], bool]) -> list[str]:
-        """A line takes along what is indented under it, and the item of a list in which it lies."""
+        """A line takes along what is indented under it, and the item of a list that it is in."""
         lines, cut = self.values, set[int]()
         depths = [len(line) - len(line.lstrip()) for line in lines]
         for number in (number for number, line in enumerate(lines) if is_absent(line)):
@@ -307,7 +321,7 @@ class _Lines:
 
 def _read(name: str, data: bytes) -> _Bytes | _Json | _Rows | _Lines:
     suffix = PurePosixPath(name).suffix.lower()
-    with suppress(pa.ArrowException, OSError, ValueError, csv.Error):  # it is then taken for the next kind
+    with suppress(pa.ArrowException, OSError, ValueError, csv.Error):  # it is then tried as the next format
         if data.startswith(b"PAR1"):
             return _parquet(data)
         if suffix in (".json", ".jsonl", ".ndjson"):
@@ -323,7 +337,7 @@ def _read(name: str, data: bytes) -> _Bytes | _Json | _Rows | _Lines:
 
 def _parquet(data: bytes) -> _Rows:
     table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-    telling = [
+    identifying = [
         column.name
         for column in table.schema
         if "string" in str(column.type) or _EPISODE_FIELD.fullmatch(column.name) or _TASK_FIELD.fullmatch(column.name)
@@ -336,7 +350,7 @@ def _parquet(data: bytes) -> _Rows:
         pq.write_table(pa.table(columns, schema=table.schema), out := io.BytesIO())
         return out.getvalue()
 
-    return _Rows(table.select(telling).to_pylist(), with_rows)
+    return _Rows(table.select(identifying).to_pylist(), with_rows)
 
 
 def _csv(text: str, encoding: str) -> _Rows:

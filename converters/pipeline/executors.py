@@ -1,4 +1,12 @@
-"""Where jobs run. An executor turns a list of jobs into results, in any order."""
+"""Where jobs run: in worker processes on this machine, or on a Ray cluster.
+
+An executor turns a list of jobs into results, in any order. Workers read the recordings and write the store themselves,
+and send back little more than a record, which the caller commits.
+
+Processes come from loky, which neither forks a threaded parent nor runs the caller's script again. A job whose worker
+dies is retried once more. On Ray each job is a task of one CPU, and is retried up to three times. Every node needs the
+same epireel, its own credentials, and the same view of SRC and of the store.
+"""
 
 import logging
 import multiprocessing
@@ -20,7 +28,7 @@ from epireel.common.machine import become_worker, usable_cores
 from epireel.schema.errors import EpireelError, UsageError, import_extra, whole_number
 from epireel.schema.storage import Storage
 
-# MERGED from executors.py: Where jobs run. An executor turns a list of jobs into results, in any order.
+_RAY_RETRIES = 3
 
 
 class Work(Protocol):
@@ -44,8 +52,17 @@ class Work(Protocol):
 Executor = Callable[[Sequence[Work]], Generator[Any, None, None]]
 
 
-# MERGED from processes.py: Worker processes on this machine. loky neither forks a threaded parent nor runs the
-# caller's script again.
+def executor_named(name: str, workers: int | None, ray_address: str | None) -> Executor:
+    """`workers` caps the jobs in flight. By default it is the cores, or on Ray twice the cluster's CPUs."""
+    workers = None if workers is None else whole_number("workers", workers)
+    if name == "ray":
+        _require_ray(ray_address)
+        return partial(_run_on_ray, workers=workers, address=ray_address)
+    if name != "processes":
+        raise UsageError(f"executor must be processes or ray, not {name!r}.")
+    if ray_address:
+        raise UsageError("--ray-address needs --executor ray.")
+    return partial(run_in_processes, workers=workers or usable_cores())
 
 
 def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None, None]:
@@ -56,7 +73,7 @@ def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None,
     threads_before = set(threading.enumerate())
     # A pool for each worker, since a death breaks its whole pool, and would not tell which job caused it.
     pools = [_new_pool(scratch.name) for _ in range(min(workers, len(jobs)))]
-    waiting, idle, tried = deque(jobs), list(range(len(pools))), set()
+    waiting, idle, retried = deque(jobs), list(range(len(pools))), set()
     running: dict[Future[Any], tuple[int, Work]] = {}
     try:
         while waiting or running:
@@ -71,11 +88,11 @@ def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None,
                 continue
             pools[number].shutdown(kill_workers=True)
             pools[number] = _new_pool(scratch.name)
-            if job.id in tried:
+            if job.id in retried:
                 cause = " ".join(str(error).split())
                 yield job.failed(f"its worker died twice ({cause})")
             else:
-                tried.add(job.id)
+                retried.add(job.id)
                 waiting.appendleft(job)
     finally:
         for pool in pools:  # no worker may write once the sweep begins
@@ -92,7 +109,7 @@ def _new_pool(scratch: str) -> Any:
 
     path = os.pathsep.join(filter(None, sys.path))
     environment = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "PYTHONPATH": path, "TMPDIR": scratch}
-    resource_tracker.ensure_running()  # loky starts it anyway, and that would lift the mask in _submit
+    resource_tracker.ensure_running()  # loky starts it anyway, and that would reset the signal mask in _submit
     return loky.ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment)
 
 
@@ -109,13 +126,7 @@ def _submit(pool: Any, job: Work) -> Future[Any]:
     return future
 
 
-# MERGED from cluster.py: The same jobs on a Ray cluster. Workers reach the store themselves, and send back little.
-
-
-_RETRIES = 3
-
-
-def require_ray(address: str | None) -> None:
+def _require_ray(address: str | None) -> None:
     import_extra("ray", "ray")
     if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://") and not find_spec("grpc"):
         raise EpireelError(
@@ -124,7 +135,7 @@ def require_ray(address: str | None) -> None:
         )
 
 
-def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -> Generator[Any, None, None]:
+def _run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -> Generator[Any, None, None]:
     ray = import_extra("ray", "ray")
     connects = not ray.is_initialized()
     if connects:
@@ -135,9 +146,9 @@ def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -
             raise EpireelError(f"Cannot reach Ray at {address or 'this machine'}: {error}") from error
     running: dict[Any, Work] = {}
     try:
-        _require_shared(ray, jobs[0])
+        _require_store_on_every_node(ray, jobs[0])
         # A retry writes under a fresh revision, and only the result that arrives is committed.
-        task, waiting = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_job), iter(jobs)
+        task, waiting = ray.remote(num_cpus=1, max_retries=_RAY_RETRIES)(run_job), iter(jobs)
         while True:
             room = (workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))) - len(running)
             running |= {task.remote(job): job for job in islice(waiting, max(room, 0))}
@@ -149,7 +160,7 @@ def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -
                 yield ray.get(done)
             except ray.exceptions.RayError as error:
                 cause = str(error).strip().splitlines()[-1]
-                yield job.failed(f"Ray says {cause}")
+                yield job.failed(f"Ray reports: {cause}")
     finally:
         for reference in running:
             ray.cancel(reference, force=True)
@@ -158,13 +169,14 @@ def run_on_ray(jobs: Sequence[Work], workers: int | None, address: str | None) -
 
 
 def run_job(job: Work) -> Any:
+    """Ray shows this name for the task."""
     return job.execute()
 
 
-def _require_shared(ray: Any, job: Work) -> None:
+def _require_store_on_every_node(ray: Any, job: Work) -> None:
     pin = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    probe = ray.remote(num_cpus=0)(_why_unseen)
+    probe = ray.remote(num_cpus=0)(_why_store_is_not_visible)
     asked = [probe.options(scheduling_strategy=pin(node["NodeID"], soft=False)).remote(job.probe()) for node in nodes]
     for node, answer in zip(nodes, asked, strict=True):
         try:
@@ -178,23 +190,8 @@ def _require_shared(ray: Any, job: Work) -> None:
             )
 
 
-def _why_unseen(sees_store: Callable[[], bool]) -> str | None:
+def _why_store_is_not_visible(sees_store: Callable[[], bool]) -> str | None:
     try:
-        return None if sees_store() else "what it finds there is not this store"
+        return None if sees_store() else "it finds another store there, or none"
     except EpireelError as error:
         return str(error)
-
-
-# MERGED from choice.py: The executor that a call asks for.
-
-
-def executor_named(name: str, workers: int | None, ray_address: str | None) -> Executor:
-    workers = None if workers is None else whole_number("workers", workers)
-    if name == "ray":
-        require_ray(ray_address)
-        return partial(run_on_ray, workers=workers, address=ray_address)
-    if name != "processes":
-        raise UsageError(f"executor must be processes or ray, not {name!r}.")
-    if ray_address:
-        raise UsageError("--ray-address needs --executor ray.")
-    return partial(run_in_processes, workers=workers or usable_cores())

@@ -1,4 +1,9 @@
-"""Whether an episode has changed. Sizes and times are the shortcut, and content decides."""
+"""Whether a recording has changed since it was converted.
+
+The fingerprint covers the content of its files and parts, its `shaped_by`, the profile and the size. The stamp is the
+same over the files' sizes, modification times and change times, so it needs no reading. Where stamps differ the content
+decides: a copied or touched recording is hashed once, and its record gets the new stamp.
+"""
 
 import hashlib
 import json
@@ -17,10 +22,48 @@ from epireel.schema import jsontext, layout
 from epireel.schema.errors import SourceError
 from epireel.schema.record import FileSum
 
-# MERGED from fetching.py: A recording's files on this machine's disk, with their checksums.
-
-
+_RECENT_S = 10.0
+_WATCH_S = 3.0
 _PIECE_BYTES = 32 << 20
+
+
+def stamp(recording: Recording, options: Options) -> str:
+    versions: dict[str, object] = {name: file.version[1:] for name, file in recording.files.items()}
+    for name, part in recording.parts.items():
+        versions[name] = [[file.version[1:] for file in part.files], jsontext.strict(part.chosen_by)]
+    return _digest(recording, options, versions)
+
+
+def content(recording: Recording, options: Options, sums: dict[str, FileSum]) -> str:
+    return _digest(recording, options, {name: sums[name].sha256 for name in (*recording.files, *recording.parts)})
+
+
+def possible_stamps(recording: Recording, options: Options) -> Iterator[str]:
+    """Its stamp, and those that earlier versions of its source gave it."""
+    return (stamp(view, options) for view in _views(recording))
+
+
+def view_that_made(stored: str, recording: Recording, options: Options, sums: dict[str, FileSum]) -> Recording | None:
+    """The recording, or the one of its `formerly` that has this fingerprint. Their parts are cut only when needed."""
+    for view in _views(recording):
+        others = {name: part for name, part in view.parts.items() if part is not recording.parts.get(name)}
+        with suppress(SourceError), on_disk(replace(view, files={}, parts=others)) as (_, their_sums):
+            if content(view, options, sums | their_sums) == stored:
+                return view
+    return None
+
+
+def is_growing(recording: Recording, options: Options) -> bool:
+    """Watch files that were written a moment ago. Recorders buffer, so a short look is not enough."""
+    local = [file for file in recording.files.values() if not file.bucket]
+    if time.time() - max((file.status().modified for file in local), default=0) > _RECENT_S:
+        return False
+    before, deadline = stamp(recording, options), time.monotonic() + _WATCH_S
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        if stamp(recording, options) != before:
+            return True
+    return False
 
 
 def files_of(recording: Recording) -> list[SourcePath]:
@@ -29,7 +72,7 @@ def files_of(recording: Recording) -> list[SourcePath]:
 
 @contextmanager
 def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, FileSum]]]:
-    """Remote files are fetched and parts cut out, into files that go afterwards. An error names their originals."""
+    """Remote files are fetched and parts cut out, into temporary files. An error names their originals."""
     paths: dict[str, Path] = {}
     originals: dict[str, str] = {}
     with ExitStack() as cleanup:
@@ -79,52 +122,8 @@ def _file_sum(path: Path) -> FileSum:
         return FileSum(file.tell(), digest.hexdigest())
 
 
-# MERGED from fingerprint.py: Whether an episode has changed. Sizes and times are the shortcut, and content decides.
-
-
-_RECENT_S = 10.0
-_WATCH_S = 3.0
-
-
-def stamp(recording: Recording, options: Options) -> str:
-    versions: dict[str, object] = {name: file.version[1:] for name, file in recording.files.items()}
-    for name, part in recording.parts.items():
-        versions[name] = [[file.version[1:] for file in part.files], jsontext.strict(part.chosen_by)]
-    return _digest(recording, options, versions)
-
-
-def content(recording: Recording, options: Options, sums: dict[str, FileSum]) -> str:
-    return _digest(recording, options, {name: sums[name].sha256 for name in (*recording.files, *recording.parts)})
-
-
-def views_of(recording: Recording) -> list[Recording]:
-    """As this release sees it, and as earlier ones did."""
-    return [recording, *(views_of(recording.formerly) if recording.formerly else [])]
-
-
-def view_that_made(
-    stored: str | None, recording: Recording, options: Options, sums: dict[str, FileSum]
-) -> Recording | None:
-    """The view that has this fingerprint. Parts that an earlier release cut otherwise are cut again only if need be."""
-    for view in views_of(recording) if stored else ():
-        others = {name: part for name, part in view.parts.items() if part is not recording.parts.get(name)}
-        with suppress(SourceError), on_disk(replace(view, files={}, parts=others)) as (_, their_sums):
-            if content(view, options, sums | their_sums) == stored:
-                return view
-    return None
-
-
-def is_growing(recording: Recording, options: Options) -> bool:
-    """Watch files that were written a moment ago. Recorders buffer, so a short look is not enough."""
-    on_disk = [location for location in recording.files.values() if not location.bucket]
-    if time.time() - max((location.status().modified for location in on_disk), default=0) > _RECENT_S:
-        return False
-    before, deadline = stamp(recording, options), time.monotonic() + _WATCH_S
-    while time.monotonic() < deadline:
-        time.sleep(0.05)
-        if stamp(recording, options) != before:
-            return True
-    return False
+def _views(recording: Recording) -> list[Recording]:
+    return [recording, *(_views(recording.formerly) if recording.formerly else [])]
 
 
 def _digest(recording: Recording, options: Options, files: object) -> str:

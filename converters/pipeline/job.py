@@ -1,12 +1,16 @@
-"""The work on one episode, the same in this process, in a worker and on a cluster."""
+"""The work on one recording: the planner's decision, a function for each decision, and the possible results.
+
+A job runs alike in this process, in a worker and on a cluster. It writes data files, and commits nothing.
+"""
 
 import shlex
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, assert_never
 
 import msgspec
 import pyarrow as pa
@@ -14,193 +18,392 @@ import pyarrow as pa
 from epireel.converters.api import Recording
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.fingerprint import on_disk
-from epireel.converters.pipeline.overwrite import Held, Replacement, Sizes, require_no_poorer
-from epireel.converters.pipeline.side_files import Packed, is_shared, keepsakes, packed
-from epireel.converters.writing import draft as oddities
-from epireel.converters.writing.content import Content, motion_marks
-from epireel.converters.writing.draft import Draft, make_draft
+from epireel.converters.pipeline.overwrite import Replacement, Sizes, StoredEpisode, require_no_worse_pictures
+from epireel.converters.pipeline.side_files import OwnArchive, pack_own_files
+from epireel.converters.writing.content import Content, motion_digests
+from epireel.converters.writing.draft import DECISION, Draft, make_draft
 from epireel.converters.writing.edit_log import Brought, merged
 from epireel.converters.writing.revisions import unshifted_table, write_labelled
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.writer import write_episode
-from epireel.schema import columns, files
+from epireel.schema import columns
 from epireel.schema.errors import EpireelError, SourceError
-from epireel.schema.record import FileSum, Fingerprint, Labels, Record, Removal
+from epireel.schema.files import read_table
+from epireel.schema.migrations.pipeline import NO_MOTION
+from epireel.schema.record import Fingerprint, Labels, Record, Removal
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Storage
 
-_READ_FROM_THE_SOURCE = (
+_RECHECKED_FIELDS = (
     *("state", "action", "findings", "segments", "held_out", "task", "task_spans", "outcome"),
     *("embodiment", "fps", "clock", "alignment"),
 )
 
 
+@dataclass(frozen=True)
+class Add:
+    """The id is free: convert the recording."""
+
+
+@dataclass(frozen=True)
+class Compare:
+    """The files' sizes or times have changed: skip the recording if its content is the same, and else refuse it."""
+
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """Skip the recording if its content is the same, and else replace the episode."""
+
+    stored: StoredEpisode
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """Describe the recording even if it is unchanged, and replace the episode if the description differs."""
+
+    stored: StoredEpisode
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The episode is damaged: write it again."""
+
+    stored: StoredEpisode
+
+
+@dataclass(frozen=True)
+class CompareRemoved:
+    """The id is a removed episode's, but the files look different: find out whether it is the same recording."""
+
+    removal: Removal
+
+
+@dataclass(frozen=True)
+class IdentifyRemoved:
+    """The id is a removed episode's, whose removal has no digests: compute them. The recording stays out."""
+
+    removal: Removal
+
+
+Decision = Add | Compare | Overwrite | Recheck | Repair | CompareRemoved | IdentifyRemoved
+
+
+@dataclass(frozen=True)
+class Written:
+    """A recording that is new under this id. `ids.Renumbering` may still give it a stored episode's labels."""
+
+    id: str
+    record: Record
+    archive: OwnArchive
+    conflicts: Sequence[str]
+    sizes: Sizes
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """The stored episode's recording, written again with its labels."""
+
+    id: str
+    record: Record
+    archive: OwnArchive
+    conflicts: Sequence[str]
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Unchanged:
+    """The content is the same. With the new `stamp`, the next run need not read the files."""
+
+    id: str
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Rechecked:
+    """The stored episode is right. Its record gets the side files as they are now, and the `fields` that it lacks."""
+
+    id: str
+    stamp: str
+    record: Record
+    archive: OwnArchive
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class StillRemoved:
+    """The recording stays out. Its removal gets the `fields`: a new stamp, or digests."""
+
+    id: str
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """The recording was written, but is not committed, since it matches a removal."""
+
+    id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Growing:
+    """The files are still being written."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    id: str
+    message: str
+    traceback: str = ""
+
+
+Result = Written | Rewritten | Unchanged | Rechecked | StillRemoved | LeftOut | Growing | Failed
+
+
+class IfChanged(Enum):
+    """What the user allows when an id comes with other content than the store has, or had, under it."""
+
+    REFUSE = auto()
+    OVERWRITE = auto()
+    OVERWRITE_AND_KEEP_LABELS = auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """It is pickled and sent to a worker."""
+
     storage: Storage
     run: str
     id: str
     origin: str
     recording: Recording
     defaults: dict[str, str]
+    """For the fields that its EpisodeSpec leaves out."""
     options: Options
-    brought: Brought
-    overwrite: bool
-    repair: bool
-    """The episode is converted again if the source now describes it otherwise."""
-    keep_labels: bool
-    damaged: bool
-    stored_content: str | None = None
-    """The fingerprint of what the store holds, or held, under this id."""
-    held: Held | None = None
-    """The stored episode, if the run may replace it."""
-    removal: Removal | None = None
+    incoming: Brought
+    decision: Decision
+    if_changed: IfChanged
     own_parts: Collection[str] = ()
     """The parts whose files no other job of the run uses."""
 
-    @property
-    def to_recheck(self) -> Record | None:
-        return self.held.record if self.held and self.repair else None
+    def execute(self) -> Result:
+        try:
+            stamp = fingerprint.stamp(self.recording, self.options)
+            if self.recording.may_be_growing and fingerprint.is_growing(self.recording, self.options):
+                return Growing(self.id)
+            try:
+                result = _carry_out(self, stamp)
+            except EpireelError as error:  # a file that is still being written looks damaged
+                result = self._failure(str(error), traceback.format_exc())
+            return result if fingerprint.stamp(self.recording, self.options) == stamp else Growing(self.id)
+        except Exception as error:
+            cause = str(error) if isinstance(error, EpireelError) else f"{self.origin}: {type(error).__name__}: {error}"
+            return self._failure(cause, traceback.format_exc())
 
-    def execute(self) -> "Result":
-        return _run(self)
-
-    def failed(self, cause: str) -> "Result":
-        return Result(self.id, "failed", message=f"{self.origin} could not be converted: {cause}.")
+    def failed(self, cause: str) -> Result:
+        return self._failure(f"{self.origin} could not be converted: {cause}.")
 
     def probe(self) -> Callable[[], bool]:
         return partial(_has_run, self.storage, self.run)
 
-
-def _has_run(storage: Storage, run: str) -> bool:
-    """This run's token is in the store's marker, so a machine that reads it there sees the same store."""
-    marker = read_marker(storage)
-    return marker is not None and run in marker.unswept_runs
+    def _failure(self, message: str, details: str = "") -> Result:
+        # Nobody asked for a removed recording, so it is no failure if it cannot be read.
+        if isinstance(self.decision, IdentifyRemoved):
+            return StillRemoved(self.id)
+        return Failed(self.id, message, details)
 
 
 @dataclass(frozen=True)
-class Result:
-    id: str
-    status: Literal["converted", "skipped", "left out", "waiting", "failed"]
-    record: Record | None = None
-    message: str = ""
-    details: str = ""
-    notes: Sequence[str] = ()
-    conflicts: Sequence[str] = ()
-    own: Packed | None = None
-    """Its own side files and wrappers, if it was converted or rechecked."""
-    stamp: str | None = None
-    """For one that is skipped: how its files look now, so that the next run need not read them."""
-    news: Mapping[str, Any] = field(default_factory=dict)
-    """For one that is rechecked and skipped: fields that its record lacks."""
-    is_other_recording: bool = False
-    """Its id was another recording's, whose labels it has not been given."""
-    sizes: Sizes = field(default_factory=dict)
+class _Files:
+    """The recording's files on this machine's disk, and their fingerprint."""
+
+    paths: dict[str, Path]
+    fingerprint: Fingerprint
 
 
-def _run(job: Job) -> Result:
-    try:
-        before = fingerprint.stamp(job.recording, job.options)
-        if job.recording.may_be_growing and fingerprint.is_growing(job.recording, job.options):
-            return Result(job.id, "waiting")
-        try:
-            result = _convert(job, before)
-        except EpireelError as error:
-            result = Result(job.id, "failed", message=str(error), details=traceback.format_exc())
-        return result if fingerprint.stamp(job.recording, job.options) == before else Result(job.id, "waiting")
-    except Exception as error:
-        cause = str(error) if isinstance(error, EpireelError) else f"{job.origin}: {type(error).__name__}: {error}"
-        return Result(job.id, "failed", message=cause, details=traceback.format_exc())
-
-
-def _convert(job: Job, stamp: str) -> Result:
+def _carry_out(job: Job, stamp: str) -> Result:
     with on_disk(job.recording) as (paths, sums):
-        current = Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums)
-        view = fingerprint.view_that_made(job.stored_content, job.recording, job.options, sums)
-        skipped = Result(job.id, "skipped", stamp=fingerprint.stamp(view, job.options) if view else stamp)
-        if view and not job.damaged and not job.repair:
-            return skipped
-        if job.removal and job.repair and not view:
-            return replace(skipped, stamp=None)
-        if job.stored_content and not view and not job.overwrite and not job.removal:
-            raise SourceError(
-                f"The store has this id from other files or options than {job.origin} has now, and was left alone. "
-                "Use --overwrite to replace it, pictures and all, or --id-prefix to keep both."
-            )
-        spec = job.recording.describe(paths)
-        spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
-        draft, stored = make_draft(spec, job.id, job.defaults), job.held.record if job.held else None
-        marks = motion_marks(draft.table, draft.keys)
-        if job.removal and (view or job.removal.content_digest == marks.get("content_digest", "")):
-            return replace(skipped, news=marks)
-        if job.removal and not job.overwrite:
-            raise removed_id_error(job)
-        # One that matches only an earlier release's view was made without some of its files.
-        is_current = job.stored_content == current.content and not job.damaged
-        if is_current and job.to_recheck and _holds_draft(job.storage, job.to_recheck, draft):
-            return replace(skipped, own=_own_files(job, paths), news=_lacking(job, job.to_recheck, draft))
-        former = _former_fingerprints(job, stored, sums)
-        record = write_episode(job.storage, job.run, job.id, draft, job.options, current)
-        others = [each for each in former if each != current.content]
-        marks = marks or Content(job.storage, record).marks()
-        record = msgspec.structs.replace(record, former_fingerprints=others, **marks)
-        result = _with_labels(job, record, draft, is_unchanged=bool(view or former))
-        return replace(result, own=_own_files(job, paths))
+        files = _Files(paths, Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums))
+        match job.decision:
+            case Add():
+                return _add(job, files, _describe(job, files))
+            case Compare(content):
+                return _compare(job, files, content)
+            case Overwrite(stored):
+                return _overwrite(job, files, stored)
+            case Recheck(stored):
+                return _recheck(job, files, stored)
+            case Repair(stored):
+                return _repair(job, files, stored)
+            case CompareRemoved(removal):
+                return _compare_removed(job, files, removal)
+            case IdentifyRemoved(removal):
+                return _identify_removed(job, files, removal)
+            case _:
+                assert_never(job.decision)
+
+
+def _describe(job: Job, files: _Files) -> Draft:
+    """The only way from a source's description to the writer. A step that applies to all sources belongs here."""
+    spec = job.recording.describe(files.paths)
+    spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
+    return make_draft(spec, job.id, job.defaults)
+
+
+def _add(job: Job, files: _Files, draft: Draft) -> Written:
+    return _with_incoming_labels(job, files, draft, _write(job, files, draft))
+
+
+def _compare(job: Job, files: _Files, content: str) -> Unchanged:
+    if stamp := _stamp_if_same(job, files, content):
+        return Unchanged(job.id, stamp)
+    raise _changed_error(job)
+
+
+def _overwrite(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+    if stamp := _stamp_if_same(job, files, stored.fingerprint):
+        return Unchanged(job.id, stamp)
+    return _replace(job, files, stored, _describe(job, files), is_unchanged=False)
+
+
+def _recheck(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+    is_unchanged = _check_for_change(job, files, stored)
+    draft, record = _describe(job, files), stored.record
+    # An episode that matches only `Recording.formerly` was made without some of its files.
+    if record and stored.fingerprint == files.fingerprint.content and _matches_draft(job.storage, record, draft):
+        fields = _missing_fields(job, record, draft)
+        return Rechecked(job.id, files.fingerprint.stamp, record, _own_archive(job, files), fields)
+    return _replace(job, files, stored, draft, is_unchanged)
+
+
+def _repair(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+    is_unchanged = _check_for_change(job, files, stored)
+    return _replace(job, files, stored, _describe(job, files), is_unchanged)
+
+
+def _compare_removed(job: Job, files: _Files, removal: Removal) -> Result:
+    if stamp := _stamp_if_same(job, files, removal.lineage[0]):
+        return StillRemoved(job.id, {"stamp": stamp})
+    draft = _describe(job, files)
+    digests = motion_digests(draft.table, draft.keys)
+    if digests and digests["content_digest"] == removal.content_digest:
+        return StillRemoved(job.id, {"stamp": files.fingerprint.stamp, **digests})
+    if job.if_changed is IfChanged.REFUSE:
+        raise removed_id_error(job)
+    return _add(job, files, draft)
+
+
+def _identify_removed(job: Job, files: _Files, removal: Removal) -> StillRemoved:
+    if not (stamp := _stamp_if_same(job, files, removal.lineage[0])):
+        return StillRemoved(job.id)
+    draft = _describe(job, files)
+    return StillRemoved(job.id, {"stamp": stamp, **(motion_digests(draft.table, draft.keys) or NO_MOTION)})
+
+
+def _stamp_if_same(job: Job, files: _Files, content: str) -> str | None:
+    """The stamp to remember, if the recording has this fingerprint."""
+    view = fingerprint.view_that_made(content, job.recording, job.options, files.fingerprint.files)
+    return fingerprint.stamp(view, job.options) if view else None
+
+
+def _check_for_change(job: Job, files: _Files, stored: StoredEpisode) -> bool:
+    """True if the recording is unchanged. A changed one is refused, unless the run may overwrite."""
+    is_unchanged = _stamp_if_same(job, files, stored.fingerprint) is not None
+    if not is_unchanged and job.if_changed is IfChanged.REFUSE:
+        raise _changed_error(job)
+    return is_unchanged
+
+
+def _changed_error(job: Job) -> SourceError:
+    return SourceError(
+        f"The store has an episode with this id, made from other files or options than {job.origin} has now. It was "
+        "not changed. Use --overwrite to replace it and its pictures, or --id-prefix to keep both."
+    )
 
 
 def removed_id_error(job: Job) -> SourceError:
     return SourceError(
-        f"An episode with this id was removed from the store, and was made from other files or options than "
-        f"{job.origin} has now. To bring this one in, add --restore {shlex.quote(job.id)}."
+        f"An episode with this id was removed from the store. It was made from other files or options than "
+        f"{job.origin} has now. To convert this recording, add --restore {shlex.quote(job.id)}."
     )
 
 
-def _with_labels(job: Job, record: Record, draft: Draft, is_unchanged: bool) -> Result:
-    sizes = {name: stream.pictures.coding.shape[:2] for name, stream in draft.streams.items()}
-    if job.held:
-        replacement = replacing(job, job.held, record, is_unchanged)
-        if replacement.is_same_recording():
-            if not is_unchanged:
-                require_no_poorer(job.held, record, sizes, job.origin)
-            record, conflicts = replacement.labelled(job.run, job.brought, job.keep_labels)
-            return Result(job.id, "converted", record, notes=replacement.notes, conflicts=conflicts)
-    labels, conflicts = merged(Labels(), job.brought)
-    record = write_labelled(job.storage, job.run, record, labels, job.brought.versions, None)
-    is_other = bool(job.held or job.removal)
-    return Result(job.id, "converted", record, conflicts=conflicts, is_other_recording=is_other, sizes=sizes)
+def _write(job: Job, files: _Files, draft: Draft) -> Record:
+    record = write_episode(job.storage, job.run, job.id, draft, job.options, files.fingerprint)
+    digests = motion_digests(draft.table, draft.keys) or Content(job.storage, record).digests()
+    return msgspec.structs.replace(record, **digests)
 
 
-def replacing(job: Job, held: Held, record: Record, is_unchanged: bool = False) -> Replacement:
-    if held.record and record.recording == job.defaults["recording"]:
-        record = msgspec.structs.replace(record, recording=held.record.recording)  # it stays on its side of a split
-    return Replacement(job.storage, held, record, job.origin, is_unchanged)
+def _with_incoming_labels(job: Job, files: _Files, draft: Draft, record: Record) -> Written:
+    labels, conflicts = merged(Labels(), job.incoming)
+    record = write_labelled(job.storage, job.run, record, labels, job.incoming.versions, None)
+    return Written(job.id, record, _own_archive(job, files), conflicts, _picture_sizes(draft))
 
 
-def _lacking(job: Job, stored: Record, draft: Draft) -> dict[str, Any]:
-    """What this release knows of an episode whose values are right, and an earlier one did not note."""
-    news: dict[str, Any] = {} if stored.content_digest else Content(job.storage, stored).marks()
-    news["not_kept"] = list(dict.fromkeys([*stored.not_kept, *draft.description.not_kept]))
+def _replace(job: Job, files: _Files, stored: StoredEpisode, draft: Draft, is_unchanged: bool) -> Written | Rewritten:
+    """Write the episode again. It keeps its labels if it is still the same recording."""
+    former = _former_fingerprints(job, files, stored.record)
+    others = [each for each in former if each != files.fingerprint.content]
+    record = msgspec.structs.replace(_write(job, files, draft), former_fingerprints=others)
+    is_unchanged = is_unchanged or bool(former)
+    replacement = replacement_of(stored, record, job, is_unchanged)
+    if not replacement.is_same_recording():
+        return _with_incoming_labels(job, files, draft, record)
+    if not is_unchanged:
+        require_no_worse_pictures(stored, record, _picture_sizes(draft), job.origin)
+    keep_labels = job.if_changed is IfChanged.OVERWRITE_AND_KEEP_LABELS
+    record, conflicts = replacement.labelled(job.run, job.incoming, keep_labels)
+    return Rewritten(job.id, record, _own_archive(job, files), conflicts, replacement.notes)
+
+
+def replacement_of(stored: StoredEpisode, record: Record, job: Job, is_unchanged: bool = False) -> Replacement:
+    if stored.record and record.recording == job.defaults["recording"]:
+        record = msgspec.structs.replace(record, recording=stored.record.recording)  # it stays on its side of a split
+    return Replacement(job.storage, stored, record, job.origin, is_unchanged)
+
+
+def _former_fingerprints(job: Job, files: _Files, stored: Record | None) -> list[str]:
+    """Those of the stored episode, if only its profile or size differs. Copies of it can then still send labels."""
+    if stored is None:
+        return []
+    content, options = stored.fingerprint.content, Options.from_recorded(stored.options)
+    is_same = fingerprint.view_that_made(content, job.recording, options, files.fingerprint.files)
+    return [content, *stored.former_fingerprints] if is_same else []
+
+
+def _picture_sizes(draft: Draft) -> Sizes:
+    return {name: stream.pictures.coding.shape[:2] for name, stream in draft.streams.items()}
+
+
+def _own_archive(job: Job, files: _Files) -> OwnArchive:
+    return pack_own_files(job.recording, job.own_parts, files.paths)
+
+
+def _missing_fields(job: Job, stored: Record, draft: Draft) -> dict[str, Any]:
+    """What a record can be given without writing its episode again."""
+    fields: dict[str, Any] = {} if stored.content_digest else Content(job.storage, stored).digests()
+    fields["not_kept"] = list(dict.fromkeys([*stored.not_kept, *draft.description.not_kept]))
     if draft.description.recording != job.defaults["recording"]:
-        news["recording"] = draft.description.recording
-    return news
+        fields["recording"] = draft.description.recording
+    return fields
 
 
-def _own_files(job: Job, paths: dict[str, Path]) -> Packed:
-    own = (each for each in keepsakes(job.recording) if not is_shared(each, job.recording, job.own_parts))
-    return packed(each.at(paths, job.recording) for each in own)
-
-
-def _holds_draft(storage: Storage, record: Record, draft: Draft) -> bool:
-    if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _READ_FROM_THE_SOURCE):
+def _matches_draft(storage: Storage, record: Record, draft: Draft) -> bool:
+    if any(getattr(record.as_converted(), name) != getattr(draft.description, name) for name in _RECHECKED_FIELDS):
         return False
     if {name: record.keys[name].kind for name in record.streams} != {name: s.kind for name, s in draft.streams.items()}:
         return False
-    if record.decisions.get(oddities.DECISION) != draft.description.decisions.get(oddities.DECISION):
+    if record.decisions.get(DECISION) != draft.description.decisions.get(DECISION):
         return False
     if record.signals.keys() != draft.signals.keys():
         return False
     tables = [each.drop_columns(["bad", "bad_reasons"]) for each in (unshifted_table(storage, record), draft.table)]
-    signals = ((files.read_table(storage, record, path), draft.signals[name]) for name, path in record.signals.items())
+    signals = ((read_table(storage, record, path), draft.signals[name]) for name, path in record.signals.items())
     return _are_equal(*tables) and all(_are_equal(*pair) for pair in signals)
 
 
@@ -210,11 +413,7 @@ def _are_equal(one: pa.Table, other: pa.Table) -> bool:
     return first == second
 
 
-def _former_fingerprints(job: Job, stored: Record | None, sums: dict[str, FileSum]) -> list[str]:
-    """If the stored episode is this recording but for its profile, copies of it can still bring their labels back."""
-    if stored is None:
-        return []
-    made = fingerprint.view_that_made(
-        stored.fingerprint.content, job.recording, Options.from_recorded(stored.options), sums
-    )
-    return [stored.fingerprint.content, *stored.former_fingerprints] if made else []
+def _has_run(storage: Storage, run: str) -> bool:
+    """The run's token is in the store's marker, so a machine that reads it there sees the same store."""
+    marker = read_marker(storage)
+    return marker is not None and run in marker.unswept_runs

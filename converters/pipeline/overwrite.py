@@ -1,4 +1,10 @@
-"""What becomes of an episode's labels when it is converted again. They follow its content, or the conversion stops."""
+"""What happens to an episode's labels when it is converted again.
+
+Labels follow their recording. Where they cannot, the episode is not replaced, and fails with what to do. So it fails
+when marked rows, spans or the rows of a derived column get other times, values or pictures, and when a shifted stream
+is paired differently. `--keep-labels` lifts that for values and pictures, as after a correction of units, but never for
+times. A lossy or resized copy never replaces better pictures.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,29 +14,31 @@ from typing import Self
 import numpy as np
 from msgspec.structs import replace
 
+from epireel.converters.pipeline.discovery import SourceEpisode
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.content import Content, spread
 from epireel.converters.writing.edit_log import Brought, merged
 from epireel.converters.writing.revisions import Versions, versions_of, write_labelled
 from epireel.converters.writing.spec import Options
+from epireel.converters.writing.transaction import Transaction
 from epireel.schema import spans
 from epireel.schema.errors import SourceError, StoreError
-from epireel.schema.record import Edit, Labels, Record, bounds
+from epireel.schema.record import LOSSY_SOURCE, Edit, Labels, Record, bounds
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 
-_IF_THE_SAME = "If it is the same recording and they still hold, add --keep-labels."
-_LOSSY_SOURCE = "lossy_source"
+_IF_THE_SAME = "If it is the same recording and the labels are still right, add --keep-labels."
 
 Sizes = Mapping[str, tuple[int, ...]]
 """The height and width of each stream in its source, before any --resize."""
 
 
 @dataclass(frozen=True)
-class Held:
+class StoredEpisode:
     """A stored episode that a conversion may replace."""
 
     id: str
+    fingerprint: str
     record: Record | None
     """None where it is damaged. The labels are then the catalog's, which cannot tell marks from findings."""
     labels: Labels
@@ -38,10 +46,10 @@ class Held:
 
     @classmethod
     def of(cls, storage: Storage, record: Record) -> Self:
-        return cls(record.id, record, edit_log.logged(record), versions_of(storage, record))
+        return cls(record.id, record.fingerprint.content, record, edit_log.logged(record), versions_of(storage, record))
 
     def edits_to_keep(self, restated: Collection[str] = ()) -> set[Edit]:
-        """What a person would miss. A run's own flags are not among it, where they are given again."""
+        """The edits that a user would miss. An earlier run's task or outcome counts, unless it is `restated`."""
         standing, labels = edit_log.standing(self.labels), self.labels
         values = [edit for edit in edit_log.latest(standing).values() if edit.value is not None]
         kept = {edit for edit in values if edit.kind != "excluded" or edit.value}
@@ -51,27 +59,14 @@ class Held:
         return kept | {edit for edit in edit_log.shifts_as_edits(labels) if labels.totals.get(edit.name or "")}
 
 
-def require_no_poorer(held: Held, new: Record, sizes: Sizes, origin: str) -> None:
-    """A resized or lossy copy may also come back by way of an export, which has no lineage."""
-    if (old := held.record) is None or old.decisions.get(_LOSSY_SOURCE):
-        return
-    for name in sizes.keys() & old.streams.keys():
-        (height, width), then = sizes[name], old.keys[name].shape
-        is_smaller = height * width < then[0] * then[1]
-        if not old.streams[name].lossy and (is_smaller or new.decisions.get(_LOSSY_SOURCE)):
-            how = f"{height}x{width}, and not {then[0]}x{then[1]}" if is_smaller else "lossy"
-            raise SourceError(
-                f"{origin} is a poorer copy of {held.id}: its {name} is {how}. A copy never replaces exact pictures. "
-                "Convert it into another store."
-            )
-
-
 class Replacement:
     """A newly written episode, beside the stored one whose labels it may get."""
 
-    def __init__(self, storage: Storage, held: Held, record: Record, origin: str, is_unchanged: bool = False) -> None:
-        """`is_unchanged` says that only the profile, or this release's reading of the recording, differs."""
-        self._storage, self._held, self._origin = storage, held, origin
+    def __init__(
+        self, storage: Storage, stored: StoredEpisode, record: Record, origin: str, is_unchanged: bool = False
+    ) -> None:
+        """`is_unchanged` says that the recording is the same, and only its profile or its description differs."""
+        self._storage, self._stored, self._origin = storage, stored, origin
         self._new, self._is_unchanged = Content(storage, record), is_unchanged
         self.notes: list[str] = []
 
@@ -79,20 +74,20 @@ class Replacement:
     def _old(self) -> Content | None:
         """None where it is too damaged to compare."""
         try:
-            old = self._held.record and Content(self._storage, self._held.record)
+            old = self._stored.record and Content(self._storage, self._stored.record)
             return old if old and len(old.table) else None
         except StoreError:
             return None
 
     @cached_property
     def _has_same_files(self) -> bool:
-        """So a frame's number means the same in both, however it is paired with the rows."""
-        old, new = self._held.record, self._new.record
+        """If so, a frame's number means the same in both, however it is paired with the rows."""
+        old, new = self._stored.record, self._new.record
         if self._is_unchanged or old is None:
             return self._is_unchanged
         then, now = (Options.from_recorded(each.options).of_sources for each in (old, new))
-        is_read_otherwise = any(then[name] != now[name] for name in then.keys() & now.keys())
-        return is_read_otherwise and bool(old.fingerprint.files) and old.fingerprint.files == new.fingerprint.files
+        has_other_options = any(then[name] != now[name] for name in then.keys() & now.keys())
+        return has_other_options and bool(old.fingerprint.files) and old.fingerprint.files == new.fingerprint.files
 
     def is_same_recording(self) -> bool:
         try:
@@ -100,30 +95,30 @@ class Replacement:
         except StoreError:
             return False
 
-    def labelled(self, run: str, brought: Brought, is_vouched_for: bool) -> tuple[Record, list[str]]:
-        """The new record with the labels, and the conflicts. With `is_vouched_for` the user says that they hold."""
-        held, record = self._held, self._new.record
-        labels, conflicts = merged(self._own_labels(), brought)
-        labels = self._on_new_times(labels, brought.now)
+    def labelled(self, run: str, incoming: Brought, keep_labels: bool) -> tuple[Record, list[str]]:
+        """The new record with the labels, and the conflicts. With `keep_labels`, values and pictures may differ."""
+        stored, record = self._stored, self._new.record
+        labels, conflicts = merged(self._own_labels(), incoming)
+        labels = self._on_new_times(labels, incoming.now)
         if self._old and self._has_same_files:
             self._require_shifts_to_hold(self._old, labels)
-            labels = self._with_marks_on_their_frames(self._old, labels, brought.now)
-        elif self._old and not is_vouched_for:
+            labels = self._with_marks_on_their_frames(self._old, labels, incoming.now)
+        elif self._old and not keep_labels:
             self._require_shifts_to_hold(self._old, labels)
             self._require_same_moments(self._old, labels)
         if not self._is_unchanged:
-            labels = self._less_what_checks_said(labels, brought.labels)
-        if held.labels.columns and not (self._old and self._has_same_rows(self._old)):
-            self.notes.append(f"it keeps columns derived from its earlier content: {', '.join(held.labels.columns)}.")
-        if held.labels.totals and labels.totals:
+            labels = self._without_check_results(labels, incoming.labels)
+        if stored.labels.columns and not (self._old and self._has_same_rows(self._old)):
+            self.notes.append(f"it keeps columns derived from its earlier content: {', '.join(stored.labels.columns)}.")
+        if stored.labels.totals and labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
-            self.notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` takes that back.")
-        versions = {**held.versions, **brought.versions}
+            self.notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` removes it.")
+        versions = {**stored.versions, **incoming.versions}
         return write_labelled(self._storage, run, record, labels, versions, None), conflicts
 
     def _own_labels(self) -> Labels:
-        labels = self._held.labels
-        if self._held.record:
+        labels = self._stored.labels
+        if self._stored.record:
             return labels
         self.notes.append(
             "its record was damaged, so its labels come from the catalog. Their times and any dismissals are lost, "
@@ -137,13 +132,13 @@ class Replacement:
         """The stored episode's marks and spans, as far as they are still there."""
         own, now = (
             bounds([*each.spans, *(mark for key in (None, *each.shifted_keys) for _, mark in each.marks_in(key))])
-            for each in (self._held.labels, labels)
+            for each in (self._stored.labels, labels)
         )
-        own = own.clip(0, self._held.record.frames) if self._held.record else own
+        own = own.clip(0, self._stored.record.frames) if self._stored.record else own
         return spans.merge(spans.overlaps(own, spans.merge(now))[1])
 
     def _on_new_times(self, labels: Labels, now: int) -> Labels:
-        if not any(edit.kind in edit_log.OF_ROWS for edit in self._held.labels.edits):
+        if not any(edit.kind in edit_log.OF_ROWS for edit in self._stored.labels.edits):
             return labels
         if self._old is None and self._is_unchanged:
             return labels
@@ -160,12 +155,11 @@ class Replacement:
         for start, stop in self._marked(labels).tolist():
             if not self._shows_the_same(old, np.arange(start, stop)):
                 raise self._marks_would_move(labels, "show other values or pictures", _IF_THE_SAME)
-        derived = [name for name in self._held.labels.columns if name in labels.columns]
+        derived = [name for name in self._stored.labels.columns if name in labels.columns]
         if derived and not self._shows_the_same(old, np.arange(min(old.record.frames, self._new.record.frames))):
             raise SourceError(
                 f"The derived column {derived[0]} was computed for other values or pictures than {self._origin} has. "
-                f"Take it away with `epireel label --unset {derived[0]}`, and compute it again afterwards. "
-                + _IF_THE_SAME
+                f"Remove it with `epireel label --unset {derived[0]}`, and compute it again afterwards. " + _IF_THE_SAME
             )
 
     def _shows_the_same(self, old: Content, rows: Array) -> bool:
@@ -178,15 +172,15 @@ class Replacement:
     def _marks_would_move(self, labels: Labels, cause: str, advice: str = "") -> SourceError:
         rows = ", ".join(f"{start}:{stop}" for start, stop in self._marked(labels).tolist())
         return SourceError(
-            f"The rows that you marked in {self._held.id} ({rows}) {cause} in {self._origin}, so the marks would fall "
-            "on other moments. Take them back with `epireel label --unmark` or `--unspan`, then convert again."
-            + (advice and f" {advice}")
+            f"The rows that you marked in {self._stored.id} ({rows}) {cause} in {self._origin}, so the marks would "
+            "be on other moments. Remove them with `epireel label --unmark` or `--unspan`, then convert again."
+            + (f" {advice}" if advice else "")
         )
 
     def _require_shifts_to_hold(self, old: Content, labels: Labels) -> None:
         """A shift corrects one pairing. On another, such as one that is corrected already, it does harm."""
         new, rows = self._new, np.arange(min(old.record.frames, self._new.record.frames))
-        for key in sorted(self._held.labels.totals.keys() & labels.totals.keys()):
+        for key in sorted(self._stored.labels.totals.keys() & labels.totals.keys()):
             if key not in old.record.keys or key not in new.record.keys:
                 continue  # writing the shift refuses it
             if key not in old.record.streams:
@@ -198,27 +192,27 @@ class Replacement:
                 is_same = old.has_frames_of(new, key, rows)
             if not is_same or not (self._is_unchanged or old.has_motion_of(new, rows)):
                 raise SourceError(
-                    f"You shifted {key} of {self._held.id} by {labels.totals[key]:+d}, and {self._origin} now pairs it "
-                    "otherwise with the rows, so the shift would be wrong. Give the options that it was converted "
-                    f"with, or take the shift back with `epireel shift --total 0` and convert again."
+                    f"You shifted {key} of {self._stored.id} by {labels.totals[key]:+d}, and {self._origin} now pairs "
+                    "it differently with the rows, so the shift would be wrong. Give the options that it was converted "
+                    "with, or remove the shift with `epireel shift --total 0` and convert again."
                     + ("" if self._has_same_files else f" {_IF_THE_SAME}")
                 )
 
     def _with_marks_on_their_frames(self, old: Content, labels: Labels, now: int) -> Labels:
         """A mark does not say which stream it is about, so it stays on its rows and also follows each one's frames."""
-        new, at, news = self._new, edit_log.next_time(labels, now), []
+        new, at, added = self._new, edit_log.next_time(labels, now), []
         for name in sorted(old.record.streams.keys() & new.record.streams.keys()):
             before, after = old.frames(name), new.frames(name)
             if np.array_equal(before[: len(after)], after[: len(before)]):
                 continue
-            marks = [mark for _, mark in self._held.labels.marks_in(name)]
+            marks = [mark for _, mark in self._stored.labels.marks_in(name)]
             for mark in marks:
                 follows = np.isin(after, before[max(mark.start, 0) : max(mark.stop, 0)])
                 follows &= ~spans.to_mask(bounds(marks), len(follows))
-                news += [Edit(at, "mark", mark.reason, rows=rows) for rows in spans.as_pairs(spans.runs(follows))]
-        if news:
+                added += [Edit(at, "mark", mark.reason, rows=rows) for rows in spans.as_pairs(spans.runs(follows))]
+        if added:
             self.notes.append("frames that you marked are now on other rows, which are marked too.")
-        return edit_log.with_edits(labels, news)
+        return edit_log.with_edits(labels, added)
 
     def _has_same_rows(self, old: Content) -> bool:
         new, rows = self._new, np.arange(old.record.frames)
@@ -230,15 +224,42 @@ class Replacement:
             same = [old.has_frames_of(new, name, rows) for name in old.record.streams]
         return all(same) and old.has_motion_of(new, rows)
 
-    def _less_what_checks_said(self, labels: Labels, brought: Labels | None) -> Labels:
-        """Their marks, and the dismissals of findings, are about the earlier content."""
-        own = {edit for edit in labels.edits if edit.kind == "dismiss"} - set(brought.edits if brought else ())
-        checked = brought.checked if brought else None
+    def _without_check_results(self, labels: Labels, incoming: Labels | None) -> Labels:
+        """The checks' marks, and the dismissals of findings, are about the earlier content."""
+        own = {edit for edit in labels.edits if edit.kind == "dismiss"} - set(incoming.edits if incoming else ())
+        checked = incoming.checked if incoming else None
         if (not own and labels.checked == checked) or (self._old and self._has_same_rows(self._old)):
             return labels
         self.notes.append(
-            "the checks' marks were of its earlier content, and are gone, as are your dismissals. "
+            "the checks' marks were of its earlier content, so they and your dismissals were removed. "
             "Run `epireel check --mark`."
         )
         log = [edit for edit in labels.edits if edit not in own]
         return edit_log.with_edits(replace(labels, checked=checked, edits=[]), log)
+
+
+def is_lossy_copy(source: SourceEpisode, writing: Transaction, episode_id: str) -> bool:
+    """Known before any work: a lossy episode of a store may replace only a lossy one that it was not made from."""
+    is_lossy, content = (writing.stored(episode_id, name) for name in ("lossy", "fingerprint"))
+    return source.record.lossy and (not is_lossy or source.descends_from(content))
+
+
+def require_no_worse_pictures(stored: StoredEpisode, new: Record, sizes: Sizes, origin: str) -> None:
+    """For a copy that comes back by way of an export. That has no lineage, so only its description shows it."""
+    if (old := stored.record) is None or old.decisions.get(LOSSY_SOURCE):
+        return
+    for name in sorted(sizes.keys() & old.streams.keys()):
+        (height, width), (old_height, old_width) = sizes[name], old.keys[name].shape[:2]
+        if old.streams[name].lossy:
+            continue
+        if height * width < old_height * old_width:
+            raise worse_pictures_error(origin, old.id, f"its {name} is {height}x{width}, not {old_height}x{old_width}")
+        if new.decisions.get(LOSSY_SOURCE):
+            raise worse_pictures_error(origin, old.id, f"its {name} is lossy")
+
+
+def worse_pictures_error(origin: str, episode_id: str, cause: str) -> SourceError:
+    return SourceError(
+        f"{origin} has worse pictures than {episode_id}: {cause}. Such a copy never replaces better pictures. "
+        "Convert the original recording, or keep both with --id-prefix."
+    )

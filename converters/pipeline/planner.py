@@ -1,51 +1,43 @@
-"""What each found recording needs, given what the store holds: nothing, new labels, or a job."""
+"""What each recording needs, given what the store holds: nothing, new labels, or a job.
+
+The planner reads no recording. While the sizes and times of its files are those in the store, it is skipped.
+"""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from epireel.common.progress import Progress
-from epireel.converters.api import Recording
+from epireel.common.text import as_list, glob_matcher, normal_name
 from epireel.converters.pipeline import fingerprint
-from epireel.converters.pipeline.discovery import Claim, Stored
-from epireel.converters.pipeline.duplicates import Duplicates
-from epireel.converters.pipeline.job import Job
-from epireel.converters.pipeline.overwrite import Held
+from epireel.converters.pipeline.discovery import FoundRecording, SourceEpisode
+from epireel.converters.pipeline.job import (
+    Add,
+    Compare,
+    CompareRemoved,
+    Decision,
+    IdentifyRemoved,
+    IfChanged,
+    Job,
+    Overwrite,
+    Recheck,
+    Repair,
+)
+from epireel.converters.pipeline.matching import Duplicates, Removals, stored_record
+from epireel.converters.pipeline.overwrite import StoredEpisode, is_lossy_copy, worse_pictures_error
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.edit_log import Brought
+from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
-from epireel.schema.errors import DamageError, MissingFileError, SourceError, StoreError
+from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.files import damage_in
-from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Removal, Span
-from epireel.schema.snapshot import read_record, read_removal
+from epireel.schema.migrations.pipeline import needs_digests
+from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
 from epireel.schema.spans import PADDING
-
-# MERGED from kinship.py: Whether an episode of another store is the very one that this store holds, so that only
-# labels need to come.
-
-
-def copy_of(content: str, describe: Any = None) -> Recording:
-    """The episode with this fingerprint, as the recording of a copy."""
-    return Recording(describe=describe, shaped_by={"episode": content})
-
-
-def descends_from(source: Stored, content: str) -> bool:
-    """1.0.0 kept no lineage, but the fingerprint of a copy follows from that of its original."""
-    as_copied = fingerprint.content(copy_of(content), Options.from_recorded(source.options), {})
-    return content in source.lineage or as_copied == source.lineage[0]
-
-
-def are_kin(source: Stored, lineage: list[str]) -> bool:
-    return any(descends_from(source, content) for content in lineage)
-
-
-# MERGED from planner.py: What each found recording needs, given what the store holds: nothing, new labels, or a job.
 
 
 @dataclass(frozen=True)
@@ -53,47 +45,172 @@ class RunSettings:
     """What a run was asked for."""
 
     options: Options
-    flags: Mapping[str, str] = field(default_factory=dict)
+    flags: Mapping[str, str]
     """The task and the outcome, where they are given."""
-    overwrite: bool = False
-    repair: bool = False
-    restore: Sequence[str] = ()
+    if_changed: IfChanged
+    repair: bool
+    restore: Sequence[str]
     """Globs of the ids of removed episodes that may come back."""
-    keep_labels: bool = False
+
+    @property
+    def overwrite(self) -> bool:
+        return self.if_changed is not IfChanged.REFUSE
 
     def restores(self, episode_id: str) -> bool:
-        return any(glob == episode_id or fnmatchcase(episode_id, glob) for glob in self.restore)
+        return glob_matcher(self.restore)(episode_id)
+
+
+def run_settings(
+    *,
+    profile: str | None,
+    resize: tuple[int, int] | None,
+    of_sources: Mapping[str, Any],
+    flags: Mapping[str, str],
+    overwrite: bool,
+    keep_labels: bool,
+    restore: str | Iterable[str],
+    repair: bool,
+) -> RunSettings:
+    """From the arguments of `convert` or `writer`."""
+    if keep_labels and not overwrite:
+        raise UsageError("--keep-labels needs --overwrite.")
+    if_changed = IfChanged.OVERWRITE if overwrite else IfChanged.REFUSE
+    return RunSettings(
+        options=Options(profile or ("seek" if resize else "exact"), resize, of_sources),
+        flags=flags,
+        if_changed=IfChanged.OVERWRITE_AND_KEEP_LABELS if keep_labels else if_changed,
+        repair=repair,
+        restore=[normal_name(label_text("restore", glob) or "") for glob in as_list(restore)],
+    )
 
 
 @dataclass(frozen=True)
-class Plan:
-    job: Job | None
-    brought: Brought
-    claim: Claim
-    source_folder: str | None = None
-    """Where the recording lies now, if this is the one that the episode was made from."""
+class SkipUnchanged:
+    """The episode is up to date. It may still get labels, and the folder where its recording is now."""
+
+    incoming: Brought
+    source_folder: str
+
+
+@dataclass(frozen=True)
+class MergeLabels:
+    """SRC is another store with a copy of the episode, or with its original. Only the labels are taken."""
+
+    incoming: Brought
+
+
+@dataclass(frozen=True)
+class SkipRemoved:
+    """The episode was removed, and stays out."""
+
+
+Plan = SkipUnchanged | MergeLabels | SkipRemoved | Job
 
 
 class Planner:
+    """It lasts as long as its transaction, which in `epireel.writer` spans many runs."""
+
     def __init__(self, writing: Transaction, settings: RunSettings, progress: Progress) -> None:
         self._writing, self.settings = writing, settings
-        self.duplicates = Duplicates(writing)
-        self._unreadable = {
-            key: writing.before.unreadable[path]
-            for key, path in layout.newest_records(writing.before.unreadable).items()
-        }
+        self.duplicates, self.removals = Duplicates(writing), Removals(writing)
+        unreadable = writing.before.unreadable
+        self._unreadable = {key: unreadable[path] for key, path in layout.newest_records(unreadable).items()}
         self.damaged = dict(self._find_damage(progress)) if settings.repair else {}
+        """In a repair, the first problem of each damaged episode."""
 
-    @cached_property
-    def removals(self) -> list[Removal]:
-        """Those that can be read."""
-        found = []
-        for path in self._writing.before.removed.values():
-            with suppress(MissingFileError, DamageError):
-                found.append(read_removal(self._writing.storage, path))
-        return found
+    def plan(self, found: FoundRecording, now: int) -> Plan:
+        job = self._job(found, now)
+        if self._writing.holds(found.id):
+            return self._plan_stored(job, found.from_store)
+        if self.removals.has(found.id) and not self.settings.restores(found.id):
+            return self._plan_removed(job, found.from_store)
+        self._require_no_unreadable_record(found.id)
+        return job
 
-    def _find_damage(self, progress: Progress) -> Iterable[tuple[str, str]]:
+    def _job(self, found: FoundRecording, now: int) -> Job:
+        """The job that adds the recording. Other jobs differ only in their decision."""
+        options = self.settings.options
+        if self.settings.repair and self._writing.holds(found.id):
+            options = Options.from_recorded(json.loads(self._writing.stored(found.id, "options")))
+        recording = found.prepare(options.of_sources)
+        incoming = Brought(now, {**found.flags, **self.settings.flags})
+        if found.from_store:
+            incoming = replace(incoming, labels=found.from_store.record.labels, versions=found.from_store.versions)
+        return Job(
+            storage=self._writing.storage,
+            run=self._writing.run,
+            id=found.id,
+            origin=str(found.origin),
+            recording=recording,
+            defaults=found.defaults(recording),
+            options=options,
+            incoming=incoming,
+            decision=Add(),
+            if_changed=self.settings.if_changed,
+        )
+
+    def _plan_stored(self, job: Job, source: SourceEpisode | None) -> Plan:
+        stamp = self._writing.stored(job.id, "stamp")
+        if not self.settings.repair and stamp in fingerprint.possible_stamps(job.recording, job.options):
+            return SkipUnchanged(job.incoming, job.defaults["source_folder"])
+        if source and self._gives_only_labels(job.id, source):
+            return MergeLabels(replace(job.incoming, is_from_parent=False))
+        if source and is_lossy_copy(source, self._writing, job.id):
+            raise worse_pictures_error(job.origin, job.id, "it is lossy or resized")
+        return replace(job, decision=self._decide_stored(job))
+
+    def _decide_stored(self, job: Job) -> Decision:
+        if job.id in self.damaged:
+            return Repair(self._stored_episode(job))
+        if self.settings.repair or self._has_doubtful_pairing(job.id):
+            return Recheck(self._stored_episode(job))
+        if self.settings.overwrite:
+            return Overwrite(self._stored_episode(job))
+        return Compare(self._writing.stored(job.id, "fingerprint"))
+
+    def _plan_removed(self, job: Job, source: SourceEpisode | None) -> Plan:
+        removal = self.removals.read(job.id)
+        # Even if the removal cannot be read, the catalog says that there was one.
+        if removal is None or (source and source.descends_from(*removal.lineage)):
+            return SkipRemoved()
+        if self.settings.repair:
+            return replace(job, decision=IdentifyRemoved(removal)) if needs_digests(removal) else SkipRemoved()
+        if removal.stamp in fingerprint.possible_stamps(job.recording, job.options):
+            return SkipRemoved()
+        return replace(job, decision=CompareRemoved(removal))
+
+    def _require_no_unreadable_record(self, episode_id: str) -> None:
+        error = self._unreadable.get(layout.record_key(episode_id)) if self._unreadable else None
+        if error and not _is_damage(error):
+            raise error
+        if error and not self.settings.overwrite:
+            raise StoreError(
+                f"{error}. The catalog does not have the episode either, so its labels and options are lost. Restore "
+                "the record from a copy, or give them again with --overwrite."
+            )
+
+    def _has_doubtful_pairing(self, episode_id: str) -> bool:
+        """The doubt may come from other episodes in a shared file, which can be fixed without changing this one."""
+        spans = self._writing.stored(episode_id, "bad_intervals")
+        return any(span["reason"].startswith(DOUBTFUL_PAIRING) for span in spans)
+
+    def _gives_only_labels(self, episode_id: str, source: SourceEpisode) -> bool:
+        """True for the same episode in another store, unless the run asks for other pictures than the stored ones."""
+        settings, record, theirs = self.settings, self._record(episode_id), source.record
+        if isinstance(record, StoreError) or episode_id in self.damaged:
+            return False
+        if (record.frames, record.fps) != (theirs.frames, theirs.fps) or not source.descends_from(*record.lineage):
+            return False
+        if is_lossy_copy(source, self._writing, episode_id):
+            return True
+        asked, stored = settings.options, Options.from_recorded(record.options)
+        is_copy_of_source = theirs.fingerprint.content in record.lineage[1 + len(record.former_fingerprints) :]
+        fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
+        fits |= asked.profile == "exact" and not is_copy_of_source
+        comes_back = source.descends_from(record.fingerprint.content)
+        return fits and (comes_back or not (settings.overwrite or settings.repair))
+
+    def _find_damage(self, progress: Progress) -> Iterator[tuple[str, str]]:
         ids = self._writing.before.catalog["id"].to_pylist()
         with progress.counting("Checking", len(ids), "episode"):
             for episode_id in ids:
@@ -105,112 +222,30 @@ class Planner:
 
     def _record(self, episode_id: str) -> Record | StoreError:
         try:
-            return read_record(self._writing.storage, self._writing.stored(episode_id, "record"))[0]
+            return stored_record(self._writing, episode_id)
         except StoreError as error:
-            if type(error) is StoreError:  # not damage: it is too new for us, or out of reach
+            if not _is_damage(error):
                 raise
             return error
 
-    def plan(self, claim: Claim, now: int) -> Plan:
-        settings, is_stored = self.settings, self._writing.holds(claim.id)
-        options = settings.options
-        if is_stored and settings.repair:
-            options = Options.from_recorded(json.loads(self._writing.stored(claim.id, "options")))
-        recording = claim.prepare(options.of_sources)
-        brought, defaults = Brought(now, {**claim.flags, **settings.flags}), claim.defaults(recording)
-        if claim.stored:
-            brought = replace(brought, labels=claim.stored.labels, versions=claim.stored.versions)
-        plan = Plan(None, brought, claim, defaults["source_folder"])
-        stamps = (fingerprint.stamp(view, options) for view in fingerprint.views_of(recording))
-        if is_stored and not settings.repair and self._writing.stored(claim.id, "stamp") in stamps:
-            return plan
-        if is_stored and claim.stored and self._brings_only_labels(claim.id, claim.stored):
-            return Plan(None, replace(brought, is_from_parent=False), claim)
-        if is_stored and claim.stored and self._would_lose_pictures(claim.id, claim.stored):
-            raise SourceError(
-                f"{claim.origin} is a lossy or resized copy, and never replaces the better pictures of this store. "
-                "Convert the original recording, or keep both with --id-prefix."
-            )
-        job = Job(
-            storage=self._writing.storage,
-            run=self._writing.run,
-            id=claim.id,
-            origin=str(claim.origin),
-            defaults=defaults,
-            recording=recording,
-            options=options,
-            brought=brought,
-            overwrite=settings.overwrite,
-            repair=settings.repair,
-            keep_labels=settings.keep_labels,
-            damaged=claim.id in self.damaged,
-        )
-        if is_stored:
-            return replace(plan, job=self._replacing(job))
-        if not settings.restores(claim.id) and (path := self._writing.before.removed.get(layout.record_key(claim.id))):
-            try:
-                removal = read_removal(self._writing.storage, path)
-            except (MissingFileError, DamageError):
-                return plan  # the catalog still says that it was removed
-            is_a_copy = claim.stored and are_kin(claim.stored, removal.lineage)
-            # A repair gives a removal of an earlier release what it takes to know the recording under another id.
-            is_known = removal.content_digest is not None if settings.repair else removal.stamp in stamps
-            if is_a_copy or is_known:
-                return plan
-            return replace(plan, job=replace(job, stored_content=removal.lineage[0], removal=removal))
-        error = self._unreadable.get(layout.record_key(claim.id)) if self._unreadable else None
-        if error and type(error) is StoreError:
-            raise error
-        if error and not settings.overwrite:
-            raise StoreError(
-                f"{error}, and the catalog lacks it too, so its labels and options are lost. Restore the record from "
-                "a copy, or give them again with --overwrite."
-            )
-        return replace(plan, job=job)
-
-    def _brings_only_labels(self, episode_id: str, source: Stored) -> bool:
-        """As a copy does that comes back. A run that asks for other pictures than the stored ones means more."""
-        settings, record = self.settings, self._record(episode_id)
-        if isinstance(record, StoreError) or episode_id in self.damaged:
-            return False
-        if (record.frames, record.fps) != (source.frames, source.fps) or not are_kin(source, record.lineage):
-            return False
-        if self._would_lose_pictures(episode_id, source):
-            return True
-        asked, stored = settings.options, Options.from_recorded(record.options)
-        is_copy_of_source = source.lineage[0] in record.lineage[1 + len(record.former_fingerprints) :]
-        fits = (asked.profile, asked.resize) == (stored.profile, stored.resize)
-        fits |= asked.profile == "exact" and not is_copy_of_source
-        comes_back = descends_from(source, record.fingerprint.content)
-        return fits and (comes_back or not (settings.overwrite or settings.repair))
-
-    def _would_lose_pictures(self, episode_id: str, source: Stored) -> bool:
-        """A lossy episode replaces only one that is lossy too, and that it was not made from."""
-        stored = partial(self._writing.stored, episode_id)
-        return source.lossy and (not stored("lossy") or descends_from(source, stored("fingerprint")))
-
-    def _replacing(self, job: Job) -> Job:
-        job = replace(job, stored_content=self._writing.stored(job.id, "fingerprint"))
-        # A doubt may come from its neighbours in a shared file, which can be mended while its own part stays the same.
-        if any(span["reason"].startswith(DOUBTFUL_PAIRING) for span in self._writing.stored(job.id, "bad_intervals")):
-            job = replace(job, repair=True)
-        if not job.overwrite and not job.repair:
-            return job
+    def _stored_episode(self, job: Job) -> StoredEpisode:
         record = self._record(job.id)
-        held = self._from_the_catalog(job, record) if isinstance(record, StoreError) else Held.of(job.storage, record)
-        return replace(job, held=held)
+        if isinstance(record, StoreError):
+            return self._from_catalog(job, record)
+        return StoredEpisode.of(job.storage, record)
 
-    def _from_the_catalog(self, job: Job, damage: StoreError) -> Held:
-        """Its labels there are the latest."""
-        stored, theirs = partial(self._writing.stored, job.id), job.brought.labels
+    def _from_catalog(self, job: Job, damage: StoreError) -> StoredEpisode:
+        """For an episode whose record is damaged. The catalog has its latest labels."""
+        stored, theirs = partial(self._writing.stored, job.id), job.incoming.labels
         marks = [Span(**span) for span in stored("bad_intervals")]
-        if any(mark.reason == PADDING for mark in marks) and not (theirs and theirs.shifts) and not job.overwrite:
+        shifts = theirs.shifts if theirs else []
+        if any(mark.reason == PADDING for mark in marks) and not shifts and not self.settings.overwrite:
             raise StoreError(
-                f"{damage}. The episode was shifted, and only that record said how. Restore it from a copy, or "
-                "add --overwrite and shift it again."
+                f"{damage}. The episode was shifted, and only that record said how far. Restore it from a copy, "
+                "or add --overwrite and shift it again."
             )
-        # Their times are lost. They must not give way to SRC's in this very run, nor outrank a copy's later on.
-        at = edit_log.next_time(theirs, job.brought.now) if theirs else edit_log.UNTIMED
+        # The labels' times are lost. They must be newer than SRC's labels now, but older than a copy's later on.
+        at = edit_log.next_time(theirs, job.incoming.now) if theirs else edit_log.UNTIMED
         edit, derived = partial(Edit, at), json.loads(stored("derived"))
         log = [edit(name, value=stored(name)) for name in (*edit_log.LABELLED, "excluded") if stored(name)]
         log += [edit("mark", mark.reason, rows=(mark.start, mark.stop)) for mark in marks if mark.reason != PADDING]
@@ -218,7 +253,10 @@ class Planner:
         log += [edit("field", *item) for item in json.loads(stored("fields")).items()]
         log += [edit("column", *item) for item in derived.items()]
         versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
-        labels = edit_log.with_edits(
-            Labels(from_convert=dict(job.brought.flags), shifts=theirs.shifts if theirs else []), log
-        )
-        return Held(job.id, None, labels, versions)
+        labels = edit_log.with_edits(Labels(from_convert=dict(job.incoming.flags), shifts=shifts), log)
+        return StoredEpisode(job.id, stored("fingerprint"), None, labels, versions)
+
+
+def _is_damage(error: StoreError) -> bool:
+    """A plain StoreError means that the record is too new for this version, or out of reach."""
+    return type(error) is not StoreError

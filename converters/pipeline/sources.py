@@ -1,4 +1,4 @@
-"""The options that the installed sources declare, and their values in a run."""
+"""What the installed sources offer besides recordings: their options, and small samples in their real formats."""
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -7,8 +7,6 @@ from typing import Any
 
 from epireel.converters.api import Option, Source, installed_sources
 from epireel.schema.errors import UsageError, suggest
-
-# MERGED from source_options.py: The options that the installed sources declare, and their values in a run.
 
 
 def declared() -> dict[str, tuple[str, Option]]:
@@ -25,7 +23,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: option for name, (_, option) in declared().items()}
     if unknown := [name for name in given if name not in options]:
         raise TypeError(
-            f"convert() has no argument {unknown[0]!r}. Of sources' options: {suggest(unknown[0], options)}"
+            f"convert() has no argument {unknown[0]!r}. Among the sources' options: {suggest(unknown[0], options)}"
         )
     return {name: _value(option, given[name]) if name in given else option.default for name, option in options.items()}
 
@@ -42,7 +40,7 @@ def _value(option: Option, value: Any) -> Any:
 
 
 def changed(values: Mapping[str, Any]) -> dict[str, str]:
-    """Those that are not at their default, each with its source's name."""
+    """The options that are not at their default, each with its source's name."""
     return {name: source for name, (source, option) in declared().items() if values[name] != option.default}
 
 
@@ -50,15 +48,12 @@ def warn_of_unused(values: Mapping[str, Any], sources: Collection[str]) -> None:
     for name, source in changed(values).items():
         if source not in sources:
             message = f"{flag_of(name)} has no effect: it is for {source} recordings, and this run has none."
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
 
 
 def of_source(source: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A record may be older than one of its source's options."""
+    """The values of one source's options. An option that is newer than a record gets its default."""
     return {option.name: values.get(option.name, option.default) for option in installed_sources()[source].options}
-
-
-# MERGED from samples.py: Small synthetic recordings of every source, in their real formats.
 
 
 def write_samples(

@@ -1,16 +1,18 @@
-"""What a conversion did."""
+"""What a conversion reports: its summary, its error, and the notes that it prints."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from epireel.common.text import Lines, as_lines, plain_text, printable
+from epireel.common.progress import Progress
+from epireel.common.text import Lines, as_lines, counted, plain_text, printable
 from epireel.schema.errors import SourceError
 
-# MERGED from summary.py: What a conversion did.
+_REPEATS_OF_A_NOTE = 3
 
 
 @dataclass
@@ -68,7 +70,22 @@ class ConvertError(SourceError):
         return ConvertError, (self.summary,)
 
 
-# MERGED from classes.py: Values that would make a new class of episodes, which is often a slip of the pen.
+class Notes:
+    """Prints notes about episodes. A note that many episodes have is printed a few times, and then counted."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._counts = progress, Counter[str]()
+
+    def add(self, episode_id: str, note: str) -> None:
+        note = printable(note)
+        self._counts[note] += 1
+        if self._counts[note] <= _REPEATS_OF_A_NOTE:
+            self._progress.say(f"Note: {printable(episode_id)}: {note}")
+
+    def count_repeats(self) -> None:
+        for note, count in self._counts.items():
+            if count > _REPEATS_OF_A_NOTE:
+                self._progress.say(f"Note, for {counted(count, 'episode')} in all: {note}")
 
 
 _MOST_NAMED = 8

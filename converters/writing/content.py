@@ -1,4 +1,9 @@
-"""Whether two written episodes are one recording, and where they show the same, whatever their names and profiles."""
+"""Whether two written episodes are one recording, and where they show the same, whatever their ids and profiles.
+
+They are one recording if they have the same signals, or if they share most of the shorter one's states and look alike
+at five of those rows. If neither state nor action moves, the pictures decide. Under different ids, different dates or
+Unix times rule it out.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -16,52 +21,24 @@ from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 from epireel.schema.video.pixels import PixelConverter
 
-MARKS = ("content_digest", "content_sketch")
+DIGEST_FIELDS = ("content_digest", "content_sketch")
 _SAMPLES = 5
 _SKETCH_WORDS = 12
-_TELLING_ROWS = 10
+_DISTINCTIVE_ROWS = 10
 _UNIX_FROM_NS = 10**18
 _THUMBNAIL = (24, 32)
-# In levels of a thumbnail. Encoding again stays under these, and a hand or a gripper that is elsewhere does not.
+# In levels of a thumbnail. Encoding again stays under these limits. A hand or a gripper that has moved does not.
 _MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
 
 
-def motion_marks(table: pa.Table, keys: dict[str, Key]) -> dict[str, str]:
+def motion_digests(table: pa.Table, keys: dict[str, Key]) -> dict[str, str]:
     """A record's `content_digest` and `content_sketch`, or neither where nothing moves.
 
-    They are of the state and the action, which outlive every conversion and export.
+    They cover the state and the action, which no conversion or export changes.
     """
     values = [_values(table, keys, name) for name in ("state", "action")]
     moving = next(filter(_moves, values), None)
     return {} if moving is None else {"content_digest": _digest(values), "content_sketch": _sketch(moving)}
-
-
-def _sketch(values: Array) -> str:
-    """The least hashes of its steps from one row to another (MinHash), so a piece has its share of the whole's."""
-    hashes = np.zeros(len(values), np.uint64)
-    for column in values.T:
-        hashes = _mixed(hashes ^ column)
-    steps = _mixed(_mixed(hashes[:-1]) ^ hashes[1:])[hashes[:-1] != hashes[1:]]
-    return " ".join(f"{each & 0xFFFFFFFF:08x}" for each in np.unique(steps)[:_SKETCH_WORDS].tolist())
-
-
-def _mixed(hashes: Array) -> Array:
-    hashes = (hashes + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    return np.asarray(hashes ^ (hashes >> np.uint64(29)))
-
-
-def _values(table: pa.Table, keys: dict[str, Key], name: str) -> Array:
-    """As their bits, so that NaN equals itself."""
-    values = columns.to_numpy(table[name], keys[name].shape, "float32")
-    return np.where(np.isnan(values), np.float32("nan"), values).astype("<f4").view("<u4")
-
-
-def _moves(values: Array) -> bool:
-    return bool((values != values[0]).any())
-
-
-def _digest(arrays: Iterable[Array]) -> str:
-    return hashlib.sha256(b"".join(repr(each.shape).encode() + each.tobytes() for each in arrays)).hexdigest()[:32]
 
 
 def spread(rows: Array) -> Array:
@@ -87,16 +64,18 @@ class Content:
         return action if _moves(action) and not _moves(state) else state
 
     @cached_property
-    def _logs(self) -> dict[str, FileSum]:
+    def _signals(self) -> dict[str, FileSum]:
         """Its signals, but for the cameras' clocks."""
         clocks = {stream.clock for stream in self.record.streams.values()}
         return {name: self.record.files[path] for name, path in self.record.signals.items() if name not in clocks}
 
-    def marks(self) -> dict[str, str]:
+    def digests(self) -> dict[str, str]:
         """For its record. Episodes that share one are likely one recording, and `is_recording_of` makes sure."""
-        if marks := motion_marks(self.table, self.record.keys):
-            return marks
+        if digests := motion_digests(self.table, self.record.keys):
+            return digests
         return {"content_digest": self.pictures_digest() if self.record.streams else self.record.fingerprint.content}
+
+    marks = digests  # ALIAS
 
     def pictures_digest(self) -> str:
         """Of the packets, so it differs between profiles."""
@@ -115,21 +94,21 @@ class Content:
             return False
         if not _moves(self.motion) and not _moves(other.motion):
             rows = spread(np.arange(min(self.record.frames, other.record.frames)))
-            verdicts = [each for name in streams for each in self.looks_like(other, name, rows, rows)]
-            return bool(verdicts) and all(verdicts) and self.has_motion_of(other, rows)
-        if self._logs and self._logs == other._logs:  # rows that are sampled from them at other times differ
+            matches = [each for name in streams for each in self.looks_like(other, name, rows, rows)]
+            return bool(matches) and all(matches) and self.has_motion_of(other, rows)
+        if self._signals and self._signals == other._signals:  # rows that are sampled from them at other times differ
             return True
         own, theirs = (np.ascontiguousarray(each.motion).view(f"V{each.motion[0].nbytes}") for each in (self, other))
         _, rows, their_rows = np.intersect1d(own, theirs, return_indices=True)
         if 2 * len(rows) <= max(2, min(len(np.unique(own)), len(np.unique(theirs)))):
             return False
-        if not self._is_telling(rows, streams):
+        if not self._is_distinctive(rows, streams):
             is_in_place = self.record.id == other.record.id and np.array_equal(rows, their_rows)
             if not is_in_place and not np.array_equal(self.motion, other.motion):
                 return False
         chosen = spread(np.argsort(rows))
-        verdicts = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
-        return not verdicts or 2 * sum(verdicts) > len(verdicts)
+        matches = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
+        return not matches or 2 * sum(matches) > len(matches)
 
     def _is_of_another_time(self, other: "Content") -> bool:
         """A scripted robot repeats its states, but dates and Unix times tell its runs apart."""
@@ -138,10 +117,10 @@ class Content:
         own, theirs = (each.table["timestamp_ns"].to_numpy() for each in (self, other))
         return bool(_UNIX_FROM_NS < own.max() < theirs.min() or _UNIX_FROM_NS < theirs.max() < own.min())
 
-    def _is_telling(self, rows: Array, streams: list[str]) -> bool:
-        """A few states, or those of one counter, recur by chance. Pictures that change can still tell."""
+    def _is_distinctive(self, rows: Array, streams: list[str]) -> bool:
+        """A few states, or those of one counter, recur by chance. Pictures that change can still decide."""
         moving = (self.motion[rows] != self.motion[rows[0]]).any(axis=0).sum()
-        if moving > 1 and len(rows) >= _TELLING_ROWS:
+        if moving > 1 and len(rows) >= _DISTINCTIVE_ROWS:
             return True
         return any(2 * len(np.unique(self._stream(name)[1][rows])) > len(rows) for name in streams)
 
@@ -168,22 +147,20 @@ class Content:
             return [False] * len(rows)
         sides = zip(own.shape, theirs.shape, _THUMBNAIL, strict=False)
         size = tuple(max(2, min(one // 4, another // 4, most)) for one, another, most in sides)
-        verdicts = []
+        matches = []
         for row, their_row in zip(rows.tolist(), their_rows.tolist(), strict=True):
             try:
                 difference = np.abs(self._thumbnail(stream, row, size) - other._thumbnail(stream, their_row, size))
             except UndecodableError:
                 continue
-            verdicts.append(bool(difference.mean() <= _MEAN_DIFFERENCE and difference.max() <= _LARGEST_DIFFERENCE))
-        return verdicts
+            matches.append(bool(difference.mean() <= _MEAN_DIFFERENCE and difference.max() <= _LARGEST_DIFFERENCE))
+        return matches
 
     def _stream(self, name: str) -> tuple[StoredPictures, Array]:
         """With the CRC of each row's packet."""
         if name not in self._pictures:
-            pictures, unshifted = (
-                StoredPictures(self._storage, self.record, name),
-                unshifted_crcs(self._storage, self.record),
-            )
+            pictures = StoredPictures(self._storage, self.record, name)
+            unshifted = unshifted_crcs(self._storage, self.record)
             self._pictures[name] = pictures, unshifted[name] if name in unshifted else pictures.crcs_of_rows()
         return self._pictures[name]
 
@@ -193,3 +170,34 @@ class Content:
         for picture in pictures.decode(self.frames(stream)[row : row + 1]):
             PixelConverter().convert(picture, pictures.coding, pixels)
         return pixels.astype(np.int32)
+
+
+def _sketch(values: Array) -> str:
+    """MinHash: the smallest hashes of the steps from row to row. A piece of a recording has some of the same."""
+    hashes = np.zeros(len(values), np.uint64)
+    for column in values.T:
+        hashes = _mixed(hashes ^ column)
+    steps = _mixed(_mixed(hashes[:-1]) ^ hashes[1:])[hashes[:-1] != hashes[1:]]
+    return " ".join(f"{each & 0xFFFFFFFF:08x}" for each in np.unique(steps)[:_SKETCH_WORDS].tolist())
+
+
+def _mixed(hashes: Array) -> Array:
+    hashes = (hashes + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return np.asarray(hashes ^ (hashes >> np.uint64(29)))
+
+
+def _values(table: pa.Table, keys: dict[str, Key], name: str) -> Array:
+    """As their bits, so that NaN equals itself."""
+    values = columns.to_numpy(table[name], keys[name].shape, "float32")
+    return np.where(np.isnan(values), np.float32("nan"), values).astype("<f4").view("<u4")
+
+
+def _moves(values: Array) -> bool:
+    return bool((values != values[0]).any())
+
+
+def _digest(arrays: Iterable[Array]) -> str:
+    return hashlib.sha256(b"".join(repr(each.shape).encode() + each.tobytes() for each in arrays)).hexdigest()[:32]
+
+
+MARKS = DIGEST_FIELDS  # ALIAS

@@ -1,43 +1,46 @@
-"""Writing the archives of side files. One process does it, so that each shared one is written once."""
+"""Writing the archives of side files, and trimming the shared ones.
+
+One process writes them, so that each shared archive is written once. Trimming cuts a shared file down to the episodes
+that a store still holds, or that a copy or an export takes.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from epireel.converters.formats import entries
-from epireel.converters.formats.entries import Absent, Listing, Names
+from epireel.converters.formats.entries import Absent, IndexFile, Names
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import columns, layout
 from epireel.schema import files as side_files
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.files import read_table
-from epireel.schema.record import Record
+from epireel.schema.record import Record, Removal
 from epireel.schema.snapshot import read_record, read_removal, take_snapshot
 from epireel.schema.storage import Storage
 
-# MERGED from archives.py: Writing the archives of side files. One process does it, so that each shared one is written
-# once.
+_TABLE_WRAPPER = ".parquet" + side_files.WRAPPER
 
 
 class Archives:
-    """`put` gives an archive its path. It is in the store only after `write`, so one that is not wanted never is."""
+    """`put_own` and `put_shared` only give an archive its path. It gets into the store when it is passed to `write`."""
 
     def __init__(self, writing: Transaction) -> None:
         self._writing = writing
         self._shared: dict[str, list[str]] | None = None
-        self._is_sound: dict[str, bool] = {}
+        self._is_intact: dict[str, bool] = {}
         self.unwritten: dict[str, bytes] = {}
 
     def put_own(self, episode_id: str, data: bytes, earlier: Collection[str]) -> str:
         """`earlier` are the archives that the episode has, one of which may be the same."""
         checksum = layout.checksum(data)
         same = (path for path in earlier if (name := side_files.archive_at(path)) and name.owner and checksum in name)
-        return next(filter(self.is_sound, same), None) or self._new(episode_id, data, checksum)
+        return next(filter(self.is_intact, same), None) or self._new(episode_id, data, checksum)
 
     def put_shared(self, data: bytes) -> str:
         if self._shared is None:
@@ -46,9 +49,9 @@ class Archives:
                 if (archive := side_files.archive_at(path)) and not archive.owner:
                     self._shared.setdefault(archive.sha256, []).append(path)
         same = self._shared.setdefault(checksum := layout.checksum(data), [])
-        if not any(map(self.is_sound, same)):
+        if not any(map(self.is_intact, same)):
             same.append(self._new(None, data, checksum))
-        return next(filter(self.is_sound, same))
+        return next(filter(self.is_intact, same))
 
     def write(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -69,74 +72,75 @@ class Archives:
                 self.write(kept)
                 writing.commit(fields | {"side_files": kept})
 
-    def is_sound(self, path: str) -> bool:
-        if path not in self._is_sound:
+    def is_intact(self, path: str) -> bool:
+        if path not in self._is_intact:
             try:
-                self._is_sound[path] = bool(side_files.read_archive(self._writing.storage, path))
+                self._is_intact[path] = bool(side_files.read_archive(self._writing.storage, path))
             except (MissingFileError, DamageError):
-                self._is_sound[path] = False
-        return self._is_sound[path]
+                self._is_intact[path] = False
+        return self._is_intact[path]
 
     def _new(self, episode_id: str | None, data: bytes, checksum: str) -> str:
         path = side_files.new_path(episode_id, self._writing.run, checksum)
-        self.unwritten[path], self._is_sound[path] = data, True
+        self.unwritten[path], self._is_intact[path] = data, True
         return path
 
 
-# MERGED from trimming.py: Shared side files, cut down to the episodes that a store still holds, or that a copy or an
-# export takes.
-
-
-_TABLE_WRAPPER = ".parquet" + side_files.WRAPPER
-
-
-class Gone(NamedTuple):
-    """An episode that is to leave no trace. Of one that was removed earlier, only digests of its texts are known."""
+class AbsentEpisode(NamedTuple):
+    """An episode that is to leave no trace. If it was removed earlier, only digests of its texts are known."""
 
     id: str
     texts: Collection[str] = ()
     digests: Collection[str] = ()
 
     @classmethod
-    def of(cls, record: Record) -> "Gone":
-        return cls(record.id, entries.texts_in(_described(record)))
+    def of(cls, record: Record) -> Self:
+        return cls(record.id, entries.texts_in(_free_text(record)))
+
+    @classmethod
+    def of_removal(cls, removal: Removal) -> Self:
+        return cls(removal.id, digests=removal.texts)
 
     def may_be_of(self, source: str) -> bool:
         """An id may have any prefix."""
         return f"{source}/" in self.id
 
 
-def removed_from(storage: Storage, paths: Iterable[str]) -> list[Gone]:
-    gone = []
+def removed_episodes(storage: Storage, paths: Iterable[str]) -> list[AbsentEpisode]:
+    return [AbsentEpisode.of_removal(removal) for removal in readable_removals(storage, paths)]
+
+
+def readable_removals(storage: Storage, paths: Iterable[str]) -> Iterator[Removal]:
     for path in paths:
         with suppress(MissingFileError, DamageError):
-            removal = read_removal(storage, path)
-            gone.append(Gone(removal.id, digests=removal.texts))
-    return gone
+            yield read_removal(storage, path)
 
 
 def readable_records(storage: Storage, paths: Iterable[str]) -> Iterator[Record]:
     for path in paths:
-        with suppress(StoreError):  # verify tells of it
+        with suppress(StoreError):  # verify reports it
             yield read_record(storage, path)[0]
 
 
 def trimmed_for(storage: Storage, chosen: Collection[Record]) -> dict[str, bytes]:
-    """The archives of these episodes that have something of the store's other episodes, or of its removed ones."""
+    """As `trimmed`, for a copy or an export of these episodes. The store's other episodes count as absent."""
     if not (sources := {record.source for record in chosen if any(map(side_files.is_shared, record.side_files))}):
         return {}
     snapshot, ids = take_snapshot(storage), {record.id for record in chosen}
     rows = snapshot.catalog.select(["id", "source", "record"]).to_pylist()
     others = {row["id"]: row["record"] for row in rows if row["source"] in sources and row["id"] not in ids}
-    gone = {name: Gone(name) for name in others}
-    gone |= {record.id: Gone.of(record) for record in readable_records(storage, others.values())}
-    return trimmed(storage, chosen, [*gone.values(), *removed_from(storage, snapshot.removed.values())])
+    absent_episodes = {name: AbsentEpisode(name) for name in others}
+    absent_episodes |= {record.id: AbsentEpisode.of(record) for record in readable_records(storage, others.values())}
+    return trimmed(storage, chosen, [*absent_episodes.values(), *removed_episodes(storage, snapshot.removed.values())])
 
 
 def trimmed(
-    storage: Storage, staying: Iterable[Record], gone: list[Gone], unwritten: Mapping[str, bytes] | None = None
+    storage: Storage,
+    staying: Iterable[Record],
+    absent_episodes: list[AbsentEpisode],
+    unwritten: Mapping[str, bytes] | None = None,
 ) -> dict[str, bytes]:
-    """By path, the new content of each archive that changes. `unwritten` are those that the store lacks as yet."""
+    """By path, the new content of each archive that changes. `unwritten` are those not yet in the store."""
 
     def read(path: str) -> dict[str, bytes]:
         with suppress(MissingFileError, DamageError):  # --repair replaces it, and verify says so
@@ -148,7 +152,7 @@ def trimmed(
     for record in staying:
         by_source[record.source].append(record)
     for source, records in by_source.items():
-        if theirs := [each for each in gone if each.may_be_of(source)]:
+        if theirs := [each for each in absent_episodes if each.may_be_of(source)]:
             changed |= _shared_without(storage, records, theirs, read)
             folders = {each.id.rpartition("/")[0] for each in theirs}
             for record in (record for record in records if record.id.rpartition("/")[0] in folders):
@@ -157,7 +161,10 @@ def trimmed(
 
 
 def _shared_without(
-    storage: Storage, staying: list[Record], gone: list[Gone], read: Callable[[str], dict[str, bytes]]
+    storage: Storage,
+    staying: list[Record],
+    absent_episodes: list[AbsentEpisode],
+    read: Callable[[str], dict[str, bytes]],
 ) -> dict[str, dict[str, bytes]]:
     users, changed = defaultdict(list), {}
     for record in staying:
@@ -166,23 +173,23 @@ def _shared_without(
     if not users:
         return {}
     absent = Absent(
-        names=Names(each.id for each in gone),
-        texts={text for each in gone for text in each.texts},
-        digests={digest for each in gone for digest in each.digests},
+        names=Names(each.id for each in absent_episodes),
+        texts={text for each in absent_episodes for text in each.texts},
+        digests={digest for each in absent_episodes for digest in each.digests},
         staying_folders=Names(record.id for record in staying).folders,
         staying_texts={text for record in staying for text in _needed_texts(record)},
     )
-    listings = {}
+    indexes = {}
     for path, records in users.items():
         names, rows = Names(record.id for record in records), sum(record.frames for record in records)
-        pointed_at = cache(partial(_pointed_at, storage, records))
-        listings[path] = [Listing(name, data, names, rows, pointed_at) for name, data in read(path).items()]
-    # One file says which texts were an episode's, and another may have them without its name.
+        values_of = cache(partial(_column_values, storage, records))
+        indexes[path] = [IndexFile(name, data, names, rows, values_of) for name, data in read(path).items()]
+    # One file may link a text to an episode, and another may have that text without the episode's name.
     listed: set[str] = set()
-    for own, others in [file.texts_of(absent) for files in listings.values() for file in files]:
+    for own, others in [file.texts_of(absent) for files in indexes.values() for file in files]:
         absent.texts |= own
         listed |= others
-    for path, files in listings.items():
+    for path, files in indexes.items():
         cut = {file.name: file.without(absent, listed) for file in files}
         if any(cut[file.name] != file.data for file in files):
             changed[path] = cut
@@ -198,24 +205,24 @@ def _without_shared_footers(record: Record, read: Callable[[str], dict[str, byte
         for name in files.keys() & wrappers:
             footer = entries.parquet_footer(files[name])
             if footer and footer.num_rows > record.frames and entries.has_episode_column(footer):
-                files[name] = entries.hollow(files[name])
+                files[name] = entries.emptied_wrapper(files[name])
                 changed[path] = files
     return changed
 
 
 def _needed_texts(record: Record) -> set[str]:
     """With its keys and the names of its joints, since a task may be a word such as `gripper`."""
-    strings = list(entries.strings_in([_described(record), record.features, record.calibration]))
+    strings = list(entries.strings_in([_free_text(record), record.features, record.calibration]))
     return {text for _, text in strings} | {
         key for under in {under for under, _ in strings} for key in under.split("/")
     }
 
 
-def _described(record: Record) -> dict[str, Any]:
+def _free_text(record: Record) -> dict[str, Any]:
     return {"task": [record.task, *(span.reason for span in record.task_spans)], "metadata": record.source_metadata}
 
 
-def _pointed_at(storage: Storage, records: list[Record], column: str) -> set[float] | None:
+def _column_values(storage: Storage, records: list[Record], column: str) -> set[float] | None:
     """The values that the episodes have in this column. None if none has it, or that cannot be told."""
     having, values = [record for record in records if column in record.keys], set()
     try:
@@ -225,3 +232,7 @@ def _pointed_at(storage: Storage, records: list[Record], column: str) -> set[flo
     except (MissingFileError, DamageError):
         return None
     return values if having else None
+
+
+Gone = AbsentEpisode  # ALIAS
+removed_from = removed_episodes  # ALIAS

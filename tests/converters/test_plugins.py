@@ -1,9 +1,11 @@
 """Sources of other packages. The registry is read once in a process, so each case runs its own."""
 
+import inspect
 import os
 import shutil
 import subprocess
 import sys
+from textwrap import dedent
 
 import cv2
 import h5py
@@ -12,9 +14,11 @@ import pytest
 from mcap.writer import Writer
 
 import epireel
+from epireel.converters import api
+from epireel.converters.karma.sample import ENCODER
 from epireel.converters.ph2d.sample import padded_jpegs
-from support.commands import EPIREEL, command, python
-from support.recordings import numbered, ph2d_file
+from support.commands import EPIREEL, command, converted, python
+from support.recordings import number_of, numbered, ph2d_file
 from support.shared import REPOSITORY
 
 FRAMES = np.stack([numbered(number) for number in range(6)])
@@ -67,11 +71,27 @@ def test_the_aloha_example_as_a_package_of_its_own(tmp_path, how):
     assert np.array_equal(compressed["cam_high"][3], cv2.imdecode(jpegs[3], cv2.IMREAD_COLOR))
     assert compressed["bad"].tolist() == [row == 4 for row in range(6)]
     output = run(site, "verify", out, "--against", source)
-    assert "cannot vouch for 2 episodes of aloha" in output and "not safe to delete" in output
+    assert "2 episodes of aloha" in output and "not safe to delete" in output
     aloha_file(source / "cups/episode_0.hdf5", FRAMES[::-1])
     assert "the bytes of episode_0.hdf5" in run(site, "verify", out, "--against", source, status=1)
     code = "import epireel, sys; print(epireel.convert(*sys.argv[1:], aloha_fps=25, overwrite=True).converted)"
     assert python(code, source, out, env=os.environ | {"PYTHONPATH": str(site)}) == "['aloha/cups/episode_0']\n"
+
+
+def test_the_source_in_the_guide_works(tmp_path, monkeypatch):
+    example = api.__doc__.partition("three steps:")[2].partition("Second,")[0]
+    exec(dedent(example), names := {})
+    monkeypatch.setitem(api.installed_sources(), "lab", names["Lab"])
+    (folder := tmp_path / "in/run_1").mkdir(parents=True)
+    np.save(folder / "joints.npy", QPOS)
+    ENCODER.write(folder / "front.mp4", FRAMES)
+    episode = converted(tmp_path / "in", tmp_path / "store")["lab/run_1"]
+    assert np.array_equal(episode["state"], QPOS) and number_of(episode["front"][:]) == list(range(6))
+
+
+def test_no_option_may_have_the_name_of_an_argument_of_convert():
+    of_sources = {option.name for source in api.installed_sources().values() for option in source.options}
+    assert inspect.signature(epireel.convert).parameters.keys() - of_sources <= api._OWN_OPTIONS
 
 
 BROKEN = """
@@ -83,6 +103,9 @@ class Crashes(Source):
 
 class Greedy(Source):
     options = (Option("align", 1, ""),)
+
+class Checks(Source):
+    options = (Option("check", False, ""),)
 
 class Sloppy(Source):
     def find(self, folder):
@@ -96,7 +119,7 @@ class Sloppy(Source):
 
 def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
     entries = "gone = nowhere:Source\ncrashes = broken:Crashes\ngreedy = broken:Greedy\nsloppy = broken:Sloppy"
-    register(site := tmp_path / "site", "broken", f"{entries}\nph2d = broken:Crashes")
+    register(site := tmp_path / "site", "broken", f"{entries}\nph2d = broken:Crashes\nchecks = broken:Checks")
     (site / "broken.py").write_text(BROKEN)
     ph2d_file(tmp_path / "in", frames=3)
     output = run(site, "convert", tmp_path / "in", "--out", tmp_path / "store", "--workers", 1, status=1)
@@ -104,6 +127,7 @@ def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
     for words in (
         "Warning: The source gone (nowhere:Source) is left out",
         "option 'align' is taken",
+        "option 'check' is taken",
         "ph2d (broken:Crashes) is left out",
         "The source crashes failed while it looked for recordings: KeyError('oops')",
         "sloppy/short: The lengths differ",
@@ -211,7 +235,7 @@ def test_layouts_that_nobody_claims_are_said_to_be_what_they_are(tmp_path):
     }
     for source, words in seen.items():
         output = command("convert", source, "--out", tmp_path / "store", status=1)
-        assert words in output and "docs/plugins.md" in output and "lerobot: a dataset's own folder" in output
+        assert words in output and "docs/guides/importing.md" in output and "lerobot: a dataset's own folder" in output
     ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", tmp_path / "in", "--out", tmp_path / "store")
     assert "1 converted" in output and "is an ALOHA file" in output and "is a ROS 2 bag" in output

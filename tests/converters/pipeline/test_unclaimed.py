@@ -113,7 +113,7 @@ def test_each_format_is_named_once(tmp_path, files, words):
 def test_a_part_of_a_dataset_leads_to_the_whole(tmp_path):
     root = dataset(tmp_path / "cubes", "v3.0", (2,))
     for part in (root / "data", root / "meta", root / "meta/info.json", video_path(root)):
-        assert seen_in(part, tmp_path) == [f"It lies inside {root}, a folder of LeRobot recordings. Give that folder."]
+        assert seen_in(part, tmp_path) == [f"It is inside {root}, a folder of LeRobot recordings. Give that folder."]
     for name in ("data", "videos"):
         shutil.rmtree(root / name)
     assert f"inside {root}," in seen_in(root / "meta", tmp_path)[0]

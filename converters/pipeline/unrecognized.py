@@ -1,4 +1,4 @@
-"""What lies under a SRC that no source claims: formats that are known by sight, and what came closest."""
+"""Files under SRC that no source takes. Messages name their format, if it is a well-known one, or the closest match."""
 
 import re
 import sys
@@ -17,7 +17,7 @@ from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError
 
 _XDOF_FILE = re.compile(r"\w+-joint_pos\.npy|.*_frame_mappings\.json|write_complete\.flag|camera_\w+-timestamp\.npy")
-_OTHER_WAYS = "For another layout, use epireel.writer or a source plug-in: see docs/plugins.md."
+_OTHER_LAYOUTS = "For another layout, use epireel.writer or a source plug-in: see docs/guides/importing.md."
 _HEAD_BYTES = 1 << 16
 _MOST_POINTER_BYTES = 1024
 _MOST_OPENED_IN_A_FOLDER, _MOST_OPENED = 8, 200
@@ -27,7 +27,7 @@ _FOLDERS_ABOVE = 4
 class _Kind(NamedTuple):
     what: str
     advice: str = ""
-    """Where there is a better way than a plug-in."""
+    """What to do, if there is a better way than a plug-in."""
 
 
 _ROS_1, _ROS_2 = _Kind("a ROS 1 bag"), _Kind("a ROS 2 bag")
@@ -56,11 +56,15 @@ def _sqlite(file: IO[bytes]) -> _Kind | None:
 def _hdf5(file: IO[bytes]) -> _Kind | None:
     import h5py
 
-    is_signed = file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
+    has_signature = file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
     try:
         content = h5py.File(file, "r")
     except OSError:
-        return _Kind("an HDF5 file that does not open", "It may be cut short, or being written.") if is_signed else None
+        return (
+            _Kind("an HDF5 file that does not open", "It may be truncated, or still being written.")
+            if has_signature
+            else None
+        )
     with content:
         for path, what in _HDF5_LAYOUTS.items():
             above, _, start = path.partition("/")
@@ -138,37 +142,37 @@ def _kind_of_folder(folder: Folder) -> _Kind | None:
     return None
 
 
-class Unclaimed:
+class Unrecognized:
     def __init__(self) -> None:
         self._seen: dict[_Kind, list[SourcePath]] = {}
         self._inside: tuple[str, ...] = ()
-        """The last folder that was known as a whole. The walk goes through what is in it next."""
+        """The last folder that was recognized as a whole. Its subfolders come next, and are not looked at."""
         self._opened: Counter[str] = Counter()
         self._closest = (0, "")
         self.refused: dict[str, str] = {}
-        """Episodes of a layout that passes for a known one, which a user will expect to be converted."""
+        """Folders whose layout resembles a known one. Users expect them to be converted, so they count as failures."""
 
-    def look_at(self, folder: Folder, claimed: list[SourcePath]) -> None:
-        if any(origin.parent != folder.path or origin.name not in folder.files for origin in claimed):
-            return  # the folder as a whole is claimed
+    def look_at(self, folder: Folder, taken_paths: list[SourcePath]) -> None:
+        if any(origin.parent != folder.path or origin.name not in folder.files for origin in taken_paths):
+            return  # the folder as a whole is a recording
         if folder.path.key.startswith(self._inside):
             return
-        taken = {origin.name for origin in claimed}
+        taken = {origin.name for origin in taken_paths}
         files = {name: file for name, file in folder.files.items() if name not in taken}
-        alike = {name: ending for name in files if (ending := _ending_of(name))}
-        if alike:
-            self._closest = max(self._closest, (len(alike), f"{folder.path}, with {', '.join(list(alike)[:4])}"))
+        endings = {name: ending for name in files if (ending := _ending_of(name))}
+        if endings:
+            self._closest = max(self._closest, (len(endings), f"{folder.path}, with {', '.join(list(endings)[:4])}"))
         if folder.path.name == "meta" and "info.json" in files:
             self._closest = (sys.maxsize, f"{files['info.json']}, which does not describe a LeRobot dataset")
-        if alike and (folder.path.name.endswith(".npy.mp4") or any(map(_XDOF_FILE.fullmatch, files))):
+        if endings and (folder.path.name.endswith(".npy.mp4") or any(map(_XDOF_FILE.fullmatch, files))):
             self.refused[str(folder.path)] = (
-                f"{folder.path} has the XDOF layout, which no installed source takes. {_OTHER_WAYS}"
+                f"{folder.path} has the XDOF layout, which no installed source takes. {_OTHER_LAYOUTS}"
             )
         elif kind := _kind_of_folder(Folder(folder.path, folder.folders, files)):
             self._seen.setdefault(kind, []).append(folder.path)
             self._inside = (f"{folder.path.key}/",)
         else:
-            self._look_into({files[name]: ending for name, ending in alike.items()})
+            self._look_into({files[name]: ending for name, ending in endings.items()})
 
     def _look_into(self, endings: dict[SourcePath, str]) -> None:
         """A few of each kind, since on a server each costs requests."""
@@ -180,32 +184,31 @@ class Unclaimed:
                 if kind := _kind_of_file(file, ending):
                     self._seen.setdefault(kind, []).append(file)
 
-    def _sightings(self) -> Iterator[tuple[_Kind, str]]:
+    def _sentences(self) -> Iterator[tuple[_Kind, str]]:
         for kind, paths in self._seen.items():
             yield kind, f"{paths[0]}{' (and others)' if len(paths) > 1 else ''} is {kind.what}."
 
     def notices(self) -> list[str]:
-        """For a SRC that has recordings too. A store among them is as a rule their own."""
+        """For a SRC that has recordings too. A store among them is usually the one that they go into."""
         return [
-            f"{sighting} No installed source takes it, so it is passed over. {kind.advice or _OTHER_WAYS}"
-            for kind, sighting in self._sightings()
+            f"{sentence} No installed source takes it, so it is ignored. {kind.advice or _OTHER_LAYOUTS}"
+            for kind, sentence in self._sentences()
             if kind != _STORE
         ]
 
-    def nothing_found(self, root: Folder, sources: Mapping[str, Source]) -> str:
-        source = next(iter(root.files.values())) if root.partial else root.path
-        seen = [f"{sighting} {kind.advice}".rstrip() for kind, sighting in self._sightings()]
+    def nothing_found(self, source: SourcePath, sources: Mapping[str, Source]) -> str:
+        seen = [f"{sentence} {kind.advice}".rstrip() for kind, sentence in self._sentences()]
         seen += [f"{path} has the XDOF layout." for path in list(self.refused)[:1]]
-        if not seen and (whole := _whole_around(source, sources)):
-            seen.append(whole)
+        if not seen and (dataset := _enclosing_dataset(source, sources)):
+            seen.append(dataset)
         closest = f"What came closest: {self._closest[1] or 'nothing; there is no video, table or log'}."
         takes = [f"  {name}: {each.looks_for}" for name, each in sources.items()]
         return as_lines(
-            [f"No recording at or under {source}.", *(seen or [closest]), "epireel takes:", *takes, _OTHER_WAYS]
+            [f"No recording at or under {source}.", *(seen or [closest]), "epireel takes:", *takes, _OTHER_LAYOUTS]
         )
 
 
-def _whole_around(part: SourcePath, sources: Mapping[str, Source]) -> str | None:
+def _enclosing_dataset(part: SourcePath, sources: Mapping[str, Source]) -> str | None:
     """SRC may name a part of a dataset, such as its folder of tables or its index file."""
     above = part
     for _ in range(_FOLDERS_ABOVE):
@@ -213,15 +216,15 @@ def _whole_around(part: SourcePath, sources: Mapping[str, Source]) -> str | None
         with suppress(EpireelError):  # a folder above SRC may be closed to us
             folder = above.listing()
             if kind := _kind_of_folder(folder):
-                return f"It lies inside {above}, which is {kind.what}. {kind.advice}".rstrip()
+                return f"It is inside {above}, which is {kind.what}. {kind.advice}".rstrip()
             for source in sources.values():
-                if _knows(source, folder):
-                    return f"It lies inside {above}, a folder of {type(source).__name__} recordings. Give that folder."
+                if _has_recordings(source, folder):
+                    return f"It is inside {above}, a folder of {type(source).__name__} recordings. Give that folder."
     return None
 
 
-def _knows(source: Source, folder: Folder) -> bool:
+def _has_recordings(source: Source, folder: Folder) -> bool:
     try:
         return any(isinstance(each, Candidate) for each in source.find(folder))
-    except Exception as error:  # what lies outside SRC must fail nothing
+    except Exception as error:  # a folder outside SRC must cause no failure
         return isinstance(error, SourceError)
