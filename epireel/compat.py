@@ -1,4 +1,7 @@
-"""The React and PH2D loaders' interfaces over a store, for code that was written against them."""
+"""The interfaces of the React and PH2D loaders over a store, for code that was written for them.
+
+They give the loaders' results, and also the episodes that the source's index files do not list.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -27,7 +30,7 @@ def _of_source(store: Store | Location, source: str) -> Store:
     chosen = as_store(store).select(source=source)
     if not len(chosen):
         raise UsageError(f"The store has no {source} episodes.")
-    return as_store(chosen).included("The dataset", stacklevel=3)
+    return chosen.without_excluded("The dataset", stacklevel=3)
 
 
 class ReactVideoDataset:
@@ -38,14 +41,15 @@ class ReactVideoDataset:
     Args:
         task_root: a store or a selection, of one task folder.
         window_length: rows in a window.
-        stride: how many rows apart they lie.
+        stride: the distance between those rows.
         window_step: rows from one window's start to the next's. By default, `window_length`.
-        mode: "segment" keeps windows within segments. With any other, they lie anywhere in an episode.
+        mode: "segment" keeps windows within segments. With any other, they use the whole episode.
         streams: the videos to decode.
         skip_bad: leave out windows with a bad row, or only those with one of a list of reasons.
         which_sensors: has no effect, as in the loader.
         load_depth: add the depth streams, where an episode has them.
-        tactile_latency: must be the shift that the episodes were stored with, since a store is shifted once.
+        tactile_latency: must be the shift that the episodes were stored with, since a store is shifted once. That is
+            0 for the published data, and 15 for a copy from before its correction.
 
     Raises:
         UsageError: there is no React episode, the shift differs, or task folders are mixed.
@@ -77,7 +81,8 @@ class ReactVideoDataset:
         self._names = [_loader_name(episode_id) for episode_id in store.catalog["id"].to_pylist()]
         if len(set(self._names)) < len(self._names):
             raise UsageError("Episodes of several task folders share a name. Choose one: store.select(task=...).")
-        self._optional = [name for name in ("object_pose", *_DEPTH * load_depth) if len(store.select(has=name))]
+        optional = ("object_pose", *_DEPTH) if load_depth else ("object_pose",)
+        self._optional = [name for name in optional if len(store.select(has=name))]
         self._windows = store.windows(
             window_length,
             stride,
@@ -88,7 +93,7 @@ class ReactVideoDataset:
             optional=self._optional,
         )
         episodes, starts, _ = self._windows.index.locate(np.arange(len(self._windows)))
-        # The loader has no window over the rows that a shift leaves without tactile frames, bad ones allowed or not.
+        # The loader has no window over the last rows, which a shift leaves without tactile frames, even with bad rows.
         ends = starts + (window_length - 1) * stride + self.tactile_latency
         self._numbers = np.flatnonzero(ends < store.catalog["frames"].to_numpy()[episodes])
         self.index = [(self._names[episodes[number]], int(starts[number])) for number in self._numbers]
@@ -132,6 +137,7 @@ def load_ph2d_dataset(dataset_path: Store | Location) -> dict[str, list[dict[str
 
     Returns:
         By folder, one trajectory for each camera of each episode, right then left. Its `frames()` decodes it.
+        A broken JPEG gives a warning, and its row repeats the nearest good frame.
 
     Raises:
         UsageError: there is no PH2D episode.

@@ -1,4 +1,4 @@
-"""A cache of bounded size that is safe across threads and fork."""
+"""The reader's use of memory: a cache of bounded size, and a pool of large arrays. Both are safe across threads."""
 
 import math
 import os
@@ -13,15 +13,15 @@ from cachetools import LRUCache
 
 from epireel.schema.spans import Array
 
-# MERGED from cache.py: A cache of bounded size that is safe across threads and fork.
-
-
 T = TypeVar("T")
+
+_SMALL_BYTES = 1 << 16
+_ALIGNMENT = 64
 _ALL: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
 
 class Cache:
-    """Drops what was used longest ago, and threads that want one thing fetch it once. It pickles as an empty one."""
+    """An LRU cache. If several threads want one key, only one makes it. A fork or a pickle empties it."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -29,31 +29,31 @@ class Cache:
         _ALL.add(self)
 
     def clear(self) -> None:
-        self._held: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self._most_bytes, itemgetter(1))
-        # cachetools can wait for a value under way only from release 6 on, and openpi pins 5.
-        self._under_way: set[Hashable] = set()
+        self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(self._most_bytes, itemgetter(1))
+        # cachetools can wait for a pending value only from version 6, and openpi pins 5.
+        self._pending: set[Hashable] = set()
         self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[int]]:
         return Cache, (self._most_bytes,)
 
     def get(self, key: Hashable, make: Callable[[], T], weigh: Callable[[T], int]) -> T:
-        held, under_way, changed = self._held, self._under_way, self._changed
+        entries, pending, changed = self._entries, self._pending, self._changed
         with changed:
-            while key in under_way:
+            while key in pending:
                 changed.wait()
-            if key in held:
-                value: T = held[key][0]
+            if key in entries:
+                value: T = entries[key][0]
                 return value
-            under_way.add(key)
+            pending.add(key)
         try:
             weight = min(weigh(value := make()), self._most_bytes)
             with changed:
-                held[key] = value, weight
+                entries[key] = value, weight
             return value
         finally:
             with changed:
-                under_way.remove(key)
+                pending.remove(key)
                 changed.notify_all()
 
 
@@ -66,19 +66,15 @@ def _clear_all() -> None:
 os.register_at_fork(after_in_child=_clear_all)
 
 
-# MERGED from recycling.py: Large arrays whose memory is used again once nobody refers to them. The C library hands
-# such memory back to the system, and touching it anew costs half as much as decoding a frame.
-
-
-_SMALL_BYTES = 1 << 16
-_ALIGNMENT = 64
-
-
 class Recycler:
-    """It needs no lock: an array may die on any thread, at any moment, and each step here is atomic."""
+    """Large arrays whose memory is reused once nothing refers to them.
+
+    The C library would return such memory to the system, and touching fresh pages costs half as much as decoding a
+    frame. There is no lock: an array may be freed on any thread, at any moment, and each step here is atomic.
+    """
 
     def __init__(self, most_idle_bytes: float = math.inf, slab_bytes: int = 0) -> None:
-        """Slabs get huge pages, which are cheap to touch, but one array that lives on keeps its whole slab."""
+        """Slabs get huge pages, which are cheap to touch, but one live array keeps its whole slab."""
         self._most_idle_bytes, self._slab_bytes = most_idle_bytes, slab_bytes
         self._idle: dict[int, list[memoryview]] = {}
 
@@ -95,10 +91,10 @@ class Recycler:
             self._idle.setdefault(size, []).extend(spare)
         # Every view, and every tensor made from one, keeps this array alive.
         flat = np.frombuffer(memory, dtype, count)
-        weakref.finalize(flat, self._take_back, memory)
+        weakref.finalize(flat, self._release, memory)
         return flat.reshape(shape)
 
-    def _take_back(self, memory: memoryview) -> None:
+    def _release(self, memory: memoryview) -> None:
         if sum(size * len(idle) for size, idle in self._idle.copy().items()) > self._most_idle_bytes - len(memory):
             self._idle = {}
         if len(memory) <= self._most_idle_bytes:

@@ -42,7 +42,7 @@ def parse_condition(text: str) -> Condition:
 
 
 def meeting(store: Store, conditions: Sequence[Condition]) -> Store:
-    """Those with `=` for one column are alternatives, and all others must hold."""
+    """The episodes that meet the conditions. Those with `=` on the same column are alternatives."""
     groups: dict[Any, list[Condition]] = {}
     for condition in conditions:
         groups.setdefault(condition.column if condition.sign == "=" else condition, []).append(condition)
@@ -54,7 +54,7 @@ def meeting(store: Store, conditions: Sequence[Condition]) -> Store:
             raise UsageError(f"{none} {name}. {_values_of(store.catalog, group[0].column)}")
     if masks and not np.all(masks, axis=0).any():
         counts = ", ".join(f"{mask.sum():,} for {name}" for name, mask in zip(named, masks, strict=True))
-        raise UsageError(f"{none} all the conditions at once. Taken alone, there are {counts}.")
+        raise UsageError(f"{none} all the conditions at once. The matches for each are: {counts}.")
     return store.where(np.all(masks, axis=0)) if masks else store
 
 
@@ -83,12 +83,12 @@ def _number(condition: Condition) -> float:
     try:
         return float(condition.value)
     except ValueError:
-        raise UsageError(f"{condition.column} holds numbers, and {condition.value!r} is none.") from None
+        raise UsageError(f"{condition.column} holds numbers, and {condition.value!r} is not a number.") from None
 
 
 def _require_no_number(condition: Condition) -> None:
     if re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", condition.value):
-        raise UsageError(f"{condition.column} holds text, in which 10 comes before 9, so {condition} would mislead.")
+        raise UsageError(f"{condition.column} holds text, in which 10 comes before 9, so {condition} is refused.")
 
 
 def _values_of(table: pa.Table, name: str) -> str:

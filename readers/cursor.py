@@ -1,4 +1,8 @@
-"""One pass through a stream. It serves a list of requests for rows, and decodes each row once."""
+"""Decoding rows of one stream. A Cursor makes one pass, serves a list of requests for rows, and decodes each row once.
+
+Each process keeps some idle decoders, so that a later read can continue where an earlier one stopped, and a pixel
+converter for each thread. Frames that are not asked for are not converted.
+"""
 
 import os
 import sys
@@ -20,175 +24,67 @@ from epireel.schema.video.chunk import ChunkIndex, Coding, PacketFeed, packet_ra
 from epireel.schema.video.decoder import Decoder, Picture
 from epireel.schema.video.pixels import PixelConverter
 
-# MERGED from decoders.py: What decoding keeps for each process: idle decoders, and a converter for each thread.
+T = TypeVar("T")
 
-
+PIECE_BYTES = 1 << 19
+"""How much of a chunk a streaming cursor holds. It holds twice this when it prefetches."""
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
 _CHEAP_GOP = 4
 
 
-class _Shared:
-    def __init__(self) -> None:
-        self.guard = threading.Lock()
-        self.idle: list[Decoder] = []
-        self.visited: deque[tuple[int, int]] = deque(maxlen=_MOST_IDLE)
-        self.converters = threading.local()
-
-
-_shared = _Shared()
-
-
-def _start_afresh() -> None:
-    global _shared
-    _shared = _Shared()
-
-
-os.register_at_fork(after_in_child=_start_afresh)
-
-
-def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
-    """One that can run on to the packet, else one whose place is worth little."""
-    with _shared.guard:
-        alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
-        ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
-        if ahead:
-            chosen = min(ahead, key=ahead.__getitem__)
-        elif alike and index.longest_gop <= _CHEAP_GOP:
-            chosen = alike[-1]  # it is still in the CPU's cache
-        elif len(alike) >= machine.DECODING_THREADS:
-            chosen = alike[0]
-        else:
-            return Decoder(index.coding)
-        _shared.idle.remove(chosen)
-        return chosen
-
-
-def is_first_visit(index: ChunkIndex, start: int) -> bool:
-    """Whether no recent read began in this GOP. A reader that comes back is likely to go on from where it stops."""
-    with _shared.guard:
-        is_new = (place := (id(index), start)) not in _shared.visited
-        _shared.visited.append(place)
-    return is_new
-
-
-def return_decoder(decoder: Decoder) -> None:
-    with _shared.guard:
-        idle = _shared.idle
-        idle.append(decoder)
-        while len(idle) > machine.DECODING_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
-            del idle[0]
-
-
-def _pixels_of(idle: list[Decoder]) -> int:
-    return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
-
-
-def convert(picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
-    """A scaler is slow to set up again, so each kind of frame keeps its own."""
-    converters: dict[Any, PixelConverter] = _shared.converters.__dict__
-    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, out.shape)
-    if kind not in converters:
-        if len(converters) >= _MOST_IDLE:
-            converters.clear()
-        converters[kind] = PixelConverter()
-    converters[kind].convert(picture, coding, out, fast_color)
-
-
-def loader_worker() -> Any:
-    """torch's description of this DataLoader worker, or None. It never imports torch."""
-    data = sys.modules.get("torch.utils.data")
-    return data.get_worker_info() if data else None
-
-
-def spare_threads() -> int:
-    """None on one core, nor in a DataLoader worker, whose siblings have the other cores."""
-    cores = 1 if loader_worker() else usable_cores()
-    return min(cores, machine.DECODING_THREADS) if cores > 1 else 0
-
-
-def run_all(tasks: Sequence[Callable[[], None]]) -> None:
-    """On as many threads as there are cores to spare, this one among them."""
-    left = deque(tasks)
-
-    def work() -> None:
-        while left:
-            try:
-                task = left.popleft()
-            except IndexError:
-                return
-            task()
-
-    count = spare_threads() if len(tasks) > 1 else 0
-    if count and len(tasks) <= machine.DECODING_THREADS:
-        count = len(tasks)  # so that three streams on two cores do not take two turns
-    futures = [machine.decoding.submit(work) for _ in range(count - 1)]
-    try:
-        work()
-    finally:
-        left.clear()
-        if futures := [future for future in futures if not future.cancel()]:
-            wait(futures)  # none may still use its decoder when the caller hands it back
-    for future in futures:
-        future.result()
-
-
-# MERGED from cursor.py: One pass through a stream. It serves a list of requests for rows, and decodes each row once.
-
-
-T = TypeVar("T")
-
-PIECE_BYTES = 1 << 19
-"""What a long pass holds of a chunk's bytes, twice over when it fetches ahead."""
-
-
 class Cursor:
-    """Not for two threads at once. Close it to hand its decoder back."""
+    """Use it from one thread at a time, and close it to release its decoder.
+
+    With `is_long`, it fetches packets in pieces and keeps one decoder, so a long pass needs little memory.
+    """
 
     def __init__(
         self,
-        data: Episode,
+        episode: Episode,
         stream: str,
         requests: list[list[int]],
         fast_color: bool = False,
         is_long: bool = False,
     ) -> None:
-        self._data, self.stream, self._requests, self._fast_color = data, stream, requests, fast_color
+        self._episode, self.stream, self._requests, self._fast_color = episode, stream, requests, fast_color
         self._is_long = is_long
-        self._record = data.record
+        self._record = episode.record
         self._chunk_rows = self._record.streams[stream].chunk_rows
         self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
         self._rows = sorted(self._last_use)
-        self.is_plain = self._rows == [row for rows in requests for row in rows]
+        self.is_sequential = self._rows == [row for rows in requests for row in rows]
         """Each row is asked for once, and in order, so none is ever held."""
         self._served = self._decoded = 0
         self._held: dict[int, Any] = {}
         self._chunk, self._path = -1, ""
         self._decoder: Decoder | None = None
-        self._gives_up_place = False
-        self.detour = 0
+        self._may_flush = False
+        self.extra_decodes = 0
         """How many packets had to be decoded only to reach the first row."""
 
     def find_start(self) -> None:
-        self._enter(self._rows[0] // self._chunk_rows)
+        """Read the index of the first chunk."""
+        self._open_chunk(self._rows[0] // self._chunk_rows)
 
     def fetch_start(self) -> None:
+        """Also fetch the first packets."""
         self.find_start()
-        with self._data.explaining_errors(self._path):
+        with self._episode.explaining_errors(self._path):
             self._feed.start()
 
     def verify(self) -> None:
         """Check every packet that the pass will decode, without decoding any."""
         for number in sorted({row // self._chunk_rows for row in self._rows}):
-            self._enter(number)
-            with self._data.explaining_errors(self._path):
+            self._open_chunk(number)
+            with self._episode.explaining_errors(self._path):
                 self._feed.verify()
         self._chunk = -1
 
     def fill(self, out: Array) -> None:
         """Serve the next request."""
         rows = self._requests[self._served]
-        if self.is_plain:
+        if self.is_sequential:
             for place, row in enumerate(rows):
                 convert(self.picture(row), self.index.coding, out[place], self._fast_color)
             self._served += 1
@@ -230,30 +126,30 @@ class Cursor:
         """The frame of one of the requested rows, as its decoder gives it."""
         number, within = divmod(row, self._chunk_rows)
         if number != self._chunk:
-            self._enter(number)
+            self._open_chunk(number)
         packet = self.index.rows.item(within)
         if self._decoder is None:
-            self._decoder = take_decoder(self.index, packet)
+            self._decoder = _take_decoder(self.index, packet)
             if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
-                self.detour = packet - (start := self.index.starts.item(packet))
-                if self.detour and self.index.coding.reorder_depth and not self._is_long:
-                    self._gives_up_place = is_first_visit(self.index, start)
+                self.extra_decodes = packet - (start := self.index.starts.item(packet))
+                if self.extra_decodes and self.index.coding.reorder_depth and not self._is_long:
+                    self._may_flush = _is_first_visit(self.index, start)
         try:
-            return self._decoder.picture(self.index, packet, self._feed, self._gives_up_place and row == self._rows[-1])
+            return self._decoder.picture(self.index, packet, self._feed, self._may_flush and row == self._rows[-1])
         except StoreError as error:
-            raise self._data.explained(error, self._path) from None
+            raise self._episode.explained(error, self._path) from None
 
     def close(self) -> None:
         if self._decoder is not None:
-            return_decoder(self._decoder)
+            _return_decoder(self._decoder)
             self._decoder = None
 
     def _convert(self, row: int, out: Array) -> None:
         convert(self.picture(row), self.index.coding, out, self._fast_color)
 
-    def _enter(self, number: int) -> None:
-        storage, first = self._data.store.storage, number * self._chunk_rows
-        self.index: ChunkIndex = self._data.index(self.stream, number)
+    def _open_chunk(self, number: int) -> None:
+        storage, first = self._episode.storage, number * self._chunk_rows
+        self.index: ChunkIndex = self._episode.chunk_index(self.stream, number)
         # A long pass has no use for another decoder, and each one holds its frames.
         if not (self._is_long and self._decoder and self._decoder.coding == self.index.coding):
             self.close()
@@ -266,3 +162,108 @@ class Cursor:
             )
         else:
             self._feed = PacketFeed(self.index, ranges, fetch)
+
+
+class _ProcessState:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.idle: list[Decoder] = []
+        self.visited: deque[tuple[int, int]] = deque(maxlen=_MOST_IDLE)
+        self.converters = threading.local()
+
+
+_shared = _ProcessState()
+
+
+def _reset() -> None:
+    global _shared
+    _shared = _ProcessState()
+
+
+os.register_at_fork(after_in_child=_reset)
+
+
+def _take_decoder(index: ChunkIndex, packet: int) -> Decoder:
+    """An idle decoder that can continue to the packet, else one whose position is cheap to lose, else a new one."""
+    with _shared.lock:
+        alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
+        ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
+        if ahead:
+            chosen = min(ahead, key=ahead.__getitem__)
+        elif alike and index.longest_gop <= _CHEAP_GOP:
+            chosen = alike[-1]  # it is still in the CPU's cache
+        elif len(alike) >= machine.DECODING_THREADS:
+            chosen = alike[0]
+        else:
+            return Decoder(index.coding)
+        _shared.idle.remove(chosen)
+        return chosen
+
+
+def _is_first_visit(index: ChunkIndex, start: int) -> bool:
+    """Whether no recent read began in this GOP. A reader that returns will probably continue from where it stops."""
+    with _shared.lock:
+        is_new = (place := (id(index), start)) not in _shared.visited
+        _shared.visited.append(place)
+    return is_new
+
+
+def _return_decoder(decoder: Decoder) -> None:
+    with _shared.lock:
+        idle = _shared.idle
+        idle.append(decoder)
+        while len(idle) > machine.DECODING_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
+            del idle[0]
+
+
+def _pixels_of(idle: list[Decoder]) -> int:
+    return sum(decoder.coding.height * decoder.coding.width for decoder in idle)
+
+
+def convert(picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
+    """Write a picture's pixels to `out`. A scaler is slow to set up, so each kind of frame keeps its own."""
+    converters: dict[Any, PixelConverter] = _shared.converters.__dict__
+    kind = (coding.height, coding.width, coding.pixel_format, coding.colorspace, coding.color_range, out.shape)
+    if kind not in converters:
+        if len(converters) >= _MOST_IDLE:
+            converters.clear()
+        converters[kind] = PixelConverter()
+    converters[kind].convert(picture, coding, out, fast_color)
+
+
+def run_all(tasks: Sequence[Callable[[], None]]) -> None:
+    """Run the tasks on the spare cores, and on this thread."""
+    left = deque(tasks)
+
+    def work() -> None:
+        while left:
+            try:
+                task = left.popleft()
+            except IndexError:
+                return
+            task()
+
+    count = spare_threads() if len(tasks) > 1 else 0
+    if count and len(tasks) <= machine.DECODING_THREADS:
+        count = len(tasks)  # so that three streams on two cores do not take two turns
+    futures = [machine.decoding.submit(work) for _ in range(count - 1)]
+    try:
+        work()
+    finally:
+        left.clear()
+        if futures := [future for future in futures if not future.cancel()]:
+            wait(futures)  # the caller may release a decoder only when no task uses it
+    for future in futures:
+        future.result()
+
+
+def spare_threads() -> int:
+    """0 on one core, and in a DataLoader worker, since the other workers use the other cores."""
+    cores = 1 if loader_worker() else usable_cores()
+    return min(cores, machine.DECODING_THREADS) if cores > 1 else 0
+
+
+def loader_worker() -> Any:
+    """torch's description of this DataLoader worker, or None. It never imports torch."""
+    torch_data = sys.modules.get("torch.utils.data")
+    return torch_data.get_worker_info() if torch_data else None

@@ -1,4 +1,8 @@
-"""One episode, with checked and cached access to its files as they were when the store was opened."""
+"""One episode: its values, its streams and its files, as they were when the store was opened.
+
+Every file is checked against its checksum, and kept in the store's cache. A method that needs a tool imports it inside
+the method, since the tools import this module.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,77 +13,23 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from epireel.common.text import as_lines, counted, printable
-from epireel.readers.cache import Cache
+from epireel.readers.opened import OpenStore as OpenStore
 from epireel.schema import catalog, columns, files, layout, spans
-from epireel.schema.catalog import STORE
 from epireel.schema.errors import (
-    DamageError,
     MissingFileError,
     StoreError,
-    UndecodableError,
     UnknownKeyError,
-    episode_named_by,
     suggest,
 )
+from epireel.schema.migrations.records import has_outdated_mask
 from epireel.schema.record import Key, Record, Span, bounds, to_fields
-from epireel.schema.snapshot import read_record, take_snapshot
 from epireel.schema.spans import Array
-from epireel.schema.storage import Storage
 from epireel.schema.times import without_strays
 from epireel.schema.video.chunk import ChunkIndex
 
 T = TypeVar("T")
 
-_CACHE_BYTES = 128 << 20
-_REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
-_MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
 parse_keys = lru_cache(256)(catalog.parse_keys)
-
-
-class OpenStore:
-    """What a store and all its selections share."""
-
-    def __init__(self, storage: Storage, unreadable: dict[str, StoreError], cache: Cache | None = None) -> None:
-        self.storage, self.unreadable = storage, unreadable
-        self.cache = Cache(_CACHE_BYTES) if cache is None else cache
-        self._later_records: dict[str, str] = {}
-        self.removed_since: dict[str, str] = {}
-
-    @property
-    def storages(self) -> list[Storage]:
-        return [self.storage]
-
-    def episode(self, table: pa.Table, number: int) -> "Episode":
-        def load() -> Episode:
-            return Episode(self, table.slice(number, 1).to_pylist()[0])
-
-        return self.cache.get(("row", table["record"][number].as_py()), load, lambda data: 8000 + data.frames // 4)
-
-    def later_records(self, episode_id: str) -> Iterator[str]:
-        """Where the episode's record may have moved since: as last seen, then as the store is now."""
-        if episode_id in self._later_records:
-            yield self._later_records[episode_id]
-        snapshot = take_snapshot(self.storage)
-        table, self.removed_since = snapshot.catalog, snapshot.removed
-        self._later_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
-        if episode_id in self._later_records:
-            yield self._later_records[episode_id]
-
-
-class OpenStores:
-    """Likewise for several that are read as one. No id is in two of them, so they can share a cache."""
-
-    def __init__(self, stores: list[tuple[Storage, dict[str, StoreError]]]) -> None:
-        cache = Cache(_CACHE_BYTES)
-        self.members = {storage.name: OpenStore(storage, unreadable, cache) for storage, unreadable in stores}
-        self.unreadable = {path: error for _, unreadable in stores for path, error in unreadable.items()}
-
-    @property
-    def storages(self) -> list[Storage]:
-        return [member.storage for member in self.members.values()]
-
-    def episode(self, table: pa.Table, number: int) -> "Episode":
-        return self.members[table[STORE][number].as_py()].episode(table, number)
 
 
 class Episode:
@@ -87,12 +37,15 @@ class Episode:
 
         episode["camera_top"][100:116], episode["state"]
 
-    A key gives a Stream for pictures, and a NumPy array for a column. `len()` is its number of rows. A key that is not
-    there raises UsageError, which is then a KeyError too, and a damaged file raises StoreError.
+    A key gives a Stream for pictures, and a NumPy array for a column. Floats are float32 unless they need more
+    precision, as times do. Integers are int64, and a null is NaN. `len()` is its number of rows. An unknown key raises
+    UsageError, which is then a KeyError too, and a damaged file raises StoreError.
     """
 
-    def __init__(self, store: OpenStore, row: dict[str, Any]) -> None:
-        self.store, self.row = store, row
+    def __init__(self, opened: OpenStore, row: dict[str, Any]) -> None:
+        self.opened, self.storage = opened, opened.storage
+        self.row = row
+        """Its row of the catalog."""
         self._id: str = row["id"]
         self.frames: int = row["frames"]
         self.key_info: dict[str, Key] = parse_keys(row["keys"])
@@ -142,11 +95,13 @@ class Episode:
     def __getitem__(self, key: str) -> Any:
         """A Stream for pictures, and a NumPy array for a column of the table."""
         if not isinstance(key, str):
-            raise UnknownKeyError(f'An episode takes a key first and rows then, as in ep["state"][{key!r}].')
-        if key in self.key_info:
+            raise UnknownKeyError(f'An episode takes a key, and then rows, as in episode["state"][{key!r}].')
+        if key in self.key_info and self.key_info[key].is_picture:
             from epireel.readers.stream import Stream
 
-            return Stream(self, key) if self.key_info[key].is_picture else self.column(key).copy()
+            return Stream(self, key)
+        if key in self.key_info:
+            return self.column(key).copy()
         if key in self.table.column_names:
             return self.table[key].to_numpy()
         raise UnknownKeyError(f"{self.id} has no key {key!r}. {suggest(key, self.keys())}")
@@ -157,15 +112,15 @@ class Episode:
 
         reasons = episode.table["bad_reasons"].to_pylist()
         """
-        return self._read_table()
+        return self.cached(("table",), self._read_table, lambda table: int(table.nbytes) + 1000 * table.num_columns)
 
     @property
     def signals(self) -> Mapping[str, pa.Table]:
-        """Whatever has a rate of its own, by name. Each is a pyarrow.Table, read when it is asked for.
+        """The data that has its own rate, by name. Each is a pyarrow.Table, read when it is asked for.
 
         joints = episode.signals["left_joint_state"]
         """
-        return _Signals(self)
+        return _LazyMapping(self.id, "signal", list(self.record.signals), self.signal)
 
     @property
     def side_files(self) -> Mapping[str, bytes]:
@@ -174,13 +129,14 @@ class Episode:
             text = episode.side_files["session_meta.json"].decode()
 
         A name that ends in `.wrapper` holds what a video, MCAP, HDF5 or Parquet file had beside its packets or values.
-        docs/format.md says how to read one. An episode of 1.0.0 has none, until `epireel convert --repair` adds them.
+        docs/reference/format.md says how to read one. `epireel convert --repair` adds missing side files.
         """
-        return _SideFiles(self)
+        names = sorted(name for names in self.record.side_files.values() for name in names)
+        return _LazyMapping(self.id, "side file", names, self.side_file)
 
     @property
     def segments(self) -> list[tuple[int, int]]:
-        """The (start, stop) pairs within which windows lie, half-open like a slice.
+        """The (start, stop) pairs that windows stay within, half-open like a slice.
 
         start, stop = episode.segments[0]
         """
@@ -188,7 +144,7 @@ class Episode:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The episode's record as a dict, with the task and the outcome as labelled. docs/format.md has its fields.
+        """The episode's record as a dict (see docs/reference/format.md), with the task and the outcome as labelled.
 
         notes = episode.metadata["notes"]
         """
@@ -252,9 +208,10 @@ class Episode:
 
     def __repr__(self) -> str:
         row, keys = self.row, self.key_info
+        excluded = "; excluded" if row["excluded"] else ""
         lines = [
             f"<Episode {self.id}: {counted(len(self), 'row')} at {row['fps']:.1f} fps, {row['bad_frames']:,} bad>",
-            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}" + "; excluded" * row["excluded"],
+            f"  task: {row['task'] or 'none'}; outcome: {row['outcome'] or 'none'}{excluded}",
             f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
             f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
         ]
@@ -283,12 +240,28 @@ class Episode:
             "to_polars",
         ]
 
+    # <old
+    @property
+    def store(self) -> OpenStore:
+        return self.opened
+
+    def index(self, stream: str, number: int) -> ChunkIndex:
+        return self.chunk_index(stream, number)
+
+    # old>
+    @property
+    def record(self) -> Record:
+        """Its labels may be newer than the snapshot's, which are in `row`, `bad` and `spans`."""
+        return self.cached(("record",), lambda: self.opened.with_record(self.row, lambda record: record), _record_bytes)
+
     @cached_property
     def bad(self) -> list[Span]:
+        """The bad intervals, each with its reason."""
         return [Span(**span) for span in self.row["bad_intervals"]]
 
     @cached_property
     def bad_rows(self) -> Array:
+        """The bad intervals, merged."""
         return spans.merge(bounds(self.bad))
 
     @cached_property
@@ -296,182 +269,109 @@ class Episode:
         """Each start and stop of `bad_rows`, in order."""
         return list(self.bad_rows.ravel().tolist())
 
-    @property
-    def record(self) -> Record:
-        """Its labels may be newer than the snapshot's, which are in `row` and `bad`."""
-        return self.cached(("record",), lambda: self._with_record(lambda record: record), _weigh_record)
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The spans that a user has labelled, each with its text as the reason."""
+        return [Span(**span) for span in self.row["spans"]]
 
     def task_at(self, row: int) -> str | None:
-        """The episode's task, unless it changes within the episode and no label has replaced it."""
-        task: str | None = self.row["task"]
+        """The task at one row. A recording may change it within an episode, but a label holds for all rows."""
+        task = self.task
         if task != self.record.task:
             return task
         return next((span.reason for span in self.record.task_spans if span.start <= row < span.stop), task)
 
-    @cached_property
-    def spans(self) -> list[Span]:
-        """A user's, each with its text as the reason."""
-        return [Span(**span) for span in self.row["spans"]]
-
-    def span_at(self, row: int) -> str | None:
-        return next((span.reason for span in self.spans if span.start <= row < span.stop), None)
-
-    def _read_table(self) -> pa.Table:
-        def read(record: Record) -> pa.Table:
-            table = files.read_table(self.store.storage, record, record.table)
-            if record.table == self.row["table"] and not record.has_outdated_mask:
-                return table
-            derived = {
-                name: files.read_table(self.store.storage, record, layout.derived_path(record.arrays, digest))
-                for name, digest in json.loads(self.row["derived"]).items()
-            }
-            return columns.with_edits(columns.without_edits(table, record.labels), self.bad, self.spans, derived)
-
-        def load() -> pa.Table:
-            try:
-                return read(self.record)
-            except MissingFileError:
-                return self._with_record(read)
-
-        return self.cached(("table",), load, lambda table: int(table.nbytes) + 1000 * table.num_columns)
-
     def column(self, name: str) -> Array:
-        """Shared with other readers, so not to be changed."""
+        """A numeric column. It is shared through the cache, so it must not be changed."""
         return self.columns((name,))[name]
 
     def columns(self, names: tuple[str, ...]) -> dict[str, Array]:
-        """Likewise. They are cached as one, since a look into the cache costs more than copying a window's rows."""
+        """Like `column`. They are cached as one entry, since a look-up costs more than copying a window's rows."""
 
         def load() -> dict[str, Array]:
             keys = self.key_info
             return {name: columns.to_numpy(self.table[name], keys[name].shape, keys[name].dtype) for name in names}
 
-        return self.cached(("columns", names), load, _weigh_columns)
+        return self.cached(("columns", names), load, _columns_bytes)
 
     def steady_times(self) -> Array:
-        """`timestamp_ns`, but a stray one is put where its row was. For whatever measures time from row to row."""
+        """`timestamp_ns` with its outliers corrected, for measuring the time between rows."""
         return self.cached(
             ("steady times",), lambda: without_strays(self.column("timestamp_ns")), lambda times: times.nbytes + 500
         )
 
     def signal(self, name: str) -> pa.Table:
+        """Read one of `signals`."""
         with self.explaining_errors():
-            return files.read_table(self.store.storage, self.record, self.record.signals[name])
+            return files.read_table(self.storage, self.record, self.record.signals[name])
 
-    def index(self, stream: str, number: int) -> ChunkIndex:
+    def side_file(self, name: str) -> bytes:
+        """Read one of `side_files`."""
+
+        def read(record: Record) -> bytes:
+            path = next((path for path, names in record.side_files.items() if name in names), "")
+            return files.unpack(files.read_archive(self.storage, path), name, self.storage.where(path))
+
+        with self.explaining_errors():
+            return self.opened.with_record(self.row, read)
+
+    def chunk_index(self, stream: str, number: int) -> ChunkIndex:
+        """The index of one chunk of a stream's packets."""
         return self.cached(
             ("index", stream, number),
-            lambda: files.read_index(self.store.storage, self.record, stream, number),
+            lambda: files.read_index(self.storage, self.record, stream, number),
             lambda index: index.nbytes,
         )
 
-    def side_file(self, name: str) -> bytes:
-        def read(record: Record) -> bytes:
-            path = next((path for path, names in record.side_files.items() if name in names), "")
-            return files.unpack(files.read_archive(storage, path), name, storage.where(path))
-
-        storage = self.store.storage
-        with self.explaining_errors():
-            return self._with_record(read)
-
     def cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
-        """Anything that is made from the episode's files, kept in its store's cache."""
+        """Keep something that is made from the episode's files in the store's cache. `weigh` gives its bytes."""
 
         def explained_load() -> T:
             with self.explaining_errors():
                 return load()
 
-        return self.store.cache.get((self.row["record"], *key), explained_load, weigh)
-
-    def _with_record(self, use: Callable[[Record], T]) -> T:
-        """A relabel replaces the record, and maybe the table, but leaves the arrays."""
-        try:
-            record = read_record(self.store.storage, self.row["record"])[0]
-            if record.arrays != self.row["arrays"]:  # the store was made anew in the same place
-                raise self._replaced()
-            return use(record)
-        except MissingFileError:
-            for path in self.store.later_records(self.id):
-                try:
-                    if (record := read_record(self.store.storage, path)[0]).arrays == self.row["arrays"]:
-                        return use(record)
-                except MissingFileError:
-                    continue
-            raise
+        return self.opened.cache.get((self.row["record"], *key), explained_load, weigh)
 
     @contextmanager
     def explaining_errors(self, path: str | None = None) -> Iterator[None]:
+        """Pass each StoreError through `explained`."""
         try:
             yield
         except StoreError as error:
             raise self.explained(error, path) from None
 
     def explained(self, error: StoreError, path: str | None = None) -> StoreError:
-        """The error, naming this episode and saying what to do."""
-        if episode_named_by(error) == self.id:
-            return error
-        if not isinstance(error, MissingFileError | DamageError):
-            return StoreError(f"{self.id}: {error.args[0]}", episode=self.id)
-        if isinstance(error, MissingFileError) and self._is_replaced():
-            return self._replaced()
-        if isinstance(error, MissingFileError) and layout.record_key(self.id) in self.store.removed_since:
-            return StoreError(f"{self.id} was removed after the store was opened. Open it again.", episode=self.id)
-        where = f"{self.store.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
-        advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
-        return type(error)(f"{self.id}: {where}{error.args[0]}. {advice}", episode=self.id)
+        """The error with this episode's id, the damaged file's path and what to do."""
+        return self.opened.explained(self.row, error, path)
 
-    def _replaced(self) -> StoreError:
-        return StoreError(f"{self.id} was replaced after the store was opened. Open the store again.", episode=self.id)
-
-    def _is_replaced(self) -> bool:
+    def _read_table(self) -> pa.Table:
         try:
-            paths = list(self.store.later_records(self.id))
-            return bool(paths) and read_record(self.store.storage, paths[-1])[0].arrays != self.row["arrays"]
-        except StoreError:
-            return False
+            return self._table_of(self.record)
+        except MissingFileError:
+            return self.opened.with_record(self.row, self._table_of)
+
+    def _table_of(self, record: Record) -> pa.Table:
+        """The record's table, with the labels and derived columns of the snapshot."""
+        table = files.read_table(self.storage, record, record.table)
+        if record.table == self.row["table"] and not has_outdated_mask(record):
+            return table
+        derived = {
+            name: files.read_table(self.storage, record, layout.derived_path(record.arrays, digest))
+            for name, digest in json.loads(self.row["derived"]).items()
+        }
+        return columns.with_edits(columns.without_edits(table, record.labels), self.bad, self.spans, derived)
 
 
-def _weigh_columns(found: dict[str, Array]) -> int:
-    return 500 + sum(values.nbytes + 500 for values in found.values())
+class _LazyMapping(Mapping[str, T]):
+    """Reads a value when it is asked for."""
 
+    def __init__(self, episode_id: str, noun: str, names: list[str], read: Callable[[str], T]) -> None:
+        self._episode_id, self._noun, self._names, self._read = episode_id, noun, names, read
 
-def _weigh_record(record: Record) -> int:
-    return 30_000 + 1000 * len(record.files) + 300 * len(record.findings)
-
-
-class _Signals(Mapping[str, pa.Table]):
-    def __init__(self, data: Episode) -> None:
-        self._data = data
-
-    def __getitem__(self, name: str) -> pa.Table:
-        if name not in self:
-            raise UnknownKeyError(f"{self._data.id} has no signal {name!r}. {suggest(str(name), self)}")
-        return self._data.signal(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._data.record.signals
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._data.record.signals)
-
-    def __len__(self) -> int:
-        return len(self._data.record.signals)
-
-    def _ipython_key_completions_(self) -> list[str]:
-        return list(self)
-
-    def __repr__(self) -> str:
-        return f"<Signals: {', '.join(self) or 'none'}>"
-
-
-class _SideFiles(Mapping[str, bytes]):
-    def __init__(self, data: Episode) -> None:
-        self._data, self._names = data, sorted(name for names in data.record.side_files.values() for name in names)
-
-    def __getitem__(self, name: str) -> bytes:
+    def __getitem__(self, name: str) -> T:
         if name not in self._names:
-            raise UnknownKeyError(f"{self._data.id} has no side file {name!r}. {suggest(name, self._names)}")
-        return self._data.side_file(name)
+            raise UnknownKeyError(f"{self._episode_id} has no {self._noun} {name!r}. {suggest(str(name), self._names)}")
+        return self._read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -482,5 +382,16 @@ class _SideFiles(Mapping[str, bytes]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self._names)
+
     def __repr__(self) -> str:
-        return printable(f"<Side files: {', '.join(self) or 'none'}>")
+        return printable(f"<{self._noun.capitalize()}s: {', '.join(self._names) or 'none'}>")
+
+
+def _columns_bytes(found: dict[str, Array]) -> int:
+    return 500 + sum(values.nbytes + 500 for values in found.values())
+
+
+def _record_bytes(record: Record) -> int:
+    return 30_000 + 1000 * len(record.files) + 300 * len(record.findings)

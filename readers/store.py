@@ -1,4 +1,8 @@
-"""A store as it was when it was opened, or a selection of its episodes."""
+"""A store as it was when it was opened, or a selection of its episodes.
+
+A Store is a catalog, and the open store or stores that its rows point into. A method that needs a tool imports it
+inside the method, since the tools import this module.
+"""
 
 import operator
 import os
@@ -15,23 +19,21 @@ import pyarrow.compute as pc
 
 from epireel.common.text import as_list, byte_size, counted, normal_name, printable
 from epireel.readers import filters
-from epireel.readers.episode import Episode, OpenStore, OpenStores
+from epireel.readers.episode import Episode
 from epireel.readers.filters import Part, warn_of_mixed_rates
-from epireel.readers.training.relative import Dims
-from epireel.readers.windows.outputs import Keys
-from epireel.readers.windows.signals import Signals
-from epireel.readers.windows.spec import Transform, WindowSpec
+from epireel.readers.opened import OpenStore, OpenStores, join_catalogs, open_catalog
+from epireel.readers.windows.spec import Keys, Signals, Transform, WindowSpec
 from epireel.readers.windows.windows import Windows
-from epireel.schema import catalog, columns, layout, record_file, spans
+from epireel.schema import catalog, columns, layout, spans
 from epireel.schema.catalog import SCHEMA, STORE, with_fields
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
 
+Dims = str | Iterable[int | str | bool] | Mapping[int | str, int | str] | None
+
 _MOST_NAMED = 20
-_OF_THE_COPY = ("stamp", "record", "arrays", "table", "bytes", STORE)
-"""What may differ between two copies of one episode."""
 
 
 def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
@@ -41,46 +43,36 @@ def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
         both = epireel.open(["store", "s3://bucket/other"])
 
     Args:
-        store: a folder, or an s3://, gs://, hf:// or http(s):// URL. Or a list of such, and of Stores and Episodes, to
-            read as one. Their catalog then has the column `store`, and an episode that several hold alike counts once.
+        store: a folder, or an s3://, gs://, hf:// or http(s):// URL. Or a list of these, of Stores and of Episodes,
+            to read as one. The catalog then has the column `store`, and an episode that is the same in several counts
+            once. The commands, and the functions that change a store, take one store at a time.
 
     Returns:
         A Store. An episode whose record is unreadable or too new is left out, with a warning.
 
     Raises:
         StoreError: there is no store there, it cannot be reached, or its format is too new.
-        UsageError: two stores have different episodes under one id.
+        UsageError: two stores differ in the content, profile or labels of an episode with the same id.
     """
     if isinstance(store, str | bytes | os.PathLike) or not isinstance(store, Iterable):
-        return open_store(store)
-    return _joined([as_store(each) for each in ([store] if isinstance(store, Store | Episode) else store)])
+        return open_store(store, stacklevel=2)
+    return _joined(list(map(as_store, [store] if isinstance(store, Store | Episode) else store)))
 
 
 def as_store(store: "Store | Episode | Location") -> "Store":
+    """For the public functions that take any of these."""
     if isinstance(store, Episode):
-        return Store.of_episode(store)
+        return Store(store.opened, with_fields(pa.Table.from_pylist([store.row], SCHEMA)))
     if not isinstance(store, Store | str | os.PathLike):
         raise UsageError(f"This takes a store, a selection, an episode or a path, not a {type(store).__name__}.")
-    return store if isinstance(store, Store) else open_store(store)
+    return store if isinstance(store, Store) else open_store(store, stacklevel=3)
 
 
-def open_store(store: Location) -> "Store":
-    storage = open_storage(store)
-    snapshot = take_snapshot(storage)
-    table, unreadable = with_fields(snapshot.catalog), dict(snapshot.unreadable)
-    requires = table["requires"].combine_chunks()
-    for number in np.unique(requires.value_parent_indices().to_numpy()[_is_unknown(requires.flatten())]).tolist():
-        row = table.slice(number, 1).to_pylist()[0]
-        if error := record_file.unmet_requirements(row, storage.where(row["record"])):
-            unreadable[row["record"]] = error
-    for error in unreadable.values():
-        warnings.warn(f"An episode is left out: {error}", stacklevel=3)
-    whole = Store(OpenStore(storage, unreadable), table)
-    return whole.where(~filters.equal_to(table, "record", list(unreadable))) if unreadable else whole
-
-
-def _is_unknown(requirements: pa.Array) -> Array:
-    return ~np.isin(requirements.to_numpy(zero_copy_only=False), list(record_file.UNDERSTOOD_REQUIREMENTS))
+def open_store(location: Location, stacklevel: int = 1) -> "Store":
+    opened, table = open_catalog(open_storage(location))
+    for error in opened.unreadable.values():
+        warnings.warn(f"An episode is left out: {error}", stacklevel=stacklevel + 1)
+    return Store(opened, table)
 
 
 class Store:
@@ -88,11 +80,14 @@ class Store:
 
         episode = store[0]  # or store["lab/run_007"]; a slice gives a Store
 
-    It has a length, can be iterated, and `id in store` works. A number or an id that is not there raises UsageError,
-    which is then an IndexError or a KeyError too.
+    It has a length, can be iterated, and `id in store` works. An unknown number or id raises UsageError, which is then
+    an IndexError or a KeyError too.
+
+    It is a snapshot: it keeps its labels when the store gets new ones, and raises StoreError for an episode that was
+    replaced or removed since. It never writes. It can be pickled, and is safe across threads and fork.
     """
 
-    def __init__(self, opened: OpenStore | OpenStores, catalog: pa.Table, part: filters.Part = None) -> None:
+    def __init__(self, opened: OpenStore | OpenStores, catalog: pa.Table, part: Part = None) -> None:
         self.opened, self._catalog, self.part = opened, catalog, part
 
     @property
@@ -107,7 +102,7 @@ class Store:
         return len(self._catalog)
 
     def __iter__(self) -> Iterator[Episode]:
-        return map(self.episode, range(len(self)))
+        return map(self._own_episode, range(len(self)))
 
     def __contains__(self, episode_id: object) -> bool:
         return isinstance(episode_id, str) and self.number_of(episode_id) is not None
@@ -123,12 +118,13 @@ class Store:
                 raise UsageError("A selection is always in the order of its ids, so its step cannot be negative.")
             return self.where(np.isin(np.arange(len(self)), np.arange(len(self))[which]))
         if isinstance(which, str):
-            return self._by_id(which)
-        if not hasattr(which, "__index__") or np.ndim(which):
+            return self._own_episode(self._required_number(which))
+        if not hasattr(which, "__index__") or getattr(which, "ndim", 0) > 0:
             raise UsageError("A store takes a number, an id or a slice. For several ids, use select(id=[...]).")
-        if not -len(self) <= operator.index(which) < len(self):
-            raise OutOfRangeError(f"There is no episode {which}: the selection has {len(self)}.")
-        return self.episode(operator.index(which) % len(self))
+        number, count = operator.index(which), len(self)
+        if not -count <= number < count:
+            raise OutOfRangeError(f"There is no episode {which}: the selection has {count}.")
+        return self._own_episode(number % count)
 
     def select(
         self,
@@ -146,9 +142,9 @@ class Store:
         Args:
             expression: a pyarrow.compute expression over the catalog.
             episodes: one or more globs of ids.
-            has: keys that they must have.
-            columns: for a catalog column, a value, None, or a list of values. Each `id` must be one of the store's,
-                though it need not be in this selection.
+            has: keys that they must have. "state" and "action" count only where they hold values.
+            columns: for a catalog column, a value, None, or a list of values. Each `id` must be in the store, but
+                need not be in this selection.
 
         Returns:
             A Store, which may be empty.
@@ -197,28 +193,37 @@ class Store:
 
             windows = store.windows(1, keys=["camera_top", "state", "action"], offsets={"action": range(16)})
 
+        Only the catalog is read. With `seconds`, `signals` or `where`, every episode's table is read once too.
+
         Args:
             length: rows in a window.
-            stride: how many rows apart they lie.
+            stride: the distance between those rows.
             step: rows from one window's start to the next's. By default, `length`.
-            mode: "segment" keeps windows within segments, and "window" lets them lie anywhere in an episode.
+            mode: "segment" keeps windows within segments, starting at each one's first row. "window" uses the whole
+                episode, starting at row 0.
             skip_bad: leave out windows with a bad row. Given a list of reasons, only rows with one of those count as
-                bad, and segments run on through the others.
+                bad, and segments continue through the others. "black" also means "black:camera_top" and the like.
             keys: names of streams, columns and catalog fields, or "span" for the text at the first row; or a mapping
-                from a name of yours to the alternatives for it. By default, all that the episodes share.
-            offsets: for a key, its rows counted from the window's first, in place of the window's. Adds `<key>_is_pad`.
+                from a name of yours to a list of keys, of which an episode gives the first that it has. By default, all
+                that the episodes share. "action" adds "action_valid", and invalid actions are NaN. A null text is "".
+            offsets: for a key, its rows counted from the window's first, in place of the window's. A row past
+                the segment's edge, or a skipped one, repeats the nearest good row towards the window's first. Adds
+                `<key>_is_pad`, which is true there.
             optional: keys and signals that an episode may lack, and then reads as zeros. Adds `<key>_present`.
             pad_to: for a vector, the width to fill with zeros, whatever its space. Adds `<key>_mask`.
-            size: (height, width) for every picture.
+            size: (height, width) for every picture. Scaling is bilinear, and nearest for depth.
             fast_color: a faster way to RGB for 4:4:4 video, within one level of the exact pixels.
             valid_actions: keep only the windows whose actions are all valid.
             seconds: like `offsets`, but the rows nearest to these times after the window's first, whatever an episode's
-                rate. Adds `<key>_is_pad`, and `<key>_seconds`, the times of the rows that were taken.
+                rate. Nothing is interpolated. Adds `<key>_seconds`, the times of the rows that were taken, and
+                `<key>_is_pad`, which is also true where no row is within 3/4 of the median period.
             signals: for a signal, `...` for its messages during the window, or (start, stop) in seconds from the
-                window's first row. Adds `<signal>.<column>`, `<signal>_seconds` and `<signal>_mask`.
-            where: a pyarrow.compute expression over an episode's table, which a window's first row must meet.
+                window's first row. Adds `<signal>.<column>`, `<signal>_seconds` and `<signal>_mask`, filled with zeros
+                to the most messages that any window has. Messages of skipped rows or other segments are left out.
+            where: a pyarrow.compute expression over an episode's table, which a window's first row must meet. Null
+                counts as false. Windows stay `step` apart, so a shorter event can fall between two.
             transform: a function from a sample to what you get in its place. It runs where the sample is read, so in
-                a DataLoader's worker, and must pickle if workers are spawned.
+                a DataLoader's worker, and must pickle if workers are spawned. It may change the sample's arrays.
 
         Returns:
             Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates
@@ -227,7 +232,7 @@ class Store:
         Raises:
             UsageError: an argument is wrong, or episodes lack a key or hold it in different shapes or spaces.
         """
-        chosen = self.included("Windows")
+        chosen = self.without_excluded("Windows")
         spec = WindowSpec.checked(
             chosen.catalog,
             length,
@@ -262,45 +267,50 @@ class Store:
         relative_to: str | None = None,
         dims: Dims = None,
     ) -> dict[Any, Any]:
-        """Exact statistics of a key, over the good rows and valid values.
+        """Exact statistics of a key, over the good rows and valid, finite values. The column is held in memory.
 
             mean = store.stats("state")["mean"]
             chunks = store.stats("action", offsets=range(50), relative_to="state", dims="*joint*")
 
         Args:
-            key: a numeric column or a stream. Pictures give figures for each channel.
-            by: a catalog column, for each of whose values there are then figures of their own.
+            key: a numeric column or a stream. Pictures give values for each channel, and depth leaves out 0.
+            by: a catalog column. Each of its values then gets its own statistics.
             sample: for pictures, how many evenly spaced rows to decode.
-            offsets: figures for each of these rows after a window's first, over the windows of one row that have these
-                offsets. Padding does not count.
-            seconds: likewise, by time.
-            pooled: one set of figures for all the offsets together, in place of one for each.
-            relative_to: a vector, such as "state", whose value at the window's first row is taken away. Elements are
-                paired by their names, or by position where they have none.
+            offsets: statistics for each of these rows after a window's first, over the samples of
+                `windows(1, offsets=...)`. Padding does not count.
+            seconds: like `offsets`, by time.
+            pooled: one set of statistics for all the offsets together, in place of one for each.
+            relative_to: a vector, such as "state", whose value at the window's first row is subtracted. Elements are
+                paired by name, ignoring a leading `next_`, `target_`, `action_` or `state_`, or by position if they
+                have no names. Names cannot show that an action is a difference already: check that yourself.
             dims: the elements that are relative, while the others stay absolute: numbers, globs of names or a mask.
                 Or a mapping from each to its counterpart in `relative_to`. By default, all.
 
         Returns:
-            A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. With `by`,
-            a mapping from each value to such a mapping. `Normalizer` and `save_stats` take either.
+            A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. `std` is
+            the population's, and quantiles interpolate linearly. With `by`, a mapping from each value to such a
+            mapping. `Normalizer` and `save_stats` take either.
 
         Raises:
             UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
                 datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
         """
-        from epireel.readers.training.stats import Chunk, stats
+        from epireel.readers.training.stats import Chunk, statistics_of
 
         chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
-        return stats(self.included("Statistics"), key, by, sample, chunk)
+        return statistics_of(self.without_excluded("Statistics"), key, by, sample, chunk)
 
     def split(self, validation: float = 0.1, *, seed: int = 0, by: str | None = None) -> tuple["Store", "Store"]:
         """Split by a hash of each recording, so that cuts stay together, and no new episode or label moves another.
 
             train, validation = store.split(0.1)
 
+        With few recordings the share is rough. In several stores that were opened as one, a copy of an episode goes
+        where the first store's goes. So keep the order of the stores, and add new episodes to the last.
+
         Args:
             validation: the share to hold out, on average.
-            seed: another gives another split.
+            seed: each seed gives a different split.
             by: a catalog column, each of whose values should have validation episodes. It moves no episode.
 
         Returns:
@@ -312,12 +322,15 @@ class Store:
         """
         from epireel.readers.training.splits import hash_split
 
-        return hash_split(self.included("Split"), validation, seed, by)
+        return hash_split(self.without_excluded("Split"), validation, seed, by)
 
     def source_split(self) -> tuple["Store", "Store"]:
         """Split as the source defines it, down to intervals of rows.
 
             train, test = store.source_split()
+
+        No training window touches a test or guard interval, even with its offsets, seconds and signals. Episodes with
+        no such split are for training. Windows, statistics and replay use only one side's rows; an Episode stays whole.
 
         Returns:
             Two Stores: (train, test). An episode may be in both, each with its own rows.
@@ -327,7 +340,7 @@ class Store:
         """
         from epireel.readers.training.splits import source_split
 
-        return source_split(self.included("Split"))
+        return source_split(self.without_excluded("Split"))
 
     def to_pandas(self) -> Any:
         """The catalog as a pandas DataFrame. Without pandas, EpireelError says how to install it.
@@ -350,10 +363,10 @@ class Store:
         rows, bad, size = (int(self.catalog[name].to_numpy().sum()) for name in ("frames", "bad_frames", "bytes"))
         sources = ", ".join(f"{count} {name}" for name, count in Counter(self.catalog["source"].to_pylist()).items())
         episodes = counted(len(self), "episode") + (f" ({sources})" if sources else "")
-        part = f", {self.part} rows only" if self.part else ""
-        part += f", {count:,} excluded" if (count := self.catalog["excluded"].to_numpy().sum()) else ""
-        name = self.name
-        return printable(f"<Store {name}: {episodes}, {counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}{part}>")
+        notes = f", {self.part} rows only" if self.part else ""
+        notes += f", {count:,} excluded" if (count := self.catalog["excluded"].to_numpy().sum()) else ""
+        sizes = f"{counted(rows, 'row')}, {bad:,} bad, {byte_size(size)}"
+        return printable(f"<Store {self.name}: {episodes}, {sizes}{notes}>")
 
     def _repr_html_(self) -> str:
         from epireel.pages import notebook
@@ -364,25 +377,22 @@ class Store:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
         return ["catalog", "select", "source_split", "split", "stats", "to_pandas", "to_polars", "windows"]
 
-    @classmethod
-    def of_episode(cls, episode: Episode) -> "Store":
-        return cls(episode.store, with_fields(pa.Table.from_pylist([episode.row], SCHEMA)))
-
     @property
     def storage(self) -> Storage:
-        """For what works on one store only."""
+        """For tools that work on one store only."""
         if isinstance(self.opened, OpenStore):
             return self.opened.storage
         first, *others = self.by_store()
         if others:
             raise UsageError(
-                f"This works on one store at a time, and these episodes lie in several: {self.name}. Choose one with "
+                f"This works on one store at a time, and these episodes are in several: {self.name}. Choose one with "
                 f"select(store={first.name!r})."
             )
         return first.storage
 
     @property
     def name(self) -> str:
+        """Its path or URL, or several joined with +."""
         return " + ".join(each.storage.name for each in self.by_store())
 
     @cached_property
@@ -390,7 +400,7 @@ class Store:
         return any(each.storage.remote for each in self.by_store())
 
     def by_store(self) -> list["Store"]:
-        """A selection for each store that has episodes in this one, and never none."""
+        """A selection for each store that has episodes in this one. There is always at least one."""
         if isinstance(self.opened, OpenStore):
             return [self]
         parts = [
@@ -399,16 +409,60 @@ class Store:
         ]
         return [part for part in parts if len(part)] or parts[:1]
 
-    def _by_id(self, episode_id: str) -> Episode:
+    def episode(self, number: int) -> Episode:
+        """Like `self[number]`, but unchecked, and shared through the cache, so it must not be changed."""
+        table, opened = self._catalog, self.opened
+        member = opened if isinstance(opened, OpenStore) else opened.members[table[STORE][number].as_py()]
+        return member.cache.get(
+            ("row", table["record"][number].as_py()),
+            lambda: Episode(member, table.slice(number, 1).to_pylist()[0]),
+            lambda episode: 8000 + episode.frames // 4,
+        )
+
+    def number_of(self, episode_id: str) -> int | None:
+        """The episode's row in the catalog."""
+        ids, wanted = self.catalog["id"], normal_name(episode_id)
+        number = bisect_left(range(len(ids)), wanted, key=lambda number: ids[number].as_py())
+        return number if number < len(ids) and ids[number].as_py() == wanted else None
+
+    def where(self, chosen: Array, part: Part = None) -> "Store":
+        """The episodes for which the mask is true. `part` limits them to one side of the source's split."""
+        return Store(self.opened, self.catalog.filter(pa.array(chosen)).combine_chunks(), part or self.part)
+
+    def without_excluded(self, tool: str, stacklevel: int = 2) -> "Store":
+        """Without the episodes that a user has excluded. If there are any, a warning names `tool`."""
+        is_excluded = self.catalog["excluded"].to_numpy()
+        if not (count := int(is_excluded.sum())):
+            return self
+        message = f"{tool}: left out {counted(count, 'excluded episode')}, of {len(self):,}."
+        warnings.warn(message, stacklevel=stacklevel + 1)
+        return self.where(~is_excluded)
+
+    def withheld_mask(self, number: int) -> Array:
+        """The episode's rows that belong to the other side of the source's split."""
+        row = self.catalog.slice(number, 1)
+        return spans.to_mask(filters.other_split_rows(row, self.part)[1], row["frames"][0].as_py())
+
+    def good_mask(self, number: int) -> Array:
+        """The episode's rows that are not bad, and belong to this side of the source's split."""
+        episode = self.episode(number)
+        return np.asarray(~spans.to_mask(episode.bad_rows, episode.frames) & ~self.withheld_mask(number))
+
+    def _own_episode(self, number: int) -> Episode:
+        """A new object, so that an attribute which a user sets on it reaches no other reader."""
+        shared = self.episode(number)
+        return Episode(shared.opened, shared.row)
+
+    def _required_number(self, episode_id: str) -> int:
         if (number := self.number_of(episode_id)) is not None:
-            return self.episode(number)
+            return number
         if path := layout.newest_records(self.opened.unreadable).get(layout.record_key(normal_name(episode_id))):
             raise self.opened.unreadable[path]
         ids = self.catalog["id"].to_pylist()
         raise UnknownKeyError(f"There is no episode {episode_id!r}. {suggest(episode_id, ids[:5000], most=3)}")
 
     def _known_ids(self, wanted: Any) -> list[str]:
-        """An id that the store has outside this selection is no mistake: conditions narrow each other."""
+        """An id that is in the store but outside this selection is allowed, since conditions narrow each other."""
         given = wanted.to_pylist() if isinstance(wanted, pa.Array | pa.ChunkedArray) else wanted
         items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         if wrong := [item for item in items if not isinstance(item, str)]:
@@ -420,74 +474,22 @@ class Store:
         if unknown := list(dict.fromkeys(each for each in ids if each not in known)):
             named = ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if len(unknown) > _MOST_NAMED else "")
             raise UnknownKeyError(
-                f"{self.name} lacks {counted(len(unknown), 'episode')} that id= names: {named}. "
+                f"{self.name} lacks {counted(len(unknown), 'episode')} given in id=: {named}. "
                 f"{suggest(unknown[0], sorted(known)[:5000], most=3)}"
             )
         return ids
-
-    def episode(self, number: int) -> Episode:
-        return self.opened.episode(self.catalog, number)
-
-    def where(self, chosen: Array, part: filters.Part = None) -> "Store":
-        return Store(self.opened, self.catalog.filter(pa.array(chosen)).combine_chunks(), part or self.part)
-
-    def included(self, what: str, stacklevel: int = 2) -> "Store":
-        """Without the episodes that a user has excluded. `what` is told to leave them out."""
-        is_excluded = self.catalog["excluded"].to_numpy()
-        if not (count := int(is_excluded.sum())):
-            return self
-        message = f"{what}: left out {counted(count, 'excluded episode')}, of {len(self):,}."
-        warnings.warn(message, stacklevel=stacklevel + 1)
-        return self.where(~is_excluded)
-
-    def withheld_mask(self, number: int) -> Array:
-        """The episode's rows that lie on the other side of the source's split."""
-        row = self.catalog.slice(number, 1)
-        return spans.to_mask(filters.withheld(row, self.part)[1], row["frames"][0].as_py())
-
-    def good_mask(self, number: int) -> Array:
-        data = self.episode(number)
-        return np.asarray(~spans.to_mask(data.bad_rows, data.frames) & ~self.withheld_mask(number))
-
-    def number_of(self, episode_id: str) -> int | None:
-        ids, wanted = self.catalog["id"], normal_name(episode_id)
-        number = bisect_left(range(len(ids)), wanted, key=lambda number: ids[number].as_py())
-        return number if number < len(ids) and ids[number].as_py() == wanted else None
 
 
 def _joined(selections: list[Store]) -> Store:
     if not selections:
         raise UsageError("Give at least one store to open.")
     members = [member for selection in selections for member in selection.by_store()]
-    tables = [
-        each.catalog.select(catalog.SCHEMA.names).append_column(STORE, pa.repeat(each.name, len(each)))
-        for each in members
-    ]
-    table = pa.concat_tables(tables).unify_dictionaries().combine_chunks().sort_by("id")  # it is stable
-    table = with_fields(table)
-    opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
-    return Store(opened, table, _shared_part(selections)).where(_first_copies(table))
-
-
-def _first_copies(table: pa.Table) -> Array:
-    is_first = np.ones(len(table), bool)
-    is_first[1:] = pc.not_equal(table["id"][1:], table["id"][:-1]).to_numpy() if len(table) else False
-    for number in np.flatnonzero(~is_first).tolist():
-        one, other = table.slice(number - 1, 2).to_pylist()
-        if differing := [name for name in one if name not in _OF_THE_COPY and one[name] != other[name]]:
-            raise UsageError(
-                f"{one[STORE]} and {other[STORE]} both have {one['id']}, and differ in its {', '.join(differing)}. "
-                "Open a selection of one that leaves it out, or convert one again with --id-prefix."
-            )
-    return is_first
-
-
-def _shared_part(selections: list[Store]) -> Part:
-    """An episode without a split of its source's trains, so such ones go with a training side."""
     parts = {each.part for each in selections}
+    # Episodes that hold nothing out are for training, so they go with a training side.
     holds_out = any(len(catalog.intervals(each.catalog, "held_out")[0]) for each in selections if not each.part)
     if parts == {None, "train"} and not holds_out:
-        return "train"
+        parts = {"train"}
     if len(parts) > 1:
         raise UsageError("These are not all on one side of source_split(). Open them as one first, and split that.")
-    return parts.pop()
+    opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
+    return Store(opened, join_catalogs([(each.name, each.catalog) for each in members]), parts.pop())

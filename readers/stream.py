@@ -19,15 +19,16 @@ class Stream:
         frames = episode["camera_top"][100:116]
 
     It is (T, H, W, 3) uint8 RGB, or (T, H, W) uint16 for depth in millimetres and for `grey16`, and has `name`, `kind`,
-    `shape`, `dtype` and `ndim`. Rows go by an int, a slice, a list or a mask, and the other axes by slices or ints. A
-    row that is not there raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    `shape`, `dtype` and `ndim`. Index rows with an int, a slice, a list or a mask, and the other axes with slices or
+    ints. The pixels are those of PyAV's `rgb24`, and of OpenCV for JPEG. A row out of range raises UsageError, which is
+    then an IndexError too, and a damaged file raises StoreError.
     """
 
-    def __init__(self, data: Episode, name: str) -> None:
-        self._data = data
-        key = data.key_info[name]
+    def __init__(self, episode: Episode, name: str) -> None:
+        self._episode = episode
+        key = episode.key_info[name]
         self.name, self.kind = name, key.kind
-        self.shape: tuple[int, ...] = (data.frames, *key.shape)
+        self.shape: tuple[int, ...] = (episode.frames, *key.shape)
         self.dtype: np.dtype[Any] = np.dtype(key.dtype)
         self.ndim = len(self.shape)
 
@@ -36,63 +37,59 @@ class Stream:
 
     def __getitem__(self, selection: Any) -> Array:
         """Rows by an int, a slice, a list or a mask; then slices or ints for the other axes."""
-        return _sliced(self._data, self.name, selection)
+        from epireel.readers.cursor import Cursor  # it loads PyAV
+
+        episode, name, title = self._episode, self.name, f"{self.name} of {self._episode.id}"
+        first, *crop = selection if isinstance(selection, tuple) and selection else (selection,)
+        if first is Ellipsis:
+            first, crop = slice(None), [Ellipsis, *crop]
+        rows = _rows(first, len(self), title)
+        if not all(isinstance(part, slice | int | np.integer | EllipsisType | None) for part in crop):
+            raise OutOfRangeError(f"{title}: only rows can be picked by a list. Index the result for the other axes.")
+        try:
+            cropped = np.broadcast_to(np.uint8(0), self.shape[1:])[tuple(crop)].shape
+        except IndexError as error:
+            raise OutOfRangeError(f"{title} has shape {self.shape}: {error}.") from None
+        out = np.empty((rows.size, *cropped), self.dtype)
+        if rows.size and not crop:
+            with closing(Cursor(episode, name, [rows.ravel().tolist()])) as cursor:
+                cursor.fill(out)
+        elif rows.size:
+            order = np.argsort(rows, axis=None, kind="stable")
+            for place, frame in zip(order, each_frame(episode, name, rows.ravel()[order].tolist()), strict=True):
+                out[place] = frame[tuple(crop)]
+        return out.reshape(rows.shape + cropped)
 
     def __iter__(self) -> Iterator[Array]:
-        return each_frame(self._data, self.name, range(len(self)))
+        return each_frame(self._episode, self.name, range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self[:].astype(dtype or self.dtype, copy=False)
 
     def __repr__(self) -> str:
-        return printable(f"<Stream {self.name} of {self._data.id}: {self.kind}, {self.shape} {self.dtype}>")
+        return printable(f"<Stream {self.name} of {self._episode.id}: {self.kind}, {self.shape} {self.dtype}>")
 
     def _repr_html_(self) -> str:
         from epireel.pages import notebook
 
-        return notebook.stream_html(self._data, self.name)
+        return notebook.stream_html(self._episode, self.name)
 
 
-def each_frame(data: Episode, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
+def each_frame(episode: Episode, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
+    """Decode these rows in one pass, and give them one at a time."""
     from epireel.readers.cursor import Cursor  # it loads PyAV
 
-    key = data.key_info[name]
-    with closing(Cursor(data, name, [[row] for row in rows], is_long=True)) as cursor:
+    key = episode.key_info[name]
+    with closing(Cursor(episode, name, [[row] for row in rows], is_long=True)) as cursor:
         for _ in rows:
             cursor.fill(frame := np.empty((1, *key.shape), key.dtype))
             yield frame[0]
 
 
-def _sliced(data: Episode, name: str, selection: Any) -> Array:
-    """What NumPy would give, though only rows can be picked by a list."""
-    from epireel.readers.cursor import Cursor
-
-    key, title = data.key_info[name], f"{name} of {data.id}"
-    first, *crop = selection if isinstance(selection, tuple) and selection else (selection,)
-    if first is Ellipsis:
-        first, crop = slice(None), [Ellipsis, *crop]
-    rows = _rows(first, data.frames, title)
-    if not all(isinstance(part, slice | int | np.integer | EllipsisType | None) for part in crop):
-        raise OutOfRangeError(f"{title}: only rows can be picked by a list. Slice the result for the rest.")
-    try:
-        cropped = np.broadcast_to(np.uint8(0), key.shape)[tuple(crop)].shape
-    except IndexError as error:
-        raise OutOfRangeError(f"{title} has shape {(data.frames, *key.shape)}: {error}.") from None
-    out = np.empty((rows.size, *cropped), key.dtype)
-    if rows.size and not crop:
-        with closing(Cursor(data, name, [rows.ravel().tolist()])) as cursor:
-            cursor.fill(out)
-    elif rows.size:
-        order = np.argsort(rows, axis=None, kind="stable")
-        for place, frame in zip(order, each_frame(data, name, rows.ravel()[order].tolist()), strict=True):
-            out[place] = frame[tuple(crop)]
-    return out.reshape(rows.shape + cropped)
-
-
 def _rows(selection: Any, count: int, title: str) -> Array:
     if isinstance(selection, slice):
         return np.arange(*selection.indices(count))
-    # A range has no repeats, so a longer one has a row that is outside among these.
+    # Do not expand a huge range. It has no repeats, so its first items already hold a row that is out of range.
     rows = np.asarray(selection[: 2 * count + 1] if isinstance(selection, range) else selection)
     if rows.dtype == bool and rows.shape == (count,):
         return np.flatnonzero(rows)

@@ -1,1 +1,1 @@
-"""One small module for each trainer. The core imports none of them."""
+"""Adapters for trainers: LeRobot, openpi, Accelerate and Lightning."""

@@ -12,13 +12,16 @@ from epireel.schema.errors import UsageError
 
 __all__ = ["as_lerobot_item", "save_norm_stats"]
 
-_FIGURES = ("mean", "std", "q01", "q99")
+_NAMES = ("mean", "std", "q01", "q99")
 
 
 def as_lerobot_item(sample: Mapping[str, Any]) -> dict[str, Any]:
     """A `transform` that gives a window the keys and shapes that openpi's data configs expect from LeRobot.
 
         windows = store.windows(1, offsets={"action": range(50)}, transform=as_lerobot_item)
+
+    Return such windows from openpi's `create_torch_dataset`. Keep the config's `repo_id` a relative path, since openpi
+    joins it to its folders of assets and checkpoints. openpi reads at random, so use a store with the `seek` profile.
 
     Args:
         sample: a window.
@@ -50,6 +53,10 @@ def save_norm_stats(folder: str | os.PathLike[str], *, state: Mapping[str, Any],
 
         save_norm_stats("assets/my_config/my_data", state=store.stats("state"), actions=store.stats("action"))
 
+    openpi normalises after the config's data transforms. For `DeltaActions`, give `stats` the arguments `offsets`,
+    `pooled=True`, `relative_to` and `dims`. If a transform changes the values in another way, run openpi's script. That
+    script estimates its quantiles and counts the padding of chunks, so its results differ a little.
+
     Args:
         folder: where openpi looks, which is `assets/<config>/<repo_id>`. It is made, and a file there is replaced.
         state: what `store.stats` gave for the state.
@@ -59,22 +66,22 @@ def save_norm_stats(folder: str | os.PathLike[str], *, state: Mapping[str, Any],
         The file's path.
 
     Raises:
-        UsageError: the figures are not those of one vector, or an element has no valid value.
+        UsageError: the statistics are not those of one vector, or an element has no valid value.
     """
-    stats = {name: _figures(name, given) for name, given in (("state", state), ("actions", actions))}
+    stats = {name: _checked(name, given) for name, given in (("state", state), ("actions", actions))}
     path = Path(folder).expanduser() / "norm_stats.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"norm_stats": stats}, indent=2) + "\n")
     return path
 
 
-def _figures(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(given, Mapping) or not all(np.ndim(given.get(figure, 0)) for figure in _FIGURES):
+def _checked(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not all(np.ndim(given.get(each, 0)) for each in _NAMES):
         raise UsageError(f"{name} must be what store.stats gives for a vector, without `by`.")
-    figures = np.array([given[figure] for figure in _FIGURES], float)
-    if lacking := np.unique(np.nonzero(~np.isfinite(figures))[-1]).tolist():
+    values = np.array([given[each] for each in _NAMES], float)
+    if lacking := np.unique(np.nonzero(~np.isfinite(values))[-1]).tolist():
         raise UsageError(
             f"{name} has no valid value in the elements {', '.join(map(str, lacking))}, so openpi would train on NaN. "
-            "Select episodes that have them, or put figures of your own there."
+            "Select episodes that have them, or fill in your own values."
         )
-    return dict(zip(_FIGURES, figures.tolist(), strict=True))
+    return dict(zip(_NAMES, values.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""One episode's websocket. Every way in which it can fail becomes a ServerError."""
+"""One episode's websocket. The server sends a greeting, then a reply to each request. Any failure is a ServerError."""
 
 import json
 import os
@@ -23,7 +23,7 @@ _TOO_BIG = 1009
 
 
 def public_address(uri: str) -> str:
-    """Without whatever could be a secret."""
+    """The address without its user, password and query, which may be secret."""
     try:
         parts = urlsplit(uri)
         if parts.scheme in ("ws", "wss") and parts.hostname and parts.port != 0:
@@ -43,9 +43,9 @@ class Connection:
 
     def open(self) -> None:
         if not (self._key.isascii() and self._key.isprintable()):
-            raise ServerError(f"{API_KEY_VARIABLE} holds characters that a header cannot carry")
+            raise ServerError(f"{API_KEY_VARIABLE} has characters that are not allowed in a header")
         with self._explained("no greeting"):
-            # No pings: a server that infers on its event loop answers none meanwhile.
+            # No pings: a server that runs its model on its event loop cannot answer them.
             opening = connect(
                 self._uri,
                 additional_headers={"Authorization": f"Api-Key {self._key}"} if self._key else None,
@@ -68,7 +68,7 @@ class Connection:
         watchdog.start()
         try:
             with self._explained("no reply"):
-                with suppress(ConnectionClosed):  # what the server said before it closed tells more
+                with suppress(ConnectionClosed):  # what the server said before it closed is the better error
                     self._socket.send(request)
                 return self._read(self._socket.recv())
         finally:
@@ -94,12 +94,14 @@ class Connection:
         return frame, message
 
     @contextmanager
-    def _explained(self, silence: str) -> Iterator[None]:
+    def _explained(self, on_timeout: str) -> Iterator[None]:
         try:
             yield
         except (OSError, WebSocketException, ValueError) as error:
             if self._has_expired or isinstance(error, TimeoutError):
-                raise self._error(f"{silence} within {self._timeout:g} s. For a slow server, raise --timeout") from None
+                raise self._error(
+                    f"{on_timeout} within {self._timeout:g} s. For a slow server, raise --timeout"
+                ) from None
             if isinstance(error, ConnectionRefusedError):
                 raise self._error(
                     "the connection was refused. Is the server running? `epireel serve` is a stand-in"

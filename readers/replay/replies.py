@@ -1,4 +1,11 @@
-"""Keeps what the server said: figures for the summary, and with --save every reply."""
+"""The file of `replay --save`: a Parquet row for each request, with the server's reply.
+
+Parquet cannot be appended to, and a killed writer leaves it without a footer. So a run's rows go to a spool file beside
+it. When the run ends, or when the next one finds a killed run's spool, the file is written again and swapped in. It is
+readable at all times.
+
+Beside the fixed columns, each array, number and text in the replies gets a column `reply/<key>` of its own type.
+"""
 
 import fcntl
 import json
@@ -16,32 +23,226 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from epireel.common.text import valid_text
-from epireel.readers.replay.plan import EpisodePlan
-from epireel.readers.replay.summary import ReplaySummary
 from epireel.readers.replay.wire import actions_of, unpack
 from epireel.schema import jsontext, limits
 from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.migrations.readers import ALWAYS_SAVED, run_of
 from epireel.schema.spans import Array
 from epireel.schema.storage import local
 
-# MERGED from reply_columns.py: A typed column for each array, number and text that the replies hold.
+Row = dict[str, Any]
 
-
-PREFIX = "reply/"
-MOST_COLUMNS = 256
-"""A server that names its keys anew in each reply would otherwise get a column for each."""
+_PREFIX = "reply/"
+_MOST_COLUMNS = 256
+"""A server might use new keys in every reply."""
 _TEXT = np.dtype(object)
+_FIXED = pa.schema(
+    [
+        ("episode", pa.string()),
+        ("row", pa.int64()),
+        ("latency_ms", pa.float64()),
+        ("actions", pa.list_(pa.list_(pa.float32()))),
+        ("reply", pa.string()),
+        ("reply_msgpack", pa.binary()),
+        ("error", pa.string()),
+        ("run", pa.int64()),
+        *((name, pa.string()) for name in ("address", "greeting", "task", "options")),
+    ]
+)
+_FROM_THE_REPLY = ("actions", "reply")
+_ROWS_A_GROUP, _BYTES_A_GROUP = 1000, 8 << 20
 
 
-class ReplyColumns:
-    """Shown every reply first, since a key can come late or change its type."""
+def saved_actions(path: str | os.PathLike[str]) -> dict[str, dict[int, Array]]:
+    """The actions that the server answered with: by episode id, and then by the row of the request, ascending.
+
+        for row, chunk in saved_actions("replies.parquet")[episode.id].items():
+            plot(row + np.arange(len(chunk)), chunk[:, joint])
+
+    A chunk is float32 of (steps, joints), and its step 0 is meant for the request's row. It is as the server gave it:
+    it may reach past the episode's end, hold NaN, have another width than the recorded action, and differ in shape
+    from the next. Requests that failed, and replies without actions, are left out, and so is an episode that has no
+    others. Where a row was sent twice, the later reply counts.
+
+    Raises:
+        UsageError: the file is missing or damaged, or `--save` did not write it.
+    """
+    found = defaultdict[str, dict[int, Array]](dict)
+    try:
+        with _open_saved(path) as file:
+            for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
+                for episode, row, chunk in zip(*batch.drop_null().columns, strict=True):
+                    if not 0 <= row.as_py() <= limits.ROWS:
+                        raise ValueError(f"it has a row {row}")
+                    found[episode.as_py()][row.as_py()] = _chunk(chunk.values)
+    except UsageError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise _unreadable(path, error) from None
+    return {episode: dict(sorted(chunks.items())) for episode, chunks in found.items()}
+
+
+def _open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:
+    try:
+        file = pq.ParquetFile(pa.OSFile(os.fspath(path)))  # never taken for a URL
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise _unreadable(path, error) from None
+    kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+    if wrong := [name for name in ALWAYS_SAVED if kinds.get(name) != _FIXED.field(name).type]:
+        raise _unreadable(path, ValueError(f"its column {wrong[0]!r} is missing, or of another type"))
+    return file
+
+
+def _unreadable(path: str | os.PathLike[str], error: Exception) -> UsageError:
+    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error).rstrip(".")
+    return UsageError(f"{os.fspath(path)} cannot be read as a file of `epireel replay --save`: {cause}.")
+
+
+def _chunk(steps: pa.ListArray) -> Array:
+    widths = pc.unique(steps.value_lengths()).to_pylist()
+    if len(widths) != 1 or not widths[0]:
+        raise ValueError("the steps of a chunk of actions are missing, or differ in length")
+    return np.array(steps.flatten().to_numpy(zero_copy_only=False), np.float32).reshape(len(steps), widths[0])
+
+
+@contextmanager
+def saving(path: Path, resume: bool, address: str, options: dict[str, Any]) -> Iterator["SaveFile"]:
+    with ExitStack() as exits:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if is_new := not (resume and path.exists()):
+                path.touch(exist_ok=False)
+            real = path.resolve()
+            spool = exits.enter_context(real.with_name(f".{real.name}.epireel-spool").open("a+b"))
+        except OSError as error:
+            advice = ", or add --resume to continue this one" if isinstance(error, FileExistsError) else ""
+            raise UsageError(f"Cannot save to {path}: {error.strerror}. Give --save a new file{advice}.") from None
+        _lock(spool, path)
+        exits.callback(_remove_if_empty, spool)
+        if is_new:  # what is in the spool belongs to a file that was deleted
+            spool.truncate(0)
+        file = SaveFile(real, spool, {"address": address, "options": json.dumps(jsontext.strict(options))})
+        try:
+            yield file
+        finally:
+            file.merge_spool()
+
+
+def _lock(spool: BinaryIO, path: Path) -> None:
+    try:
+        fcntl.flock(spool, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(spool.fileno()).st_nlink:
+            return
+    except BlockingIOError:
+        pass
+    raise UsageError(f"Another replay is saving to {path}. Wait until it ends, or give --save another file.")
+
+
+def _remove_if_empty(spool: BinaryIO) -> None:
+    if not os.fstat(spool.fileno()).st_size:
+        os.unlink(spool.name)
+
+
+class SaveFile:
+    def __init__(self, path: Path, spool: BinaryIO, of_run: Row) -> None:
+        """A damaged or unwritable file raises here, before anything is sent."""
+        self._path, self._spool = path, spool
+        self._of_run = of_run | {"run": self.merge_spool() + 1}
+
+    def add(self, row: Row) -> None:
+        self._spool.write(msgpack.packb(row | self._of_run))
+        self._spool.flush()
+
+    def merge_spool(self) -> int:
+        """Move the spool's rows into the file. Returns the number of the file's last run."""
+        columns, last_run = _ReplyColumns(), 0
+        try:
+            for row in self._rows():
+                columns.observe(_reply_of(row))
+                last_run = max(last_run, run_of(row))
+        except UsageError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, pa.ArrowException, msgpack.UnpackException) as error:
+            raise _unreadable(self._path, error) from None
+        new = Path(self._spool.name).with_suffix(".epireel-new")
+        try:
+            with new.open("wb") as file:
+                with pq.ParquetWriter(file, _table([], columns).schema, compression="zstd") as writer:
+                    for rows in _groups(self._rows()):
+                        writer.write_table(_table(rows, columns))
+                file.flush()
+                local.sync(file.fileno())
+            new.replace(self._path)
+        except OSError as error:
+            raise EpireelError(
+                f"Cannot write {self._path}: {error.strerror or error}. The replies are kept beside it. Run the same "
+                "command with --resume to save them."
+            ) from None
+        finally:
+            new.unlink(missing_ok=True)
+        self._spool.truncate(0)
+        return last_run
+
+    def _rows(self) -> Iterator[Row]:
+        last_run = 0
+        for row in self._saved_rows():
+            last_run = max(last_run, run_of(row))
+            yield row
+        self._spool.seek(0)
+        # This stops before an incomplete row. A kill after the swap leaves rows that the file already has.
+        yield from (row for row in msgpack.Unpacker(self._spool, max_buffer_size=0) if row["run"] > last_run)
+
+    def _saved_rows(self) -> Iterator[Row]:
+        if not self._path.stat().st_size:
+            return
+        with _open_saved(self._path) as file:
+            names = file.schema_arrow.names
+            if foreign := [name for name in names if name not in _FIXED.names and not name.startswith(_PREFIX)]:
+                raise UsageError(
+                    f"{self._path} has an extra column, {foreign[0]!r}, which would be lost. Save to a new file."
+                )
+            wanted = [name for name in names if name in _FIXED.names and name not in _FROM_THE_REPLY]
+            for batch in file.iter_batches(64, columns=wanted):
+                yield from batch.to_pylist()
+
+
+def _reply_of(row: Row) -> dict[str, Any]:
+    return unpack(row["reply_msgpack"]) if row.get("reply_msgpack") else {}
+
+
+def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group, size = list[Row](), 0
+    for row in rows:
+        group.append(row)
+        if (size := size + len(row.get("reply_msgpack") or b"")) >= _BYTES_A_GROUP or len(group) == _ROWS_A_GROUP:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _table(rows: list[Row], columns: "_ReplyColumns") -> pa.Table:
+    replies = [_reply_of(row) for row in rows]
+    for row, reply in zip(rows, replies, strict=True):
+        if row.get("reply_msgpack"):
+            actions = actions_of(reply)
+            row |= {
+                "actions": None if actions is None else actions.tolist(),
+                "reply": json.dumps(jsontext.strict(reply)),
+            }
+    fixed = pa.Table.from_pylist(rows, _FIXED)
+    return pa.table(dict(zip(fixed.column_names, fixed.columns, strict=True)) | columns.of(replies))
+
+
+class _ReplyColumns:
+    """It must observe every reply first, since a key can appear late or change its type."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, tuple[np.dtype[Any], int]] = {}
 
-    def see(self, reply: dict[str, Any]) -> None:
-        for name, value in _leaves(reply, PREFIX):
-            if name not in self._kinds and len(self._kinds) < MOST_COLUMNS:
+    def observe(self, reply: dict[str, Any]) -> None:
+        for name, value in _leaves(reply, _PREFIX):
+            if name not in self._kinds and len(self._kinds) < _MOST_COLUMNS:
                 self._kinds[name] = value.dtype, value.ndim
             if self._fits(name, value):
                 dtype = np.result_type(self._kinds[name][0], value.dtype)
@@ -49,7 +250,7 @@ class ReplyColumns:
 
     def of(self, replies: list[dict[str, Any]]) -> dict[str, pa.Array]:
         """A value is null where the reply lacks it, or has another rank than the column's first."""
-        leaves = [dict(_leaves(reply, PREFIX)) for reply in replies]
+        leaves = [dict(_leaves(reply, _PREFIX)) for reply in replies]
         columns = {}
         for name, (dtype, rank) in self._kinds.items():
             absent = pa.nulls(1, pa.string() if dtype == _TEXT else _nested(np.zeros([1] * rank, dtype)).type)
@@ -88,254 +289,3 @@ def _nested(value: Array) -> pa.Array:
     for side in reversed(value.shape):
         array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, side, dtype=np.int32), array)
     return array
-
-
-# MERGED from saved.py: Reads back what `replay --save` kept.
-
-
-SCHEMA = pa.schema(
-    [
-        ("episode", pa.string()),
-        ("row", pa.int64()),
-        ("latency_ms", pa.float64()),
-        ("actions", pa.list_(pa.list_(pa.float32()))),
-        ("reply", pa.string()),
-        ("reply_msgpack", pa.binary()),
-        ("error", pa.string()),
-    ]
-)
-"""What the files of every release have."""
-
-
-def saved_actions(path: str | os.PathLike[str]) -> dict[str, dict[int, Array]]:
-    """The actions that the server answered with: by episode id, and then by the row of the request, ascending.
-
-        for row, chunk in saved_actions("replies.parquet")[episode.id].items():
-            plot(row + np.arange(len(chunk)), chunk[:, joint])
-
-    A chunk is float32 of (steps, joints), and its step 0 is meant for the request's row. It is as the server gave it:
-    it may reach past the episode's end, hold NaN, have another width than the recorded action, and differ in shape
-    from the next. Requests that failed, and replies without actions, are left out, and so is an episode that has only
-    such. Where a row was sent twice, the later reply counts.
-
-    Raises:
-        UsageError: the file is missing or damaged, or `--save` did not write it.
-    """
-    found = defaultdict[str, dict[int, Array]](dict)
-    try:
-        with open_saved(path) as file:
-            for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
-                for episode, row, chunk in zip(*batch.drop_null().columns, strict=True):
-                    if not 0 <= row.as_py() <= limits.ROWS:
-                        raise ValueError(f"it has a row {row}")
-                    found[episode.as_py()][row.as_py()] = _chunk(chunk.values)
-    except UsageError:
-        raise
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise unreadable(path, error) from None
-    return {episode: dict(sorted(chunks.items())) for episode, chunks in found.items()}
-
-
-def open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:
-    try:
-        file = pq.ParquetFile(pa.OSFile(os.fspath(path)))  # never taken for a URL
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise unreadable(path, error) from None
-    kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
-    if wrong := [field.name for field in SCHEMA if kinds.get(field.name) != field.type]:
-        raise unreadable(path, ValueError(f"its column {wrong[0]!r} is missing, or of another type"))
-    return file
-
-
-def unreadable(path: str | os.PathLike[str], error: Exception) -> UsageError:
-    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error).rstrip(".")
-    return UsageError(f"{os.fspath(path)} cannot be read as a file of `epireel replay --save`: {cause}.")
-
-
-def _chunk(steps: pa.ListArray) -> Array:
-    widths = pc.unique(steps.value_lengths()).to_pylist()
-    if len(widths) != 1 or not widths[0]:
-        raise ValueError("the steps of a chunk of actions are missing, or differ in length")
-    return np.array(steps.flatten().to_numpy(zero_copy_only=False), np.float32).reshape(len(steps), widths[0])
-
-
-# MERGED from saving.py: Writes the file of `--save`. Parquet cannot be added to, and a killed writer leaves it
-# without a footer. So a run's rows go to a spool beside the file, and the file is written anew and swapped in when
-# the run ends, or when the next one takes up a killed run's spool.
-
-
-Row = dict[str, Any]
-
-_OF_THE_RUN = [("run", pa.int64()), *((name, pa.string()) for name in ("address", "greeting", "task", "options"))]
-_FIXED = pa.schema([*SCHEMA, *_OF_THE_RUN])
-_FROM_THE_REPLY = ("actions", "reply")
-_ROWS_A_GROUP, _BYTES_A_GROUP = 1000, 8 << 20
-
-
-@contextmanager
-def saving(path: Path, resume: bool, address: str, options: dict[str, Any]) -> Iterator["SaveFile"]:
-    with ExitStack() as exits:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if is_new := not (resume and path.exists()):
-                path.touch(exist_ok=False)
-            real = path.resolve()
-            spool = exits.enter_context(real.with_name(f".{real.name}.epireel-spool").open("a+b"))
-        except OSError as error:
-            advice = "Give --save a new file" + ", or add --resume to go on in it" * isinstance(error, FileExistsError)
-            raise UsageError(f"Cannot save to {path}: {error.strerror}. {advice}.") from None
-        _lock(spool, path)
-        exits.callback(_remove_if_empty, spool)
-        if is_new:  # what is in the spool belongs to a file that was deleted
-            spool.truncate(0)
-        file = SaveFile(real, spool, {"address": address, "options": json.dumps(jsontext.strict(options))})
-        try:
-            yield file
-        finally:
-            file.take_up_spool()
-
-
-def _lock(spool: BinaryIO, path: Path) -> None:
-    try:
-        fcntl.flock(spool, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(spool.fileno()).st_nlink:
-            return
-    except BlockingIOError:
-        pass
-    raise UsageError(f"Another replay is saving to {path}. Let it end first, or give --save another file.")
-
-
-def _remove_if_empty(spool: BinaryIO) -> None:
-    if not os.fstat(spool.fileno()).st_size:
-        os.unlink(spool.name)
-
-
-class SaveFile:
-    def __init__(self, path: Path, spool: BinaryIO, facts: Row) -> None:
-        """Whatever is wrong with the file shows here, before anything is sent."""
-        self._path, self._spool = path, spool
-        self._facts = facts | {"run": self.take_up_spool() + 1}
-
-    def add(self, row: Row) -> None:
-        self._spool.write(msgpack.packb(row | self._facts))
-        self._spool.flush()
-
-    def take_up_spool(self) -> int:
-        """Gives the number of the file's last run."""
-        columns, last_run = ReplyColumns(), 0
-        try:
-            for row in self._rows():
-                columns.see(_reply_of(row))
-                last_run = max(last_run, row.get("run") or 0)
-        except UsageError:
-            raise
-        except (OSError, ValueError, TypeError, KeyError, pa.ArrowException, msgpack.UnpackException) as error:
-            raise unreadable(self._path, error) from None
-        new = Path(self._spool.name).with_suffix(".epireel-new")
-        try:
-            with new.open("wb") as file:
-                with pq.ParquetWriter(file, _table([], columns).schema, compression="zstd") as writer:
-                    for rows in _groups(self._rows()):
-                        writer.write_table(_table(rows, columns))
-                file.flush()
-                local.sync(file.fileno())
-            new.replace(self._path)
-        except OSError as error:
-            raise EpireelError(
-                f"Cannot write {self._path}: {error.strerror or error}. The replies wait beside it, and the same "
-                "command with --resume takes them up."
-            ) from None
-        finally:
-            new.unlink(missing_ok=True)
-        self._spool.truncate(0)
-        return last_run
-
-    def _rows(self) -> Iterator[Row]:
-        last_run = 0
-        for row in self._kept_rows():
-            last_run = max(last_run, row.get("run") or 0)
-            yield row
-        self._spool.seek(0)
-        # It stops before a row that a kill has torn. A kill after the swap leaves rows that the file has already.
-        yield from (row for row in msgpack.Unpacker(self._spool, max_buffer_size=0) if row["run"] > last_run)
-
-    def _kept_rows(self) -> Iterator[Row]:
-        if not self._path.stat().st_size:
-            return
-        with open_saved(self._path) as file:
-            names = file.schema_arrow.names
-            if foreign := [name for name in names if name not in _FIXED.names and not name.startswith(PREFIX)]:
-                raise UsageError(
-                    f"{self._path} has a column of its own, {foreign[0]!r}, which would be lost. Save to a new file."
-                )
-            wanted = [name for name in names if name in _FIXED.names and name not in _FROM_THE_REPLY]
-            for batch in file.iter_batches(64, columns=wanted):
-                yield from batch.to_pylist()
-
-
-def _reply_of(row: Row) -> dict[str, Any]:
-    return unpack(row["reply_msgpack"]) if row.get("reply_msgpack") else {}
-
-
-def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    group, size = list[Row](), 0
-    for row in rows:
-        group.append(row)
-        if (size := size + len(row.get("reply_msgpack") or b"")) >= _BYTES_A_GROUP or len(group) == _ROWS_A_GROUP:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _table(rows: list[Row], columns: ReplyColumns) -> pa.Table:
-    replies = [_reply_of(row) for row in rows]
-    for row, reply in zip(rows, replies, strict=True):
-        if row.get("reply_msgpack"):
-            actions = actions_of(reply)
-            row |= {
-                "actions": None if actions is None else actions.tolist(),
-                "reply": json.dumps(jsontext.strict(reply)),
-            }
-    fixed = pa.Table.from_pylist(rows, _FIXED)
-    return pa.table(dict(zip(fixed.column_names, fixed.columns, strict=True)) | columns.of(replies))
-
-
-# MERGED from replies.py: Keeps what the server said: figures for the summary, and with --save every reply.
-
-
-class Replies:
-    def __init__(self, file: SaveFile | None) -> None:
-        self._file = file
-        self._latencies: list[float] = []
-        self._errors: dict[str, list[float]] = defaultdict(list)
-
-    def add(
-        self, plan: EpisodePlan, row: int, greeting: str | None, latency_ms: float, raw: bytes, reply: dict[str, Any]
-    ) -> None:
-        self._latencies.append(latency_ms)
-        data, actions = plan.data, actions_of(reply)
-        if (
-            actions is not None
-            and actions.shape[1:] == data.key_info["action"].shape
-            and data.column("action_valid")[row]
-        ):
-            errors = np.abs(actions[0] - data.column("action")[row])
-            for name, error in zip(data.record.action.names, errors.tolist(), strict=True):
-                self._errors[name].append(error)
-        self._keep(plan, row, greeting, latency_ms=latency_ms, reply_msgpack=raw)
-
-    def add_failure(self, plan: EpisodePlan, row: int, greeting: str | None, cause: str) -> None:
-        self._keep(plan, row, greeting, error=valid_text(cause))
-
-    def sum_up(self, summary: ReplaySummary) -> None:
-        if self._latencies:
-            figures = np.percentile(self._latencies, [50, 90, 99, 100]).tolist()
-            summary.latency_ms = dict(zip(("p50", "p90", "p99", "max"), figures, strict=True))
-        summary.action_error = {name: float(np.mean(errors)) for name, errors in self._errors.items()}
-
-    def _keep(self, plan: EpisodePlan, row: int, greeting: str | None, **result: Any) -> None:
-        if self._file:
-            self._file.add(
-                {"episode": plan.data.id, "row": row, "greeting": greeting, "task": plan.task_at(row), **result}
-            )

@@ -1,4 +1,7 @@
-"""A stand-in for the prefix server. It speaks the protocol, records requests and runs no model."""
+"""A stand-in for the prefix server. It speaks the protocol, saves requests and runs no model.
+
+It answers with the request's state as the only action, and a malformed request with `error`.
+"""
 
 import itertools
 import logging
@@ -39,7 +42,7 @@ def stand_in(host: str, port: int, out: Path | None, max_bytes: int, say: Callab
                         (folder / f"request_{count:06d}.msgpack").write_bytes(frame)
                     count += 1
                 except (WireError, OSError) as error:
-                    reply = {"error": f"The request was not taken: {error}"}
+                    reply = {"error": f"The request was refused: {error}"}
                 connection.send(pack(reply))
         live.discard(connection)
         say(f"Connection {number}: {counted(count, 'request')}" + (f", kept in {folder}" if folder else ""))
@@ -47,7 +50,7 @@ def stand_in(host: str, port: int, out: Path | None, max_bytes: int, say: Callab
     try:
         if out:
             out.mkdir(parents=True, exist_ok=True)
-        # Without an Origin header only, so that no web page can write to this machine's disk.
+        # Only clients without an Origin header, so that no web page can write to this machine's disk.
         server = serve(
             handle, host, port, compression=None, max_size=max_bytes, origins=[None], close_timeout=2, logger=_QUIET
         )

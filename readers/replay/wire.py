@@ -33,7 +33,7 @@ def _encode(value: Any) -> dict[bytes, Any]:
 
 
 def unpack(data: bytes, strict: bool = False) -> dict[str, Any]:
-    """An array that is malformed, or of objects, stays the map that it came as; with `strict` it is an error."""
+    """An array that is malformed, or of objects, stays an undecoded map. With `strict` it is an error."""
     try:
         message = msgpack.unpackb(data, strict_map_key=False, unicode_errors="replace")
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -45,7 +45,7 @@ def unpack(data: bytes, strict: bool = False) -> dict[str, Any]:
 
 
 def actions_of(reply: dict[str, Any]) -> Array | None:
-    """As (steps, joints), if the reply has anything of the kind."""
+    """As (steps, joints), or None if the reply has no such numbers."""
     try:
         with np.errstate(over="ignore"):
             actions = np.asarray(reply["actions"], np.float32)
@@ -76,16 +76,16 @@ def _array(fields: dict[str, Any]) -> Any:
     code = fields.get("dtype", fields.get("type"))
     code = code.decode() if isinstance(code, bytes) else code
     if not isinstance(code, str) or not _PLAIN_DTYPE.fullmatch(code):
-        raise ValueError("its dtype is not a plain one")
+        raise ValueError("its dtype is not a number or a string")
     dtype = np.dtype(code)
     if "__npgeneric__" in fields:
         if not isinstance(fields["data"], bool | int | float | str | bytes):
-            raise ValueError("its scalar is not one")
+            raise ValueError("its data is not a scalar")
         with np.errstate(over="raise"):
             return dtype.type(fields["data"])
     shape = fields.get("shape", [])
     if len(shape) > 32 or not all(type(side) is int and side >= 0 for side in shape):
-        raise ValueError("its shape is not one")
+        raise ValueError("its shape is invalid")
     if math.prod(shape) * dtype.itemsize != len(fields["data"]):
         raise ValueError("its data does not fit its shape")
     return np.frombuffer(fields["data"], dtype).reshape(shape)

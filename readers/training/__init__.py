@@ -1,1 +1,1 @@
-"""What training needs beyond windows: shuffling, weights, statistics and splits."""
+"""What training needs beyond windows: shuffling, weights, statistics, normalising and splits."""

@@ -1,4 +1,8 @@
-"""The figures of statistics, exact, from values in memory, from pieces of them, or from histograms."""
+"""Statistics: computing them exactly from arrays, pieces of arrays or histograms, and saving them.
+
+A saved file is strict JSON: `{"format": "epireel-stats", "version": 1, "stats": NODE}`. A node is
+`{"figures": {"count": [...], ...}}` or `{"groups": [[key, NODE], ...]}`. NaN is the string "NaN".
+"""
 
 import json
 import math
@@ -14,55 +18,32 @@ from epireel.schema import jsontext
 from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array
 
-# MERGED from figures.py: The figures of statistics, exact, from values in memory, from pieces of them, or from
-# histograms.
-
+Pieces = Callable[[], Iterator[Array]]
+"""Gives the same arrays of floats at each call, with a row for each element."""
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-FIGURES = ("count", "min", "max", "mean", "std", *QUANTILES)
-
-Pieces = Callable[[], Iterator[Array]]
-"""Gives the same arrays of floats at each call, with a line for each element."""
-
+STATISTICS = ("count", "min", "max", "mean", "std", *QUANTILES)
 _DIGIT_BITS = 11
-_BLOWN_UP = 100
-
-
-def are_figures(stats: object) -> bool:
-    """Whether it is the statistics of one key, and no mapping of such."""
-    return isinstance(stats, Mapping) and any(not isinstance(stats.get(name, {}), Mapping) for name in FIGURES)
-
-
-def blow_up_warning(name: str, figures: Mapping[str, Any]) -> str | None:
-    """Scaling by quantiles maps q01 and q99 to -1 and 1, and so the rarer values to wherever they fall."""
-    least, low, high, greatest = (np.asarray(figures[each], float) for each in ("min", "q01", "q99", "max"))
-    is_narrow = np.atleast_1d(greatest - least > _BLOWN_UP * (high - low))
-    elements = np.flatnonzero(is_narrow.reshape(-1, is_narrow.shape[-1]).any(axis=0)).tolist() if is_narrow.size else []
-    where = f"{name}{str(elements[:12])[:-1]}{', ...' * (len(elements) > 12)}]" if least.ndim else name
-    warning = (
-        f"Scaling by quantiles would blow up {where}: its range is over {_BLOWN_UP} times that from q01 to q99. "
-        "Scale it by its deviation or its range, or clip it. `epireel check` finds jumps and values that hardly vary."
-    )
-    return warning if elements else None
+_MOST_RANGE_RATIO = 100
 
 
 def of_values(values: Array) -> dict[str, Array]:
-    """For each element of a row, over its finite values. The figures of an element that has none are NaN."""
+    """For each element of a row, over its finite values. The statistics of an element that has none are NaN."""
     shape = values.shape[1:]
-    figures = np.full((len(FIGURES), math.prod(shape)), np.nan)
+    stats = np.full((len(STATISTICS), math.prod(shape)), np.nan)
     for place, column in enumerate(values.reshape(len(values), math.prod(shape)).T):
         finite = column[np.isfinite(column)].astype(np.float64)
-        figures[0, place] = len(finite)
+        stats[0, place] = len(finite)
         if len(finite):
             moments = [finite.min(), finite.max(), finite.mean(), finite.std()]
-            figures[1:, place] = [*moments, *np.quantile(finite, list(QUANTILES.values()))]
-    return _named(figures.reshape(len(FIGURES), *shape))
+            stats[1:, place] = [*moments, *np.quantile(finite, list(QUANTILES.values()))]
+    return _named(stats.reshape(len(STATISTICS), *shape))
 
 
 def of_pieces(pieces: Pieces, shape: tuple[int, ...]) -> dict[str, Array]:
     """What `of_values` gives for all the pieces together, though only one is held at a time."""
-    figures = np.zeros((len(FIGURES), math.prod(shape)))
-    count, low, high, mean, squares = figures[:5]
+    stats = np.zeros((len(STATISTICS), math.prod(shape)))
+    count, low, high, mean, squares = stats[:5]
     low[:], high[:], dtype = np.inf, -np.inf, np.dtype(np.float64)
     for place, values in _finite(pieces):
         dtype, values = values.dtype, values.astype(np.float64)
@@ -71,12 +52,12 @@ def of_pieces(pieces: Pieces, shape: tuple[int, ...]) -> dict[str, Array]:
         mean[place] += (own_mean - mean[place]) * share
         low[place], high[place] = min(low[place], values.min()), max(high[place], values.max())
         count[place] += len(values)
-    figures[4] = np.sqrt(squares / np.maximum(count, 1))
+    stats[4] = np.sqrt(squares / np.maximum(count, 1))
     ranks = np.outer(np.maximum(count - 1, 0), list(QUANTILES.values()))
     below, above = np.hsplit(_at_ranks(pieces, np.hstack([np.floor(ranks), np.ceil(ranks)]).astype(np.int64), dtype), 2)
-    figures[5:] = (below + (above - below) * (ranks % 1)).T
-    figures[1:, count == 0] = np.nan
-    return _named(figures.reshape(len(FIGURES), *shape))
+    stats[5:] = (below + (above - below) * (ranks % 1)).T
+    stats[1:, count == 0] = np.nan
+    return _named(stats.reshape(len(STATISTICS), *shape))
 
 
 def _finite(pieces: Pieces) -> Iterator[tuple[int, Array]]:
@@ -87,7 +68,7 @@ def _finite(pieces: Pieces) -> Iterator[tuple[int, Array]]:
 
 
 def _at_ranks(pieces: Pieces, ranks: Array, dtype: np.dtype[np.floating]) -> Array:
-    """The values that sorting would put at these ranks. Each pass counts its way to some more of their bits."""
+    """The values that sorting would put at these ranks. A radix select: each pass finds more of their bits."""
     unsigned, unknown = np.dtype(f"u{dtype.itemsize}").type, 8 * dtype.itemsize
     sign, found, ranks = unsigned(1 << unknown - 1), np.zeros(ranks.shape, unsigned), ranks.copy()
     while unknown:
@@ -111,11 +92,11 @@ def _at_ranks(pieces: Pieces, ranks: Array, dtype: np.dtype[np.floating]) -> Arr
 
 
 def of_histograms(histograms: Array) -> dict[str, Array]:
-    """The same figures for whole numbers, from how often each occurs: one histogram a channel."""
-    figures = np.full((len(FIGURES), len(histograms)), np.nan)
+    """The same statistics for whole numbers, from how often each occurs: one histogram a channel."""
+    stats = np.full((len(STATISTICS), len(histograms)), np.nan)
     levels = np.arange(histograms.shape[1])
     for place, counts in enumerate(histograms):
-        figures[0, place] = total = counts.sum()
+        stats[0, place] = total = counts.sum()
         if total:
             mean = counts @ levels / total
             ranks = np.array([0, 1, *QUANTILES.values()]) * (total - 1)
@@ -123,8 +104,8 @@ def of_histograms(histograms: Array) -> dict[str, Array]:
                 np.searchsorted(np.cumsum(counts), whole(ranks), side="right") for whole in (np.floor, np.ceil)
             )
             low, high, *quantiles = below + (above - below) * (ranks % 1)
-            figures[1:, place] = [low, high, mean, math.sqrt(counts @ (levels - mean) ** 2 / total), *quantiles]
-    return _named(figures)
+            stats[1:, place] = [low, high, mean, math.sqrt(counts @ (levels - mean) ** 2 / total), *quantiles]
+    return _named(stats)
 
 
 def add_to_histograms(histograms: Array, pixels: Array) -> None:
@@ -132,11 +113,28 @@ def add_to_histograms(histograms: Array, pixels: Array) -> None:
         counts += np.bincount(channel, minlength=len(counts))
 
 
-def _named(figures: Array) -> dict[str, Array]:
-    return dict(zip(FIGURES, figures, strict=True)) | {"count": figures[0].astype(np.int64)}
+def _named(stats: Array) -> dict[str, Array]:
+    return dict(zip(STATISTICS, stats, strict=True)) | {"count": stats[0].astype(np.int64)}
 
 
-# MERGED from stats_files.py: Statistics as strict JSON, and back.
+def is_statistics(stats: object) -> bool:
+    """Whether it is the statistics of one key, rather than a mapping of several."""
+    return isinstance(stats, Mapping) and any(not isinstance(stats.get(name, {}), Mapping) for name in STATISTICS)
+
+
+def blow_up_warning(name: str, stats: Mapping[str, Any]) -> str | None:
+    """Scaling by quantiles maps q01 and q99 to -1 and 1, so rare values far outside them become huge."""
+    least, low, high, greatest = (np.asarray(stats[each], float) for each in ("min", "q01", "q99", "max"))
+    is_narrow = np.atleast_1d(greatest - least > _MOST_RANGE_RATIO * (high - low))
+    elements = np.flatnonzero(is_narrow.reshape(-1, is_narrow.shape[-1]).any(axis=0)).tolist() if is_narrow.size else []
+    listed = ", ".join(map(str, elements[:12])) + (", ..." if len(elements) > 12 else "")
+    where = f"{name}[{listed}]" if least.ndim else name
+    warning = (
+        f"Scaling by quantiles would blow up {where}: its range is over {_MOST_RANGE_RATIO} times that from q01 to "
+        "q99. Scale it by its deviation or its range, or clip it. `epireel check` finds jumps, and values that hardly "
+        "vary."
+    )
+    return warning if elements else None
 
 
 class _Node(msgspec.Struct, forbid_unknown_fields=True):
@@ -157,7 +155,7 @@ def save_stats(stats: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
         epireel.save_stats({"state": store.stats("state"), "action": store.stats("action")}, "stats.json")
 
     Args:
-        stats: what `Store.stats` gave, with or without `by`, or a mapping from names to such.
+        stats: what `Store.stats` gave, with or without `by`, or a mapping from names to such results.
         path: a local file, which is replaced.
 
     Raises:
@@ -196,7 +194,7 @@ def load_stats(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 
 def _encoded(stats: Any) -> dict[str, Any]:
-    if are_figures(stats) and set(FIGURES) <= set(stats):
+    if is_statistics(stats) and set(STATISTICS) <= set(stats):
         return {"figures": dict(stats)}
     if not isinstance(stats, Mapping) or not all(isinstance(key, str | int | float | None) for key in stats):
         raise UsageError(
@@ -208,13 +206,13 @@ def _encoded(stats: Any) -> dict[str, Any]:
 def _decoded(node: _Node) -> dict[Any, Any]:
     if node.figures is None and node.groups is not None:
         if len(groups := {key: _decoded(each) for key, each in node.groups}) < len(node.groups):
-            raise ValueError("a group stands twice")
+            raise ValueError("a group appears twice")
         return groups
-    if node.figures is None or node.groups is not None or not set(FIGURES) <= set(node.figures):
-        raise ValueError(f"statistics need either groups, or the figures {', '.join(FIGURES)}")
-    arrays = {name: np.array(node.figures[name], np.float64) for name in FIGURES}  # this reads "NaN" too
+    if node.figures is None or node.groups is not None or not set(STATISTICS) <= set(node.figures):
+        raise ValueError(f"statistics need either groups, or the figures {', '.join(STATISTICS)}")
+    arrays = {name: np.array(node.figures[name], np.float64) for name in STATISTICS}  # this reads "NaN" too
     counts = arrays["count"]
     if len({each.shape for each in arrays.values()}) > 1 or not ((counts >= 0) & (counts < 2**63)).all():
-        raise ValueError("its figures differ in shape, or a count is wrong")
+        raise ValueError("its arrays differ in shape, or a count is wrong")
     arrays["count"] = counts.astype(np.int64)
     return node.figures | {name: values[()] for name, values in arrays.items()}

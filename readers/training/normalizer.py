@@ -1,4 +1,4 @@
-"""Scaling values by their statistics, and back. Tensors are worked on through their own methods."""
+"""Scaling values by their statistics, and back. Tensors are handled through their methods, without importing torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epireel.readers.training.figures import are_figures
+from epireel.readers.training.figures import is_statistics
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.spans import Array
 
@@ -24,12 +24,13 @@ class Normalizer:
     Call it with a sample or a batch, of NumPy arrays or torch tensors. It gives a new one, in which the keys that it
     knows are float32, or float64 if they were. Made from the statistics of one key, it takes an array in place of a
     sample. Elements that never vary are only shifted. NaN stays NaN, and the zeros of `pad_to` and `optional` stay
-    zeros. Where the statistics are relative to the state, it first takes the sample's state away. It pickles.
+    zeros. Where the statistics are relative to the state, it first subtracts the sample's state. It can be pickled.
 
     Args:
         stats: for each key of a sample, its statistics; or those of one key.
         method: "mean_std" gives mean 0 and deviation 1. "min_max" maps the range to [-1, 1], and "quantile" maps q01
-            and q99 there, without clipping. Or a mapping with one of these for each key.
+            and q99 there, without clipping; where those are equal, it uses the range. Or a mapping with one of these
+            for each key.
         by: the key of a sample that says which statistics apply, where they were made with `by`.
         state_row: for relative statistics and a state of several rows, which of them is the window's first.
 
@@ -45,13 +46,13 @@ class Normalizer:
         by: str | None = None,
         state_row: int | None = None,
     ) -> None:
-        self._takes_arrays, self._by, self._state_row = are_figures(stats), by, state_row
+        self._takes_arrays, self._by, self._state_row = is_statistics(stats), by, state_row
         if not isinstance(stats, Mapping) or not stats or not isinstance(state_row, int | None):
-            raise UsageError('Normalizer takes statistics, as in {"state": store.stats("state")}, and a row\'s number.')
+            raise UsageError('Normalizer takes statistics, as in {"state": store.stats("state")}. state_row is an int.')
         self._scalings: dict[str, dict[Any, _Scaling]] = {}
         for key, given in ({"values": stats} if self._takes_arrays else stats).items():
-            groups = {None: given} if are_figures(given) else given if by and isinstance(given, Mapping) else {}
-            if not groups or not all(map(are_figures, groups.values())) or (by and self._takes_arrays):
+            groups = {None: given} if is_statistics(given) else given if by and isinstance(given, Mapping) else {}
+            if not groups or not all(map(is_statistics, groups.values())) or (by and self._takes_arrays):
                 raise UsageError(
                     f"{key!r} needs what store.stats() gave. Statistics that were made with by= need the same by= "
                     'here, and their key\'s name: Normalizer({"state": stats}, by="source").'
@@ -61,8 +62,8 @@ class Normalizer:
                 raise UsageError(f"The method for {key} must be one of {', '.join(_METHODS)}, not {chosen!r}.")
             # In a sample, a null text reads as "".
             self._scalings[key] = {
-                "" if value is None and groups is given else value: _Scaling.of(key, figures, chosen)
-                for value, figures in groups.items()
+                "" if value is None and groups is given else value: _Scaling.of(key, own, chosen)
+                for value, own in groups.items()
             }
 
     def __call__(self, values: Any) -> Any:
@@ -74,7 +75,7 @@ class Normalizer:
             action = normalize.inverse({"action": predicted, "state": batch["state"]})["action"]
 
         Args:
-            values: as a call gives them. Relative actions need their state beside them, as the call gave it too.
+            values: as a call gives them. Relative actions also need their normalised state.
 
         Returns:
             The same in the original units, and absolute again.
@@ -93,7 +94,7 @@ class Normalizer:
         if not keys:
             raise UnknownKeyError(f"The sample has none of {', '.join(self._scalings)}. It has {', '.join(sample)}.")
         result = dict(sample)
-        # The way back needs the state in its own units first.
+        # The inverse needs the state in its own units first.
         for key in sorted(keys, key=lambda key: any(each.pairs for each in self._scalings[key].values())):
             values, parts = _floats(sample[key]), []
             for scaling, rows in self._groups(key, sample):
@@ -187,7 +188,7 @@ class _Scaling:
                 values[..., mine] += _like(values, origin)
             return values
         if mine:
-            values = values + 0  # a copy, of either kind
+            values = values + 0  # copies an array or a tensor
             values[..., mine] -= _like(values, origin)
         return (values - centre) / spread
 

@@ -1,4 +1,10 @@
-"""Whether the datasets of one space may be pooled. A space goes by names, and those say nothing of units."""
+"""Whether datasets can be pooled for statistics and export.
+
+A space is defined by names, and names say nothing about units. So the values themselves are compared, to find degrees
+beside radians, or millimetres beside metres. A dataset that only moves less around the same poses is pooled, and a
+joint that rests near 0 is ignored. There are two limits: smooth motion around 0 that is 57 times smaller looks like
+another unit, and a unit that only a few episodes of a dataset have may be missed.
+"""
 
 import glob
 import shlex
@@ -18,42 +24,19 @@ from epireel.schema.spaces import are_placeholders, declared_names
 from epireel.schema.spans import Array
 
 _EPISODES = 15
-"""Of each dataset, evenly spaced."""
+"""How many evenly spaced episodes of each dataset are measured."""
 _MOST_COMPARED = 200
-"""Every dataset is held against this many of the smallest."""
+"""Every dataset is compared with this many of those with the smallest values."""
 _MOST_NAMED = 10
 _OTHER_UNIT = 25
 """Degrees are 57 times radians, and two datasets never hold quite the same poses."""
 _LARGER, _WIDER = 10, 4
 """How many times an element's size and its spread must be the other's, to count as larger."""
 _DEGREES, _MILLIMETRES = (40, 80), (300, 3000)
-_NO_RADIANS = 10
-_TWO_UNITS = "as with degrees and radians, or millimetres and metres. They cannot be pooled."
+_TOO_LARGE_FOR_RADIANS = 10
 _JITTER, _SMOOTH = 0.2, 0.1
 """The mean step over the spread. It is 0.34 for white noise."""
-
-
-def datasets_of(catalog: pa.Table) -> dict[str, list[int]]:
-    """A dataset is the episodes whose ids differ only in their last part."""
-    datasets = defaultdict(list)
-    for number, episode_id in enumerate(catalog["id"].to_pylist()):
-        datasets[episode_id.rpartition("/")[0]].append(number)
-    return datasets
-
-
-def valid_values(data: Episode, name: str) -> Array:
-    """A column, with NaN in place of what is not valid."""
-    values = data.column(name).copy()
-    if name in ("state", "action"):
-        values[~data.column(f"{name}_valid")] = np.nan
-    return values
-
-
-def names_in_source(data: Episode, name: str) -> list[str] | None:
-    """What an imported dataset itself calls the elements of a vector, if that says anything."""
-    feature, shape = data.record.features.get(data.record.original_keys.get(name, name)), data.key_info[name].shape
-    names = declared_names(feature.get("names"), shape[0]) if isinstance(feature, dict) and len(shape) == 1 else None
-    return names if names and not are_placeholders(names) else None
+_TWO_UNITS = "as with degrees and radians, or millimetres and metres. They cannot be pooled."
 
 
 def require_poolable(store: Store, name: str) -> None:
@@ -66,41 +49,69 @@ def require_poolable(store: Store, name: str) -> None:
     if key.space and len(key.shape) == 1 and key.dtype.startswith("float"):
         what, typical = f"{name} ({key.space})", []
         for numbers in datasets.values():
-            episodes = _figures(store, numbers, name)
+            episodes = _measure(store, numbers, name)
             _require_one_group(episodes, what)
             typical.append(_typical(episodes.values()))
         _require_one_scale(list(datasets), _Scales(*np.stack(typical, axis=1)), what)
 
 
+def datasets_of(catalog: pa.Table) -> dict[str, list[int]]:
+    """A dataset is the episodes whose ids differ only in their last part."""
+    datasets = defaultdict(list)
+    for number, episode_id in enumerate(catalog["id"].to_pylist()):
+        datasets[episode_id.rpartition("/")[0]].append(number)
+    return datasets
+
+
+def valid_values(episode: Episode, name: str) -> Array:
+    """A column, with NaN in place of what is not valid."""
+    values = episode.column(name).copy()
+    if name in ("state", "action"):
+        values[~episode.column(f"{name}_valid")] = np.nan
+    return values
+
+
+def names_in_source(episode: Episode, name: str) -> list[str] | None:
+    """What an imported dataset itself calls the elements of a vector, unless those are placeholders."""
+    feature, shape = (
+        episode.record.features.get(episode.record.original_keys.get(name, name)),
+        episode.key_info[name].shape,
+    )
+    names = declared_names(feature.get("names"), shape[0]) if isinstance(feature, dict) and len(shape) == 1 else None
+    return names if names and not are_placeholders(names) else None
+
+
 def _require_one_order(examples: dict[str, Episode], name: str) -> None:
-    """Most columns have no space, and the spaces of 1.1.0 did not always show the names."""
-    named = {tuple(names): dataset for dataset, data in examples.items() if (names := names_in_source(data, name))}
+    """A shared space is not enough: most columns have none, and a space need not show the names."""
+    named = {
+        tuple(names): dataset for dataset, episode in examples.items() if (names := names_in_source(episode, name))
+    }
     if len(named) > 1:
         lines = [f"  {dataset}: {', '.join(names):.200}" for names, dataset in list(named.items())[:_MOST_NAMED]]
         cause = f"These datasets give the elements of {name} other names or another order, so they cannot be pooled:"
-        raise UsageError(as_lines([cause, *lines, _way_out(next(iter(named.values())))]))
+        raise UsageError(as_lines([cause, *lines, _advice(next(iter(named.values())))]))
 
 
 @dataclass(frozen=True)
 class _Scales:
-    """Each has a line for each dataset, and a figure for each element."""
+    """Each array has a row for each dataset, and a value for each element."""
 
     size: Array
-    """How far from 0 the values lie. A dataset that merely moves less still has its poses."""
+    """How far from 0 the values are. This stays the same in a dataset that only moves less."""
     spread: Array
     step: Array
 
 
-def _figures(store: Store, numbers: list[int], name: str) -> dict[str, Array]:
-    """Those of `_Scales` for some of these episodes, by id."""
+def _measure(store: Store, numbers: list[int], name: str) -> dict[str, Array]:
+    """The size, spread and step of some of these episodes, by id."""
     chosen = [numbers[place] for place in np.linspace(0, len(numbers) - 1, min(len(numbers), _EPISODES), dtype=int)]
     each = (valid_values(store.episode(number), name)[store.good_mask(number)].astype(np.float64) for number in chosen)
     return dict(zip(store.catalog["id"].take(chosen).to_pylist(), map(_of_episode, each), strict=True))
 
 
-def _typical(figures: Iterable[Array]) -> Array:
-    """So that neither a spike nor one odd episode decides."""
-    return np.nan_to_num(_quantile(np.stack(list(figures)), 0.5))
+def _typical(measures: Iterable[Array]) -> Array:
+    """The median, so that one unusual episode does not decide."""
+    return np.nan_to_num(_quantile(np.stack(list(measures)), 0.5))
 
 
 def _of_episode(values: Array) -> Array:
@@ -111,7 +122,7 @@ def _of_episode(values: Array) -> Array:
 
 
 def _quantile(values: Array, share: float) -> Array:
-    """Along the first axis, without NaN. NumPy's own loops in Python, and warns where there is nothing else."""
+    """Along the first axis, without NaN. np.nanquantile loops in Python, and warns if all values are NaN."""
     if not len(values):
         return np.full(values.shape[1:], np.nan)
     ranks = np.rint(share * (np.isfinite(values).sum(axis=0, keepdims=True) - 1)).astype(np.intp)
@@ -119,8 +130,8 @@ def _quantile(values: Array, share: float) -> Array:
 
 
 def _require_one_group(episodes: dict[str, Array], what: str) -> None:
-    """Within a dataset, some episodes may rest. So only a known factor counts, in the motion as in the poses."""
-    sizes = {name: size for name, figures in episodes.items() if (size := np.nansum(figures[0]))}
+    """Within a dataset, some episodes may rest. So only a known factor counts, in both motion and poses."""
+    sizes = {name: size for name, measures in episodes.items() if (size := np.nansum(measures[0]))}
     ids = sorted(sizes, key=sizes.__getitem__)
     for cut in range(2, len(ids) - 1):
         if sizes[ids[cut]] < _LARGER * sizes[ids[cut - 1]]:
@@ -129,7 +140,7 @@ def _require_one_group(episodes: dict[str, Array], what: str) -> None:
         scales = _Scales(*np.stack([_typical(episodes[name] for name in group) for group in groups], axis=1))
         factor, (narrow, wide) = _factors_over(scales, 0)[1], scales.spread.max(axis=1)
         is_known = any(low < factor < high for low, high in (_DEGREES, _MILLIMETRES))
-        if is_known and wide < _WIDER * factor * narrow and scales.size[1].max() > _NO_RADIANS:
+        if is_known and wide < _WIDER * factor * narrow and scales.size[1].max() > _TOO_LARGE_FOR_RADIANS:
             smaller, larger = (", ".join(group[:3]) for group in groups)
             raise UsageError(
                 f"The {what} is about {factor:,.0f} times larger in episodes such as {larger} than in {smaller}, "
@@ -142,15 +153,15 @@ def _require_one_scale(datasets: list[str], scales: _Scales, what: str) -> None:
     factors = np.stack([_factors_over(scales, small) for small in smallest])
     if not factors.any():
         return
-    line = np.count_nonzero(factors, axis=1).argmax()
-    large = factors[line].argmax()
+    best = np.count_nonzero(factors, axis=1).argmax()
+    large = factors[best].argmax()
     larger, smaller = (
         ", ".join([datasets[each] for each in found[:_MOST_NAMED]] + (["..."] if len(found) > _MOST_NAMED else []))
-        for found in (np.flatnonzero(factors[line]), np.sort(smallest[factors[:, large] > 0]))
+        for found in (np.flatnonzero(factors[best]), np.sort(smallest[factors[:, large] > 0]))
     )
     raise UsageError(
-        f"The {what} is about {factors[line, large]:,.0f} times larger in {larger} than in {smaller}, "
-        f"{_TWO_UNITS} {_way_out(datasets[smallest[line]])}"
+        f"The {what} is about {factors[best, large]:,.0f} times larger in {larger} than in {smaller}, "
+        f"{_TWO_UNITS} {_advice(datasets[smallest[best]])}"
     )
 
 
@@ -162,26 +173,26 @@ def _factors_over(scales: _Scales, small: int) -> Array:
     is_larger = (ratios > _LARGER) & (scales.spread > _WIDER * spread)
     # A joint that rests near 0 is small in any unit, so it says nothing.
     is_at_rest = (spread == 0) | ((step > _JITTER * spread) & (scales.step < _SMOOTH * scales.spread))
-    is_silent = (ratios > _LARGER) & (is_at_rest | (scales.spread == 0))
-    is_larger &= ~is_silent
+    is_ignored = (ratios > _LARGER) & (is_at_rest | (scales.spread == 0))
+    is_larger &= ~is_ignored
     count = is_larger.sum(axis=1)
     # Most elements, since a gripper may run from 0 to 1 in both.
-    is_throughout = (3 * count >= 2 * (is_used & ~is_silent).sum(axis=1)) & (3 * count >= is_used.sum(axis=1))
+    is_throughout = (3 * count >= 2 * (is_used & ~is_ignored).sum(axis=1)) & (3 * count >= is_used.sum(axis=1))
     # Or a position in millimetres, beside a rotation that is the same in both.
     low, high = _MILLIMETRES
-    is_position = is_larger & (low < ratios) & (ratios < high) & (scales.size > _NO_RADIANS)
+    is_position = is_larger & (low < ratios) & (ratios < high) & (scales.size > _TOO_LARGE_FOR_RADIANS)
     is_position &= scales.spread < _WIDER * high * spread
     factors = np.zeros(len(ratios))
     for large in np.flatnonzero((is_throughout & (count > 0)) | (is_position.sum(axis=1) >= 3)):
         factor = np.median(ratios[large][is_larger[large]])
-        # Where both could be radians or metres, as differences and speeds can, only a known factor tells.
+        # Where both could be radians or metres, as differences and speeds can, only a known factor counts.
         is_known = _DEGREES[0] < factor < _DEGREES[1] or factor > low
-        if is_known or (factor > _OTHER_UNIT and scales.size[large][is_larger[large]].max() > _NO_RADIANS):
+        if is_known or (factor > _OTHER_UNIT and scales.size[large][is_larger[large]].max() > _TOO_LARGE_FOR_RADIANS):
             factors[large] = factor
     return factors
 
 
-def _way_out(dataset: str) -> str:
+def _advice(dataset: str) -> str:
     pattern = f"{glob.escape(dataset)}/*"
     return (
         f"Choose those that agree, as with select(episodes={pattern!r}) or --episodes {shlex.quote(pattern)}. "

@@ -21,7 +21,7 @@ _MOST_NAMED = 5
 
 
 def hash_split(store: Store, validation: float, seed: int, by: str | None = None) -> tuple[Store, Store]:
-    """A recording's side follows from its name alone. Any rule that looked at the others would let them move it."""
+    """A recording's side depends only on its name and the seed, so no other episode can move it."""
     if not isinstance(validation, numbers.Real) or not 0 <= validation <= 1:
         raise UsageError(f"validation must be a share between 0 and 1, not {validation!r}.")
     seed = whole_number("seed", seed, 0)
@@ -41,7 +41,7 @@ def hash_split(store: Store, validation: float, seed: int, by: str | None = None
 
 
 def _names_across(storages: list[Storage]) -> dict[str, str]:
-    """What the first store that has a recording's content calls it. Whole stores count, so no selection moves one."""
+    """Each recording's name in the first store with its content. Whole stores count, so selecting changes nothing."""
     names: dict[str, str] = {}
     by_content: dict[str, str] = {}
     for storage in storages:
@@ -58,7 +58,7 @@ def _names_across(storages: list[Storage]) -> dict[str, str]:
 
 
 def _without_validation(table: pa.Table, held: Array, by: str | None) -> list[str]:
-    """In words: the robots, the datasets and the values of `by` of which nothing is held out."""
+    """In words: the robots, the datasets and the values of `by` that have no validation episode."""
 
     def values_of(column: str) -> list[Any]:
         found = set(table[column].filter(pa.array(held)).to_pylist())

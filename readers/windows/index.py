@@ -1,4 +1,7 @@
-"""Which windows exist, worked out from the catalog's intervals and kept as runs of evenly spaced starts."""
+"""Which windows exist. They are computed from the catalog's intervals, and kept as runs of evenly spaced starts.
+
+The catalog is not enough for `seconds`, `signals` and `where`. For those, every episode's table is scanned once.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,12 +14,10 @@ import pyarrow.compute as pc
 
 from epireel.common import machine
 from epireel.readers.episode import Episode
-from epireel.readers.filters import Part, withheld
-from epireel.readers.windows.outputs import Output, require_distinct_names
-from epireel.readers.windows.rows import Clock, SkipBad, segments, skipped_in_catalog
-from epireel.readers.windows.signals import time_of_rows
-from epireel.readers.windows.spec import WindowSpec
-from epireel.readers.windows.values import Offsets
+from epireel.readers.filters import Part, other_split_rows
+from epireel.readers.windows.rows import Clock, Offsets, segments, skipped_in_catalog
+from epireel.readers.windows.signals import messages_of, spans_ns, time_of_rows
+from epireel.readers.windows.spec import Output, SkipBad, WindowSpec, require_distinct_names
 from epireel.schema import catalog, spans
 from epireel.schema.columns import SPAN
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
@@ -27,13 +28,12 @@ if TYPE_CHECKING:
     from epireel.readers.store import Store
 
 
-# MERGED from index.py: Which windows exist, worked out from the catalog's intervals and kept as runs of evenly spaced
-# starts.
+_ROWS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
 class WindowIndex:
-    """One entry for each run. `edges` are those of the segment or episode that it lies in."""
+    """One entry for each run. `edges` are those of its segment or episode."""
 
     episodes: Array
     firsts: Array
@@ -55,7 +55,7 @@ class WindowIndex:
         return np.asarray(self.before[np.searchsorted(self.episodes, np.arange(episodes + 1))])
 
     def only(self, kept: Array) -> "WindowIndex":
-        """The windows whose numbers lie in these sorted intervals."""
+        """The windows whose numbers are in these sorted intervals."""
         runs, kept = spans.overlaps(np.stack([self.before[:-1], self.before[1:]], axis=1), kept)
         firsts = self.firsts[runs] + (kept[:, 0] - self.before[runs]) * self.step
         before = np.concatenate([[0], np.cumsum(kept[:, 1] - kept[:, 0])])
@@ -68,18 +68,20 @@ def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bo
         episodes, edges = segments(table, spec.skip_bad)
     else:
         episodes, edges = np.arange(len(frames)), np.stack([np.zeros_like(frames), frames], axis=1)
-    line = _Line(frames, episodes, edges, margin=spec.reach[1] - spec.reach[0] + 1)
-    barred = [line.starts_touching(withheld(table, part), range(spec.reach[0], spec.reach[1] + 1), beyond_edges=True)]
+    line = _Timeline(frames, episodes, edges, margin=spec.reach[1] - spec.reach[0] + 1)
+    blocked = [
+        line.starts_touching(other_split_rows(table, part), range(spec.reach[0], spec.reach[1] + 1), beyond_edges=True)
+    ]
     if spec.skip_bad:
-        barred.append(line.starts_touching(skipped_in_catalog(table, spec.skip_bad), spec.rows))
+        blocked.append(line.starts_touching(skipped_in_catalog(table, spec.skip_bad), spec.rows))
     if valid_actions:
         actions = [output for output in spec.outputs if "action" in output.choices]
         taken = {row for output in actions if not output.offsets_ns for row in spec.rows_of(output)}
-        if taken or not actions:  # the survey sees to those in seconds
-            barred.append(line.starts_touching(catalog.intervals(table, "no_action"), sorted(taken or spec.rows)))
+        if taken or not actions:  # scan_tables handles the actions that are asked for in seconds
+            blocked.append(line.starts_touching(catalog.intervals(table, "no_action"), sorted(taken or spec.rows)))
     lengths = edges[:, 1] - edges[:, 0]
     possible = np.stack([line.slots, line.slots + lengths - spec.rows[-1]], axis=1)
-    owner, free = spans.overlaps(possible, spans.gaps(np.concatenate(barred), 0, int(lengths.sum())))
+    owner, free = spans.overlaps(possible, spans.gaps(np.concatenate(blocked), 0, int(lengths.sum())))
     # Starts stay on the grid that begins at the segment's first row.
     first, stop = (-(-(free - line.slots[owner, None]) // spec.step)).T
     owner, first, counts = owner[stop > first], first[stop > first], (stop - first)[stop > first]
@@ -87,7 +89,7 @@ def build_index(table: pa.Table, spec: WindowSpec, part: Part, valid_actions: bo
     return WindowIndex(episodes[owner], edges[owner, 0] + first * spec.step, edges[owner], before, spec.step)
 
 
-class _Line:
+class _Timeline:
     """All episodes end to end, and all segments end to end, so that no step needs a loop over either."""
 
     def __init__(self, frames: Array, episodes: Array, edges: Array, margin: int) -> None:
@@ -114,26 +116,20 @@ class _Line:
         return np.asarray(starts.clip(edges[:, :1], edges[:, 1:]) - edges[:, :1] + self.slots[owner, None])
 
 
-# MERGED from survey.py: What the catalog cannot say: one pass over the tables, for windows that go by times, signals
-# or a filter on rows.
-
-
-_ROWS_AT_ONCE = 1 << 18
-
-
 @dataclass
-class _Findings:
-    """Of one episode."""
+class _Scan:
+    """What the scan found in one episode."""
 
     kept: Array
     """Intervals of window numbers."""
     reaches: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For a key in seconds, the first and the last row that it takes, counted from a window's first."""
     counts: dict[str, int] = field(default_factory=dict)
+    """For a signal, the most messages in a window."""
     columns: dict[str, dict[str, Key | None]] = field(default_factory=dict)
 
 
-def surveyed(
+def scan_tables(
     store: "Store", spec: WindowSpec, index: WindowIndex, valid_actions: bool, where: pc.Expression | None
 ) -> tuple[WindowSpec, WindowIndex]:
     """The spec with its sizes filled in, and the windows that remain."""
@@ -141,8 +137,8 @@ def surveyed(
         raise UsageError(f'where must be a pyarrow expression, such as pc.field("force") > 1, not {where!r}.')
     if where is None and not spec.signals and not spec.timed:
         return spec, index
-    look = partial(_look_at, store, spec, index, index.episode_bounds(len(store)), valid_actions, where)
-    found = list((machine.fetching.map if store.is_remote else map)(look, range(len(store))))
+    scan = partial(_scan_episode, store, spec, index, index.episode_bounds(len(store)), valid_actions, where)
+    found = list((machine.fetching.map if store.is_remote else map)(scan, range(len(store))))
     outputs = [_with_reach(output, found) if output.offsets_ns else output for output in spec.outputs]
     signals, left_out = [], list(spec.left_out)
     for asked in spec.signals:
@@ -151,7 +147,7 @@ def surveyed(
             known = store.episode(0).record.signals
             raise UnknownKeyError(f"No chosen episode has the signal {asked.name!r}. {suggest(asked.name, known)}")
         columns = [each.columns[asked.name] for each in found if asked.name in each.columns]
-        signal, unshared = asked.settled(max(counts, default=0), columns)
+        signal, unshared = asked.with_columns(max(counts, default=0), columns)
         signals.append(signal)
         outputs += signal.outputs
         left_out += unshared
@@ -160,7 +156,7 @@ def surveyed(
     return spec, index.only(np.concatenate([spans.as_spans([]), *(each.kept for each in found)]))
 
 
-def _with_reach(output: Output, found: list[_Findings]) -> Output:
+def _with_reach(output: Output, found: list[_Scan]) -> Output:
     """The outermost offsets get the furthest rows that they ever take, and the others their share of those."""
     reaches = [each.reaches[output.name] for each in found if output.name in each.reaches]
     least, most = min((each[0] for each in reaches), default=0), max((each[1] for each in reaches), default=0)
@@ -169,7 +165,7 @@ def _with_reach(output: Output, found: list[_Findings]) -> Output:
     return replace(output, offsets=tuple(np.rint(shares).astype(int).tolist()))
 
 
-def _look_at(
+def _scan_episode(
     store: "Store",
     spec: WindowSpec,
     index: WindowIndex,
@@ -177,30 +173,31 @@ def _look_at(
     valid_actions: bool,
     where: pc.Expression | None,
     number: int,
-) -> _Findings:
-    data, withheld = store.episode(number), spans.runs(store.withheld_mask(number)) if store.part else None
+) -> _Scan:
+    episode = store.episode(number)
+    other_split = spans.runs(store.withheld_mask(number)) if store.part else None
     _, starts, edges = index.locate(np.arange(bounds[number], bounds[number + 1]))
-    is_kept = np.ones(len(starts), bool) if where is None else _rows_where(data, where)[starts]
+    is_kept = np.ones(len(starts), bool) if where is None else _rows_where(episode, where)[starts]
     outermost = {
-        output.name: Clock.of(data).rows_at(starts, np.array([min(0, *asked), max(0, *asked)]))[0]
+        output.name: Clock.of(episode).rows_at(starts, np.array([min(0, *asked), max(0, *asked)]))[0]
         for output in spec.outputs
         if (asked := output.offsets_ns)
     }
-    times = {signal.name: signal.spans_ns(data, spec.rows[-1], starts, edges) for signal in spec.signals}
-    if withheld is not None:
+    times = {signal.name: spans_ns(signal, episode, spec.rows[-1], starts, edges) for signal in spec.signals}
+    if other_split is not None:
         for rows in outermost.values():
-            is_kept &= ~_touching(rows + np.array([0, 1]), withheld)
+            is_kept &= ~_touching(rows + np.array([0, 1]), other_split)
         for span in times.values():
-            is_kept &= ~_touching(span, spans.merge(time_of_rows(data, withheld)))
+            is_kept &= ~_touching(span, spans.merge(time_of_rows(episode, other_split)))
     for output in spec.timed:
-        if valid_actions and "action" in output.choices and data.row["no_action"]:
-            is_kept &= _has_actions(data, Offsets.of(output), starts, edges, spec.skip_bad)
-    found = _Findings(spans.runs(is_kept) + bounds[number])
+        if valid_actions and "action" in output.choices and episode.row["no_action"]:
+            is_kept &= _has_actions(episode, Offsets.of(output), starts, edges, spec.skip_bad)
+    found = _Scan(spans.runs(is_kept) + bounds[number])
     for name, rows in outermost.items():
         steps = (rows - starts[:, None])[is_kept]
         found.reaches[name] = int(steps.min(initial=0)), int(steps.max(initial=0))
     for signal in spec.signals:
-        if messages := signal.messages(data, spec.skip_bad):
+        if messages := messages_of(signal, episode, spec.skip_bad):
             found.counts[signal.name] = int(
                 np.diff(messages.times_ns.searchsorted(times[signal.name][is_kept])).max(initial=0)
             )
@@ -209,17 +206,17 @@ def _look_at(
     return found
 
 
-def _rows_where(data: Episode, where: pc.Expression) -> Array:
-    table, mask = data.table, np.zeros(data.frames, bool)
+def _rows_where(episode: Episode, where: pc.Expression) -> Array:
+    table, mask = episode.table, np.zeros(episode.frames, bool)
     if SPAN not in table.column_names:
-        table = table.append_column(SPAN, pa.nulls(data.frames, pa.string()))
+        table = table.append_column(SPAN, pa.nulls(episode.frames, pa.string()))
     try:
         mask[table.filter(where)["frame_index"].to_numpy()] = True
     except (pa.ArrowException, TypeError) as error:
         cause = str(error).splitlines()[0].partition(" in episode: ")[0][:200]
         raise UsageError(
-            f"where does not fit the table of {data.id}: {cause}. Its columns are {', '.join(table.column_names)}. "
-            "store.select() chooses episodes, by their keys with has= or by the catalog's columns."
+            f"where does not fit the table of {episode.id}: {cause}. Its columns are {', '.join(table.column_names)}. "
+            "To choose episodes by their keys or by the catalog's columns, use store.select()."
         ) from None
     return mask
 
@@ -228,10 +225,10 @@ def _touching(intervals: Array, merged: Array) -> Array:
     return np.asarray(merged[:, 1].searchsorted(intervals[:, 0], "right") < merged[:, 0].searchsorted(intervals[:, 1]))
 
 
-def _has_actions(data: Episode, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
-    has_actions, is_valid = np.ones(len(starts), bool), data.column("action_valid")
+def _has_actions(episode: Episode, offsets: Offsets, starts: Array, edges: Array, skip_bad: SkipBad) -> Array:
+    has_actions, is_valid = np.ones(len(starts), bool), episode.column("action_valid")
     size = max(1, _ROWS_AT_ONCE // len(offsets.values))
     for first in range(0, len(starts), size):
         part = slice(first, first + size)
-        has_actions[part] = is_valid[offsets.taken(data, starts[part], edges[part], skip_bad)[0]].all(axis=1)
+        has_actions[part] = is_valid[offsets.taken(episode, starts[part], edges[part], skip_bad)[0]].all(axis=1)
     return has_actions

@@ -1,9 +1,13 @@
-"""Windows of one episode into samples. Indexing, shuffling and replay all read through this."""
+"""Reading windows into samples. Indexing, iterating, shuffling and replay all read through a SampleReader.
+
+This is the hot path. What is the same for all windows is planned once, and windows of one episode share their reads and
+decodes.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,32 +16,71 @@ from epireel.readers import cache
 from epireel.readers import cursor as decoders
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
-from epireel.readers.windows.outputs import Output
-from epireel.readers.windows.spec import WindowSpec
-from epireel.readers.windows.values import Sample, WindowValues
+from epireel.readers.windows.rows import Offsets
+from epireel.readers.windows.signals import SignalWindows
+from epireel.readers.windows.spec import FIELD, SIGNAL, Output, WindowSpec
 from epireel.readers.windows.windows import Windows
+from epireel.schema.catalog import STORE
+from epireel.schema.columns import SPAN
+from epireel.schema.record import Key
 from epireel.schema.spans import Array
 
-# MERGED from samples.py: Windows of one episode into samples. Indexing, shuffling and replay all read through this.
+Sample = dict[str, Any]
+
+_STEADY_TIMES = ""
+"""The name of `Episode.steady_times` among the columns."""
+
+
+def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
+    """The samples of any windows, and the most extra decodes that one of them needed."""
+    episodes, starts, edges = windows.index.locate(np.array(sorted(numbers), np.int64))
+    parts, first = [], 0
+    for _, group in groupby(episodes.tolist()):
+        parts.append(slice(first, first := first + len(list(group))))
+    is_remote, pictures = windows.store.is_remote, empty_pictures(windows.spec, len(numbers))
+    fetches_at_once = is_remote and len(parts) > 1
+
+    def opened(part: slice) -> SampleReader:
+        reader = SampleReader(windows.store.episode(episodes.item(part.start)), windows.spec, starts[part], edges[part])
+        for cursor in reader.cursors.values():
+            if fetches_at_once:
+                cursor.fetch_start()
+            elif not is_remote:
+                cursor.find_start()
+        return reader
+
+    # Plan everything before decoding, since Python is slow just after a decoder has filled the CPU's cache.
+    readers = list(machine.fetching.map(opened, parts) if fetches_at_once else map(opened, parts))
+    prepared = [
+        reader.prepare(part.stop - part.start, {name: whole[part] for name, whole in pictures.items()})
+        for reader, part in zip(readers, parts, strict=True)
+    ]
+    decoders.run_all([task for _, tasks in prepared for task in tasks])
+    places = sorted(range(len(numbers)), key=numbers.__getitem__)
+    by_place = dict(zip(places, (sample for samples, _ in prepared for sample in samples), strict=True))
+    extra = max((cursor.extra_decodes for reader in readers for cursor in reader.cursors.values()), default=0)
+    return [windows.transformed(by_place[place]) for place in range(len(numbers))], extra
 
 
 class SampleReader:
-    """Reads the windows at `starts`, in that order. Close it to hand its decoders back."""
+    """Reads the windows at `starts`, in that order. Close it to release its decoders."""
 
-    def __init__(self, data: Episode, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False) -> None:
-        self.data, self._spec, self._count, self._taken = data, spec, len(starts), 0
-        self._values = WindowValues(data, spec, starts, edges)
+    def __init__(self, episode: Episode, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False) -> None:
+        self.episode, self._spec, self._count, self._taken = episode, spec, len(starts), 0
+        self._values = _WindowValues(episode, spec, starts, edges)
         self.rows = self._values.rows
         self.cursors = {
-            output.name: Cursor(data, stream, self.rows[output.name].tolist(), spec.fast_color, is_long)
+            output.name: Cursor(episode, stream, self.rows[output.name].tolist(), spec.fast_color, is_long)
             for output in spec.pictures
             if (stream := self._values.sources[output.name])
         }
 
+    # <old
     @property
-    def detour(self) -> int:
-        return max((cursor.detour for cursor in self.cursors.values()), default=0)
+    def data(self) -> Episode:
+        return self.episode
 
+    # old>
     def fetch_start(self) -> None:
         for cursor in self.cursors.values():
             cursor.fetch_start()
@@ -87,35 +130,114 @@ def _fill(cursor: Cursor, samples: list[Sample], name: str, is_last: bool) -> No
         cursor.close()  # for the next task, while it is still in the CPU's cache
 
 
-# MERGED from random_access.py: Windows at any places. Those of one episode share their reads and decodes.
+class _Entry(NamedTuple):
+    """An output, as the episodes of one layout give it."""
+
+    name: str
+    line: int
+    """Which rows it takes: 0 for the window's own, else the number of the plan's offsets, from 1."""
+    column: str | None
+    field: str | None
+    blank: tuple[tuple[int, ...], str] | None
+    """The shape and type of the zeros that it starts from, where its values do not fill it."""
+    is_pad: str | None
+    seconds: str | None
+    present: tuple[str, bool] | None
+    mask: tuple[str, Array] | None
 
 
-def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
-    """The samples, and the longest detour among them."""
-    episodes, starts, edges = windows.index.locate(np.array(sorted(numbers), np.int64))
-    parts, first = [], 0
-    for _, group in groupby(episodes.tolist()):
-        parts.append(slice(first, first := first + len(list(group))))
-    is_remote, pictures = windows.store.is_remote, empty_pictures(windows.spec, len(numbers))
-    fetches_at_once = is_remote and len(parts) > 1
+class _Plan:
+    """All that can be decided once for a spec and a layout."""
 
-    def opened(part: slice) -> SampleReader:
-        reader = SampleReader(windows.store.episode(episodes.item(part.start)), windows.spec, starts[part], edges[part])
-        for cursor in reader.cursors.values():
-            if fetches_at_once:
-                cursor.fetch_start()
-            elif not is_remote:
-                cursor.find_start()
-        return reader
+    def __init__(self, spec: WindowSpec, keys: dict[str, Key]) -> None:
+        self.sources = {output.name: output.chosen(keys) for output in spec.outputs}
+        self.own_rows = np.array(spec.rows)
+        outputs = [output for output in spec.outputs if output.key.kind != SIGNAL]
+        shifted = {(output.offsets, output.offsets_ns): output for output in outputs if output.offsets}
+        self.offsets = [Offsets.of(output) for output in shifted.values()]
+        lines = [(None, None), *shifted]
+        self.entries = [self._entry(spec, keys, each, lines.index((each.offsets, each.offsets_ns))) for each in outputs]
+        self.columns = tuple(sorted({entry.column for entry in self.entries if entry.column}))
+        self.needs_times = any(entry.seconds for entry in self.entries)
 
-    # All is planned before anything is decoded, since Python is slow just after a decoder has had the CPU's cache.
-    readers = list(machine.fetching.map(opened, parts) if fetches_at_once else map(opened, parts))
-    prepared = [
-        reader.prepare(part.stop - part.start, {name: whole[part] for name, whole in pictures.items()})
-        for reader, part in zip(readers, parts, strict=True)
-    ]
-    decoders.run_all([task for _, tasks in prepared for task in tasks])
-    places = sorted(range(len(numbers)), key=numbers.__getitem__)
-    by_place = dict(zip(places, (sample for samples, _ in prepared for sample in samples), strict=True))
-    detour = max((reader.detour for reader in readers), default=0)
-    return [windows.transformed(by_place[place]) for place in range(len(numbers))], detour
+    def _entry(self, spec: WindowSpec, keys: dict[str, Key], output: Output, line: int) -> _Entry:
+        key, source, masks = output.key, self.sources[output.name], output.masks
+        column = source if key.kind == "column" else None
+        starts_blank = key.kind == "column" and (column is None or output.width is not None)
+        filled = keys[column].shape[0] if column and output.width else 0
+        return _Entry(
+            output.name,
+            line,
+            column,
+            output.choices[0] if key.kind == FIELD else None,
+            ((len(spec.rows_of(output)), *key.shape), key.dtype) if starts_blank else None,
+            masks.get("is_pad"),
+            masks.get("seconds"),
+            (masks["present"], source is not None) if "present" in masks else None,
+            (masks["mask"], np.arange(key.shape[0]) < filled) if "mask" in masks else None,
+        )
+
+
+class _WindowValues:
+    """The samples of one episode, without their pictures. `sources` is shared, and must not be changed."""
+
+    def __init__(self, episode: Episode, spec: WindowSpec, starts: Array, edges: Array) -> None:
+        plan: _Plan | None = spec.plans.get(episode.row["keys"])
+        if plan is None:
+            plan = spec.plans[episode.row["keys"]] = _Plan(spec, episode.key_info)
+        self._episode, self._entries, self._starts, self.sources = episode, plan.entries, starts.tolist(), plan.sources
+        self._lines = [starts[:, None] + plan.own_rows]
+        self._padded: list[Array] = []
+        for offsets in plan.offsets:
+            rows, is_pad = offsets.taken(episode, starts, edges, spec.skip_bad)
+            self._lines.append(rows)
+            self._padded.append(is_pad)
+        self.rows: dict[str, Array] = {entry.name: self._lines[entry.line] for entry in plan.entries}
+        self._signals = [
+            SignalWindows(episode, each, spec.skip_bad, spec.rows[-1], starts, edges) for each in spec.signals
+        ]
+        self._base, self._columns = 0, episode.columns(plan.columns)
+        if plan.needs_times:
+            self._columns = self._columns | {_STEADY_TIMES: episode.steady_times()}
+        if len(starts) > 1:
+            # Only the rows in reach are kept: with many readers open, whole tables would outlive their cache.
+            self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
+            self._columns = {name: values[self._base : stop].copy() for name, values in self._columns.items()}
+
+    def take(self, first: int, count: int) -> list[Sample]:
+        """Each picture's value is None."""
+        return [self._sample(number) for number in range(first, first + count)]
+
+    def _sample(self, number: int) -> Sample:
+        sample: Sample = {}
+        start, base, columns = self._starts[number], self._base, self._columns
+        lines = [rows[number] - base if base else rows[number] for rows in self._lines]
+        for name, line, column, field, blank, is_pad, seconds, present, mask in self._entries:
+            value = columns[column].take(lines[line], 0) if column else self._field(field, start) if field else None
+            if blank:
+                value, narrow = np.zeros(*blank), value
+                if narrow is not None:
+                    value[:, : narrow.shape[1]] = narrow
+            sample[name] = value
+            if is_pad:
+                sample[is_pad] = self._padded[line - 1][number].copy()
+            if seconds:
+                times = columns[_STEADY_TIMES]
+                sample[seconds] = ((times.take(lines[line]) - times[start - base]) / 1e9).astype(np.float32)
+            if present:
+                sample[present[0]] = present[1]
+            if mask:
+                sample[mask[0]] = mask[1].copy()
+        for signal in self._signals:
+            signal.add(sample, number)
+        sample["episode"], sample["frame_start"] = self._episode.id, start
+        return sample
+
+    def _field(self, name: str, start: int) -> Any:
+        episode = self._episode
+        if name == STORE:
+            return episode.storage.name
+        if name == SPAN:
+            return next((span.reason for span in episode.spans if span.start <= start < span.stop), "")
+        value = episode.task_at(start) if name == "task" else episode.row[name]
+        return "" if value is None else value  # None does not collate

@@ -1,4 +1,8 @@
-"""Windows over a store: a map-style dataset."""
+"""Windows over a store: a map-style dataset.
+
+A method that needs a tool imports it inside the method, since the tools import this module. Reading is imported late
+too, so that counting windows does not load PyAV.
+"""
 
 import operator
 import warnings
@@ -9,10 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from epireel.common.text import as_lines, counted
-from epireel.readers.training.ranks import ANY_RANK, ANY_WORLD_SIZE
-from epireel.readers.windows.index import build_index, surveyed
-from epireel.readers.windows.outputs import ALWAYS
-from epireel.readers.windows.spec import WindowSpec
+from epireel.readers.windows.index import build_index, scan_tables
+from epireel.readers.windows.spec import ALWAYS, WindowSpec
 from epireel.schema.errors import OutOfRangeError, UsageError
 from epireel.schema.spans import Array
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
     from epireel.readers.windows.samples import SampleReader
 
 _WINDOWS_A_PASS = 1024
-_LONG_DETOUR = 32
+_MANY_EXTRA_DECODES = 32
 
 
 class Windows:
@@ -31,13 +33,14 @@ class Windows:
         sample = windows[0]
 
     Each item maps its keys to arrays with a leading time axis, and has `episode` and `frame_start`. Iterating goes in
-    order, and decodes each frame once. It pickles, and is safe across threads and fork. A number that is not there
-    raises UsageError, which is then an IndexError too, and a damaged file raises StoreError.
+    order, and decodes each frame once. Indexing at random is slow with long GOPs, and warns once: use `shuffled`, or a
+    store with the `seek` profile. It can be pickled, and is safe across threads and fork. A number out of range raises
+    UsageError, which is then an IndexError too, and a damaged file raises StoreError.
     """
 
     def __init__(self, store: "Store", spec: WindowSpec, valid_actions: bool, where: Any = None) -> None:
         self.store, index = store, build_index(store.catalog, spec, store.part, valid_actions)
-        self.spec, self.index = surveyed(store, spec, index, valid_actions, where)
+        self.spec, self.index = scan_tables(store, spec, index, valid_actions, where)
         self._previous: int | None = None
         self._has_warned = False
 
@@ -62,13 +65,14 @@ class Windows:
     def _read(self, numbers: Sequence[int]) -> list[Any]:
         from epireel.readers.windows.samples import read_windows
 
-        numbers = [self.checked(number) for number in numbers]
-        samples, detour = read_windows(self, numbers)
+        numbers = [self.checked_number(number) for number in numbers]
+        samples, extra_decodes = read_windows(self, numbers)
+        is_slow = extra_decodes > _MANY_EXTRA_DECODES
         for number in numbers:
-            if detour > _LONG_DETOUR and self._previous not in (None, number - 1) and not self._has_warned:
+            if is_slow and self._previous not in (None, number - 1) and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"Random access to long GOPs is slow: a window took {detour} extra decodes. For training, "
+                    f"Random access to long GOPs is slow: a window took {extra_decodes} extra decodes. For training, "
                     "use windows.shuffled(), or convert with --profile seek.",
                     stacklevel=3,
                 )
@@ -77,16 +81,20 @@ class Windows:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """In order, decoding a frame once however many windows share it."""
-        for number in range(len(self.store)):
-            yield from self.in_order(self.numbers_of(number))
+        for numbers in map(self.numbers_of, range(len(self.store))):
+            for first in range(0, len(numbers), _WINDOWS_A_PASS):
+                part = numbers[first : first + _WINDOWS_A_PASS]
+                with closing(self.reader(part, is_long=True)) as reader:
+                    for _ in part:
+                        yield self.transformed(reader.take(1)[0])
 
     def shuffled(
         self,
         seed: int = 0,
         *,
         memory: int = 2 << 30,
-        rank: int = ANY_RANK,
-        world_size: int = ANY_WORLD_SIZE,
+        rank: int | None = None,
+        world_size: int | None = None,
         batch_size: int | None = None,
         weights: Mapping[Any, float] | Literal["equal"] | None = None,
         by: str = "source",
@@ -97,32 +105,39 @@ class Windows:
 
             loader = DataLoader(windows.shuffled(seed=0, batch_size=64), batch_size=64, num_workers=4)
 
-        Under DDP, Accelerate and Lightning, each rank gets its own share.
+        It cuts episodes into blocks at keyframes, reads many blocks at once, and mixes them through a buffer. The
+        pixels are those of indexing. Prefer a uniform shuffle from a `seek` store for runs of under two epochs, for a
+        loss that needs independent samples, or when few windows fit in `memory`.
+
+        Under DDP, Accelerate and Lightning, each rank gets its own share. To keep the shares equal, fewer than
+        `world_size` windows are left out, other ones in each epoch.
 
         Args:
             seed: with the epoch, it decides the order. It must be the same on every rank.
-            memory: bytes for this rank, its DataLoader workers together. More mixes better.
-            rank: this process's number, from 0. If not given, it is that in torch's process group.
-            world_size: how many processes share the windows. Each gets as many. If neither this nor `rank` is given,
-                it is the size of the process group.
+            memory: bytes for this rank, its DataLoader workers together. More mixes better. The DataLoader's own
+                batches are not counted.
+            rank: this process's number, from 0. By default, its rank in torch's default process group, which may
+                start after this call. In a device mesh, give the rank and size of data parallelism.
+            world_size: how many processes share the windows. By default the size of the process group, or 1 if
+                `rank` is given. 1 gives this process every window.
             batch_size: the DataLoader's. Workers then get whole batches, which resuming with several workers needs.
             weights: for each value of `by`, its share of an epoch, with None for null; or "equal". Windows are then
-                repeated or left out to meet it.
-            by: the catalog column that `weights` goes by.
+                repeated or left out to meet it, and the epoch keeps its length.
+            by: the catalog column for `weights`.
             batched: give whole batches of `batch_size`, as NumPy arrays, for `DataLoader(shuffled, batch_size=None)`.
-                It is the fastest way, and mixes best. Its order is another.
-            threads: how many decode ahead of the loop. By default one for each core, up to 8, and none in a DataLoader
-                worker. It changes neither order nor pixels.
+                It is the fastest way, and mixes best. Its order is different, and a `transform` runs on the threads.
+            threads: how many threads decode ahead of the loop. By default one for each core, up to 8, and none in a
+                DataLoader worker. It changes neither order nor pixels.
 
         Returns:
             A Shuffled, which is an iterable dataset.
 
         Raises:
-            UsageError: an argument is wrong, or `memory` is too little for these windows.
+            UsageError: an argument is wrong, or `memory` is too small for these windows.
         """
-        from epireel.integrations.trainers import KnownTrainers
-        from epireel.readers.training.blocks import Shares
+        from epireel.integrations.trainer_hooks import KnownTrainers
         from epireel.readers.training.epochs import Epochs
+        from epireel.readers.training.order import Shares
         from epireel.readers.training.shuffled import Shuffled
 
         if weights is None and by != "source":
@@ -146,7 +161,7 @@ class Windows:
         Raises:
             UsageError: there is no such column, `weights` does not name those values, or one is negative.
         """
-        from epireel.readers.training.blocks import Shares
+        from epireel.readers.training.order import Shares
 
         return Shares.checked(self, weights, by).per_window()
 
@@ -177,9 +192,9 @@ class Windows:
         ]
         if spec.left_out:
             lines.append(f"  left out, since the episodes do not share them: {', '.join(spec.left_out)}")
-        if len(barren := np.flatnonzero(counts == 0)):
-            example = self.store.catalog["id"][int(barren[0])].as_py()
-            lines.append(f"  no window fits in {counted(len(barren), 'episode')}, such as {example}")
+        if len(empty := np.flatnonzero(counts == 0)):
+            example = self.store.catalog["id"][int(empty[0])].as_py()
+            lines.append(f"  no window fits in {counted(len(empty), 'episode')}, such as {example}")
         return as_lines(lines)
 
     def _repr_html_(self) -> str:
@@ -191,31 +206,33 @@ class Windows:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
         return ["keys", "sample_weights", "show", "shuffled"]
 
+    # <old
     def checked(self, number: int) -> int:
+        return self.checked_number(number)
+
+    # old>
+    def checked_number(self, number: int) -> int:
+        """A window's number, counted from 0."""
         if not hasattr(number, "__index__") or not -len(self) <= operator.index(number) < len(self):
             raise OutOfRangeError(f"There is no window {number!r}: give a whole number below {len(self)}.")
         return operator.index(number) % len(self)
 
     def episode_bounds(self) -> Array:
+        """Episode e has the windows from [e] up to [e + 1]."""
         return self.index.episode_bounds(len(self.store))
 
     def numbers_of(self, episode: int) -> Array:
+        """The numbers of one episode's windows."""
         first, stop = self.index.before[self.index.episodes.searchsorted([episode, episode + 1])]
         return np.arange(first, stop)
 
     def reader(self, numbers: Array, is_long: bool = False) -> "SampleReader":
-        """For windows of one episode."""
+        """A reader of these windows, which must be of one episode."""
         from epireel.readers.windows.samples import SampleReader
 
         episodes, starts, edges = self.index.locate(numbers)
         return SampleReader(self.store.episode(int(episodes[0])), self.spec, starts, edges, is_long)
 
     def transformed(self, sample: dict[str, Any]) -> Any:
+        """The sample after the user's transform."""
         return sample if self.spec.transform is None else self.spec.transform(sample)
-
-    def in_order(self, numbers: Array) -> Iterator[dict[str, Any]]:
-        for first in range(0, len(numbers), _WINDOWS_A_PASS):
-            part = numbers[first : first + _WINDOWS_A_PASS]
-            with closing(self.reader(part, is_long=True)) as reader:
-                for _ in part:
-                    yield self.transformed(reader.take(1)[0])

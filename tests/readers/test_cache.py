@@ -7,6 +7,8 @@ import pytest
 
 from epireel.readers.cache import Cache
 
+pytestmark = pytest.mark.pins
+
 
 @pytest.mark.parametrize("first_fails", [False, True])
 def test_threads_wait_for_a_value_under_way_and_outlive_its_failure(first_fails):

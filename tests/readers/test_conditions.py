@@ -32,6 +32,7 @@ def chosen(path, *conditions):
         ),
     ],
 )
+@pytest.mark.pins
 def test_conditions(store, store_path, conditions, holds):
     expected = [row["id"] for row in store.catalog.to_pylist() if holds(row)]
     assert 0 < len(expected) < len(store) and chosen(store_path, *conditions) == expected
@@ -41,7 +42,7 @@ def test_conditions(store, store_path, conditions, holds):
     ("conditions", "cause"),
     [
         (["source=karma", "date=20260603"], "matches date=20260603. Values of date include: 2026-0"),
-        (["source=karma", f"date={NEW}"], "Taken alone, there are 2 for source=karma, 1 for date="),
+        (["source=karma", f"date={NEW}"], "2 for source=karma, 1 for date="),
         (["date=02/06/2026"], "may be 2026-02-06 or 2026-06-02"),
         (["date>soon"], "is not a date"),
         (["date=2026-13-40"], "is not a date"),

@@ -140,9 +140,9 @@ def test_an_unreadable_record_is_announced_and_its_data_is_never_swept(recording
     alter(own_store / row["record"], 300)
     (own_store / "episodes.parquet").unlink()
     epireel.convert(ph2d_file(tmp_path / "in", "new"), own_store)
-    with pytest.warns(UserWarning, match="An episode is left out"):
+    with pytest.warns(UserWarning, match="left out"):
         store = epireel.open(own_store)
-    with pytest.raises(epireel.StoreError, match="does not match its checksum"):
+    with pytest.raises(epireel.StoreError, match="checksum"):
         store[KARMA]
     assert len(store) == 6 and (own_store / row["table"]).exists()
     assert "labels and options are lost" in refusal(recordings, own_store, repair=True)
@@ -178,7 +178,7 @@ def test_a_newer_writers_episode_is_left_out_up_front_and_survives_our_writes(ow
     with mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
         epireel.label(own_store, task="by a newer writer")
     epireel.convert(ph2d_file(tmp_path / "in", "new"), own_store)
-    with pytest.warns(UserWarning, match="requires holograms"):
+    with pytest.warns(UserWarning, match="holograms"):
         assert len(epireel.open(own_store)) == 6
     with mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", {"holograms"}):
         assert len(epireel.open(own_store)[KARMA]["state"]) == 60
@@ -197,5 +197,5 @@ def test_a_store_made_anew_in_the_same_place_is_not_read_under_the_old_mask(reco
     old = epireel.open(own_store)
     shutil.rmtree(own_store)
     converted(recordings / "recordings_fail", own_store, align="index")
-    with pytest.raises(epireel.StoreError, match="was replaced"):
+    with pytest.raises(epireel.StoreError, match="replaced"):
         old[KARMA]["camera_left"][0]

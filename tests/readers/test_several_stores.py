@@ -32,6 +32,7 @@ def ids(store):
 
 
 @pytest.mark.filterwarnings("ignore:Split. there is no validation")
+@pytest.mark.pins
 def test_they_read_as_the_whole_does(store, halves):
     both = pickle.loads(pickle.dumps(epireel.open(halves[::-1])))
     assert ids(both) == ids(store) and both.catalog["store"].to_pylist() == [str(path) for path in halves] * 3
@@ -60,7 +61,7 @@ def test_equal_ids_count_once_if_alike_and_are_refused_if_not(store, store_path,
     assert epireel.open([own_store, store_path, own_store]).catalog["store"].to_pylist() == [str(own_store)] * 6
     assert ids(epireel.open([store[3], store[:2], epireel.open([store[1:3]])])) == ids(store[:4])
     epireel.label(own_store, episodes=store[2].id, outcome="failure")
-    with pytest.raises(epireel.UsageError, match=f"both have {store[2].id}, and differ in its outcome.*--id-prefix"):
+    with pytest.raises(epireel.UsageError, match=f"{store[2].id}.*outcome.*--id-prefix"):
         epireel.open([store_path, own_store])
     both = epireel.open([epireel.open(own_store)[2], store.select(source="karma")])
     assert both.catalog["outcome"][2].as_py() == "failure" and len(both) == 3
@@ -78,7 +79,7 @@ def test_what_a_source_holds_out_stays_held_out(store, tmp_path):
     for both in (epireel.open([train, store[:1]]), epireel.open([whole, store[:1]]).source_split()[0]):
         assert len(both) == 2 and both[1:].stats("frame_index")["max"] == 14
     for mixed in ([train, test], [train, whole], [test, store[:1]]):
-        with pytest.raises(epireel.UsageError, match="one side"):
+        with pytest.raises(epireel.UsageError, match="source_split"):
             epireel.open(mixed)
 
 
@@ -105,7 +106,7 @@ def test_labelling_and_verifying_take_one_at_a_time(halves, tmp_path):
         lambda: epireel.label(both, task="other"),
         lambda: verify(as_store(both), False, (), True, Progress(False)),
     ):
-        with pytest.raises(epireel.UsageError, match=r"one store at a time.*select\(store="):
+        with pytest.raises(epireel.UsageError, match=r"select\(store="):
             call()
     assert files_of(tmp_path) == before
     assert epireel.label(both, episodes=both[1].id, task="other") == [both[1].id]

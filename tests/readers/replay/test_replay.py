@@ -113,6 +113,7 @@ def test_bad_rows_are_skipped_and_counted_and_the_plan_is_printed(own_store, ser
     assert '1 episode without a task will get "stack the cubes"' in output and "Latency in ms: p50" in output
 
 
+@pytest.mark.pins
 def test_window_and_map(store, store_path, server):
     flags = ("--window", 4, "--stride", 14, "--map", "depth=depth_left", "--map", "view_left=")
     command("replay", store_path, "--episodes", "*/episode_001", "--uri", server.uri, *flags)
@@ -153,9 +154,7 @@ def test_a_damaged_episode_is_not_begun(own_store, server):
     data = bytearray(chunk.read_bytes())
     data[len(data) // 2 : len(data) // 2 + 3000] = bytes(3000)
     chunk.write_bytes(data)
-    assert "does not match its checksum" in command(
-        "replay", own_store, *KARMA, "--uri", server.uri, "--keep-going", status=1
-    )
+    assert "checksum" in command("replay", own_store, *KARMA, "--uri", server.uri, "--keep-going", status=1)
     assert [len(each) for each in server.connections] == [2]
 
 
@@ -187,6 +186,7 @@ def on_the_third(reply):
         (lambda connection: connection.close(1011), "the connection closed"),
     ],
 )
+@pytest.mark.pins
 def test_a_failing_server_is_named_with_the_episode_and_the_row(store_path, reply, cause):
     with prefix_server(on_the_third(reply)) as server:
         output = command("replay", store_path, *KARMA, "--uri", server.uri, "--timeout", 1, status=1)
@@ -198,17 +198,18 @@ def test_faults_before_the_first_request_leave_no_trace_in_the_log(store_path):
     with refusing_port() as port:
         for _ in range(2):
             output = command("replay", store_path, *KARMA, "--uri", f"ws://127.0.0.1:{port}", status=1)
-            assert f"ws://127.0.0.1:{port}, {FIRST}, row 0" in output and "was refused" in output
+            assert f"ws://127.0.0.1:{port}, {FIRST}, row 0" in output and "refused" in output
     with prefix_server(greeting=None) as server:
-        assert "no greeting within 0.5 s" in command(
+        assert "no greeting within 0.5" in command(
             "replay", store_path, *KARMA, "--uri", server.uri, "--timeout", 0.5, status=1
         )
 
 
+@pytest.mark.pins
 def test_close_1009_explains_the_size_limit(store):
     with (
         prefix_server(max_size=1000) as server,
-        pytest.raises(epireel.ServerError, match=r"28\.\d kB is over the server's size"),
+        pytest.raises(epireel.ServerError, match=r"28\.\d kB.*1009"),
     ):
         epireel.replay(store[:1], server.uri)
 
@@ -290,6 +291,7 @@ def test_a_reply_is_never_unpickled(store, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.pins
 def test_save_keeps_each_reply_and_the_summary_compares_actions(store, tmp_path):
     actions = np.tile(np.array([0, 1, 2, 3, 4, 5, 0.25] * 2, np.float32), (3, 1))
     with prefix_server(lambda *_: pack({"actions": actions, "server_timing": {"infer_ms": 7}})) as server:
@@ -369,3 +371,8 @@ def test_spans_fields_and_derived_columns_can_be_sent(own_store, server):
     epireel.replay(epireel.open(own_store)[SECOND], server.uri, map=renames)
     sent = [[request[name] for name in renames] for request in server.requests]
     assert [row[:2] for row in sent] == [["", "A"], ["reach", "A"]] and sent[1][2] == 3 and sent[1][3] == 15
+
+
+def test_a_long_name_stays_apart_from_its_number():
+    summary = epireel.ReplaySummary("ws://server", action_error={"x" * 30: 0.5, "y": 2})
+    assert [line.split() for line in repr(summary).splitlines()[-2:]] == [["x" * 30, "0.5000"], ["y", "2.0000"]]

@@ -1,4 +1,4 @@
-"""How shuffled() counts epochs, finds its rank and resumes. test_distributed.py does it under the real trainers."""
+"""How shuffled() counts epochs, finds its rank and resumes. test_trainer_hooks.py uses the real trainers."""
 
 import json
 import pickle
@@ -69,7 +69,7 @@ def test_the_process_group_is_found_even_late_and_what_is_given_wins(windows, jo
     assert order(early) == order(windows.shuffled(world_size=3)) == named(windows, 0, rank=2, world_size=3)
     assert "rank 2 of 3" in repr(early) and len(early) == len(windows) // 3
     assert order(windows.shuffled(world_size=1)) == order(windows.shuffled(rank=0)) == named(windows, 0)
-    with pytest.warns(UserWarning, match="has 3 ranks.*each of them reads the share of rank 0"):
+    with pytest.warns(UserWarning, match="3 ranks.*rank 0"):
         assert order(windows.shuffled(world_size=2)) == named(windows, 0, world_size=2)
 
 
@@ -119,9 +119,9 @@ def test_a_state_of_another_order_is_refused(store, windows, join_group):
     for words, other in others.items():
         with pytest.raises(epireel.UsageError, match=words):
             other.load_state_dict(state)
-    for words, wrong in {"not a state": {"data": state}, "lies past": state | {"taken": 10**6}}.items():
+    for words, wrong in {"not a state": {"data": state}, "past": state | {"taken": 10**6}}.items():
         with pytest.raises(epireel.UsageError, match=words):
             shuffled.load_state_dict(wrong)
     shuffled.load_state_dict(state)
-    with pytest.raises(epireel.UsageError, match="saved without workers"):
+    with pytest.raises(epireel.UsageError, match="num_workers=0"):
         order(shuffled, 2)

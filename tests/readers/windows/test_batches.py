@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import time
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -39,12 +40,18 @@ def frame_number(sample):
     return {"shown": number_of(sample["image"][0]), "at": (sample["episode"], sample["frame_start"])}
 
 
+@cache
+def read_in_order(store_path, shape):
+    windows = epireel.open(store_path)[1:5].windows(keys=KEYS, optional=["depth"], **SHAPES[shape])
+    return windows, list(windows)
+
+
 @settings(max_examples=30)
-@given(shape=st.sampled_from(SHAPES), data=st.data())
+@given(shape=st.sampled_from(range(len(SHAPES))), data=st.data())
 def test_a_batch_holds_the_windows_of_reading_in_order(store_path, shape, data):
-    windows = epireel.open(store_path)[1:5].windows(keys=KEYS, optional=["depth"], **shape)
+    windows, in_order = read_in_order(store_path, shape)
     near = st.integers(0, 12) | st.integers(-len(windows), len(windows) - 1)
-    numbers, in_order = data.draw(st.lists(near, max_size=12)), list(windows)
+    numbers = data.draw(st.lists(near, max_size=12))
     batch = windows.__getitems__(numbers)
     np.testing.assert_equal(batch, [in_order[number] for number in numbers])
     for sample in batch[:1]:
@@ -164,6 +171,7 @@ def test_damage_that_a_thread_meets_reaches_the_loop_and_no_thread_stays(own_sto
         "testsrc2_odd_height_and_width_vp9.mp4",
     ],
 )
+@pytest.mark.pins
 def test_pictures_that_wait_as_planes_keep_their_pixels(name, tmp_path):
     path = shared(f"formats/{name}")
     with epireel.writer(tmp_path) as writer:
@@ -189,6 +197,7 @@ def test_large_samples_that_are_kept_are_never_written_over(tmp_path):
     assert all(np.array_equal(pixels, frames[number, ::2]) for number, pixels in kept) and len(kept) == 60
 
 
+@pytest.mark.pins
 def test_memory_is_used_again_only_once_its_last_view_has_gone():
     recycler = Recycler()
     first = recycler.empty((1 << 16,), "uint8")

@@ -116,6 +116,7 @@ def test_windows_match_a_plain_loop(timed_path, drawn, shape, mode, flags, offse
     assert not has_signal or {len(sample["joints_mask"]) for sample in found} <= {most}
 
 
+@pytest.mark.pins
 def test_seconds_mean_the_same_at_every_rate(timed):
     windows = timed.windows(1, keys=["frame_index"], seconds={"frame_index": np.arange(-2, 5) / 30})
     rows = {sample["episode"]: (sample["frame_index"] - 4).tolist() for sample in windows if sample["frame_start"] == 4}
@@ -134,6 +135,7 @@ def test_shuffled_gives_the_pictures_and_signals_of_indexing(store):
     assert windows.spec.reach == (-30, 29)
 
 
+@pytest.mark.pins
 def test_karmas_joints_come_at_their_own_rate_beside_other_sources(store):
     windows = store.windows(6, keys=[], signals={"left_joint_state": ...}, optional="left_joint_state")
     sample, sent = windows[3], np.arange(-0.02, 10.02, 0.005)
@@ -165,6 +167,7 @@ def test_columns_of_a_signal_that_differ_are_promoted_or_named(tmp_path):
     assert "share them: touch.wide, touch.text" in repr(windows) and not windows[2]["touch_mask"].any()
 
 
+@pytest.mark.pins
 def test_windows_in_contact(store):
     windows = store.select(source="react").windows(4, keys=["tactile_left"], where=pc.field("tactile_left_area") > 250)
     assert [number_of(sample["tactile_left"])[0] for sample in windows] == list(range(253, 297, 4))
@@ -198,7 +201,7 @@ def test_mixing_rates_by_row_counts_warns_once(timed, options, warns):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"seconds": np.arange(2)}, "go by key"),
+        ({"seconds": np.arange(2)}, "mapping"),
         ({"seconds": {"acton": [0]}}, "Did you mean 'action'"),
         *(
             ({"seconds": {"action": wrong}}, "list of seconds")
@@ -206,12 +209,12 @@ def test_mixing_rates_by_row_counts_warns_once(timed, options, warns):
         ),
         ({"seconds": {"action": [0]}, "offsets": {"action": [0]}}, "both"),
         ({"keys": ["task"], "seconds": {"task": [0]}}, "catalog field"),
-        ({"keys": {"state": "state", "state_seconds": "force"}, "seconds": {"state": [0]}}, "another's mask"),
-        ({"keys": {"joints_mask": "force"}, "signals": "joints"}, "another's mask"),
+        ({"keys": {"state": "state", "state_seconds": "force"}, "seconds": {"state": [0]}}, "Rename"),
+        ({"keys": {"joints_mask": "force"}, "signals": "joints"}, "Rename"),
         ({"signals": {"joint": ...}}, "Did you mean 'joints'"),
         ({"signals": "joint", "optional": "joint"}, "No chosen episode has the signal"),
         *(({"signals": {"joints": wrong}}, "own span") for wrong in (None, 0.1, (0, 0), (0.2, 0.1), (0, 1, 2))),
-        ({"signals": ...}, "goes by name"),
+        ({"signals": ...}, "mapping"),
         ({"where": "force > 1"}, "pyarrow expression"),
         ({"where": pc.field("forse") > 1}, "table of lab/15.*forse.*force"),
         ({"where": pc.field("force")}, "does not fit"),
@@ -224,7 +227,7 @@ def test_wrong_requests_say_what_is_right(timed, options, words):
 
 
 def test_a_signal_without_times_is_refused(store):
-    with pytest.raises(epireel.UsageError, match="lacks timestamp_ns"):
+    with pytest.raises(epireel.UsageError, match="timestamp_ns"):
         store[-2:-1].windows(1, signals="tactile_before_shift")
 
 

@@ -20,6 +20,7 @@ def starts(windows):
 
 @pytest.mark.parametrize("mode", ["segment", "window"])
 @pytest.mark.parametrize("reasons", [["ot_loss_L"], "ot_loss_L", {"ot_loss_L"}])
+@pytest.mark.pins
 def test_only_those_reasons_are_skipped(store, mode, reasons):
     windows = store.select(episodes=REACT).windows(1, mode=mode, skip_bad=reasons, keys=["bad"])
     # The producer's segments end 15 rows early after the shift, and begin after the spike as it was recorded.

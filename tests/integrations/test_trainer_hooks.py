@@ -162,7 +162,7 @@ def test_accelerate_shares_out_a_dataset_around_shuffled_only_once(accelerate, w
     ("framework", "case", "words"),
     [
         ("accelerate", "state midway", "use_stateful_dataloader=True"),
-        ("accelerate", "shared twice", "once more"),
+        ("accelerate", "shared twice", "again"),
         ("accelerate", "text", "send their text"),
         ("accelerate", "dispatched state", "runs ahead"),
         ("accelerate", "skipping", "skipped in epoch 0"),

@@ -11,9 +11,9 @@ import epireel
 from epireel.integrations.openpi import as_lerobot_item, save_norm_stats
 from support import recordings as made
 from support.lerobot_cases import karma_case
-from support.manual import blocks_of
+from support.manual import example
 
-_, DATASET, STATISTICS = blocks_of("trainers", "python")
+DATASET, STATISTICS = example("def create_torch_dataset"), example("assets/my_config/store")
 
 
 @pytest.fixture(scope="module")

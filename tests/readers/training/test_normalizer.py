@@ -20,7 +20,7 @@ def awkward(tmp_path_factory):
     values[:, 0], values[:, 1], values[7, 2], values[:, 3] = np.arange(200) ** 2, 0.1, 8, np.nan
     with epireel.writer(path := tmp_path_factory.mktemp("awkward"), progress=False) as writer:
         writer.add("lab/0", fps=30, state=np.zeros(200), columns={"values": values})
-    with pytest.warns(UserWarning, match="would blow up"):
+    with pytest.warns(UserWarning, match="quantiles"):
         return values, epireel.open(path).stats("values")
 
 
@@ -87,7 +87,7 @@ def test_each_source_is_scaled_by_its_own_in_samples_and_in_batches(store):
     absent = next(sample for sample in samples if not sample["action_present"])
     karmas = epireel.Normalizer({key: each["karma"] for key, each in stats.items()})
     assert not karmas(absent)["action"].any()
-    with pytest.raises(epireel.UsageError, match="more than the 14 elements"):
+    with pytest.raises(epireel.UsageError, match="14 elements"):
         karmas(next(sample for sample in samples if sample["source"] == "ph2d"))
 
 
@@ -156,6 +156,7 @@ def assert_same(ours, expected):
         np.testing.assert_array_equal(ours, expected, strict=True)
 
 
+@pytest.mark.pins
 def test_statistics_load_again_equal(store, awkward, tmp_path):
     by = {name: store.stats("frame_index", by=name) for name in ("outcome", "is_robot", "fps", "frames")}
     every = {

@@ -1,4 +1,4 @@
-"""The log of what an address has had: by content, and by outcome."""
+"""The replay log: what an address has received, by content and by outcome."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def test_a_recording_is_known_in_another_store(rollout, server, tmp_path, way):
     command("replay", rollout / "store", "--uri", server.uri)
     refusal, name = command("replay", other, "--uri", server.uri, status=2), epireel.open(other)[0].id
     assert f"such as {name}," in refusal if name == FIRST else f"{name} (sent as {FIRST})" in refusal
-    assert "Sent before, and skipped: 1 episode" in command("replay", other, "--uri", server.uri, "--resume")
+    assert "skipped: 1 episode" in command("replay", other, "--uri", server.uri, "--resume")
     assert len(server.connections) == 1
 
 
@@ -63,7 +63,7 @@ def test_another_recording_under_the_same_id_is_not_taken_for_sent(rollout, serv
     age(tmp_path / "in")
     converted(tmp_path / "in", tmp_path / "other")
     command("replay", rollout / "store", "--uri", server.uri)
-    assert "has had the id, but from other files" in command("replay", tmp_path / "other", "--uri", server.uri)
+    assert "from other files" in command("replay", tmp_path / "other", "--uri", server.uri)
     for store in (rollout / "store", tmp_path / "other"):
         command("replay", store, "--uri", server.uri, status=2)
     assert len(server.connections) == 2
@@ -116,7 +116,7 @@ def test_episodes_that_share_one_file_are_told_apart(server, tmp_path, monkeypat
 
 def test_a_log_of_release_1_goes_by_id_and_knows_no_outcome(store_path, server, tmp_path):
     lines = [{"episode": FIRST, "event": event, "time": "2026-06-02T10:00:00+00:00"} for event in ("begun", "finished")]
-    path = ReplayLog(tmp_path, server.uri).path
+    path = ReplayLog(tmp_path, server.uri, []).path
     path.write_text("".join("\n" + json.dumps(line) for line in lines) + '\n[1]\n{"episode": "karma/2026')
     replay = ("replay", store_path, "--where", "source=karma", "--uri", server.uri, "--log", tmp_path)
     assert f"1 episode of these, such as {FIRST}," in command(*replay, status=2)

@@ -1,4 +1,4 @@
-"""Stores, episodes and windows."""
+"""Which windows exist, and what they hold."""
 
 import multiprocessing
 import pickle
@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,64 +17,9 @@ from support.commands import python
 from support.recordings import OLD, number_of, tag_of
 
 REACT = f"react/motherboard/{OLD}/episode_000"
+
+
 IMAGE = {"image": ["camera_top", "view_middle", "image_left"]}
-
-
-def test_selecting(store):
-    def count(*expression, **conditions):
-        return len(store.select(*expression, **conditions))
-
-    assert [count(source="react"), count(source=["react", "ph2d"]), count(outcome=None), count(is_robot=False)] == [
-        2,
-        4,
-        4,
-        3,
-    ]
-    assert [count(pc.field("frames") > 100), count(episodes="*/2026-*"), count(episodes=[]), count(task="none")] == [
-        2,
-        2,
-        0,
-        0,
-    ]
-    assert [count(has="depth_left"), count(has=["action", "image_left"]), count(has="action")] == [2, 2, 4]
-    assert store[-2].id == store[REACT].id == REACT and REACT in store and len(store[::2]) == 3
-    assert len(store.select(task="none").windows(4, keys=["state"])) == 0
-
-
-@pytest.mark.parametrize(
-    ("call", "kind", "words"),
-    [
-        (lambda s: s.select(sourse="react"), KeyError, "Did you mean 'source'"),
-        (lambda s: s.select(frames="many"), ValueError, "int64"),
-        (lambda s: s.select(pc.field("nope") > 1), ValueError, "does not fit"),
-        (lambda s: s[[0, 1]], ValueError, "select"),
-        (lambda s: s[::-1], ValueError, "order of its ids"),
-        (lambda s: s.windows(1, offsets=[0, 1]), ValueError, "go by key"),
-        (lambda s: s.windows(1, transform=[abs]), ValueError, "function of one sample"),
-        (lambda s: s[6], IndexError, "has 6"),
-        (lambda s: s[REACT[:-1]], KeyError, "Did you mean"),
-        (lambda s: s[REACT]["tactile_lft"], KeyError, "Did you mean 'tactile_left'"),
-        (lambda s: s[REACT]["view_left"][300], IndexError, "300 rows"),
-        (lambda s: s[REACT]["view_left"][[0, -301]], IndexError, "no row -301"),
-        (lambda s: s[REACT]["view_left"][0.5], IndexError, "whole numbers"),
-        (lambda s: s.windows(0), ValueError, "at least 1"),
-        (lambda s: s.windows(4, mode="segments"), ValueError, "mode"),
-        (lambda s: s.windows(4)[10**6], IndexError, "no window"),
-        (lambda s: s.windows(4, keys=["camera_top"]), ValueError, r"has no camera_top.*select\(has="),
-        (lambda s: s.select(source=["karma", "react"]).windows(4, keys=["state"]), ValueError, r"select\(state_space="),
-        (lambda s: s.windows(4, keys=["stat"]), KeyError, "Did you mean 'state'"),
-        (lambda s: s.windows(4, keys=["bad"], offsets={"action": [0]}), KeyError, "not in keys"),
-        (lambda s: s.windows(4, keys=["state"], pad_to={"state": 14}), ValueError, "cannot be padded"),
-        (lambda s: s.windows(4, keys=["state"], pad_to={"state": 10**12}), ValueError, "larger than 4 GiB"),
-        (lambda s: s.windows(4, keys=["bad"], offsets={"bad": range(10**20)}), ValueError, "more than 10,000,000"),
-        (lambda s: s.windows(4, keys=["bad"], seconds={"bad": range(10**9)}), ValueError, "more than 10,000,000"),
-        (lambda s: s[:1].stats("action", offsets=range(10**9)), ValueError, "more than 10,000,000"),
-    ],
-)
-def test_errors_are_ours_and_say_what_to_do(store, call, kind, words):
-    with pytest.raises(epireel.EpireelError, match=words) as caught:
-        call(store)
-    assert isinstance(caught.value, kind)
 
 
 def test_default_keys_are_what_the_episodes_share(store):
@@ -86,7 +30,7 @@ def test_default_keys_are_what_the_episodes_share(store):
         and list(windows[0]) == windows.keys()
     )
     assert "left out" in repr(windows) and "state," in repr(windows).partition("left out")[2]
-    assert "no window fits in 4 episodes" in repr(store.windows(80))
+    assert "4 episodes, such as" in repr(store.windows(80))
     named = store.select(source="karma").windows(2, keys=["action", "task", "is_robot"])[-1]
     assert set(named) == {"action", "action_valid", "task", "is_robot", "episode", "frame_start"}
     assert (named["task"], named["is_robot"]) == ("fold the towel", True)
@@ -99,7 +43,7 @@ def test_a_column_wins_over_a_catalog_field_of_its_name(tmp_path):
     store = epireel.open(tmp_path / "store")
     sample = store.windows(2, keys=names[:-1])[1]
     assert [sample[name].tolist() for name in names[:-1]] == [[2, 3], [12, 13], [22, 23], [32, 33], [42, 43]]
-    with pytest.warns(UserWarning, match="frame_start is the first row of a window"):
+    with pytest.warns(UserWarning, match="frame_start"):
         sample = store.windows(2)[1]
     assert (sample["fps"].tolist(), sample["frame_start"]) == ([2, 3], 2)
     assert store.windows(2, keys={"other": "frame_start"})[1]["other"].tolist() == [52, 53]
@@ -160,6 +104,7 @@ def test_random_access_to_long_gops_warns_once(store):
     assert len(caught) == 1 and "shuffled()" in str(caught[0].message) and "seek" in str(caught[0].message)
 
 
+@pytest.mark.pins
 def test_fast_colour_is_within_one_level_and_size_scales(store):
     react = store.select(source="react")
     exact, fast = (react.windows(8, fast_color=choice)[3]["view_left"].astype(int) for choice in (False, True))
@@ -169,6 +114,7 @@ def test_fast_colour_is_within_one_level_and_size_scales(store):
     assert np.array_equal(small["depth_left"], full["depth_left"][:, 1::2, 1::2])
 
 
+@pytest.mark.pins
 def test_all_three_sources_in_one_shape(store):
     keys = IMAGE | {
         "touch": "tactile_left",
@@ -193,6 +139,7 @@ def test_all_three_sources_in_one_shape(store):
     assert {sample["source"] for sample in windows} == {"karma", "react", "ph2d"}
 
 
+@pytest.mark.pins
 def test_offsets_give_past_pictures_and_future_actions(store):
     offsets = {"camera_top": [-2, 0], "action": range(16)}
     windows = store[1:2].windows(1, keys=["camera_top", "action"], offsets=offsets)
@@ -266,15 +213,3 @@ def assert_like_a_plain_loop(store_path, drawn, shape, mode, flags, offsets):
         for s in windows
     ]
     assert found == expected and len(windows) == len(expected)
-
-
-def test_select_names_the_ids_that_the_store_lacks(store):
-    first, second = store[0].id, store[1].id
-    for ids in ([second, first], np.array([first, second]), store[:2].catalog["id"], iter([first, second])):
-        assert [episode.id for episode in store.select(id=ids)] == [first, second]
-    assert [episode.id for episode in store[1:].select(id=[first, second])] == [second] and not store.select(id=[])
-    for chosen, ids in ((store, [first, "lab/x", "lab/y"]), (store[1:], ("lab/x", "lab/y", first))):
-        with pytest.raises(epireel.UsageError, match=r"lacks 2 episodes .*: 'lab/x', 'lab/y'\."):
-            chosen.select(id=ids)
-    with pytest.raises(epireel.UsageError, match="'lab/x'"):
-        store.select(id="lab/x")

@@ -1,9 +1,11 @@
 """shuffled() gives the windows that indexing gives, each once."""
 
+import copy
 import json
 import pickle
 import shutil
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import psutil
@@ -19,24 +21,28 @@ from support.recordings import ph2d_file
 from support.shared import REPOSITORY
 
 
-def test_programs_that_pass_rank_and_call_set_epoch_get_the_orders_of_the_first_release(store):
+@pytest.mark.pins
+def test_the_orders_are_the_pinned_ones(store):
     assert orders(store) == json.loads((REPOSITORY / "tests/golden/v1/orders.json").read_text())
+
+
+@cache
+def indexed(store_path, shape, offsets):
+    windows = epireel.open(store_path).windows(*shape, keys=IMAGE, offsets=offsets and {"image": offsets})
+    return windows, {place(sample): sample for sample in map(windows.__getitem__, range(len(windows)))}
 
 
 @settings(max_examples=12)
 @given(
     shape=st.sampled_from([(1, 1, 3), (4, 2, 3), (16, 1, 16), (3, 1, 40)]),
-    offsets=st.sampled_from([None, {"image": [-9, 0, 5]}]),
+    offsets=st.sampled_from([None, (-9, 0, 5)]),
     seed=st.integers(0, 2**40),
     layout=st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(1, 7)),
     memory=st.sampled_from([2 << 20, 20 << 20, 2 << 30]),
 )
 def test_ranks_and_workers_share_out_the_windows_of_indexing(store_path, shape, offsets, seed, layout, memory):
-    (world_size, workers, batch_size), windows = (
-        layout,
-        epireel.open(store_path).windows(*shape, keys=IMAGE, offsets=offsets),
-    )
-    by_place = {place(sample): sample for sample in map(windows.__getitem__, range(len(windows)))}
+    world_size, workers, batch_size = layout
+    windows, by_place = map(copy.copy, indexed(store_path, shape, offsets))
     counts = set()
     for rank in range(world_size):
         shuffled = windows.shuffled(seed, memory=memory, rank=rank, world_size=world_size, batch_size=batch_size)
@@ -77,11 +83,11 @@ def test_resuming_gives_the_rest_of_the_epoch(store, workers, done):
 
 def test_what_cannot_work_is_refused(store):
     windows = store.windows(16, keys=IMAGE)
-    with pytest.raises(epireel.UsageError, match="too little"):
+    with pytest.raises(epireel.UsageError, match="memory="):
         windows.shuffled(0, memory=100_000)
-    with pytest.raises(epireel.UsageError, match="below world_size"):
+    with pytest.raises(epireel.UsageError, match="world_size"):
         windows.shuffled(0, rank=2, world_size=2)
-    with pytest.raises(epireel.UsageError, match="must name the sources"):
+    with pytest.raises(epireel.UsageError, match="weights"):
         windows.shuffled(0, weights={"karma": 1})
     (shuffled := windows.shuffled(0)).set_epoch(0, start=4)
     with pytest.raises(epireel.UsageError, match="batch_size"):

@@ -33,6 +33,7 @@ def listed(path):
     return {name: {row: chunk.tolist() for row, chunk in rows.items()} for name, rows in saved_actions(path).items()}
 
 
+@pytest.mark.pins
 def test_saved_actions_gives_each_requests_row_and_chunk(store, tmp_path):
     answer = in_turn({"actions": np.array([[1, 2], [3, 4]])}, {}, {"actions": [5.5, 6, 7]}, {"error": "x"})
     with prefix_server(answer) as server, pytest.raises(epireel.ReplayError):
@@ -58,6 +59,7 @@ def test_saved_actions_refuses_other_files(tmp_path):
             saved_actions(tmp_path / name)
 
 
+@pytest.mark.pins
 def test_a_replys_arrays_numbers_and_texts_get_typed_columns(store, tmp_path):
     first = {"actions": np.ones((2, 1, 3)), "tokens": np.array([7, 300], ">i2"), "server_timing": {"infer_ms": 7}}
     first |= {"half": np.float16(0.5), "done": np.array([True]), "ragged": [[1], [2, 3]], "none": np.zeros((2, 0))}
@@ -109,7 +111,7 @@ def test_resume_goes_on_in_the_same_file_and_a_kill_loses_no_reply(store_path, t
         with subprocess.Popen([*EPIREEL, *replay, server.uri]) as process:
             try:
                 assert arrived.wait(60)
-                assert "Another replay is saving" in command(*replay, elsewhere.uri, "--resume", status=2)
+                assert "Another replay" in command(*replay, elsewhere.uri, "--resume", status=2)
             finally:
                 process.kill()
         (spool,) = path.parent.glob(".*")
@@ -128,7 +130,7 @@ def test_resume_goes_on_in_a_file_of_release_1_and_leaves_other_files_alone(stor
     (tmp_path / "text").write_text("notes")
     with prefix_server(lambda *_: pack({"actions": np.ones((1, 1), np.float32)})) as server:
         options = {"log": tmp_path / "log", "resume": True}
-        for name, cause in {"annotated": "column of its own, 'mine'", "text": "cannot be read"}.items():
+        for name, cause in {"annotated": "'mine'", "text": "cannot be read"}.items():
             before = (tmp_path / name).read_bytes()
             with pytest.raises(epireel.UsageError, match=cause):
                 epireel.replay(store[1:2], server.uri, save=tmp_path / name, **options)
