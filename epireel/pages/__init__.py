@@ -1,1 +1,14 @@
-"""What a person looks at: summaries, players and plots for notebooks, and the static report."""
+"""The pages that show a store: notebook output, the static report, and the viewer.
+
+    notebook.py    summaries, `show()` and `plot()` in a notebook
+    report.py      `epireel report`
+    viewer/        `epireel view`, which adds editing to the report's pages
+
+They share these:
+
+    overview.py    totals and the list of episodes, also for `epireel info`
+    episode.py     the content of an episode's page
+    panels.py      which values are plotted, and the lanes of the timeline
+    pictures.py    small frames, tiles and videos
+    templating.py  the Jinja templates in templates/, and the scripts and styles in static/
+"""

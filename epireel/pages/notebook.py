@@ -1,4 +1,9 @@
-"""What a store, an episode, a stream and windows show in a notebook."""
+"""What a store, an episode, a stream and windows show in a notebook: summaries, `show()` and `plot()`.
+
+`episode.show()` gives one embedded video with its captions drawn in, so it needs no script, kernel or file. Its size is
+limited, so a long range shows only some rows, and still plays in real time. `windows.show(i)` gives the exact frames of
+a window. Only `plot()` needs Matplotlib.
+"""
 
 import io
 import operator
@@ -13,10 +18,21 @@ import cv2
 import numpy as np
 
 from epireel.common.text import as_list, byte_size, counted, printable
-from epireel.pages import pictures as previews
 from epireel.pages.overview import bad_frames_by_reason, stream_counts, totals
 from epireel.pages.panels import LINE_COLOURS, Lane, Panel, bad_lanes, lanes_of, panels_of, reasons_at, span_lanes
-from epireel.pages.pictures import BACKGROUND, Mosaic, Tile, encode_movie, shown_rows
+from epireel.pages.pictures import (
+    BACKGROUND,
+    Filmstrip,
+    Mosaic,
+    Tile,
+    encode_movie,
+    evenly_spaced,
+    filmstrip,
+    shown_rows,
+    size_to_fit,
+    small_frames,
+    stream_names,
+)
 from epireel.pages.templating import NotebookOutput, notebook_html
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
@@ -26,11 +42,22 @@ from epireel.schema import spans
 from epireel.schema.errors import OutOfRangeError, StoreError, UnknownKeyError, UsageError, import_extra, suggest
 from epireel.schema.spans import Array
 
-# MERGED from summaries.py: What a store, an episode, a stream and windows show in a notebook.
-
-
 _THUMBNAIL = (96, 128)
 _STREAM_FRAMES = 6
+
+_MOST_VIDEO_FRAMES = 1800
+_MOST_VIDEO_BYTES = 8_000_000
+
+_CAPTION, _STATUS, _BAR = 22, 26, 10
+_WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
+
+_MOST_STRIP_FRAMES = 16
+_STRIP_FRAME = (84, 112)
+
+# Names come from recordings, and a `$` in one is not mathematics.
+_AS_TEXT = {"parse_math": False, "usetex": False}
+_WIDTH_INCHES = 11
+_MOST_HEAT_COLUMNS = 4000
 
 
 def store_html(store: Store) -> str:
@@ -41,29 +68,27 @@ def store_html(store: Store) -> str:
     return notebook_html("store", title, "Store", catalog=table, totals=totals(table), streams=streams, reasons=reasons)
 
 
-def episode_html(data: Episode) -> str:
-    streams = [name for name, key in data.key_info.items() if key.is_picture]
-    keys = [[name, key.kind, (data.frames, *key.shape), key.dtype, key.space] for name, key in data.key_info.items()]
-    return notebook_html("episode", data.id, "Episode", data=data, keys=keys, **_from_files(data, streams, 1))
-
-
-def stream_html(data: Episode, name: str) -> str:
-    files = _from_files(data, [name], _STREAM_FRAMES)
-    return notebook_html("stream", f"{name} of {data.id}", "Stream", data=data, stream=name, **files)
-
-
-def _from_files(data: Episode, streams: list[str], count: int) -> dict[str, Any]:
-    """What the catalog cannot give. Damage is shown, not raised."""
-    from epireel.pages.pictures import (
-        evenly_spaced,
-        filmstrip,
-        small_frames,  # a store's summary needs no decoder
+def episode_html(episode: Episode) -> str:
+    streams = stream_names(episode)
+    keys = [
+        [name, key.kind, (episode.frames, *key.shape), key.dtype, key.space] for name, key in episode.key_info.items()
+    ]
+    return notebook_html(
+        "episode", episode.id, "Episode", episode=episode, keys=keys, **_from_files(episode, streams, 1)
     )
 
-    rows = evenly_spaced(data.frames, count)
+
+def stream_html(episode: Episode, name: str) -> str:
+    files = _from_files(episode, [name], _STREAM_FRAMES)
+    return notebook_html("stream", f"{name} of {episode.id}", "Stream", episode=episode, stream=name, **files)
+
+
+def _from_files(episode: Episode, streams: list[str], count: int) -> dict[str, Any]:
+    """The parts of a summary that are not in the catalog. If the files are damaged, it shows the error."""
+    rows = evenly_spaced(episode.frames, count)
     try:
-        strips = {name: filmstrip(small_frames(data, name, rows, _THUMBNAIL), rows) for name in streams}
-        return {"strips": strips, "record": data.record, "error": None}
+        strips = {name: filmstrip(small_frames(episode, name, rows, _THUMBNAIL), rows) for name in streams}
+        return {"strips": strips, "record": episode.record, "error": None}
     except StoreError as error:
         return {"error": error}
 
@@ -80,98 +105,82 @@ def windows_html(windows: Windows) -> str:
     return notebook_html("windows", title, "Windows", spec=spec, keys=keys, windowless=windowless)
 
 
-# MERGED from player.py: `ep.show()`: one video with its captions drawn in, so that it needs no script, kernel or
-# file.
-
-
-MOST_FRAMES = 1800
-MOST_BYTES = 8_000_000
-
-_CAPTION, _STATUS, _BAR = 22, 26, 10
-_WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
-
-
-def play(data: Episode, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
-    streams, (start, stop) = _streams(data, keys), _range(data, start, stop)
-    rows, step = shown_rows(data, start, stop, MOST_FRAMES)
-    mosaic = Mosaic(data, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
-    rate = Fraction(min(max(data.row["fps"] / step, 1), 120)).limit_denominator(100)
+def play(episode: Episode, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
+    streams, (start, stop) = _streams(episode, keys), _range(episode, start, stop)
+    rows, step = shown_rows(episode, start, stop, _MOST_VIDEO_FRAMES)
+    mosaic = Mosaic(episode, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
+    rate = Fraction(min(max(episode.row["fps"] / step, 1), 120)).limit_denominator(100)
     with closing(mosaic.pictures()) as pictures:
-        captioned = _captioned(data, mosaic, pictures, rows, start, stop)
-        movie = encode_movie(captioned, len(rows), mosaic.size, rate, MOST_BYTES, gop=60)
+        captioned = _captioned(episode, mosaic, pictures, rows, start, stop)
+        movie = encode_movie(captioned, len(rows), mosaic.size, rate, _MOST_VIDEO_BYTES, gop=60)
     notices = mosaic.notices(step)
     if step > 1:
-        notices.append(f"For every row, give start= and stop= at most {MOST_FRAMES:,} apart.")
-    title = f"{data.id}, rows {start}:{stop}"
-    html = notebook_html("player", title, data=data, mosaic=mosaic, movie=movie, notices=notices)
+        notices.append(f"To see every row, give start= and stop= at most {_MOST_VIDEO_FRAMES:,} apart.")
+    title = f"{episode.id}, rows {start}:{stop}"
+    html = notebook_html("player", title, episode=episode, mosaic=mosaic, movie=movie, notices=notices)
     text = f"<Video of {title}: {', '.join(streams)}, {byte_size(len(movie))}. It plays in a notebook."
     return NotebookOutput(html, " ".join([text, *notices]) + ">")
 
 
-def _streams(data: Episode, keys: Sequence[str] | None) -> list[str]:
-    known = previews.stream_names(data)
+def _streams(episode: Episode, keys: Sequence[str] | None) -> list[str]:
+    known = stream_names(episode)
     if not known:
-        raise UsageError(f"{data.id} has no camera, so there is nothing to play. Draw its values with plot().")
+        raise UsageError(f"{episode.id} has no camera, so there is nothing to play. Draw its values with plot().")
     streams = known if keys is None else list(dict.fromkeys(as_list(keys)))
     for name in streams:
         if name not in known:
-            hint = "Draw it with plot()." if name in data.key_info else suggest(str(name), known)
-            raise UnknownKeyError(f"{data.id} has no picture stream {name!r}. {hint}")
+            hint = "Draw it with plot()." if name in episode.key_info else suggest(str(name), known)
+            raise UnknownKeyError(f"{episode.id} has no picture stream {name!r}. {hint}")
     if not streams:
-        raise UsageError(f"Give at least one stream to show. There is: {', '.join(known)}.")
+        raise UsageError(f"Give at least one stream to show. The streams are: {', '.join(known)}.")
     return streams
 
 
-def _range(data: Episode, start: int, stop: int | None) -> tuple[int, int]:
+def _range(episode: Episode, start: int, stop: int | None) -> tuple[int, int]:
     try:
-        first, last, _ = slice(operator.index(start), stop).indices(data.frames)
+        first, last, _ = slice(operator.index(start), stop).indices(episode.frames)
     except TypeError:
-        raise UsageError(f"start and stop are rows, so whole numbers, not {start!r} and {stop!r}.") from None
+        raise UsageError(
+            f"start and stop are rows, so they must be whole numbers, not {start!r} and {stop!r}."
+        ) from None
     if first >= last:
-        raise OutOfRangeError(f"{data.id} has {data.frames} rows, so start={start}, stop={stop} leaves none to show.")
+        raise OutOfRangeError(f"{episode.id} has {episode.frames} rows, so start={start}, stop={stop} selects no row.")
     return first, last
 
 
 def _captioned(
-    data: Episode, mosaic: Mosaic, pictures: Iterator[Array], rows: Array, start: int, stop: int
+    episode: Episode, mosaic: Mosaic, pictures: Iterator[Array], rows: Array, start: int, stop: int
 ) -> Iterator[Array]:
-    lanes, times, width = bad_lanes(data), data.steady_times(), mosaic.size[1]
+    lanes, times, width = bad_lanes(episode), episode.steady_times(), mosaic.size[1]
     bar = np.full((width, 3), _GREY, np.uint8)
-    scaled = (data.bad_rows - start) * width / (stop - start)
+    scaled = (episode.bad_rows - start) * width / (stop - start)
     bar[spans.to_mask(np.stack([np.floor(scaled[:, 0]), np.ceil(scaled[:, 1])], axis=1), width)] = _RED
     for row, picture in zip(rows.tolist(), pictures, strict=True):
         for tile, rect in zip(mosaic.tiles, mosaic.rects, strict=True):
-            _write(picture[rect.top - _CAPTION : rect.top, rect.left : rect.left + mosaic.cell_width], tile.stream)
-            rect.crop(picture)[:, -2:] = BACKGROUND  # or like views would run into each other
+            _draw_text(picture[rect.top - _CAPTION : rect.top, rect.left : rect.left + mosaic.cell_width], tile.stream)
+            rect.crop(picture)[:, -2:] = BACKGROUND  # to separate similar views
         # On top, since a browser's controls cover the bottom of a paused video.
         reasons, status = reasons_at(lanes, row), picture[_BAR : _BAR + _STATUS]
         if reasons:
             status[...] = _RED
-        verdict = f"   BAD: {', '.join(reasons)}" if reasons else ""
-        _write(status, f"row {row}   {(times[row] - times[0]) / 1e9:.2f} s{verdict}")
+        bad_text = f"   BAD: {', '.join(reasons)}" if reasons else ""
+        _draw_text(status, f"row {row}   {(times[row] - times[0]) / 1e9:.2f} s{bad_text}")
         head = int((row + 0.5 - start) * width / (stop - start))
         picture[:_BAR] = bar
         picture[:_BAR, max(head - 1, 0) : head + 2] = _WHITE
         yield picture
 
 
-def _write(area: Array, text: str) -> None:
+def _draw_text(area: Array, text: str) -> None:
     plain = printable(text[:200]).encode("ascii", "backslashreplace").decode()  # OpenCV 4 draws only ASCII
     cv2.putText(area, plain, (6, len(area) // 2 + 5), cv2.FONT_HERSHEY_SIMPLEX, 0.5, _WHITE, 1, cv2.LINE_AA)
-
-
-# MERGED from strip.py: `windows.show(i)`: the very frames that a window holds, a line for each stream.
-
-
-STRIP_MOST_FRAMES = 16
-_BOX = (84, 112)
 
 
 def show_window(windows: Windows, number: int) -> NotebookOutput:
     number = windows.checked(number)
     if not windows.spec.pictures:
-        raise UsageError(f"These windows hold no pictures to show, only {', '.join(windows.keys())}.")
-    # Not windows[number]: looking at a few is not the random access that it warns of.
+        raise UsageError(f"These windows have no pictures to show. Their keys are: {', '.join(windows.keys())}.")
+    # Not windows[number]: that warns about slow random access, which does not matter here.
     with closing(windows.reader(np.array([number]))) as reader:
         (sample,) = reader.take(1)
     strips = {
@@ -180,41 +189,32 @@ def show_window(windows: Windows, number: int) -> NotebookOutput:
         if output.chosen(reader.data.key_info)
     }
     title = f"Window {number:,}: {sample['episode']}, from row {sample['frame_start']}"
-    html = notebook_html("window", title, data=reader.data, spec=windows.spec, strips=strips)
-    return NotebookOutput(html, f"<{title}. It shows in a notebook.>")
+    html = notebook_html("window", title, episode=reader.data, spec=windows.spec, strips=strips)
+    return NotebookOutput(html, f"<{title}. Display it in a notebook.>")
 
 
-def _filmstrip(frames: Array, rows: Array) -> previews.Filmstrip:
-    chosen = previews.evenly_spaced(len(frames), STRIP_MOST_FRAMES)
-    height, width = previews.size_to_fit(frames.shape[1:], _BOX)
+def _filmstrip(frames: Array, rows: Array) -> Filmstrip:
+    chosen = evenly_spaced(len(frames), _MOST_STRIP_FRAMES)
+    height, width = size_to_fit(frames.shape[1:], _STRIP_FRAME)
     # Averaging depth would make up distances at the edges of objects.
     method = cv2.INTER_AREA if frames.ndim == 4 else cv2.INTER_NEAREST
     small = np.stack([cv2.resize(frames[index], (width, height), interpolation=method) for index in chosen])
-    return previews.filmstrip(small, rows[chosen].tolist())
+    return filmstrip(small, rows[chosen].tolist())
 
 
-# MERGED from plots.py: `ep.plot()`: an episode's values over its rows, with the bad spans shaded and named.
-
-
-# Names come from recordings, and a `$` in one is not mathematics.
-_AS_TEXT = {"parse_math": False, "usetex": False}
-_WIDTH_INCHES = 11
-_MOST_HEAT_COLUMNS = 4000
-
-
-def plot_episode(data: Episode, keys: Sequence[str] | None) -> Any:
+def plot_episode(episode: Episode, keys: Sequence[str] | None) -> Any:
     figures = import_extra("matplotlib.figure", "notebook")
-    panels, bad, lanes = panels_of(data, keys), bad_lanes(data), lanes_of(data)
+    panels, bad, lanes = panels_of(episode, keys), bad_lanes(episode), lanes_of(episode)
     heights = [0.2 * len(lanes), *map(_height, panels)]
     figure = figures.Figure((_WIDTH_INCHES, sum(heights) + 0.4 * len(heights) + 0.5), layout="constrained")
     top, *rest = axes = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
     _draw_lanes(top, lanes)
-    task = f": {data.row['task']}" if data.row["task"] else ""
-    top.set_title(_short(data.id + task, 110), loc="left", fontsize=11, fontweight="bold", **_AS_TEXT)
+    task = f": {episode.row['task']}" if episode.row["task"] else ""
+    top.set_title(_short(episode.id + task, 110), loc="left", fontsize=11, fontweight="bold", **_AS_TEXT)
     for each, panel in zip(rest, panels, strict=True):
-        _draw_panel(each, panel, bad, span_lanes(data))
-    axes[-1].set(xlim=(-0.5, data.frames - 0.5), xlabel=f"row ({data.row['fps']:.1f} a second)")
-    # pyplot never hears of this figure, so a notebook shows it only as the cell's value. IPython learns how to
+        _draw_panel(each, panel, bad, span_lanes(episode))
+    axes[-1].set(xlim=(-0.5, episode.frames - 0.5), xlabel=f"row ({episode.row['fps']:.1f} per second)")
+    # pyplot does not know this figure, so a notebook shows it only as the cell's value. IPython learns how to
     # draw figures when pyplot starts, and until then it needs this.
     figure._repr_png_ = partial(_png, figure)
     return figure

@@ -1,4 +1,8 @@
-"""A selection in figures, from its catalog."""
+"""A summary of a selection, made from its catalog alone.
+
+It is the output of `epireel info`, and the first page of the report and the viewer. That page's script draws the list
+of episodes from `listing_script`.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -18,11 +22,26 @@ from epireel.readers.store import Store
 from epireel.schema import FORMAT_VERSION, catalog, spans
 from epireel.schema.record import Value
 
-# MERGED from overview.py: A selection in figures, from its catalog.
-
-
-_LISTED = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
+_INFO_COLUMNS = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
 _MOST_LINES = 40
+
+LISTING = "episodes.js"
+_LISTING_COLUMNS = (
+    "id",
+    "source",
+    "task",
+    "outcome",
+    "frames",
+    "bad_frames",
+    "fps",
+    "keys",
+    "record",
+    "excluded",
+    "fields",
+)
+_LARGEST_EXACT_IN_JAVASCRIPT = 1 << 53
+
+_MOST_PROBLEMS_LISTED = 20
 
 
 def overview(store: Store) -> dict[str, Any]:
@@ -36,12 +55,68 @@ def overview(store: Store) -> dict[str, Any]:
             for (name, kind, shape), count in stream_counts(table).items()
         ],
         "bad_frames_by_reason": bad_frames_by_reason(table),
-        "good_frames_in_no_segment": good_frames_in_no_segment(table),
+        "good_frames_in_no_segment": _good_frames_in_no_segment(table),
         "episodes": [
             row | {"fields": json.loads(row["fields"])}
-            for row in table.select([*_LISTED, "spans", "fields"]).to_pylist()
+            for row in table.select([*_INFO_COLUMNS, "spans", "fields"]).to_pylist()
         ],
     }
+
+
+def as_text(facts: dict[str, Any]) -> str:
+    episodes = facts["episodes"]
+    lines = [
+        f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
+        f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
+    ]
+    if excluded := sum(episode["excluded"] for episode in episodes):
+        lines.append(f"{excluded:,} excluded. These are left out of windows, statistics, splits, replay and export.")
+    rows = [_cells(episode) for episode in episodes[:_MOST_LINES]]
+    lines += _aligned(["episode", "rows", "bad", "fps", "size", "profile", "outcome", "task"], rows)
+    if len(episodes) > _MOST_LINES:
+        lines.append(f"... and {len(episodes) - _MOST_LINES:,} more. --json lists all.")
+    streams = [[s["name"], s["kind"], "x".join(map(str, s["shape"][:2])), s["episodes"]] for s in facts["streams"]]
+    lines += _aligned(["stream", "kind", "HxW", "episodes"], streams)
+    lines += _aligned(["bad because", "rows"], [list(pair) for pair in facts["bad_frames_by_reason"].items()])
+    lines += _aligned(["field", "episodes", "values"], _fields(episodes))
+    texts = Counter[str]()
+    for span in (span for episode in episodes for span in episode["spans"]):
+        texts[span["reason"]] += span["stop"] - span["start"]
+    lines += _aligned(["span", "rows"], [list(pair) for pair in texts.most_common(_MOST_LINES)])
+    if outside := facts["good_frames_in_no_segment"]:
+        lines += [
+            "",
+            f"Outside the segments that the source lists: {counted(outside, 'good row')}.",
+            'Windows skip them, unless you give mode="window".',
+        ]
+    return as_lines(lines)
+
+
+def overview_context(store: Store, failures: list[str], lags: list[dict[str, Any]]) -> dict[str, Any]:
+    problems = [*failures, *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
+    if len(problems) > _MOST_PROBLEMS_LISTED:
+        problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
+    return {
+        "title": title_of(store),
+        "catalog": store.catalog,
+        "totals": totals(store.catalog),
+        "problems": [without_paths(problem, store) for problem in problems],
+        "lags": lags,
+    }
+
+
+def listing_script(catalog: pa.Table, versions: Mapping[str, str], failed: Collection[str]) -> bytes:
+    """`versions` go into the addresses of the episodes' pages, so that a browser does not show a cached old page."""
+    columns = [
+        catalog[name].cast(pa.string()) if name in ("keys", "fields") else catalog[name] for name in _LISTING_COLUMNS
+    ]
+    rows = (
+        dict(zip(_LISTING_COLUMNS, row, strict=True))
+        for row in zip(*(each.to_pylist() for each in columns), strict=True)
+    )
+    entries = [_entry(row) | {"version": versions.get(row["id"], ""), "damaged": row["id"] in failed} for row in rows]
+    # In ASCII, since a plain server does not name the encoding.
+    return f"window.listedEpisodes = {json.dumps(entries, separators=(',', ':'))};\n".encode()
 
 
 def totals(table: pa.Table) -> dict[str, Any]:
@@ -71,75 +146,13 @@ def bad_frames_by_reason(table: pa.Table) -> dict[str, int]:
     return {reason: int((each[:, 1] - each[:, 0]).sum()) for reason, each in sorted(merged.items())}
 
 
-def good_frames_in_no_segment(table: pa.Table) -> int:
-    frames = table["frames"].to_numpy()
-    found = (catalog.intervals(table, name) for name in ("segments", "bad_intervals"))
-    covered = spans.merge(
-        np.concatenate([rows + (frames.cumsum() - frames)[episodes, None] for episodes, rows in found])
-    )
-    return int(frames.sum() - (covered[:, 1] - covered[:, 0]).sum())
-
-
-def as_text(facts: dict[str, Any]) -> str:
-    episodes = facts["episodes"]
-    lines = [
-        f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
-        f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
-    ]
-    if excluded := sum(episode["excluded"] for episode in episodes):
-        lines.append(f"{excluded:,} excluded, and so left out of windows, statistics, splits, replay and export.")
-    rows = [_cells(episode) for episode in episodes[:_MOST_LINES]]
-    lines += _aligned(["episode", "rows", "bad", "fps", "size", "profile", "outcome", "task"], rows)
-    if len(episodes) > _MOST_LINES:
-        lines.append(f"... and {len(episodes) - _MOST_LINES:,} more. --json lists all.")
-    streams = [[s["name"], s["kind"], "x".join(map(str, s["shape"][:2])), s["episodes"]] for s in facts["streams"]]
-    lines += _aligned(["stream", "kind", "HxW", "episodes"], streams)
-    lines += _aligned(["bad because", "rows"], [list(pair) for pair in facts["bad_frames_by_reason"].items()])
-    lines += _aligned(["field", "episodes", "values"], _fields(episodes))
-    texts = Counter[str]()
-    for span in (span for episode in episodes for span in episode["spans"]):
-        texts[span["reason"]] += span["stop"] - span["start"]
-    lines += _aligned(["span", "rows"], [list(pair) for pair in texts.most_common(_MOST_LINES)])
-    if outside := facts["good_frames_in_no_segment"]:
-        lines += [
-            "",
-            f"No segment holds {counted(outside, 'good row')}: the source lists its own segments, and left them out.",
-            'Windows pass over them, unless they have mode="window".',
-        ]
-    return as_lines(lines)
-
-
-def _fields(episodes: list[dict[str, Any]]) -> list[list[Any]]:
-    values = defaultdict[str, Counter[str]](Counter)
-    for name, value in (item for episode in episodes for item in episode["fields"].items()):
-        values[name][catalog.as_text(value)[:30]] += 1
-    return [
-        [name, seen.total(), ", ".join(value for value, _ in seen.most_common(5)) + ", ..." * (len(seen) > 5)]
-        for name, seen in sorted(values.items())
-    ]
-
-
-def _cells(row: dict[str, Any]) -> list[Any]:
-    figures = [row["frames"], row["bad_frames"], f"{row['fps']:.1f}", byte_size(row["bytes"])]
-    return [row["id"] + " (excluded)" * row["excluded"], *figures, row["profile"], row["outcome"], row["task"]]
-
-
-def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] if rows else []
-
-
-# MERGED from listing.py: The list of episodes, as data for the pages' scripts. It is made from the catalog alone.
-
-
-LISTING = "episodes.js"
-_NEEDED = ("id", "source", "task", "outcome", "frames", "bad_frames", "fps", "keys", "record", "excluded", "fields")
-_EXACT_IN_A_SCRIPT = 1 << 53
+def fields_of(row: Mapping[str, Any]) -> dict[str, Value]:
+    """The user's fields, ready to be shown."""
+    return {printable(name): _shown(value) for name, value in msgspec.json.decode(row["fields"]).items()}
 
 
 def title_of(store: Store) -> str:
-    """Pages get handed on, so they leave out the folders above the store."""
+    """Pages are shared with others, so they do not name the folders above the store."""
     return " + ".join(PurePosixPath(each.storage.name).name or "store" for each in store.by_store())
 
 
@@ -150,17 +163,53 @@ def without_paths(text: str, store: Store) -> str:
 
 
 def page_name(record_path: str) -> str:
-    """It is the record's key, which stays when the episode is edited."""
+    """The record's key, which does not change when the episode is edited."""
     return record_path.rpartition("/")[2].partition(".")[0]
 
 
-def listing_script(catalog: pa.Table, versions: Mapping[str, str], failed: Collection[str]) -> bytes:
-    """`versions` go into the addresses of the episodes' pages, so that a browser keeps no old one."""
-    columns = [catalog[name].cast(pa.string()) if name in ("keys", "fields") else catalog[name] for name in _NEEDED]
-    rows = (dict(zip(_NEEDED, row, strict=True)) for row in zip(*(each.to_pylist() for each in columns), strict=True))
-    entries = [_entry(row) | {"version": versions.get(row["id"], ""), "damaged": row["id"] in failed} for row in rows]
-    # In ASCII, since a plain server does not name the encoding.
-    return f"window.listedEpisodes = {json.dumps(entries, separators=(',', ':'))};\n".encode()
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def share(part: int, whole: int) -> str:
+    """One bad row in a long episode must not show as 0%."""
+    if not part:
+        return "0%"
+    return f"{part / whole:.1%}" if part / whole >= 0.001 else "<0.1%"
+
+
+def _good_frames_in_no_segment(table: pa.Table) -> int:
+    frames = table["frames"].to_numpy()
+    found = (catalog.intervals(table, name) for name in ("segments", "bad_intervals"))
+    covered = spans.merge(
+        np.concatenate([rows + (frames.cumsum() - frames)[episodes, None] for episodes, rows in found])
+    )
+    return int(frames.sum() - (covered[:, 1] - covered[:, 0]).sum())
+
+
+def _fields(episodes: list[dict[str, Any]]) -> list[list[Any]]:
+    values = defaultdict[str, Counter[str]](Counter)
+    for name, value in (item for episode in episodes for item in episode["fields"].items()):
+        values[name][catalog.as_text(value)[:30]] += 1
+    return [
+        [name, seen.total(), ", ".join(value for value, _ in seen.most_common(5)) + (", ..." if len(seen) > 5 else "")]
+        for name, seen in sorted(values.items())
+    ]
+
+
+def _cells(row: dict[str, Any]) -> list[Any]:
+    numbers = [row["frames"], row["bad_frames"], f"{row['fps']:.1f}", byte_size(row["bytes"])]
+    name = f"{row['id']} (excluded)" if row["excluded"] else row["id"]
+    return [name, *numbers, row["profile"], row["outcome"], row["task"]]
+
+
+def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] if rows else []
 
 
 def _entry(row: dict[str, Any]) -> dict[str, Any]:
@@ -184,46 +233,7 @@ def _has_camera(keys: str) -> bool:
     return any(key.is_picture for key in parse_keys(keys).values())
 
 
-def fields_of(row: Mapping[str, Any]) -> dict[str, Value]:
-    """The user's own, fit to show."""
-    return {printable(name): _shown(value) for name, value in msgspec.json.decode(row["fields"]).items()}
-
-
 def _shown(value: Value) -> Value:
     if isinstance(value, bool):
         return str(value).lower()
-    return printable(str(value)) if isinstance(value, str) or abs(value) > _EXACT_IN_A_SCRIPT else value
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
-
-
-def share(part: int, whole: int) -> str:
-    """One bad row in a long episode must not read as none."""
-    if not part:
-        return "0%"
-    return f"{part / whole:.1%}" if part / whole >= 0.001 else "<0.1%"
-
-
-# MERGED from overview_page.py: What goes into the first page of the report and of the viewer. Its script draws the
-# episodes, from the listing.
-
-
-_MOST_PROBLEMS_LISTED = 20
-
-
-def overview_context(store: Store, failures: list[str], lags: list[dict[str, Any]]) -> dict[str, Any]:
-    problems = [*failures, *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
-    if len(problems) > _MOST_PROBLEMS_LISTED:
-        problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
-    return {
-        "title": title_of(store),
-        "catalog": store.catalog,
-        "totals": totals(store.catalog),
-        "problems": [without_paths(problem, store) for problem in problems],
-        "lags": lags,
-    }
+    return printable(str(value)) if isinstance(value, str) or abs(value) > _LARGEST_EXACT_IN_JAVASCRIPT else value

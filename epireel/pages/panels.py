@@ -1,4 +1,11 @@
-"""Which values of an episode to draw, and how they group. Matplotlib and the report draw the same panels."""
+"""What is plotted for an episode: its values, grouped into panels, and the lanes of its timeline.
+
+notebook.py draws them with Matplotlib. The report and the viewer draw them as SVG, which needs no script.
+
+A value that is not valid or not finite leaves a gap. A wide vector leaves out the values that are always zero. If too
+many remain for lines, it becomes a heat map. The timeline has a lane for the segments, for each text of a span, for
+each bad reason, and for each kind of finding that is not marked as bad yet.
+"""
 
 import json
 import math
@@ -21,13 +28,20 @@ from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.record import Span, bounds
 from epireel.schema.spans import Array
 
-# MERGED from panels.py: Which values of an episode to draw, and how they group. Matplotlib and the report draw the
-# same panels.
-
-
 LINE_COLOURS = ("#3b7dd8", "#ee8a2b", "#2fa36b", "#d9508a", "#8d6bd8", "#1aa9bd", "#b3a01c", "#8a7568")
 _MOST_LINES = 2 * len(LINE_COLOURS)
 _MOST_LABELS = 30
+
+_MOST_COLUMNS = 1000
+_MOST_SVG_RUNS = 400
+"""Each run gives a line two points. A browser is slow to draw many more, and a plot has no room for them."""
+_MARGIN = 0.06
+
+_SEGMENT_COLOUR = "#2f9e77"
+_BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
+_SPAN_COLOURS = ("#3b7dd8", "#1aa9bd", "#6a6fdc", "#5aa0e8")
+_INVALID_COLOUR, _NOTE_COLOUR = "#b3264f", "#7f8fa6"
+_MOST_LISTED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +53,7 @@ class Panel:
     """(rows, names), with NaN wherever a value is not valid."""
     note: str = ""
     compared: Array | None = None
-    """Of the same shape: values to draw over those, dashed."""
+    """Values of the same shape, which are drawn dotted over `values`."""
 
     @property
     def is_heat_map(self) -> bool:
@@ -52,7 +66,7 @@ class Panel:
 
     @property
     def subtitle(self) -> str:
-        scale = "each from its least (dark) to its greatest (bright)" if self.is_heat_map else ""
+        scale = "each value is scaled from its minimum (dark) to its maximum (bright)" if self.is_heat_map else ""
         return "; ".join(filter(None, [self.note, scale]))
 
     @property
@@ -60,14 +74,14 @@ class Panel:
         return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
 
     def heat_map(self, most_columns: int) -> Array:
-        """(names, columns): each value from 0 to 1 within its own range, and a constant one at 0.5."""
+        """(names, columns): each value from 0 to 1 within its scalars range, and a constant one at 0.5."""
         least, greatest = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
         varies = greatest > least
         thinned = self.values[:: math.ceil(len(self.values) / most_columns)]
         return np.asarray((thinned - least) / np.where(varies, greatest - least, 1) + 0.5 * ~varies).T
 
     def ticks(self) -> list[tuple[int, str]]:
-        """For a heat map: where each run of like names begins. Of labels that would collide, the longer run's stays."""
+        """For a heat map: where each run of similar names begins. If labels would overlap, the longer run's is kept."""
         stems = [name.rpartition("_")[0] or name for name in self.names]
         lengths = [len(list(run)) for _, run in groupby(stems)]
         runs = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), key=lambda run: -run[0])
@@ -78,43 +92,44 @@ class Panel:
         return [(tick, stems[tick]) for tick in sorted(kept)]
 
 
-def panels_of(data: Episode, keys: Sequence[str] | None = None) -> list[Panel]:
+def panels_of(episode: Episode, keys: Sequence[str] | None = None) -> list[Panel]:
     if keys is None:
-        vectors = [name for name in ("state", "action") if has_key(data.key_info, name)]
-        names = [*json.loads(data.row["derived"]), *vectors]
-        return [panel for name in names for panel in _column_panels(data, name)] + _source_panels(data)
-    known = [name for name, key in data.key_info.items() if not key.is_picture]
+        vectors = [name for name in ("state", "action") if has_key(episode.key_info, name)]
+        names = [*json.loads(episode.row["derived"]), *vectors]
+        return [panel for name in names for panel in _column_panels(episode, name)] + _source_panels(episode)
+    known = [name for name, key in episode.key_info.items() if not key.is_picture]
     if not (names := as_list(keys)):
-        raise UsageError(f"Give at least one column to plot. There is: {', '.join(known)}.")
+        raise UsageError(f"Give at least one column to plot. The columns are: {', '.join(known)}.")
     for name in names:
         if name not in known:
-            hint = "Play it with show()." if name in data.key_info else suggest(str(name), known)
-            raise UnknownKeyError(f"{data.id} has no numeric column {name!r}. {hint}")
-    return [panel for name in names for panel in _column_panels(data, name)]
+            hint = "Play it with show()." if name in episode.key_info else suggest(str(name), known)
+            raise UnknownKeyError(f"{episode.id} has no numeric column {name!r}. {hint}")
+    return [panel for name in names for panel in _column_panels(episode, name)]
 
 
-def valid_values(data: Episode, name: str) -> Array:
-    values = data.column(name).astype(np.float64).reshape(data.frames, -1)
-    valid, flags = np.isfinite(values), data.key_info.get(f"{name}_valid")
-    if flags is not None and flags.shape in ((), data.key_info[name].shape):
-        valid &= data.column(f"{name}_valid").reshape(data.frames, -1) > 0
+def valid_values(episode: Episode, name: str) -> Array:
+    values = episode.column(name).astype(np.float64).reshape(episode.frames, -1)
+    valid, flags = np.isfinite(values), episode.key_info.get(f"{name}_valid")
+    if flags is not None and flags.shape in ((), episode.key_info[name].shape):
+        valid &= episode.column(f"{name}_valid").reshape(episode.frames, -1) > 0
     return np.where(valid, values, np.nan)
 
 
-def names_and_units(data: Episode, key: str, width: int) -> tuple[list[str], list[str]]:
-    vector = {"state": data.record.state, "action": data.record.action}.get(key)
+def names_and_units(episode: Episode, key: str, width: int) -> tuple[list[str], list[str]]:
+    vector = {"state": episode.record.state, "action": episode.record.action}.get(key)
     if vector is not None and len(vector.names) == len(vector.units) == width:
         return vector.names, vector.units
-    return [f"{key}_{number}" for number in range(width)] if data.key_info[key].shape else [key], [""] * width
+    return [f"{key}_{number}" for number in range(width)] if episode.key_info[key].shape else [key], [""] * width
 
 
-def _column_panels(data: Episode, key: str) -> list[Panel]:
-    values = valid_values(data, key)
+def _column_panels(episode: Episode, key: str) -> list[Panel]:
+    values = valid_values(episode, key)
     width = values.shape[1]
-    names, units = names_and_units(data, key, width)
+    names, units = names_and_units(episode, key, width)
     used = [index for index in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, index]).any()]
     used = used or list(range(width))
-    note = f"{width - len(used)} of {width} values are always zero or invalid, and left out" * (len(used) < width)
+    hidden = width - len(used)
+    note = f"{hidden} of {width} values are not shown: they are always zero or invalid" if hidden else ""
     parts = {key: used} if len(used) > _MOST_LINES else legible_parts(key, names, used)
     return [
         Panel(title, [names[i] for i in part], [units[i] for i in part], values[:, part], note if not number else "")
@@ -123,7 +138,7 @@ def _column_panels(data: Episode, key: str) -> list[Panel]:
 
 
 def legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, list[int]]:
-    """No more lines than colours in a panel: by the names' first word where that does it, else in equal runs."""
+    """Splits values into panels with no more lines than colours: by the first word of their names, or else evenly."""
     if len(indices) <= len(LINE_COLOURS):
         return {key: indices}
     by_word: dict[str, list[int]] = defaultdict(list)
@@ -135,24 +150,15 @@ def legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, l
     return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
 
 
-def _source_panels(data: Episode) -> list[Panel]:
+def _source_panels(episode: Episode) -> list[Panel]:
     panels = []
-    for heading, columns in (data.record.plots or {}).items():
-        own = [name for name in columns if name in data.key_info and not data.key_info[name].shape]
-        names = [name.removeprefix(f"{heading}_") for name in own]
-        for title, part in legible_parts(heading, names, list(range(len(own)))).items() if own else ():
-            values = np.concatenate([valid_values(data, own[place]) for place in part], axis=1)
+    for heading, columns in (episode.record.plots or {}).items():
+        scalars = [name for name in columns if name in episode.key_info and not episode.key_info[name].shape]
+        names = [name.removeprefix(f"{heading}_") for name in scalars]
+        for title, part in legible_parts(heading, names, list(range(len(scalars)))).items() if scalars else ():
+            values = np.concatenate([valid_values(episode, scalars[place]) for place in part], axis=1)
             panels.append(Panel(title, [names[place] for place in part], [""] * len(part), values))
     return panels
-
-
-# MERGED from charts.py: The pages' plots, as SVG. They need neither matplotlib nor a script to be drawn.
-
-
-_MOST_COLUMNS = 1000
-_MOST_RUNS = 400
-"""Each gives a line two points. A browser is slow to draw many more, and a plot has no room for them."""
-_MARGIN = 0.06
 
 
 class Line(NamedTuple):
@@ -165,7 +171,7 @@ class Line(NamedTuple):
     compared_path: str
 
 
-def lines(panel: Panel) -> tuple[float, float, list[Line]]:
+def svg_lines(panel: Panel) -> tuple[float, float, list[Line]]:
     """The ends of the y axis, and the lines."""
     both = panel.values if panel.compared is None else np.concatenate([panel.values, panel.compared])
     least, greatest = float(np.nanmin(both)), float(np.nanmax(both))
@@ -190,25 +196,15 @@ def heat_map_png(panel: Panel) -> bytes:
 
 def _svg_path(heights: Array) -> str:
     """A line that breaks where values are not valid. When it is thinned, each run of rows keeps its extremes."""
-    step = -(-len(heights) // _MOST_RUNS)
+    step = -(-len(heights) // _MOST_SVG_RUNS)
     parts = []
     for start, stop in spans.runs(~np.isnan(heights)).tolist():
         runs = np.pad(heights[start:stop], (0, (start - stop) % step), "edge").reshape(-1, step)
         firsts = np.arange(start, stop, step)
         rows = np.unique(np.r_[start, stop - 1, firsts + runs.argmin(axis=1), firsts + runs.argmax(axis=1)])
-        # h0 makes a dot of a value that stands alone.
+        # h0 makes a dot of a single value.
         parts.append("M" + " ".join(map("{}.5 {:.3f}".format, rows.tolist(), heights[rows].tolist())) + "h0")
     return "".join(parts)
-
-
-# MERGED from timeline.py: An episode's segments, spans, bad rows and findings, as a lane for each text or reason.
-
-
-SEGMENT_COLOUR = "#2f9e77"
-_BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
-_SPAN_COLOURS = ("#3b7dd8", "#1aa9bd", "#6a6fdc", "#5aa0e8")
-_SPOILING_COLOUR, _NOTE_COLOUR = "#b3264f", "#7f8fa6"
-_MOST_LISTED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,17 +222,17 @@ class Lane:
         return ", ".join(f"{start}:{stop}" for start, stop in self.spans[:_MOST_LISTED].tolist()) + more
 
 
-def lanes_of(data: Episode, findings: Iterable[Finding] | None = None) -> list[Lane]:
+def lanes_of(episode: Episode, findings: Iterable[Finding] | None = None) -> list[Lane]:
     """By default, the findings are those of the last `epireel check` on this machine."""
-    found = remembered_findings(data) if findings is None else findings
-    named = [Lane(f"span {lane.name}", lane.colour, lane.spans) for lane in span_lanes(data)]
-    return [_segment_lane(data), *named, *bad_lanes(data), *_finding_lanes(unmasked(data, found))]
+    found = remembered_findings(episode) if findings is None else findings
+    named = [Lane(f"span {lane.name}", lane.colour, lane.spans) for lane in span_lanes(episode)]
+    return [_segment_lane(episode), *named, *bad_lanes(episode), *_finding_lanes(unmasked(episode, found))]
 
 
-def span_lanes(data: Episode) -> list[Lane]:
-    """In the order in which their texts first come."""
+def span_lanes(episode: Episode) -> list[Lane]:
+    """In the order in which their texts first appear."""
     by_text: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for span in data.row["spans"]:
+    for span in episode.row["spans"]:
         by_text[span["reason"]].append((span["start"], span["stop"]))
     return [
         Lane(text, colour, spans.merge(spans.as_spans(pairs)))
@@ -244,9 +240,9 @@ def span_lanes(data: Episode) -> list[Lane]:
     ]
 
 
-def bad_lanes(data: Episode) -> list[Lane]:
+def bad_lanes(episode: Episode) -> list[Lane]:
     by_reason: dict[str, list[Span]] = defaultdict(list)
-    for span in data.bad:
+    for span in episode.bad:
         by_reason[span.reason].append(span)
     return [
         Lane(reason, colour, spans.merge(bounds(by_reason[reason])))
@@ -254,27 +250,31 @@ def bad_lanes(data: Episode) -> list[Lane]:
     ]
 
 
-def unmasked(data: Episode, findings: Iterable[Finding]) -> list[Finding]:
-    """Those that the mask does not show already."""
-    return [each for each in findings if len(spans.gaps(data.bad_rows, each.start, each.stop))]
+def unmasked(episode: Episode, findings: Iterable[Finding]) -> list[Finding]:
+    """The findings that have rows which are not marked as bad."""
+    return [each for each in findings if len(spans.gaps(episode.bad_rows, each.start, each.stop))]
+
+
+def reason_of(finding: Finding) -> str:
+    return f"{finding.check}:{finding.key}" if finding.key else finding.check
 
 
 def _finding_lanes(findings: list[Finding]) -> list[Lane]:
     by_name: dict[tuple[bool, str], list[tuple[int, int]]] = defaultdict(list)
     for finding in findings:
-        name = f"{'found' if finding.spoils else 'note'} {finding.check}" + f":{finding.key}" * bool(finding.key)
+        name = f"{'found' if finding.spoils else 'note'} {reason_of(finding)}"
         by_name[finding.spoils, name].append((finding.start, finding.stop))
     return [
-        Lane(name, _SPOILING_COLOUR if spoils else _NOTE_COLOUR, spans.merge(spans.as_spans(pairs)))
-        for (spoils, name), pairs in sorted(by_name.items(), key=lambda item: item[0][1])
+        Lane(name, _INVALID_COLOUR if is_invalid else _NOTE_COLOUR, spans.merge(spans.as_spans(pairs)))
+        for (is_invalid, name), pairs in sorted(by_name.items(), key=lambda item: item[0][1])
     ]
 
 
-def _segment_lane(data: Episode) -> Lane:
-    pairs = [(span["start"], span["stop"]) for span in data.row["segments"]]
-    return Lane("segments", SEGMENT_COLOUR, spans.as_spans(pairs))
+def _segment_lane(episode: Episode) -> Lane:
+    pairs = [(span["start"], span["stop"]) for span in episode.row["segments"]]
+    return Lane("segments", _SEGMENT_COLOUR, spans.as_spans(pairs))
 
 
 def reasons_at(lanes: list[Lane], row: int) -> list[str]:
-    # Merged spans have ascending edges, so a row lies in one exactly after an odd number of them.
+    # Merged spans have ascending edges, so a row is inside one exactly after an odd number of them.
     return [lane.name for lane in lanes if lane.spans.ravel().searchsorted(row, side="right") % 2]

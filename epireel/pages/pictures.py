@@ -1,4 +1,8 @@
-"""Frames made fit to look at: small, RGB, and with depth in colour."""
+"""Frames for display: small RGB previews with depth in colour, several streams as tiles, and videos for a browser.
+
+Streams that play together are tiles of one picture, so they always show the same row. Videos are H.264 in 4:2:0, which
+browsers play, and have a size limit.
+"""
 
 import io
 import math
@@ -22,12 +26,19 @@ from epireel.schema.spans import Array
 from epireel.schema.video.chunk import Coding
 from epireel.schema.video.encoder import write_video
 
-# MERGED from previews.py: Frames made fit to look at: small, RGB, and with depth in colour.
-
-
 Size = tuple[int, int]
 _DEPTH_SAMPLES = 5
 _THUMBNAIL = (120, 160)
+
+NO_ROW = -1
+BACKGROUND = 20
+
+_WIDTH = 1280
+_NARROWEST_CELL, _NARROWEST_CAPTIONED, _WIDEST_CELL = 160, 320, 480
+
+# Limited-range BT.601 of sRGB pixels. Without these tags, browsers would guess by the picture's size.
+_COLOURS = {"color_range": 1, "colorspace": 6, "color_primaries": 1, "color_trc": 13}
+_HIGHEST_BIT_RATE = 20_000_000
 
 
 class DepthRange(NamedTuple):
@@ -40,8 +51,8 @@ class DepthRange(NamedTuple):
         return f"red {self.near:,} mm to blue {self.far:,} mm"
 
 
-def stream_names(data: Episode) -> list[str]:
-    return [name for name, key in data.key_info.items() if key.is_picture]
+def stream_names(episode: Episode) -> list[str]:
+    return [name for name, key in episode.key_info.items() if key.is_picture]
 
 
 def size_to_fit(shape: tuple[int, ...], box: Size) -> Size:
@@ -55,28 +66,30 @@ def evenly_spaced(count: int, most: int) -> list[int]:
     return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
 
 
-def empty_frames(data: Episode, stream: str, count: int, size: Size) -> Array:
-    """A cursor scales to the size of what it fills, so no whole frame is ever held."""
-    key = data.key_info[stream]
+def empty_frames(episode: Episode, stream: str, count: int, size: Size) -> Array:
+    """A cursor scales frames to the size of the array that it fills, so no full-size frame is kept."""
+    key = episode.key_info[stream]
     return np.empty((count, *size, *key.shape[2:]), key.dtype)
 
 
-def small_frames(data: Episode, stream: str, rows: list[int], box: Size) -> Array:
-    frames = empty_frames(data, stream, len(rows), size_to_fit(data.key_info[stream].shape, box))
-    with closing(Cursor(data, stream, [rows])) as cursor:
+def small_frames(episode: Episode, stream: str, rows: list[int], box: Size) -> Array:
+    frames = empty_frames(episode, stream, len(rows), size_to_fit(episode.key_info[stream].shape, box))
+    with closing(Cursor(episode, stream, [rows])) as cursor:
         cursor.fill(frames)
     return frames
 
 
-def depth_range(frames: Array) -> DepthRange:
+def _depth_range(frames: Array) -> DepthRange:
     """Zero is no measurement, and a few stray pixels must not flatten the rest."""
     measured = frames[frames > 0]
     near, far = np.percentile(measured, [1, 99]) if measured.size else (0, 1)
     return DepthRange(int(near), max(int(far), int(near) + 1))
 
 
-def sampled_depth_range(data: Episode, stream: str, rows: Array) -> DepthRange:
-    return depth_range(small_frames(data, stream, rows[evenly_spaced(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160)))
+def _sampled_depth_range(episode: Episode, stream: str, rows: Array) -> DepthRange:
+    return _depth_range(
+        small_frames(episode, stream, rows[evenly_spaced(len(rows), _DEPTH_SAMPLES)].tolist(), (120, 160))
+    )
 
 
 def depth_in_colour(frame: Array, limits: DepthRange) -> Array:
@@ -101,7 +114,7 @@ class Filmstrip(NamedTuple):
 
 
 def filmstrip(frames: Array, rows: list[int]) -> Filmstrip:
-    limits = depth_range(frames) if frames.ndim == 3 else None
+    limits = _depth_range(frames) if frames.ndim == 3 else None
     coloured = (depth_in_colour(frame, limits) if limits else frame for frame in frames)
     return Filmstrip(rows, list(map(jpeg, coloured)), frames.shape[2], limits)
 
@@ -110,23 +123,13 @@ def jpeg(picture: Array) -> bytes:
     return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
 
 
-def main_stream(data: Episode) -> str:
-    """The one that stands for an episode with a camera."""
-    return min(stream_names(data), key=lambda name: data.key_info[name].kind != "rgb")
+def main_stream(episode: Episode) -> str:
+    """The stream for the thumbnail of an episode that has a camera."""
+    return min(stream_names(episode), key=lambda name: episode.key_info[name].kind != "rgb")
 
 
-def thumbnail(data: Episode, row: int) -> bytes:
-    return filmstrip(small_frames(data, main_stream(data), [row], _THUMBNAIL), [row]).jpegs[0]
-
-
-# MERGED from mosaic.py: Several streams as tiles of one picture, so that they cannot drift apart while they play.
-
-
-NO_ROW = -1
-BACKGROUND = 20
-
-_WIDTH = 1280
-_NARROWEST_CELL, _NARROWEST_CAPTIONED, _WIDEST_CELL = 160, 320, 480
+def thumbnail(episode: Episode, row: int) -> bytes:
+    return filmstrip(small_frames(episode, main_stream(episode), [row], _THUMBNAIL), [row]).jpegs[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,21 +150,21 @@ class Rect:
         return picture[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
-def shown_rows(data: Episode, start: int, stop: int, most: int) -> tuple[Array, int]:
-    """One row in each run of `step`, and that step. A run with bad rows shows one, so that none goes unseen."""
+def shown_rows(episode: Episode, start: int, stop: int, most: int) -> tuple[Array, int]:
+    """One row in each run of `step`, and that step. A run with bad rows shows a bad row, so that it is noticed."""
     step = math.ceil((stop - start) / most)
     firsts = np.arange(start, stop, step)
-    bad = np.append(np.flatnonzero(spans.to_mask(data.bad_rows, stop)), stop)
+    bad = np.append(np.flatnonzero(spans.to_mask(episode.bad_rows, stop)), stop)
     next_bad = bad[bad.searchsorted(firsts)]
     return np.where(next_bad < np.minimum(firsts + step, stop), next_bad, firsts), step
 
 
 class Mosaic:
-    """`caption` pixels stay free above each tile, and `header` pixels above them all."""
+    """A grid of tiles. `caption` pixels stay free above each tile, and `header` pixels above the grid."""
 
-    def __init__(self, data: Episode, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
-        self._data, self.tiles = data, tiles
-        shapes = [data.key_info[tile.stream].shape for tile in tiles]
+    def __init__(self, episode: Episode, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
+        self._data, self.tiles = episode, tiles
+        shapes = [episode.key_info[tile.stream].shape for tile in tiles]
         columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
         wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
         self.cell_width = width = max(wanted, _NARROWEST_CAPTIONED if caption else _NARROWEST_CELL) // 16 * 16
@@ -174,13 +177,13 @@ class Mosaic:
         self.size = (math.ceil(len(tiles) / columns) * height + header, columns * width)
         self.is_reduced = any(size[0] < shape[0] for size, shape in zip(sizes, shapes, strict=True))
         self.depth_ranges = {
-            tile.stream: sampled_depth_range(data, tile.stream, tile.rows[tile.rows != NO_ROW])
+            tile.stream: _sampled_depth_range(episode, tile.stream, tile.rows[tile.rows != NO_ROW])
             for tile in tiles
-            if data.key_info[tile.stream].is_16_bit
+            if episode.key_info[tile.stream].is_16_bit
         }
 
     def pictures(self, part: slice = slice(None), on_threads: bool = True) -> Generator[Array, None, None]:
-        """One pass through each stream, which holds a single picture at a time."""
+        """Decodes each stream once, and holds one picture at a time."""
         with ExitStack() as cursors:
             painters = []
             for tile, rect in zip(self.tiles, self.rects, strict=True):
@@ -205,18 +208,10 @@ class Mosaic:
 
     def notices(self, step: int = 1) -> list[str]:
         """How these pictures differ from what the store holds."""
-        notices = [f"One row in {step} is shown, a bad one where there is one."] if step > 1 else []
+        notices = [f"One row in {step} is shown. Bad rows are preferred."] if step > 1 else []
         if self.is_reduced:
             notices.append(f"Pictures are scaled down to at most {max(rect.width for rect in self.rects)} pixels wide.")
         return notices
-
-
-# MERGED from movie.py: Pictures as an MP4 that browsers play: H.264, 4:2:0, and of a bounded size.
-
-
-# Limited-range BT.601 of sRGB pixels. Untagged, browsers would guess by the picture's size.
-_COLOURS = {"color_range": 1, "colorspace": 6, "color_primaries": 1, "color_trc": 13}
-_HIGHEST_BIT_RATE = 20_000_000
 
 
 def encode_movie(
@@ -233,7 +228,6 @@ def encode_movie(
     limits = {"maxrate": str(bit_rate), "bufsize": str(most_bytes)}
     options = {"crf": "24", "preset": "veryfast", "g": str(gop), "bf": "0"} | limits
     coding = msgspec.structs.replace(Coding("h264", *size, "yuv420p"), **_COLOURS)
-    write_video(
-        file := io.BytesIO(), pictures, coding, rate, options, threads=min(usable_cores(), 4) if on_threads else 1
-    )
+    threads = min(usable_cores(), 4) if on_threads else 1
+    write_video(file := io.BytesIO(), pictures, coding, rate, options, threads=threads)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""HTML from the Jinja templates, in which text from recordings stays text."""
+"""Renders the Jinja templates. All text from recordings is escaped."""
 
 import base64
 import re
@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from epireel.common.text import byte_size, counted, printable
 from epireel.pages.overview import duration, fields_of, share
-from epireel.pages.panels import bad_lanes, lanes_of, reasons_at, span_lanes
+from epireel.pages.panels import bad_lanes, heat_map_png, lanes_of, reasons_at, span_lanes, svg_lines
 from epireel.schema import VERSION
 from epireel.schema.layout import checksum, record_key
 
@@ -22,8 +22,8 @@ def assets(package: str = __package__) -> dict[str, bytes]:
 
 
 @cache
-def design() -> str:
-    """It changes when pages would look otherwise, so that neither a browser nor a second report keeps old ones."""
+def design_hash() -> str:
+    """A hash of the templates, scripts and styles, so that no browser or later report keeps outdated pages."""
     templates = resources.files(__package__).joinpath("templates")
     files = [templates.joinpath("parts.html"), *templates.joinpath("report").iterdir()]
     return checksum(b"".join([VERSION.encode(), *sorted([*assets().values(), *(f.read_bytes() for f in files)])]))[:8]
@@ -31,7 +31,7 @@ def design() -> str:
 
 def _loader(package: str) -> FunctionLoader:
     def load(name: str) -> str | None:
-        """Without its line breaks and indentation, which would show as gaps between inline elements."""
+        """Removes line breaks and indentation, which would show as gaps between inline elements."""
         file = resources.files(package).joinpath(f"templates/{name}")
         return re.sub(r"\n *", "", file.read_text("utf-8")) if file.is_file() else None
 
@@ -49,7 +49,7 @@ def _data_uri(data: bytes, media_type: str) -> str:
 
 
 def _breakable(name: str) -> Markup:
-    """A long name may then wrap between its words."""
+    """Lets a long name wrap between its words."""
     return Markup("<wbr>").join(re.split(r"(?<=[_:/.])(?=\S)", printable(name)))
 
 
@@ -58,8 +58,9 @@ _JINJA.add_extension("jinja2.ext.do")
 _JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 _JINJA.filters.update(byte_size=byte_size, counted=counted, duration=duration, share=share, thousands="{:,}".format)
 _JINJA.filters.update(data_uri=_data_uri, record_key=record_key, breakable=_breakable)
-_JINJA.globals.update(assets=assets, design=design, fields_of=fields_of)
+_JINJA.globals.update(assets=assets, design_hash=design_hash, fields_of=fields_of)
 _JINJA.globals.update(bad_lanes=bad_lanes, lanes_of=lanes_of, reasons_at=reasons_at, span_lanes=span_lanes)
+_JINJA.globals.update(heat_map_png=heat_map_png, svg_lines=svg_lines)
 
 
 def report_page(name: str, /, **context: object) -> bytes:
@@ -67,7 +68,7 @@ def report_page(name: str, /, **context: object) -> bytes:
 
 
 def with_templates_of(package: str) -> Environment:
-    """For a package whose own templates extend these."""
+    """The environment for a package whose templates extend these."""
     return _JINJA.overlay(loader=ChoiceLoader([_loader(package), _loader(__package__)]))
 
 

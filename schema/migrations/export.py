@@ -1,7 +1,9 @@
-"""What the links of earlier releases mean. Nothing stored is changed."""
+"""What the links and reports of earlier releases mean. Nothing stored is changed."""
 
 from typing import Any
 
+FORMER_REPORT_FILES = ("episode.js",)
+"""Files that 1.0.0 wrote into a report. A new report in that folder deletes them."""
 _ADDED_TO_LINK: dict[str, Any] = {"excluded": [], "derived": {}, "subtasks": {}, "split": "train"}
 _ADDED_TO_SEEN: dict[str, Any] = {"spans": [], "derived": "{}"}
 

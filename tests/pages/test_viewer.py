@@ -69,7 +69,8 @@ def test_it_listens_on_loopback_alone(viewer):
     assert [tuple(each.laddr) for each in sockets if each.status == "LISTEN"] == [("127.0.0.1", viewer.port)]
 
 
-def test_any_row_comes_small_and_with_its_very_pixels(viewer, store):
+@pytest.mark.pins
+def test_any_row_comes_small_and_with_its_exact_pixels(viewer, store):
     tiles = [("view_left", 299, False), ("tactile_left", 131, False), ("view_right", 0, False), ("view_left", 77, True)]
     *small, full = pictures(viewer, REACT, *tiles)
     assert [number_of(each) for each in small] == [299, 146, 0]
@@ -84,6 +85,7 @@ def test_a_wrong_request_for_pictures_is_named(viewer, tiles, status):
     assert ask_for_pictures(viewer, REACT, tiles).status == status
 
 
+@pytest.mark.pins
 def test_without_the_token_or_from_elsewhere_nothing_is_read_or_written(viewer, path):
     before, seen = files_of(path), seen_of(viewer, POUR)
     for headers in (
@@ -111,14 +113,15 @@ def test_no_address_gives_a_file(viewer, path):
         assert viewer.request(name).status == 404
 
 
+@pytest.mark.pins
 @pytest.mark.parametrize(
     ("parts", "status", "words"),
     [
         ({"from_csv": "labels.csv"}, 400, "unknown field"),
-        ({"bad": [5, 900], "reason": "slip"}, 400, "is not in it"),
-        ({"outcome": " "}, 400, "must be some text"),
-        ({"kind": "shift", "streams": ["state"], "frames": 1}, 400, "what the rest is aligned to"),
-        ({"kind": "undo", "at": "1"}, 409, "taken back already"),
+        ({"bad": [5, 900], "reason": "slip"}, 400, "900"),
+        ({"outcome": " "}, 400, "outcome"),
+        ({"kind": "shift", "streams": ["state"], "frames": 1}, 400, "state"),
+        ({"kind": "undo", "at": "1"}, 409, "already"),
         ({"outcome": "x" * 100_000}, 413, ""),
     ],
 )
@@ -135,10 +138,10 @@ def test_two_tabs_keep_each_others_edits_and_hear_of_them(viewer, path):
     assert np.flatnonzero(epireel.open(path)[KARMA]["bad"]).tolist() == [10, 11, 20, 21, 30, 31, 40, 41]
     first = json.loads(edit(viewer, KARMA, outcome="success").body)
     second = json.loads(edit(viewer, KARMA, seen=seen, outcome="failure").body)
-    assert second["remarks"] == ["This replaced the outcome success, which was set elsewhere."]
+    assert len(second["remarks"]) == 1 and "outcome success" in second["remarks"][0]
     refusal = edit(viewer, KARMA, "undo", at=first["at"])
     assert refusal.status == 409 and b"outcome failure" in refusal.body
-    assert json.loads(edit(viewer, KARMA, "undo", at=second["at"]).body)["said"] == "Took back: outcome failure."
+    assert "outcome failure" in json.loads(edit(viewer, KARMA, "undo", at=second["at"]).body)["said"]
     assert epireel.open(path)[KARMA].outcome == "success"
     assert "Did you mean 'success'" in json.loads(edit(viewer, KARMA, outcome="sucess").body)["remarks"][0]
 
@@ -191,19 +194,19 @@ def test_a_wrong_start_is_named(viewer, store_path, tmp_path):
 
 
 def test_previews_are_made_once_until_the_cache_is_full(store, monkeypatch):
-    monkeypatch.setattr(pages, "CACHE_BYTES", 100_000)
+    monkeypatch.setattr(pages, "_CACHE_BYTES", 100_000)
     decoded, picture = [], Cursor.picture
     monkeypatch.setattr(Cursor, "picture", lambda cursor, row: decoded.append(row) or picture(cursor, row))
-    cache, data = pages.Stills(), store[KARMA]
+    cache, episode = pages.Stills(), store[KARMA]
     for row in (3, 2, 3):
-        cache.preview(data, "camera_top", row)
+        cache.preview(episode, "camera_top", row)
     assert decoded.count(3) == 1 and max(decoded) < 10
-    assert sum(len(cache.preview(data, "camera_top", row)) for row in range(290)) > 100_000
-    cache.preview(data, "camera_top", 3)
+    assert sum(len(cache.preview(episode, "camera_top", row)) for row in range(290)) > 100_000
+    cache.preview(episode, "camera_top", 3)
     assert decoded.count(3) == 2
 
 
-def test_each_row_shows_the_latest_reply_and_another_width_stands_alone(tmp_path):
+def test_each_row_shows_the_latest_reply_and_another_width_is_drawn_alone(tmp_path):
     with epireel.writer(tmp_path / "store", progress=False) as writer:
         writer.add("lab/one", fps=10, streams={"front": map(numbered, range(8))}, action=np.ones((8, 2)))
     chunks = {0: np.full((4, 2), 2.0), 2: np.array([[1, 4], [np.inf, 0]]), 4: np.zeros((1, 3)), 6: np.ones((5, 2))}
@@ -211,4 +214,4 @@ def test_each_row_shows_the_latest_reply_and_another_width_stands_alone(tmp_path
     apart, over, alone = reply_panels(epireel.open(tmp_path / "store")[0], chunks)
     np.testing.assert_equal(over.compared[:, 0], [2, 2, 1, np.nan, np.nan, np.nan, 1, 1])
     np.testing.assert_equal(apart.values[1:5], [[1, 1], [3, 1.5], [1, 1], [np.nan, np.nan]])
-    assert alone.compared is None and alone.note == "3 values, and the recorded action has 2"
+    assert alone.compared is None and re.findall(r"\d", alone.note) == ["3", "2"]

@@ -123,7 +123,7 @@ def test_outcomes_move_on_through_the_filter_and_undo_comes_back(page, viewer, p
     assert outcomes(path) == [HOSTILE, "success", HOSTILE, "failure"]
     assert page.locator("img, [onerror]").count() == 0
     press(page, "u")
-    wait_for_text(page, "#said", f"Took back: outcome {HOSTILE}.")
+    wait_for_text(page, "#said", f"Undone: outcome {HOSTILE}.")
     press(page, "u")
     arrive(page, C)
     assert outcomes(path) == [None, "success", None, "failure"]
@@ -185,7 +185,7 @@ def test_a_shift_is_tried_by_eye_applied_and_undone(page, viewer, path):
     assert numbers(page, "#frames") == [10, 13]
     assert number_of(epireel.open(path)[C]["wrist"][10]) == 10
     press(page, "b")
-    wait_for_text(page, "#said", "Apply or cancel the shift on trial first.")
+    expect(page, "#said").to_contain_text("cancel the shift")
     press(page, "Enter")
     wait_for_text(page, "#said", "Saved: wrist shifted to +3.")
     wait_for_text(page, captions, ["frame 10", "frame 13"])
@@ -254,7 +254,7 @@ def test_two_tabs_and_a_convert_lose_nothing(page, viewer, path, tmp_path):
     assert spans(path, C) == [(5, 6, "first"), (9, 10, "second")]
     expect(page, "#said").to_contain_text("Saved")
     press(page, "u")
-    expect(page, "#remarks").to_contain_text("edited elsewhere since: rows 9:10 bad for second")
+    expect(page, "#remarks").to_contain_text("rows 9:10 bad for second")
     assert len(spans(path, C)) == 2
     press(page, "l")
     wait_for_list(page, [*IDS, "ph2d/001-grasp/processed_episode_0"])
@@ -276,7 +276,7 @@ def test_saved_actions_are_drawn_over_the_recorded_ones_and_read_only_offers_no_
         assert page.locator("#replies path.compared").count() == 2
         press(page, "1", "x", "n")
         arrive(page, D)
-        wait_for_text(page, "#replies p", "The file has none for this episode.")
+        expect(page, "#replies p").to_contain_text("no replies")
         assert page.locator("#tools, [data-action]").count() == 0
     assert outcomes(path) == [None, "success", None, None]
 

@@ -1,4 +1,4 @@
-// The part of the address after # holds all that a page shows, so it can be pasted, reloaded and come back to.
+// The part of the address after # holds the state of a page, so that it survives a paste, a reload and Back.
 "use strict";
 
 const address = (() => {
@@ -35,7 +35,7 @@ const address = (() => {
     onChange: (listener) => listeners.push(listener),
     flush: write,
 
-    // An empty value takes the name out.
+    // An empty value removes the name.
     set(changes) {
       for (const [name, value] of Object.entries(changes)) value ? values.set(name, value) : values.delete(name);
       if (pause === null) write();

@@ -48,11 +48,11 @@ const listing = (() => {
 
   function order() {
     const [key, sign] = [sortKey(), address.get("descending") ? -1 : 1];
-    // The collator takes run_01 and run_1 for the same.
+    // The collator treats run_01 and run_1 as equal.
     return (a, b) => sign * compare(a[key], b[key]) || compare(a.id, b.id) || (a.id > b.id) - (a.id < b.id);
   }
 
-  // As a script, since a page from disk may fetch nothing, and under a new address, since a cached list may be old.
+  // Loaded as a script, since a page from disk cannot fetch. The address is new each time, to bypass the cache.
   function load() {
     return new Promise((resolve, reject) => {
       const script = Object.assign(document.createElement("script"), { src: `${root}episodes.js?t=${Date.now()}` });

@@ -1,10 +1,10 @@
-// The ways out of an episode's page. They keep to the filter and the order of the overview.
+// The links from an episode's page to its neighbours and to the list. They keep the list's filter and order.
 "use strict";
 
 const neighbours = (() => {
   const page = document.body.dataset.page;
   const LATEST_MS = 1000;
-  // A long list would hold up the first picture, so it waits for that, or until it is needed.
+  // A long list would delay the first picture, so it is loaded after that, or when it is needed.
   let begin;
   const loading = new Promise((resolve) => (begin = resolve)).then(listing.load).catch((error) => {
     tell("trouble", error.message);
@@ -13,7 +13,7 @@ const neighbours = (() => {
   const delays = [];
   let found = {};
 
-  // The episode itself need not match the filter: a label may just have taken it out.
+  // The episode itself need not match the filter: a label may just have changed it.
   async function find() {
     const episodes = await loading;
     const [own, matches, order] = [episodes.find((each) => each.page === page), listing.filter(), listing.order()];
@@ -54,8 +54,8 @@ const neighbours = (() => {
   drawLinks();
   setTimeout(begin, LATEST_MS);
   address.onChange(() => (finding = find()));
-  shortcuts.add("n p", "the next or the previous episode", { n: go("next"), p: go("previous") });
-  shortcuts.add("l", "the list of all episodes", { l: () => leaveFor(listing.overview()) });
+  shortcuts.add("n p", "go to the next or the previous episode", { n: go("next"), p: go("previous") });
+  shortcuts.add("l", "go to the list of episodes", { l: () => leaveFor(listing.overview()) });
   on("click", "nav a[href]", (event, link) => {
     if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();

@@ -1,4 +1,4 @@
-// Draws a screenful of the list of episodes, and keeps its controls and the address in step.
+// Draws one page of the list of episodes, and keeps its controls and the address in sync.
 "use strict";
 
 (() => {
@@ -39,7 +39,7 @@
     return element("tr", { className }, ...cells.map((content) => element("td", {}, ...content)));
   }
 
-  // A menu also offers what the address asks for, though no episode may have it any longer.
+  // A menu also offers what the address asks for, even if no episode has that value now.
   function drawMenus() {
     const fields = [...new Set(episodes.flatMap((episode) => Object.keys(episode.fields)))].sort();
     const asked = address.entries().map(([name]) => name).filter((name) => name.startsWith(listing.FIELD));
@@ -47,8 +47,8 @@
     const menus = [...names].flatMap((name) => {
       const [label, chosen] = [name.replace(listing.FIELD, ""), address.get(name) ?? ""];
       const values = new Set(episodes.map((episode) => listing.choice(episode, name)));
-      const isOfUse = name === "excluded" ? values.has("yes") : label === name || values.size <= MOST_CHOICES;
-      if (!isOfUse && !chosen) return [];
+      const isUseful = name === "excluded" ? values.has("yes") : label === name || values.size <= MOST_CHOICES;
+      if (!isUseful && !chosen) return [];
       const options = [...values.add(chosen)].filter(Boolean).sort(new Intl.Collator("en", { numeric: true }).compare);
       const menu = element("select", { name, ariaLabel: label }, new Option(`${label}: any`, ""));
       menu.append(...options.map((value) => new Option(`${label}: ${value}`, value, false, value === chosen)));
@@ -115,8 +115,8 @@
   byId("back").addEventListener("click", () => turnTo(page - 1));
   byId("next").addEventListener("click", () => turnTo(page + 1));
   shortcuts.add("/", "filter; Enter then goes to the list", { "/": () => form.elements.text.select() });
-  shortcuts.add("j k", "down or up the list; Enter opens", { j: () => moveFocus(1), k: () => moveFocus(-1) });
-  shortcuts.add("n p", "the next or the previous 50", { n: () => turnTo(page + 1), p: () => turnTo(page - 1) });
+  shortcuts.add("j k", "move down or up the list; Enter opens the episode", { j: () => moveFocus(1), k: () => moveFocus(-1) });
+  shortcuts.add("n p", "show the next or the previous 50 episodes", { n: () => turnTo(page + 1), p: () => turnTo(page - 1) });
   addEventListener("pageshow", (event) => event.persisted && load());
   load().then(() => address.onChange(followAddress));
 })();

@@ -3,7 +3,7 @@
 "use strict";
 
 const player = (() => {
-  const PUSHED_OUT = "No row shows this frame: the shift pushed it out.";
+  const NO_ROW = "After the shift, no row has this frame.";
   const offsets = new Map(); // by stream, how many rows ahead to show it, for trying a shift
   const listeners = [];
   let episode, series;
@@ -32,7 +32,7 @@ const player = (() => {
       if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
       canvas.getContext("2d").drawImage(image, left, top, width, height, 0, 0, width, height);
     } else canvas.getContext("2d").clearRect(0, 0, canvas.width, canvas.height);
-    Object.assign(note, { hidden: Boolean(image) && row >= 0, textContent: row < 0 ? PUSHED_OUT : (problem ?? "") });
+    Object.assign(note, { hidden: Boolean(image) && row >= 0, textContent: row < 0 ? NO_ROW : (problem ?? "") });
     figure.dataset.stream = figure.querySelector("b").textContent = stream;
     const trial = offset ? ` (${offset > 0 ? "+" : ""}${offset})` : "";
     figure.querySelector("output").textContent = image && row >= 0 ? `frame ${valueAt(frames, row)}${trial}` : "";
@@ -139,7 +139,7 @@ const player = (() => {
     [episode, series] = [JSON.parse(byId("episode").textContent), []];
   }
 
-  // After parts of the page were replaced. It plays on, if it was playing.
+  // After parts of the page were replaced. Playback continues.
   function reload() {
     readEpisode();
     showView(address.get("view"));
@@ -147,19 +147,19 @@ const player = (() => {
   }
 
   const step = (direction) => (event) => scrubTo(current() + direction * (event.shiftKey ? 10 : 1));
-  shortcuts.add("← →", "one row, or ten with Shift", { ArrowLeft: step(-1), ArrowRight: step(1) });
-  shortcuts.add("Home End", "the first or the last row", { Home: () => scrubTo(0), End: () => scrubTo(Infinity) });
+  shortcuts.add("← →", "move one row, or ten with Shift", { ArrowLeft: step(-1), ArrowRight: step(1) });
+  shortcuts.add("Home End", "go to the first or the last row", { Home: () => scrubTo(0), End: () => scrubTo(Infinity) });
   shortcuts.add("g", "go to a row by its number", { g: () => byId("go").select() });
   shortcuts.add("Space", "play or pause", { " ": () => setPlaying(!playing) });
   if (byId("view")) {
     const after = ({ options, selectedIndex }) => options[(selectedIndex + 1) % options.length].value;
-    shortcuts.add("v", "another view beside the tactile frames", { v: () => chooseView(after(byId("view"))) });
+    shortcuts.add("v", "show another camera beside the tactile frames", { v: () => chooseView(after(byId("view"))) });
   }
   on("input", "#scrubber", (_, scrubber) => scrubTo(scrubber.valueAsNumber));
   on("click", "#play", () => setPlaying(!playing));
   on("change", "#view", (_, menu) => {
     chooseView(menu.value);
-    menu.blur(); // or the arrow keys would go on choosing
+    menu.blur(); // or the arrow keys would change the menu
   });
   on("change", "#go", (_, input) => {
     if (input.value) scrubTo(Math.floor(input.valueAsNumber));

@@ -28,5 +28,5 @@
     if (press && !press.isDragging && Math.max(...distances(event)) <= SIDEWAYS_PX) follow(event);
     press = null;
   });
-  addEventListener("pointercancel", () => (press = null)); // the browser took it for scrolling
+  addEventListener("pointercancel", () => (press = null)); // the browser treats it as scrolling
 })();

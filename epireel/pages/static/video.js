@@ -15,7 +15,7 @@ const pictures = (() => {
     });
   }
 
-  // Whole, since a browser cannot seek in a video from a server that answers no Range requests.
+  // Downloaded whole, since a browser cannot seek in a video if the server does not support Range requests.
   async function download(name) {
     const response = await fetch(name).catch(() => null);
     if (!response?.ok) throw fault(name, response?.status === 404 ? "is missing" : "could not be loaded");
@@ -25,7 +25,7 @@ const pictures = (() => {
   async function open(name) {
     const video = element("video", { muted: true, playsInline: true, preload: "auto" });
     if (!video.canPlayType('video/mp4; codecs="avc1.64001f"')) {
-      throw new Error("This browser cannot play the H.264 video with the frames.");
+      throw new Error("This browser cannot play H.264 video, so it cannot show the frames.");
     }
     video.src = location.protocol === "file:" ? name : await download(name);
     await settled(video, "loadedmetadata", name);
@@ -40,7 +40,7 @@ const pictures = (() => {
 
   function videoOf(name) {
     const video = opened.get(name) ?? open(name);
-    opened.delete(name); // a map keeps the order of setting, so its first is the one unused for longest
+    opened.delete(name); // a map keeps insertion order, so its first entry is the least recently used
     opened.set(name, video);
     for (const old of [...opened.keys()].slice(0, -MOST_OPEN)) {
       opened.get(old).then(close, () => {});
@@ -57,7 +57,7 @@ const pictures = (() => {
     const time = ((row % rows) + 0.5) / rate;
     video.currentTime = time;
     await settled(video, "seeked", names[part]);
-    if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not reach this row");
+    if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not have this row");
     return tiles.map(({ rect }) => ({ image: video, rect }));
   }
 

@@ -1,4 +1,9 @@
-"""The edits that a page may ask for. Each is one call of `epireel.label` or `epireel.shift`."""
+"""The edits that a page can request. Each is one call of `epireel.label` or `epireel.shift`, made at once.
+
+A request says what its page showed, so two tabs keep each other's edits. If both set the same thing, the later edit
+wins, and its page says what it replaced. Rows and shifts are refused if the episode was shifted in the meantime, and an
+undo if it was edited.
+"""
 
 import threading
 import time
@@ -12,6 +17,7 @@ from msgspec import Meta, Struct
 
 from epireel.common.text import printable
 from epireel.converters.writing import edit_log
+from epireel.edits.calls import last_change
 from epireel.edits.labels import label
 from epireel.edits.shifts import shift
 from epireel.pages.overview import listing_script, page_name
@@ -22,46 +28,13 @@ from epireel.schema.record import Edit
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Location, open_storage
 
-# MERGED from history.py: An episode's latest edit, which an undo would take back.
-
-
-class LastEdit(NamedTuple):
-    at: str
-    """As text, since a script's numbers cannot hold nanoseconds."""
-    words: str
-
-
-def last_edit(data: Episode) -> LastEdit | None:
-    labels = edit_log.logged(data.record)
-    if (at := edit_log.last_change(labels)) is None:
-        return None
-    totals = [pair for shift in labels.shifts if shift.at == at for pair in shift.totals.items()]
-    parts = [_words(edit) for edit in labels.edits if edit.at == at and edit.kind not in edit_log.NOTES]
-    parts += [f"{key} shifted to {frames:+d}" for key, frames in totals]
-    return LastEdit(str(at), printable(", ".join(dict.fromkeys(parts))))
-
-
-def _words(edit: Edit) -> str:
-    rows = "rows {}:{}".format(*edit.rows) if edit.rows else ""
-    sentences = {
-        "mark": f"{rows} bad for {edit.name}",
-        "unmark": f"{rows} no longer bad for {edit.name}",
-        "span": f"{rows} without a text" if edit.value is None else f"{rows} named {edit.value}",
-        "dismiss": f"{edit.name} dismissed in {rows}",
-        "excluded": "excluded" if edit.value else "included",
-        "column": f"the column {edit.name}",
-    }
-    return sentences.get(edit.kind, f"{edit.name or edit.kind} {'unset' if edit.value is None else edit.value}")
-
-
-# MERGED from live.py: The store as it is now. It is opened again when a writer has been there.
-
-
 _REOPEN_S = 3
 """While a run writes, opening reads all its new records, so that is not done for every request."""
 
+Rows = tuple[int, int]
 
-class Opened:
+
+class StoreSnapshot:
     """The store at one moment."""
 
     def __init__(self, selection: Store) -> None:
@@ -80,23 +53,25 @@ class Opened:
 
     @cached_property
     def outcomes(self) -> list[str]:
-        """Those to offer. The usual two come first, so that their keys are the same in every store."""
-        own = self.selection.catalog["outcome"].drop_null().unique().to_pylist()
-        return list(dict.fromkeys(["success", "failure", *sorted(own)]))
+        """The outcomes to offer. The usual two come first, so that their keys are the same in every store."""
+        used = self.selection.catalog["outcome"].drop_null().unique().to_pylist()
+        return list(dict.fromkeys(["success", "failure", *sorted(used)]))
 
 
 class LiveStore:
+    """The store as it is now. It is opened again after something has written to it."""
+
     def __init__(self, location: Location) -> None:
         self._location, self._storage = location, open_storage(location)
-        self._guard = threading.Lock()
+        self._lock = threading.Lock()
         self._open(self._catalog_checksum())
 
-    def current(self, surely: bool = False) -> Opened:
-        """`surely` looks even while another run writes."""
-        with self._guard:
+    def current(self, force: bool = False) -> StoreSnapshot:
+        """With `force`, it is opened again even if another run is writing and it was opened just before."""
+        with self._lock:
             checksum = self._catalog_checksum()
-            is_due = surely or time.monotonic() - self._since > _REOPEN_S
-            if checksum != self._checksum or (checksum is None and is_due):
+            should_look = force or time.monotonic() - self._opened_at > _REOPEN_S
+            if checksum != self._checksum or (checksum is None and should_look):
                 self._open(checksum)
             return self.last
 
@@ -105,14 +80,8 @@ class LiveStore:
         return marker.catalog if (marker := read_marker(self._storage)) else None
 
     def _open(self, checksum: str | None) -> None:
-        self.last = Opened(open_store(self._location))
-        self._checksum, self._since = checksum, time.monotonic()
-
-
-# MERGED from editing.py: The edits that a page may ask for. Each is one call of `epireel.label` or `epireel.shift`.
-
-
-Rows = tuple[int, int]
+        self.last = StoreSnapshot(open_store(self._location))
+        self._checksum, self._opened_at = checksum, time.monotonic()
 
 
 class ConflictError(EpireelError):
@@ -127,8 +96,8 @@ class Seen(Struct, frozen=True):
     outcome: str | None
 
     @classmethod
-    def of(cls, data: Episode) -> "Seen":
-        return cls(data.row["record"], data.row["arrays"], data.row["outcome"])
+    def of(cls, episode: Episode) -> "Seen":
+        return cls(episode.row["record"], episode.row["arrays"], episode.row["outcome"])
 
 
 class Label(Struct, frozen=True, tag="label", forbid_unknown_fields=True):
@@ -154,7 +123,7 @@ class Shift(Struct, frozen=True, tag="shift", forbid_unknown_fields=True):
 
 class Undo(Struct, frozen=True, tag="undo", forbid_unknown_fields=True):
     at: Annotated[str, Meta(pattern=r"^[0-9]{1,19}$")]
-    """The time of the edit that is meant."""
+    """The time of the edit to undo."""
 
 
 Request = Label | Shift | Undo
@@ -164,65 +133,101 @@ class Saved(Struct, frozen=True):
     said: str
     remarks: list[str]
     at: str | None = None
-    """What to name in order to undo it."""
+    """The time of the edit, which an undo must give."""
+
+
+class LastEdit(NamedTuple):
+    """The edit that an undo would revert."""
+
+    at: str
+    """Its time, as text, since JavaScript's numbers cannot hold nanoseconds."""
+    description: str
 
 
 def save(store: LiveStore, page: str, request: Request) -> Saved:
-    """One at a time. It waits for the store's lock."""
+    """Call it for one edit at a time. It waits for the store's lock."""
     if not isinstance(request, Label):
-        # These depend on the episode's state, so a running convert must end before that is looked at.
+        # These depend on the episode's state, so a running convert must end before it is read.
         with store.last.selection.storage.lock(lambda: None):
             pass
-    data = store.current(surely=True).episode(page)
+    episode = store.current(force=True).episode(page)
     if isinstance(request, Undo):
-        return _undo(store, data, request)
+        return _undo(store, episode, request)
     with _warnings_of_this_thread() as remarks:
-        has_changed = _shift(data, request, remarks) if isinstance(request, Shift) else _label(data, request, remarks)
+        has_changed = (
+            _shift(episode, request, remarks) if isinstance(request, Shift) else _label(episode, request, remarks)
+        )
     made: LastEdit | None = None
     with suppress(EpireelError):  # it is saved, whatever fails now
-        made = last_edit(store.current(surely=True).episode(page))
+        made = last_edit(store.current(force=True).episode(page))
     if not has_changed:
-        return Saved("It was so already.", remarks)
-    return Saved(f"Saved: {made.words}.", remarks, made.at) if made else Saved("Saved.", remarks)
+        return Saved("Nothing changed.", remarks)
+    return Saved(f"Saved: {made.description}.", remarks, made.at) if made else Saved("Saved.", remarks)
 
 
-def _label(data: Episode, request: Label, remarks: list[str]) -> bool:
-    """The later edit wins, as everywhere, and the person hears what it replaced."""
-    is_of_rows = request.bad or request.unmark or request.span or request.unspan or request.dismiss
-    if is_of_rows and request.seen.arrays != data.row["arrays"]:
+def last_edit(episode: Episode) -> LastEdit | None:
+    labels = edit_log.labels_of(episode.record)
+    if (at := last_change(labels)) is None:
+        return None
+    totals = [pair for shift in labels.shifts if shift.at == at for pair in shift.totals.items()]
+    parts = [_describe(edit) for edit in labels.edits if edit.at == at and edit.kind not in edit_log.NOTE_KINDS]
+    parts += [f"{key} shifted to {frames:+d}" for key, frames in totals]
+    return LastEdit(str(at), printable(", ".join(dict.fromkeys(parts))))
+
+
+def _describe(edit: Edit) -> str:
+    rows = "rows {}:{}".format(*edit.rows) if edit.rows else ""
+    sentences = {
+        "mark": f"{rows} bad for {edit.name}",
+        "unmark": f"{rows} no longer bad for {edit.name}",
+        "span": f"{rows} without a text" if edit.value is None else f"{rows} labelled {edit.value}",
+        "dismiss": f"{edit.name} dismissed in {rows}",
+        "excluded": "excluded" if edit.value else "included",
+        "column": f"the column {edit.name}",
+    }
+    return sentences.get(edit.kind, f"{edit.name or edit.kind} {'unset' if edit.value is None else edit.value}")
+
+
+def _label(episode: Episode, request: Label, remarks: list[str]) -> bool:
+    """The later edit wins, as everywhere, and a remark says what it replaced."""
+    names_rows = request.bad or request.unmark or request.span or request.unspan or request.dismiss
+    if names_rows and request.seen.arrays != episode.row["arrays"]:
         raise ConflictError("The episode was shifted or replaced since you chose these rows. Choose them again.")
     arguments: dict[str, Any] = {name: getattr(request, name) for name in Label.__struct_fields__ if name != "seen"}
-    if request.outcome and data.row["outcome"] not in (request.seen.outcome, request.outcome, None):
-        remarks.append(printable(f"This replaced the outcome {data.row['outcome']}, which was set elsewhere."))
-    elif request.seen.record != data.row["record"]:
-        remarks.append("The episode had been changed elsewhere too.")
+    if request.outcome and episode.row["outcome"] not in (request.seen.outcome, request.outcome, None):
+        remarks.append(printable(f"This replaced the outcome {episode.row['outcome']}, which was set elsewhere."))
+    elif request.seen.record != episode.row["record"]:
+        remarks.append("The episode was also changed elsewhere.")
     if rows := request.span:
-        under = [span["reason"] for span in data.row["spans"] if span["start"] < rows[1] and rows[0] < span["stop"]]
+        under = [span["reason"] for span in episode.row["spans"] if span["start"] < rows[1] and rows[0] < span["stop"]]
         if others := [text for text in dict.fromkeys(under) if text != request.text]:
-            remarks.append(printable(f"In these rows it replaced {', '.join(others)}."))
-    return bool(label(data, **arguments))
+            remarks.append(printable(f"In these rows, this replaced the text {', '.join(others)}."))
+    return bool(label(episode, **arguments))
 
 
-def _shift(data: Episode, request: Shift, remarks: list[str]) -> bool:
-    if request.seen.arrays != data.row["arrays"]:
-        raise ConflictError("The episode was shifted or replaced elsewhere. Try the shift on what it shows now.")
-    summary = shift(data, request.streams, request.frames, reason="by eye, in the viewer", progress=False)
+def _shift(episode: Episode, request: Shift, remarks: list[str]) -> bool:
+    if request.seen.arrays != episode.row["arrays"]:
+        raise ConflictError(
+            "The episode was shifted or replaced elsewhere. Check the pictures, and try the shift again."
+        )
+    summary = shift(episode, request.streams, request.frames, reason="by eye, in the viewer", progress=False)
     if summary.marks_left:
         remarks.append("Your marks and spans stayed on their rows. The frames that you marked are still bad too.")
     if summary.derived_stale:
-        remarks.append(printable(f"Left out until it is computed again: {', '.join(summary.derived_stale)}."))
+        names = printable(", ".join(summary.derived_stale))
+        remarks.append(f"These derived columns are left out until you compute them again: {names}.")
     return bool(summary.totals)
 
 
-def _undo(store: LiveStore, data: Episode, request: Undo) -> Saved:
-    if (last := last_edit(data)) is None or int(last.at) < int(request.at):
-        raise ConflictError("That edit has been taken back already.")
+def _undo(store: LiveStore, episode: Episode, request: Undo) -> Saved:
+    if (last := last_edit(episode)) is None or int(last.at) < int(request.at):
+        raise ConflictError("That edit was already undone.")
     if last.at != request.at:
-        raise ConflictError(f"The episode was edited elsewhere since: {last.words}. Nothing was taken back.")
-    label(data, undo=True)
+        raise ConflictError(f"Nothing was undone, because there is a later edit from elsewhere: {last.description}.")
+    label(episode, undo=True)
     with suppress(StoreError):
-        store.current(surely=True)
-    return Saved(f"Took back: {last.words}.", [])
+        store.current(force=True)
+    return Saved(f"Undone: {last.description}.", [])
 
 
 @contextmanager

@@ -1,4 +1,11 @@
-"""Running the viewer until it is told to stop."""
+"""The viewer's web server.
+
+It listens only on 127.0.0.1, and every path begins with a random token that is new at each start. A request is refused
+if its host is not a loopback name, or if it comes from another origin. No path names a file. To use it from another
+machine, forward the port with SSH.
+
+Everything that reads the store runs on a thread, so that a slow read delays nothing else.
+"""
 
 import asyncio
 import mimetypes
@@ -25,13 +32,10 @@ from epireel.readers.replay.replies import saved_actions
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from epireel.schema.spans import Array
 
-# MERGED from guard.py: Who may use the viewer: a browser on this machine that was given its address.
-
-
-# Any port, since a tunnel may end on another. Any other name may be a stranger's that resolves to this machine.
+# Any port, since a tunnel may use another one. Other names are refused, since anyone can point a name at this machine.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII | re.IGNORECASE)
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' episode:; style-src 'self' 'unsafe-inline'; "
     "base-uri 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
@@ -39,180 +43,36 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-
-def new_token() -> str:
-    """It begins every path. A cookie would go to every other server on this machine too."""
-    return secrets.token_hex(16)
-
-
-def guard(token: str) -> Middleware:
-    @web.middleware
-    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
-        host = request.headers.get("Host", "")
-        if not _LOOPBACK.fullmatch(host):
-            raise web.HTTPForbidden(text="The viewer answers only as 127.0.0.1 or localhost.")
-        if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
-            raise web.HTTPForbidden(text="The viewer answers only its own pages.")
-        given = request.rel_url.raw_path.removeprefix("/").partition("/")[0]
-        if not (given.isascii() and secrets.compare_digest(given, token)):
-            raise web.HTTPForbidden(text="Open the address that `epireel view` printed. It is new at each start.")
-        return await handler(request)
-
-    return guarded
-
-
-async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
-    for name, value in _HEADERS.items():
-        response.headers.setdefault(name, value)
-
-
-# MERGED from app.py: The viewer's addresses. Whatever reads the store runs on a thread, so that a slow read holds up
-# nothing else.
-
-
 _MOST_BODY_BYTES = 64 << 10
 _MOST_TILES = 200
 _THUMBNAILS_AT_ONCE = 2
-
-
-class Tile(NamedTuple):
-    stream: str
-    row: int
-    is_full_size: bool
-
-
-_TILES = msgspec.json.Decoder(Annotated[list[Tile], msgspec.Meta(max_length=_MOST_TILES)])
 _EDIT = msgspec.json.Decoder(editing.Request)
 
-
-class Viewer:
-    def __init__(self, store: LiveStore, pages: Pages) -> None:
-        self._store, self._pages, self._stills = store, pages, Stills()
-        self._static = pages.static_files()
-        self._thumbnails = asyncio.Semaphore(_THUMBNAILS_AT_ONCE)  # or a click would wait behind fifty of them
-        self._saver = ThreadPoolExecutor(1, "epireel-save")
-        self.unsaved: set[asyncio.Future[editing.Saved]] = set()
-
-    def application(self, token: str) -> web.Application:
-        app = web.Application(middlewares=[guard(token), self.explaining], client_max_size=_MOST_BODY_BYTES)
-        app.on_response_prepare.append(add_headers)
-        root, store, pages = f"/{token}", self._store, self._pages
-        episode = root + r"/episodes/{page:[\w-]+}"
-        app.add_routes(
-            [
-                web.get(root, self.to_overview),
-                web.get(f"{root}/", overview := _serving("text/html", lambda: pages.overview(store.current()))),
-                web.get(f"{root}/index.html", overview),
-                web.get(f"{root}/lags.html", _serving("text/html", lambda: pages.lags(store.current()))),
-                web.get(f"{root}/{LISTING}", _serving("text/javascript", lambda: store.current().listing)),
-                web.get(f"{episode}.html", self.episode),
-                web.get(f"{episode}.jpg", self.thumbnail),
-                web.get(f"{episode}/pictures", self.pictures),
-                web.post(f"{episode}/edits", self.edit),
-                *(web.get(f"{root}/{name}", self.asset) for name in self._static),
-            ]
-        )
-        return app
-
-    def close(self) -> None:
-        self._saver.shutdown()
-
-    @web.middleware
-    async def explaining(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except (EpireelError, OSError, msgspec.DecodeError) as error:
-            statuses = {editing.ConflictError: 409, UnknownKeyError: 404, UsageError: 400, msgspec.DecodeError: 400}
-            status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
-            return web.Response(status=status, text=self._told(error))
-
-    def _told(self, error: Exception) -> str:
-        return without_paths(str(error), self._store.last.selection)
-
-    async def to_overview(self, request: web.Request) -> web.Response:
-        raise web.HTTPFound(f"{request.path}/")
-
-    async def asset(self, request: web.Request) -> web.Response:
-        name, kept = request.url.name, {"Cache-Control": "max-age=86400"}  # the next start has another address
-        media_type = mimetypes.types_map[name[name.rindex(".") :]]
-        return web.Response(body=self._static[name], content_type=media_type, charset="utf-8", headers=kept)
-
-    async def episode(self, request: web.Request) -> web.Response:
-        store, page = await asyncio.to_thread(self._store.current), request.match_info["page"]
-        body = await asyncio.to_thread(self._pages.episode, store, page)
-        # While the browser lays the page out.
-        asyncio.get_running_loop().run_in_executor(None, self._stills.prepare_start, store.episode(page))
-        return web.Response(body=body, content_type="text/html", charset="utf-8")
-
-    async def thumbnail(self, request: web.Request) -> web.Response:
-        async with self._thumbnails:
-            jpeg = await asyncio.to_thread(self._stills.thumbnail, self._store.last.episode(request.match_info["page"]))
-        return web.Response(body=jpeg, content_type="image/jpeg")
-
-    async def pictures(self, request: web.Request) -> web.Response:
-        """A form with a part for each tile: its picture, or why there is none."""
-        page, arrays = request.match_info["page"], request.query.get("arrays")
-        tiles, data = _TILES.decode(request.query.get("tiles", "")), self._store.last.episode(page)
-        found = await asyncio.gather(*(asyncio.to_thread(self._picture, data, tile) for tile in tiles))
-        if any(isinstance(each, str) for each in found):  # a shift deletes the files that were being read
-            data = (await asyncio.to_thread(self._store.current)).episode(page)
-        if data.row["arrays"] != arrays:
-            raise editing.ConflictError("The episode was shifted or replaced since this page was made.")
-        form = MultipartWriter("form-data")
-        for each in found:
-            names = {"name": "tile"} if isinstance(each, str) else {"name": "tile", "filename": "picture"}
-            form.append(each).set_content_disposition("form-data", **names)  # type: ignore[arg-type]
-        return web.Response(body=form)
-
-    def _picture(self, data: Episode, tile: Tile) -> bytes | str:
-        try:
-            return (self._stills.full_size if tile.is_full_size else self._stills.preview)(data, tile.stream, tile.row)
-        except StoreError as error:
-            return self._told(error)
-
-    async def edit(self, request: web.Request) -> web.Response:
-        if self._pages.is_read_only:
-            raise web.HTTPForbidden(text="This viewer was started with --read-only.")
-        arguments = self._store, request.match_info["page"], _EDIT.decode(await request.read())
-        saving = asyncio.wrap_future(self._saver.submit(editing.save, *arguments))
-        self.unsaved.add(saving)
-        saving.add_done_callback(self.unsaved.discard)
-        # An edit that has come this far is saved, even if its tab is closed.
-        return web.Response(body=msgspec.json.encode(await asyncio.shield(saving)), content_type="application/json")
-
-
-def _serving(media_type: str, make: Callable[[], bytes]) -> Handler:
-    async def handle(_: web.Request) -> web.Response:
-        return web.Response(body=await asyncio.to_thread(make), content_type=media_type, charset="utf-8")
-
-    return handle
-
-
-# MERGED from server.py: Running the viewer until it is told to stop.
-
-
 _HOST = "127.0.0.1"
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(location: str, port: int, read_only: bool, replies: str | None, say: Callable[[str], object]) -> None:
     store = LiveStore(location)
-    pages = Pages(read_only, None if replies is None else _replies(replies, store))
-    warnings.filterwarnings("ignore", "An episode is left out")  # the overview says so, and the terminal has once
+    pages = Pages(read_only, None if replies is None else _load_replies(replies, store))
+    warnings.filterwarnings(
+        "ignore", "An episode is left out"
+    )  # the overview lists them, and the terminal has shown them
     compile_templates()
-    asyncio.run(_run(Viewer(store, pages), port, say))
+    asyncio.run(_run(_Viewer(store, pages), port, say))
 
 
-def _replies(path: str, store: LiveStore) -> dict[str, dict[int, Array]]:
+def _load_replies(path: str, store: LiveStore) -> dict[str, dict[int, Array]]:
     saved = saved_actions(path)
     if all(store.last.selection.number_of(episode) is None for episode in saved):
         warnings.warn(f"{path} has no actions for any episode of this store.", stacklevel=1)
     return saved
 
 
-async def _run(viewer: Viewer, port: int, say: Callable[[str], object]) -> None:
-    token, stop, loop = new_token(), asyncio.Event(), asyncio.get_running_loop()
-    for number in _STOPPING:
+async def _run(viewer: "_Viewer", port: int, say: Callable[[str], object]) -> None:
+    token = secrets.token_hex(16)  # in the path, since a cookie would also go to other servers on this machine
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     # Cancelling drops the previews that a page asked for before it was left.
     runner = web.AppRunner(viewer.application(token), access_log=None, handler_cancellation=True, shutdown_timeout=1)
@@ -220,13 +80,13 @@ async def _run(viewer: Viewer, port: int, say: Callable[[str], object]) -> None:
     try:
         await _listen(runner, port)
         say(f"Open http://{_HOST}:{runner.addresses[0][1]}/{token}/")
-        say("Whoever has this address on this machine can use the viewer. Ctrl-C stops it.")
+        say("Anyone on this machine who has this address can use the viewer. Press Ctrl-C to stop it.")
         await stop.wait()
-        for number in _STOPPING:  # a store survives a writer's sudden end
+        for number in _STOP_SIGNALS:  # a second signal kills the process, which is safe for the store
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
         if viewer.unsaved:
-            say(f"Still saving {counted(len(viewer.unsaved), 'edit')}. Ctrl-C again gives that up.")
+            say(f"Still saving {counted(len(viewer.unsaved), 'edit')}. Press Ctrl-C again to stop without saving.")
             await asyncio.wait(viewer.unsaved)
     finally:
         await runner.cleanup()
@@ -240,3 +100,138 @@ async def _listen(runner: web.AppRunner, port: int) -> None:
         raise EpireelError(
             f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Give another --port."
         ) from None
+
+
+def _guard(token: str) -> Middleware:
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        host = request.headers.get("Host", "")
+        if not _LOOPBACK.fullmatch(host):
+            raise web.HTTPForbidden(text="The viewer can only be opened as 127.0.0.1 or localhost.")
+        if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+            raise web.HTTPForbidden(text="The viewer accepts requests only from its own pages.")
+        given = request.rel_url.raw_path.removeprefix("/").partition("/")[0]
+        if not (given.isascii() and secrets.compare_digest(given, token)):
+            raise web.HTTPForbidden(text="Open the address that `epireel view` printed. It changes at each start.")
+        return await handler(request)
+
+    return guarded
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
+
+
+class _Tile(NamedTuple):
+    stream: str
+    row: int
+    is_full_size: bool
+
+
+_TILES = msgspec.json.Decoder(Annotated[list[_Tile], msgspec.Meta(max_length=_MOST_TILES)])
+
+
+class _Viewer:
+    def __init__(self, store: LiveStore, pages: Pages) -> None:
+        self._store, self._pages, self._stills = store, pages, Stills()
+        self._static = pages.static_files()
+        self._thumbnails = asyncio.Semaphore(_THUMBNAILS_AT_ONCE)  # or a click would wait behind fifty of them
+        self._saver = ThreadPoolExecutor(1, "epireel-save")
+        self.unsaved: set[asyncio.Future[editing.Saved]] = set()
+
+    def application(self, token: str) -> web.Application:
+        app = web.Application(middlewares=[_guard(token), self.error_responses], client_max_size=_MOST_BODY_BYTES)
+        app.on_response_prepare.append(_add_headers)
+        root, store, pages = f"/{token}", self._store, self._pages
+        episode = root + r"/episodes/{page:[\w-]+}"
+        app.add_routes(
+            [
+                web.get(root, self.to_overview),
+                web.get(f"{root}/", overview := _handler("text/html", lambda: pages.overview(store.current()))),
+                web.get(f"{root}/index.html", overview),
+                web.get(f"{root}/lags.html", _handler("text/html", lambda: pages.lags(store.current()))),
+                web.get(f"{root}/{LISTING}", _handler("text/javascript", lambda: store.current().listing)),
+                web.get(f"{episode}.html", self.episode),
+                web.get(f"{episode}.jpg", self.thumbnail),
+                web.get(f"{episode}/pictures", self.pictures),
+                web.post(f"{episode}/edits", self.edit),
+                *(web.get(f"{root}/{name}", self.asset) for name in self._static),
+            ]
+        )
+        return app
+
+    def close(self) -> None:
+        self._saver.shutdown()
+
+    @web.middleware
+    async def error_responses(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (EpireelError, OSError, msgspec.DecodeError) as error:
+            statuses = {editing.ConflictError: 409, UnknownKeyError: 404, UsageError: 400, msgspec.DecodeError: 400}
+            status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
+            return web.Response(status=status, text=self._message(error))
+
+    def _message(self, error: Exception) -> str:
+        return without_paths(str(error), self._store.last.selection)
+
+    async def to_overview(self, request: web.Request) -> web.Response:
+        raise web.HTTPFound(f"{request.path}/")
+
+    async def asset(self, request: web.Request) -> web.Response:
+        name, kept = request.url.name, {"Cache-Control": "max-age=86400"}  # the next start has another address
+        media_type = mimetypes.types_map[name[name.rindex(".") :]]
+        return web.Response(body=self._static[name], content_type=media_type, charset="utf-8", headers=kept)
+
+    async def episode(self, request: web.Request) -> web.Response:
+        store, page = await asyncio.to_thread(self._store.current), request.match_info["page"]
+        body = await asyncio.to_thread(self._pages.episode, store, page)
+        # The first pictures are made while the browser lays out the page.
+        asyncio.get_running_loop().run_in_executor(None, self._stills.prepare_start, store.episode(page))
+        return web.Response(body=body, content_type="text/html", charset="utf-8")
+
+    async def thumbnail(self, request: web.Request) -> web.Response:
+        async with self._thumbnails:
+            jpeg = await asyncio.to_thread(self._stills.thumbnail, self._store.last.episode(request.match_info["page"]))
+        return web.Response(body=jpeg, content_type="image/jpeg")
+
+    async def pictures(self, request: web.Request) -> web.Response:
+        """A form with a part for each tile: its picture, or why there is none."""
+        page, arrays = request.match_info["page"], request.query.get("arrays")
+        tiles, episode = _TILES.decode(request.query.get("tiles", "")), self._store.last.episode(page)
+        found = await asyncio.gather(*(asyncio.to_thread(self._picture, episode, tile) for tile in tiles))
+        if any(isinstance(each, str) for each in found):  # a shift deletes the files that were being read
+            episode = (await asyncio.to_thread(self._store.current)).episode(page)
+        if episode.row["arrays"] != arrays:
+            raise editing.ConflictError("The episode was shifted or replaced since this page was loaded.")
+        form = MultipartWriter("form-data")
+        for each in found:
+            names = {"name": "tile"} if isinstance(each, str) else {"name": "tile", "filename": "picture"}
+            form.append(each).set_content_disposition("form-data", **names)  # type: ignore[arg-type]
+        return web.Response(body=form)
+
+    def _picture(self, episode: Episode, tile: _Tile) -> bytes | str:
+        try:
+            return (self._stills.full_size if tile.is_full_size else self._stills.preview)(
+                episode, tile.stream, tile.row
+            )
+        except StoreError as error:
+            return self._message(error)
+
+    async def edit(self, request: web.Request) -> web.Response:
+        if self._pages.is_read_only:
+            raise web.HTTPForbidden(text="This viewer was started with --read-only.")
+        arguments = self._store, request.match_info["page"], _EDIT.decode(await request.read())
+        saving = asyncio.wrap_future(self._saver.submit(editing.save, *arguments))
+        self.unsaved.add(saving)
+        saving.add_done_callback(self.unsaved.discard)
+        # An edit that has come this far is saved, even if its tab is closed.
+        return web.Response(body=msgspec.json.encode(await asyncio.shield(saving)), content_type="application/json")
+
+
+def _handler(media_type: str, make: Callable[[], bytes]) -> Handler:
+    async def handle(_: web.Request) -> web.Response:
+        return web.Response(body=await asyncio.to_thread(make), content_type=media_type, charset="utf-8")
+
+    return handle

@@ -1,4 +1,4 @@
-// The keys and the buttons that edit: outcomes, chosen rows, findings, and leaving an episode out.
+// The keys and the buttons that edit: outcomes, chosen rows, findings, and exclusion.
 "use strict";
 
 const editing = (() => {
@@ -54,15 +54,15 @@ const editing = (() => {
 
   const setOutcome = (outcome) => saving.save(`the outcome ${outcome}`, { outcome }, true);
 
-  // A label is stored for what its rows show in the store, and a trial shows other frames.
-  function isOnTrial() {
+  // A label applies to the frames in the store, and the preview of a shift shows other frames.
+  function isPreviewingShift() {
     const is = [...player.offsets.values()].some(Boolean);
-    if (is) saving.say("Apply or cancel the shift on trial first.");
+    if (is) saving.say("First apply or cancel the shift.");
     return is;
   }
 
   function name(label, list, request) {
-    if (isOnTrial()) return;
+    if (isPreviewingShift()) return;
     const chosen = rows();
     askFor(`${label} ${chosen.join(":")}`, list, (text) => {
       saving.save(`${text} for rows ${chosen.join(":")}`, request(chosen, text));
@@ -84,8 +84,8 @@ const editing = (() => {
 
   const findingOf = (button) => button && findings().find(({ line }) => line.contains(button));
 
-  function judge(button, verb, request) {
-    if (isOnTrial()) return;
+  function decide(button, verb, request) {
+    if (isPreviewingShift()) return;
     const found = findingOf(button) ?? findings().find(isChosen);
     if (!found) return saving.say("Choose a finding first, with f.");
     saving.save(`${verb} ${found.reason}`, request(found));
@@ -101,35 +101,35 @@ const editing = (() => {
 
   const digit = (number) => [number, (event) => event.repeat || all("button[data-outcome]")[number - 1]?.click()];
   shortcuts.add("1 … 9", "set that outcome, and go to the next episode", Object.fromEntries([1, 2, 3, 4, 5, 6, 7, 8, 9].map((n) => digit(String(n)))));
-  add("other", "0", "likewise, with an outcome that you type", () => askFor("Outcome", "outcomes", setOutcome));
-  add("from", "i", "choose rows from this one", () => choose(player.current(), finding ? null : to));
-  add("to", "o", "and up to this one", () => choose(from, player.current()));
-  add("bad", "b", "mark them bad, with a reason", () => name("Reason for rows", "reasons", (bad, reason) => ({ bad, reason })));
-  add("span", "t", "give them a text", () => name("Text for rows", "texts", (span, text) => ({ span, text })));
-  add("clear", "c", "take the marks and the texts off them", () => {
-    if (isOnTrial()) return;
+  add("other", "0", "type another outcome, and go to the next episode", () => askFor("Outcome", "outcomes", setOutcome));
+  add("from", "i", "start the chosen rows at this row", () => choose(player.current(), finding ? null : to));
+  add("to", "o", "end the chosen rows at this row", () => choose(from, player.current()));
+  add("bad", "b", "mark the chosen rows as bad, with a reason", () => name("Reason for rows", "reasons", (bad, reason) => ({ bad, reason })));
+  add("span", "t", "give the chosen rows a text", () => name("Text for rows", "texts", (span, text) => ({ span, text })));
+  add("clear", "c", "remove marks and texts from the chosen rows", () => {
+    if (isPreviewingShift()) return;
     saving.save(`clearing rows ${rows().join(":")}`, { unmark: rows(), unspan: rows() });
     choose();
   });
   add("look", "f", "go to the next finding", (button) => lookAt(findingOf(button) ?? nextFinding()));
-  add("accept", "a", "accept it: its rows are bad", (button) =>
-    judge(button, "accepting", ({ reason, start, stop }) => ({ bad: [start, stop], reason })),
+  add("accept", "a", "accept the finding, and mark its rows as bad", (button) =>
+    decide(button, "accepting", ({ reason, start, stop }) => ({ bad: [start, stop], reason })),
   );
-  add("dismiss", "d", "dismiss it for good", (button) =>
-    judge(button, "dismissing", ({ reason, start, stop }) => ({ dismiss: [`${reason}@${start}:${stop}`] })),
+  add("dismiss", "d", "dismiss the finding, also for later checks", (button) =>
+    decide(button, "dismissing", ({ reason, start, stop }) => ({ dismiss: [`${reason}@${start}:${stop}`] })),
   );
   add("exclude", "x", "exclude the episode, or include it again", () => {
     const exclude = !player.episode.excluded;
     saving.save(exclude ? "excluding" : "including", { exclude });
   });
-  add("undo", "u", "take back this tab's last edit", saving.undo);
-  add("retry", "r", "try again what was not saved", saving.retry);
-  add("give-up", "w", "or let it go", saving.giveUp);
+  add("undo", "u", "undo this tab's last edit", saving.undo);
+  add("retry", "r", "retry the edits that were not saved", saving.retry);
+  add("discard", "w", "discard the edits that were not saved", saving.discard);
   const cancel = () => {
     stopAsking();
     choose();
   };
-  add("cancel", "Escape", "drop the chosen rows, or the shift on trial", cancel, { shownAs: "Esc" });
+  add("cancel", "Escape", "cancel the choice of rows, or the shift", cancel, { shownAs: "Esc" });
 
   // A button gives up the focus, or the space bar would press it again.
   on("click", "[data-action]", (_, button) => {

@@ -1,4 +1,4 @@
-// One stream with every pixel. It is a tile like the others, and so shows the same row.
+// One stream at full size. It is a tile like the others, and so shows the same row.
 "use strict";
 
 (() => {
@@ -22,7 +22,7 @@
   }
 
   const next = () => streams()[streams().indexOf(address.get("full")) + 1];
-  shortcuts.add("z", "each stream in turn at full size, and then none", { z: () => show(next()) });
+  shortcuts.add("z", "show each stream in turn at full size", { z: () => show(next()) });
   on("click", ".tiles canvas", (_, canvas) => show(canvas.closest("figure").dataset.stream));
   on("click", "#full-size button", () => show(null));
   address.onChange(followAddress);

@@ -1,4 +1,4 @@
-// Brings the page up to the store without loading it anew, so that no key and no typed word is lost.
+// Updates the page from the store without a reload, so that no key press or typed text is lost.
 "use strict";
 
 const refresh = (() => {

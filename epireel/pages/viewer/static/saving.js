@@ -1,11 +1,11 @@
-// Sends edits to the server in order, says what became of each, and remembers this tab's for undoing.
+// Sends edits to the server in order, reports each result, and remembers this tab's edits for undo.
 "use strict";
 
 const saving = (() => {
   const SLOW_MS = 2000;
-  const PATIENCE_MS = 10_000;
+  const LEAVE_TIMEOUT_MS = 10_000;
   const page = document.body.dataset.page;
-  const failures = []; // each stays in sight until it is saved or let go
+  const failures = []; // each stays visible until it is saved or discarded
   let queue = Promise.resolve();
   let unanswered = 0;
   let isLeaving = false;
@@ -27,7 +27,7 @@ const saving = (() => {
 
   // `work` may give the address of a page to go to.
   function enqueue(work, mayLeave = false) {
-    if (isLeaving) return tell("remarks", "That key did nothing, since the last edit is still being saved.");
+    if (isLeaving) return tell("remarks", "That key was ignored, because the last edit is still being saved.");
     unanswered++;
     isLeaving = mayLeave; // a key that comes now may be meant for the next episode
     queue = queue.then(work).then((link) => {
@@ -39,7 +39,7 @@ const saving = (() => {
 
   async function post(to, request) {
     say("Saving…");
-    const slow = setTimeout(() => say("Still saving. It waits while another run writes to the store."), SLOW_MS);
+    const slow = setTimeout(() => say("Still saving. Saving waits while another run writes to the store."), SLOW_MS);
     try {
       return await (await ask(`${to}/edits`, { method: "POST", body: JSON.stringify(request) })).json();
     } finally {
@@ -49,7 +49,7 @@ const saving = (() => {
 
   const titled = (said) => `${document.querySelector("h1").textContent}: ${said}`;
 
-  // The next page tells what was saved.
+  // The next page shows what was saved.
   function leavingWith(link, said, remarks) {
     remember("news", [said, remarks]);
     return link;
@@ -79,12 +79,12 @@ const saving = (() => {
     }, movesOn);
   }
 
-  // This tab's last edit, in whichever episode. With none, the last of this episode.
+  // Undoes this tab's last edit, in any episode. If there is none, it undoes this episode's last edit.
   function undo() {
     enqueue(async () => {
       const earlier = recall("edits") ?? [];
       const last = earlier.pop() ?? { page, at: player.episode.lastEdit };
-      if (!last.at) return say("There is nothing to take back.");
+      if (!last.at) return say("There is nothing to undo.");
       const answer = await post(last.page, { type: "undo", at: last.at }).catch((error) => error);
       if (answer instanceof Error && !answer.isConflict) return fail("the undo", answer, undo);
       remember("edits", earlier);
@@ -95,7 +95,7 @@ const saving = (() => {
     });
   }
 
-  function settleFailures(isRetried) {
+  function clearFailures(isRetried) {
     for (const { again } of failures.splice(0)) if (isRetried) again();
     drawFailures();
   }
@@ -104,7 +104,7 @@ const saving = (() => {
   neighbours.beforeLeaving(async () => {
     if (!unanswered || isLeaving) return;
     isLeaving = true;
-    await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+    await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, LEAVE_TIMEOUT_MS))]);
     isLeaving = !unanswered && !failures.length;
     if (isLeaving) leavingWith(null, titled(byId("said").textContent), [byId("remarks").textContent]);
   });
@@ -112,5 +112,5 @@ const saving = (() => {
   addEventListener("pageshow", () => (isLeaving = false));
   say(...(recall("news") ?? [null]));
   remember("news", null);
-  return { save, undo, say, retry: () => settleFailures(true), giveUp: () => settleFailures(false) };
+  return { save, undo, say, retry: () => clearFailures(true), discard: () => clearFailures(false) };
 })();

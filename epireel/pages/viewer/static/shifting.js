@@ -1,4 +1,4 @@
-// Trying a shift by eye. The streams on trial show other rows, and nothing is written until it is applied.
+// Previews a shift. The chosen streams show other rows, and nothing is written until it is applied.
 "use strict";
 
 (() => {
@@ -6,7 +6,7 @@
   if (!menu.options.length) return;
   let frames = 0;
 
-  function tryOut(wanted, isOn = true) {
+  function preview(wanted, isOn = true) {
     frames = clamp(wanted, 1 - player.episode.length, player.episode.length - 1);
     bar.hidden = !isOn;
     byId("trial").textContent = `${frames > 0 ? "+" : ""}${frames} frames`;
@@ -17,24 +17,24 @@
 
   function otherStreams() {
     if (!bar.hidden) menu.selectedIndex = (menu.selectedIndex + 1) % menu.options.length;
-    tryOut(frames);
+    preview(frames);
   }
 
-  // The trial ends at once: the shifted pictures must not be moved a second time when they come.
+  // The preview ends at once: the shifted pictures must not be moved a second time when they come.
   function apply() {
     const [streams, asked] = [JSON.parse(menu.value), frames];
     if (bar.hidden || !asked) return;
     saving.save(`the shift of ${streams.join(" and ")} by ${asked}`, { type: "shift", streams, frames: asked });
-    tryOut(0, false);
+    preview(0, false);
   }
 
-  editing.add("shift", "s", "try a shift; again for other streams", otherStreams);
-  editing.add("earlier", ",", "those streams show earlier frames", () => tryOut(frames - 1), { repeats: true });
-  editing.add("later", ".", "or later ones", () => tryOut(frames + 1), { repeats: true });
+  editing.add("shift", "s", "preview a shift; press again for other streams", otherStreams);
+  editing.add("earlier", ",", "shift the preview to earlier frames", () => preview(frames - 1), { repeats: true });
+  editing.add("later", ".", "shift the preview to later frames", () => preview(frames + 1), { repeats: true });
   editing.add("apply", "Enter", "apply the shift", apply);
-  editing.add("cancel", "Escape", null, () => bar.hidden || tryOut(0, false));
+  editing.add("cancel", "Escape", null, () => bar.hidden || preview(0, false));
   menu.addEventListener("change", () => {
     menu.blur();
-    tryOut(frames);
+    preview(frames);
   });
 })();

@@ -1,7 +1,7 @@
 // The viewer's pictures: the server makes those of one row at a time. player.js says what `pictures` must do.
 "use strict";
 
-// It fails with the server's own words.
+// Like fetch, but it throws the server's error message.
 async function ask(url, options) {
   const response = await fetch(url, options).catch(() => {
     throw new Error("The viewer does not answer. Is `epireel view` still running?");
@@ -20,7 +20,7 @@ const pictures = (() => {
     return `${document.body.dataset.page}/pictures?${query}`;
   }
 
-  // The server makes a block of rows at once, so asking for one row of the next has it ready in time.
+  // The server makes a block of rows at once, so asking for one row of the next block has it ready in time.
   function readAhead(episode, tiles) {
     const later = (tile) => ({ ...tile, row: Math.min(tile.row + episode.blockRows, episode.length - 1) });
     const previews = tiles.filter(({ figure }) => !("fullSize" in figure.dataset));
