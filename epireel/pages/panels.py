@@ -74,7 +74,7 @@ class Panel:
         return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
 
     def heat_map(self, most_columns: int) -> Array:
-        """(names, columns): each value from 0 to 1 within its scalars range, and a constant one at 0.5."""
+        """(names, columns): each value from 0 to 1 within its own range, and a constant one at 0.5."""
         least, greatest = np.fmin.reduce(self.values), np.fmax.reduce(self.values)
         varies = greatest > least
         thinned = self.values[:: math.ceil(len(self.values) / most_columns)]

@@ -103,7 +103,8 @@ def test_without_the_token_or_from_elsewhere_nothing_is_read_or_written(viewer, 
         assert b"Open the address that" in viewer.request(root).body
     assert files_of(path) == before
     tunnelled = viewer.request("index.html", Host="localhost:9", Origin="http://localhost:9")
-    assert tunnelled.status == 200 and "default-src 'self'" in tunnelled.getheader("Content-Security-Policy")
+    assert tunnelled.status == 200
+    assert "default-src 'self'; img-src 'self' data:;" in tunnelled.getheader("Content-Security-Policy")
 
 
 def test_no_address_gives_a_file(viewer, path):

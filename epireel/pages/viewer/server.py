@@ -35,7 +35,7 @@ from epireel.schema.spans import Array
 # Any port, since a tunnel may use another one. Other names are refused, since anyone can point a name at this machine.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII | re.IGNORECASE)
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' episode:; style-src 'self' 'unsafe-inline'; "
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
     "base-uri 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
@@ -55,9 +55,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def serve(location: str, port: int, read_only: bool, replies: str | None, say: Callable[[str], object]) -> None:
     store = LiveStore(location)
     pages = Pages(read_only, None if replies is None else _load_replies(replies, store))
-    warnings.filterwarnings(
-        "ignore", "An episode is left out"
-    )  # the overview lists them, and the terminal has shown them
+    # The overview lists these episodes, and the terminal has shown them once.
+    warnings.filterwarnings("ignore", "An episode is left out")
     compile_templates()
     asyncio.run(_run(_Viewer(store, pages), port, say))
 
