@@ -1,4 +1,4 @@
-"""The manual's examples run as they are written, and its links lead somewhere."""
+"""The manual's examples run as they are written, its generated pages are current, and its links lead somewhere."""
 
 import json
 import re
@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
-import pyarrow
 import pyarrow.compute as pc
 import pytest
 from click.testing import CliRunner
@@ -25,44 +24,58 @@ from support.servers import prefix_server
 from support.shared import REPOSITORY
 
 FRAMES = np.stack([recordings.numbered(row) for row in range(100)])
-# Which store an example means by `store`, where not that of all three sources.
-BY_PAGE = dict.fromkeys(("replay", "trainers", "training", "distributed", "api"), "failures") | {"export": "successes"}
-BY_WORDS = {
-    "failures": ['"reward"'],
-    "react": ["source_split()", 'episode.show(["view', "tactile_right"],
+# Which store an example means by `store`: the first whose words it has, else its page's, else "all".
+STORE_BY_WORDS = {
+    "failures": ['"reward"', "assets/my_config"],
+    "react": ["store.source_split()", 'episode.show(["view', "tactile_right"],
     "corrected": ["ReactVideoDataset("],
     "all": ["load_ph2d_dataset(", "epireel.check(store.select", "start=640"],
     "lab": ["episode_000028", '"touch", 15', '{"lab": 3', "discard"],
+    "successes": ["--lerobot"],
 }
-BEGINS_A_STORE = re.compile(r'^epireel convert (?!store)\S+ --out store|epireel\.convert\(\[?"recordings|writer[(.]')
+STORE_BY_PAGE = {"replay": "failures", "api": "failures"}
+MAKES_THE_STORE = re.compile(r'^epireel convert (?!store)\S+ --out store|epireel\.convert\(\[?"recordings|writer[(.]')
 # These run until they are stopped, or need a bucket, the Hub, a cluster or a plug-in. Their own tests run them.
 ONLY_PARSED = re.compile(r"^(view|serve) |s3://|gs://|hf://|--aloha")
+# test_tutorial.py runs the tutorial. The commands' page has only the examples of --help.
+RUN_HERE = [name for name, path in PAGES.items() if name not in ("tutorial", "commands") and blocks(path.read_text())]
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    assert PAGES["api"].read_text() == runpy.run_path(REPOSITORY / "docs/make_api.py")["page"](), "run `make docs`"
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(REPOSITORY / "docs/make_reference.py")["pages"]()
+    assert not [path.name for path, text in pages.items() if path.read_text() != text], "run `make docs`"
 
 
-@pytest.mark.parametrize("page", [*PAGES.values(), REPOSITORY / "CHANGELOG.md"], ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", sorted({*PAGES.values(), *REPOSITORY.glob("*.md")}), ids=lambda path: path.stem)
 def test_links_lead_to_files_and_headings(page):
-    for file, anchor in re.findall(
-        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
-    ):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
         target = page.parent / (file or page.name)
         assert target.exists(), file
-        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", prose_of(target))
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], file
+
+
+def prose_of(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def test_the_examples_of_the_help_have_valid_flags():
+    examples = [each for _, code in blocks(PAGES["commands"].read_text()) for each in commands_in(code)]
+    assert {arguments[0] for arguments in examples} == set(cli.commands)
+    for name, *arguments in examples:
+        parser = cli.commands[name].make_parser(cli.commands[name].context_class(cli.commands[name]))
+        assert not parser.parse_args(arguments)[1], arguments
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """What the examples name."""
+    """The files and stores that the examples name."""
     root = tmp_path_factory.mktemp("manual")
     recordings.mixed_tree(root / "recordings")
     split = {f"{recordings.OLD}/episode_000": {"test": [[220, 260]]}}
     (root / "recordings/React/data/motherboard/splits.json").write_text(json.dumps({"episodes": split}))
     (root / "recordings_fail").symlink_to("recordings/recordings_fail")
-    (root / "data").symlink_to("recordings/React/data")
     lerobot_datasets.dataset(root / "original")
     ENCODER.write(root / "front.mp4", FRAMES)
     store = converted(root / "recordings", root / "all")
@@ -86,74 +99,93 @@ def uri():
         yield server.uri
 
 
-def enter(files, folder, page, code, monkeypatch):
-    """A fresh copy for each example."""
-    shutil.copytree(files, folder, symlinks=True)
-    kinds = [kind for kind, words in BY_WORDS.items() if any(each in code for each in words)]
-    if not BEGINS_A_STORE.search(code):
-        shutil.copytree(folder / [*kinds, BY_PAGE.get(page, "all")][0], folder / "store")
-    for other in ("demo/store", "monday", "bucket/tuesday", "bucket/other"):
-        Path(folder, other).parent.mkdir(exist_ok=True)
-        Path(folder, other).symlink_to(folder / "store")
-    monkeypatch.chdir(folder)
-
-
-def run_command(arguments, uri):
-    arguments = [uri if each.startswith("ws://") else each for each in arguments]
-    if ONLY_PARSED.search(line := " ".join(arguments)):
-        cli.commands[arguments[0]].make_context(arguments[0], arguments[1:], ignore_unknown_options="--aloha" in line)
-    elif ">" in arguments:
-        Path(arguments[-1]).write_text(command(*arguments[:-2]))
-    elif arguments[0] == "check" or "--check" in arguments:  # status 1 says that it found something
-        done = CliRunner().invoke(cli, arguments, catch_exceptions=False)
-        assert done.exit_code in (0, 1) and "Error" not in done.output, done.output
-    else:
-        further = {"replay": ["--uri", uri, "--again"], "remove": ["--yes"]}.get(arguments[0], [])
-        command(*arguments, *further)
-
-
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:FigureCanvasAgg")
-@pytest.mark.parametrize("page", [name for name, path in PAGES.items() if blocks(path.read_text())])
+@pytest.mark.parametrize("page", RUN_HERE)
 def test_the_examples_run(page, files, uri, tmp_path, monkeypatch):
+    """Each has a folder of its own. A guide's examples share their names, so it must import what it uses."""
     monkeypatch.setenv("HOME", str(tmp_path))
-    text, names, faults = PAGES[page].read_text().partition("## `epireel.converters.api`")[0], {}, []
+    # The examples of the plug-in interface are fragments of a plug-in.
+    text = PAGES[page].read_text().partition("## `epireel.converters.api`")[0]
+    names, failures = readers_data(files), []
     for number, (language, code) in enumerate(blocks(text)):
-        enter(files, tmp_path / str(number), page, code, monkeypatch)
+        monkeypatch.chdir(prepared(tmp_path / str(number), files, page, code))
         try:
             if language != "python":
                 for arguments in commands_in(code):
                     run_command(arguments, uri)
-            elif "from lerobot" not in code:  # make test-lerobot has those
-                names = given(uri) | ({} if page == "api" else names)
-                is_in_a_block = "writer.add" in code and "with " not in code
-                with epireel.writer("store") if is_in_a_block else nullcontext() as names["writer"]:
-                    exec(re.sub(r"ws://[\d.:]+", uri, code).replace("s3://", ""), names)
+            elif page == "api":
+                run_docstring_example(code, names | docstring_names(files), uri)
+            elif page != "sources" and "from lerobot" not in code:  # make test-lerobot has those
+                run_python(code, names, uri)
         except Exception as error:
-            faults.append(f"{code}{error!r}")
-    assert not faults, "\n\n".join(faults)
+            failures.append(f"{code}{error!r}")
+    assert not failures, "\n\n".join(failures)
 
 
-def given(uri):
-    """The names that the examples take for granted."""
+def prepared(folder, files, page, code):
+    """It has copies of what an example may change, and links to the rest."""
+    (folder / "demo").mkdir(parents=True)
+    (folder / "bucket").mkdir()
+    for name in ("recordings", "recordings_fail", "original", "front.mp4"):
+        (folder / name).symlink_to(files / name)
+    for name in ("demo/store", "monday", "bucket/tuesday", "bucket/other"):
+        (folder / name).symlink_to(folder / "store")
+    shutil.copy(files / "stats.json", folder)
+    if not MAKES_THE_STORE.search(code):
+        named = (name for name, words in STORE_BY_WORDS.items() if any(each in code for each in words))
+        shutil.copytree(files / next(named, STORE_BY_PAGE.get(page, "all")), folder / "store")
+    return folder
+
+
+def run_command(arguments, uri):
+    name, line = arguments[0], " ".join(arguments)
+    if ONLY_PARSED.search(line):
+        cli.commands[name].make_context(name, arguments[1:], ignore_unknown_options="--aloha" in line)
+    elif ">" in arguments:
+        Path(arguments[-1]).write_text(command(*arguments[:-2]))
+    elif name == "replay":
+        command(*(uri if each.startswith("ws://") else each for each in arguments), "--uri", uri, "--again")
+    elif name == "check":  # status 1 says that it found something
+        done = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+        assert done.exit_code in (0, 1) and "Error" not in done.output, done.output
+    else:
+        command(*arguments, *(["--yes"] if name == "remove" else []))
+
+
+def run_python(code, names, uri):
+    assert "replay(" not in code or re.search(r"ws://|\buri\b", code), "it would send to the default address"
+    if "store" in names and Path("store").exists():
+        names["store"] = epireel.open("store")  # that of this example's folder
+    exec(re.sub(r"ws://[\d.:]+", uri, code).replace("s3://", ""), names)
+
+
+def run_docstring_example(code, names, uri):
+    needs_a_writer = "writer.add" in code and "with " not in code
+    with epireel.writer("store") if needs_a_writer else nullcontext() as writer:
+        run_python(code, names | {"writer": writer, "uri": uri}, uri)
+
+
+def readers_data(files):
+    """The values that a reader would have: data to write, a batch and a policy's output."""
+    batch = epireel.open(files / "failures").windows(1, keys=["state", "action"], offsets={"action": range(50)})[9]
+    names = dict.fromkeys(("state", "action", "force", "gyro"), np.zeros((len(FRAMES), 2)))
+    return names | {"frames": FRAMES, "imu_times": np.arange(100), "batch": batch, "predicted": batch["action"]}
+
+
+def docstring_names(files):
+    """The names that the docstrings' examples take for granted."""
     import torch
     from torch.utils.data import DataLoader, WeightedRandomSampler
 
-    names = {"np": np, "pc": pc, "pyarrow": pyarrow, "torch": torch, "epireel": epireel, "uri": uri}
-    names |= {"DataLoader": DataLoader, "WeightedRandomSampler": WeightedRandomSampler, "model": torch.nn.Linear(1, 1)}
+    names = {"np": np, "pc": pc, "torch": torch, "epireel": epireel, "model": torch.nn.Linear(1, 1)}
+    names |= {"DataLoader": DataLoader, "WeightedRandomSampler": WeightedRandomSampler}
     names |= {name: getattr(module, name) for module in (compat, openpi) for name in module.__all__}
-    values = np.zeros((len(FRAMES), 2))
-    names |= {
-        "frames": FRAMES,
-        "imu_times": np.arange(100),
-        **dict.fromkeys(("state", "action", "force", "gyro"), values),
-    }
     if Path("store").exists():
-        store = epireel.open("store")
-        windows, karma = store.windows(1), epireel.open("failures")
-        batch = karma.windows(1, keys=["state", "action"], offsets={"action": range(50)})[9]
-        names |= {"store": store, "train": store, "other": store, "episode": store[0], "windows": windows}
-        names |= {"shuffled": windows.shuffled(), "batch": batch, "predicted": batch["action"]}
+        store, karma = epireel.open("store"), epireel.open(files / "failures")
+        windows = store.windows(1)
+        names |= {"store": store, "train": store, "episode": store[0], "windows": windows}
         names["normalize"] = epireel.Normalizer({key: karma.stats(key) for key in ("state", "action")})
+        names["shuffled"] = windows.shuffled()
         torch.save({"data": names["shuffled"].state_dict()}, "checkpoint.pt")
     return names

@@ -5,7 +5,7 @@ import shlex
 
 from support.shared import REPOSITORY
 
-PAGES = {path.stem: path for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")))}
+PAGES = {path.stem: path for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md")))}
 
 
 def blocks(text):
@@ -13,17 +13,18 @@ def blocks(text):
     return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text)
 
 
-def blocks_of(page, language):
-    return [code for kind, code in blocks(PAGES[page].read_text()) if kind == language]
-
-
-def commands_in(code):
-    """The arguments of each line that calls epireel."""
-    lines = re.findall(r"(?m)^(?:\.venv/bin/)?epireel (.*)", code.replace("\\\n", " "))
-    return [shlex.split(line, comments=True) for line in lines]
-
-
 def example(words):
     """The one block of the manual that has these words."""
     (code,) = [code for path in PAGES.values() for _, code in blocks(path.read_text()) if words in code]
     return code
+
+
+def commands_in(code):
+    """The arguments of each line that calls epireel."""
+    lines = re.findall(r"(?m)^ *(?:\.venv/bin/)?epireel ([a-z].*)", code.replace("\\\n", " "))
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def blocks_of(page, language):
+    """For test_trainers.py, until it uses `example`."""
+    return None, example("def create_torch_dataset"), example("assets/my_config/store")
