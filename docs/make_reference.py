@@ -41,7 +41,7 @@ def _api() -> Iterator[str]:
         else:
             names = [name for name in module.__all__ if name not in epireel.__all__]
         if module is api:
-            yield from _docstring(module)
+            yield _docstring(module)
         yield ", ".join(f"`{name}`" for name in names)
         for name in names:
             value = getattr(module, name)
@@ -63,7 +63,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"{'####' if '.' in name else '###'} {name}"
     if inspect.isfunction(value) or (name in _CONSTRUCTED and inspect.isclass(value)):
         yield f"`{name}{_signature(value)}`"
-    yield from _docstring(value)
+    yield _docstring(value)
 
 
 def _signature(function: Any) -> str:
@@ -91,7 +91,7 @@ def _sources() -> Iterator[str]:
     for source in api.installed_sources().values():
         if source.__module__.startswith("epireel."):
             yield f"## {source.__name__}"
-            yield from _docstring(source)
+            yield _docstring(source)
             yield f"**Looks for:** {_text(source.looks_for)}."
             yield "\n".join(f"- `--{each.name.replace('_', '-')}`: {_text(each.help)}" for each in source.options)
 
@@ -104,13 +104,15 @@ def _checks() -> Iterator[str]:
     yield "\n".join(["| Check | Finds that | Are its rows invalid? |", "|---|---|---|", *rows])
     yield "## Limits"
     yield 'Change a limit with `--limit black=20`, or in Python with `limits={"black": 20}`.'
-    yield from _docstring(kinds.Limits)
+    yield _docstring(kinds.Limits)
     rows = (f"| `{default}` | {meaning} |" for default, meaning in kinds.described())
     yield "\n".join(["| Default | Meaning |", "|---|---|", *rows])
 
 
-def _docstring(value: Any) -> Iterator[str]:
-    return map(_markdown, re.split(r"\n\n(?=\S|    \S)", inspect.getdoc(value) or ""))
+def _docstring(value: Any) -> str:
+    """Its paragraphs as Markdown. Neighbouring paragraphs of code become one block."""
+    paragraphs = re.split(r"\n\n(?=\S|    \S)", inspect.getdoc(value) or "")
+    return "\n\n".join(map(_markdown, paragraphs)).replace("\n```\n\n```python\n", "\n\n")
 
 
 def _markdown(paragraph: str) -> str:
@@ -122,7 +124,10 @@ def _markdown(paragraph: str) -> str:
         return "\n".join([f"{_text(introduction)}\n", *(f"- {_text(each)}" for each in bullets)]).strip()
     if section := _SECTION.match(paragraph):
         return _section(section[1], dedent(paragraph[section.end() :]))
-    return f"```python\n{dedent(paragraph)}\n```" if _CODE.match(paragraph) else _text(paragraph)
+    if _CODE.match(paragraph):
+        language = "toml" if paragraph.lstrip().startswith("[project") else "python"
+        return f"```{language}\n{dedent(paragraph)}\n```"
+    return _text(paragraph)
 
 
 def _section(title: str, body: str) -> str:

@@ -7,6 +7,7 @@ import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow.compute as pc
 import pytest
@@ -17,6 +18,7 @@ from epireel import compat
 from epireel.cli import cli
 from epireel.converters.karma.sample import ENCODER
 from epireel.integrations import openpi
+from epireel.schema import record
 from support import lerobot_datasets, recordings
 from support.commands import command, converted
 from support.manual import PAGES, blocks, commands_in
@@ -58,6 +60,14 @@ def test_links_lead_to_files_and_headings(page):
 
 def prose_of(page):
     return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def test_the_format_names_every_stored_field(store):
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose_of(PAGES["format"])))))
+    structs = [each for each in vars(record).values() if isinstance(each, type) and issubclass(each, msgspec.Struct)]
+    fields = {name for struct in structs for name in struct.__struct_encode_fields__}
+    assert "fingerprint" in fields
+    assert {*fields, *record.Requirement, *store.catalog.column_names} - named == set()
 
 
 def test_the_examples_of_the_help_have_valid_flags():
