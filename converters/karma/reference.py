@@ -1,11 +1,17 @@
-"""A karma episode by way of the `mcap` library, `json.loads` and one lookup a row."""
+"""The reference reading of a karma episode, with the `mcap` library, `json.loads` and one lookup for each row.
+
+It takes these decisions from the record: which camera gives the rows, which timestamps are out of order, which packets
+were lost, and which topics are commands. It imports nothing from the other modules here, not even file names.
+"""
 
 import json
 import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -27,14 +33,16 @@ from epireel.converters.api import (
     read_json_object,
     slug,
 )
-from epireel.converters.karma.layout import META, TIMES_SUFFIX, camera_of
 
 _SIDES = ("left", "right")
 _HOLD_NS = 10**9
 
+_META, _TIMES = "session_meta.json", "-rgb-timestamp.npy"
+_VIDEO = re.compile(r"(?s)(?P<node>.*)-images-rgb(-(?P<eye>\w+)_rgb)?\.mp4")
+
 
 class _Topic:
-    """Payloads stay bytes until they are asked for, since parsed ones take ten times the room."""
+    """Payloads stay bytes until they are asked for, since parsed ones take ten times the memory."""
 
     def __init__(self, messages: list[tuple[int, bytes]]) -> None:
         messages.sort(key=lambda message: message[0])
@@ -52,53 +60,51 @@ class _Topic:
             yield {"timestamp_ns": time, **values}
 
 
+@dataclass(frozen=True)
+class _Camera:
+    node: str
+    video: PlainVideo
+    stamps: list[int]
+    """As recorded."""
+    ticks: list[int]
+    """For each frame, the number of its timestamp."""
+    times: list[int]
+    """The timestamps up to the last frame's, put in order."""
+
+
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
-    record, unheld = original.record, list[str]()
+    decisions, not_kept = original.record["decisions"], list[str]()
     topics: dict[str, _Topic] = {}
-    owners: dict[str, tuple[str, str]] = {}
+    origins: dict[str, tuple[str, str]] = {}  # each signal's file and topic
     for name in [name for name in paths if name.endswith(".mcap")]:
-        topics |= (its_topics := _read_mcap(original, name, paths[name], unheld))
-        for topic in its_topics:  # of two that would be one signal, the one that is spelled as karma's are
-            if slug(topic) not in owners or re.fullmatch(r"/\w+/\w+", topic):
-                owners[slug(topic)] = name, topic
+        topics |= (found := _read_mcap(original, name, paths[name], not_kept))
+        for topic in found:  # of two topics with one signal name, the one that is spelled as karma's are
+            if slug(topic) not in origins or re.fullmatch(r"/\w+/\w+", topic):
+                origins[slug(topic)] = name, topic
     meta = _read_meta(original, paths)
-    videos, clocks, nodes = {}, {}, {}
-    for name, (node, camera) in {name: found for name in paths if (found := camera_of(name))}.items():
-        camera, stored = slug(camera), record["streams"].get(slug(camera))
-        nodes[camera] = node
-        salvaged = stored["source_frames"] if stored and original.options["salvage"] else None
-        videos[camera] = video = PlainVideo(paths[name], name, salvaged)
-        unheld += video.unheld
-        if node + TIMES_SUFFIX in paths:
-            clocks[camera] = [int(float(second) * 1e9) for second in np.load(paths[node + TIMES_SUFFIX])]
-        elif camera in record["decisions"].get("salvage", {}).get("estimated_times", ()):
-            start = _start_ns(meta, topics)
-            clocks[camera] = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
+    cameras = _read_cameras(original, paths, partial(_start_ns, meta, topics))
+    if (first := cameras.get(decisions["alignment"]["rows_from"])) is None:
+        raise SourceError(f"the video of {decisions['alignment']['rows_from']} is missing")
+
+    times, streams, bad = first.times, {}, dict[str, Sequence[int]]()
+    signals: dict[str, Iterable[dict[str, Any]]] = {}
+    for name, camera in cameras.items():
+        ticks = camera.ticks
+        stamped = [tick for tick in ticks if tick < len(camera.stamps)]
+        if camera.node == first.node or original.options["align"] == "index":
+            rows = [closest(ticks, row) for row in range(len(times))]
+            bad[f"{name}_gap"] = [row for row, frame in enumerate(rows) if ticks[frame] != row and row < ticks[-1]]
         else:
-            raise SourceError(f"{node}{TIMES_SUFFIX} is missing")
-    leader = record["decisions"]["alignment"]["rows_from"]
-    if leader not in videos:
-        raise SourceError(f"the video of {leader} is missing")
-    ticks = {camera: _ticks(video, clocks[camera]) for camera, video in videos.items()}
-    for camera, skips in record["decisions"].get("skipped_frames", {}).items():
-        ticks[camera] = [tick + sum(lost for at, lost in skips if at <= n) for n, tick in enumerate(ticks[camera])]
-    untrusted = record["decisions"].get("untrusted_timestamps", {})
-    trusted = {camera: _filled(clocks[camera][: ticks[camera][-1] + 1], untrusted.get(camera, ())) for camera in videos}
-    times, streams, bad, frame_times = trusted[leader], {}, dict[str, Sequence[int]](), {}
-    for camera, video in videos.items():
-        own = ticks[camera]
-        stamped = [tick for tick in own if tick < len(clocks[camera])]
-        if nodes[camera] == nodes[leader] or original.options["align"] == "index":
-            rows = [closest(own, row) for row in range(len(times))]
-            bad[f"{camera}_gap"] = [row for row, frame in enumerate(rows) if own[frame] != row and row < own[-1]]
-        else:
-            moments = [trusted[camera][tick] for tick in stamped]
+            moments = [camera.times[tick] for tick in stamped]
             rows = [closest(moments, time) for time in times]
-        if own[-1] >= len(own):
-            frame_times[f"{camera}_frame_times"] = [{"timestamp_ns": clocks[camera][tick]} for tick in stamped]
-        streams[camera] = PlainStream(video.frames, rows)
+        streams[name] = PlainStream(camera.video.frames, rows)
+        signals[f"{name}_timestamps"] = [{"timestamp_ns": stamp} for stamp in camera.stamps]
+        if ticks[-1] >= len(ticks):
+            signals[f"{name}_frame_times"] = [{"timestamp_ns": camera.stamps[tick]} for tick in stamped]
+        not_kept += camera.video.unheld
+
     arms = _arms(topics)
-    commands = {side: topics.get(name) for side, name in record["decisions"]["action"]["topics"].items()}
+    commands = {side: topics.get(name) for side, name in decisions["action"]["topics"].items()}
     states = [_state(arms, time) for time in times]
     actions = [_action(commands, time) if arms and commands.keys() == arms.keys() else None for time in times]
     return PlainEpisode(
@@ -111,15 +117,35 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         },
         streams=streams,
         bad=bad,
-        signals={
-            **frame_times,
-            **{f"{camera}_timestamps": [{"timestamp_ns": t} for t in clock] for camera, clock in clocks.items()},
-            **{signal: topics[topic].rows() for signal, (_, topic) in owners.items()},
-        },
+        signals=signals | {signal: topics[topic].rows() for signal, (_, topic) in origins.items()},
         metadata=meta,
-        compared={name: [topic for file, topic in owners.values() if file == name] for name, _ in owners.values()},
-        unheld=unheld,
+        compared={name: [topic for file, topic in origins.values() if file == name] for name, _ in origins.values()},
+        unheld=not_kept,
     )
+
+
+def _read_cameras(original: Original, paths: dict[str, Path], start_ns: Callable[[], int]) -> dict[str, _Camera]:
+    cameras, decisions = {}, original.record["decisions"]
+    for match in filter(None, map(_VIDEO.fullmatch, paths)):
+        file, node = match[0], match["node"]
+        name = slug(f"{node}_{match['eye']}" if match["eye"] else node)
+        stored = original.record["streams"].get(name)
+        salvaged = stored["source_frames"] if stored and original.options["salvage"] else None
+        video = PlainVideo(paths[file], file, salvaged)
+        if node + _TIMES in paths:
+            stamps = [int(float(second) * 1e9) for second in np.load(paths[node + _TIMES])]
+        elif name in decisions.get("salvage", {}).get("estimated_times", ()):
+            start = start_ns()
+            stamps = [start + round(frame * 1e9 / video.rate) for frame in range(video.count)]
+        else:
+            raise SourceError(f"{node}{_TIMES} is missing")
+        skips = decisions.get("skipped_frames", {}).get(name, ())
+        ticks = [
+            tick + sum(lost for at, lost in skips if at <= frame) for frame, tick in enumerate(_ticks(video, stamps))
+        ]
+        times = _filled(stamps[: ticks[-1] + 1], decisions.get("untrusted_timestamps", {}).get(name, ()))
+        cameras[name] = _Camera(node, video, stamps, ticks, times)
+    return cameras
 
 
 def _ticks(video: PlainVideo, stamps: list[int]) -> list[int]:
@@ -136,10 +162,8 @@ def _ticks(video: PlainVideo, stamps: list[int]) -> list[int]:
     ]
     if len(stamps) == video.count and max(map(abs, apart)) < 0.75 * period:
         return list(range(video.count))
-    ticks, lead = (
-        list(accumulate((round(step / period) for step in steps), initial=0)),
-        round(video.seconds[0] / period),
-    )
+    ticks = list(accumulate((round(step / period) for step in steps), initial=0))
+    lead = round(video.seconds[0] / period)
     return [tick + lead for tick in ticks] if lead > 0 and ticks[-1] + lead < len(stamps) else ticks
 
 
@@ -153,7 +177,7 @@ def _filled(stamps: list[int], untrusted: Iterable[Sequence[int]]) -> list[int]:
     return times
 
 
-def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> dict[str, _Topic]:
+def _read_mcap(original: Original, name: str, path: Path, not_kept: list[str]) -> dict[str, _Topic]:
     channels: dict[int, records.Channel] = {}
     messages, is_kept, others = defaultdict(list), {}, set()
     with path.open("rb") as file:
@@ -173,7 +197,7 @@ def _read_mcap(original: Original, name: str, path: Path, unheld: list[str]) -> 
                 raise SourceError(f"{path} cannot be read to its end ({type(error).__name__}: {error})") from None
             if path.stat().st_size:
                 others.add("whatever follows its last whole record")
-    unheld += [f"{name}: {other}" for other in sorted(others)]
+    not_kept += [f"{name}: {other}" for other in sorted(others)]
     return {topic: _Topic(found) for topic, found in messages.items()}
 
 
@@ -185,7 +209,7 @@ def _has_footer(path: Path) -> bool:
 
 def _read_meta(original: Original, paths: dict[str, Path]) -> dict[str, Any]:
     try:
-        return read_json_object(paths[META]) or {} if META in paths else {}
+        return read_json_object(paths[_META]) or {} if _META in paths else {}
     except SourceError:
         if not original.options["salvage"]:
             raise

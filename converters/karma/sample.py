@@ -9,38 +9,13 @@ from typing import Any
 import numpy as np
 from mcap.writer import Writer
 
-from epireel.converters.api import (
-    Encoder,
-    scene,
-)
-from epireel.converters.karma.layout import META, TIMES_SUFFIX, VIDEO_SUFFIX
+from epireel.converters.api import Encoder, scene
+from epireel.converters.karma.cameras import TIMES_SUFFIX, VIDEO_SUFFIX
+from epireel.converters.karma.describe import META
 
 ENCODER = Encoder("libx264", "yuv420p", (("crf", "18"), ("profile", "baseline")))
 START_S = 1_780_394_400.0
 _CAMERAS = {"top": (29.6, 0.0), "left": (30.1, -1.0), "right": (30.0, 1.0)}
-
-
-def write_mcap(path: Path, messages: Iterable[tuple[str, int, Any]], **options: Any) -> None:
-    """Each message is its topic, its log time in nanoseconds and its payload."""
-    with path.open("wb") as file:
-        writer, channels = Writer(file, **options), dict[str, int]()
-        writer.start()
-        for topic, time, payload in messages:
-            if topic not in channels:
-                channels[topic] = writer.register_channel(
-                    topic, "json", writer.register_schema(topic, "jsonschema", b"{}")
-                )
-            writer.add_message(channels[topic], time, json.dumps(payload).encode(), time)
-        writer.finish()  # type: ignore[no-untyped-call]
-
-
-def write_meta(folder: Path, start: float, **extra: Any) -> None:
-    arms = [
-        {"name": side, "published_topics": ["joint_state"], "subscribed_topics": [f"molmoact2_policy/{side}_pos"]}
-        for side in ("left", "right")
-    ]
-    meta = {"session_start_time": start - 20, "episode_start_time": start, "record_topic": None, "nodes": arms}
-    (folder / META).write_text(json.dumps(meta | extra, indent=2))
 
 
 def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
@@ -66,6 +41,29 @@ def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
             for side in ("left", "right")
         )
         write_mcap(folder / "molmoact2_policy.mcap", commands)
+
+
+def write_mcap(path: Path, messages: Iterable[tuple[str, int, Any]], **options: Any) -> None:
+    """Each message is its topic, its log time in nanoseconds and its payload."""
+    with path.open("wb") as file:
+        writer, channels = Writer(file, **options), dict[str, int]()
+        writer.start()
+        for topic, time, payload in messages:
+            if topic not in channels:
+                channels[topic] = writer.register_channel(
+                    topic, "json", writer.register_schema(topic, "jsonschema", b"{}")
+                )
+            writer.add_message(channels[topic], time, json.dumps(payload).encode(), time)
+        writer.finish()  # type: ignore[no-untyped-call]
+
+
+def write_meta(folder: Path, start: float, **extra: Any) -> None:
+    arms = [
+        {"name": side, "published_topics": ["joint_state"], "subscribed_topics": [f"molmoact2_policy/{side}_pos"]}
+        for side in ("left", "right")
+    ]
+    meta = {"session_start_time": start - 20, "episode_start_time": start, "record_topic": None, "nodes": arms}
+    (folder / META).write_text(json.dumps(meta | extra, indent=2))
 
 
 def _pose(seconds: float, side: str) -> list[float]:

@@ -1,8 +1,7 @@
-"""Finds karma episodes, and leaves their look-alikes alone."""
+"""Finds karma episodes. XDOF episodes and ROS 2 bags look similar, and are not claimed."""
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from epireel.converters.api import (
     SourcePath,
     limits,
 )
-from epireel.converters.karma.describe import describe
-from epireel.converters.karma.layout import META, TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
+from epireel.converters.karma.cameras import TIMES_SUFFIX, VIDEO_SUFFIX, camera_of
+from epireel.converters.karma.describe import META, describe
 
-_OWN = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
+_ENDINGS = (".mcap", VIDEO_SUFFIX, TIMES_SUFFIX, META)
 _NODE_FILE = re.compile(r".*(left|right|leader|gello|policy|yam).*\.mcap")
 _XDOF_FILE = re.compile(r"write_complete\.flag|camera_\w+-timestamp\.npy|\w+-joint_pos\.npy|.*_frame_mappings\.json")
 
@@ -34,15 +33,15 @@ class Karma(Source):
     `session_meta.json`. Ids are `karma/<date>/<episode folder>`. An episode has a row for each timestamp of
     `camera_top`, or of another camera if that one is absent.
 
-    - Streams: `camera_top`, `camera_left`, `camera_right`, and any other camera by its name. A stereo pair becomes
-      `<camera>_left` and `<camera>_right`. A row shows the frame nearest in time, or with `--align index` the frame
-      of the same number.
+    - Streams: `camera_top`, `camera_left`, `camera_right`, and any other camera by its name. A stereo pair
+      (`<camera>-images-rgb-left_rgb.mp4` and `-right_rgb.mp4`) becomes `<camera>_left` and `<camera>_right`. A row
+      shows the frame nearest in time, or with `--align index` the frame of the same number.
     - `state`: each arm's nearest message, left then right: 6 joints in radians and the gripper (0 closed, 1 open). A
       missing arm or gripper is 0.0 and not valid.
     - `action`: each arm's last command, for up to 1 s. After that it is not valid. The policy also publishes while
       the arms are paused, so a command was not always executed.
-    - Signals: the arm, command, `chunk` and `record` topics at their own rates, and `<camera>_timestamps`. Other
-      topics and files are listed in the record's `not_kept`.
+    - Signals: the arm, command, `chunk` and `record` topics at their own rates, `<camera>_timestamps`, and for a
+      video with dropped frames `<camera>_frame_times`. Other topics and files are listed in the record's `not_kept`.
     - Task: `instruction` or `prompt` of the metadata. There is no outcome.
     - Side files: `session_meta.json` and the timestamp files.
 
@@ -76,17 +75,18 @@ class Karma(Source):
     )
 
     def find(self, folder: Folder) -> Iterable[Candidate]:
-        files = {name: file for name, file in folder.files.items() if name.endswith(_OWN)}
+        files = {name: file for name, file in folder.files.items() if name.endswith(_ENDINGS)}
         if folder.partial or not files:
             return
-        videos = {name: camera[0] for name in folder.files if (camera := camera_of(name))}
-        later = {name: folder.files[name] for name, node in videos.items() if node + TIMES_SUFFIX in files}
-        later |= [(META, file) for name, file in folder.files.items() if name.lower() == META]
-        used = (later | files).values()
-        others = tuple(name for name, path in (folder.files | folder.folders).items() if path not in used)
-        if _is_episode(folder.path.name, later | files, others):
+        # The videos of a stereo pair have other endings, and the metadata may be in another letter case.
+        nodes = {name: camera[0] for name in folder.files if (camera := camera_of(name))}
+        videos = {name: folder.files[name] for name, node in nodes.items() if node + TIMES_SUFFIX in files}
+        meta = {name.lower(): file for name, file in folder.files.items() if name.lower() == META}
+        files = videos | meta | files
+        others = tuple(name for name, path in (folder.files | folder.folders).items() if path not in files.values())
+        if _is_episode(folder.path.name, files, others):
             name = f"{folder.path.parent.name}/{folder.path.name}"
-            yield Candidate(name, folder.path, partial(_prepare, folder.path, later | files, files, others))
+            yield Candidate(name, folder.path, partial(_prepare, folder.path, files, others))
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
         from epireel.converters.karma import reference
@@ -115,20 +115,17 @@ def _lacks_times(files: dict[str, SourcePath]) -> bool:
 
 
 def _prepare(
-    folder: SourcePath,
-    files: dict[str, SourcePath],
-    first_read: dict[str, SourcePath],
-    others: tuple[str, ...],
-    options: Mapping[str, Any],
+    folder: SourcePath, files: dict[str, SourcePath], others: tuple[str, ...], options: Mapping[str, Any]
 ) -> Recording:
-    """`first_read` are the files that 1.0.0 read: no stereo pair, and no name in another letter case."""
+    # Sizes are checked before the files are fetched and hashed. Files that need not be read have no limit.
     nodes = {camera[0] for name in files if (camera := camera_of(name))}
-    for name, file in files.items():  # before they are fetched and hashed
-        most = limits.JSON_BYTES if name == META else limits.TIMES_BYTES if name.endswith(TIMES_SUFFIX) else None
-        may_go_unread = options["salvage"] if name == META else name.removesuffix(TIMES_SUFFIX) not in nodes
-        if most and not may_go_unread and file.status().size > most:
-            raise SourceError(f"{file} is over the limit of {most >> 20} MiB for such a file.")
-    recording = Recording(
+    size_limits = {node + TIMES_SUFFIX: limits.TIMES_BYTES for node in nodes}
+    if not options["salvage"]:
+        size_limits[META] = limits.JSON_BYTES
+    for name, file in files.items():
+        if name in size_limits and file.status().size > size_limits[name]:
+            raise SourceError(f"{file} is over the limit of {size_limits[name] >> 20} MiB for such a file.")
+    return Recording(
         files=files,
         side_files={name: file for name, file in files.items() if not name.endswith((".mcap", ".mp4"))},
         shaped_by={"align": options["align"]},
@@ -136,4 +133,3 @@ def _prepare(
         may_be_growing=_lacks_times(files),
         ignored=others,
     )
-    return recording if files == first_read else replace(recording, formerly=replace(recording, files=first_read))

@@ -1,4 +1,17 @@
-"""Each episode's clip in a shared video, from holding all the list's times for that file against the file."""
+"""Each episode's clip in a shared video.
+
+A row is good only if its picture is known to be its own. So all the times that the episode list gives for a file are
+checked against that file. Only times, counts and keyframes are compared, never pictures.
+
+These habits of writers are corrected: times that continue from the file before, a `to_timestamp` that is the last
+frame's own time or far too late, and times at another rate than the file's, such as 30 for 29.97. Holes between clips,
+as deleted episodes leave them, are fine.
+
+A clip is in doubt if it overlaps another, or if it has a hole on one side and an equal overlap on the other. If the
+file is longer or shorter than the list says, frames were added or lost at an unknown place. Then all of its clips are
+in doubt, except those that keyframes confirm. So a last episode that was deleted from all but the video puts its file
+in doubt: its frames look like extra frames anywhere else.
+"""
 
 import hashlib
 import math
@@ -40,10 +53,10 @@ class SharedVideo:
     listed: NDArray[np.float64]
     """A row for each episode, in the order of time: its number, start, stop and length. Every job carries this."""
     unplaced: dict[int, float]
-    """The lengths of episodes that may follow its own, and that the list does not place. NaN where unknown."""
+    """The lengths of episodes that may follow in the file, but have no valid times. NaN if unknown."""
 
     def as_listed(self, number: int) -> Part:
-        """By the list alone, without opening the file."""
+        """The part by the list alone, without any correction."""
         numbers, starts, stops, _ = self.listed.T
         (row,) = np.flatnonzero(numbers == number)
         following = starts[starts > starts[row]].min(initial=math.inf)
@@ -51,7 +64,7 @@ class SharedVideo:
         return video_part(self.file, float(starts[row]), stop, self.key, float(stops.max()))
 
     def part(self, number: int) -> Part:
-        """Its neighbours' times decide too, so it is looked at again when they change."""
+        """Its neighbours' times decide too, so it is cut again when they change."""
         listed = hashlib.sha256(self.listed.tobytes()).hexdigest()
         return Part((self.file,), partial(self._cut, number), [number, listed, self.unplaced])
 
@@ -76,6 +89,8 @@ def _stop_before(stop: float, following: float) -> float:
 
 
 class _Placing:
+    """Corrects the listed clips of one file, and finds those that are in doubt."""
+
     def __init__(self, video: SharedVideo) -> None:
         self._video, self._extent = video, video.extent()
         self._frame = self._extent.frame_s
@@ -125,7 +140,7 @@ class _Placing:
         return cut
 
     def _at_own_rate(self, clips: list[Clip]) -> list[Clip]:
-        """Where the times miss the file's end, but count as many frames as it has, they are counts at another rate."""
+        """Times that miss the file's end, but count as many frames as it has, were made at another rate."""
         last, length = max(clip.stop for clip in clips), self._extent.end_s - self._extent.start_s
         scale = self._fps * self._frame
         if not abs(last * scale - length) < self._half <= abs(last - length) or any(map(self._lacking, clips)):
@@ -141,7 +156,7 @@ class _Placing:
         return clips
 
     def _with_some_last_frames(self, clips: list[Clip], length: float) -> list[Clip]:
-        """The same where only some spans are so, or there is one: the frame after it must be all that nobody claims."""
+        """The same for single clips: exactly one unclaimed frame must follow it."""
         following = [*(clip.start for clip in clips[1:]), length]
         return [
             self._extended(clip) if self._lacking(clip) == 1 and round((after - clip.stop) / self._frame) == 1 else clip
@@ -149,7 +164,7 @@ class _Placing:
         ]
 
     def _from_own_start(self, clips: list[Clip]) -> list[Clip]:
-        """Where the times run on from the file before, this one is as long as its clips, and not as their last time."""
+        """If the times continue from the file before, they count from the first clip's start."""
         start, last = clips[0].start, max(clip.stop for clip in clips)
         as_listed = self._extent.length_s(last) - last
         as_run_on = self._extent.end_s - self._extent.start_s - (last - start)
@@ -178,7 +193,7 @@ class _Placing:
         return doubts
 
     def _unexplained(self, clips: list[Clip], length: float) -> float:
-        """The seconds by which the file is longer than its clips, or shorter, and which nothing accounts for."""
+        """The seconds by which the file is longer than its clips, or shorter, without a known reason."""
         last = max(clips, key=lambda clip: clip.stop)
         surplus = length - last.stop
         if len(clips) > 1 and abs(self._stop_by_rows(last) - length) < self._half:
@@ -220,7 +235,7 @@ class _Placing:
             known = _known_clips(spans, frames, spare)
         doubt = (
             f"{self._video.name} has {abs(spare):,} {'frame' if abs(spare) == 1 else 'frames'} "
-            f"{'more' if spare > 0 else 'fewer'} than the episode list says, and nothing tells where"
+            f"{'more' if spare > 0 else 'fewer'} than the episode list says, at an unknown place"
         )
         return {clip.number: doubt for clip in clips[known:]}
 
@@ -228,8 +243,9 @@ class _Placing:
 def _known_clips(spans: list[tuple[int, int]], frames: list[tuple[int, bool]], spare: int) -> int:
     """How many of the first clips lie where the list says, in a file with `spare` frames too many. All is in frames.
 
-    LeRobot encodes each clip alone, so each starts on a keyframe. But where every second frame is one, that says
-    little. A keyframe shows a join only if it comes at a distance that none within a clip has.
+    LeRobot encodes each clip alone, so each starts on a keyframe. That proves little if every second frame is one. A
+    keyframe shows a join only if its distance from the one before occurs within no clip. The clips before the last
+    such join are confirmed. A file that was encoded in one piece shows no join.
     """
     edges, keys = {edge for span in spans for edge in span}, [frame for frame, is_key in frames if is_key]
     end, last_start = max(edges) + spare, spans[-1][0]

@@ -1,4 +1,8 @@
-"""A dataset's files, held against its list of episodes. Its splits are never trusted."""
+"""A dataset's files, matched with its list of episodes.
+
+The list and the files decide. The totals, the splits and `dataset_from_index` are often wrong, so rows are found by
+their `episode_index`. Rows of an episode that the list lacks are a failure, unless `total_episodes` leaves it out too.
+"""
 
 import math
 import re
@@ -13,7 +17,7 @@ import numpy as np
 
 from epireel.converters.api import Folder, ParquetFile, SourceError, SourcePath, read_json_object
 from epireel.converters.lerobot.clips import SharedVideo
-from epireel.converters.lerobot.episode_list import Columns, Entry, Places, find_places, read_list
+from epireel.converters.lerobot.episode_list import Columns, Entry, FileNames, find_file_names, read_list
 from epireel.converters.lerobot.info import Info, number_in
 
 _MOST_STRAYS = 20
@@ -45,13 +49,13 @@ class Dataset:
             ]
             raise SourceError(causes[0])
         self._columns = Columns(self.entries)
-        self._tables = self._places(None)
+        self._tables = self._file_names(None)
         self.shares_tables = self.info.shares_files or _has_repeats(self._tables)
-        self._videos = {key: self._places(key) for key in self.info.keys_of("video")}
+        self._videos = {key: self._file_names(key) for key in self.info.keys_of("video")}
         self.cameras = {key: each for key, each in self._videos.items() if any(map(self.file, each.names.values()))}
 
     def _list_files(self) -> dict[str, list[SourcePath]]:
-        """By their form."""
+        """The files of the episode list, by their format."""
         top = self._listing("meta/episodes") or Folder(self.root, {}, {})
         in_chunks = [file for chunk in top.folders.values() for file in _tables_in(chunk.listing())]
         table, lines = self.file("meta/episodes.parquet"), self.file("meta/episodes.jsonl")
@@ -65,16 +69,16 @@ class Dataset:
         if bool(lists["parquet"]) == bool(lists["jsonl"]):
             seen = "both v2's episodes.jsonl and" if lists["jsonl"] else "neither v2's episodes.jsonl nor"
             raise SourceError(
-                f'{info_file} has no "codebase_version", and beside it there is {seen} v3\'s episodes/. If this is a '
+                f'{info_file} has no "codebase_version", and its folder has {seen} v3\'s episodes/. If this is a '
                 'LeRobot dataset, add its version, such as "v2.1" or "v3.0".'
             )
         return "v3.0" if lists["parquet"] else "v2.1"
 
-    def _places(self, key: str | None) -> Places:
-        return find_places(self.info, self.entries, self._columns, key, self.file)
+    def _file_names(self, key: str | None) -> FileNames:
+        return find_file_names(self.info, self.entries, self._columns, key, self.file)
 
     def file(self, name: str) -> SourcePath | None:
-        """From listings alone, so that no name leads outside. Letter case counts only where it tells files apart."""
+        """Uses only listings, so no name can lead outside. Letter case matters only if two files differ in it."""
         folder, _, last = unicodedata.normalize("NFC", name).rpartition("/")
         listing = self._listing(folder)
         return _named(listing.files, last) if listing else None
@@ -90,7 +94,7 @@ class Dataset:
 
     @cached_property
     def _table_names(self) -> list[str]:
-        """Of every file that the template may mean, whether or not an entry names it."""
+        """Every file that fits the template, whether or not an entry names it."""
         *folder_patterns, last = self._tables.template.patterns
         folders = [""]
         for pattern in folder_patterns:
@@ -112,12 +116,12 @@ class Dataset:
         return sorted({*named.values(), *(name for name in found if name.lower() not in named)})
 
     @cached_property
-    def _holders(self) -> tuple[dict[int, dict[str, int]], dict[str, SourceError]]:
+    def _rows_by_episode(self) -> tuple[dict[int, dict[str, int]], dict[str, SourceError]]:
         """For each episode, how many of its rows each file has. And the files that cannot be read.
 
-        Where each episode has its own table, only those that no entry names are read, and only if the list is short.
+        If each episode has its own table, only tables that no entry names are read, and only if entries are missing.
         """
-        holders: dict[int, dict[str, int]] = {}
+        found_in: dict[int, dict[str, int]] = {}
         unreadable, names = {}, self._table_names
         if not self.shares_tables:
             names = sorted(set(names) - set(self._tables.names.values())) if self.lacks_entries else []
@@ -127,12 +131,12 @@ class Dataset:
             except SourceError as error:
                 unreadable[name], counts = error, Counter()
             for number, count in counts.items():
-                holders.setdefault(number, {})[name] = count
-        return holders, unreadable
+                found_in.setdefault(number, {})[name] = count
+        return found_in, unreadable
 
     @property
     def lacks_entries(self) -> bool:
-        """Otherwise info.json agrees with the list, so episodes that it leaves out were meant to be deleted."""
+        """If not, info.json agrees with the list, so unlisted episodes were deleted on purpose."""
         count = len(self.entries) + len(self.list.broken)
         return bool(self.list.faults) or not number_in(self.info.content.get("total_episodes")) <= count
 
@@ -140,19 +144,19 @@ class Dataset:
     def unlisted(self) -> dict[int, SourcePath]:
         """The episodes that have rows and no entry, each with its table."""
         listed = {entry.number for entry in self.entries} | self.list.broken.keys()
-        holders = sorted(self._holders[0].items())
-        return {number: self.required(min(names)) for number, names in holders if number not in listed and number >= 0}
+        found_in = sorted(self._rows_by_episode[0].items())
+        return {number: self.required(min(names)) for number, names in found_in if number not in listed and number >= 0}
 
     @property
     def faults(self) -> list[str]:
-        """Damage that hides which episodes it costs."""
+        """Damage of which it is unknown which episodes it affects."""
         named = set(self._tables.names.values())
-        unnamed = [str(error) for name, error in self._holders[1].items() if name not in named]
+        unnamed = [str(error) for name, error in self._rows_by_episode[1].items() if name not in named]
         return [*self.list.faults, *(unnamed if self.lacks_entries else [])]
 
     def is_present(self, entry: Entry) -> bool:
-        names = [places.names.get(entry.number) for places in (self._tables, *self.cameras.values())]
-        has_rows = self.shares_tables and entry.number in self._holders[0]
+        names = [files.names.get(entry.number) for files in (self._tables, *self.cameras.values())]
+        has_rows = self.shares_tables and entry.number in self._rows_by_episode[0]
         return has_rows or any(self.file(name) for name in names if name)
 
     def require_videos(self) -> None:
@@ -160,18 +164,18 @@ class Dataset:
         for key in [key for key in self._videos if key not in self.cameras]:
             if found := self._under_another_name(key):
                 raise SourceError(
-                    f"{self.root} has no videos of {key}, and has some that no feature names, such as {found}. If "
-                    f'they are its, rename their folder. Otherwise take {key} out of "features" in {self.info.path}.'
+                    f"{self.root} has no videos of {key}, but has videos of no feature, such as {found}. If those are "
+                    f'the same camera, rename their folder. Otherwise remove {key} from "features" in {self.info.path}.'
                 )
         if self.cameras or not self._videos:
             return
-        places = next(iter(self._videos.values()))
-        example = next(iter(places.names.values()), places.template.text)
+        files = next(iter(self._videos.values()))
+        example = next(iter(files.names.values()), files.template.text)
         folders = ", ".join(f"{name}/" for name in list(self._listings[""].folders)[:_MOST_STRAYS])
         raise SourceError(
             f"{self.root} has none of its videos, such as {example}. Its folders are {folders}. Download the videos, "
-            f'or make "video_path" in {self.info.path} name their place. To convert it without pictures, take '
-            f'{", ".join(self._videos)} out of "features".'
+            f'or correct "video_path" in {self.info.path}. To convert it without pictures, remove '
+            f'{", ".join(self._videos)} from "features".'
         )
 
     def _under_another_name(self, key: str) -> str | None:
@@ -184,13 +188,13 @@ class Dataset:
         return None
 
     def tables_of(self, entry: Entry) -> tuple[SourcePath, ...]:
-        """Rows are found by their episode_index, since the list's own pointers can be wrong."""
+        """The tables that have its rows. The one that its entry names may be the wrong one."""
         named = self._tables.names.get(entry.number)
-        holders, unreadable = self._holders if self.shares_tables else ({}, {})
-        if counts := holders.get(entry.number):
+        found_in, unreadable = self._rows_by_episode if self.shares_tables else ({}, {})
+        if counts := found_in.get(entry.number):
             return tuple(map(self.required, [named] if named and counts.get(named) == entry.length else counts))
         if named is None:
-            raise SourceError(f"{entry.where} names no table for episode {entry.number}, and none has its rows.")
+            raise SourceError(f"{entry.where} names no table for episode {entry.number}, and no table has its rows.")
         if named in unreadable:
             raise SourceError(*unreadable[named].args)
         return (self.required(named),)
@@ -207,36 +211,36 @@ class Dataset:
         if entry.number not in self._times[key]:
             given = [entry.fields.get(self._columns.find(end, key) or "") for end in ("from", "to")]
             raise SourceError(
-                f"{entry.where}: {key} of episode {entry.number} runs from {given[0]!r} to {given[1]!r} s."
+                f"{entry.where}: {key} of episode {entry.number} has invalid times: {given[0]!r} to {given[1]!r} s."
             )
         return self._shared_videos[key, name]
 
     @cached_property
     def _times(self) -> dict[str, dict[int, tuple[float, float]]]:
-        """For each camera whose files are shared, the start and stop of the episodes that have sound ones."""
+        """For each camera whose files are shared, the start and stop of the episodes whose times are valid."""
         times = {}
-        for key, places in self.cameras.items():
+        for key, files in self.cameras.items():
             start, stop = (self._columns.find(end, key) for end in ("from", "to"))
-            if _has_repeats(places) or (self.info.shares_files and start):
+            if _has_repeats(files) or (self.info.shares_files and start):
                 times[key] = {
                     entry.number: span
-                    for entries in self._by_file(places).values()
+                    for entries in self._by_file(files).values()
                     for entry, span in zip(entries, _spans(entries, start, stop, self.info.fps), strict=True)
                     if 0 <= span[0] <= span[1] < _MOST_SECONDS and (span[0] < span[1] or entry.length == 1)
                 }
         return times
 
-    def _by_file(self, places: Places) -> dict[str, list[Entry]]:
+    def _by_file(self, files: FileNames) -> dict[str, list[Entry]]:
         entries = defaultdict(list)
         for entry in self.entries:
-            if entry.number in places.names:
-                entries[places.names[entry.number]].append(entry)
+            if entry.number in files.names:
+                entries[files.names[entry.number]].append(entry)
         return entries
 
     @cached_property
     def _shared_videos(self) -> dict[tuple[str, str], SharedVideo]:
         videos, lengths = {}, {entry.number: entry.length for entry in self.entries}
-        lengths = {number: sum(counts.values()) for number, counts in self._holders[0].items()} | lengths
+        lengths = {number: sum(counts.values()) for number, counts in self._rows_by_episode[0].items()} | lengths
         total = number_in(self.info.content.get("total_episodes"))
         highest = max([*lengths, *self.list.broken, -1 if math.isnan(total) else total - 1])
         for key, times in self._times.items():
@@ -244,7 +248,7 @@ class Dataset:
                 rows = [(each.number, *times[each.number], each.length) for each in entries if each.number in times]
                 unplaced: dict[int, float] = {}
                 for number, _, stop, _ in rows:
-                    # One that goes on from here, and names another file, may name the wrong one.
+                    # If the next episode starts where this one stops, but names another file, that may be wrong.
                     is_elsewhere = self.cameras[key].names.get(number + 1) != name and number + 1 in times
                     if is_elsewhere and abs(times[number + 1][0] - stop) * self.info.fps < 0.5:
                         unplaced[number + 1] = lengths[number + 1]
@@ -280,10 +284,10 @@ class Dataset:
 
     @cached_property
     def strays(self) -> tuple[str, ...]:
-        """What lies among the tables and videos, and belongs to no listed episode."""
-        named = {name for places in (self._tables, *self._videos.values()) for name in places.names.values()}
+        """Files and folders among the tables and videos that belong to no listed episode."""
+        named = {name for files in (self._tables, *self._videos.values()) for name in files.names.values()}
         if self.shares_tables:
-            named |= {name for entry in self.entries for name in self._holders[0].get(entry.number, ())}
+            named |= {name for entry in self.entries for name in self._rows_by_episode[0].get(entry.number, ())}
         expected = {name.lower() for name in named}
         folders = {name[:end] for name in named for end, letter in enumerate(name) if letter == "/"}
         known, strays = expected | {folder.lower() for folder in folders}, []
@@ -302,8 +306,8 @@ def _tables_in(folder: Folder) -> list[SourcePath]:
     return [file for name, file in folder.files.items() if name.endswith(".parquet")]
 
 
-def _has_repeats(places: Places) -> bool:
-    return len(set(places.names.values())) < len(places.names)
+def _has_repeats(files: FileNames) -> bool:
+    return len(set(files.names.values())) < len(files.names)
 
 
 def _spans(entries: list[Entry], start: str | None, stop: str | None, fps: float) -> list[tuple[float, float]]:
@@ -318,7 +322,7 @@ def _spans(entries: list[Entry], start: str | None, stop: str | None, fps: float
 
 
 def _named(paths: dict[str, SourcePath], name: str) -> SourcePath | None:
-    if name in paths or len(paths) > _FEW_NAMES:  # folders of tables and videos are large, and no one types their names
+    if name in paths or len(paths) > _FEW_NAMES:  # large folders have generated names, in the right case
         return paths.get(name)
     alike = [path for other, path in paths.items() if other.lower() == name.lower()]
     return alike[0] if len(alike) == 1 else None

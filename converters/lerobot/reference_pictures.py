@@ -1,4 +1,7 @@
-"""The plain reading of videos and images, and of which frame each row should show."""
+"""The reference decode of LeRobot's videos and images, and which frame each row should show.
+
+The rules are those of `clips` and `describe`, written a second time, so that a fault in either shows as a difference.
+"""
 
 import math
 from collections import Counter
@@ -47,7 +50,7 @@ def paired(
 def clip_times(
     file: SourcePath, listed: list[list[float]], number: int, fps: float
 ) -> tuple[float, float, float, bool]:
-    """An episode's start and stop, the last stop in its file, and whether its frames are plainly in doubt.
+    """An episode's start and stop, the last stop in its file, and whether its frames are clearly in doubt.
 
     `listed` has the number, start, stop and length of each of the file's episodes, in the order of time.
     """
@@ -65,16 +68,20 @@ def clip_times(
         return np.asarray(np.where((by_rows - half < limits) & (stops - limits > max(0.2, half)), by_rows, stops))
 
     stops = cut_back(math.inf)
+    # Each stop may be the last frame's own time.
     is_one_short = np.round(lengths - (stops - starts) * fps) == 1
     if len(starts) > 1 and is_one_short.all() and (starts[1:] - stops[:-1] > frame / 2).all():
         stops, is_one_short = stops + 1 / fps, ~is_one_short
+    # The times may continue from the file before.
     lacking = round((stops.max() - length_by(stops.max())) / frame)
     if 0 <= round((end - first - stops.max() + starts[0]) / frame) < min(3, lacking):
         starts, stops = starts - starts[0], stops - starts[0]
     stops = cut_back(end)
+    # They may be counts at another rate.
     are_counts = (np.round((stops - starts) * fps) == lengths).all() and round(stops.max() * fps) == len(times)
     if are_counts and abs(len(times) * frame - end + first) < half <= abs(stops.max() - end + first):
         starts, stops, fps = starts * fps * frame, stops * fps * frame, 1 / frame
+    # A clip far past the end says nothing about the others.
     is_beyond = np.append(False, (starts[1:] > stops[:-1] + 2.5 * frame) & (starts[1:] > end - frame / 2))
     numbers, starts, stops, lengths, is_one_short = (
         each[is_beyond.cumsum() == 0] for each in (numbers, starts, stops, lengths, is_one_short)
@@ -87,12 +94,8 @@ def clip_times(
     ends = np.append(stops, starts + lengths / fps)
     is_short = len(starts) > 1 and stops.max() - length > frame / 2 and np.abs(ends - length).min() > frame / 2
     following = starts[starts > start].min(initial=math.inf)
-    return (
-        start,
-        float(following if stop - 0.2 < following < stop else stop),
-        float(stops.max()),
-        is_claimed or is_short,
-    )
+    stop = float(following if stop - 0.2 < following < stop else stop)
+    return start, stop, float(stops.max()), is_claimed or is_short
 
 
 def _scanned(file: SourcePath, fps: float) -> tuple[NDArray[Any], NDArray[Any], float, float]:
@@ -108,7 +111,7 @@ def _scanned(file: SourcePath, fps: float) -> tuple[NDArray[Any], NDArray[Any], 
             frame = min(average, usual or average, key=lambda seconds: abs(math.log(seconds * fps)))
             return times, times[are_keys > 0], tick, frame / 2
 
-    return remembered(f"plain {file.parent}", file.version, scan)
+    return remembered(f"reference {file.parent}", file.version, scan)
 
 
 class VideoSpan:
@@ -127,9 +130,8 @@ class VideoSpan:
         self.lead_s = float(
             in_file[first] if last_s is None else round((in_file[first] - zero - start_s) / (2 * half)) * 2 * half
         )
-        self._times = times[
-            first : in_file.searchsorted(in_file[first] - self.lead_s + stop_s - start_s - half)
-        ].tolist()
+        stop = in_file.searchsorted(in_file[first] - self.lead_s + stop_s - start_s - half)
+        self._times = times[first:stop].tolist()
         self.seconds = [(time - self._times[0]) * tick for time in self._times]
         earlier = keyframes[keyframes <= self._times[0]]
         self._seek_to = int(earlier[-1]) if len(earlier) > 1 else None
@@ -139,7 +141,7 @@ class VideoSpan:
             stream, to_rgb = container.streams.video[0], rgb_converter()
             if self._seek_to is not None:
                 container.seek(self._seek_to, stream=stream)
-                # FFmpeg may land on a later keyframe. Then the way is from the file's start.
+                # FFmpeg may land on a later keyframe. Then decode from the file's start.
                 is_early = next(container.demux(stream)).pts <= self._times[0]
                 container.seek(self._seek_to if is_early else 0, stream=stream)
             decoded = PlainVideo.decoded(stream, container.demux(stream))
@@ -158,9 +160,8 @@ class VideoSpan:
             return to_rgb(frame)
         plane: Any = frame.planes[0]
         codes = np.frombuffer(plane, "<u2").reshape(frame.height, -1)[:, : frame.width].astype(np.float32)
-        given = {"depth_min": 0.01, "depth_max": 10, "shift": 3.5, "use_log": True} | {
-            k: v for k, v in self._details.items() if v is not None
-        }
+        given = {"depth_min": 0.01, "depth_max": 10, "shift": 3.5, "use_log": True}
+        given |= {name: value for name, value in self._details.items() if value is not None}
         near, far, shift = (float(given[name]) for name in ("depth_min", "depth_max", "shift"))
         low, high = (math.log(near + shift), math.log(far + shift)) if given["use_log"] else (near, far)
         metres = codes * np.float32((high - low) / 4095) + np.float32(low)

@@ -1,7 +1,13 @@
-"""An episode's rows out of the dataset's tables, with the texts of their tasks."""
+"""An episode's rows, cut out of the dataset's tables, with the texts of their tasks and subtasks.
+
+A cut holds only the episode's own rows and the texts that they use. So its fingerprint stays the same when episodes or
+tasks are added to the dataset.
+"""
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.converters.api import ParquetFile, SourceError, SourcePath, hash_values, numbers, remembered
-from epireel.converters.lerobot.episode_list import Entry, read_texts, with_sound_text
+from epireel.converters.lerobot.episode_list import Entry, read_records, validated
+from epireel.converters.lerobot.info import whole_number
 
 TABLE, SUBTASKS = "rows.arrow", "subtasks.json"
 _TASKS = b"tasks"
-
-
-def listed_tasks(entry: Entry) -> list[str]:
-    tasks = entry.fields.get("tasks")
-    return [str(task) for task in (tasks if isinstance(tasks, list) else [tasks]) if task is not None]
 
 
 def cut_rows(
@@ -28,17 +30,16 @@ def cut_rows(
     out: Path,
     hash_of: Callable[[Any], None],
 ) -> None:
-    table = (
-        pa.concat_tables([_rows_in(file, entry.number) for file in files])
-        if are_shared
-        else ParquetFile(files[0]).read()
-    )
+    if are_shared:
+        table = pa.concat_tables([_rows_in(file, entry.number) for file in files])
+    else:
+        table = ParquetFile(files[0]).read()
     if len(table) != entry.length:
         raise SourceError(
-            f"{' and '.join(map(str, files))} has {len(table):,} rows of episode {entry.number}, and {entry.where} "
+            f"{' and '.join(map(str, files))} has {len(table):,} rows of episode {entry.number}, but {entry.where} "
             f"gives it {entry.length:,}."
         )
-    with_sound_text(table, files[0])
+    validated(table, files[0])
     table = pa.table({name: _plain(table[name].combine_chunks()) for name in table.column_names})
     listed = remembered("tasks", tasks_file and tasks_file.version, lambda: read_texts(tasks_file, "task"))
     tasks = listed.by_index
@@ -57,6 +58,12 @@ def cut_rows(
         writer.write_table(table)
 
 
+def read_rows(path: Path) -> tuple[pa.Table, dict[int, str]]:
+    """What `cut_rows` wrote: the rows, and the tasks that they or their entry name."""
+    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    return table, {int(index): text for index, text in json.loads(table.schema.metadata[_TASKS]).items()}
+
+
 def cut_subtasks(
     files: tuple[SourcePath, ...],
     are_shared: bool,
@@ -65,7 +72,6 @@ def cut_subtasks(
     out: Path,
     hash_of: Callable[[Any], None],
 ) -> None:
-    """The texts that the episode's rows name, so that others may be added to the table."""
     tables = [_rows_in(file, number) if are_shared else ParquetFile(file).read(["subtask_index"]) for file in files]
     used = {index for table in tables for index in _indexes_in(table, "subtask_index")}
     listed = remembered("subtasks", subtasks_file.version, lambda: read_texts(subtasks_file, "subtask")).by_index
@@ -78,15 +84,55 @@ def read_subtasks(path: Path) -> dict[int, str]:
     return {int(index): text for index, text in json.loads(path.read_bytes()).items()}
 
 
+def listed_tasks(entry: Entry) -> list[str]:
+    tasks = entry.fields.get("tasks")
+    return [str(task) for task in (tasks if isinstance(tasks, list) else [tasks]) if task is not None]
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The text of each task_index or subtask_index."""
+
+    by_index: dict[int, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    """A sentence for each entry that was left out."""
+
+    @cached_property
+    def indexes(self) -> dict[str, int]:
+        return {text: index for index, text in self.by_index.items()}
+
+
+def read_texts(file: SourcePath | None, name: str) -> Texts:
+    """`name` is "task" or "subtask". An index with two different texts has none."""
+    if file is None:
+        return Texts()
+    faults, texts, repeated = list[str](), dict[int, str](), set[int]()
+    try:
+        rows = read_records(file, faults)
+    except SourceError as error:
+        return Texts(faults=[str(error)])
+    for row in rows:
+        index, text = whole_number(row.get(f"{name}_index")), _text_in(row, name)
+        if index is None or text is None:
+            faults.append(f"{file} has an entry without a {name}_index and a {name}: {row!r:.200}.")
+        elif texts.setdefault(index, text) != text:
+            faults.append(f"{file} has two different {name}s with the {name}_index {index}.")
+            repeated.add(index)
+    return Texts({index: text for index, text in texts.items() if index not in repeated}, faults)
+
+
+def _text_in(row: dict[str, Any], name: str) -> str | None:
+    """LeRobot stores the text as a pandas index, under one of two names. Other writers use other names."""
+    if name in row or "__index_level_0__" in row:
+        text = row.get(name, row.get("__index_level_0__"))
+        return None if text is None else str(text)
+    others = [value for value in row.values() if isinstance(value, str)]
+    return others[0] if len(others) == 1 else None
+
+
 def _indexes_in(table: pa.Table, name: str) -> set[Any]:
     values = numbers(table[name]) if name in table.column_names else None
     return set() if values is None else set(np.unique(values).tolist())
-
-
-def read_rows(path: Path) -> tuple[pa.Table, dict[int, str]]:
-    """What `cut_rows` wrote: the rows, and the tasks that they or their entry name."""
-    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-    return table, {int(index): text for index, text in json.loads(table.schema.metadata[_TASKS]).items()}
 
 
 def _rows_in(file: SourcePath, episode: int) -> pa.Table:

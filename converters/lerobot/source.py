@@ -24,12 +24,11 @@ from epireel.converters.api import (
 from epireel.converters.lerobot.clips import SharedVideo
 from epireel.converters.lerobot.dataset import Dataset
 from epireel.converters.lerobot.describe import Episode, EpisodeRecording, describe
-from epireel.converters.lerobot.episode_list import Entry, read_texts
-from epireel.converters.lerobot.rows import SUBTASKS, TABLE, cut_rows, cut_subtasks
+from epireel.converters.lerobot.episode_list import Entry
+from epireel.converters.lerobot.rows import SUBTASKS, TABLE, cut_rows, cut_subtasks, read_texts
 
 _CACHED = "datasets--"
 _MOST_FAULTS = 5
-_DELETE = 'make "total_episodes" in meta/info.json the number of entries if it is to be left out.'
 _OWN_MEMBERS = {"codebase_version", "data_path", "video_path"}
 
 
@@ -40,9 +39,11 @@ class LeRobot(Source):
     of the folder or Hub repository. On the Hub, a dataset is read at its version's tag. Export restores the original
     keys.
 
-    - Streams: `observation.images.cam_high` becomes `cam_high`. Video packets, JPEGs and PNGs are copied. Depth reads
-      as millimetres. Other 16-bit grey pictures have the kind `grey16`, and `"is_tactile": true` makes a tactile
-      stream.
+    - Streams: `observation.images.cam_high` becomes `cam_high`. Video packets, JPEGs and PNGs are copied.
+      `"is_tactile": true` makes a tactile stream.
+    - Depth, in millimetres: 16-bit pictures with `is_depth_map`, a `depth_unit`, or `depth` or `distance` in the key.
+      Others have the kind `grey16`. In 12-bit video, no reading gives `depth_min`, not 0. Float images are rounded,
+      and kept in the signal `<stream>_originals`.
     - `state` and `action`: from `observation.state` and `action`, named by `meta/modality.json` or `names`. If they
       are not float32, the columns `observation.state` and `raw_action` keep the exact values. Datasets share a state
       space only if they name the same `robot_type` and the same values.
@@ -85,7 +86,9 @@ class LeRobot(Source):
                 folder.folders.pop(own, None)
         present = [entry for entry in dataset.entries if dataset.is_present(entry)]
         if not present:
-            raise SourceError(f"{folder.path} lists {len(dataset.entries):,} episodes, and has the files of none.")
+            raise SourceError(
+                f"{folder.path} lists {len(dataset.entries):,} episodes, but has no files of any of them."
+            )
         dataset.require_videos()
         if absent := len(dataset.entries) - len(present):
             yield f"{folder.path}: {absent:,} of its {len(dataset.entries):,} episodes are absent."
@@ -97,7 +100,8 @@ class LeRobot(Source):
         if dataset.lacks_entries:
             for number, table in dataset.unlisted.items():
                 cause = (
-                    f"{table} has rows of episode {number}, which the episode list lacks. Add its entry, or {_DELETE}"
+                    f"{table} has rows of episode {number}, which the episode list lacks. Add its entry. To leave it "
+                    'out instead, set "total_episodes" in meta/info.json to the number of entries.'
                 )
                 preparers[number] = partial(_refuse, cause)
         elif dataset.unlisted:
@@ -108,7 +112,7 @@ class LeRobot(Source):
         for number, prepare in sorted(preparers.items()):
             yield Candidate(f"{name}/episode_{number:06d}", folder.path / f"episode_{number:06d}", prepare)
         if faults := dataset.faults:
-            raise SourceError(f"{' '.join(faults[:_MOST_FAULTS])} Any episodes there are not converted.")
+            raise SourceError(f"{' '.join(faults[:_MOST_FAULTS])} Episodes in the damaged parts are not converted.")
 
     def read_plainly(self, original: Original, paths: dict[str, Path]) -> PlainEpisode:
         from epireel.converters.lerobot import reference
@@ -129,9 +133,8 @@ class LeRobot(Source):
 def _read_info(folder: Folder) -> tuple[SourcePath, dict[str, Any]] | None:
     """Other programs have a meta/info.json too. One that cannot be read is reported if the layout is LeRobot's."""
     meta = folder.folders["meta"].listing() if "meta" in folder.folders else Folder(folder.path, {}, {})
-    file = meta.files.get("info.json") or next(
-        (f for name, f in meta.files.items() if name.lower() == "info.json"), None
-    )
+    any_case = (file for name, file in meta.files.items() if name.lower() == "info.json")
+    file = meta.files.get("info.json") or next(any_case, None)
     has_list = "episodes" in meta.folders or "episodes.jsonl" in meta.files
     try:
         content = read_json_object(file) if file else None
@@ -139,14 +142,11 @@ def _read_info(folder: Folder) -> tuple[SourcePath, dict[str, Any]] | None:
         if has_list:
             raise
         return None
-    if (
-        file
-        and content is not None
-        and (has_list or _OWN_MEMBERS & content.keys() or {"features", "fps"} <= content.keys())
-    ):
+    members = set(content or ())
+    if file and content is not None and (has_list or _OWN_MEMBERS & members or {"features", "fps"} <= members):
         return file, content
     if "meta_data" in folder.folders and "info.json" in folder.folders["meta_data"].listing().files:
-        raise SourceError(f"{folder.path} is of LeRobot's format v1, and epireel takes v2.0, v2.1 and v3.0.")
+        raise SourceError(f"{folder.path} has LeRobot's format v1. epireel reads v2.0, v2.1 and v3.0.")
     return None
 
 
@@ -166,16 +166,12 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
     info, tables = dataset.info, dataset.tables_of(entry)
     rows = Part(tables, partial(cut_rows, tables, dataset.shares_tables, entry, dataset.tasks_file), tasks)
     files, parts, shared = {}, {TABLE: rows}, {}
-    # 1.1.0 knew only LeRobot's own names, and cut clips as listed.
-    former_files, former_parts = dict[str, SourcePath](), {TABLE: rows}
-    for key, places in dataset.cameras.items():
+    for key in dataset.cameras:
         video, file = dataset.video_of(entry, key), f"{key}.mp4"
         if isinstance(video, SharedVideo):
             parts[file], shared[key] = video.part(entry.number), video
-            former_parts |= {file: video.as_listed(entry.number)} if places.is_lerobots else {}
         else:
             files[file] = video
-            former_files |= {file: video} if places.is_lerobots else {}
     if dataset.subtasks_file:
         cut = partial(cut_subtasks, tables, dataset.shares_tables, entry.number, dataset.subtasks_file)
         parts[SUBTASKS] = Part((), cut, dataset.subtasks_file.version[1:])
@@ -186,15 +182,30 @@ def _prepare(dataset: Dataset, name: str, tasks: str, entry: Entry, options: Map
         parts=parts,
         side_files=dataset.side_files,
         shaped_by={
-            "info": info.lasting,
+            "info": info.stable_fields,
             "features": info.features,
             "modality": info.modality,
-            "episode": entry.lasting,
+            "episode": entry.stable_fields,
         },
         describe=partial(describe, episode),
         ignored=dataset.strays,
         source_folder=name,
     )
-    if (former_files, former_parts) == (files, parts):
-        return recording
-    return replace(recording, formerly=replace(recording, files=former_files, parts=former_parts))
+    return replace(recording, formerly=_as_listed(recording, dataset))
+
+
+def _as_listed(recording: EpisodeRecording, dataset: Dataset) -> Recording | None:
+    """With only the videos that LeRobot itself finds, uncorrected clips and no subtasks, or None if that is the same.
+
+    Stored fingerprints may have been made so.
+    """
+    episode = recording.episode
+    standard = {f"{key}.mp4": key for key, names in dataset.cameras.items() if names.is_standard}
+    files = {name: file for name, file in recording.files.items() if name in standard}
+    parts = {TABLE: recording.parts[TABLE]} | {
+        name: episode.shared_videos[key].as_listed(episode.entry.number)
+        for name, key in standard.items()
+        if key in episode.shared_videos
+    }
+    is_same = (files, parts) == (recording.files, recording.parts)
+    return None if is_same else replace(recording, files=files, parts=parts)

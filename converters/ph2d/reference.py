@@ -1,4 +1,7 @@
-"""A PH2D file by way of h5py and `cv2.imdecode`, a row at a time."""
+"""The reference reading of a PH2D file, with h5py and `cv2.imdecode`, one row at a time.
+
+It spells the datasets' names itself, so that verify would notice if the conversion took the wrong one.
+"""
 
 import math
 import unicodedata
@@ -24,39 +27,42 @@ from epireel.converters.api import (
     read_json_object,
     strict_json,
 )
-from epireel.converters.ph2d.layout import ACTION, CAMERAS, FILE, METADATA, STATE
+from epireel.converters.ph2d.describe import FILE, METADATA
+
+_CAMERAS = {f"image_{side}": f"observation.image.{side}" for side in ("left", "right")}
+_STATE, _ACTION = "observation.state", "action"
 
 
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     path, keys = paths[FILE], original.record["keys"]
     with h5py.File(path, "r", locking=False) as file:
         datasets = {key: file[key] for key in file if _is_inside(file, key)}
-        streams = {stream: _stream(path, key) for stream, key in CAMERAS.items() if key in datasets}
+        streams = {stream: _stream(path, key) for stream, key in _CAMERAS.items() if key in datasets}
         if not streams:
             raise SourceError(f"{path} has no pictures")
-        known = {*CAMERAS.values(), STATE, ACTION} & datasets.keys()
+        known = {*_CAMERAS.values(), _STATE, _ACTION} & datasets.keys()
         count = len(next(iter(streams.values())).rows)
         # The store has keys of its own, such as `state`, so the name alone does not make a dataset a column.
         named = {key: datasets[key] for key in datasets.keys() - known if {key, f"raw_{key}"} & keys.keys()}
         own = {key: each[()].tolist() for key, each in named.items() if _has_numbers(each, count)}
-        vectors = {key: datasets[key][()] for key in (STATE, ACTION) if key in datasets}
-        unheld = [
+        vectors = {key: datasets[key][()] for key in (_STATE, _ACTION) if key in datasets}
+        not_kept = [
             f"the digits of {key} beyond float32"
             for key, values in vectors.items()
             if not np.array_equal(values, as_float32(values), equal_nan=True)
         ]
         attributes = dict(file.attrs)
-    unheld += [
-        f"{CAMERAS[name]}: the broken JPEGs" for name, each in streams.items() if len(set(each.rows)) < len(each.rows)
+    not_kept += [
+        f"{_CAMERAS[name]}: the broken JPEGs" for name, each in streams.items() if len(set(each.rows)) < len(each.rows)
     ]
     fps = 50 if original.record["embodiment"] == "sim_aloha" else 30
-    states = as_float32(vectors.get(STATE, np.zeros((count, 128))))
-    actions = as_float32(vectors.get(ACTION, np.full((count, 1), np.nan)))
+    states = as_float32(vectors.get(_STATE, np.zeros((count, 128))))
+    actions = as_float32(vectors.get(_ACTION, np.full((count, 1), np.nan)))
     return PlainEpisode(
         common={
             "timestamp_ns": [round(row * 1e9 / fps) for row in range(count)],
             "state": states,
-            "state_valid": [[STATE in vectors and math.isfinite(value) for value in state] for state in states],
+            "state_valid": [[_STATE in vectors and math.isfinite(value) for value in state] for state in states],
             "action": actions,
             "action_valid": [all(map(math.isfinite, action)) for action in actions],
         },
@@ -64,8 +70,26 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         own=own,
         metadata={"attributes": attributes},
         compared={FILE: [*known, *own]},
-        unheld=unheld,
+        unheld=not_kept,
     )
+
+
+def shared_files(originals: list[Original]) -> list[SharedFile]:
+    by_root = defaultdict(list)
+    for original in originals:
+        by_root[str(original.recording.files[FILE].parent.parent)].append(original)
+    files = []
+    for members in by_root.values():
+        location = (members[0].origin.parent.parent / METADATA).in_any_case()
+        if (content := strict_json(read_json_object(location))) is None:
+            continue
+        entries = {
+            unicodedata.normalize("NFC", folder): entry for folder, entry in content["per_task_attributes"].items()
+        }
+        kept = [(each.recording.files[FILE].parent.name, each.record["source_metadata"]) for each in members]
+        differing = {f"the entry of {folder}" for folder, stored in kept if stored.get("folder") != entries.get(folder)}
+        files.append(SharedFile(location, differing=sorted(differing)))
+    return files
 
 
 def _is_inside(file: Any, key: str) -> bool:
@@ -108,21 +132,3 @@ def _pictures(path: Path, key: str) -> Iterator[NDArray[Any] | None]:
             is_whole = jpeg[:2] == b"\xff\xd8" and jpeg[-2:] == b"\xff\xd9"
             # OpenCV's BGR order undoes the producer's swap, so this is RGB.
             yield cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR) if is_whole else None
-
-
-def shared_files(originals: list[Original]) -> list[SharedFile]:
-    by_root = defaultdict(list)
-    for original in originals:
-        by_root[str(original.recording.files[FILE].parent.parent)].append(original)
-    files = []
-    for members in by_root.values():
-        location = (members[0].origin.parent.parent / METADATA).in_any_case()
-        if (content := strict_json(read_json_object(location))) is None:
-            continue
-        entries = {
-            unicodedata.normalize("NFC", folder): entry for folder, entry in content["per_task_attributes"].items()
-        }
-        kept = [(each.recording.files[FILE].parent.name, each.record["source_metadata"]) for each in members]
-        differing = {f"the entry of {folder}" for folder, held in kept if held.get("folder") != entries.get(folder)}
-        files.append(SharedFile(location, differing=sorted(differing)))
-    return files

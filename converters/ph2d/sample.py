@@ -10,10 +10,26 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from epireel.converters.api import (
-    scene,
-)
-from epireel.converters.ph2d.layout import CAMERAS, METADATA
+from epireel.converters.api import scene
+from epireel.converters.ph2d.describe import CAMERAS, METADATA
+
+
+def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
+    folders = {"001-press-cube-human": "human_zed", "002-press-cube-h1": "h1_inspire"}
+    times = np.arange(0, seconds, 1 / 30)
+    action = np.zeros((len(times), 128), np.float32)
+    action[:, [3, 7, 33, 37, 83, 87]] = 1
+    action[:, 30:33] = [[0.35 - 0.05 * scene.lift(t), -0.15, -0.3 + 0.2 * scene.lift(t)] for t in times]
+    action[:, 80:83] = [0.3, 0.2, -0.3]
+    for number, (folder, embodiment) in enumerate(folders.items()):
+        datasets = {
+            name: padded_jpegs(scene.view(t, size, angle, number) for t in times)
+            for name, angle in zip(CAMERAS.values(), (-0.15, 0.15), strict=True)
+        }
+        datasets |= {"observation.state": np.concatenate([action[:1], action[:-1]]), "action": action}
+        attributes = {"description": "press the cube", "embodiment": embodiment, "sim": False}
+        write_file(root / "ph2d" / folder / "processed_episode_0.hdf5", datasets, attributes)
+    write_metadata(root / "ph2d", folders)
 
 
 def padded_jpegs(frames: Iterable[NDArray[Any]]) -> NDArray[Any]:
@@ -35,23 +51,3 @@ def write_metadata(root: Path, embodiments: dict[str, str]) -> None:
     folders = {name: {"task_type": "pressing", "embodiment_type": kind} for name, kind in embodiments.items()}
     content = {"metadata": {"task_types": ["pressing"], "cameras": {}}, "per_task_attributes": folders}
     (root / METADATA).write_text(json.dumps(content, indent=1))
-
-
-def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
-    folders, times = (
-        {"001-press-cube-human": "human_zed", "002-press-cube-h1": "h1_inspire"},
-        np.arange(0, seconds, 1 / 30),
-    )
-    action = np.zeros((len(times), 128), np.float32)
-    action[:, [3, 7, 33, 37, 83, 87]] = 1
-    action[:, 30:33] = [[0.35 - 0.05 * scene.lift(t), -0.15, -0.3 + 0.2 * scene.lift(t)] for t in times]
-    action[:, 80:83] = [0.3, 0.2, -0.3]
-    for number, (folder, embodiment) in enumerate(folders.items()):
-        datasets = {
-            name: padded_jpegs(scene.view(t, size, angle, number) for t in times)
-            for name, angle in zip(CAMERAS.values(), (-0.15, 0.15), strict=True)
-        }
-        datasets |= {"observation.state": np.concatenate([action[:1], action[:-1]]), "action": action}
-        attributes = {"description": "press the cube", "embodiment": embodiment, "sim": False}
-        write_file(root / "ph2d" / folder / "processed_episode_0.hdf5", datasets, attributes)
-    write_metadata(root / "ph2d", folders)

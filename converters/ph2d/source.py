@@ -2,14 +2,12 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from epireel.converters.api import (
     Candidate,
-    EpisodeSpec,
     Folder,
     Original,
     PlainEpisode,
@@ -20,7 +18,7 @@ from epireel.converters.api import (
     SourcePath,
     read_json_object,
 )
-from epireel.converters.ph2d.layout import FILE, METADATA
+from epireel.converters.ph2d.describe import FILE, METADATA, describe
 
 
 class PH2D(Source):
@@ -55,12 +53,12 @@ class PH2D(Source):
     is_sampled_unasked = True
 
     def __init__(self) -> None:
-        self._metadata: dict[str, dict[str, Any] | None] = {}
-        self._files: dict[str, SourcePath] = {}
+        self._metadata: dict[str, tuple[SourcePath, dict[str, Any] | None]] = {}
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         if METADATA in map(str.lower, folder.files) and not folder.partial:
-            listed = (self._read_metadata(folder.path) or {}).get("per_task_attributes", {})
+            _, content = self._read_metadata(folder.path)
+            listed = content["per_task_attributes"] if content else {}
             if absent := [name for name in listed if name not in folder.folders]:
                 yield f"{folder.path / METADATA} lists folders that are not there: {', '.join(absent)}."
         files = [location for name, location in folder.files.items() if name.lower().endswith(".hdf5")]
@@ -84,38 +82,34 @@ class PH2D(Source):
 
         sample.write_samples(folder, seconds, size)
 
-    def _read_metadata(self, root: SourcePath) -> dict[str, Any] | None:
+    def _read_metadata(self, root: SourcePath) -> tuple[SourcePath, dict[str, Any] | None]:
+        """The metadata file, and its content if it exists."""
         if str(root) not in self._metadata:
             content = read_json_object(file := (root / METADATA).in_any_case())
-            self._files[str(root)] = file
             if content is not None:
                 folders = content.get("per_task_attributes")
                 if not isinstance(folders, dict) or not all(isinstance(entry, dict) for entry in folders.values()):
-                    raise SourceError(f'{root / METADATA} must have "per_task_attributes", with an object a folder.')
+                    raise SourceError(f'{file} must have "per_task_attributes", with an object for each folder.')
                 content["per_task_attributes"] = {
                     unicodedata.normalize("NFC", name): entry for name, entry in folders.items()
                 }
-            self._metadata[str(root)] = content
+            self._metadata[str(root)] = file, content
         return self._metadata[str(root)]
 
     def _prepare(self, location: SourcePath, options: Mapping[str, Any]) -> Recording:
-        content = self._read_metadata(location.parent.parent)
-        shared = content and {
-            "folder": content["per_task_attributes"].get(location.parent.name),
-            "metadata": content.get("metadata"),
-        }
-        shaped_by = {"folder": shared and shared["folder"]}
-        small = {METADATA: self._files[str(location.parent.parent)]} if content else {}
-        recording = Recording(
-            files={FILE: location}, side_files=small, shaped_by=shaped_by, describe=partial(_describe, location, shared)
+        file, content = self._read_metadata(location.parent.parent)
+        entry = content and content["per_task_attributes"].get(location.parent.name)
+        metadata = content and {"folder": entry, "metadata": content.get("metadata")}
+        return Recording(
+            files={FILE: location},
+            side_files={METADATA: file} if content else {},
+            shaped_by={"folder": entry},
+            describe=partial(describe, location, metadata),
         )
-        if self._files[str(location.parent.parent)].name != METADATA:  # 1.0.0 passed over such a metadata file
-            return replace(recording, formerly=replace(recording, shaped_by={"folder": None}))
-        return recording
 
 
 def _may_be_episode(file: SourcePath, is_src: bool) -> bool:
-    """By its content. One that cannot be read is claimed if it is likely to be an episode, so that it is reported."""
+    """An unreadable file is claimed if it is likely to be an episode, so that it is reported."""
     import h5py
 
     try:
@@ -123,9 +117,3 @@ def _may_be_episode(file: SourcePath, is_src: bool) -> bool:
             return any(name.startswith("observation.") for name in content)
     except (OSError, ValueError):
         return is_src or "episode" in file.name
-
-
-def _describe(location: SourcePath, shared: dict[str, Any] | None, paths: dict[str, Path]) -> EpisodeSpec:
-    from epireel.converters.ph2d.describe import describe
-
-    return describe(location, shared, paths[FILE])

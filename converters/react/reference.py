@@ -1,4 +1,7 @@
-"""A React episode by way of pyarrow and a full decode, with the recorded tactile shift applied row by row."""
+"""The reference reading of a React episode, with pyarrow and a full decode.
+
+It takes the tactile shift and the up axis from the record, and applies the shift row by row.
+"""
 
 import math
 from collections import defaultdict
@@ -39,31 +42,20 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         for row in range(min(lag, count))
     ]
     own |= {name: [values[row] for row in later] for name, values in tactile.items()}
-    streams, unheld = {}, []
+    streams, not_kept = {}, []
     for name in sorted(paths.keys() - {TABLE}):
         video = PlainVideo(paths[name], name)
         streams[Path(name).stem] = PlainStream(video.frames, later if name.startswith("tactile_") else range(count))
-        unheld += video.unheld
+        not_kept += video.unheld
     sides = zip(own["sensor_left_pose"], own["sensor_right_pose"], strict=True)
     poses = [(left or _NO_POSE, right or _NO_POSE) for left, right in sides]
-    actions: list[list[float] | None] = [None] * count
-    valid = [False] * count
-    if original.record["action"]["space"] is not None:
-        gap = [None] * len(original.record["action"]["names"])
-        given = [values or gap for values in own["action"]]
-        if np.array_equal(np.array(given, np.float64), as_float32(given), equal_nan=True):
-            del own["action"]
-        flags = [own[name] for name in own if name in ("action_valid", "action_valid_left", "action_valid_right")]
-        valid = [
-            all(map(math.isfinite, values)) and all(_is_set(flag[row]) for flag in flags)
-            for row, values in enumerate(as_float32(given))
-        ]
-        actions = as_float32(given)
+    actions, valid = _actions(own, original.record, count)
     if "timestamp" in own:
         times = [int(float(second) * 1e9) for second in own["timestamp"]]
     else:
         times = [round(row * 1e9 / 30) for row in range(count)]
-    described = {key.decode(errors="replace"): value for key, value in (table.schema.metadata or {}).items()}
+    space = f"react/{original.record['decisions']['up_axis']}-up-next-poses"
+    metadata = {key.decode(errors="replace"): value for key, value in (table.schema.metadata or {}).items()}
     return PlainEpisode(
         common={
             "timestamp_ns": times,
@@ -75,21 +67,11 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         streams=streams,
         own=dict(own),
         signals={"tactile_before_shift": pushed_out} if lag else {},
-        metadata={"parquet": {key: value for key, value in described.items() if key != "pandas"}},
-        described={"action": {"space": f"react/{original.record['decisions']['up_axis']}-up-next-poses"}}
-        if any(actions)
-        else {},
+        metadata={"parquet": {key: value for key, value in metadata.items() if key != "pandas"}},
+        described={"action": {"space": space}} if any(actions) else {},
         compared={TABLE: table.column_names},
-        unheld=unheld,
+        unheld=not_kept,
     )
-
-
-def _is_tracked(pose: list[Any]) -> bool:
-    return all(value is not None and math.isfinite(value) for value in pose) and any(pose[3:])
-
-
-def _is_set(flag: Any) -> bool:
-    return isinstance(flag, str) or bool((np.array(flag, np.float64) > 0).all())
 
 
 def shared_files(originals: list[Original]) -> list[SharedFile]:
@@ -100,6 +82,29 @@ def shared_files(originals: list[Original]) -> list[SharedFile]:
         records = tasks.setdefault(str(task), (task, defaultdict(list)))[1]
         records[f"{table.parent.name}/{table.name.removesuffix('.parquet')}"].append(original.record)
     return [file for task, records in tasks.values() for file in _index_files(task, records)]
+
+
+def _actions(own: dict[str, list[Any]], record: dict[str, Any], count: int) -> tuple[list[Any], list[bool]]:
+    """Each row's action, and whether it is valid. Takes its column out of `own`, unless float32 would lose digits."""
+    if record["action"]["space"] is None:
+        return [None] * count, [False] * count
+    given = [values or [None] * len(record["action"]["names"]) for values in own["action"]]
+    actions = as_float32(given)
+    if np.array_equal(np.array(given, np.float64), actions, equal_nan=True):
+        del own["action"]
+    flags = [own[name] for name in own if name in ("action_valid", "action_valid_left", "action_valid_right")]
+    return actions, [
+        all(map(math.isfinite, values)) and all(_is_set(flag[row]) for flag in flags)
+        for row, values in enumerate(actions)
+    ]
+
+
+def _is_tracked(pose: list[Any]) -> bool:
+    return all(value is not None and math.isfinite(value) for value in pose) and any(pose[3:])
+
+
+def _is_set(flag: Any) -> bool:
+    return isinstance(flag, str) or bool((np.array(flag, np.float64) > 0).all())
 
 
 def _index_files(task: SourcePath, records: dict[str, list[dict[str, Any]]]) -> Iterator[SharedFile]:

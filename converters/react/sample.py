@@ -9,15 +9,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from epireel.converters.api import (
-    Encoder,
-    scene,
-)
-from epireel.converters.react.latency import LAG, good_runs
+from epireel.converters.api import Encoder, scene
+from epireel.converters.react.describe import good_runs
+from epireel.converters.react.latency import LAG
 
 ENCODER = Encoder("libx264", "yuv444p", (("crf", "18"),))
 DEPTH_ENCODER = Encoder("ffv1", "gray16le")
 _VIEWS = {"left": -1.0, "middle": 0.0, "right": 1.0}
+
+
+def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
+    """One episode from before the rig's fix, uncorrected, whose touch lags its contact; and one from after."""
+    task, frames = root / "react" / "data" / "press_cube", round(30 * seconds)
+    old, new = "2026-05-10/episode_000", "2026-09-14/episode_000"
+    _write_episode(task, old, frames, size, lag=LAG, cube=2)
+    _write_episode(task, new, frames, size, lag=0, cube=1)
+    spike, loss = frames * 3 // 5, frames // 2
+    write_index(
+        task,
+        {old: (frames, {"intensity_spikes": [[spike, spike + 6]]}), new: (frames, {"ot_loss_L": [[loss, loss + 8]]})},
+    )
+    write_calibration(task / "calibration", size)
 
 
 def write_index(task: Path, episodes: dict[str, tuple[int, dict[str, list[list[int]]]]]) -> None:
@@ -51,20 +63,6 @@ def write_calibration(folder: Path, size: tuple[int, int]) -> None:
     for name in _VIEWS:
         camera = {"T_mocap_to_cam": np.eye(4).tolist(), "intrinsics": intrinsics, "camera_serial": f"sample-{name}"}
         (folder / f"T_mocap_to_cam_{name}.json").write_text(json.dumps(camera, indent=1))
-
-
-def write_samples(root: Path, seconds: float, size: tuple[int, int]) -> None:
-    """One episode from before the rig's fix, uncorrected, whose touch lags its contact; and one from after."""
-    task, frames = root / "react" / "data" / "press_cube", round(30 * seconds)
-    old, new = "2026-05-10/episode_000", "2026-09-14/episode_000"
-    _write_episode(task, old, frames, size, lag=LAG, cube=2)
-    _write_episode(task, new, frames, size, lag=0, cube=1)
-    spike, loss = frames * 3 // 5, frames // 2
-    write_index(
-        task,
-        {old: (frames, {"intensity_spikes": [[spike, spike + 6]]}), new: (frames, {"ot_loss_L": [[loss, loss + 8]]})},
-    )
-    write_calibration(task / "calibration", size)
 
 
 def _write_episode(task: Path, key: str, frames: int, size: tuple[int, int], lag: int, cube: int) -> None:

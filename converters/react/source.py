@@ -28,7 +28,7 @@ _STREAM_FILE = re.compile(r"(view|tactile|wrist)_\w+\.mp4|depth_\w+\.mkv", re.AS
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
-def _latency(value: Any) -> int | str:
+def _parse_latency(value: Any) -> int | str:
     if value == "auto":
         return "auto"
     frames = int(value) if isinstance(value, str) and value.isdecimal() else value
@@ -78,8 +78,8 @@ class React(Source):
     looks_for = "a task folder with videos/<date>/episode_*/ and meta/<date>/episode_*.parquet"
     is_sampled_unasked = True
     options = (
-        Option("tactile_latency", "auto", "The frames by which touch lags.", parse=_latency, metavar="auto|N"),
-        Option("force_latency", False, "Shift even where the data seems corrected already."),
+        Option("tactile_latency", "auto", "How many frames touch lags.", parse=_parse_latency, metavar="auto|N"),
+        Option("force_latency", False, "Shift even if the data seems to be corrected already."),
     )
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ def _in_part(folder: Folder) -> set[tuple[str, str]]:
 
 
 def _in_date(folder: Folder) -> set[tuple[str, str]]:
-    """A table without videos counts too, so that it is reported instead of passed over."""
+    """A table without videos counts too, so that it is reported instead of ignored."""
     tables = [name.removesuffix(".parquet") for name in folder.files if name.endswith(".parquet")]
     names = [name for name in (*folder.folders, *tables) if name.startswith("episode_")]
     return {(folder.path.name, name) for name in names} if _DATE.match(folder.path.name) else set()
@@ -149,13 +149,13 @@ def _prepare(task: TaskFolder, date: str, episode: str, options: Mapping[str, An
         describe=partial(describe, task.path, date, episode, entries, shift),
         ignored=tuple(name for name in listed if name not in files),
         source_folder=f"{task.path.name}/{date}",
-        formerly=_as_first_read(task, date, episode, options) if task.has_other_case else None,
+        formerly=_with_exact_names(task, date, episode, options) if task.has_other_case else None,
     )
 
 
-def _as_first_read(task: TaskFolder, date: str, episode: str, options: Mapping[str, Any]) -> Recording | None:
-    """1.0.0 passed over index files whose names are in another letter case."""
+def _with_exact_names(task: TaskFolder, date: str, episode: str, options: Mapping[str, Any]) -> Recording | None:
+    """Without the index files whose names are in another letter case. Stored fingerprints may have been made so."""
     try:
-        return _prepare(task.once("first read", lambda: TaskFolder(task.path, any_case=False)), date, episode, options)
+        return _prepare(task.once("exact names", lambda: TaskFolder(task.path, any_case=False)), date, episode, options)
     except SourceError:
         return None

@@ -1,4 +1,4 @@
-"""The index and calibration files of a task folder, read once and dealt out to its episodes."""
+"""The index and calibration files of a task folder, read once for all of its episodes."""
 
 import re
 from collections import defaultdict
@@ -23,7 +23,7 @@ _DATA_FOLDERS = ("data", "old_data")
 
 @dataclass(frozen=True)
 class Entries:
-    """One episode's share. None where the file, or the episode's entry in it, is missing."""
+    """One episode's entries in the index files. Each is None if the file or the entry is missing."""
 
     bad_frames: dict[str, Any] | None
     segments: list[Any] | None
@@ -39,6 +39,8 @@ class Entries:
 
 
 class TaskFolder:
+    """A folder with videos/, meta/ and the index files. With `any_case`, those may be named in any letter case."""
+
     def __init__(self, location: SourcePath, any_case: bool = True) -> None:
         self.path, self._any_case = location, any_case
         self.has_other_case = False
@@ -46,7 +48,7 @@ class TaskFolder:
         self._known: dict[object, Any] = {}
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """Remembers a failure too, which then befalls each episode that needs the value."""
+        """A cache that also keeps a failure, and raises it for each episode that needs the value."""
         if key not in self._known:
             try:
                 self._known[key] = compute()
@@ -57,7 +59,7 @@ class TaskFolder:
         value: T = self._known[key]
         return value
 
-    def side_file(self, path: SourcePath) -> SourcePath:
+    def index_file(self, path: SourcePath) -> SourcePath:
         found = path.in_any_case() if self._any_case else path
         self.has_other_case |= found.name != path.name
         return found
@@ -71,8 +73,8 @@ class TaskFolder:
             found |= {f"calibration/{name}": file for name, file in calibration.files.items()}
             for epoch, folder in calibration.folders.items():
                 found |= {f"calibration/{epoch}/{name}": file for name, file in folder.listing().files.items()}
-        with suppress(Exception):  # a folder above SRC may be closed to us
-            # It lies outside the task folder, where a file of that name may be anyone's.
+        with suppress(Exception):  # a folder above SRC may not be readable
+            # Outside the task folder, a file of this name may belong to something else.
             tasks = (self.path.parent.parent / "tasks.json").in_any_case()
             content = read_json_object(tasks)
             if content is not None and ("tactile_latency" in content or self.path.parent.name in _DATA_FOLDERS):
@@ -80,22 +82,26 @@ class TaskFolder:
         return found
 
     def tables(self, date: str) -> dict[str, SourcePath]:
-        files = self.once(("tables", date), lambda: (self.path / "meta" / date).listing().files)
-        return {
-            name.removesuffix(".parquet"): location for name, location in files.items() if name.endswith(".parquet")
-        }
+        """By episode."""
+
+        def listed() -> dict[str, SourcePath]:
+            files = (self.path / "meta" / date).listing().files
+            return {name.removesuffix(".parquet"): file for name, file in files.items() if name.endswith(".parquet")}
+
+        return self.once(("tables", date), listed)
 
     def table(self, date: str, episode: str) -> SourcePath:
-        location = self.once(("by name", date), lambda: self.tables(date)).get(episode)
+        location = self.tables(date).get(episode)
         if location is None:
             raise SourceError(f"{self.path / 'meta' / date / episode}.parquet is missing.")
         return location
 
     def entries(self, date: str, episode: str) -> Entries:
         key = f"{date}/{episode}"
-        splits = self.once("splits", lambda: self._by_episode("splits.json"))
+        splits = self.once("splits", lambda: self._member("splits.json", "episodes", dict))
+        bad_frames = self.once("bad", lambda: self._member("bad_frames.json", "episodes", dict))
         return Entries(
-            (self.once("bad", lambda: self._by_episode("bad_frames.json")) or {}).get(key),
+            (bad_frames or {}).get(key),
             self.once("segments", self._segments).get(key),
             self.once("summaries", self._summaries).get(key),
             None if splits is None else splits.get(key, {}),
@@ -103,7 +109,7 @@ class TaskFolder:
         )
 
     def _member(self, name: str, member: str, kind: type) -> Any:
-        content = read_json_object(self.side_file(self.path / name))
+        content = read_json_object(self.index_file(self.path / name))
         if content is None:
             return None
         value = content.get(member)
@@ -111,10 +117,6 @@ class TaskFolder:
         if not isinstance(value, kind) or not all(isinstance(item, dict) for item in items or ()):
             raise SourceError(f'{self.path / name} must have "{member}", with an object for each entry.')
         return value
-
-    def _by_episode(self, name: str) -> dict[str, dict[str, Any]] | None:
-        entries: dict[str, dict[str, Any]] | None = self._member(name, "episodes", dict)
-        return entries
 
     def _segments(self) -> dict[str, list[Any]]:
         ranges = defaultdict(list)
@@ -125,7 +127,7 @@ class TaskFolder:
         return dict(ranges)
 
     def _summaries(self) -> dict[str, dict[str, Any]]:
-        location = self.side_file(self.path / "episodes.jsonl")
+        location = self.index_file(self.path / "episodes.jsonl")
         summaries: dict[str, dict[str, Any]] = {}
         for line in read_json_objects(location) or []:
             if not isinstance(line.get("episode"), str):
@@ -157,7 +159,7 @@ class TaskFolder:
 
     def _json_files(self, folder: Folder) -> dict[str, Any]:
         stems = dict.fromkeys(name[:-5] for name in folder.files if name.lower().endswith(".json"))
-        contents = {stem: read_json_object(self.side_file(folder.path / f"{stem}.json")) for stem in stems}
+        contents = {stem: read_json_object(self.index_file(folder.path / f"{stem}.json")) for stem in stems}
         return {stem: content for stem, content in contents.items() if content is not None}
 
     def _dates_of(self, files: dict[str, Any]) -> list[str]:

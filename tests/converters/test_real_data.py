@@ -1,4 +1,4 @@
-"""Four public LeRobot datasets, used where they lie."""
+"""Four public LeRobot datasets, read in place."""
 
 import av
 import numpy as np
@@ -18,7 +18,7 @@ G1 = "Pick up the yellow bottle on the table."
 def real(tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "store"
     output = command("convert", *(shared("real") / name for name in DATASETS), "--out", out, "--workers", 1)
-    assert "15 converted" in output and "94 of its 100 episodes are absent" in output and "egoview" in output
+    assert "15 converted" in output and "94 of its 100" in output and "egoview" in output
     return out
 
 
@@ -36,7 +36,7 @@ def real(tmp_path_factory):
         ),
     ],
 )
-def test_rows_and_pixels_are_those_of_a_plain_reading(real, name, table, video, first, task):
+def test_rows_and_pixels_are_those_that_pyarrow_and_pyav_read(real, name, table, video, first, task):
     episode, root = epireel.open(real)[f"lerobot/{name}"], shared("real") / name.partition("/")[0]
     rows = pq.read_table(root / f"data/chunk-000/{table}.parquet")[first : first + len(episode)]
     for key, feature in (("state", "observation.state"), ("action", "action")):

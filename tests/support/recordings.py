@@ -88,7 +88,7 @@ def rgb(frame):
 
 
 def decode(path):
-    """A plain decode of a whole file."""
+    """A whole file, decoded with PyAV."""
     with av.open(str(path)) as container:
         return np.stack([f.to_ndarray() if f.format.name == "gray16le" else rgb(f) for f in container.decode(video=0)])
 
@@ -201,6 +201,19 @@ def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)
     path.write_text(json.dumps(content))
+
+
+def notes(episode):
+    return " ".join(episode.metadata["notes"])
+
+
+def reasons(episode):
+    return {(span["reason"], span["start"], span["stop"]) for span in episode.metadata["findings"]}
+
+
+def has_words(text, words):
+    """Whether a message has each of these words, such as a file's name and its fault, in any order."""
+    return all(word in text for word in words.split())
 
 
 def mixed_tree(root):

@@ -20,13 +20,17 @@ from support.recordings import (
     age,
     arm_message,
     edit_json,
+    has_words,
     karma_episode,
+    notes,
     number_of,
     numbered,
+    reasons,
     tag_of,
     write_arm,
     write_camera,
 )
+from support.servers import prefix_server
 from support.shared import shared
 
 TIMES = np.arange(0, 2.02, 0.005)
@@ -48,14 +52,7 @@ def convert(folder, tmp_path):
     return lambda **options: converted(folder, tmp_path / "store", **options)[0]
 
 
-def notes(episode):
-    return " ".join(episode.metadata["notes"])
-
-
-def reasons(episode):
-    return {(span["reason"], span["start"], span["stop"]) for span in episode.metadata["findings"]}
-
-
+@pytest.mark.pins
 def test_each_row_takes_the_frame_nearest_in_time(recordings, store):
     folder = min(recordings.glob("recordings_fail/*/episode_*"))
     episode, top = store[f"karma/20260602/{folder.name}"], np.load(folder / TOP_TIMES)
@@ -80,6 +77,7 @@ def test_a_tie_takes_the_later_message(folder, convert):
     assert convert()["state"][10, 0] == np.float32(0.006)
 
 
+@pytest.mark.pins
 def test_actions_hold_the_last_command_for_a_second(folder, convert):
     commands = [
         (f"/molmoact2_policy/{side}_pos", int((START + t) * 1e9), {"joint_pos": [t] * 7})
@@ -132,7 +130,7 @@ def test_the_fast_path_gives_what_the_mcap_reader_gives(folder, convert, monkeyp
         for row in episode.signals["left_joint_state"].to_pylist()
     ]
     assert ours == [row | ({"gripper_pos": [0.5]} if row["gripper_pos"] == 0.5 else {}) for row in theirs]
-    assert "out of time order" in notes(episode) and not episode["bad"].any()
+    assert "sorted" in notes(episode) and not episode["bad"].any()
 
 
 @pytest.mark.parametrize(
@@ -166,11 +164,12 @@ def test_every_form_of_the_gripper(folder, convert, form):
     )
 
 
+@pytest.mark.pins
 def test_an_absent_gripper_is_reported(folder, convert):
     write_arm(folder / "right.mcap", "right", TIMES, lambda side, n: {"joint_pos": [1] * 6})
     episode = convert()
     assert episode["state_valid"][0].tolist() == [True] * 13 + [False] and episode["state"][0, 13] == 0
-    assert "right arm has no gripper" in notes(episode)
+    assert has_words(notes(episode), "right gripper")
 
 
 @pytest.mark.parametrize("metadata", ["subscriptions", "empty subscriptions", "none"])
@@ -221,10 +220,10 @@ def test_one_arm_and_a_missing_wrist_convert_and_replay_says_what_is_missing(fol
         path.unlink()
     episode = convert()
     assert episode["state_valid"][0].tolist() == [True] * 7 + [False] * 7 and "camera_left" not in episode
-    assert episode.metadata["state"]["space"] != "karma/yam" and "no camera_left" in notes(episode)
-    assert "lacks the right arm, camera_left" in command(
-        "replay", tmp_path / "store", "--check", "--uri", "ws://127.0.0.1:1", status=2
-    )
+    assert episode.metadata["state"]["space"] != "karma/yam" and "camera_left" in notes(episode)
+    with prefix_server() as server:
+        output = command("replay", tmp_path / "store", "--check", "--uri", server.uri, status=2)
+    assert "right arm" in output and "camera_left" in output
 
 
 @pytest.mark.parametrize(("frames", "stamps"), [(60, 55), (50, 60)])
@@ -239,7 +238,7 @@ def test_camera_times_outside_the_arms_range_are_reported(folder, convert):
     for camera in ("top", "left", "right"):
         np.save(folder / f"camera_{camera}-rgb-timestamp.npy", 5000 + np.arange(60) / 30)
     episode = convert()
-    assert episode["bad"].all() and "60 of 60 rows lie outside" in notes(episode)
+    assert episode["bad"].all() and "60 of 60" in notes(episode)
 
 
 @pytest.fixture
@@ -261,7 +260,8 @@ def test_frames_dropped_from_a_video_are_paired_by_its_own_times(folder, verifie
     write_video(folder / f"camera_{camera}-images-rgb.mp4", [[numbered(number) for number in kept]], times=kept)
     episode = verified(align=align)
     assert len(episode) == 60 and number_of(episode[f"camera_{camera}"][kept]) == kept
-    assert "paired by them" in notes(episode) and "in doubt" not in notes(episode)
+    assert f"{len(kept)} frames" in notes(episode) and "doubt" not in notes(episode)
+    assert len(episode.signals[f"camera_{camera}_frame_times"]) == len(kept)
     # By time, a wrist's row is bad only where the nearest frame is over two periods away.
     marked = (
         [hole] if camera == "top" or align == "index" else {(20, 22): [], (0, 2): [(0, 1)], (30, 37): [(32, 36)]}[hole]
@@ -278,12 +278,12 @@ def test_a_hole_counts_even_where_frames_and_timestamps_are_as_many(folder, veri
     )
     episode = verified()
     assert number_of(episode["camera_left"][22:58]) == list(range(22, 58))
-    assert ("in doubt" in notes(episode)) != stamps_lack_them_too
+    assert ("doubt" in notes(episode)) != stamps_lack_them_too
 
 
 def test_where_nothing_says_which_frames_are_missing_the_pairing_is_in_doubt(folder, verified):
     write_camera(folder, "camera_left", np.arange(60) / 30, frames=58)
-    assert "58 frames and 60 timestamps" in notes(episode := verified()) and "the pairing is in doubt" in notes(episode)
+    assert has_words(notes(verified()), "camera_left 58 60 doubt")
 
 
 def doubted(episode):
@@ -338,13 +338,14 @@ def test_a_step_of_the_arms_clock_is_explained_if_the_cameras_share_it(folder, c
 @pytest.mark.parametrize("align", ["time", "index"])
 @pytest.mark.parametrize("camera", ["top", "left"])
 @pytest.mark.parametrize(("frame", "neighbour", "seconds"), [(20, 19, -0.002), (20, 21, 0.002)])
-def test_one_timestamp_just_out_of_order_spoils_no_row(folder, verified, camera, align, frame, neighbour, seconds):
+def test_one_timestamp_just_out_of_order_makes_no_row_bad(folder, verified, camera, align, frame, neighbour, seconds):
     times = np.load(path := folder / f"camera_{camera}-rgb-timestamp.npy")
     times[frame] = times[neighbour] + seconds
     np.save(path, times)
     episode = verified(align=align)
-    assert f"camera_{camera} are out of order at frame 20" in notes(episode) and not episode["bad"].any()
-    assert "in doubt" not in notes(episode)
+    assert "frame 20" in notes(episode) and not episode["bad"].any()
+    assert list(episode.metadata["decisions"]["untrusted_timestamps"]) == [f"camera_{camera}"]
+    assert "doubt" not in notes(episode)
     assert number_of(episode["camera_left"][:]) == list(range(60)) and (np.diff(episode["timestamp_ns"]) > 0).all()
     assert episode.signals[f"camera_{camera}_timestamps"]["timestamp_ns"].to_pylist() == [int(t * 1e9) for t in times]
 
@@ -353,7 +354,7 @@ def test_one_timestamp_just_out_of_order_spoils_no_row(folder, verified, camera,
 def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(folder, verified, tmp_path, align):
     write_camera(folder, "camera_left", 0.003 + np.r_[0:40, 30:60] / 30)
     episode = verified(align=align)
-    assert "the order is lost" in notes(episode) and episode["bad"].all() == (align == "time")
+    assert "lost" in notes(episode) and episode["bad"].all() == (align == "time")
     if align == "time":
         epireel.label(tmp_path / "store", episodes=episode.id, dismiss="doubtful_pairing:camera_left")
     bad = np.flatnonzero(epireel.open(tmp_path / "store")[0]["bad"]).tolist()
@@ -363,7 +364,7 @@ def test_where_a_clock_steps_back_the_rows_of_the_time_that_came_twice_are_bad(f
 def test_a_camera_on_a_monotonic_clock_is_named_with_the_way_out(folder, tmp_path):
     np.save(folder / "camera_left-rgb-timestamp.npy", 5123 + np.arange(60) / 30)
     output = command("convert", folder, "--out", tmp_path / "store")
-    assert "camera_left is stamped on a monotonic clock" in output and "--align index" in output
+    assert has_words(output, "camera_left monotonic") and "--align index" in output
     assert "clock" not in command("convert", folder, "--out", tmp_path / "store", "--align", "index", "--overwrite")
     assert not epireel.open(tmp_path / "store")[0]["bad"].any()
 
@@ -409,32 +410,28 @@ def _zero_the_middle(path):
 
 
 FAULTS = {
-    "left.mcap holds protobuf": _protobuf,
-    "left.mcap holds cdr": lambda f: shutil.copyfile(shared("formats/talker.mcap"), f / "left.mcap"),
+    "left.mcap protobuf": _protobuf,
+    "left.mcap cdr": lambda f: shutil.copyfile(shared("formats/talker.mcap"), f / "left.mcap"),
     "XDOF": lambda f: ((f / "write_complete.flag").touch(), (f / TOP_TIMES).rename(f / "camera_top-timestamp.npy")),
-    "left.mcap is empty": lambda f: (f / "left.mcap").write_bytes(b""),
-    "left.mcap is not an MCAP": lambda f: (f / "left.mcap").write_text("hello, this is text"),
-    "left.mcap is damaged": lambda f: _flip_a_byte(f / "left.mcap", 900),
-    "left.mcap is a Git LFS pointer": lambda f: (f / "left.mcap").write_text(
-        "version https://git-lfs.github.com/spec/v1"
-    ),
-    "not nanoseconds": lambda f: sample.write_mcap(
+    "left.mcap empty": lambda f: (f / "left.mcap").write_bytes(b""),
+    "left.mcap MCAP": lambda f: (f / "left.mcap").write_text("hello, this is text"),
+    "left.mcap damaged": lambda f: _flip_a_byte(f / "left.mcap", 900),
+    "left.mcap LFS": lambda f: (f / "left.mcap").write_text("version https://git-lfs.github.com/spec/v1"),
+    "left.mcap nanoseconds": lambda f: sample.write_mcap(
         f / "left.mcap", [("/left/joint_state", int((START + t) * 1e6), arm_message("left", 0)) for t in TIMES]
     ),
-    "must be 6 or 7 numbers": lambda f: write_arm(
+    "left.mcap joint_pos numbers": lambda f: write_arm(
         f / "left.mcap", "left", TIMES, lambda side, n: {"joint_pos": [0] * 5}
     ),
-    "not a valid JSON object": lambda f: write_arm(f / "left.mcap", "left", TIMES, lambda side, n: [1]),
-    "rgb.mp4 is not a readable video": lambda f: (p := f / "camera_top-images-rgb.mp4").write_bytes(
-        p.read_bytes()[:3000]
-    ),
-    "rgb.mp4 is cut off": _cut_after_moving_the_header_first,
-    "rgb.mp4 is damaged at packet": lambda f: _zero_the_middle(f / "camera_top-images-rgb.mp4"),
-    "rgb.mp4 is empty": lambda f: (f / "camera_top-images-rgb.mp4").write_bytes(b""),
-    "npy does not hold seconds": lambda f: np.save(f / TOP_TIMES, np.load(f / TOP_TIMES) * 1000),
-    "not a number, at frame 0": lambda f: np.save(f / TOP_TIMES, np.full(60, np.nan)),
-    "npy is not a whole NumPy array": lambda f: np.save(f / TOP_TIMES, np.array([print], object)),
-    "session_meta.json is not valid JSON": lambda f: (f / "session_meta.json").write_text('{"nodes": ['),
+    "left.mcap JSON": lambda f: write_arm(f / "left.mcap", "left", TIMES, lambda side, n: [1]),
+    "top-images-rgb.mp4 readable": lambda f: (p := f / "camera_top-images-rgb.mp4").write_bytes(p.read_bytes()[:3000]),
+    "left-images-rgb.mp4 cut": _cut_after_moving_the_header_first,
+    "top-images-rgb.mp4 packet": lambda f: _zero_the_middle(f / "camera_top-images-rgb.mp4"),
+    "top-images-rgb.mp4 empty": lambda f: (f / "camera_top-images-rgb.mp4").write_bytes(b""),
+    "timestamp.npy seconds": lambda f: np.save(f / TOP_TIMES, np.load(f / TOP_TIMES) * 1000),
+    "timestamp.npy number": lambda f: np.save(f / TOP_TIMES, np.full(60, np.nan)),
+    "timestamp.npy NumPy": lambda f: np.save(f / TOP_TIMES, np.array([print], object)),
+    "session_meta.json JSON": lambda f: (f / "session_meta.json").write_text('{"nodes": ['),
 }
 
 
@@ -443,7 +440,7 @@ def test_a_faulty_episode_is_refused_and_costs_no_other(original, folder, tmp_pa
     FAULTS[cause](folder)
     age(folder)
     shutil.copytree(original, folder.with_name("episode_235959_ffffffff"))
-    assert cause in command("convert", folder.parent, "--out", tmp_path / "store", "--workers", 1, status=1)
+    assert has_words(command("convert", folder.parent, "--out", tmp_path / "store", "--workers", 1, status=1), cause)
     assert [episode.id for episode in epireel.open(tmp_path / "store")] == ["karma/20260602/episode_235959_ffffffff"]
 
 
@@ -470,6 +467,7 @@ def test_salvage_converts_what_a_killed_recorder_left(folder, convert, tmp_path)
     assert epireel.convert(folder, tmp_path / "store").skipped == [episode.id]
 
 
+@pytest.mark.pins
 def test_salvage_keeps_the_start_of_a_cut_off_video(folder, convert):
     _cut_after_moving_the_header_first(folder)
     episode = convert(salvage=True)

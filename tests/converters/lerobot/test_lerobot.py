@@ -16,7 +16,7 @@ from support import lerobot_datasets as made
 from support.commands import command, converted, files_of, refusal
 from support.lerobot_datasets import CAMERA, FIRST, FPS, TASKS, clip_of, dataset, table_path, video_path
 from support.numbered import LENGTHS, assert_numbered
-from support.recordings import decode, depth_frame, edit_json, number_of, numbered, tag_of
+from support.recordings import decode, depth_frame, edit_json, has_words, notes, number_of, numbered, reasons, tag_of
 from support.servers import prefix_server
 
 BOTH = pytest.mark.parametrize("version", ["v2.1", "v3.0"])
@@ -29,7 +29,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def convert(root, tmp_path):
-    """Converts, and has verify agree by way of its own plain reading."""
+    """Converts, and has verify agree by its reference reading."""
 
     def run(**options):
         store = converted(root, tmp_path / "store", **options)
@@ -37,14 +37,6 @@ def convert(root, tmp_path):
         return store
 
     return run
-
-
-def notes(episode):
-    return " ".join(episode.metadata["notes"])
-
-
-def reasons(episode):
-    return {(span["reason"], span["start"], span["stop"]) for span in episode.metadata["findings"]}
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
@@ -78,7 +70,7 @@ CODINGS = {
 
 
 @pytest.mark.parametrize("coding", CODINGS)
-@pytest.mark.parametrize("begins_on_keyframes", [True, False])
+@pytest.mark.parametrize("begins_on_keyframes", [True, pytest.param(False, marks=pytest.mark.pins)])
 def test_an_episode_takes_its_own_gops_from_a_shared_video(root, convert, coding, begins_on_keyframes):
     lengths = (11, 7, 4, 15)
     dataset(root, "v3.0", lengths, coding=CODINGS[coding])
@@ -146,7 +138,7 @@ def test_a_partial_download_counts_the_absent_and_fails_the_incomplete(root, tmp
         table_path(root, number).unlink()
         video_path(root, number).unlink()
     output = command("convert", root, "--out", tmp_path / "a", "--workers", 1)
-    assert "2 of its 6 episodes are absent" in output and "4 converted" in output
+    assert "2 of its 6" in output and "4 converted" in output
     table_path(root, 1).unlink()
     video_path(root, 2).unlink()
     output = command("convert", root, "--out", tmp_path / "b", "--workers", 1, status=1)
@@ -163,7 +155,7 @@ def test_an_absent_camera_wrong_totals_and_strays(root, convert, version, tmp_pa
     (root / "data/chunk-000/notes.txt").write_text("x")
     shutil.copytree(root / "data/chunk-000", root / "data/backup")
     assert_numbered(store := convert())
-    assert "observation.images.side, which no episode has" in notes(store[0]) and store[0]["top"].shape[1:] == (
+    assert "observation.images.side" in notes(store[0]) and store[0]["top"].shape[1:] == (
         48,
         64,
         3,
@@ -301,6 +293,7 @@ def test_more_frames_than_rows_are_a_note_and_fewer_make_bad_rows(root, convert,
     assert number_of(after["top"][:]) == list(range(10)) and set(tag_of(after["top"][:])) == {2}
 
 
+@pytest.mark.pins
 def test_a_hole_in_a_video_or_in_the_rows_is_paired_by_time(root, convert):
     dataset(root, lengths=(10, 10), rows=lambda n, _: {"timestamp": np.r_[0:4, 4 + 2 * n : 10 + 2 * n] / FPS})
     kept = [0, 1, 2, 5, 6, 7, 8, 9]
@@ -340,7 +333,7 @@ def test_a_table_of_another_episode_is_told_and_fields_of_tasks_are_kept(root, c
     dataset(root, lengths=(4, 4))
     shutil.copyfile(table_path(root, 1), table_path(root, 0))
     made.write_lines(root / "meta/tasks.jsonl", [{"task_index": 0, "task": TASKS[0], "steps": ["reach"]}])
-    assert "they are of episode 1" in notes(convert()[0])
+    assert "episode_index 1" in notes(convert()[0])
     assert b'"steps": ["reach"]' in epireel.open(tmp_path / "store")[0].side_files["meta/tasks.jsonl"]
 
 
@@ -351,7 +344,7 @@ def test_a_huge_depth_png_is_refused_by_its_header(root, tmp_path):
         return {"depth": pa.array([image])}
 
     dataset(root, lengths=(1,), rows=rows, features={"depth": {"dtype": "image", "shape": [4, 4, 1]}})
-    assert "depth in row 0 is over the limit of 8192 pixels a side" in refusal(root, tmp_path / "store")
+    assert "8192 pixels" in refusal(root, tmp_path / "store")
 
 
 def test_a_drifting_from_timestamp_finds_the_nearest_frame(root, convert):
@@ -364,6 +357,7 @@ def test_a_drifting_from_timestamp_finds_the_nearest_frame(root, convert):
     assert_numbered(convert())
 
 
+@pytest.mark.pins
 def test_rows_are_found_by_their_episode_index_across_a_rollover(root, convert, tmp_path):
     dataset(root, "v3.0")
     table = pq.read_table(first := root / f"data/{FIRST}.parquet")
@@ -371,7 +365,7 @@ def test_rows_are_found_by_their_episode_index_across_a_rollover(root, convert, 
     made.write_table(first.with_name("file-001.parquet"), table[21:])
     made.edit_entries(root, lambda entries: [entry.update(dataset_from_index=999) for entry in entries])
     assert_numbered(store := convert())
-    assert "sorted by frame_index" in notes(store[0])
+    assert "sorted" in notes(store[0])
     made.write_table(first, table[:20])
     first.with_name("file-001.parquet").unlink()
     causes = refusal(root, tmp_path / "other")
@@ -393,7 +387,7 @@ def test_image_features(root, convert, version, suffix, tmp_path):
     )
     assert all(data in (array / "c.0.0.0.0").read_bytes() for data in files) == (suffix != ".bmp")
     assert "observation.image" not in episode.table.column_names
-    assert episode.metadata["requires"] == ["png"] * (suffix == ".png")  # 1.0.0 would add each frame to the one before
+    assert episode.metadata["requires"] == (["png"] if suffix == ".png" else [])
 
 
 def test_a_broken_image_is_a_bad_row(root, convert):
@@ -404,7 +398,7 @@ def test_a_broken_image_is_a_bad_row(root, convert):
 
 
 @BOTH
-@pytest.mark.parametrize("use_log", [True, False])
+@pytest.mark.parametrize("use_log", [pytest.param(True, marks=pytest.mark.pins), False])
 def test_quantised_depth_keeps_its_packets_and_reads_as_millimetres(root, convert, version, use_log, tmp_path):
     codes = [(depth_frame(9 * row) % 4096).astype(np.uint16) for row in range(4)]
     details = {
@@ -437,6 +431,7 @@ def test_quantised_depth_keeps_its_packets_and_reads_as_millimetres(root, conver
         assert np.array_equal(converted(store, tmp_path / name, **options)[1]["top"][:], expected)
 
 
+@pytest.mark.pins
 @pytest.mark.parametrize(("suffix", "in_metres"), [(".tiff", False), (".png", False), (".tiff", True)])
 def test_depth_images(root, convert, suffix, in_metres):
     millimetres = [depth_frame(row) for row in range(3)]
@@ -459,36 +454,34 @@ def _cut(path, size):
 
 
 REFUSED = {
-    "format v1.6": _info(codebase_version="v1.6"),
-    "storage format 'lance'": _info(storage_format="lance"),
-    "inside the dataset": _info(data_path="../other/data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"),
-    "a path inside": _info(video_path="/etc/{video_key}.mp4"),
-    "only the fields": _info(video_path="{video_key.__class__}.mp4"),
-    "as plain numbers": _info(data_path="data/{file_index:0999999999d}.parquet"),
-    '"fps" must be a positive number': _info(fps=0),
-    "info.json is not valid JSON": lambda root: _cut(root / "meta/info.json", 50),
-    "lists no episode": lambda root: shutil.rmtree(root / "meta/episodes"),
-    "file-000.parquet is a Git LFS pointer": lambda root: (root / f"data/{FIRST}.parquet").write_text(
+    "v1.6": _info(codebase_version="v1.6"),
+    "lance": _info(storage_format="lance"),
+    "data_path inside": _info(data_path="../other/data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"),
+    "video_path inside": _info(video_path="/etc/{video_key}.mp4"),
+    "video_path fields": _info(video_path="{video_key.__class__}.mp4"),
+    "data_path fields": _info(data_path="data/{file_index:0999999999d}.parquet"),
+    "info.json fps": _info(fps=0),
+    "info.json JSON": lambda root: _cut(root / "meta/info.json", 50),
+    "meta/episodes missing": lambda root: shutil.rmtree(root / "meta/episodes"),
+    "file-000.parquet LFS": lambda root: (root / f"data/{FIRST}.parquet").write_text(
         "version https://git-lfs.github.com"
     ),
-    "file-000.mp4 is a Git LFS pointer": lambda root: video_path(root).write_text("version https://git-lfs.github.com"),
-    "file-000.mp4 is cut off": lambda root: _cut(video_path(root), -700),
-    "has no frame from 50.000": lambda root: made.edit_entries(
+    "file-000.mp4 LFS": lambda root: video_path(root).write_text("version https://git-lfs.github.com"),
+    "file-000.mp4 cut": lambda root: _cut(video_path(root), -700),
+    "file-000.mp4 50.000": lambda root: made.edit_entries(
         root,
         lambda entries: entries[2].update(
             {f"videos/{CAMERA}/from_timestamp": 50.0, f"videos/{CAMERA}/to_timestamp": 51.0}
         ),
     ),
-    "two different entries for episode 1": lambda root: made.edit_entries(
-        root, lambda entries: entries[2].update(episode_index=1)
-    ),
+    "episode_000001 entries": lambda root: made.edit_entries(root, lambda entries: entries[2].update(episode_index=1)),
 }
 
 
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_cannot_be_converted_is_refused_by_name(root, tmp_path, cause):
     REFUSED[cause](dataset(root, "v3.0"))
-    assert cause in command("convert", root, "--out", tmp_path / "store", "--workers", 1, status=1)
+    assert has_words(command("convert", root, "--out", tmp_path / "store", "--workers", 1, status=1), cause)
 
 
 def test_a_hugging_face_cache_gives_the_repositorys_name_and_its_current_revision(tmp_path):
@@ -515,9 +508,10 @@ def test_the_sample_is_written_only_when_asked_for(tmp_path):
     command("sample", tmp_path / "in", "--source", "lerobot")
     assert converted(tmp_path / "in", tmp_path / "store").catalog["source"].to_pylist() == ["lerobot"] * 2
     assert "are safe to delete" in command("verify", tmp_path / "store", "--against", tmp_path / "in")
-    assert "Did you mean 'lerobot'" in command("sample", tmp_path / "other", "--source", "lerobo", status=2)
+    assert "'lerobot'" in command("sample", tmp_path / "other", "--source", "lerobo", status=2)
 
 
+@pytest.mark.pins
 def test_the_kind_of_a_stream_comes_from_its_declaration_and_its_name(root, convert):
     deep, colour = made.images([depth_frame(0)] * 2), made.images(clip_of(0, 2))
     cases = {

@@ -1,4 +1,4 @@
-"""LeRobot's episode list, held against the files: clips in shared videos, broken entries, and other writers' names."""
+"""LeRobot's episode list against the files: clips in shared videos, broken entries, and other writers' names."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ import epireel
 from support import lerobot_datasets as made
 from support.commands import command, converted, refusal
 from support.lerobot_datasets import CAMERA, FIRST, FPS, TASKS, clip_of, dataset, table_path, video_path
-from support.recordings import edit_json, number_of, numbered, tag_of
+from support.recordings import edit_json, has_words, number_of, numbered, tag_of
 
 LENGTHS = (5, 7, 4, 6)
 FROM, TO, FILE = (f"videos/{CAMERA}/{name}" for name in ("from_timestamp", "to_timestamp", "file_index"))
@@ -188,7 +188,7 @@ CLIPS = {
     "no length": ([fields([1], length=None)], set(), {1}),
     "no number": ([fields([3], episode_index=None)], set(), {3, None}),
     "no table": ([fields([1], **{"data/file_index": None})], set(), set()),
-    "an entry stands twice": ([fields(ALL, x=np.nan), entries(lambda listed: listed.append(listed[1]))], set(), set()),
+    "an entry is repeated": ([fields(ALL, x=np.nan), entries(lambda listed: listed.append(listed[1]))], set(), set()),
     "two entries differ": ([entries(lambda listed: listed.append(listed[3] | {"length": 2}))], set(), {3}),
 }
 
@@ -211,7 +211,7 @@ def test_one_cameras_short_file_puts_only_that_camera_in_doubt(root, tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_mended_list_lifts_the_doubt_also_where_the_clip_stays(root):
+def test_a_corrected_list_lifts_the_doubt_also_where_the_clip_stays(root):
     assert outcome(changed(root, CLIPS["two claim one clip"][0])) == ({0, 3}, {})
     assert outcome(changed(root, []), overwrite=True) == (set(), {})
 
@@ -298,28 +298,26 @@ def test_another_writers_list_is_read_where_one_reading_fits(root, case):
 def test_two_readings_that_fit_are_refused(root, tmp_path):
     swapped = [fields([0], **{FILE: 1}), fields([1], **{FILE: 0})]
     changed(root, [*OWN_FILES, *swapped, info(video_path=_by_episode("videos/{video_key}") + ".mp4")])
-    assert "fits the files in two ways" in refusal(root, tmp_path / "store")
+    assert "two ways" in refusal(root, tmp_path / "store")
 
 
 def test_an_info_file_without_a_version_says_what_was_seen(root, tmp_path):
     dataset(root, features={CAMERA: None}, codebase_version=None)
     (root / "meta/episodes.jsonl").unlink()
-    assert 'has no "codebase_version", and beside it there is neither' in refusal(root, tmp_path / "store")
+    assert has_words(refusal(root, tmp_path / "store"), "codebase_version neither")
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_a_dataset_without_its_videos_is_refused(root, tmp_path, version):
     (dataset(root, version, LENGTHS) / "videos").rename(root / "video")
     causes = refusal(root, tmp_path / "store")
-    assert "has none of its videos" in causes and "data/, meta/, video/" in causes
+    assert "video_path" in causes and "data/, meta/, video/" in causes
 
 
 def test_one_cameras_renamed_folder_is_refused(root, tmp_path):
     dataset(root, "v3.0", LENGTHS, features={"side": {"dtype": "video"}})
     (root / "videos/side").rename(root / "videos/left")
-    assert "no videos of side, and has some that no feature names, such as videos/left/" in refusal(
-        root, tmp_path / "a"
-    )
+    assert has_words(refusal(root, tmp_path / "a"), "side videos/left/")
 
 
 @pytest.mark.heavy
@@ -328,7 +326,7 @@ def test_a_list_that_was_cut_off_costs_only_its_own_episodes(root):
     for first in (root / f"meta/episodes/{FIRST}.parquet", root / f"data/{FIRST}.parquet"):
         first.with_name("file-001.parquet").write_bytes(first.read_bytes()[:400])
     doubted, failed = outcome(root)
-    assert not doubted and list(failed) == [None] and failed[None].count("file-001.parquet is not a readable") == 2
+    assert not doubted and list(failed) == [None] and failed[None].count("file-001.parquet is") == 2
 
 
 @pytest.mark.parametrize("line", [b'{"episode_index": 1, "len', b"[1]", b'{"tasks": ["caf\xe9"]}'])
@@ -348,7 +346,7 @@ def test_a_broken_line_costs_one_episode(root, tmp_path, line):
 def test_a_broken_task_costs_the_episodes_that_have_it(root, tmp_path, lines):
     dataset(root, lengths=(2, 2), features={CAMERA: None}, rows=lambda n, _: {"task_index": [n, n]})
     (root / "meta/tasks.jsonl").write_text(f"{lines}\n{json.dumps({'task_index': 0, 'task': 'sound'})}\n")
-    assert "The task 1 of episode 1 is unknown" in refusal(root, tmp_path / "store")
+    assert "task 1 of episode 1" in refusal(root, tmp_path / "store")
     assert epireel.open(tmp_path / "store").catalog["task"].to_pylist() == ["sound"]
 
 

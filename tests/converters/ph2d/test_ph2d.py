@@ -10,7 +10,7 @@ import epireel
 from epireel.compat import load_ph2d_dataset
 from epireel.converters.ph2d.sample import padded_jpegs, write_metadata
 from support.commands import command, converted, refusal
-from support.recordings import number_of, numbered, ph2d_file
+from support.recordings import has_words, notes, number_of, numbered, ph2d_file
 from support.shared import reference
 
 LEFT, RIGHT = "observation.image.left", "observation.image.right"
@@ -47,6 +47,7 @@ def test_red_is_red_and_the_rest_is_kept(store):
     ]
 
 
+@pytest.mark.pins
 def test_duplicate_single_and_raw_cameras(tmp_path):
     pixels = np.stack([numbered(n) for n in range(20)])
     ph2d_file(tmp_path / "in", number=0, datasets={LEFT: jpegs(), RIGHT: np.pad(jpegs(), ((0, 0), (0, 9)))})
@@ -76,11 +77,12 @@ def test_metadata_that_does_not_match_the_folders_is_reported(tmp_path):
     ph2d_file(tmp_path / "in", "unlisted", embodiment=np.bytes_(b"h1_inspire"), description=np.bytes_("café".encode()))
     write_metadata(tmp_path / "in", {"absent": "human_avp"})
     output = command("convert", tmp_path / "in", "--out", tmp_path / "store")
-    assert "not there: absent" in output and "does not list its folder" in output
+    assert "absent" in output and "ph2d_metadata.json" in notes(epireel.open(tmp_path / "store")[0])
     row = epireel.open(tmp_path / "store").catalog.to_pylist()[0]
     assert (row["task"], row["is_robot"]) == ("café", True)
 
 
+@pytest.mark.pins
 def test_extra_datasets_are_kept_or_reported(tmp_path):
     path = ph2d_file(
         tmp_path / "in", datasets={"old_action": np.ones((20, 3), ">f8"), "calibration": np.eye(3)}, gain=np.nan
@@ -110,12 +112,12 @@ def test_a_lost_jpeg_makes_a_bad_row_that_shows_the_nearest_good_frame(tmp_path,
 @pytest.mark.parametrize(
     ("cause", "datasets"),
     [
-        ("has neither", {LEFT: None, RIGHT: None}),
-        ("different lengths", {LEFT: jpegs(19)}),
-        ("has no JPEG or PNG that decodes", {LEFT: np.zeros((20, 50), np.uint8)}),
-        ("neither JPEG rows nor", {LEFT: np.zeros((20, 48, 64, 3), np.uint8)}),
-        ("not one vector a row", {"action": np.zeros(20)}),
-        ("not a readable HDF5", {}),
+        (f"{LEFT} {RIGHT}", {LEFT: None, RIGHT: None}),
+        ("lengths", {LEFT: jpegs(19)}),
+        (f"{LEFT} decodes", {LEFT: np.zeros((20, 50), np.uint8)}),
+        (f"{LEFT} (20, 48, 64, 3)", {LEFT: np.zeros((20, 48, 64, 3), np.uint8)}),
+        ("action vector", {"action": np.zeros(20)}),
+        ("HDF5", {}),
     ],
 )
 def test_a_faulty_file_is_named(tmp_path, cause, datasets):
@@ -123,12 +125,10 @@ def test_a_faulty_file_is_named(tmp_path, cause, datasets):
     if not datasets:
         path.write_bytes(path.read_bytes()[:9000])
     message = refusal(path, tmp_path / "store")
-    assert cause in message and str(path) in message
+    assert has_words(message, cause) and str(path) in message
 
 
-@pytest.mark.parametrize(
-    ("rows", "others", "cause"), [(10**9, 0, "1,000,000,000 rows, over the limit"), (50_000, 3, "4 GiB in all")]
-)
+@pytest.mark.parametrize(("rows", "others", "cause"), [(10**9, 0, "1,000,000,000 rows"), (50_000, 3, "4 GiB")])
 def test_sizes_are_checked_before_anything_is_read(tmp_path, rows, others, cause):
     with h5py.File(path := tmp_path / "processed_episode_0.hdf5", "w") as file:
         file.create_dataset("observation.image.left", (rows, 3, 1, 1), np.uint8)

@@ -21,6 +21,8 @@ from support.recordings import (
     REACT_STREAMS,
     SCALARS,
     edit_json,
+    has_words,
+    notes,
     number_of,
     numbered,
     react_episode,
@@ -110,7 +112,7 @@ def test_correction_every_key_counts(tmp_path):
     }
     theirs, ours = _both(tmp_path, faults, 0, NEW)
     assert theirs - ours == {10, 11, 20, 30, 31, 40} and ours < theirs
-    assert any("unknown key novel" in note for note in epireel.open(tmp_path / "store")[0].metadata["notes"])
+    assert "novel" in notes(epireel.open(tmp_path / "store")[0])
 
 
 def test_correction_a_tactile_fault_marks_the_rows_that_show_it(tmp_path):
@@ -184,7 +186,7 @@ def test_conflicting_evidence_asks_for_a_number(tmp_path, case):
 def test_a_latency_longer_than_the_episode_is_said(tmp_path, latency):
     task, store = react_task(tmp_path, {KEY: (20, {})}), tmp_path / "store"
     output = command("convert", task, "--out", store, "--tactile-latency", latency, "--workers", 1)
-    assert f"latency of {latency:,} frames is no shorter than its 20 rows" in output
+    assert f"{latency:,} frames" in output and "20 rows" in output
     assert converted(task, store, tactile_latency=latency)[0]["bad"].all()
     assert "are safe to delete" in command("verify", store, "--against", task)
 
@@ -192,15 +194,12 @@ def test_a_latency_longer_than_the_episode_is_said(tmp_path, latency):
 def test_another_length_in_episodes_jsonl_is_a_note(tmp_path):
     task = react_task(tmp_path, {KEY: (20, {})})
     edit_json(task / "episodes.jsonl", lambda line: line.update(n_frames=21))
-    assert (
-        "episodes.jsonl gives it another length than its 20 frames."
-        in converted(task, tmp_path / "store")[0].metadata["notes"]
-    )
+    assert has_words(notes(converted(task, tmp_path / "store")[0]), "episodes.jsonl length")
 
 
 def test_the_tail_of_a_cut_is_no_evidence_whatever_its_name(tmp_path):
     task = react_task(tmp_path, {KEY: (40, {})}, columns={"source_frame_idx": np.arange(40) + 100})
-    assert "its last rows cannot tell" in refusal(task, tmp_path / "store")
+    assert "--tactile-latency 0" in refusal(task, tmp_path / "store")
 
 
 def test_an_action_that_float32_would_round_is_also_kept_as_it_came(tmp_path):
@@ -209,6 +208,7 @@ def test_an_action_that_float32_would_round_is_also_kept_as_it_came(tmp_path):
     command("verify", tmp_path / "store", "--against", task)
 
 
+@pytest.mark.pins
 def test_later_releases_columns_and_cuts(tmp_path):
     rows, key = 30, f"{NEW}/episode_004_seg01"
     columns = {
@@ -249,7 +249,7 @@ def test_up_axis_is_recorded_and_disagreement_reported(tmp_path):
     pq.write_table(pq.read_table(path).replace_schema_metadata({"twm.world_frame": '{"up_axis": "z"}'}), path)
     store = converted(task, tmp_path / "store")
     assert store.catalog["state_space"].to_pylist() == ["react/z-up-poses", "react/y-up-poses"]
-    assert any("disagree" in note for note in store[0].metadata["notes"])
+    assert "disagree" in notes(store[0])
     assert not {"state", "sensor_left_pose"} & set(store.windows(2).keys())
 
 
@@ -268,7 +268,7 @@ def test_an_episode_that_the_index_files_lack_is_not_left_out(tmp_path):
     task = react_task(tmp_path, {f"{NEW}/episode_000": (20, {})})
     react_episode(task, f"{NEW}/episode_001", 40)
     episode = converted(task, tmp_path / "store")[1]
-    assert episode.segments == [(0, 40)] and any("bad_frames.json" in note for note in episode.metadata["notes"])
+    assert episode.segments == [(0, 40)] and "bad_frames.json" in notes(episode)
 
 
 def _cut(path):
@@ -280,7 +280,7 @@ def test_a_video_that_ends_within_its_index_is_said_to_be_cut_off(tmp_path):
     whole = path.read_bytes()
     for size in range(whole.index(b"moov") - 20, whole.rindex(b"udta") - 4, 7):
         path.write_bytes(whole[:size])
-        with pytest.raises(epireel.SourceError, match=r"video.mp4 is (not a readable video .* may be )?cut off"):
+        with pytest.raises(epireel.SourceError, match=r"video.mp4 .*cut off"):
             VideoFile(path, "video.mp4")
 
 
@@ -289,33 +289,33 @@ def _retime(task, times):
 
 
 FAULTS = {
-    "Write dates as YYYY-MM-DD": lambda task: (task / "calibration" / "calibration.json").write_text(
+    "10/05/2026 YYYY-MM-DD": lambda task: (task / "calibration" / "calibration.json").write_text(
         '{"applies_to_dates": ["10/05/2026"]}'
     ),
-    "tactile_left.mp4 is missing": lambda task: (task / "videos" / KEY / "tactile_left.mp4").unlink(),
-    "view_left.mp4 is missing": lambda task: shutil.rmtree(task / "videos"),
-    "episode_000.parquet is missing": lambda task: (task / "meta" / f"{KEY}.parquet").unlink(),
-    "view_left.mp4 is not a readable video": lambda task: _cut(task / "videos" / KEY / "view_left.mp4"),
+    "tactile_left.mp4 missing": lambda task: (task / "videos" / KEY / "tactile_left.mp4").unlink(),
+    "view_left.mp4 missing": lambda task: shutil.rmtree(task / "videos"),
+    "episode_000.parquet missing": lambda task: (task / "meta" / f"{KEY}.parquet").unlink(),
+    "view_left.mp4 readable": lambda task: _cut(task / "videos" / KEY / "view_left.mp4"),
     "depth_left.mkv": lambda task: _cut(task / "depth" / KEY / "depth_left.mkv"),
-    "view_right.mp4 has 39 frames": lambda task: sample.ENCODER.write(
+    "view_right.mp4 39 frames": lambda task: sample.ENCODER.write(
         task / "videos" / KEY / "view_right.mp4", map(numbered, range(39))
     ),
-    "view_left.mp4 is a Git LFS pointer": lambda task: (task / "videos" / KEY / "view_left.mp4").write_text(
+    "view_left.mp4 LFS": lambda task: (task / "videos" / KEY / "view_left.mp4").write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     ),
-    "episode_000.parquet is empty": lambda task: (task / "meta" / f"{KEY}.parquet").write_bytes(b""),
-    "episode_000.parquet is not a readable": lambda task: _cut(task / "meta" / f"{KEY}.parquet"),
-    "does not hold seconds": lambda task: _retime(task, 1.7e12 + 33.0 * np.arange(40)),
-    "not precisely enough": lambda task: _retime(task, (1.7e9 + np.arange(40) / 30).astype(np.float32)),
-    "frame_idx does not run": lambda task: react_episode(task, KEY, 40, columns={"frame_idx": np.arange(40)[::-1]}),
-    "gives this episode 41 frames": lambda task: edit_json(
+    "episode_000.parquet empty": lambda task: (task / "meta" / f"{KEY}.parquet").write_bytes(b""),
+    "episode_000.parquet readable": lambda task: _cut(task / "meta" / f"{KEY}.parquet"),
+    "timestamp seconds": lambda task: _retime(task, 1.7e12 + 33.0 * np.arange(40)),
+    "timestamp precis": lambda task: _retime(task, (1.7e9 + np.arange(40) / 30).astype(np.float32)),
+    "frame_idx": lambda task: react_episode(task, KEY, 40, columns={"frame_idx": np.arange(40)[::-1]}),
+    "bad_frames.json 41": lambda task: edit_json(
         task / "bad_frames.json", lambda c: c["episodes"][KEY].update(n_frames=41)
     ),
-    "ot_loss_L has [9, 3]": lambda task: edit_json(
+    "ot_loss_L [9, 3]": lambda task: edit_json(
         task / "bad_frames.json", lambda c: c["episodes"][KEY].update(ot_loss_L=[[9, 3]])
     ),
-    "segments.json is not valid JSON": lambda task: _cut(task / "segments.json"),
-    "segment outside": lambda task: edit_json(
+    "segments.json JSON": lambda task: _cut(task / "segments.json"),
+    "segments.json outside": lambda task: edit_json(
         task / "segments.json", lambda c: c["segments"][0].update(frame_range=[0, 40])
     ),
 }
@@ -330,14 +330,15 @@ def small_task(tmp_path_factory):
 def test_a_faulty_episode_is_refused_with_its_file_and_cause(small_task, tmp_path, cause):
     task = shutil.copytree(small_task, tmp_path / "data" / "task")
     FAULTS[cause](task)
-    assert cause in command("convert", task, "--out", tmp_path / "store", status=1)
+    assert has_words(refusal(task, tmp_path / "store"), cause)
     assert not len(epireel.open(tmp_path / "store"))
 
 
 def test_timestamps_out_of_order_are_kept_and_reported(small_task, tmp_path):
     task = shutil.copytree(small_task, tmp_path / "data" / "task")
     _retime(task, 1.7e9 + np.r_[0:20, 18:38] / 30)
-    assert "out of order from row 20" in command("convert", task, "--out", tmp_path / "store")
+    assert "row 20" in notes(episode := converted(task, tmp_path / "store")[0])
+    assert episode["timestamp_ns"][20] < episode["timestamp_ns"][19]
 
 
 SAVED_AS = {
@@ -387,5 +388,4 @@ def test_y_up_calibration_beside_z_up_poses_gets_a_note(tmp_path, cameras_say, i
     edit_json(task / "episodes.jsonl", lambda line: line.update(up_axis="z"))
     for path in task.glob("calibration/*.json"):
         edit_json(path, lambda camera: camera.update(cameras_say))
-    notes = " ".join(converted(task, tmp_path / "store")[0].metadata["notes"])
-    assert ("The poses are Z-up, but the camera calibration" in notes) == is_noted
+    assert has_words(notes(converted(task, tmp_path / "store")[0]), "Z-up T_mocap_to_cam_left") == is_noted
