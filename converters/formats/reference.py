@@ -1,6 +1,8 @@
-"""A recording read the slow and obvious way, for `epireel verify --against`.
+"""The parts of a *reference reading*: a recording read the slow and obvious way, for `epireel verify --against`.
 
-It uses none of the converters' parsing, alignment or decoding, so that a fault there shows as a difference."""
+A reference reading repeats the work of conversion with other code, so that a fault in either shows as a difference.
+`epireel.verify` says what the two still share.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 import av
 import numpy as np
 import pyarrow as pa
+from av.video.reformatter import VideoReformatter
 
 from epireel.converters.formats.paths import SourcePath
 from epireel.schema.errors import SourceError
@@ -20,21 +23,21 @@ from epireel.schema.spans import Array
 from epireel.schema.video.damage import fails_own_checksum, strict_options
 from epireel.schema.video.versions import Scaler, open_input
 
-# MERGED from plain.py: A recording read the slow and obvious way, for `epireel verify --against`. It uses none of the
-# converters' parsing, alignment or decoding, so that a fault there shows as a difference.
+_HAS_EXACT_RGB = int(av.__version__.partition(".")[0]) >= 18
+"""Earlier releases of PyAV ignore or refuse some colour tags."""
 
 
 @dataclass(frozen=True)
 class PlainStream:
-    """One stream of a PlainEpisode.
+    """One stream of a reference reading.
 
         PlainStream(video.frames, range(video.count))
 
     Args:
         frames: gives every picture in order, and None for one that is lost.
         rows: the frame that each row should show.
-        encoded: where the pictures are image files, such as JPEGs in a dataset, gives the bytes of each. Where they are
-            plain pixels, it gives none. A video needs none of this.
+        encoded: if the pictures are image files, such as JPEGs in a dataset, gives the bytes of each. For raw pixels it
+            gives nothing. A video does not need it.
     """
 
     frames: Callable[[], Iterator[Array | None]]
@@ -44,13 +47,13 @@ class PlainStream:
 
 @dataclass(frozen=True, kw_only=True)
 class PlainEpisode:
-    """What the store should hold of a recording, as Python values. Verify compares it with the store.
+    """A reference reading: what the store should hold of a recording, as Python values. Verify compares the two.
 
         PlainEpisode(common={"timestamp_ns": times, "state": states, ...}, streams={"top": stream})
 
     Args:
-        common: `timestamp_ns`, `state`, `state_valid`, `action` and `action_valid`, a value for each row. An action
-            that is None or all NaN is none.
+        common: `timestamp_ns`, `state`, `state_valid`, `action` and `action_valid`, a value for each row. A row
+            without an action has None or NaNs.
         streams: by name.
         own: the source's own columns.
         signals: by name, a mapping for each message.
@@ -59,8 +62,8 @@ class PlainEpisode:
         bad: for a reason, the rows that must be marked with it.
         compared: for each of the recording's files and parts, the MCAP topics, HDF5 datasets or Parquet columns whose
             every value is in this reading. Verify lists the others. Videos and side files need no entry. For a file of
-            any other format, an entry vouches for all of it, and without one it is listed.
-        unheld: what the store lacks of those all the same, in words.
+            any other format, an entry means that all of it was compared, and without one it is listed.
+        unheld: anything else that the store lacks of these files, in words. Verify lists it.
     """
 
     common: dict[str, Sequence[Any]]
@@ -76,14 +79,14 @@ class PlainEpisode:
 
 @dataclass
 class SharedFile:
-    """A file that several episodes draw on, such as an index, or a table that parts are cut from.
+    """A file that several episodes use, such as an index, or a table that parts are cut from.
 
         SharedFile(root / "index.json", differing=["the entry of run_7"])
 
     Args:
-        path: the file. Or a folder that the recorder leaves empty, which is then not listed for that.
+        path: the file. Or a folder that the recorder leaves empty, so that it is not listed.
         unheld: for a file of parts, what in it belongs to none of these episodes.
-        differing: what a record keeps otherwise.
+        differing: the entries that differ from what the records have.
     """
 
     path: SourcePath
@@ -91,38 +94,8 @@ class SharedFile:
     differing: list[str] = field(default_factory=list)
 
 
-def closest(ascending: Sequence[int], wanted: int) -> int:
-    """The index of the nearest value. A tie takes the later one.
-
-    message = messages[closest(times, row_time)]
-    """
-    later = min(bisect_left(ascending, wanted), len(ascending) - 1)
-    return later - 1 if later and abs(ascending[later - 1] - wanted) < abs(ascending[later] - wanted) else later
-
-
-def as_float32(values: Any) -> Any:
-    """Numbers, or lists of them, as a float32 column gives them back. None becomes NaN.
-
-    states = as_float32(file["qpos"][()])
-    """
-    with np.errstate(over="ignore"):
-        return np.array(values, np.float64).astype(np.float32).tolist()
-
-
-def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
-    """An Arrow column as a list. Nanoseconds come as integers, since Python's own time types cannot hold them.
-
-    own = {name: python_values(table[name]) for name in table.column_names}
-    """
-    has_unit = getattr(column.type, "unit", None) == "ns"
-    return list((column.cast(pa.int64()) if has_unit else column).to_pylist())
-
-
-# MERGED from plain_video.py: A video decoded the slow and obvious way, for `epireel verify --against`.
-
-
 class PlainVideo:
-    """A full decode with PyAV alone. It has `count`, `rate`, `seconds`, `unheld` (its other tracks) and `frames()`.
+    """The reference decode of a video. It has `count`, `rate`, `seconds`, `unheld` (its other tracks) and `frames()`.
 
     video = PlainVideo(paths["top.mp4"], "top.mp4")
     """
@@ -165,6 +138,45 @@ class PlainVideo:
             yield frame, (upright := upright or _upright(frame))
 
 
+def rgb_converter() -> Callable[[av.VideoFrame], Array]:
+    """A function from PyAV's frames to RGB, for one thread. Unlike `to_ndarray` it obeys colour tags in PyAV 15 too.
+
+    pictures = map(rgb_converter(), container.decode(video=0))
+    """
+    if _HAS_EXACT_RGB:  # then it need not share the reader's code
+        reformatter = VideoReformatter()
+        return lambda frame: reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    scaler = Scaler()
+    return lambda frame: scaler.scale(frame, "rgb24").to_ndarray()
+
+
+def closest(ascending: Sequence[int], wanted: int) -> int:
+    """The index of the nearest value. A tie takes the later one.
+
+    message = messages[closest(times, row_time)]
+    """
+    later = min(bisect_left(ascending, wanted), len(ascending) - 1)
+    return later - 1 if later and abs(ascending[later - 1] - wanted) < abs(ascending[later] - wanted) else later
+
+
+def as_float32(values: Any) -> Any:
+    """Numbers, or lists of them, as a float32 column gives them back. None becomes NaN.
+
+    states = as_float32(file["qpos"][()])
+    """
+    with np.errstate(over="ignore"):
+        return np.array(values, np.float64).astype(np.float32).tolist()
+
+
+def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """An Arrow column as a list. Nanoseconds come as integers, since Python's own time types cannot hold them.
+
+    own = {name: python_values(table[name]) for name in table.column_names}
+    """
+    has_unit = getattr(column.type, "unit", None) == "ns"
+    return list((column.cast(pa.int64()) if has_unit else column).to_pylist())
+
+
 def _decode(context: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
     context.thread_count, codec, extradata = 1, context.codec.canonical_name, context.extradata or b""
     hidden = set[int]()
@@ -200,15 +212,6 @@ def _upright(frame: av.VideoFrame) -> Callable[[Array], Array]:
     if abs(b * c) > abs(a * d):
         return lambda pixels: pixels.swapaxes(0, 1)[:: np.sign(b), :: np.sign(c)]
     return lambda pixels: pixels[:: np.sign(d), :: np.sign(a)]
-
-
-def rgb_converter() -> Callable[[av.VideoFrame], Array]:
-    """A function from PyAV's frames to RGB, for one thread. Unlike `to_ndarray` it obeys colour tags in PyAV 15 too.
-
-    pictures = map(rgb_converter(), container.decode(video=0))
-    """
-    scaler = Scaler()
-    return lambda frame: scaler.scale(frame, "rgb24").to_ndarray()
 
 
 def _is_frame(packet: Any) -> bool:

@@ -1,4 +1,13 @@
-"""Each file of the recordings against what the store holds of it. What nobody vouches for is listed."""
+"""What is under SRC and not in the store. It is listed, but is no problem, and does not change the exit status.
+
+The store holds a file only if it has its bytes, or every part of it. It holds a side file if a compared episode has the
+same bytes. It holds an MP4, Matroska, MCAP, HDF5 or Parquet file if it has the *wrapper* byte for byte, and all of the
+*payload*: the packets, topics, datasets or columns. It holds a file of any other format only if the source's reference
+reading says that it has compared all of it. `Coverage` checks these, and `Walk` finds the files of no recording.
+
+Not covered are times, owners, permissions and extended attributes, and what file managers and the Hub's client leave
+behind. Such a file is recognised by its place and its content, so any other file of that name is listed.
+"""
 
 import os
 import posixpath
@@ -13,7 +22,7 @@ from epireel.converters.api import PlainEpisode, Recording, SharedFile
 from epireel.converters.formats.images import is_only_pixels
 from epireel.converters.formats.paths import SourcePath, locate
 from epireel.converters.formats.wrappers import Held, format_of, packet_key, packet_keys
-from epireel.converters.pipeline.side_files import Keepsake, keepsakes
+from epireel.converters.pipeline.side_files import SideFile, side_files_of
 from epireel.readers.episode import Episode
 from epireel.schema import files as side_files
 from epireel.schema import jsontext, layout, limits
@@ -23,100 +32,173 @@ from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 from epireel.schema.video.chunk import BLOSC
 
-# MERGED from litter.py: What file managers and the Hub's client leave among recordings. A file counts by its place
-# and its content.
-
-
+_MOST_NAMED = 10
+_WRAPPER = "the headers, tags and indexes"
+_TRIMMED = (
+    "In the store, some side files lack the entries of episodes that were removed or not copied. So those files are "
+    "listed."
+)
 _SMALL = 1 << 16
-_LOCAL = r".*/(\.cache/huggingface|\.huggingface)"
-"""The client's notes in a folder that `hf download --local-dir` has filled, or `hf upload-large-folder` has sent."""
-_CACHED = r".*/(datasets|models|spaces)--[^/]+"
+_HUB_LOCAL = r".*/(\.cache/huggingface|\.huggingface)"
+"""The client's files in a folder that `hf download --local-dir` has filled, or `hf upload-large-folder` has sent."""
+_HUB_CACHE = r".*/(datasets|models|spaces)--[^/]+"
 _HASH = r"[0-9a-f]{40}"
 _LFS_RULE = r"\S+ filter=lfs diff=lfs merge=lfs -text|# (Audio|Image|Video) files - (un)?compressed"
 _VIEW_SETTING = (
     r"\[(\.ShellClassInfo|ViewState)\]|(LocalizedResourceName|InfoTip)=@.*"
     r"|(Icon(Resource|File|Index)|ConfirmFileOp|NoSharing|CLSID2?|Mode|Vid|FolderType|Logo)=.*"
 )
-
 # From a path to the first bytes.
-_BINARY = {
+_TOOL_BINARIES = {
     r".*/\.DS_Store": b"\0\0\0\1Bud1",
     r"(?i).*/(eh)?thumbs(_vista)?\.db": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1",
 }
-# From a path to the whole text. A folder's comment in desktop.ini is a person's, and so is no part of these.
-_TEXTS = {
+# From a path to the whole text. A folder's comment in desktop.ini is written by a person, so it is listed.
+_TOOL_TEXTS = {
     r"(?i).*/desktop\.ini": rf"(({_VIEW_SETTING})?\n)*",
     r"(?i).*/thumbs\.db(.encryptable)?": r"\n",
     r".*/\.gitattributes": rf"(({_LFS_RULE})?\n)*",
     r".*/CACHEDIR\.TAG": r"Signature: 8a477f597d28d172789f06886806bc55\n(#.*(cache director|cachedir).*\n)*",
-    rf"{_LOCAL}/\.gitignore": r"\*\n",
-    rf"({_LOCAL}|.*/\.locks{_CACHED[2:]})/.*\.lock": r"\n",
-    rf"{_LOCAL}/download/.*\.metadata": r"[0-9a-f]+\n\S+\n[\d.]+\n",
-    rf"{_LOCAL}/upload/.*\.metadata": r"[\d.]+\n\d+\n[01]?\n[0-9a-f]*\n(lfs|regular)?\n([0-9a-f]*\n)?[01]\n[01]\n",
-    rf"{_CACHED}/refs/.*": rf"{_HASH}\n",
-    rf"{_CACHED}/\.no_exist/{_HASH}/.*": r"\n",
+    rf"{_HUB_LOCAL}/\.gitignore": r"\*\n",
+    rf"({_HUB_LOCAL}|.*/\.locks{_HUB_CACHE[2:]})/.*\.lock": r"\n",
+    rf"{_HUB_LOCAL}/download/.*\.metadata": r"[0-9a-f]+\n\S+\n[\d.]+\n",
+    rf"{_HUB_LOCAL}/upload/.*\.metadata": (
+        r"[\d.]+\n\d+\n[01]?\n[0-9a-f]*\n(lfs|regular)?\n([0-9a-f]*\n)?[01]\n[01]\n"
+    ),
+    rf"{_HUB_CACHE}/refs/.*": rf"{_HASH}\n",
+    rf"{_HUB_CACHE}/\.no_exist/{_HASH}/.*": r"\n",
 }
-_TREE = rf"({_LOCAL}|{_CACHED})/trees/{_HASH}\.json"
-_FOLDERS = (
-    rf"{_LOCAL}(/(download|upload)(/.*)?|/trees)?|{_CACHED}/(refs(/.*)?|trees|\.no_exist(/.*)?)"
-    rf"|.*/\.locks({_CACHED[2:]})?"
+_HUB_TREE = rf"({_HUB_LOCAL}|{_HUB_CACHE})/trees/{_HASH}\.json"
+_HUB_FOLDERS = (
+    rf"{_HUB_LOCAL}(/(download|upload)(/.*)?|/trees)?|{_HUB_CACHE}/(refs(/.*)?|trees|\.no_exist(/.*)?)"
+    rf"|.*/\.locks({_HUB_CACHE[2:]})?"
 )
 _APPLE_DOUBLE, _APPLE_DOUBLE_BYTES = b"\0\x05\x16\x07", 4096
 
 
-def is_litter(file: SourcePath) -> bool:
-    if not file.bucket and (os.path.islink(file.key) or not os.path.isfile(file.key)):
-        return False
-    path = f"/{file.key}"
-    try:
-        if file.name.startswith("._"):  # one that has outgrown its one block holds a resource fork
-            head = _head(file, _APPLE_DOUBLE_BYTES + 1)
-            return head.startswith(_APPLE_DOUBLE) and len(head) <= _APPLE_DOUBLE_BYTES
-        if re.fullmatch(_TREE, path):
-            return _is_tree(_head(file, limits.JSON_BYTES))
-        if any(_head(file, len(start)) == start for name, start in _BINARY.items() if re.fullmatch(name, path)):
-            return True
-        return any(_has_text(file, text) for name, text in _TEXTS.items() if re.fullmatch(name, path))
-    except (OSError, EpireelError, ValueError):
-        return False
+@dataclass
+class _Use:
+    """What the episodes that use a file hold of it, together."""
+
+    kept: SideFile
+    advice: str
+    digests: set[str | None] = field(default_factory=set)
+    packets: list[Array] = field(default_factory=list)
+    names: set[str] | None = None
+    """What every one of them has compared, or None if one has not read the file."""
 
 
-def is_clients_folder(folder: SourcePath) -> bool:
-    """One that the Hub's client makes for its notes, and may leave empty."""
-    return re.fullmatch(_FOLDERS, f"/{folder.key}") is not None
+class Coverage:
+    """Finds what the store lacks of the recordings' files."""
+
+    def __init__(self) -> None:
+        self._shared: dict[tuple[str, bool], _Use] = {}
+        self._digests: dict[tuple[str, str], str] = {}
+        self._trimmed: set[str] = set()
+        self.advice: set[str] = set()
+        """How to add the listed side files and wrappers to the store."""
+
+    def of_episode(
+        self, episode: Episode, recording: Recording, paths: dict[str, Path], reference: PlainEpisode, advice: str
+    ) -> list[str]:
+        """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
+        packets, not_kept, without_wrapper = _packets_of(episode), list[str](), list[str]()
+        for each in side_files_of(recording):
+            names = (
+                set(reference.compared[each.key]) if each.key is not None and each.key in reference.compared else None
+            )
+            use = _Use(each.at(paths, recording), advice, names=names)
+            if each.key not in recording.files:
+                use = self._shared.setdefault((identity(each.file), each.is_whole), use)
+                use.names = None if use.names is None or names is None else use.names & names
+            use.digests.add(self._digest(episode, each.name))
+            use.packets += [] if each.is_whole else packets
+            if each.key in recording.files:
+                items = self._lacking(use)
+                if _WRAPPER in items:
+                    without_wrapper.append(each.file.name)
+                not_kept += [": ".join(filter(None, [each.file.name, item])) for item in items if item != _WRAPPER]
+        if without_wrapper:  # in one line, since an episode may have no wrapper at all
+            not_kept.append(f"{', '.join(without_wrapper)}: {_WRAPPER}")
+        return not_kept + list(_lacking_images(episode, paths, reference, Held((), packets)))
+
+    def of_shared(self, reported: list[SharedFile], present: Collection[str]) -> Iterator[str]:
+        """`reported` is what the sources say of them, and `present` are the files under SRC."""
+        by_file: dict[str, list[str]] = {}
+        for file in reported:
+            by_file.setdefault(identity(file.path), []).extend(file.unheld)
+        for (name, is_whole), use in self._shared.items():
+            if name not in present and str(use.kept.file.resolved()) not in present:
+                continue
+            if name not in by_file:  # its source does not confirm that the episodes' parts cover it
+                use.names = None
+            items = list(dict.fromkeys([*self._lacking(use), *([] if is_whole else by_file.get(name, []))]))
+            more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+            if items:
+                yield ": ".join(filter(None, [str(use.kept.file), "; ".join(items[:_MOST_NAMED]) + more]))
+
+    def _digest(self, episode: Episode, name: str) -> str | None:
+        """The digest of a side file or wrapper, as read back from the store."""
+        storage = episode.storage
+        path = next((archive for archive, names in episode.record.side_files.items() if name in names), "")
+        if path and (path, name) not in self._digests:
+            with suppress(StoreError):  # a damaged archive has been reported
+                archive = side_files.read_archive(storage, path)
+                digests = {
+                    (path, each): layout.checksum(side_files.unpack(archive, each, storage.where(path)))
+                    for each in episode.record.side_files[path]
+                }
+                self._digests |= digests
+                if side_files.is_trimmed(archive):
+                    self._trimmed.update(digests.values())
+        return self._digests.get((path, name))
+
+    def _lacking(self, use: _Use) -> list[str]:
+        """The parts of the file that the store lacks. An empty text means the whole file."""
+        content, file = use.kept.content(), use.kept.file
+        is_kept = content is not None and layout.checksum(content) in use.digests
+        if content is not None and not is_kept:
+            self.advice.add(use.advice if self._trimmed.isdisjoint(use.digests) else _TRIMMED)
+        if use.kept.is_whole:
+            return [] if is_kept else [""]
+        try:
+            size = file.status().size
+            with file.open() as opened:
+                if (kind := format_of(opened, size)) is None:
+                    return [""] if size and use.names is None else []
+                payload = list(kind.unheld(opened, size, Held(use.names or (), use.packets)))
+                return payload if is_kept else [_WRAPPER, *payload]
+        except Exception as error:  # each format's library has its own
+            return [f"parts that could not be checked ({type(error).__name__}: {error})"]
 
 
-def is_unfinished_download(file: SourcePath) -> bool:
-    return re.fullmatch(rf"({_LOCAL}/download|{_CACHED}/blobs)/.*\.incomplete", f"/{file.key}") is not None
+def _packets_of(episode: Episode) -> list[Array]:
+    indexes = (
+        read_index(episode.storage, episode.record, name, number)
+        for name, stream in episode.record.streams.items()
+        for number in range(len(stream.chunks) if stream.codec != BLOSC else 0)
+    )
+    return [packet_keys(index.sizes, index.crcs) for index in indexes]
 
 
-def _head(file: SourcePath, count: int) -> bytes:
-    with file.open() as opened:
-        return bytes(opened.read(min(count, file.status().size)))
+def _lacking_images(episode: Episode, paths: dict[str, Path], reference: PlainEpisode, held: Held) -> Iterator[str]:
+    """An image file may hold more than its pixels, such as a comment."""
+    record = episode.record
+    for name, stream in reference.streams.items():
+        if (stored := record.streams.get(name)) is None:
+            continue
+        if stream.encoded:
+            is_decoded = stored.codec == BLOSC and not stored.lossy
+            keys = [packet_key(image) for image in stream.encoded() if not (is_decoded and is_only_pixels(image))]
+            if lacking := int((~held.has(keys)).sum()):
+                yield f"{stored.source_file}: the bytes of {counted(lacking, 'image')}"
+        elif stored.source_file not in paths and (record.profile != "exact" or "from_store" in record.decisions):
+            yield f"{stored.source_file}: anything in it besides its pixels"
 
 
-def _has_text(file: SourcePath, pattern: str) -> bool:
-    data = _head(file, _SMALL)
-    text = data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace")
-    return len(data) < _SMALL and re.fullmatch(pattern, "\n".join(text.splitlines()) + "\n") is not None
+class Walk:
+    """Finds the files under SRC that belong to no recording. Unlike the walk of `convert`, it sees hidden names."""
 
-
-def _is_tree(data: bytes) -> bool:
-    """A repository's list of files."""
-    content = jsontext.loads(data)
-    return isinstance(content, dict) and content.keys() == {"format_version", "files"}
-
-
-# MERGED from leftovers.py: The files under SRC that belong to no recording. Unlike the converter's walk, this one
-# sees hidden names.
-
-
-def identity(location: SourcePath) -> str:
-    """The same for every way to a file, but for a link to the file itself, which is a thing of its own."""
-    return str(location.parent.resolved() / posixpath.basename(location.key))
-
-
-class Leftovers:
     def __init__(self, source: str, known: set[str], expected: set[str], store: Storage) -> None:
         """`expected` are the folders that may be empty."""
         self._expected = expected
@@ -132,7 +214,7 @@ class Leftovers:
             self.unknown = self._walk(root.path)[0]
 
     def _walk(self, folder: SourcePath) -> tuple[list[str], int, bool]:
-        """What is unknown, how many files that is, and whether anything else lies there."""
+        """What is unknown, how many files that is, and whether the folder has anything else."""
         unknown, count, has_known = [], 0, False
         try:
             entries = _entries(folder)
@@ -144,8 +226,8 @@ class Leftovers:
                 self.files.add(name := identity(location))
                 if name in self._known:
                     has_known = True
-                elif not is_litter(location):
-                    remark = ", of a download that did not finish" if is_unfinished_download(location) else ""
+                elif not _is_left_by_a_tool(location):
+                    remark = ", of a download that did not finish" if _is_unfinished_download(location) else ""
                     unknown.append(str(location) + (_target(location) or remark))
                     count += 1
             elif str(real).rstrip("/") == self._store.rstrip("/"):
@@ -156,7 +238,7 @@ class Leftovers:
             else:
                 self._seen.add(real.key)
                 inside, files, is_mixed = self._walk(real)
-                is_mixed |= is_clients_folder(real) or (not inside and identity(location) in self._expected)
+                is_mixed |= _is_hub_folder(real) or (not inside and identity(location) in self._expected)
                 if not inside and not is_mixed:
                     inside = [f"{location}/, an empty folder"]
                 unknown += inside if is_mixed or files < 2 else [f"{location}/ ({counted(files, 'file')})"]
@@ -164,9 +246,14 @@ class Leftovers:
         return unknown, count, has_known
 
     def _is_near(self, folder: SourcePath) -> bool:
-        """One inside SRC is walked in its own turn. One above leads to what deleting SRC would not touch."""
+        """A folder inside SRC is walked anyway. One above it leads to files that deleting SRC would not touch."""
         one, other = (key.rstrip("/") + "/" for key in (folder.key, self._root.key))
         return one.startswith(other) or other.startswith(one)
+
+
+def identity(location: SourcePath) -> str:
+    """Its path with links to folders resolved. A link to a file counts as a file of its own."""
+    return str(location.parent.resolved() / posixpath.basename(location.key))
 
 
 def _target(location: SourcePath) -> str:
@@ -184,129 +271,44 @@ def _entries(folder: SourcePath) -> list[tuple[SourcePath, bool]]:
     return sorted(found, key=lambda entry: entry[0].key)
 
 
-# MERGED from accounts.py: Each file of the recordings against what the store holds of it. What nobody vouches for is
-# listed.
+def _is_left_by_a_tool(file: SourcePath) -> bool:
+    if not file.bucket and (os.path.islink(file.key) or not os.path.isfile(file.key)):
+        return False
+    path = f"/{file.key}"
+    try:
+        if file.name.startswith("._"):  # a larger one holds a resource fork
+            head = _head(file, _APPLE_DOUBLE_BYTES + 1)
+            return head.startswith(_APPLE_DOUBLE) and len(head) <= _APPLE_DOUBLE_BYTES
+        if re.fullmatch(_HUB_TREE, path):
+            return _is_tree(_head(file, limits.JSON_BYTES))
+        if any(_head(file, len(start)) == start for name, start in _TOOL_BINARIES.items() if re.fullmatch(name, path)):
+            return True
+        return any(_has_text(file, text) for name, text in _TOOL_TEXTS.items() if re.fullmatch(name, path))
+    except (OSError, EpireelError, ValueError):
+        return False
 
 
-_MOST_NAMED = 10
-_WRAPPER = "the headers, tags and indexes"
-_TRIMMED = (
-    "The store has some side files without the entries of episodes that were removed or not copied. It does not hold "
-    "those files whole, so they are listed."
-)
+def _is_hub_folder(folder: SourcePath) -> bool:
+    """A folder that the Hub's client makes for its own files, and may leave empty."""
+    return re.fullmatch(_HUB_FOLDERS, f"/{folder.key}") is not None
 
 
-@dataclass
-class _Use:
-    """What the episodes that draw on a file hold of it, together."""
-
-    keepsake: Keepsake
-    advice: str
-    digests: set[str | None] = field(default_factory=set)
-    packets: list[Array] = field(default_factory=list)
-    names: set[str] | None = None
-    """What every one of them has compared, or None if one has not read the file."""
+def _is_unfinished_download(file: SourcePath) -> bool:
+    return re.fullmatch(rf"({_HUB_LOCAL}/download|{_HUB_CACHE}/blobs)/.*\.incomplete", f"/{file.key}") is not None
 
 
-class Accounts:
-    def __init__(self) -> None:
-        self._shared: dict[tuple[str, bool], _Use] = {}
-        self._digests: dict[tuple[str, str], str] = {}
-        self._trimmed: set[str] = set()
-        self.advice: set[str] = set()
-        """How the store gets the side files and wrappers that were listed."""
-
-    def of_episode(
-        self, data: Episode, recording: Recording, paths: dict[str, Path], plain: PlainEpisode, advice: str
-    ) -> list[str]:
-        """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
-        packets, unheld, bare = _packets_of(data), list[str](), list[str]()
-        for each in keepsakes(recording):
-            names = set(plain.compared[each.key]) if each.key is not None and each.key in plain.compared else None
-            use = _Use(each.at(paths, recording), advice, names=names)
-            if each.key not in recording.files:
-                use = self._shared.setdefault((identity(each.file), each.is_whole), use)
-                use.names = None if use.names is None or names is None else use.names & names
-            use.digests.add(self._digest(data, each.name))
-            use.packets += [] if each.is_whole else packets
-            if each.key in recording.files:
-                items = self._lacking(use)
-                bare += [each.file.name] * (_WRAPPER in items)
-                unheld += [": ".join(filter(None, [each.file.name, item])) for item in items if item != _WRAPPER]
-        # One line, since an episode of 1.0.0 has no wrapper at all.
-        unheld += [f"{', '.join(bare)}: {_WRAPPER}"] * bool(bare)
-        return unheld + list(_lacking_images(data, paths, plain, Held((), packets)))
-
-    def of_shared(self, told: list[SharedFile], present: Collection[str]) -> Iterator[str]:
-        """`told` is what the sources say of them, and `present` are the files under SRC."""
-        by_file: dict[str, list[str]] = {}
-        for file in told:
-            by_file.setdefault(identity(file.path), []).extend(file.unheld)
-        for (name, is_whole), use in self._shared.items():
-            if name not in present and str(use.keepsake.file.resolved()) not in present:
-                continue
-            if name not in by_file:  # nobody says that the episodes' parts are all that is in it
-                use.names = None
-            items = list(dict.fromkeys([*self._lacking(use), *([] if is_whole else by_file.get(name, []))]))
-            more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-            if items:
-                yield ": ".join(filter(None, [str(use.keepsake.file), "; ".join(items[:_MOST_NAMED]) + more]))
-
-    def _digest(self, data: Episode, name: str) -> str | None:
-        """Of the bytes as they come out of the store."""
-        storage, path = (
-            data.store.storage,
-            next((at for at, names in data.record.side_files.items() if name in names), ""),
-        )
-        if path and (path, name) not in self._digests:
-            with suppress(StoreError):  # it is among the problems
-                archive = side_files.read_archive(storage, path)
-                digests = {
-                    (path, each): layout.checksum(side_files.unpack(archive, each, storage.where(path)))
-                    for each in data.record.side_files[path]
-                }
-                self._digests |= digests
-                if side_files.is_trimmed(archive):
-                    self._trimmed.update(digests.values())
-        return self._digests.get((path, name))
-
-    def _lacking(self, use: _Use) -> list[str]:
-        """An empty text stands for the whole file."""
-        content, file = use.keepsake.content(), use.keepsake.file
-        is_kept = content is not None and layout.checksum(content) in use.digests
-        if content is not None and not is_kept:
-            self.advice.add(use.advice if self._trimmed.isdisjoint(use.digests) else _TRIMMED)
-        if use.keepsake.is_whole:
-            return [] if is_kept else [""]
-        try:
-            size = file.status().size
-            with file.open() as opened:
-                if (kind := format_of(opened, size)) is None:
-                    return [""] if size and use.names is None else []
-                return [_WRAPPER] * (not is_kept) + list(kind.unheld(opened, size, Held(use.names or (), use.packets)))
-        except Exception as error:  # each format's library has its own
-            return [f"what could not be accounted for ({type(error).__name__}: {error})"]
+def _head(file: SourcePath, count: int) -> bytes:
+    with file.open() as opened:
+        return bytes(opened.read(min(count, file.status().size)))
 
 
-def _packets_of(data: Episode) -> list[Array]:
-    indexes = (
-        read_index(data.store.storage, data.record, name, number)
-        for name, stream in data.record.streams.items()
-        for number in range(len(stream.chunks) if stream.codec != BLOSC else 0)
-    )
-    return [packet_keys(index.sizes, index.crcs) for index in indexes]
+def _has_text(file: SourcePath, pattern: str) -> bool:
+    data = _head(file, _SMALL)
+    text = data.decode("utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig", "replace")
+    return len(data) < _SMALL and re.fullmatch(pattern, "\n".join(text.splitlines()) + "\n") is not None
 
 
-def _lacking_images(data: Episode, paths: dict[str, Path], plain: PlainEpisode, held: Held) -> Iterator[str]:
-    """An image file may hold more than its pixels, such as a comment."""
-    record = data.record
-    for name, stream in plain.streams.items():
-        if (stored := record.streams.get(name)) is None:
-            continue
-        if stream.encoded:
-            is_decoded = stored.codec == BLOSC and not stored.lossy
-            keys = [packet_key(image) for image in stream.encoded() if not (is_decoded and is_only_pixels(image))]
-            if lacking := int((~held.has(keys)).sum()):
-                yield f"{stored.source_file}: the bytes of {counted(lacking, 'image')}"
-        elif stored.source_file not in paths and (record.profile != "exact" or "from_store" in record.decisions):
-            yield f"{stored.source_file}: whatever it holds beside its pixels"
+def _is_tree(data: bytes) -> bool:
+    """A repository's list of files."""
+    content = jsontext.loads(data)
+    return isinstance(content, dict) and content.keys() == {"format_version", "files"}

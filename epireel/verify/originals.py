@@ -1,10 +1,20 @@
-"""`--against`: every recording under SRC against its episode, and what is left over."""
+"""`--against`: every recording under SRC against its episode, and whether the originals are safe to delete.
+
+Recordings are found by their ids under any `--id-prefix`, and by their content if several have one id. A store that was
+made from another store is compared with the first one's originals. An outcome or an operator may be known only from a
+folder's name, so the store must also have each recording's path under SRC.
+
+These are problems: a difference, an original that cannot be read or that `convert` would now refuse, a recording that
+the store lacks, and nothing compared at all.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,9 +23,9 @@ from epireel.common.text import counted
 from epireel.converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
 from epireel.converters.formats.video_part import forgetting
 from epireel.converters.pipeline import fingerprint
-from epireel.converters.pipeline.discovery import Claim, Found
+from epireel.converters.pipeline.discovery import Discovery, FoundRecording
 from epireel.converters.pipeline.fingerprint import on_disk
-from epireel.converters.pipeline.side_files import keepsakes
+from epireel.converters.pipeline.side_files import side_files_of
 from epireel.converters.pipeline.sources import of_source
 from epireel.converters.writing.spec import Options
 from epireel.readers.episode import Episode
@@ -24,262 +34,313 @@ from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError, StoreError
 from epireel.schema.record import FileSum, Record, to_fields
 from epireel.schema.snapshot import take_snapshot
-from epireel.verify.files import Accounts, Leftovers, identity
+from epireel.verify.files import Coverage, Walk, identity
 from epireel.verify.pictures import TOLERANCE, compare_stream
 from epireel.verify.values import compare_values, shifted
-from epireel.verify.verdict import Comparison, Verdict
 
-# MERGED from pairing.py: Which stored episodes were made from which recording.
+_REPAIR = "`epireel convert SRC --out STORE --repair`"
+_OVERWRITE = "If the original is the right one, convert it again with --overwrite."
+_OVERWRITE_INDEX = "If the file is the right one, convert it again with --overwrite --repair."
+_ADD_PATHS = (
+    f"The store lacks the names of folders or files under SRC. {_REPAIR} adds each recording's path to unchanged "
+    "episodes, and writes no pictures."
+)
+_ADD_PATHS_TO_COPY = (
+    f"The store lacks the paths under SRC of episodes that came from another store. Add them to that store with "
+    f"{_REPAIR}. Then convert that store into this one again with --repair."
+)
 
 
-def original_of(claim: Claim, record: Record) -> Original:
+class _Advice(NamedTuple):
+    """What to do about a difference, and about side files that the store lacks."""
+
+    on_difference: str
+    on_side_files: str
+
+
+_IF_CHANGED = _Advice(
+    _OVERWRITE,
+    "The store lacks side files or wrappers of recordings that have changed. "
+    "`epireel convert SRC --out STORE --overwrite` converts those again.",
+)
+_IF_UNCHANGED = _Advice(
+    f"The recording has not changed. {_REPAIR} fixes the episode.",
+    f"The store lacks the current side files or wrappers. {_REPAIR} adds them to unchanged episodes, and writes no "
+    "pictures.",
+)
+_IF_COPIED = _Advice(
+    f"It came from another store. Fix that store with {_REPAIR}. Then convert that store into this one again with "
+    "--repair --overwrite.",
+    f"The store lacks side files or wrappers of episodes that came from another store. Add them to that store with "
+    f"{_REPAIR}. Then convert that store into this one again with --repair.",
+)
+
+
+@dataclass
+class Comparison:
+    episodes: int = 0
+    rows: int = 0
+    lossy: int = 0
+    """The number of episodes with changed pixels."""
+    unselected: int = 0
+    """The number of recordings under SRC that are outside the selection."""
+    without_reference: Counter[str] = field(default_factory=Counter)
+    """For each source that has no reference reading, the number of its episodes."""
+    not_kept: list[str] = field(default_factory=list)
+    missing_paths: list[str] = field(default_factory=list)
+    """The recordings whose path under SRC the store lacks."""
+    missing_source_names: set[str] = field(default_factory=set)
+    """The names of SRC itself that the store lacks."""
+    sources_with_store: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def conclusion(self, has_problems: bool) -> str:
+        """Whether the originals are safe to delete."""
+        reasons = ["there are problems"] if has_problems else []
+        if self.lossy:
+            reasons.append(f"the store is lossy, with changed pixels in {counted(self.lossy, 'episode')}")
+        if self.unselected:
+            reasons.append(f"the selection leaves out {counted(self.unselected, 'recording')} under SRC")
+        if paths := self.missing_paths:
+            recordings = counted(len(paths), "recording")
+            reasons.append(f"the store lacks the folder or file names of {recordings}, such as {min(paths)}")
+        if self.without_reference:
+            reasons.append(f"verify cannot check the values from {', '.join(self.without_reference)}")
+        if reasons:
+            return f"The originals are not safe to delete: {'; '.join(reasons)}."
+        more = "".join(f" The store is inside {source}: move it out first." for source in self.sources_with_store)
+        if names := ", ".join(sorted(self.missing_source_names)):
+            more += f" The store lacks SRC's own name ({names}), which --repair adds."
+        if self.not_kept:
+            return f"The originals are not safe to delete until you have saved what is listed above.{more}"
+        return f"The originals are safe to delete: every row matches, and the store holds all that is in them.{more}"
+
+
+class Originals:
+    """One comparison. `damaged` are the numbers of the episodes that have a problem already, and are not compared."""
+
+    def __init__(self, store: Store, damaged: set[int], is_whole: bool) -> None:
+        self._store, self._damaged, self._is_whole = store, damaged, is_whole
+        self._result = Comparison()
+        self._by_source: dict[str, list[Original]] = defaultdict(list)
+        self._sources = {name: source() for name, source in installed_sources().items()}
+        self._known_files: dict[str, SourcePath] = {}
+        self._coverage = Coverage()
+        self._removed = take_snapshot(store.storage).removed
+
+    def compare(self, sources: tuple[str, ...], discovery: Discovery, progress: Progress) -> Comparison:
+        result, unpaired = self._result, set(range(len(self._store)))
+        result.problems += [failure.replace("\n", " ") for failure in discovery.failures.values()]
+        with progress.counting("Comparing", len(discovery.recordings), "recording"), forgetting():
+            for found, numbers in _pairs(self._store, discovery.recordings, self._removed):
+                for number in numbers:
+                    self._try_to_compare(found, number)
+                if numbers:
+                    self._compare_path(found, numbers)
+                else:
+                    self._report_without_episode(found)
+                unpaired -= set(numbers)
+                progress.advance(f"compared {found.id}" if numbers else None)
+        self._list_the_rest(sources)
+        if unpaired:
+            example = self._store.catalog["id"][min(unpaired)].as_py()
+            result.notices.append(f"SRC has no original for {counted(len(unpaired), 'episode')}, such as {example}.")
+        result.notices += sorted(self._coverage.advice)
+        if result.lossy:
+            result.notices.append(TOLERANCE)
+        for source, count in result.without_reference.items():
+            result.notices.append(
+                f"verify cannot check the values of {counted(count, 'episode')} of {source}: that source has no "
+                "reference reading. It only checked that their files have not changed since the conversion."
+            )
+        if not result.episodes and not result.without_reference:
+            result.problems.append("Nothing was compared. Give --against the folder that was converted.")
+        return result
+
+    def _try_to_compare(self, found: FoundRecording, number: int) -> None:
+        episode, problems = self._store.episode(number), self._result.problems
+        try:
+            original = _original_of(found, episode.record)
+            self._add_known_files(original.recording)
+            self._by_source[found.source].append(original)
+            if number not in self._damaged:
+                with on_disk(original.recording) as (paths, sums):
+                    self._compare(found, episode, original, paths, sums)
+        except StoreError as error:
+            if number not in self._damaged:
+                problems.append(str(error))
+        except Exception as error:  # a reference reading checks no input, and one recording must not stop the rest
+            cause = str(error) if isinstance(error, SourceError) else f"{type(error).__name__}: {error}"
+            problems.append(
+                f"{episode.id}: {found.origin} cannot be compared: {cause.rstrip('.')}. Try an intact copy of it."
+            )
+
+    def _compare(
+        self,
+        found: FoundRecording,
+        episode: Episode,
+        original: Original,
+        paths: dict[str, Path],
+        sums: dict[str, FileSum],
+    ) -> None:
+        result, record, recording = self._result, episode.record, original.recording
+        converted = _converted_files(record)
+        changed = [name for name, now in sums.items() if now != converted.get(name)]
+        names = ", ".join(recording.files[name].name if name in recording.files else name for name in changed)
+        advice = _advice_for(recording, record, sums)
+        if changed:  # the reference reading has no limits of its own, so the converter's must hold first
+            recording.describe(paths)
+        reference = self._sources[found.source].read_plainly(original, paths)
+        if reference is None:
+            differences = [f"the bytes of {names}"] if changed else []
+            result.without_reference[found.source] += 1
+        else:
+            differences = self._differences(episode, reference, found)
+            for item in self._coverage.of_episode(episode, recording, paths, reference, advice.on_side_files):
+                # A recording that is one file is named only once.
+                result.not_kept.append(f"{found.origin}: {item.removeprefix(f'{found.origin.name}: ')}")
+            result.episodes += 1
+            result.rows += episode.frames
+            result.lossy += record.lossy
+        if differences:
+            listed = "; ".join(differences)
+            result.problems.append(f"{episode.id} differs from {found.origin}: {listed}. {advice.on_difference}")
+        elif changed:
+            result.notices.append(f"{episode.id}: the bytes of {names} have changed, but all values match.")
+        elif advice is _IF_CHANGED:
+            result.notices.append(
+                f"{episode.id} was converted with another index or calibration than SRC has now. {_OVERWRITE_INDEX}"
+            )
+
+    def _differences(self, episode: Episode, reference: PlainEpisode, found: FoundRecording) -> list[str]:
+        if (rows := len(reference.common["timestamp_ns"])) != episode.frames:
+            return [f"{rows} rows in the original, {episode.frames} in the store"]
+        not_kept, served = list(reference.unheld), shifted(reference, episode.record)
+        differences = compare_values(episode, reference, served)
+        for name, stream in served.streams.items():
+            if name in episode.record.streams:  # otherwise its column of source frames has been reported
+                result = compare_stream(episode, name, stream)
+                differences += result.differences
+                not_kept += result.not_kept
+        self._result.not_kept += [f"{found.origin}: {item}" for item in dict.fromkeys(not_kept)]
+        return differences
+
+    def _compare_path(self, found: FoundRecording, numbers: list[int]) -> None:
+        with suppress(StoreError):  # an unreadable record has been reported
+            records, path = [self._store.episode(number).record for number in numbers], found.source_path or ""
+            top, _, below = path.partition("/")
+            if any(_has_path(record, path) for record in records):
+                return
+            if not below or any(_has_path(record, below) for record in records):
+                self._result.missing_source_names.add(top)
+            else:
+                self._result.missing_paths.append(path)
+                self._coverage.advice.add(_ADD_PATHS_TO_COPY if "from_store" in records[0].decisions else _ADD_PATHS)
+
+    def _report_without_episode(self, found: FoundRecording) -> None:
+        if _was_removed(found, self._removed):
+            # Its files stay unknown, so that each is listed. Not all of them are at its origin.
+            self._result.not_kept.append(f"{found.origin}, whose episode was removed from the store")
+            return
+        with suppress(EpireelError):  # its files are then listed as unknown
+            self._add_known_files(found.prepare({}))
+        if self._is_whole:
+            self._result.problems.append(
+                f"The store lacks {found.origin}. Add it with `epireel convert`. Its id would be {found.id}."
+            )
+        else:
+            self._result.unselected += 1
+
+    def _add_known_files(self, recording: Recording) -> None:
+        self._known_files |= {str(each.file): each.file for each in side_files_of(recording)}
+
+    def _list_the_rest(self, sources: tuple[str, ...]) -> None:
+        """The files that episodes share, and those of no recording."""
+        result = self._result
+        shared = [file for name, each in self._by_source.items() for file in self._sources[name].shared_files(each)]
+        # The target of a known link is known too, as in a Hugging Face cache.
+        known = {name for file in self._known_files.values() for name in (identity(file), str(file.resolved()))}
+        expected = {identity(file.path) for file in shared}
+        walks = {source: Walk(source, known, expected, self._store.storage) for source in sources}
+        result.problems += [
+            f"{file.path} differs from the store in {', '.join(file.differing)}. {_OVERWRITE_INDEX}"
+            for file in shared
+            if file.differing
+        ]
+        present = {name for walk in walks.values() for name in walk.files}
+        unknown = (item for walk in walks.values() for item in walk.unknown)
+        result.not_kept = list(dict.fromkeys([*result.not_kept, *self._coverage.of_shared(shared, present), *unknown]))
+        result.sources_with_store = [source for source, walk in walks.items() if walk.has_store]
+
+
+def _advice_for(recording: Recording, record: Record, sums: dict[str, FileSum]) -> _Advice:
+    """It depends on whether the recording has changed since the conversion."""
+    if "from_store" in record.decisions:
+        is_unchanged = all(sums.get(name) == then for name, then in _converted_files(record).items())
+        return _IF_COPIED if is_unchanged else _IF_CHANGED
+    view = fingerprint.view_that_made(
+        record.fingerprint.content, recording, Options.from_recorded(record.options), sums
+    )
+    return _IF_CHANGED if view is None else _IF_UNCHANGED
+
+
+def _pairs(
+    store: Store, recordings: list[FoundRecording], removed: Collection[str]
+) -> Iterator[tuple[FoundRecording, list[int]]]:
+    """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
+    numbers, lengthened = defaultdict(list), defaultdict(list)
+    for number, row in enumerate(store.catalog.select(["id", "source"]).to_pylist()):
+        for match in re.finditer(re.escape(f"{row['source']}/"), row["id"]):
+            numbers[row["id"][match.start() :]].append(number)
+            # If two recordings had one name, their ids also have the folders that they were in.
+            parts = row["id"][match.end() :].split("/")
+            for start in range(1, len(parts)):
+                lengthened["/".join([row["source"], *parts[start:]])].append(number)
+    id_counts = Counter(found.id for found in recordings)
+    for found in recordings:
+        named = [number for each in found.possible_parents() for number in numbers.get(found.id_with(each), [])]
+        fitting, is_gone = list(dict.fromkeys([*named, *lengthened[found.id]])), _was_removed(found, removed)
+        if fitting and (len(fitting) > 1 or id_counts[found.id] > 1 or is_gone or not named):
+            shares = {number: _unchanged_share(store, number, found) for number in fitting}
+            if (best := max(shares.values())) < 1:
+                is_taken = is_gone or id_counts[found.id] > len(fitting)
+                fitting = [] if is_taken else named
+                best = max((shares[number] for number in fitting), default=0)
+            fitting = [number for number in fitting if shares[number] == best]
+        yield found, fitting
+
+
+def _unchanged_share(store: Store, number: int, found: FoundRecording) -> float:
+    """The fraction of the recording's files that are those that the episode was made from."""
+    try:
+        record = store.episode(number).record
+        then = _converted_files(record)
+        with on_disk(_original_of(found, record).recording) as (_, sums):
+            return sum(now == then.get(name) for name, now in sums.items()) / len({*then, *sums})
+    except (EpireelError, OSError):
+        return 0.0
+
+
+def _original_of(found: FoundRecording, record: Record) -> Original:
     options = record.decisions.get("from_store", {}).get("options", record.options)
-    return Original(claim.origin, claim.prepare(options), to_fields(record), of_source(claim.source, options))
+    return Original(found.origin, found.prepare(options), to_fields(record), of_source(found.source, options))
 
 
-def converted_files(record: Record) -> dict[str, FileSum]:
+def _converted_files(record: Record) -> dict[str, FileSum]:
     """The originals as they were at the first conversion."""
     if "from_store" in record.decisions:
         return msgspec.convert(record.decisions["from_store"]["files"], dict[str, FileSum])
     return record.fingerprint.files
 
 
-def pairs(store: Store, claims: list[Claim], removed: Collection[str]) -> Iterator[tuple[Claim, list[int]]]:
-    """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
-    numbers, lengthened = defaultdict(list), defaultdict(list)
-    for number, row in enumerate(store.catalog.select(["id", "source"]).to_pylist()):
-        for match in re.finditer(re.escape(f"{row['source']}/"), row["id"]):
-            numbers[row["id"][match.start() :]].append(number)
-            # Beside a namesake, an id has the folders that its recording then lay in.
-            parts = row["id"][match.end() :].split("/")
-            for start in range(1, len(parts)):
-                lengthened["/".join([row["source"], *parts[start:]])].append(number)
-    namesakes = Counter(claim.id for claim in claims)
-    for claim in claims:
-        named = [number for each in claim.possible_parents() for number in numbers.get(claim.id_with(each), [])]
-        fitting, is_gone = list(dict.fromkeys([*named, *lengthened[claim.id]])), was_removed(claim, removed)
-        if fitting and (len(fitting) > 1 or namesakes[claim.id] > 1 or is_gone or not named):
-            shares = {number: _unchanged_share(store, number, claim) for number in fitting}
-            if (best := max(shares.values())) < 1:
-                is_taken = is_gone or namesakes[claim.id] > len(fitting)
-                fitting = [] if is_taken else named
-                best = max((shares[number] for number in fitting), default=0)
-            fitting = [number for number in fitting if shares[number] == best]
-        yield claim, fitting
-
-
-def was_removed(claim: Claim, removed: Collection[str]) -> bool:
+def _was_removed(found: FoundRecording, removed: Collection[str]) -> bool:
     """`removed` are the keys of records."""
-    return any(layout.record_key(claim.id_with(each)) in removed for each in claim.possible_parents())
+    return any(layout.record_key(found.id_with(each)) in removed for each in found.possible_parents())
 
 
-def holds_path(record: Record, path: str) -> bool:
+def _has_path(record: Record, path: str) -> bool:
     """Whether the episode has these folders' names, and that of its recording, in this order."""
     name = PurePosixPath(path)
     known = [record.source_path, record.id, record.id + name.suffix, f"{record.source_folder}/{name.name}"]
     return any(f"/{each}".endswith(f"/{path}") for each in known if each)
-
-
-def _unchanged_share(store: Store, number: int, claim: Claim) -> float:
-    try:
-        record = store.episode(number).record
-        then = converted_files(record)
-        with on_disk(original_of(claim, record).recording) as (_, sums):
-            return sum(now == then.get(name) for name, now in sums.items()) / len({*then, *sums})
-    except (EpireelError, OSError):
-        return 0.0
-
-
-# MERGED from originals.py: `--against`: every recording under SRC against its episode, and what is left over.
-
-
-_ADVICE = "If the original is the right one, convert it again with --overwrite."
-_INDEX_ADVICE = "If the file is the right one, convert it again with --overwrite --repair."
-_MEND = "The recording has not changed. `epireel convert SRC --out STORE --repair` mends the episode."
-_KEEP = (
-    "The store lacks side files or wrappers as they are now. `epireel convert SRC --out STORE --repair` adds them to "
-    "unchanged episodes, and leaves their pictures alone."
-)
-_KEEP_CHANGED = (
-    "The store lacks side files or wrappers of recordings that have changed. "
-    "`epireel convert SRC --out STORE --overwrite` takes those as they are now."
-)
-_KEEP_FIRST = (
-    "The store lacks side files or wrappers of episodes that came from another store. Add them to that one with "
-    "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
-)
-_PATH = (
-    "The store lacks the names of folders or files under SRC. `epireel convert SRC --out STORE --repair` adds each "
-    "recording's path to unchanged episodes, and leaves their pictures alone."
-)
-_PATH_FIRST = (
-    "The store lacks the paths under SRC of episodes that came from another store. Add them to that one with "
-    "`epireel convert SRC --out STORE --repair`, and convert it into this one again with --repair."
-)
-_MEND_FIRST = (
-    "It came from another store. Mend that one with `epireel convert SRC --out STORE --repair`, and convert it into "
-    "this one again with --repair --overwrite."
-)
-
-
-def _is_unchanged(original: Original, record: Record, sums: dict[str, FileSum]) -> bool:
-    if "from_store" in record.decisions:
-        return all(sums.get(name) == then for name, then in converted_files(record).items())
-    options = Options.from_recorded(record.options)
-    return fingerprint.view_that_made(record.fingerprint.content, original.recording, options, sums) is not None
-
-
-def _item_of(claim: Claim, item: str) -> str:
-    """A recording that is one file is named once."""
-    return f"{claim.origin}: {item.removeprefix(f'{claim.origin.name}: ')}"
-
-
-class Originals:
-    def __init__(self, store: Store, damaged: set[int], is_whole: bool, verdict: Verdict) -> None:
-        self._store, self._damaged, self._is_whole, self._verdict = store, damaged, is_whole, verdict
-        self._result = verdict.comparison = Comparison()
-        self._by_source: dict[str, list[Original]] = defaultdict(list)
-        self._sources = {name: source() for name, source in installed_sources().items()}
-        self._known_files: dict[str, SourcePath] = {}
-        self._accounts = Accounts()
-        self._removed = take_snapshot(store.storage).removed
-
-    def compare(self, sources: tuple[str, ...], found: Found, progress: Progress) -> None:
-        verdict, unpaired = self._verdict, set(range(len(self._store)))
-        verdict.problems += [" ".join(failure.split("\n")) for failure in found.failures.values()]
-        with progress.counting("Comparing", len(found.claims), "recording"), forgetting():
-            for claim, numbers in pairs(self._store, found.claims, self._removed):
-                for number in numbers:
-                    self._compare(claim, number)
-                if numbers:
-                    self._compare_path(claim, numbers)
-                else:
-                    self._pass_over(claim)
-                unpaired -= set(numbers)
-                progress.advance(f"compared {claim.id}" if numbers else None)
-        self._list_the_rest(sources)
-        if unpaired:
-            example = self._store.catalog["id"][min(unpaired)].as_py()
-            verdict.notices.append(f"SRC has no original for {counted(len(unpaired), 'episode')}, such as {example}.")
-        verdict.notices += sorted(self._accounts.advice)
-        if self._result.lossy:
-            verdict.notices.append(TOLERANCE)
-        for source, count in self._result.unvouched.items():
-            verdict.notices.append(
-                f"verify cannot vouch for {counted(count, 'episode')} of {source}: that source has no plain reading. "
-                "Their files were only compared with those that were converted."
-            )
-        if not self._result.episodes and not self._result.unvouched:
-            verdict.problems.append("Nothing was compared. Give --against the folder that was converted.")
-
-    def _know(self, recording: Recording) -> None:
-        self._known_files |= {str(each.file): each.file for each in keepsakes(recording)}
-
-    def _pass_over(self, claim: Claim) -> None:
-        if was_removed(claim, self._removed):
-            # Its files stay unknown, and are listed: not all of them lie at its origin.
-            self._result.unheld.append(f"{claim.origin}, whose episode was removed from the store")
-            return
-        with suppress(EpireelError):  # its files then show as unknown ones
-            self._know(claim.prepare({}))
-        if self._is_whole:
-            self._verdict.problems.append(
-                f"The store lacks {claim.origin}. Add it with `epireel convert`; its id would be {claim.id}."
-            )
-        else:
-            self._result.passed_over += 1
-
-    def _compare_path(self, claim: Claim, numbers: list[int]) -> None:
-        """An outcome or an operator is often told by a folder's name alone."""
-        with suppress(StoreError):  # it is among the problems
-            records, path = [self._store.episode(number).record for number in numbers], claim.source_path or ""
-            top, _, below = path.partition("/")
-            if any(holds_path(record, path) for record in records):
-                return
-            if not below or any(holds_path(record, below) for record in records):
-                self._result.unheld_tops.add(top)
-            else:
-                self._result.unheld_paths.append(path)
-                self._accounts.advice.add(_PATH_FIRST if "from_store" in records[0].decisions else _PATH)
-
-    def _compare(self, claim: Claim, number: int) -> None:
-        data, problems = self._store.episode(number), self._verdict.problems
-        try:
-            original = original_of(claim, data.record)
-            self._know(original.recording)
-            self._by_source[claim.source].append(original)
-            if number in self._damaged:
-                return
-            with on_disk(original.recording) as (paths, sums):
-                then = converted_files(data.record)
-                changed = [name for name, now in sums.items() if now != then.get(name)]
-                is_unchanged = _is_unchanged(original, data.record, sums)
-                if changed:  # the converter's limits and refusals guard the plain reading, which has none
-                    original.recording.describe(paths)
-                plain = self._sources[claim.source].read_plainly(original, paths)
-                differences = [] if plain is None else self._differences(data, plain, claim)
-                is_copy = "from_store" in data.record.decisions
-                if plain is not None:
-                    advice = _KEEP_CHANGED if not is_unchanged else _KEEP_FIRST if is_copy else _KEEP
-                    unheld = self._accounts.of_episode(data, original.recording, paths, plain, advice)
-                    self._result.unheld += [_item_of(claim, item) for item in unheld]
-        except StoreError as error:
-            problems += [] if number in self._damaged else [str(error)]
-        except Exception as error:  # a plain reader has no guards, and one recording must not stop the rest
-            cause = str(error) if isinstance(error, SourceError) else f"{type(error).__name__}: {error}"
-            problems.append(
-                f"{data.id}: {claim.origin} cannot be compared: {cause.rstrip('.')}. Try a sound copy of it."
-            )
-        else:
-            names = ", ".join(
-                original.recording.files[name].name if name in original.recording.files else name for name in changed
-            )
-            if plain is None:
-                self._result.unvouched[claim.source] += 1
-                differences = [f"the bytes of {names}"] if changed else []
-            else:
-                self._result.episodes += 1
-                self._result.rows += data.frames
-                self._result.lossy += data.record.lossy
-            if differences:
-                advice = _ADVICE if not is_unchanged else _MEND_FIRST if is_copy else _MEND
-                problems.append(f"{data.id} differs from {claim.origin}: {'; '.join(differences)}. {advice}")
-            elif changed:
-                self._verdict.notices.append(
-                    f"{data.id}: the bytes of {names} are not those that were converted, but all values match."
-                )
-            elif not is_unchanged:
-                self._verdict.notices.append(
-                    f"{data.id} was converted with another index or calibration than SRC has now. {_INDEX_ADVICE}"
-                )
-
-    def _differences(self, data: Episode, plain: PlainEpisode, claim: Claim) -> list[str]:
-        if (rows := len(plain.common["timestamp_ns"])) != data.frames:
-            return [f"{rows} rows in the original, {data.frames} in the store"]
-        unheld, served = list(plain.unheld), shifted(plain, data.record)
-        differences = compare_values(data, plain, served)
-        for name, stream in served.streams.items():
-            if name in data.record.streams:  # otherwise its column of source frames has been reported
-                result = compare_stream(data, name, stream)
-                differences += result.differences
-                unheld += result.unheld
-        self._result.unheld += [f"{claim.origin}: {item}" for item in dict.fromkeys(unheld)]
-        return differences
-
-    def _list_the_rest(self, sources: tuple[str, ...]) -> None:
-        shared = [file for name, each in self._by_source.items() for file in self._sources[name].shared_files(each)]
-        # What a link leads to is held as well as the link is, as in a Hugging Face cache.
-        known = {name for file in self._known_files.values() for name in (identity(file), str(file.resolved()))}
-        expected = {identity(file.path) for file in shared}
-        walks = {source: Leftovers(source, known, expected, self._store.storage) for source in sources}
-        for file in shared:
-            if file.differing:
-                self._verdict.problems.append(
-                    f"{file.path} differs from the store in {', '.join(file.differing)}. {_INDEX_ADVICE}"
-                )
-        present = {name for walk in walks.values() for name in walk.files}
-        unknown = (item for walk in walks.values() for item in walk.unknown)
-        self._result.unheld = list(
-            dict.fromkeys([*self._result.unheld, *self._accounts.of_shared(shared, present), *unknown])
-        )
-        self._result.stores_inside = [source for source, walk in walks.items() if walk.has_store]

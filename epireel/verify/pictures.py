@@ -1,4 +1,11 @@
-"""One stream's pictures against the source's: exactly, or within a tolerance where the store is lossy."""
+"""A stream's pictures: whether they all decode, and whether they match the reference decode.
+
+Conversion copies packets without decoding them, so a video that was corrupt in the recording is corrupt in the store,
+under a correct checksum. `decode_all` finds that, unless the damage breaks neither a checksum nor the codec's syntax.
+
+Pictures are compared bit for bit, including the frames that are kept although no row shows them. A lossy or resized
+stream is compared within a tolerance. That catches a wrong frame where the scene moves, but not where it is still.
+"""
 
 import heapq
 from collections.abc import Iterator
@@ -15,45 +22,35 @@ from epireel.readers.cursor import PIECE_BYTES
 from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
 from epireel.schema.errors import DamageError
-from epireel.schema.spans import Array
+from epireel.schema.spans import Array, runs
 from epireel.schema.video import bitstream
 from epireel.schema.video.chunk import HIDDEN, PacketFeed
 from epireel.schema.video.decoder import Decoder
 from epireel.schema.video.pixels import PixelConverter
-from epireel.verify.verdict import ranges_text
 
-# MERGED from frames.py: Every frame that a stream's chunks hold, whether a row shows it or not.
-
-
-LACKS_SETS = "was stored without the parameter sets that its frames need to be read out of order"
-
-
-def _feed(data: Episode, stream: str, chunk: int) -> PacketFeed:
-    index, fetch = data.index(stream, chunk), partial(data.store.storage.get, data.record.chunk_path(stream, chunk))
-    return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
+_BLOCK = 4
+_MOST_LEVELS = 12.0
+_CLEARLY_NEARER_LEVELS = 2.0
+TOLERANCE = (
+    f"Lossy pictures were compared as means of {_BLOCK}x{_BLOCK} blocks: within {_MOST_LEVELS:g} of 255 levels (RMS) "
+    "of their source frame, and not clearly nearer to the frame before or after it."
+)
+_LACKS_SETS = "was stored without the parameter sets that its frames need to be read out of order"
 
 
-def lacks_parameter_sets(data: Episode, stream: str) -> bool:
-    """Whether they change in a stream that 1.0.0 copied, whose frames then depend on what was read before them."""
-    stored, coding = data.record.streams[stream], data.index(stream, 0).coding
-    if coding.codec not in bitstream.CODECS or coding.parameters_vary:
-        return False
-    sets = bitstream.ParameterSets(coding.codec, coding.extradata)
-    for chunk in range(len(stored.chunks)):
-        feed = _feed(data, stream, chunk)
-        with data.explaining_errors(data.record.chunk_path(stream, chunk)):
-            for packet, start in enumerate(data.index(stream, chunk).starts.tolist()):
-                sets.follow(feed[packet], start == packet)
-    return sets.vary
+@dataclass(frozen=True)
+class StreamResult:
+    differences: list[str]
+    not_kept: list[str]
 
 
-def decode_all(data: Episode, stream: str) -> tuple[int, list[str]]:
+def decode_all(episode: Episode, stream: str) -> tuple[int, list[str]]:
     """How many frames decode, and a problem for each chunk in which some do not."""
-    stored, decoded, problems = data.record.streams[stream], 0, []
-    if lacks_parameter_sets(data, stream):
-        return 0, [f"{data.id}: {stream} {LACKS_SETS}. `epireel convert SRC --out STORE --repair` mends it."]
+    stored, decoded, problems = episode.record.streams[stream], 0, []
+    if _lacks_parameter_sets(episode, stream):
+        return 0, [f"{episode.id}: {stream} {_LACKS_SETS}. `epireel convert SRC --out STORE --repair` fixes it."]
     for chunk in range(len(stored.chunks)):
-        index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
+        index, feed = episode.chunk_index(stream, chunk), _feed(episode, stream, chunk)
         decoder, failed, causes = Decoder(index.coding), np.zeros(len(index.sizes), bool), []
         for packet in np.argsort(index.frames, kind="stable").tolist():
             if index.frames[packet] == HIDDEN:
@@ -65,90 +62,29 @@ def decode_all(data: Episode, stream: str) -> tuple[int, list[str]]:
                 causes.append(str(error))
                 failed[packet] = True
         if causes:
-            rows = np.zeros(data.frames, bool)
+            rows = np.zeros(episode.frames, bool)
             rows[chunk * stored.chunk_rows + np.flatnonzero(failed[index.rows])] = True
-            where = data.store.storage.where(data.record.chunk_path(stream, chunk))
-            effect = f"That spoils {counted(int(rows.sum()), 'row')} ({ranges_text(rows)})" if rows.any() else None
+            where = episode.storage.where(episode.record.chunk_path(stream, chunk))
+            effect = f"This damages {_rows_text(rows)}" if rows.any() else "No row shows it"
             problems.append(
-                f"{data.id}: {where}: {causes[0]}. {effect or 'No row shows it'}. The file is as it was written, so "
-                f"the fault came with {stored.source_file}. Convert a sound copy with --overwrite, or keep the rows "
+                f"{episode.id}: {where}: {causes[0]}. {effect}. The file has not changed since it was written, so "
+                f"the damage is in {stored.source_file}. Convert an intact copy with --overwrite, or exclude the rows "
                 "from training with `epireel label --bad`."
             )
     return decoded, problems
 
 
-def unshown_frames(data: Episode, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
-    """The source frames that were kept although no row shows them, in their order, with their pixels."""
-    places: dict[int, tuple[int, int]] = {}
-    for chunk in range(len(data.record.streams[stream].chunks)):
-        for packet, frame in enumerate(data.index(stream, chunk).frames.tolist()):
-            if frame != HIDDEN and frame not in shown:
-                places.setdefault(frame, (chunk, packet))
-    converter = PixelConverter()
-    for chunk, frames in groupby(sorted(places), key=lambda frame: places[frame][0]):
-        index, feed = data.index(stream, chunk), _feed(data, stream, chunk)
-        decoder = Decoder(index.coding)
-        for frame in frames:
-            pixels = np.empty(index.coding.shape, index.coding.dtype)
-            with data.explaining_errors(data.record.chunk_path(stream, chunk)):
-                converter.convert(decoder.picture(index, places[frame][1], feed), index.coding, pixels)
-            yield frame, pixels
-
-
-# MERGED from pixels.py: One stream's pictures against the source's: exactly, or within a tolerance where the store is
-# lossy.
-
-
-_BLOCK = 4
-_MOST_LEVELS = 12.0
-_CLEARLY_NEARER_LEVELS = 2.0
-TOLERANCE = (
-    f"Lossy pictures were compared as means of {_BLOCK}x{_BLOCK} blocks: within {_MOST_LEVELS:g} of 255 levels (RMS) "
-    "of their source frame, and not clearly nearer to the frame before or after it."
-)
-
-
-@dataclass(frozen=True)
-class StreamResult:
-    differences: list[str]
-    unheld: list[str]
-
-
-class _SourceFrames:
-    """One pass, which keeps the frames around the last one asked for."""
-
-    def __init__(self, frames: Iterator[Array | None]) -> None:
-        self._frames = frames
-        self._held: dict[int, Array | None] = {}
-        self.exists: list[bool] = []
-
-    def around(self, number: int) -> tuple[Array | None, list[Array]]:
-        while len(self.exists) <= number + 1 and self._advance():
-            pass
-        neighbours = [self._held.get(number - 1), self._held.get(number + 1)]
-        return self._held.get(number), [frame for frame in neighbours if frame is not None]
-
-    def finish(self) -> None:
-        while self._advance():
-            pass
-
-    def _advance(self) -> bool:
-        for frame in self._frames:
-            self._held[len(self.exists)] = frame
-            self._held.pop(len(self.exists) - 3, None)
-            self.exists.append(frame is not None)
-            return True
-        return False
-
-
-def compare_stream(data: Episode, name: str, plain: PlainStream) -> StreamResult:
-    if lacks_parameter_sets(data, name):
-        return StreamResult([f"{name} {LACKS_SETS}"], [])
-    stored, source = data.record.streams[name], _SourceFrames(plain.frames())
+def compare_stream(episode: Episode, name: str, reference: PlainStream) -> StreamResult:
+    if _lacks_parameter_sets(episode, name):
+        return StreamResult([f"{name} {_LACKS_SETS}"], [])
+    stored, source = episode.record.streams[name], _SourceFrames(reference.frames())
     # Rows come through the reader that training uses. A row of -1 is a frame that no row shows.
-    shown = ((plain.rows[row], row, pixels) for row, pixels in enumerate(each_frame(data, name, range(data.frames))))
-    others = ((frame, -1, pixels) for frame, pixels in unshown_frames(data, name, set(plain.rows)))
-    wrong_rows, wrong_others, kept = np.zeros(data.frames, bool), [], set()
+    shown = (
+        (reference.rows[row], row, pixels)
+        for row, pixels in enumerate(each_frame(episode, name, range(episode.frames)))
+    )
+    others = ((frame, -1, pixels) for frame, pixels in _unshown_frames(episode, name, set(reference.rows)))
+    wrong_rows, wrong_others, kept = np.zeros(episode.frames, bool), [], set()
     for frame, row, pixels in heapq.merge(shown, others, key=lambda item: item[0]):
         original, neighbours = source.around(frame)
         kept.add(frame)
@@ -157,7 +93,7 @@ def compare_stream(data: Episode, name: str, plain: PlainStream) -> StreamResult
         elif not stored.lossy:
             fits = np.array_equal(pixels, original)
         elif pixels.ndim == 2:
-            fits = _is_resized_depth(pixels, original, "from_store" in data.record.decisions)
+            fits = _is_resized_depth(pixels, original, "from_store" in episode.record.decisions)
         else:
             fits = _is_close(pixels, original, neighbours)
         if not fits and row >= 0:
@@ -167,17 +103,60 @@ def compare_stream(data: Episode, name: str, plain: PlainStream) -> StreamResult
     source.finish()
     differences = []
     if wrong_rows.any():
-        differences.append(
-            f"the pixels of {name} in {counted(int(wrong_rows.sum()), 'row')} ({ranges_text(wrong_rows)})"
-        )
+        differences.append(f"the pixels of {name} in {_rows_text(wrong_rows)}")
     if wrong_others:
         frames = counted(len(wrong_others), "frame")
         differences.append(f"the pixels of {name} in {frames} that no row shows, from frame {wrong_others[0]}")
     if len(source.exists) != stored.source_frames:
-        differences.append(f"{stored.source_file} has {len(source.exists)} frames, and had {stored.source_frames}")
+        differences.append(f"{stored.source_file} has {len(source.exists)} frames, but had {stored.source_frames}")
     dropped = np.array([exists and frame not in kept for frame, exists in enumerate(source.exists)], bool)
-    item = f"{stored.source_file}: {counted(int(dropped.sum()), 'frame')} that no row shows ({ranges_text(dropped)})"
+    item = f"{stored.source_file}: {counted(int(dropped.sum()), 'frame')} that no row shows ({_ranges(dropped)})"
     return StreamResult(differences, [item] if dropped.any() else [])
+
+
+class _SourceFrames:
+    """One pass over the reference decode, which keeps the frames around the last one asked for."""
+
+    def __init__(self, frames: Iterator[Array | None]) -> None:
+        self._frames = frames
+        self._recent: dict[int, Array | None] = {}
+        self.exists: list[bool] = []
+
+    def around(self, number: int) -> tuple[Array | None, list[Array]]:
+        while len(self.exists) <= number + 1 and self._advance():
+            pass
+        neighbours = [self._recent.get(number - 1), self._recent.get(number + 1)]
+        return self._recent.get(number), [frame for frame in neighbours if frame is not None]
+
+    def finish(self) -> None:
+        while self._advance():
+            pass
+
+    def _advance(self) -> bool:
+        for frame in self._frames:
+            self._recent[len(self.exists)] = frame
+            self._recent.pop(len(self.exists) - 3, None)
+            self.exists.append(frame is not None)
+            return True
+        return False
+
+
+def _unshown_frames(episode: Episode, stream: str, shown: set[int]) -> Iterator[tuple[int, Array]]:
+    """The source frames that were kept although no row shows them, in their order, with their pixels."""
+    places: dict[int, tuple[int, int]] = {}
+    for chunk in range(len(episode.record.streams[stream].chunks)):
+        for packet, frame in enumerate(episode.chunk_index(stream, chunk).frames.tolist()):
+            if frame != HIDDEN and frame not in shown:
+                places.setdefault(frame, (chunk, packet))
+    converter = PixelConverter()
+    for chunk, frames in groupby(sorted(places), key=lambda frame: places[frame][0]):
+        index, feed = episode.chunk_index(stream, chunk), _feed(episode, stream, chunk)
+        decoder = Decoder(index.coding)
+        for frame in frames:
+            pixels = np.empty(index.coding.shape, index.coding.dtype)
+            with episode.explaining_errors(episode.record.chunk_path(stream, chunk)):
+                converter.convert(decoder.picture(index, places[frame][1], feed), index.coding, pixels)
+            yield frame, pixels
 
 
 def _is_close(pixels: Array, original: Array, neighbours: list[Array]) -> bool:
@@ -201,3 +180,35 @@ def _is_resized_depth(pixels: Array, original: Array, may_be_resized_twice: bool
     if np.array_equal(pixels, original[np.ix_(*centres)]):
         return True
     return may_be_resized_twice and bool(np.isin(pixels, original).all())
+
+
+def _lacks_parameter_sets(episode: Episode, stream: str) -> bool:
+    """Whether they change, though the index does not say so. Its frames then depend on what was read before."""
+    stored, coding = episode.record.streams[stream], episode.chunk_index(stream, 0).coding
+    if coding.codec not in bitstream.CODECS or coding.parameters_vary:
+        return False
+    sets = bitstream.ParameterSets(coding.codec, coding.extradata)
+    for chunk in range(len(stored.chunks)):
+        feed = _feed(episode, stream, chunk)
+        with episode.explaining_errors(episode.record.chunk_path(stream, chunk)):
+            for packet, start in enumerate(episode.chunk_index(stream, chunk).starts.tolist()):
+                sets.follow(feed[packet], start == packet)
+    return sets.vary
+
+
+def _feed(episode: Episode, stream: str, chunk: int) -> PacketFeed:
+    index, fetch = (
+        episode.chunk_index(stream, chunk),
+        partial(episode.storage.get, episode.record.chunk_path(stream, chunk)),
+    )
+    return PacketFeed(index, [(0, len(index.sizes))], fetch, 16 * PIECE_BYTES)
+
+
+def _rows_text(mask: Array) -> str:
+    return f"{counted(int(mask.sum()), 'row')} ({_ranges(mask)})"
+
+
+def _ranges(mask: Array, most: int = 5) -> str:
+    """Its true runs, half-open as `epireel label --bad` takes them."""
+    found = runs(mask).tolist()
+    return ", ".join(f"{start}:{stop}" for start, stop in found[:most]) + (", ..." if len(found) > most else "")

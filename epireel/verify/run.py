@@ -1,13 +1,20 @@
-"""One verification, from the cheap checks to the dear ones."""
+"""One verification, from the cheap checks to the expensive ones, and its report.
+
+Every episode is checked, whatever is wrong with another. A *problem* makes the exit status 1. A *note* is about
+something that readers do not depend on, such as a lost catalog. Status 0 does not mean that the originals may be
+deleted: only the last line of the report says that.
+"""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from epireel.common.progress import Progress
-from epireel.common.text import counted
+from epireel.common.text import as_lines, counted
 from epireel.converters.pipeline.discovery import discover
-from epireel.converters.writing.side_files import readable_records, removed_from, trimmed
+from epireel.converters.writing.side_files import readable_records, removed_episodes, trimmed
 from epireel.converters.writing.transaction import unreferenced
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
@@ -16,68 +23,127 @@ from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.files import damage_in
 from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
 from epireel.schema.storage import Storage
-from epireel.verify.verdict import Verdict
 
-# MERGED from integrity.py: A store against its own records.
+if TYPE_CHECKING:
+    from epireel.verify.originals import Comparison
+
+_REPAIR = "`epireel convert SRC --out STORE --repair`"
+_RESTORE = f"Restore it from a copy, or run {_REPAIR}."
+_REWRITE_CATALOG = f"Delete the catalog, and run {_REPAIR} to write it again."
 
 
-_CONVERT = "`epireel convert SRC --out STORE --repair`"
-_REPAIR = f"Restore it from a copy, or run {_CONVERT}."
+@dataclass
+class Report:
+    store: str
+    episodes: int
+    files: int = 0
+    decoded: int | None = None
+    """The number of frames, with `--deep`."""
+    comparison: "Comparison | None" = None
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def text(self) -> str:
+        lines = [f"Checked {counted(self.files, 'file')} of {counted(self.episodes, 'episode')} in {self.store}."]
+        if self.decoded is not None:
+            lines.append(f"Decoded {counted(self.decoded, 'frame')}.")
+        if compared := self.comparison:
+            rows, episodes = counted(compared.rows, "row"), counted(compared.episodes, "episode")
+            lines.append(f"Compared {rows} of {episodes} with the originals.")
+        lines += [f"Note: {notice}" for notice in self.notices]
+        if compared and compared.not_kept:
+            lines += ["The store does not hold:", *(f"  {item}" for item in compared.not_kept)]
+        lines += [f"Problem: {problem}" for problem in self.problems]
+        lines.append(f"{counted(len(self.problems), 'problem')}." if self.problems else "No problems.")
+        if compared:
+            lines.append(compared.conclusion(has_problems=bool(self.problems)))
+        return as_lines(lines)
 
 
-def check_episode(data: Episode, verdict: Verdict) -> bool:
-    """Whether its record and all its files are sound."""
-    storage, path = data.store.storage, data.row["record"]
+def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Report:
+    """`is_whole` is false for a selection, which need not have every recording under `against`."""
+    storage = store.storage
+    discovery = discover(against, storage)  # first, so that a mistyped SRC fails at once
+    report = Report(storage.name, len(store), decoded=0 if deep else None, notices=list(discovery.revisions))
+    damaged, archives = set[int](), set[str]()
+    _check_store(storage, is_whole, report)
+    with progress.counting("Checking", len(store), "episode"):
+        for number in range(len(store)):
+            episode = store.episode(number)
+            if not _check_episode(episode, report) or (deep and not _check_frames(episode, report)):
+                damaged.add(number)
+            _check_side_files(episode, archives, report)
+            progress.advance(f"decoded {episode.id}" if deep else None)
+    if is_whole:
+        with suppress(StoreError):  # `_check_store` has noted a store that cannot be listed
+            _note_unused_archives(storage, archives, report)
+        with suppress(StoreError):
+            _note_unfinished_removals(storage, report)
+    if against:
+        from epireel.verify.originals import Originals
+
+        report.comparison = Originals(store, damaged, is_whole).compare(against, discovery, progress)
+        report.problems += report.comparison.problems
+        report.notices += report.comparison.notices
+    return report
+
+
+def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
+    """What belongs to no episode of the catalog: the marker, the catalog itself, and other files."""
     try:
-        record = data.record
+        snapshot = take_snapshot(storage, check_records=True)
+        unused = unreferenced(storage, snapshot)
     except StoreError as error:
-        verdict.problems.append(str(error))
-        return False
-    problems = [f"{data.id}: {damage}. {_REPAIR}" for damage in damage_in(storage, record)]
-    (expected,) = pa.Table.from_pylist([catalog.row_of(record, path)], catalog.SCHEMA).to_pylist()
-    if (wrong := [name for name, value in expected.items() if data.row[name] != value]) and _exists(storage, path):
-        problems.append(
-            f"{data.id}: {storage.where(layout.CATALOG)} disagrees with {path} on {', '.join(wrong)}. "
-            f"Delete the catalog, and run {_CONVERT} to write it again."
+        report.notices.append(f"verify could not look for records and files that the catalog lacks. {error}")
+        return
+    for fault in snapshot.unreadable.values():
+        advice = f". {_RESTORE}" if isinstance(fault, DamageError) else ""
+        (report.problems if is_whole else report.notices).append(f"An episode cannot be read: {fault}{advice}")
+    _check_catalog(storage, snapshot, report)
+    if unused:
+        report.notices.append(
+            f"No episode uses {_first_few(sorted(unused), 3)}. Such files are from a conversion that is running or was "
+            "stopped, or from an episode whose record is lost."
         )
-    verdict.files += len(record.files)
-    verdict.problems += problems
+
+
+def _check_catalog(storage: Storage, snapshot: Snapshot, report: Report) -> None:
+    advice = f"Readers use the records instead. {_REPAIR} writes it again."
+    if snapshot.marker is None:
+        report.notices.append(f"{storage.where(layout.MARKER)} is lost or damaged. {advice}")
+        return
+    where = storage.where(layout.CATALOG)
+    try:
+        is_trusted = layout.checksum(storage.get(layout.CATALOG)) == snapshot.marker.catalog
+    except MissingFileError:
+        is_trusted = False
+    if not is_trusted:
+        report.notices.append(f"{where} is lost, damaged or out of date. {advice}")
+        return
+    seen = take_snapshot(storage).catalog["record"].to_pylist()
+    if unseen := sorted(set(snapshot.catalog["record"].to_pylist()) - set(seen)):
+        report.problems.append(
+            f"{where} is out of date, but looks current. So readers miss {counted(len(unseen), 'newer record')}, "
+            f"such as {unseen[0]}. {_REWRITE_CATALOG}"
+        )
+
+
+def _check_episode(episode: Episode, report: Report) -> bool:
+    """Whether its record, its files and its row of the catalog are intact."""
+    storage, path = episode.storage, episode.row["record"]
+    try:
+        record = episode.record
+    except StoreError as error:
+        report.problems.append(str(error))
+        return False
+    problems = [f"{episode.id}: {damage}. {_RESTORE}" for damage in damage_in(storage, record)]
+    (expected,) = pa.Table.from_pylist([catalog.row_of(record, path)], catalog.SCHEMA).to_pylist()
+    if (wrong := [name for name, value in expected.items() if episode.row[name] != value]) and _exists(storage, path):
+        where = storage.where(layout.CATALOG)
+        problems.append(f"{episode.id}: {where} disagrees with {path} on {', '.join(wrong)}. {_REWRITE_CATALOG}")
+    report.files += len(record.files)
+    report.problems += problems
     return not problems
-
-
-def check_side_files(data: Episode, checked: set[str], verdict: Verdict) -> None:
-    """`checked` are the archives that other episodes share, and gains this one's."""
-    with suppress(StoreError):  # its record's fault has been told
-        for path in sorted(data.record.side_files.keys() - checked):
-            checked.add(path)
-            verdict.files += 1
-            try:
-                files.read_archive(data.store.storage, path)
-            except StoreError as error:
-                names = ", ".join(data.record.side_files[path])
-                verdict.problems.append(f"{data.id}: {error}. It holds {names}. {_REPAIR}")
-
-
-def note_unused_archives(storage: Storage, used: set[str], verdict: Verdict) -> None:
-    with suppress(StoreError):  # a store that cannot be listed has had its notice
-        if unused := sorted(set(filter(files.archive_at, storage.names(layout.SIDE_FILES))) - used):
-            verdict.notices.append(
-                f"No episode uses {unused[0]}"
-                + (f" and {len(unused) - 1} more" if len(unused) > 1 else "")
-                + ". Such side files are from a conversion that is running or was stopped, or from an episode whose "
-                "record is lost, or which 1.0.0 has replaced."
-            )
-
-
-def note_unfinished_removals(storage: Storage, verdict: Verdict) -> None:
-    with suppress(StoreError):  # a store that cannot be listed has had its notice
-        snapshot = take_snapshot(storage)
-        gone = removed_from(storage, snapshot.removed.values())
-        if gone and trimmed(storage, readable_records(storage, snapshot.catalog["record"].to_pylist()), gone):
-            verdict.notices.append(
-                "Side files still have entries of episodes that were removed. `epireel remove STORE --finish` takes "
-                "them out."
-            )
 
 
 def _exists(storage: Storage, record_path: str) -> bool:
@@ -89,84 +155,50 @@ def _exists(storage: Storage, record_path: str) -> bool:
     return True
 
 
-def check_store(storage: Storage, is_whole: bool, verdict: Verdict) -> None:
-    """What belongs to no episode of the catalog: the marker, the catalog itself, and files beside it."""
-    try:
-        snapshot = take_snapshot(storage, check_records=True)
-        strays = unreferenced(storage, snapshot)
-    except StoreError as error:
-        verdict.notices.append(f"Records and files that the catalog lacks were not looked for. {error}")
-        return
-    for fault in snapshot.unreadable.values():
-        advice = f". {_REPAIR}" if isinstance(fault, DamageError) else ""
-        (verdict.problems if is_whole else verdict.notices).append(f"An episode cannot be read: {fault}{advice}")
-    _check_catalog(storage, snapshot, verdict)
-    if strays:
-        verdict.notices.append(
-            f"No episode uses {', '.join(sorted(strays)[:3])}"
-            + (f" and {len(strays) - 3} more" if len(strays) > 3 else "")
-            + ". They are from a conversion that is running or was stopped, or from an episode whose record is lost."
-        )
-
-
-def _check_catalog(storage: Storage, snapshot: Snapshot, verdict: Verdict) -> None:
-    made_up = f"The records make up for it, and {_CONVERT} writes it again."
-    if snapshot.marker is None:
-        verdict.notices.append(f"{storage.where(layout.MARKER)} is lost or damaged. {made_up}")
-        return
-    where = storage.where(layout.CATALOG)
-    try:
-        is_trusted = layout.checksum(storage.get(layout.CATALOG)) == snapshot.marker.catalog
-    except MissingFileError:
-        is_trusted = False
-    if not is_trusted:
-        verdict.notices.append(f"{where} is lost, damaged or out of date. {made_up}")
-        return
-    seen = take_snapshot(storage).catalog["record"].to_pylist()
-    if unseen := sorted(set(snapshot.catalog["record"].to_pylist()) - set(seen)):
-        verdict.problems.append(
-            f"{where} passes for current, so readers miss {counted(len(unseen), 'newer record')}, such as "
-            f"{unseen[0]}. Delete the catalog, and run {_CONVERT} to write it again."
-        )
-
-
-# MERGED from run.py: One verification, from the cheap checks to the dear ones.
-
-
-def verify(store: Store, deep: bool, against: tuple[str, ...], is_whole: bool, progress: Progress) -> Verdict:
-    """`is_whole` is false for a selection, which need not have every recording under `against`."""
-    found = discover(against, store.storage)  # first, so that a mistyped SRC costs no wait
-    storage = store.storage
-    verdict, damaged = Verdict(storage.name, len(store), decoded=0 if deep else None), set()
-    verdict.notices += found.revisions
-    archives: set[str] = set()
-    check_store(storage, is_whole, verdict)
-    with progress.counting("Checking", len(store), "episode"):
-        for number in range(len(store)):
-            data = store.episode(number)
-            if not check_episode(data, verdict) or (deep and not _decodes(data, verdict)):
-                damaged.add(number)
-            check_side_files(data, archives, verdict)
-            progress.advance(f"decoded {data.id}" if deep else None)
-    if is_whole:
-        note_unused_archives(storage, archives, verdict)
-        note_unfinished_removals(storage, verdict)
-    if against:
-        from epireel.verify.originals import Originals
-
-        Originals(store, damaged, is_whole, verdict).compare(against, found, progress)
-    return verdict
-
-
-def _decodes(data: Episode, verdict: Verdict) -> bool:
+def _check_frames(episode: Episode, report: Report) -> bool:
+    """Whether all of its frames decode."""
     from epireel.verify.pictures import decode_all
 
-    before = len(verdict.problems)
-    for stream in data.record.streams:
+    before = len(report.problems)
+    for stream in episode.record.streams:
         try:
-            count, problems = decode_all(data, stream)
+            count, problems = decode_all(episode, stream)
         except StoreError as error:
-            count, problems = 0, [str(data.explained(error))]
-        verdict.decoded = (verdict.decoded or 0) + count
-        verdict.problems += problems
-    return len(verdict.problems) == before
+            count, problems = 0, [str(episode.explained(error))]
+        report.decoded = (report.decoded or 0) + count
+        report.problems += problems
+    return len(report.problems) == before
+
+
+def _check_side_files(episode: Episode, checked: set[str], report: Report) -> None:
+    """Episodes share archives, so it skips those in `checked`, and adds the others."""
+    with suppress(StoreError):  # an unreadable record has been reported
+        for path in sorted(episode.record.side_files.keys() - checked):
+            checked.add(path)
+            report.files += 1
+            try:
+                files.read_archive(episode.storage, path)
+            except StoreError as error:
+                names = ", ".join(episode.record.side_files[path])
+                report.problems.append(f"{episode.id}: {error}. It holds {names}. {_RESTORE}")
+
+
+def _note_unused_archives(storage: Storage, used: set[str], report: Report) -> None:
+    if unused := sorted(set(filter(files.archive_at, storage.names(layout.SIDE_FILES))) - used):
+        report.notices.append(
+            f"No episode uses {_first_few(unused, 1)}. Such side files are from a conversion that is running or was "
+            "stopped, or from an episode that was replaced or whose record is lost."
+        )
+
+
+def _note_unfinished_removals(storage: Storage, report: Report) -> None:
+    snapshot = take_snapshot(storage)
+    gone = removed_episodes(storage, snapshot.removed.values())
+    if gone and trimmed(storage, readable_records(storage, snapshot.catalog["record"].to_pylist()), gone):
+        report.notices.append(
+            "Side files still have entries of removed episodes. `epireel remove STORE --finish` deletes those entries."
+        )
+
+
+def _first_few(names: list[str], count: int) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count} more" if len(names) > count else "")

@@ -1,4 +1,8 @@
-"""An episode's table, signals and metadata against a plain reading of the original, value by value."""
+"""An episode's table, signals and metadata against the reference reading, exactly and value by value.
+
+Labels may have changed the record since the conversion, so it is compared as it was converted. A shift is applied to
+the reference reading, and the table from before the shift is compared too.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,28 +21,42 @@ from epireel.schema.columns import SPAN
 from epireel.schema.jsontext import strict
 from epireel.schema.record import Record, bounds, to_fields
 
-# MERGED from values.py: An episode's table, signals and metadata against a plain reading of the original, value by
-# value.
-
-
 _BATCH_ROWS = 2048
 _MASK = ("bad", "bad_reasons")
 
 
-def compare_values(data: Episode, plain: PlainEpisode, served: PlainEpisode) -> list[str]:
-    """`served` is `plain` after any shift."""
-    table = data.table.drop_columns([*json.loads(data.row["derived"]), *[SPAN] * bool(data.spans)])
-    differences = _compare_table("", table, _expected_columns(data, served))
-    if data.record.unshifted:
-        before = unshifted_table(data.store.storage, data.record)
-        differences += _compare_table("before its shift, ", before, _expected_columns(data, plain))
-    differences += _unmatched("the signal", data.record.signals, plain.signals)
-    for name in data.record.signals:
-        if name in plain.signals:
-            differences += _compare_rows(f"the signal {name}: ", data.signal(name), plain.signals[name])
-    kept = data.record.source_metadata
-    wrong = [key for key, value in strict(plain.metadata).items() if key not in kept or kept[key] != value]
-    return differences + [f"the metadata's {key}" for key in wrong] + _compare_record(data, plain)
+def compare_values(episode: Episode, reference: PlainEpisode, served: PlainEpisode) -> list[str]:
+    """The differences, in words. `served` is `reference` after any shift."""
+    table = episode.table.drop_columns([*json.loads(episode.row["derived"]), *([SPAN] if episode.spans else [])])
+    differences = _compare_table("", table, _expected_columns(episode, served))
+    if episode.record.unshifted:
+        before = unshifted_table(episode.storage, episode.record)
+        differences += _compare_table("before its shift, ", before, _expected_columns(episode, reference))
+    differences += _unmatched("the signal", episode.record.signals, reference.signals)
+    for name in episode.record.signals:
+        if name in reference.signals:
+            differences += _compare_rows(f"the signal {name}: ", episode.signal(name), reference.signals[name])
+    kept = episode.record.source_metadata
+    wrong = [key for key, value in strict(reference.metadata).items() if key not in kept or kept[key] != value]
+    return differences + [f"the metadata's {key}" for key in wrong] + _compare_record(episode, reference)
+
+
+def shifted(reference: PlainEpisode, record: Record) -> PlainEpisode:
+    """The reference reading with the episode's shifts applied."""
+    totals = record.labels.totals
+    renamed = {own: stored for stored, own in record.original_keys.items() if stored.startswith("raw_")}
+    moves = column_shifts(record, [renamed.get(name, name) for name in reference.own], totals)
+    return replace(
+        reference,
+        streams={
+            name: replace(each, rows=_moved(each.rows, totals.get(name))) for name, each in reference.streams.items()
+        },
+        own={name: _moved(values, moves.get(renamed.get(name, name))) for name, values in reference.own.items()},
+    )
+
+
+def _moved(values: Sequence[Any], frames: int | None) -> Sequence[Any]:
+    return [values[min(max(row + frames, 0), len(values) - 1)] for row in range(len(values))] if frames else values
 
 
 def _compare_table(title: str, table: pa.Table, expected: dict[str, Sequence[Any]]) -> list[str]:
@@ -50,15 +68,16 @@ def _compare_table(title: str, table: pa.Table, expected: dict[str, Sequence[Any
     )
 
 
-def _compare_record(data: Episode, plain: PlainEpisode) -> list[str]:
-    record = data.record.as_converted()
+def _compare_record(episode: Episode, reference: PlainEpisode) -> list[str]:
+    record = episode.record.as_converted()
     fields, differences = to_fields(record), []
-    for name, expected in strict(plain.described).items():
-        # Of a field with members, only those that the source names.
+    for name, expected in strict(reference.described).items():
+        # Of a nested field, only the members that the source names.
         stored = {key: fields[name].get(key) for key in expected} if isinstance(expected, dict) else fields[name]
-        differences += [f"the record's {name}{_contrast(stored, expected)}"] if stored != expected else []
-    for reason, rows in plain.bad.items():
-        marked = spans.to_mask(bounds([span for span in record.findings if span.reason == reason]), data.frames)
+        if stored != expected:
+            differences.append(f"the record's {name}{_contrast(stored, expected)}")
+    for reason, rows in reference.bad.items():
+        marked = spans.to_mask(bounds([span for span in record.findings if span.reason == reason]), episode.frames)
         if missed := [row for row in rows if not marked[row]]:
             differences.append(f"{counted(len(missed), 'row')} should be bad for {reason}, first row {missed[0]}")
     return differences
@@ -70,17 +89,22 @@ def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> lis
     return lacking + [f"{kind} {name} is not in the original" for name in sorted(ours - theirs)]
 
 
-def _expected_columns(data: Episode, plain: PlainEpisode) -> dict[str, Sequence[Any]]:
-    expected: dict[str, Sequence[Any]] = {"episode": [data.id] * data.frames, "frame_index": range(data.frames)}
-    expected |= plain.common | {columns.source_index(name): stream.rows for name, stream in plain.streams.items()}
+def _expected_columns(episode: Episode, reference: PlainEpisode) -> dict[str, Sequence[Any]]:
+    expected: dict[str, Sequence[Any]] = {
+        "episode": [episode.id] * episode.frames,
+        "frame_index": range(episode.frames),
+    }
+    expected |= reference.common | {
+        columns.source_index(name): stream.rows for name, stream in reference.streams.items()
+    }
     expected["action"] = [
         None if row is None or all(value != value for value in row) else row for row in expected["action"]
     ]
-    taken = {*expected, *_MASK, *plain.streams}
-    for own_name, values in plain.own.items():
+    taken = {*expected, *_MASK, *reference.streams}
+    for own_name, values in reference.own.items():
         name = own_name
         if name in taken:
-            while name in expected or name in taken or name in plain.own:
+            while name in expected or name in taken or name in reference.own:
                 name = f"raw_{name}"
         expected[name] = values
     return expected
@@ -101,8 +125,10 @@ def _compare_rows(title: str, table: pa.Table, expected: Iterable[dict[str, Any]
                 counts[name] = counts.get(name, 0) + 1
                 if name not in firsts:
                     firsts[name] = f"first in row {row}{_contrast(ours, theirs)}"
-    lengths = [f"{title}{originals} rows in the original, {len(table)} in the store"] * (originals != len(table))
-    return lengths + [f"{title}{name} in {counted(counts[name], 'row')}, {firsts[name]}" for name in counts]
+    differences = [f"{title}{name} in {counted(counts[name], 'row')}, {firsts[name]}" for name in counts]
+    if originals != len(table):
+        differences.insert(0, f"{title}{originals} rows in the original, {len(table)} in the store")
+    return differences
 
 
 def _rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
@@ -120,7 +146,7 @@ def _is_same(stored: Any, original: Any) -> bool:
         # Where some messages have a list and others a number, the number is stored as a list of one.
         items = [original] if isinstance(original, int | float) else original
         return isinstance(items, list | tuple) and len(stored) == len(items) and all(map(_is_same, stored, items))
-    if isinstance(stored, str) and original is not None:  # values of no one type are stored as JSON text
+    if isinstance(stored, str) and original is not None:  # values of mixed types are stored as JSON text
         try:
             return _is_same(json.loads(stored), original)
         except ValueError:
@@ -133,21 +159,3 @@ def _contrast(stored: Any, original: Any) -> str:
         place = next(place for place in range(len(stored)) if not _is_same(stored[place], original[place]))
         return f"[{place}]{_contrast(stored[place], original[place])}"
     return f": {original!r:.60} in the original, {stored!r:.60} in the store"
-
-
-# MERGED from shifted.py: A plain reading with the episode's shifts applied, the slow and obvious way.
-
-
-def shifted(plain: PlainEpisode, record: Record) -> PlainEpisode:
-    totals = record.labels.totals
-    renamed = {own: stored for stored, own in record.original_keys.items() if stored.startswith("raw_")}
-    moves = column_shifts(record, [renamed.get(name, name) for name in plain.own], totals)
-    return replace(
-        plain,
-        streams={name: replace(each, rows=_moved(each.rows, totals.get(name))) for name, each in plain.streams.items()},
-        own={name: _moved(values, moves.get(renamed.get(name, name))) for name, values in plain.own.items()},
-    )
-
-
-def _moved(values: Sequence[Any], frames: int | None) -> Sequence[Any]:
-    return [values[min(max(row + frames, 0), len(values) - 1)] for row in range(len(values))] if frames else values

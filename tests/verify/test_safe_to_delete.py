@@ -42,7 +42,7 @@ def _no_syncing(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-def verdict(store, source, status=0):
+def report(store, source, status=0):
     return command("verify", store, "--against", source, status=status)
 
 
@@ -51,12 +51,12 @@ def listed(output):
 
 
 def planted(clean, tmp_path, name, change, **options):
-    """Convert the recording that has this file after the change, and give the store and the verdict."""
+    """Convert the recording that has this file after the change, and give the store and verify's report."""
     (source,) = [each for each in plant.WRITERS if (clean / each / name.partition("/")[0]).exists()]
     root = shutil.copytree(clean / source, tmp_path / "src")
     change(root / name)
     converted(root, store := tmp_path / "store", **options)
-    return store, verdict(store, root)
+    return store, report(store, root)
 
 
 def edited_hdf5(change):
@@ -158,7 +158,7 @@ def _as_episode(table, number):
 
 
 @pytest.mark.parametrize("words", LISTED)
-def test_what_nobody_vouches_for_is_listed(words, clean, tmp_path):
+def test_what_is_not_kept_is_listed(words, clean, tmp_path):
     output = planted(clean, tmp_path, *LISTED[words])[1]
     assert words in listed(output) and len(listed(output).splitlines()) <= 2 and SAFE not in output
 
@@ -183,7 +183,7 @@ def test_pixels_and_bare_pngs_are_held_as_pixels(clean, tmp_path):
     pixels = np.stack(STILLS).transpose(0, 3, 1, 2)
     made.ph2d_file(tmp_path / "a", frames=2, datasets={plant.JPEGS: pixels, "observation.image.right": None})
     converted(tmp_path / "a", tmp_path / "raw", profile="raw")
-    assert SAFE in verdict(tmp_path / "raw", tmp_path / "a")
+    assert SAFE in report(tmp_path / "raw", tmp_path / "a")
     assert SAFE in planted(clean, tmp_path, "set", lambda path: plant.with_images(path.parent, DEPTHS))[1]
 
 
@@ -194,7 +194,7 @@ def test_what_lerobots_recorder_leaves_is_safe(ending, clean, tmp_path):
         (root / "images/observation.images.still").mkdir(parents=True)
 
     output = planted(clean, tmp_path, "set", as_recorded)[1]
-    assert (SAFE in output) == (not ending) and listed(output).count("the bytes of 2 images\n") == 2 * bool(ending)
+    assert (SAFE in output) == (not ending) and listed(output).count("the bytes of 2 images\n") == (2 if ending else 0)
 
 
 def same_slug(folder):
@@ -205,8 +205,8 @@ def same_slug(folder):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda folder: plant.mcap(folder / "a_left.mcap"), "do not tell one left from one right"),
-        (same_slug, "would both be the stream camera_top"),
+        (lambda folder: plant.mcap(folder / "a_left.mcap"), "a_left.mcap"),
+        (same_slug, "stream camera_top"),
         (lambda folder: plant.write(folder / "Copy of session_meta.json"), "3d: Copy of session_meta.json\n"),
         (lambda folder: plant.tag(folder / "camera_top-images-rgb.mp4"), "rgb.mp4: the headers, tags and indexes"),
         (lambda folder: plant.with_sei(folder / "camera_top-images-rgb.mp4"), "rgb.mp4: 1 of its 3 packets"),
@@ -215,7 +215,7 @@ def same_slug(folder):
 def test_what_came_after_the_conversion_is_not_held(change, words, clean, tmp_path):
     store, output = planted(clean, tmp_path, EPISODE, lambda path: None)
     change(tmp_path / "src" / EPISODE)
-    later = verdict(store, tmp_path / "src", status=int("rgb.mp4" not in words and "Copy" not in words))
+    later = report(store, tmp_path / "src", status=int("rgb.mp4" not in words and "Copy" not in words))
     assert SAFE in output and words in later and SAFE not in later
 
 
@@ -226,7 +226,7 @@ def test_every_file_of_a_removed_episode_is_listed(source, clean, tmp_path):
     made.ph2d_file(root / "data/other", "002-other", frames=2, size=plant.SIZE)
     store = converted(root, tmp_path / "store")
     epireel.remove(store.select(episodes=[each.id for each in store if "002-other" not in each.id]))
-    items = listed(verdict(tmp_path / "store", root))
+    items = listed(report(tmp_path / "store", root))
     paths = [line.strip().partition(" (")[0] for line in items.splitlines() if "was removed" not in line]
     for file in filter(os.path.isfile, (clean / source).rglob("*")):
         assert str(root / file.relative_to(clean / source)).startswith(tuple(paths))
@@ -237,31 +237,31 @@ def test_the_advice_on_side_files_works_for_a_changed_recording_and_for_a_copy(c
     root, store, copy = shutil.copytree(clean / "ph2d", tmp_path / "src"), tmp_path / "store", tmp_path / "copy"
     converted(converted(root, store), copy)
     plant.comment(root / "ph2d_metadata.json")
-    assert "and convert it into this one again with --repair." in verdict(copy, root)
+    assert "another store" in report(copy, root)
     converted(converted(root, store, repair=True), copy, repair=True)
-    assert SAFE in verdict(copy, root)
+    assert SAFE in report(copy, root)
     plant.append(root / HDF5)
-    output = verdict(store, root)
-    assert "--overwrite` takes those" in output and "--repair" not in output
+    output = report(store, root)
+    assert "--overwrite" in output and "--repair" not in output
     converted(root, store, overwrite=True)
-    assert SAFE in verdict(store, root)
+    assert SAFE in report(store, root)
 
 
-def test_repair_brings_in_an_index_that_the_first_release_passed_over(clean, tmp_path):
+def test_repair_brings_in_an_index_whose_name_is_in_another_letter_case(clean, tmp_path):
     root, store = shutil.copytree(clean / "ph2d", tmp_path / "src"), tmp_path / "store"
     index = (root / "ph2d_metadata.json").rename(tmp_path / "index")
     converted(root, store)
     index.rename(root / "PH2D_metadata.json")
-    assert "the entry of 001-grasp" in verdict(store, root, status=1)
+    assert "the entry of 001-grasp" in report(store, root, status=1)
     converted(root, store, repair=True)
-    assert SAFE in verdict(store, root)
+    assert SAFE in report(store, root)
 
 
 def test_a_calibration_that_has_changed_is_told(clean, tmp_path):
     store, before = planted(clean, tmp_path, TASK, lambda path: None)
     calibration = tmp_path / "src" / TASK / "calibration/T_mocap_to_cam_left.json"
     made.edit_json(calibration, lambda content: content.update(T_mocap_to_cam=(2 * np.eye(4)).tolist()))
-    assert "Note" not in before and "another index or calibration" in verdict(store, tmp_path / "src")
+    assert "Note" not in before and "calibration than" in report(store, tmp_path / "src")
 
 
 def test_reacts_files_as_its_producer_writes_them_are_safe(clean, tmp_path):
@@ -281,7 +281,7 @@ def test_a_hugging_face_cache_is_held_through_its_links(clean, tmp_path):
     for number, path in enumerate(list(filter(os.path.isfile, snapshot.rglob("*")))):
         path.symlink_to(path.rename(cache / "blobs" / str(number)))
     converted(cache, tmp_path / "store")
-    assert SAFE in verdict(tmp_path / "store", cache)
+    assert SAFE in report(tmp_path / "store", cache)
 
 
 def _places(path):
@@ -337,7 +337,7 @@ def test_a_mangled_container_is_never_read_past_its_end(name, clean):
 
 
 NOTES, COMMIT = "set/.cache/huggingface", "c0ffee" * 6 + "0000"
-LITTER = {
+LEFT_BY_TOOLS = {
     f"{NOTES}/.gitignore": b"*",
     f"{NOTES}/CACHEDIR.TAG": b"Signature: 8a477f597d28d172789f06886806bc55\n# This file is a cache directory tag.\n",
     f"{NOTES}/download/meta/info.json.lock": b"",
@@ -354,33 +354,35 @@ LITTER = {
 
 def test_what_tools_leave_is_known_by_its_content_and_a_persons_files_there_are_listed(clean, tmp_path):
     def leave(dataset):
-        for name, data in LITTER.items():
+        for name, data in LEFT_BY_TOOLS.items():
             plant.write(dataset.parent / name, data)
         (dataset.parent / NOTES / "download/videos").mkdir()
 
     store, output = planted(clean, tmp_path, "set", leave)
     assert SAFE in output
     others = [f"{NOTES}/notes.txt", f"{NOTES}/download/a.1f.incomplete", "set/.git/HEAD"]
-    for name in [*LITTER, *others]:
+    for name in [*LEFT_BY_TOOLS, *others]:
         plant.write(tmp_path / "src" / name)
     (tmp_path / "src/Desktop.ini").write_text(f"[.ShellClassInfo]\nInfoTip={TEXT}\n")
-    items = listed(verdict(store, tmp_path / "src"))
-    assert [name for name in [*LITTER, *others] if f"src/{name}" not in items] == [] and "did not finish" in items
+    items = listed(report(store, tmp_path / "src"))
+    assert [
+        name for name in [*LEFT_BY_TOOLS, *others] if f"src/{name}" not in items
+    ] == [] and "did not finish" in items
 
 
 def test_it_is_not_safe_until_the_store_has_each_folders_name(clean, tmp_path):
     root, store, copy = tmp_path / "rec", tmp_path / "store", tmp_path / "copy"
     converted(converted(shutil.copytree(clean / "lerobot/set", root / "success/alice/set"), store), copy)
-    assert SAFE in verdict(store, root / "success/alice/set")
-    output = verdict(store, root)
+    assert SAFE in report(store, root / "success/alice/set")
+    output = report(store, root)
     assert "names of 2 recordings, such as rec/success/alice/set/episode_000000." in output and SAFE not in output
     pictures = files_of(store / "arrays.zarr")
     converted(converted(root, store, repair=True), copy, repair=True)
-    assert SAFE in verdict(store, root) and SAFE in verdict(copy, root)
+    assert SAFE in report(store, root) and SAFE in report(copy, root)
     (root / "success").rename(root / "failure")
-    assert SAFE not in verdict(store, root)
+    assert SAFE not in report(store, root)
     converted(root, store)
-    assert verdict(store, root.rename(tmp_path / "backup")).endswith("own name (backup), which --repair adds.\n")
+    assert report(store, root.rename(tmp_path / "backup")).endswith("own name (backup), which --repair adds.\n")
     assert files_of(store / "arrays.zarr") == pictures
 
 
@@ -389,16 +391,16 @@ def test_datasets_of_one_name_are_each_compared_with_their_own_episodes(tmp_path
     for name, length in (("alice", 2), ("bob", 3)):
         plant.lerobot.dataset(root / name / "set", lengths=(length,), features={plant.lerobot.CAMERA: None})
         converted(root, store)
-    assert "Compared 5 rows of 2 episodes" in (output := verdict(store, root)) and SAFE in output
-    assert "Compared 3 rows of 1 episode" in verdict(store, root / "bob")
+    assert "Compared 5 rows of 2 episodes" in (output := report(store, root)) and SAFE in output
+    assert "Compared 3 rows of 1 episode" in report(store, root / "bob")
     epireel.remove(epireel.open(store).select(frames=3))
-    assert "bob/set/episode_000000, whose episode was removed" in verdict(store, root)
+    assert "bob/set/episode_000000, whose episode was removed" in report(store, root)
 
 
 def test_a_link_that_sorts_recordings_has_a_name_too(clean, tmp_path):
     (tmp_path / "rec/failure").mkdir(parents=True)
     (tmp_path / "rec/failure/run").symlink_to(shutil.copytree(clean / "lerobot/set", tmp_path / "pool/set"))
     converted(tmp_path / "pool", store := tmp_path / "store")
-    assert SAFE not in verdict(store, tmp_path / "rec")
+    assert SAFE not in report(store, tmp_path / "rec")
     path = converted(tmp_path / "rec", store)[0].metadata["source_path"]
-    assert path == "rec/failure/run/episode_000000" and SAFE in verdict(store, tmp_path / "rec")
+    assert path == "rec/failure/run/episode_000000" and SAFE in report(store, tmp_path / "rec")

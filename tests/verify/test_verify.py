@@ -1,3 +1,5 @@
+"""A store against its own records, and against originals that have changed."""
+
 import json
 import os
 import shutil
@@ -12,7 +14,7 @@ import pytest
 
 import epireel
 from epireel.converters.formats import pictures
-from epireel.converters.karma import cameras, describe
+from epireel.converters.karma import arms, cameras
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
 from epireel.converters.react import sample as react
@@ -60,7 +62,7 @@ def pair(small_pair, tmp_path):
     return root / "src", root / "store"
 
 
-def test_a_sound_store_matches_its_originals(store_path, recordings):
+def test_an_intact_store_matches_its_originals(store_path, recordings):
     output = against(store_path, recordings, "--deep")
     karma_frames, react_frames, ph2d_frames = 296 + 301 + 300 + 3 * 60, 8 * 370, 2 * 60
     assert f"Decoded {karma_frames + react_frames + ph2d_frames:,} frames" in output
@@ -75,7 +77,7 @@ def test_a_damaged_chunk_is_found_and_repaired(profile, pair):
     assert "safe to delete" not in command("verify", store, "--deep")
     flip(chunk := chunk_of(store, KARMA, "camera_left"))
     output = against(store, source, "--deep", status=1)
-    assert f"{KARMA}: {chunk} does not match its checksum" in output and "--repair" in output
+    assert f"{KARMA}: {chunk} " in output and "checksum" in output and "--repair" in output
     command("convert", source, "--out", store, "--repair", "--workers", 1)
     against(store, source)
 
@@ -98,7 +100,7 @@ def test_one_episodes_damage_hides_no_others(pair):
 
 
 @pytest.mark.parametrize("name", [layout.CATALOG, layout.MARKER])
-def test_what_the_records_make_up_for_is_a_notice(name, pair):
+def test_a_lost_catalog_or_marker_is_a_notice(name, pair):
     store = pair[1]
     (store / name).unlink()
     (store / "tables" / "left_over-0123456789abcdef.parquet").write_bytes(b"")
@@ -112,7 +114,7 @@ def test_a_catalog_that_readers_trust_must_be_true(pair):
     converted(made.ph2d_file(source / "PH2D", number=1, frames=3), store)
     for name, data in old.items():
         (store / name).write_bytes(data)
-    assert "readers miss 1 newer record" in command("verify", store, status=1)
+    assert "1 newer record" in command("verify", store, status=1)
 
     rows = epireel.open(store).catalog.to_pylist()
     rows[0]["task"] = "something else"
@@ -124,7 +126,8 @@ def test_a_catalog_that_readers_trust_must_be_true(pair):
     assert "Note" not in command("verify", store)
 
 
-@pytest.mark.parametrize(("frame", "effect"), [(12, "That spoils 18 rows (12:30)"), (38, "No row shows it")])
+@pytest.mark.pins
+@pytest.mark.parametrize(("frame", "effect"), [(12, "18 rows (12:30)"), (38, "No row")])
 def test_deep_finds_a_payload_that_was_corrupt_in_the_source(frame, effect, tmp_path):
     folder = made.karma_episode(tmp_path / "src", seconds=1.0)
     made.write_camera(folder, "camera_left", np.arange(40) / 30)
@@ -137,7 +140,7 @@ def test_deep_finds_a_payload_that_was_corrupt_in_the_source(frame, effect, tmp_
     converted(folder, store := tmp_path / "store")
     command("verify", store)
     output = command("verify", store, "--deep", status=1)
-    assert effect in output and "the fault came with camera_left-images-rgb.mp4" in output
+    assert effect in output and "camera_left-images-rgb.mp4" in output
     against(store, folder, status=1)
 
 
@@ -215,12 +218,20 @@ def test_a_converter_that_pairs_wrongly_is_found_out(profile, tmp_path, monkeypa
     source = made.karma_episode(tmp_path / "src", seconds=1.0)
     nearest = spans.nearest
     with monkeypatch.context() as patched:
-        for module in (describe, cameras):
+        for module in (arms, cameras):
             patched.setattr(module, "nearest", lambda values, wanted: np.maximum(nearest(values, wanted) - 1, 0))
         converted(source, tmp_path / "store", profile=profile)
     command("verify", tmp_path / "store", "--deep")
     output = against(tmp_path / "store", source, status=1)
     assert "state in 30 rows" in output and "the pixels of camera_left in 29 rows (1:30)" in output
+
+
+def test_a_converter_that_swaps_two_cameras_is_found_out(small_pair, tmp_path, monkeypatch):
+    source = small_pair / "src" / "PH2D"
+    monkeypatch.setitem(ph2d.CAMERAS, "image_left", "observation.image.right")
+    monkeypatch.setitem(ph2d.CAMERAS, "image_right", "observation.image.left")
+    converted(source, tmp_path / "store")
+    assert "the pixels of image_left in 8 rows" in against(tmp_path / "store", source, status=1)
 
 
 def test_recordings_that_the_store_lacks(pair, tmp_path):
@@ -231,7 +242,7 @@ def test_recordings_that_the_store_lacks(pair, tmp_path):
     assert f"{UNSAFE}: the selection leaves out 3 recordings" in against(store, source, "--where", "source=karma")
     output = against(store, source / "karma")
     assert SAFE in output and "no original for 2 episodes" in output
-    assert "No recording at or under" in against(store, store, status=1)
+    assert "No recording" in against(store, store, status=1)
     assert "does not exist" in against(store, tmp_path / "nowhere", status=2)
 
 
@@ -261,7 +272,7 @@ def test_what_the_store_does_not_hold_is_listed(tmp_path):
         f"20260602/{folder.name}/notes\\x1b[2J.txt",
         f"20260602/{folder.name}: health.mcap: the topic /arm/health",
     ]
-    assert f"{UNSAFE} until you have saved" in output and f"The store lies inside {source}" in output
+    assert f"{UNSAFE} until you have saved" in output and f"inside {source}" in output
 
 
 def test_originals_are_safe_once_the_rest_is_moved_away(tmp_path):
@@ -302,6 +313,7 @@ def test_the_originals_of_a_lossy_store_are_never_safe(options, pair):
     assert "tactile_left_area in 1 row" in output and "the pixels of view_middle in 1 row (9:10)" in output
 
 
+@pytest.mark.pins
 def test_a_lossy_store_that_is_one_frame_off_in_slow_motion(tmp_path):
     def write(first):
         frames = (np.full((*made.SIZE, 3), 40 + 6 * (first + number), np.uint8) for number in range(15))
@@ -324,6 +336,7 @@ def test_namesakes_are_told_apart_by_their_content(tmp_path):
     assert "Compared 5 rows of 1 episode" in against(store, second)
 
 
+@pytest.mark.pins
 def test_variants_and_labels_match(tmp_path):
     source = tmp_path / "src"
     folder = made.karma_episode(source, seconds=1.0, rates=(30, 20, 30))
@@ -353,6 +366,7 @@ def test_variants_and_labels_match(tmp_path):
     assert "Compared 55 rows of 3 episodes" in output and "the broken JPEGs" in output
 
 
+@pytest.mark.pins
 def test_a_salvaged_episode_matches_as_far_as_it_goes(tmp_path):
     folder = made.karma_episode(tmp_path / "src", seconds=1.0)
     made.write_arm(folder / "left.mcap", "left", np.arange(0, 1, 0.005), chunk_size=4000)
@@ -371,7 +385,7 @@ def test_other_bytes_with_the_same_values_are_a_notice_and_are_listed(pair):
     meta = source / KARMA / "session_meta.json"
     meta.write_text(json.dumps(json.loads(meta.read_text())), encoding="utf-8-sig")
     output = against(store, source / "karma")
-    assert "the bytes of session_meta.json are not those" in output and "No problems" in output
+    assert "the bytes of session_meta.json" in output and "No problems" in output
     assert f"{KARMA[6:]}: session_meta.json\n" in output and SAFE not in output
 
 
@@ -392,6 +406,6 @@ def test_originals_and_store_on_an_object_store(pair, tmp_path):
 
         done = verified()
         assert done.returncode == 0, done.stdout + done.stderr
-        assert f"does not hold:\n  {url}/.notes\nNo problems" in done.stdout and "store lies inside" in done.stdout
+        assert f"does not hold:\n  {url}/.notes\nNo problems" in done.stdout and "store is inside" in done.stdout
         change_depth_pixel(source)
         assert "the pixels of depth_left in 1 row (7:8)" in verified().stdout
