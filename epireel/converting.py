@@ -18,10 +18,10 @@ from epireel.converters.pipeline.executors import executor_named
 from epireel.converters.pipeline.planner import run_settings
 from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
-from epireel.converters.writing.draft import AS_GIVEN
-from epireel.converters.writing.edit_log import logged
+from epireel.converters.writing.draft import SHARED_FIELDS
+from epireel.converters.writing.edit_log import labels_of
 from epireel.converters.writing.labels import label_flags, label_text
-from epireel.converters.writing.revisions import unshifted_crcs, unshifted_table, versions_of
+from epireel.converters.writing.revisions import column_files_of, unshifted_crcs, unshifted_table
 from epireel.converters.writing.side_files import trimmed_for
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.readers.episode import Episode, OpenStore
@@ -178,7 +178,7 @@ def _add_store(discovery: Discovery, store: Store, out: Storage) -> None:
             shaped_by={"episode": episode.row["fingerprint"]},
             source_folder=record.source_folder,
         )
-        with_log = msgspec.structs.replace(record, labels=logged(record))
+        with_log = msgspec.structs.replace(record, labels=labels_of(record))
         discovery.recordings.append(
             FoundRecording(
                 id=episode.id,
@@ -186,7 +186,7 @@ def _add_store(discovery: Discovery, store: Store, out: Storage) -> None:
                 origin=SourcePath(f"{episode.id} of {storage.name}"),
                 prepare=partial(_as_is, recording),
                 source_path=record.source_path,
-                from_store=SourceEpisode(storage, with_log, versions_of(storage, record), trimmed),
+                from_store=SourceEpisode(storage, with_log, column_files_of(storage, record), trimmed),
             )
         )
 
@@ -203,7 +203,7 @@ def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> 
         table = unshifted_table(storage, record)
         crcs = unshifted_crcs(storage, record)
         pictures = {name: StoredPictures(storage, record, name, crcs.get(name)) for name in record.streams}
-    described = {name: getattr(record, name) for name in AS_GIVEN}
+    described = {name: getattr(record, name) for name in SHARED_FIELDS}
     # What the first conversion recorded about the originals, which `verify --against` needs.
     origin = record.decisions.get("from_store") or {
         "options": record.options,

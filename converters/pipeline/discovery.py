@@ -20,7 +20,7 @@ from epireel.converters.formats.paths import Folder, SourcePath, locate
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.sources import of_source
 from epireel.converters.pipeline.unrecognized import Unrecognized
-from epireel.converters.writing.revisions import Versions
+from epireel.converters.writing.edit_log import ColumnFiles
 from epireel.converters.writing.spec import Options
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError, UsageError
@@ -41,7 +41,7 @@ class SourceEpisode:
     storage: Storage
     record: Record
     """With its whole log of edits."""
-    versions: Versions
+    column_files: ColumnFiles
     trimmed: Callable[[], Mapping[str, bytes]]
     """By path, those of its archives that mention episodes which are not copied, without their entries."""
 

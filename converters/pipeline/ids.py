@@ -219,7 +219,7 @@ class Renumbering:
             return self._with_labels_of(stored, result, keep_labels=True)
         is_from_memory = self._found[job.id].is_from_memory
         # A call of Writer.add gives the task and the outcome anew, even where it leaves them out.
-        edits = stored.edits_to_keep(edit_log.LABELLED if is_from_memory else job.incoming.flags)
+        edits = stored.edits_to_keep(edit_log.TEXT_LABELS if is_from_memory else job.incoming.flags)
         edits -= set(job.incoming.labels.edits if job.incoming.labels else ())
         self._require_labels_to_have_moved(job, stored, edits, former)
         if is_from_memory:
@@ -243,7 +243,7 @@ class Renumbering:
         if not edits:
             return
         for duplicate in self._duplicates.of(stored.record) if stored.record else ():
-            labels = edit_log.logged(duplicate)
+            labels = edit_log.labels_of(duplicate)
             if edits <= {*labels.edits, *edit_log.shifts_as_edits(labels)}:
                 return
         kinds = ", ".join(sorted({edit.kind for edit in edits}))

@@ -21,8 +21,8 @@ from epireel.converters.pipeline.fingerprint import on_disk
 from epireel.converters.pipeline.overwrite import Replacement, Sizes, StoredEpisode, require_no_worse_pictures
 from epireel.converters.pipeline.side_files import OwnArchive, pack_own_files
 from epireel.converters.writing.content import Content, motion_digests
-from epireel.converters.writing.draft import DECISION, Draft, make_draft
-from epireel.converters.writing.edit_log import Brought, merged
+from epireel.converters.writing.draft import UNUSUAL_VIDEO, Draft, make_draft
+from epireel.converters.writing.edit_log import IncomingLabels, merge
 from epireel.converters.writing.revisions import unshifted_table, write_labelled
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.writer import write_episode
@@ -185,7 +185,7 @@ class Job:
     defaults: dict[str, str]
     """For the fields that its EpisodeSpec leaves out."""
     options: Options
-    incoming: Brought
+    incoming: IncomingLabels
     decision: Decision
     if_changed: IfChanged
     own_parts: Collection[str] = ()
@@ -340,8 +340,8 @@ def _write(job: Job, files: _Files, draft: Draft) -> Record:
 
 
 def _with_incoming_labels(job: Job, files: _Files, draft: Draft, record: Record) -> Written:
-    labels, conflicts = merged(Labels(), job.incoming)
-    record = write_labelled(job.storage, job.run, record, labels, job.incoming.versions, None)
+    labels, conflicts = merge(Labels(), job.incoming)
+    record = write_labelled(job.storage, job.run, record, labels, job.incoming.versions)
     return Written(job.id, record, _own_archive(job, files), conflicts, _picture_sizes(draft))
 
 
@@ -398,7 +398,7 @@ def _matches_draft(storage: Storage, record: Record, draft: Draft) -> bool:
         return False
     if {name: record.keys[name].kind for name in record.streams} != {name: s.kind for name, s in draft.streams.items()}:
         return False
-    if record.decisions.get(DECISION) != draft.description.decisions.get(DECISION):
+    if record.decisions.get(UNUSUAL_VIDEO) != draft.description.decisions.get(UNUSUAL_VIDEO):
         return False
     if record.signals.keys() != draft.signals.keys():
         return False

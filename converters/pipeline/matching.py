@@ -21,7 +21,6 @@ from epireel.schema import layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.migrations.pipeline import ids_without_digests
 from epireel.schema.record import Record, Removal
-from epireel.schema.snapshot import read_record
 
 _MOST_COMPARED = 8
 
@@ -63,7 +62,7 @@ class Duplicates:
             if not earlier or stored(episode_id, "recording") in {stored(each, "recording") for each in earlier}:
                 continue
             with suppress(MissingFileError, DamageError):
-                if first := next(self._confirmed(stored_record(self._writing, episode_id), earlier), None):
+                if first := next(self._confirmed(self._writing.read(episode_id)[0], earlier), None):
                     amend_record(self._writing, episode_id, {"recording": first.recording})
                     yield episode_id, first.id
 
@@ -98,7 +97,7 @@ class Duplicates:
             with suppress(StoreError):
                 theirs = self._stored_digests(other)
                 if not theirs["content_digest"]:
-                    theirs = Content(self._writing.storage, stored_record(self._writing, other)).digests()
+                    theirs = Content(self._writing.storage, self._writing.read(other)[0]).digests()
                 self._index(other, theirs)
         shared = Counter(other for word in _words(digests) for other in self._ids_by_word.get(word, ()))
         del shared[episode_id]
@@ -111,7 +110,7 @@ class Duplicates:
         content = Content(self._writing.storage, record)
         for episode_id in candidates:
             try:
-                other = stored_record(self._writing, episode_id)
+                other = self._writing.read(episode_id)[0]
                 if (pair := frozenset([record.arrays, other.arrays])) not in self._compared:
                     self._compared[pair] = content.is_recording_of(Content(self._writing.storage, other))
             except StoreError:
@@ -164,14 +163,10 @@ class Removals:
             self._writing.remove(replace(removal, id=f"{removal.id} (formerly, {removal.content_digest:.8})"))
 
 
-def stored_record(writing: Transaction, episode_id: str) -> Record:
-    return read_record(writing.storage, writing.stored(episode_id, "record"))[0]
-
-
 def amend_record(writing: Transaction, episode_id: str, changes: Mapping[str, Any], stamp: str | None = None) -> None:
     """Note what a run has learnt of a stored episode. Its labels and its data do not change."""
     try:
-        record, fields = read_record(writing.storage, writing.stored(episode_id, "record"))
+        record, fields = writing.read(episode_id)
     except StoreError:
         return  # verify reports it
     amended = fields | {"fingerprint": fields["fingerprint"] | {"stamp": stamp or record.fingerprint.stamp}, **changes}

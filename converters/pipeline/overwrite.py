@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from epireel.converters.pipeline.discovery import SourceEpisode
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.content import Content, spread
-from epireel.converters.writing.edit_log import Brought, merged
-from epireel.converters.writing.revisions import Versions, versions_of, write_labelled
+from epireel.converters.writing.edit_log import ColumnFiles, IncomingLabels, merge
+from epireel.converters.writing.revisions import column_files_of, write_labelled
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import spans
@@ -42,19 +42,21 @@ class StoredEpisode:
     record: Record | None
     """None where it is damaged. The labels are then the catalog's, which cannot tell marks from findings."""
     labels: Labels
-    versions: Versions = field(default_factory=dict)
+    column_files: ColumnFiles = field(default_factory=dict)
 
     @classmethod
     def of(cls, storage: Storage, record: Record) -> Self:
-        return cls(record.id, record.fingerprint.content, record, edit_log.logged(record), versions_of(storage, record))
+        return cls(
+            record.id, record.fingerprint.content, record, edit_log.labels_of(record), column_files_of(storage, record)
+        )
 
     def edits_to_keep(self, restated: Collection[str] = ()) -> set[Edit]:
         """The edits that a user would miss. An earlier run's task or outcome counts, unless it is `restated`."""
-        standing, labels = edit_log.standing(self.labels), self.labels
-        values = [edit for edit in edit_log.latest(standing).values() if edit.value is not None]
+        active, labels = edit_log.active_edits(self.labels), self.labels
+        values = [edit for edit in edit_log.latest(active).values() if edit.value is not None]
         kept = {edit for edit in values if edit.kind != "excluded" or edit.value}
         kept -= {edit for edit in kept if edit.by_convert and edit.kind in restated}
-        kept |= {edit for edit, _ in edit_log.spans_of(standing)}
+        kept |= {edit for edit, _ in edit_log.spans_of(active)}
         kept |= {edit for key in (None, *labels.shifted_keys) for edit, _ in labels.marks_in(key)}
         return kept | {edit for edit in edit_log.shifts_as_edits(labels) if labels.totals.get(edit.name or "")}
 
@@ -95,10 +97,10 @@ class Replacement:
         except StoreError:
             return False
 
-    def labelled(self, run: str, incoming: Brought, keep_labels: bool) -> tuple[Record, list[str]]:
+    def labelled(self, run: str, incoming: IncomingLabels, keep_labels: bool) -> tuple[Record, list[str]]:
         """The new record with the labels, and the conflicts. With `keep_labels`, values and pictures may differ."""
         stored, record = self._stored, self._new.record
-        labels, conflicts = merged(self._own_labels(), incoming)
+        labels, conflicts = merge(self._own_labels(), incoming)
         labels = self._on_new_times(labels, incoming.now)
         if self._old and self._has_same_files:
             self._require_shifts_to_hold(self._old, labels)
@@ -113,8 +115,8 @@ class Replacement:
         if stored.labels.totals and labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
             self.notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` removes it.")
-        versions = {**stored.versions, **incoming.versions}
-        return write_labelled(self._storage, run, record, labels, versions, None), conflicts
+        column_files = {**stored.column_files, **incoming.versions}
+        return write_labelled(self._storage, run, record, labels, column_files), conflicts
 
     def _own_labels(self) -> Labels:
         labels = self._stored.labels
@@ -138,7 +140,7 @@ class Replacement:
         return spans.merge(spans.overlaps(own, spans.merge(now))[1])
 
     def _on_new_times(self, labels: Labels, now: int) -> Labels:
-        if not any(edit.kind in edit_log.OF_ROWS for edit in self._stored.labels.edits):
+        if not any(edit.kind in edit_log.ROW_KINDS for edit in self._stored.labels.edits):
             return labels
         if self._old is None and self._is_unchanged:
             return labels

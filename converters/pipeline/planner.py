@@ -25,16 +25,17 @@ from epireel.converters.pipeline.job import (
     Recheck,
     Repair,
 )
-from epireel.converters.pipeline.matching import Duplicates, Removals, stored_record
+from epireel.converters.pipeline.matching import Duplicates, Removals
 from epireel.converters.pipeline.overwrite import StoredEpisode, is_lossy_copy, worse_pictures_error
 from epireel.converters.writing import edit_log
-from epireel.converters.writing.edit_log import Brought
+from epireel.converters.writing.edit_log import IncomingLabels
 from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.files import damage_in
+from epireel.schema.migrations.edits import UNTIMED
 from epireel.schema.migrations.pipeline import needs_digests
 from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
 from epireel.schema.spans import PADDING
@@ -88,7 +89,7 @@ def run_settings(
 class SkipUnchanged:
     """The episode is up to date. It may still get labels, and the folder where its recording is now."""
 
-    incoming: Brought
+    incoming: IncomingLabels
     source_folder: str
 
 
@@ -96,7 +97,7 @@ class SkipUnchanged:
 class MergeLabels:
     """SRC is another store with a copy of the episode, or with its original. Only the labels are taken."""
 
-    incoming: Brought
+    incoming: IncomingLabels
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,9 @@ class Planner:
         if self.settings.repair and self._writing.holds(found.id):
             options = Options.from_recorded(json.loads(self._writing.stored(found.id, "options")))
         recording = found.prepare(options.of_sources)
-        incoming = Brought(now, {**found.flags, **self.settings.flags})
+        incoming = IncomingLabels(now, {**found.flags, **self.settings.flags})
         if found.from_store:
-            incoming = replace(incoming, labels=found.from_store.record.labels, versions=found.from_store.versions)
+            incoming = replace(incoming, labels=found.from_store.record.labels, versions=found.from_store.column_files)
         return Job(
             storage=self._writing.storage,
             run=self._writing.run,
@@ -222,7 +223,7 @@ class Planner:
 
     def _record(self, episode_id: str) -> Record | StoreError:
         try:
-            return stored_record(self._writing, episode_id)
+            return self._writing.read(episode_id)[0]
         except StoreError as error:
             if not _is_damage(error):
                 raise
@@ -245,16 +246,16 @@ class Planner:
                 "or add --overwrite and shift it again."
             )
         # The labels' times are lost. They must be newer than SRC's labels now, but older than a copy's later on.
-        at = edit_log.next_time(theirs, job.incoming.now) if theirs else edit_log.UNTIMED
+        at = edit_log.next_time(theirs, job.incoming.now) if theirs else UNTIMED
         edit, derived = partial(Edit, at), json.loads(stored("derived"))
-        log = [edit(name, value=stored(name)) for name in (*edit_log.LABELLED, "excluded") if stored(name)]
+        log = [edit(name, value=stored(name)) for name in (*edit_log.TEXT_LABELS, "excluded") if stored(name)]
         log += [edit("mark", mark.reason, rows=(mark.start, mark.stop)) for mark in marks if mark.reason != PADDING]
         log += [edit("span", value=span["reason"], rows=(span["start"], span["stop"])) for span in stored("spans")]
         log += [edit("field", *item) for item in json.loads(stored("fields")).items()]
         log += [edit("column", *item) for item in derived.items()]
-        versions = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
+        column_files = {each: (job.storage, layout.derived_path(stored("arrays"), each)) for each in derived.values()}
         labels = edit_log.with_edits(Labels(from_convert=dict(job.incoming.flags), shifts=shifts), log)
-        return StoredEpisode(job.id, stored("fingerprint"), None, labels, versions)
+        return StoredEpisode(job.id, stored("fingerprint"), None, labels, column_files)
 
 
 def _is_damage(error: StoreError) -> bool:

@@ -30,9 +30,10 @@ from epireel.converters.pipeline.job import (
 from epireel.converters.pipeline.matching import amend_record
 from epireel.converters.pipeline.planner import MergeLabels, Planner, RunSettings, SkipRemoved, SkipUnchanged
 from epireel.converters.pipeline.side_files import SideFileWriter, shared_side_files
-from epireel.converters.pipeline.summary import ConvertSummary, Notes, new_classes
-from epireel.converters.writing.edit_log import Brought, merged
-from epireel.converters.writing.labels import relabel
+from epireel.converters.pipeline.summary import ConvertSummary, Notes
+from epireel.converters.writing.edit_log import IncomingLabels, merge
+from epireel.converters.writing.labels import new_classes
+from epireel.converters.writing.revisions import relabel
 from epireel.converters.writing.transaction import Transaction, transaction
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, UsageError
@@ -191,7 +192,7 @@ class Run:
         self._notes.add(episode_id, "it was removed from this store, and stays out. --restore ID brings it back.")
         self._summary.skipped.append(episode_id)
 
-    def _skip_unchanged(self, episode_id: str, incoming: Brought, source_folder: str) -> None:
+    def _skip_unchanged(self, episode_id: str, incoming: IncomingLabels, source_folder: str) -> None:
         old_folder, old_path = (self._writing.stored(episode_id, name) for name in ("source_folder", "path_under_src"))
         path = self._source_path(episode_id)
         if source_folder and source_folder != old_folder:
@@ -202,17 +203,17 @@ class Run:
         else:
             self._relabel(episode_id, incoming, {})
 
-    def _merge_labels(self, found: FoundRecording, incoming: Brought) -> None:
+    def _merge_labels(self, found: FoundRecording, incoming: IncomingLabels) -> None:
         self._relabel(found.id, incoming, {})
         if self._planner.settings.overwrite and found.from_store and found.from_store.record.lossy:
             self._notes.add(found.id, "its pictures stay. SRC is a lossy copy, so only its labels are taken.")
 
-    def _relabel(self, episode_id: str, incoming: Brought, fields: Mapping[str, str]) -> None:
+    def _relabel(self, episode_id: str, incoming: IncomingLabels, fields: Mapping[str, str]) -> None:
         """Give a stored episode the incoming labels and these fields, and count it as relabelled or skipped."""
         conflicts: list[str] = []
 
         def change(record: Record, at: int) -> Labels:
-            labels, conflicts[:] = merged(record.labels, incoming)
+            labels, conflicts[:] = merge(record.labels, incoming)
             return labels
 
         may_change = fields or self._labels_may_change(episode_id, incoming)
@@ -225,7 +226,7 @@ class Run:
             if text != (stored := self._writing.stored(episode_id, name)):
                 self._notes.add(episode_id, f"its {name} stays {stored!r}, as `epireel label` set it.")
 
-    def _labels_may_change(self, episode_id: str, incoming: Brought) -> bool:
+    def _labels_may_change(self, episode_id: str, incoming: IncomingLabels) -> bool:
         """From the catalog alone, so that a second run reads no record."""
         stored = partial(self._writing.stored, episode_id)
         if incoming.labels or any(text != stored(name) for name, text in incoming.flags.items()):

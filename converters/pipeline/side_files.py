@@ -18,7 +18,7 @@ import msgspec
 from epireel.converters.api import Recording, SourcePath
 from epireel.converters.formats.wrappers import wrapper_of
 from epireel.converters.pipeline.discovery import SourceEpisode
-from epireel.converters.pipeline.matching import Removals, stored_record
+from epireel.converters.pipeline.matching import Removals
 from epireel.converters.writing.side_files import AbsentEpisode, Archives, readable_records, trimmed
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import files
@@ -154,7 +154,7 @@ class SideFileWriter:
         """Those of the stored episode, if it is the same recording, even in another profile or by way of a copy."""
         if self._writing.holds(record.id):
             with suppress(MissingFileError, DamageError):
-                stored = stored_record(self._writing, record.id)
+                stored = self._writing.read(record.id)[0]
                 if set(stored.lineage) & set(record.lineage) or (source and source.descends_from(*stored.lineage)):
                     return stored.side_files
         return {}

@@ -1,4 +1,4 @@
-"""Sources of other packages. The registry is read once in a process, so each case runs its own."""
+"""Sources of other packages. The registry is read once in a process, so cases that register one start their own."""
 
 import inspect
 import os
@@ -130,8 +130,8 @@ def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
         "option 'check' is taken",
         "ph2d (broken:Crashes) is left out",
         "The source crashes failed while it looked for recordings: KeyError('oops')",
-        "sloppy/short: The lengths differ",
-        "an interval lies outside its rows",
+        "sloppy/short: ",
+        "sloppy/outside: ",
         "sloppy/crash: The source sloppy failed",
     ):
         assert output.count(words) == 1, words
@@ -170,38 +170,35 @@ def test_users_code_can_use_pandas_in_the_command_and_in_workers(tmp_path, worke
     assert [episode["twice"].tolist() for episode in epireel.open(tmp_path / "store")] == [[2, 6], [2, 6]]
 
 
-VOUCHING = """
-import h5py
-from epireel.converters.api import *
+class PartlyVerified(api.Source):
+    """Its reference reading leaves out a dataset and a file."""
 
-def describe(paths):
-    with h5py.File(paths["run.h5"]) as file:
-        return EpisodeSpec(fps=1, state=file["qpos"][()])
-
-class Lab(Source):
     def find(self, folder):
         if "run.h5" in folder.files:
             files = {name: file for name, file in folder.files.items() if name != "rig.yaml"}
-            recording = Recording(describe=describe, files=files, side_files={"rig.yaml": folder.files["rig.yaml"]})
-            yield Candidate(folder.path.name, folder.path, lambda _: recording)
+            side_files = {"rig.yaml": folder.files["rig.yaml"]}
+            recording = api.Recording(describe=self.describe, files=files, side_files=side_files)
+            yield api.Candidate(folder.path.name, folder.path, lambda _: recording)
+
+    def describe(self, paths):
+        with h5py.File(paths["run.h5"]) as file:
+            return api.EpisodeSpec(fps=1, state=file["qpos"][()])
 
     def read_plainly(self, original, paths):
         common = {"timestamp_ns": [0], "state": [[1.0]], "state_valid": [[True]]}
         common |= {"action": [None], "action_valid": [False]}
-        return PlainEpisode(common=common, streams={}, compared={"run.h5": ["qpos"], "vouched.bin": []})
-"""
+        return api.PlainEpisode(common=common, streams={}, compared={"run.h5": ["qpos"], "compared.bin": []})
 
 
-def test_what_a_plug_in_does_not_vouch_for_is_listed(tmp_path):
-    register(site := tmp_path / "site", "lab", "lab = lab:Lab")
-    (site / "lab.py").write_text(VOUCHING)
+def test_what_a_plug_in_does_not_compare_is_listed(tmp_path, monkeypatch):
+    monkeypatch.setitem(api.installed_sources(), "lab", PartlyVerified)
     (source := tmp_path / "run").mkdir()
     with h5py.File(source / "run.h5", "w") as file:
         file["qpos"], file["qvel"], file.attrs["rig"] = [[1.0]], [[2.0]], "B"
-    for name in ("rig.yaml", "vouched.bin", "other.bin"):
+    for name in ("rig.yaml", "compared.bin", "other.bin"):
         (source / name).write_text("# left arm")
-    run(site, "convert", source, "--out", tmp_path / "store", "--workers", 1)
-    output = run(site, "verify", tmp_path / "store", "--against", source)
+    converted(source, tmp_path / "store")
+    output = command("verify", tmp_path / "store", "--against", source)
     assert f"does not hold:\n  {source}: other.bin\n  {source}: run.h5: qvel\nNo problems" in output
     assert epireel.open(tmp_path / "store")[0].side_files["rig.yaml"] == b"# left arm"
 
@@ -209,14 +206,15 @@ def test_what_a_plug_in_does_not_vouch_for_is_listed(tmp_path):
 def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
     source = ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", source, "--out", tmp_path / "store", "--tactile-latency", 15)
-    assert "Warning: --tactile-latency has no effect: it is for react recordings" in output
-    with pytest.warns(UserWarning, match="--salvage has no effect"):
+    assert "Warning: --tactile-latency" in output and "react" in output
+    with pytest.warns(UserWarning, match="--salvage") as caught:
         epireel.convert(source, tmp_path / "store", salvage=True, align="time", progress=False)
+    assert caught[0].filename == __file__
     with pytest.raises(TypeError, match="Did you mean 'salvage'"):
         epireel.convert(source, tmp_path / "store", salvag=True)
 
 
-def test_layouts_that_nobody_claims_are_said_to_be_what_they_are(tmp_path):
+def test_layouts_that_no_source_takes_are_named(tmp_path):
     aloha = aloha_file(tmp_path / "in/aloha/episode_0.hdf5")
     (bag := tmp_path / "in/bags/episode_3").mkdir(parents=True)
     with (bag / "left_arm_0.mcap").open("wb") as file:

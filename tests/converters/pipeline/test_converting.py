@@ -1,19 +1,15 @@
-"""Second runs, overwriting, labels and profiles."""
+"""`epireel.convert` as a whole: workers, profiles, a store as SRC, and labels on the result."""
 
 import json
 import os
-import pickle
-import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.converters.pipeline import job
-from support.commands import command, converted, files_of, refusal
-from support.lerobot_datasets import dataset
-from support.recordings import NEW, OLD, edit_json, karma_episode, number_of, ph2d_file, react_task, write_camera
+from support.commands import command, converted, files_of
+from support.recordings import NEW, edit_json, number_of, react_task
 
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
 
@@ -24,91 +20,10 @@ def test_workers_make_the_same_store_as_one_process(recordings, store, tmp_path)
         assert sums[0] == sums[1]
 
 
-def test_a_second_run_changes_nothing(recordings, own_store):
-    before = files_of(own_store)
-    assert "0 converted, 6 skipped" in command("convert", recordings, "--out", own_store, "--overwrite")
-    assert files_of(own_store) == before
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The recordings whose files are read, by any run in this process."""
-    recordings, on_disk = [], job.on_disk
-    monkeypatch.setattr(job, "on_disk", lambda recording: recordings.append(recording) or on_disk(recording))
-    return recordings
-
-
-def test_a_copied_or_touched_source_is_hashed_once(recordings, own_store, tmp_path, read):
-    def data():
-        return {name: content for name, content in files_of(own_store).items() if "/" in name and "records" not in name}
-
-    epireel.label(own_store, episodes=KARMA, task="mine")
-    epireel.remove(epireel.open(own_store)[2])
-    before, copy = data(), shutil.copytree(recordings, tmp_path / "copy")
-    for touched, count in ((None, 6), (None, 0), (next(copy.rglob("left.mcap")), 1), (None, 0)):
-        if touched:
-            touched.touch()
-        read.clear()
-        assert len(epireel.convert(copy, own_store, workers=1).skipped) == 6 and len(read) == count
-    assert data() == before and len(os.listdir(own_store / "records")) == 6
-    assert len(store := epireel.open(own_store)) == 5 and store[KARMA].task == "mine"
-
-
-def test_an_appended_dataset_is_hashed_once(tmp_path, read):
-    converted(root := dataset(tmp_path / "set", "v3.0", (4, 4)), tmp_path / "store")
-    dataset(root, "v3.0", (4, 4, 6))
-    for converts, count in ((1, 3), (0, 0)):
-        read.clear()
-        summary = epireel.convert(root, tmp_path / "store", workers=1)
-        assert (len(summary.converted), len(summary.skipped), len(read)) == (converts, 3 - converts, count)
-    assert "are safe to delete" in command("verify", tmp_path / "store", "--against", root)
-
-
-def test_content_decides_even_where_size_and_time_are_the_same(tmp_path):
-    path = ph2d_file(tmp_path / "in", description="aaaa")
-    converted(path, tmp_path / "store")
-    status = path.stat()
-    path.write_bytes(path.read_bytes().replace(b"aaaa", b"bbbb"))
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    before = files_of(tmp_path / "store")
-    assert "--overwrite" in refusal(path, tmp_path / "store")
-    assert files_of(tmp_path / "store") == before
-    assert converted(path, tmp_path / "store", overwrite=True)[0].metadata["task"] == "bbbb"
-    assert len(files_of(tmp_path / "store")) == len(before)
-
-
-def test_only_an_episodes_own_entries_and_options_count(recordings, own_store, tmp_path):
-    copy = shutil.copytree(recordings, tmp_path / "copy")
-    path = copy / "React/data/motherboard/bad_frames.json"
-    edit_json(path, lambda content: content["episodes"][f"{NEW}/episode_001"].update(ot_loss_R=[[1, 2]]))
-    with pytest.raises(epireel.ConvertError) as caught:
-        epireel.convert(copy, own_store, align="index", workers=1)
-    summary = pickle.loads(pickle.dumps(caught.value)).summary
-    assert [name.split("/")[0] for name in sorted(summary.failed)] == ["karma", "karma", "react"]
-    assert len(summary.skipped) == 3 and f"react/motherboard/{OLD}/episode_000" in summary.skipped
-
-
-def test_task_and_outcome_only_relabel(recordings, own_store):
-    arrays = files_of(own_store / "arrays.zarr")
-    summary = epireel.convert(recordings / "recordings_fail", own_store, outcome="failure", task="stack")
-    assert len(summary.relabelled) == 2 and files_of(own_store / "arrays.zarr") == arrays
-    assert len(epireel.open(own_store).select(outcome="failure", task="stack")) == 2
-
-
 def test_marks_reach_windows_and_plain_parquet_and_can_be_taken_back(own_store):
     arrays, before = files_of(own_store / "arrays.zarr"), epireel.open(own_store)
-    command(
-        "label",
-        own_store,
-        "--episodes",
-        KARMA,
-        "--bad",
-        "10:20",
-        "--reason",
-        "hand in view",
-        "--set-outcome",
-        "success",
-    )
+    flags = ["--bad", "10:20", "--reason", "hand in view", "--set-outcome", "success"]
+    command("label", own_store, "--episodes", KARMA, *flags)
     store = epireel.open(own_store).select(outcome="success", source="karma")
     table = pq.read_table(own_store / store.catalog["table"][0].as_py())
     assert np.flatnonzero(table["bad"]).tolist() == list(range(10, 20)) and table["bad_reasons"][10].as_py() == [
@@ -141,34 +56,17 @@ def test_a_wrong_label_changes_nothing(own_store, flags, cause):
     assert files_of(own_store) == before
 
 
-def test_labels_outlive_convert_and_overwrite_unless_the_times_changed(tmp_path):
-    folder, path = karma_episode(tmp_path / "in"), tmp_path / "store"
-    old = converted(folder, path, outcome="failure")
-    epireel.label(path, outcome="success", task="mine", bad=(40, 45), reason="blur")
-    assert "stays 'success'" in command("convert", folder, "--out", path, "--outcome", "failure")
-    write_camera(folder, "camera_top", np.arange(50) / 30)
-    episode = converted(folder, path, overwrite=True, outcome="failure")[0]
-    assert (len(episode), episode.metadata["outcome"], episode.metadata["task"]) == (50, "success", "mine")
-    assert np.flatnonzero(episode["bad"]).tolist() == list(range(40, 45))
-    with pytest.raises(epireel.StoreError, match="was replaced after the store was opened"):
-        old[0]["camera_top"][0]
-    for times in (np.arange(50) / 29, np.arange(42) / 30):
-        write_camera(folder, "camera_top", times)
-        assert "do not have the same times" in refusal(folder, path, overwrite=True)
-    assert len(epireel.open(path)[0]) == 50
-
-
 def test_out_must_be_a_store_or_empty(recordings, tmp_path):
     (tmp_path / "thesis.tex").touch()
-    assert "holds other things (thesis.tex)" in command("convert", recordings, "--out", tmp_path, status=2)
+    assert "thesis.tex" in command("convert", recordings, "--out", tmp_path, status=2)
     assert os.listdir(tmp_path) == ["thesis.tex"]
-    assert "is not an epireel store" in command("info", tmp_path, status=1)
+    assert str(tmp_path) in command("info", tmp_path, status=1)
 
 
 def test_a_newer_format_is_refused_by_readers_and_writers(recordings, own_store):
     edit_json(own_store / "epireel.json", lambda marker: marker.update(version=2))
     for arguments in (["info", own_store], ["convert", recordings, "--out", own_store]):
-        assert "Upgrade epireel" in command(*arguments, status=1)
+        assert "version 2" in command(*arguments, status=1)
 
 
 @pytest.mark.heavy
@@ -197,25 +95,13 @@ def test_a_store_converts_to_another_profile_as_its_originals_do(recordings, own
 
 
 def test_a_selection_is_a_source_and_a_lossy_store_stays_lossy(store_path, tmp_path):
-    command(
-        "convert",
-        store_path,
-        "--where",
-        "source=karma",
-        "--episodes",
-        "*3e",
-        "--out",
-        tmp_path / "a",
-        "--profile",
-        "seek",
-    )
+    selection = ["--where", "source=karma", "--episodes", "*3e"]
+    command("convert", store_path, *selection, "--out", tmp_path / "a", "--profile", "seek")
     copy = converted(epireel.open(tmp_path / "a")[0], tmp_path / "b")
     assert copy.catalog.select(["profile", "lossy"]).to_pylist() == [{"profile": "seek", "lossy": True}]
-    assert "aligned and shifted already" in command(
-        "convert", store_path, "--out", tmp_path / "c", "--align", "index", status=2
-    )
+    assert "originals" in command("convert", store_path, "--out", tmp_path / "c", "--align", "index", status=2)
     assert "select from a store" in command("convert", tmp_path, "--out", tmp_path / "c", "--episodes", "*", status=2)
-    assert "both SRC and --out" in command("convert", tmp_path / "a", "--out", tmp_path / "a", status=2)
+    assert "--out" in command("convert", tmp_path / "a", "--out", tmp_path / "a", status=2)
 
 
 @pytest.mark.parametrize(("profile", "size"), [(None, (24, 32)), ("raw", (24, 32)), ("seek", (25, 33))])
@@ -239,12 +125,9 @@ def test_resize_scales_pictures_depth_and_intrinsics(store, tmp_path, profile, s
 
 def test_raw_says_its_size_first_and_resize_is_never_exact(tmp_path):
     task = react_task(tmp_path, {f"{NEW}/episode_000": (20, {})})
-    assert command("convert", task, "--out", tmp_path / "raw", "--profile", "raw").startswith(
-        "The raw profile takes about 90x"
-    )
-    assert "not exact" in command(
-        "convert", task, "--out", tmp_path / "x", "--profile", "exact", "--resize", "24x32", status=2
-    )
+    assert "90x" in command("convert", task, "--out", tmp_path / "raw", "--profile", "raw").splitlines()[0]
+    with pytest.raises(epireel.UsageError, match="exact"):
+        epireel.convert(task, tmp_path / "x", profile="exact", resize=(24, 32))
 
 
 def test_info(store_path):
@@ -257,14 +140,8 @@ def test_info(store_path):
     }
     assert (facts["frames"], len(facts["episodes"]), len(facts["streams"])) == (370, 2, 8)
     assert "tactile_padding   15" in command("info", store_path)
-    assert (
-        len(
-            json.loads(command("info", store_path, "--json", "--where", "is_robot=true", "--where", "outcome=none"))[
-                "episodes"
-            ]
-        )
-        == 2
-    )
+    robots = json.loads(command("info", store_path, "--json", "--where", "is_robot=true", "--where", "outcome=none"))
+    assert len(robots["episodes"]) == 2
 
 
 def test_a_derived_store_follows_its_sources_marks_and_keeps_its_own(own_store, tmp_path):

@@ -1,17 +1,14 @@
-"""Recordings that would share an id, one recording under two ids, and the path that each was found at."""
+"""Recordings that would share an id, and the path at which each was found."""
 
 import shutil
 
-import numpy as np
 import pytest
 
 import epireel
-from epireel.converters.writing.transaction import Transaction
 from support.commands import command, converted, refusal
-from support.edits import add, column
+from support.edits import column
 from support.lerobot_datasets import dataset
 from support.recordings import ph2d_file
-from support.shared import shared
 
 PLAIN, FIRST, SECOND = (f"lerobot/{parents}id_0/episode_00000" for parents in ("", "rank_0/", "rank_1/"))
 
@@ -27,7 +24,7 @@ def shards(tmp_path):
     return tmp_path / "all"
 
 
-def test_namesakes_get_their_parent_folders_whichever_folder_src_names_later(shards, tmp_path):
+def test_recordings_of_one_name_get_their_parent_folders_whichever_folder_src_names_later(shards, tmp_path):
     converted(shards, path := tmp_path / "store")
     assert frames_by_id(path) == {f"{FIRST}0": 3, f"{SECOND}0": 4, f"{SECOND}1": 5}
     assert column(path, "source_folder") == ["rank_0/id_0", "rank_1/id_0", "rank_1/id_0"]
@@ -48,7 +45,7 @@ def test_one_that_came_first_keeps_its_id(shards, tmp_path, is_removed):
         assert frames_by_id(path) == expected
 
 
-def test_a_namesake_grows_under_its_own_parents_and_further_ones_get_more(shards, tmp_path):
+def test_a_dataset_grows_under_its_own_parents_and_further_ones_get_more(shards, tmp_path):
     converted(shards / "rank_1", path := tmp_path / "store")
     converted(shards, path)
     shutil.rmtree(shards / "rank_1")
@@ -82,80 +79,3 @@ def test_the_path_under_src_is_kept_through_links_deeper_runs_moves_and_copies(t
     converted(path, copy := tmp_path / "copy")
     command("label", copy, "--where", "path_under_src=*/success/*", "--set-outcome", "success")
     assert column(copy, "outcome") == ["success"]
-
-
-def test_a_recording_that_comes_twice_is_one_recording_and_the_first_stays_as_it_is(small):
-    add(small, "lab/0 again", seed=1)
-    with epireel.writer(small, progress=False) as writer:
-        episode = epireel.open(small)["lab/b"]
-        values = {"fps": 10, "state": episode["state"], "action": episode["action"]}
-        writer.add("lab/other pictures", streams={"front": 255 - episode["front"][:]}, **values)
-    assert column(small, "recording") == ["lab/b", "lab/a", "lab/b", "lab/c", "lab/other pictures"]
-
-
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_also_where_the_run_ended_early(tmp_path, monkeypatch, is_killed):
-    converted(dataset(tmp_path / "first", lengths=[4]), path := tmp_path / "store")
-    again, commit = dataset(tmp_path / "second", lengths=[4, 5]), Transaction.commit
-
-    def end_early(writing, fields):
-        if fields["id"].endswith("1"):
-            raise SystemExit if is_killed else KeyboardInterrupt
-        commit(writing, fields)
-
-    with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
-        patch.setattr(Transaction, "commit", end_early)
-        if is_killed:
-            patch.setattr(Transaction, "finish", lambda writing: None)
-        converted(again, path)
-    converted(again, path)
-    assert column(path, "recording") == [*["lerobot/first/episode_000000"] * 2, "lerobot/second/episode_000001"]
-
-
-def test_so_are_its_pieces_whichever_comes_first(tmp_path):
-    one, other = np.random.default_rng(0).normal(size=(2, 90, 3))
-    pieces = {
-        "c": one[:40],
-        "b": one,
-        "a": one[35:],
-        "d": other,
-        "e": other[20:70],
-        "f": np.r_[one[:5], other[::-1] * 2],
-    }
-    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
-        for name, state in pieces.items():
-            writer.add(f"lab/{name}", fps=30, state=state)
-    assert column(path, "recording") == ["lab/c", "lab/c", "lab/c", "lab/d", "lab/d", "lab/f"]
-
-
-def test_runs_of_one_script_are_told_apart_by_their_times(tmp_path):
-    state = np.random.default_rng(0).normal(size=(20, 3))
-    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
-        for name, hour in {"a": 0, "b": 1, "c": 0}.items():
-            writer.add(
-                f"lab/{name}", timestamps_ns=(1_780_000_000 + 3600 * hour) * 10**9 + np.arange(20) * 10**8, state=state
-            )
-    assert column(path, "recording") == ["lab/a", "lab/b", "lab/a"]
-
-
-def test_counters_that_overlap_are_no_pieces(tmp_path):
-    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
-        for start in range(3):
-            writer.add(
-                f"lab/{start}",
-                fps=30,
-                state=np.arange(start, 40),
-                streams={"cam": np.zeros((40 - start, 8, 8, 3), "u1")},
-            )
-    assert column(path, "recording") == column(path, "id")
-
-
-@pytest.mark.heavy
-def test_so_is_a_real_one_under_another_name_and_size_or_in_pieces(tmp_path):
-    source, path = shared("real/g1-v3.0"), tmp_path / "store"
-    ids = converted(source, path).catalog["id"].to_pylist()
-    epireel.label(path, episodes=ids[0], bad=(100, 110), reason="hand")
-    command("export", path, "--episodes", ids[0], "--lerobot", tmp_path / "pieces")
-    converted(shutil.copytree(source, tmp_path / "renamed"), path, resize=(60, 80))
-    converted(tmp_path / "pieces", path)
-    assert column(path, "recording") == [*ids, ids[0], ids[0], *ids]

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 import epireel
+from epireel.converters.writing.content import Content
 from epireel.converters.writing.transaction import Transaction
 from support.commands import command, converted, files_of, refusal
 from support.edits import ROWS, add, bad_rows, column
@@ -68,11 +69,26 @@ def test_labels_follow_their_recording_to_its_new_number(path, tmp_path, version
     command("verify", path, "--deep")
 
 
-def test_they_follow_to_a_new_id_and_without_a_state(tmp_path):
+@pytest.mark.pins
+def test_labels_follow_to_a_new_id_and_without_a_state(tmp_path):
     converted(write(tmp_path / "set", [0, 1], has_state=False), path := tmp_path / "store")
     epireel.label(path, episodes=IDS[1], outcome="failure")
     converted(write(tmp_path / "set", [7, 0, 1], has_state=False), path, overwrite=True)
     assert outcomes(path) == [(7, None), (0, None), (1, "failure")]
+
+
+def test_renumbering_compares_each_pair_of_episodes_once(path, tmp_path, monkeypatch):
+    epireel.label(path, episodes=IDS[1:4], outcome="failure")
+    pairs, compare = [], Content.is_recording_of
+
+    def counted(one, other):
+        pairs.append(frozenset([one.record.arrays, other.record.arrays]))
+        return compare(one, other)
+
+    monkeypatch.setattr(Content, "is_recording_of", counted)
+    converted(write(tmp_path / "set", [7, 0, 1, 2, 3]), path, overwrite=True)
+    assert outcomes(path) == [(7, None), (0, None), (1, "failure"), (2, "failure"), (3, "failure")]
+    assert pairs and len(pairs) == len(set(pairs))
 
 
 def test_a_labelled_recording_that_src_lost_stops_all_that_would_lose_one(path, tmp_path):
@@ -91,7 +107,7 @@ def test_two_episodes_change_places_unless_both_are_labelled(path, tmp_path):
     converted(write(tmp_path / "set", [1, 0, 2, 3]), path, overwrite=True)
     assert outcomes(path)[:2] == [(1, "failure"), (0, None)]
     epireel.label(path, episodes=IDS[1], outcome="success")
-    assert "changed places" in refusal(write(tmp_path / "set", [0, 1, 2, 3]), path, overwrite=True, keep_labels=True)
+    assert IDS[0] in refusal(write(tmp_path / "set", [0, 1, 2, 3]), path, overwrite=True, keep_labels=True)
     assert outcomes(path)[:2] == [(1, "failure"), (0, "success")]
 
 
@@ -131,7 +147,7 @@ def test_a_trimmed_recording_keeps_its_outcome_but_its_marks_stop_it(path, tmp_p
         lambda path: epireel.shift(path, "front", 2, episodes="lab/a"),
     ],
 )
-def test_other_values_under_a_label_need_the_users_word(small, label):
+def test_other_values_under_a_label_need_keep_labels(small, label):
     label(small)
     labels = epireel.open(small)[0].metadata["labels"]
     with pytest.raises(epireel.ConvertError, match="--keep-labels"):
@@ -177,19 +193,19 @@ def test_a_resized_copy_brings_its_labels_and_never_its_pictures(small, tmp_path
     converted(second, small, resize=(8, 8), **flags)
     assert files_of(small / "arrays.zarr") == arrays and column(small, "outcome")[2] == "kept"
     next((small / column(small, "arrays")[0]).rglob("c.0*")).write_bytes(b"damaged")
-    assert "never replaces" in refusal(second, small, repair=True, overwrite=True)
+    assert "worse" in refusal(second, small, repair=True, overwrite=True)
 
 
 @pytest.mark.parametrize(("copying", "chosen"), [({"resize": (24, 32)}, "*[123]"), ({"profile": "seek"}, "*")])
-def test_nor_does_its_export(path, tmp_path, copying, chosen):
+def test_the_export_of_a_worse_copy_never_replaces_pictures(path, tmp_path, copying, chosen):
     converted(path, tmp_path / "copy", **copying)
     command("export", tmp_path / "copy", "--episodes", chosen, "--lerobot", tmp_path / "set")
     arrays = files_of(path / "arrays.zarr")
-    assert "never replaces" in refusal(tmp_path / "set", path, overwrite=True)
+    assert "worse" in refusal(tmp_path / "set", path, overwrite=True)
     assert files_of(path / "arrays.zarr") == arrays
 
 
-def test_the_users_word_does_not_outweigh_the_content(path, tmp_path):
+def test_keep_labels_does_not_outweigh_the_content(path, tmp_path):
     for number in (0, 1):
         epireel.label(path, episodes=IDS[number], outcome=f"of {number}")
     before = outcomes(path)
@@ -213,14 +229,14 @@ def test_a_removed_recording_stays_out_under_another_number(path, tmp_path):
     assert [recording for recording, _ in outcomes(path)] == [0, 2, 3, 4]
 
 
-def test_also_trimmed_and_after_another_took_its_id(path, tmp_path):
+def test_a_removed_recording_stays_out_trimmed_and_after_another_took_its_id(path, tmp_path):
     epireel.remove(path, episodes=IDS[1])
     converted(write(tmp_path / "set", [0, 2, 3]), path, overwrite=True)
     converted(write(tmp_path / "set", [0, 2, 3, 1], skip=1), path, overwrite=True)
     assert [recording for recording, _ in outcomes(path)] == [0, 2, 3, 3]
 
 
-def test_also_in_a_renamed_folder_but_not_with_other_pictures(path, tmp_path):
+def test_a_removed_recording_stays_out_in_a_renamed_folder_but_not_with_other_pictures(path, tmp_path):
     epireel.remove(path, episodes=IDS[1])
     assert len(converted(write(tmp_path / "renamed", [1]), path)) == 3
     other = dataset(tmp_path / "rendered again", lengths=[LENGTH] * 2, clips=lambda episode, length: clip_of(9, length))

@@ -30,6 +30,7 @@ def add(out, name="lab/run_007", opened=(), **given):
         return writer.add(name, **{"fps": 30, "streams": {"front": FRAMES}, "state": STATE} | given)
 
 
+@pytest.mark.pins
 def test_everything_that_goes_in_comes_out(out, tmp_path):
     ENCODER.write(video := tmp_path / "front.mp4", FRAMES)
     depth, noise = (
@@ -88,7 +89,7 @@ def test_no_digit_mask_or_disorder_is_lost_in_silence(out):
     add(out, columns={"stamp": stamps, "point": points}, **given)
     episode = epireel.open(out)[0]
     assert np.array_equal(episode["stamp"], stamps) and np.flatnonzero(episode["bad"]).tolist() == [1]
-    assert "out of order from row 2" in episode.metadata["notes"][0]
+    assert "row 2" in episode.metadata["notes"][0]
     assert add(
         out, columns={"stamp": stamps, "point": [{"y": 1, "x": 2}] * 8}, opened={"overwrite": True}, **given
     ).converted
@@ -146,9 +147,9 @@ def test_one_block_knows_what_it_has_added_and_readers_see_each_commit(out):
     with epireel.writer(out, progress=False) as writer:
         writer.add("lab/a", fps=30, state=STATE)
         assert len(epireel.open(out)) == 1 and writer.add("lab/a", fps=30, state=STATE).skipped
-        with pytest.raises(epireel.SourceError, match="other files or options"):
+        with pytest.raises(epireel.SourceError, match="--overwrite"):
             writer.add("lab/a", fps=30, state=STATE + 1)
-    with pytest.raises(epireel.UsageError, match="inside its `with` block"):
+    with pytest.raises(epireel.UsageError, match="`with`"):
         writer.add("lab/b", fps=30, state=STATE)
 
 
@@ -159,40 +160,40 @@ def test_repair_writes_a_damaged_episode_again(out):
     assert np.array_equal(epireel.open(out)[0]["front"][:], FRAMES)
 
 
-WRONG = {
-    "state has 7 rows, front has 8": {"state": STATE[:7], "columns": {"x": range(8)}},
-    "front has 5 rows": {"streams": {"front": iter(FRAMES[:5])}},
-    "more than the 8 rows": {"streams": {"front": itertools.repeat(FRAMES[0])}},
-    "Frame 0 of front is float64": {"streams": {"front": FRAMES / 255}},
-    r"Frame 0 of front is uint8 \(3, 48, 64\)": {"streams": {"front": FRAMES.transpose(0, 3, 1, 2)}},
-    r"Frame 1 of front is uint8 \(24, 64, 3\)": {"streams": {"front": [FRAMES[0], FRAMES[1, :24]]}},
-    "holds no frames": {"streams": {"front": iter(())}},
-    "does not exist": {"streams": {"front": "nowhere.mp4"}},
-    "cannot be the name": {"streams": {"../x": FRAMES}},
-    "needs fps or timestamps_ns": {"fps": None},
-    "fps must be a positive": {"fps": float("nan")},
-    "integer nanoseconds": {"timestamps_ns": np.arange(8) / 30},
-    "timestamps_ns is not a value": {"timestamps_ns": 5},
-    "imu needs a timestamp_ns, of integer": {"signals": {"imu": {"timestamp_ns": [0.5]}}},
-    "one vector a row": {"state": np.zeros((8, 2, 2))},
-    "not numbers of one shape": {"state": [[1], [1, 2]]},
-    "2 values, and 1 names": {"state_names": ["x"]},
-    "needs a timestamp_ns": {"signals": {"imu": {"gyro": [1]}}},
-    "one type for each row": {"columns": {"x": [1, "a"] * 4}},
-    "which is not in streams": {"tactile": ["touch"]},
-    "no stream, state, action or column": {"streams": None, "state": None},
-}
+# Each with the fact that its message must give.
+WRONG = [
+    (epireel.SourceError, "state has 7", {"state": STATE[:7], "columns": {"x": range(8)}}),
+    (epireel.SourceError, "front has 5", {"streams": {"front": iter(FRAMES[:5])}}),
+    (epireel.SourceError, "8 rows", {"streams": {"front": itertools.repeat(FRAMES[0])}}),
+    (epireel.SourceError, "float64", {"streams": {"front": FRAMES / 255}}),
+    (epireel.SourceError, "3, 48, 64", {"streams": {"front": FRAMES.transpose(0, 3, 1, 2)}}),
+    (epireel.SourceError, "Frame 1 .*24, 64, 3", {"streams": {"front": [FRAMES[0], FRAMES[1, :24]]}}),
+    (epireel.SourceError, "no frames", {"streams": {"front": iter(())}}),
+    (epireel.UsageError, "nowhere.mp4", {"streams": {"front": "nowhere.mp4"}}),
+    (epireel.SourceError, r"\.\./x", {"streams": {"../x": FRAMES}}),
+    (epireel.SourceError, "fps or timestamps_ns", {"fps": None}),
+    (epireel.SourceError, "fps.*positive", {"fps": float("nan")}),
+    (epireel.SourceError, "timestamps_ns.*integer", {"timestamps_ns": np.arange(8) / 30}),
+    (epireel.SourceError, "timestamps_ns", {"timestamps_ns": 5}),
+    (epireel.SourceError, "imu.*integer", {"signals": {"imu": {"timestamp_ns": [0.5]}}}),
+    (epireel.SourceError, "vector", {"state": np.zeros((8, 2, 2))}),
+    (epireel.SourceError, "shape", {"state": [[1], [1, 2]]}),
+    (epireel.SourceError, "2 values.*1 name", {"state_names": ["x"]}),
+    (epireel.SourceError, "imu.*timestamp_ns", {"signals": {"imu": {"gyro": [1]}}}),
+    (epireel.SourceError, "column x.*type", {"columns": {"x": [1, "a"] * 4}}),
+    (epireel.UsageError, "touch", {"tactile": ["touch"]}),
+    (epireel.SourceError, "no stream", {"streams": None, "state": None}),
+]
 
 
-@pytest.mark.parametrize("cause", WRONG)
-def test_what_does_not_fit_is_refused_and_costs_nothing(out, cause):
+@pytest.mark.parametrize(("error", "fact", "given"), WRONG, ids=[fact for _, fact, _ in WRONG])
+def test_what_does_not_fit_is_refused_and_costs_nothing(out, error, fact, given):
     with epireel.writer(out, progress=False) as writer:
-        with pytest.raises((epireel.SourceError, epireel.UsageError), match=cause):
-            writer.add("lab/wrong", **{"fps": 30, "streams": {"front": FRAMES}, "state": STATE} | WRONG[cause])
+        with pytest.raises(error, match=fact):
+            writer.add("lab/wrong", **{"fps": 30, "streams": {"front": FRAMES}, "state": STATE} | given)
         writer.add("lab/right", fps=30, state=STATE)
-    assert epireel.open(out).catalog["id"].to_pylist() == ["lab/right"] and "No episode uses" not in command(
-        "verify", out
-    )
+    assert epireel.open(out).catalog["id"].to_pylist() == ["lab/right"]
+    assert len(list(out.glob("arrays.zarr/*/"))) == len(list(out.glob("tables/*"))) == 1
 
 
 def _zeros(*shape):
@@ -208,18 +209,18 @@ def _endless_nest():
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"state": range(10**9)}, "state has more than 10,000,000"),
-        ({"action": _zeros(8, 10**12)}, "action is over the limit of 4 GiB"),
-        ({"columns": {"x": itertools.repeat(0)}}, "column x has more than 10,000,000"),
-        ({"timestamps_ns": range(10**20)}, "timestamps_ns has more than"),
-        ({"timestamps_ns": np.arange(8, dtype="u8") + np.uint64(2**63)}, "after the year 2262"),
-        ({"signals": {"arm": {"timestamp_ns": range(10**9)}}}, "timestamp_ns of the signal arm has more"),
-        ({"streams": {"front": _zeros(10**9, 8, 8, 3)}, "state": None}, "front has 1,000,000,000 rows"),
-        ({"streams": {"front": _zeros(8, 10**6, 10**6, 3)}}, "8192 pixels a side"),
-        ({"metadata": _endless_nest()}, "nests deeper"),
-        ({"metadata": {"map": _zeros(10**12)}}, "256 MiB for JSON"),
-        ({"fps": 1e-300}, "not whole nanoseconds"),
-        ({"fps": 1e300}, "not whole nanoseconds"),
+        ({"state": range(10**9)}, "state.*10,000,000"),
+        ({"action": _zeros(8, 10**12)}, "action.*4 GiB"),
+        ({"columns": {"x": itertools.repeat(0)}}, "column x.*10,000,000"),
+        ({"timestamps_ns": range(10**20)}, "timestamps_ns.*10,000,000"),
+        ({"timestamps_ns": np.arange(8, dtype="u8") + np.uint64(2**63)}, "2262"),
+        ({"signals": {"arm": {"timestamp_ns": range(10**9)}}}, "signal arm.*10,000,000"),
+        ({"streams": {"front": _zeros(10**9, 8, 8, 3)}, "state": None}, "front.*1,000,000,000"),
+        ({"streams": {"front": _zeros(8, 10**6, 10**6, 3)}}, "8192"),
+        ({"metadata": _endless_nest()}, "levels"),
+        ({"metadata": {"map": _zeros(10**12)}}, "256 MiB"),
+        ({"fps": 1e-300}, "nanoseconds"),
+        ({"fps": 1e300}, "nanoseconds"),
     ],
 )
 def test_what_is_past_a_limit_is_refused_before_it_is_copied(out, given, cause):
@@ -229,7 +230,7 @@ def test_what_is_past_a_limit_is_refused_before_it_is_copied(out, given, cause):
 
 def test_a_derived_column_has_those_limits_too(out):
     add(out)
-    with pytest.raises(epireel.UsageError, match="reward for lab/run_007 is over the limit"):
+    with pytest.raises(epireel.UsageError, match=r"reward.*lab/run_007.*limit"):
         epireel.add_column(out, "reward", lambda episode: _zeros(8, 10**12), progress=False)
 
 
@@ -260,7 +261,8 @@ with epireel.writer(sys.argv[1]) as writer:
     assert subprocess.run([sys.executable, "-c", script, out, ""], capture_output=True, text=True).stdout.split() == [
         "lab/a"
     ]
-    assert len(epireel.open(out)) == 3 and "No episode uses" not in command("verify", out)
+    assert len(epireel.open(out)) == len(list(out.glob("arrays.zarr/*/"))) == len(list(out.glob("tables/*"))) == 3
+    command("verify", out)
 
 
 def test_an_episode_with_no_camera_and_no_task_works_everywhere(out, tmp_path):
@@ -276,7 +278,7 @@ def test_an_episode_with_no_camera_and_no_task_works_everywhere(out, tmp_path):
     ):
         command(arguments[0], out, *arguments[1:])
     with prefix_server() as server:
-        assert "will be sent with none" in command("replay", out, "--uri", server.uri)
+        assert "task" in command("replay", out, "--uri", server.uri)
     assert [list(request) for request in server.requests] == [["state"]]
 
 

@@ -75,7 +75,9 @@ def listed(episode, name, column):
     return [json.loads(line)[column] for line in data.splitlines()]
 
 
-@pytest.mark.parametrize("version", [pytest.param("v2.1", marks=pytest.mark.heavy), "v3.0"])
+@pytest.mark.parametrize(
+    "version", [pytest.param("v2.1", marks=pytest.mark.heavy), pytest.param("v3.0", marks=pytest.mark.pins)]
+)
 def test_a_removed_episode_leaves_no_text_and_none_comes_back(version, tmp_path):
     source, store = dataset(tmp_path / "set", version), tmp_path / "store"
     epireel.label(converted(source, store)[1], fields={"patient": "SECRET"})

@@ -62,6 +62,7 @@ def test_they_come_back_as_they_were(store, recordings):
         karma.side_files["session_meta.jsn"]
 
 
+@pytest.mark.pins
 def test_a_wrapper_is_read_as_the_manual_says(tmp_path):
     plant.write_karma(tmp_path / "in")
     plant.write_ph2d(tmp_path / "in")
@@ -102,7 +103,7 @@ def test_an_index_that_has_grown_comes_with_a_new_episode_or_with_repair(pair, t
     first, grown, opened = (source / INDEX).read_bytes(), grow(source), epireel.open(store)
     assert len(epireel.convert(source, store, workers=1).skipped) == 3
     output = command("verify", store, "--against", source)
-    assert f"  {source / INDEX}\n" in output and "--repair` adds them" in output and SAFE not in output
+    assert f"  {source / INDEX}\n" in output and "--repair" in output and SAFE not in output
     ph2d_file(source, "002-later", frames=2)
     assert [episode.side_files[INDEX] for episode in converted(source, store)] == [first] * 3 + [grown]
     assert SAFE in command("verify", store, "--against", source)
@@ -144,7 +145,7 @@ def test_an_episode_of_the_first_release_is_skipped_and_gains_them_by_repair(tmp
     store, (source,) = shutil.copytree(golden / "store", tmp_path / "store"), golden.rglob("episode_sound")
     pictures, (name,) = files_of(store / "arrays.zarr"), epireel.convert(source, store, workers=1).skipped
     output = command("verify", store, "--against", source)
-    assert not epireel.open(store)[name].side_files and "--repair` adds them" in output and SAFE not in output
+    assert not epireel.open(store)[name].side_files and "--repair" in output and SAFE not in output
     assert epireel.convert(source, store, repair=True, workers=1).skipped == [name]
     assert epireel.open(store)[name].side_files["session_meta.json"] == (source / "session_meta.json").read_bytes()
     assert SAFE in command("verify", store, "--against", source) and files_of(store / "arrays.zarr") == pictures

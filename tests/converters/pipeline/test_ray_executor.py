@@ -55,7 +55,7 @@ def test_the_store_equals_the_one_made_by_processes(cluster, recordings, tmp_pat
     process = start(cluster, "in", "--out", "ray", "--profile", "seek", cwd=tmp_path)
     output = process.communicate()[0]
     assert process.returncode == 1 and "[7/7]" in output and "6 converted, 0 skipped, 1 failed" in output, output
-    assert "processed_episode_9.hdf5 is not a readable HDF5" in output
+    assert "processed_episode_9.hdf5" in output
     assert content(epireel.open(tmp_path / "ray")) == content(converted(recordings, tmp_path / "local", profile="seek"))
 
 
@@ -114,7 +114,7 @@ def test_a_driver_outside_the_cluster_converts_through_rays_client(cluster, clie
     assert content(epireel.open(tmp_path / "ray")) == content(converted(recordings / "PH2D", tmp_path / "local"))
 
 
-def test_the_want_of_rays_client_is_said_before_anything_is_written(recordings, tmp_path):
+def test_a_missing_ray_client_is_reported_before_anything_is_written(recordings, tmp_path):
     code = "import sys; sys.modules['grpc'] = None; from epireel.cli import main; main()"
     with refusing_port() as nobody:
         flags = ["--out", tmp_path / "store", "--executor", "ray", "--ray-address", f"ray://127.0.0.1:{nobody}"]

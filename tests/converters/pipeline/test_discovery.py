@@ -86,7 +86,7 @@ def test_nothing_found_says_what_was_looked_for_and_what_came_closest(tmp_path):
     output = command("convert", tmp_path / "in", "--out", tmp_path / "store", status=1)
     assert all(words in output for words in ("karma: episode_*", "react:", "ph2d:", "clips, with holiday.mp4"))
     assert not (tmp_path / "store").exists()
-    assert "does not exist" in command("convert", tmp_path / "nowhere", "--out", tmp_path / "store", status=2)
+    assert "nowhere" in command("convert", tmp_path / "nowhere", "--out", tmp_path / "store", status=2)
 
 
 def test_a_newline_in_a_name_starts_no_line(tmp_path):

@@ -104,6 +104,7 @@ def seen_in(source, tmp_path):
     return refusal(source, tmp_path / "out").partition("\nepireel takes:")[0].splitlines()[1:]
 
 
+@pytest.mark.pins
 @pytest.mark.parametrize(("files", "words"), SEEN, ids=[words for _, words in SEEN])
 def test_each_format_is_named_once(tmp_path, files, words):
     (line,) = seen_in(write(tmp_path / "in", files), tmp_path)
@@ -113,7 +114,8 @@ def test_each_format_is_named_once(tmp_path, files, words):
 def test_a_part_of_a_dataset_leads_to_the_whole(tmp_path):
     root = dataset(tmp_path / "cubes", "v3.0", (2,))
     for part in (root / "data", root / "meta", root / "meta/info.json", video_path(root)):
-        assert seen_in(part, tmp_path) == [f"It is inside {root}, a folder of LeRobot recordings. Give that folder."]
+        (line,) = seen_in(part, tmp_path)
+        assert f"inside {root}," in line and "LeRobot" in line
     for name in ("data", "videos"):
         shutil.rmtree(root / name)
     assert f"inside {root}," in seen_in(root / "meta", tmp_path)[0]
