@@ -98,7 +98,7 @@ def motion_at(times_ns: NDArray[Any], nodes: Nodes) -> Motion:
             motion.notes.append(f"The {side} arm has no gripper value. It reads 0.0, with state_valid false.")
         if outside := int((is_far & ((times_ns < arm.times_ns[0]) | (times_ns > arm.times_ns[-1]))).sum()):
             motion.notes.append(
-                f"{outside} of {len(times_ns)} rows lie outside the {side} arm's time range, and are bad."
+                f"{outside} of {len(times_ns)} rows are outside the {side} arm's time range, and are bad."
             )
     motion.findings += spans_where(~np.isfinite(motion.state).all(axis=1), "state_not_finite")
     if nodes.arms and nodes.commands.keys() == nodes.arms.keys():

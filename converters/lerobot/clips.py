@@ -173,7 +173,7 @@ class _Placing:
         return clips
 
     def _inside(self, clips: list[Clip]) -> list[Clip]:
-        """A clip that lies far past the file's end is one wrong entry, and says nothing of the others."""
+        """A clip far past the file's end is one wrong entry, and says nothing of the others."""
         for count, (before, after) in enumerate(pairwise(clips), 1):
             if after.start > max(before.stop + self._spare, self._extent.end_s - self._half):
                 self._unplaced |= {clip.number: clip.rows for clip in clips[count:]}
@@ -241,7 +241,7 @@ class _Placing:
 
 
 def _known_clips(spans: list[tuple[int, int]], frames: list[tuple[int, bool]], spare: int) -> int:
-    """How many of the first clips lie where the list says, in a file with `spare` frames too many. All is in frames.
+    """How many of the first clips are where the list says, in a file with `spare` frames too many. Units are frames.
 
     LeRobot encodes each clip alone, so each starts on a keyframe. That proves little if every second frame is one. A
     keyframe shows a join only if its distance from the one before occurs within no clip. The clips before the last

@@ -182,7 +182,7 @@ def _vectors(own: dict[str, list[Any]], key: str, record: dict[str, Any], part: 
     if record[part]["space"] is None:
         return [[] for _ in range(count)]
     width = len(record[part]["names"])
-    given = [value if isinstance(value, list) else [value] * (width if value is None else 1) for value in own[key]]
+    given = [value if isinstance(value, list) else [None] * width if value is None else [value] for value in own[key]]
     rounded: list[list[float]] = as_float32(given)
     is_kept = f"raw_{key}" in record["keys"] or (key != part and key in record["keys"])
     if not is_kept and np.array_equal(np.array(given, np.float64), rounded, equal_nan=True):

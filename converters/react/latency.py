@@ -88,7 +88,7 @@ def _evidence_of(task: TaskFolder, date: str, episode: str) -> _Evidence:
     if repeats is None or (is_cut and not repeats):
         return _Evidence(None, 0, "no tasks.json marks it as corrected, and its last rows cannot tell")
     if not repeats:
-        return _Evidence(LAG, 0, "it is from before the rig's fix, has no marker, and its last tactile rows differ")
+        return _Evidence(LAG, 0, "it predates the rig's fix, has no marker, and its last tactile rows differ")
     if other := task.once("uncorrected", lambda: _an_uncorrected_table(task)):
         return _Evidence(None, LAG, f"its last {LAG + 1} tactile rows repeat, but those of {other} do not", True)
     return _Evidence(0, LAG, f"the last {LAG + 1} tactile rows of every episode repeat, so the producer corrected it")

@@ -80,7 +80,7 @@ _APPLE_DOUBLE, _APPLE_DOUBLE_BYTES = b"\0\x05\x16\x07", 4096
 class _Use:
     """What the episodes that use a file hold of it, together."""
 
-    kept: SideFile
+    side_file: SideFile
     advice: str
     digests: set[str | None] = field(default_factory=set)
     packets: list[Array] = field(default_factory=list)
@@ -104,9 +104,8 @@ class Coverage:
         """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
         packets, not_kept, without_wrapper = _packets_of(episode), list[str](), list[str]()
         for each in side_files_of(recording):
-            names = (
-                set(reference.compared[each.key]) if each.key is not None and each.key in reference.compared else None
-            )
+            compared = None if each.key is None else reference.compared.get(each.key)
+            names = None if compared is None else set(compared)
             use = _Use(each.at(paths, recording), advice, names=names)
             if each.key not in recording.files:
                 use = self._shared.setdefault((identity(each.file), each.is_whole), use)
@@ -128,14 +127,14 @@ class Coverage:
         for file in reported:
             by_file.setdefault(identity(file.path), []).extend(file.unheld)
         for (name, is_whole), use in self._shared.items():
-            if name not in present and str(use.kept.file.resolved()) not in present:
+            if name not in present and str(use.side_file.file.resolved()) not in present:
                 continue
             if name not in by_file:  # its source does not confirm that the episodes' parts cover it
                 use.names = None
             items = list(dict.fromkeys([*self._lacking(use), *([] if is_whole else by_file.get(name, []))]))
             more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
             if items:
-                yield ": ".join(filter(None, [str(use.kept.file), "; ".join(items[:_MOST_NAMED]) + more]))
+                yield ": ".join(filter(None, [str(use.side_file.file), "; ".join(items[:_MOST_NAMED]) + more]))
 
     def _digest(self, episode: Episode, name: str) -> str | None:
         """The digest of a side file or wrapper, as read back from the store."""
@@ -155,11 +154,11 @@ class Coverage:
 
     def _lacking(self, use: _Use) -> list[str]:
         """The parts of the file that the store lacks. An empty text means the whole file."""
-        content, file = use.kept.content(), use.kept.file
+        content, file = use.side_file.content(), use.side_file.file
         is_kept = content is not None and layout.checksum(content) in use.digests
         if content is not None and not is_kept:
             self.advice.add(use.advice if self._trimmed.isdisjoint(use.digests) else _TRIMMED)
-        if use.kept.is_whole:
+        if use.side_file.is_whole:
             return [] if is_kept else [""]
         try:
             size = file.status().size

@@ -189,7 +189,7 @@ class Originals:
         changed = [name for name, now in sums.items() if now != converted.get(name)]
         names = ", ".join(recording.files[name].name if name in recording.files else name for name in changed)
         advice = _advice_for(recording, record, sums)
-        if changed:  # the reference reading has no limits of its own, so the converter's must hold first
+        if changed:  # the reference reading has no limits of its own, so the converter checks them first
             recording.describe(paths)
         reference = self._sources[found.source].read_plainly(original, paths)
         if reference is None:
