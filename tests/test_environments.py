@@ -27,11 +27,13 @@ def in_lerobots_environment(test):
 
 
 @ON_X86
+@pytest.mark.pins
 def test_released_stores_give_the_same_rgb():
     assert store_digests() == DIGESTS["stores"]
 
 
 @ON_X86
+@pytest.mark.pins
 def test_clips_give_the_rgb_of_a_plain_decode_at_any_size(tmp_path):
     assert clip_digests(write_clips(tmp_path / "store")) == DIGESTS["clips"]
     command("verify", tmp_path / "store", "--deep")
@@ -40,6 +42,7 @@ def test_clips_give_the_rgb_of_a_plain_decode_at_any_size(tmp_path):
 @ON_X86
 @pytest.mark.parametrize("profile", ["raw", "seek"])
 @pytest.mark.parametrize("size", [None, (14, 22)])
+@pytest.mark.pins
 def test_what_is_stored_without_loss_holds_that_rgb(profile, size, tmp_path):
     store = write_clips(tmp_path / "store", is_tactile=True, profile=profile, resize=size)
     expected = {name: digest for name, digest in DIGESTS["clips"].items() if name.endswith(str(size))}
@@ -47,14 +50,19 @@ def test_what_is_stored_without_loss_holds_that_rgb(profile, size, tmp_path):
 
 
 @ON_X86
-def test_ffmpeg_7_is_within_3_levels_where_420_is_scaled_and_keeps_its_height(tmp_path):
+@pytest.mark.pins
+def test_420_of_odd_size_is_exact_or_refused(tmp_path):
     with epireel.writer(tmp_path / "store", progress=False) as writer:
         writer.add("lab/odd", fps=30, streams={"odd": GOLDEN / "pixels" / "odd_420.mkv"})
-    most_levels = 3 if av.library_versions["libswscale"] < (9,) else 0
+    store, is_ffmpeg_7 = epireel.open(tmp_path / "store"), av.library_versions["libswscale"] < (9,)
     with np.load(GOLDEN / "pixels" / "odd_420.npz") as saved:
         for expected in saved.values():
-            off = np.abs(read(epireel.open(tmp_path / "store"), "odd", expected.shape[1:3]).astype(int) - expected)
-            assert off.max() <= most_levels and np.mean(off > 0) < 0.01
+            height, width = expected.shape[1:3]
+            if is_ffmpeg_7 and height == 31 and width % 2:
+                with pytest.raises(epireel.EpireelError, match="PyAV 16"):
+                    read(store, "odd", (height, width))
+            else:
+                assert np.array_equal(read(store, "odd", (height, width)), expected)
 
 
 @ON_X86
@@ -98,8 +106,7 @@ for way_in in (
 """
 
 
-def test_a_pyarrow_that_needs_numpy_2_gives_the_command_that_mends_it(tmp_path):
+def test_a_pyarrow_that_needs_numpy_2_gives_the_command_that_fixes_it(tmp_path):
     lines = python(BESIDE_NUMPY_1, cwd=tmp_path).splitlines()
-    assert len(lines) == 10 and all(
-        f"{shlex.quote(sys.executable)} -m pip install 'pyarrow<26'" in each for each in lines
-    )
+    advice = f"{shlex.quote(sys.executable)} -m pip install 'pyarrow<26'"
+    assert len(lines) == 10 and all(advice in each for each in lines)

@@ -1,10 +1,16 @@
-"""A video file as a stream's pictures."""
+"""A video file as a stream's pictures.
+
+One pass over the packets finds their count and order, a cut-off end, lost packets and changes of format. It decodes
+only the first frame. The `exact` profile then copies the packets, so other damage is only met when a frame is read, or
+by `verify --deep`. `seek` and `raw` decode every frame, and refuse a video that is damaged or changes its size.
+"""
 
 import math
 import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,87 +27,49 @@ from epireel.schema import limits
 from epireel.schema.errors import SourceError, UndecodableError
 from epireel.schema.spans import Array
 from epireel.schema.video import remux
-from epireel.schema.video.bitstream import ParameterSets
+from epireel.schema.video.bitstream import NAL_CODECS, ParameterSets, is_disposable
 from epireel.schema.video.chunk import HIDDEN, MOST_REORDERED, Coding
-from epireel.schema.video.decoder import Orientation, Picture, coding_of, decode_in_order, orientation_of
-from epireel.schema.video.faults import Changes, Losses, has_disposable_frames, order_of_output
-from epireel.schema.video.h264 import Refreshes
+from epireel.schema.video.decoder import (
+    Orientation,
+    Picture,
+    coding_of,
+    decode_in_order,
+    first_frame,
+    order_of_output,
+    orientation_of,
+)
+from epireel.schema.video.faults import FormatChanges, Losses
+from epireel.schema.video.h264 import IntraRefreshes
 from epireel.schema.video.remux import Chunk
 from epireel.schema.video.versions import last_place, new_extradata, open_input
 
-# MERGED from video_oddities.py: What is unusual about a video, in the words and frames of its record.
-
-
 LOST_PACKETS = "lost_packets"
-REFRESHED = Oddity("intra_refresh")
-MISTIMED = Oddity("mistimed", "has times that are not in its frames' order. Its frames are in a player's.")
-
-
-def of_orientation(orientation: Orientation) -> list[Oddity]:
-    note = (
-        "has a display matrix that is no multiple of 90 degrees. "
-        f"Its pictures are turned by {orientation.rotation} degrees instead."
-    )
-    return [Oddity("mirrored")] * orientation.mirrored + [Oddity("oblique", note)] * (not orientation.is_exact)
-
-
-def of_damage(frames: Array) -> list[Oddity]:
-    """`frames` are those that may be predicted from a lost one."""
-    if not len(frames := np.unique(frames[frames != HIDDEN])):
-        return []
-    note = (
-        f"lacks a packet near frame {frames[0]}, which was lost before the file was written. That leaves "
-        f"{counted(len(frames), 'frame')} damaged, whose rows are bad."
-    )
-    return [Oddity(LOST_PACKETS, note, damaged=frames.tolist())]
-
-
-def of_changes(changes: Changes, coding: Coding, frames: Array) -> list[Oddity]:
-    """`frames` has the number of each packet's frame."""
-    oddities, is_unreadable = [Oddity("parameter_sets")] * bool(coding.parameters_vary), np.zeros(len(frames), bool)
-    own, other, colours = (coding.height, coding.width, coding.pixel_format), "", ""
-    for packet, old, new in changes.found:
-        if not len(shown := frames[packet:][frames[packet:] != HIDDEN]):
-            break
-        # Colour converts from any pixel format, and depth from none.
-        is_unreadable[packet:] = new[:2] != own[:2] or (coding.is_depth and new.pixel_format != own[2])
-        if is_unreadable[packet]:
-            other = other or f"{new.height}x{new.width} {new.pixel_format} at frame {shown.min()}"
-        elif old[2:] != new[2:] and not colours:
-            is_format = old.pixel_format != new.pixel_format
-            what = f"from {old.pixel_format} to {new.pixel_format}" if is_format else "its colour matrix or range"
-            colours = f"changes {what} at frame {shown.min()}. Each frame is converted to RGB by its own."
-    if unreadable := frames[is_unreadable & (frames != HIDDEN)].tolist():
-        note = (
-            f"changes from {own[0]}x{own[1]} {own[2]} to {other}. That leaves {counted(len(unreadable), 'frame')} "
-            "kept but unreadable, whose rows are bad."
-        )
-        oddities.append(Oddity("size_varies", note, unreadable))
-    return oddities + [Oddity("colours_vary", colours)] * bool(colours)
-
-
-# MERGED from video_file.py: A video file as a stream's pictures.
-
-
-_DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
 OPEN_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
 
+_DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
+
 
 class VideoFile(Pictures):
-    """An MP4 or Matroska file, whose packets are copied. Every fault of the file is a SourceError that names it.
+    """An MP4 or Matroska file, whose packets are copied. Any problem with the file is a SourceError that names it.
 
         video = VideoFile(paths["top.mp4"], "top.mp4")
 
-    It has `name`; `count`, from the packets since headers lie; `rate`, the nominal one; `seconds`, each frame's time in
-    the file from the first one's, which is `start_s`; `pixel_format` and `is_depth`; `is_cut`, if it was salvaged;
-    and `notes` and `not_kept`, for the EpisodeSpec.
+    It must start with a keyframe, and its other tracks are not kept. A display matrix is obeyed, to the nearest quarter
+    turn. If a frame is predicted from a lost H.264 or HEVC packet, its rows are marked bad.
 
-    The rows of frames that are predicted from a lost H.264 or HEVC packet become bad by themselves. `skips` has the
-    losses that left no hole in `seconds`, so that later frames are early: (the next frame, the least number lost).
+    Attributes:
+        count: the number of frames. It comes from the packets, since a header may be wrong.
+        rate: the nominal frame rate.
+        seconds: each frame's time, counted from that of the first frame, which is `start_s`.
+        pixel_format: FFmpeg's name for it. `is_depth` says whether it is read as depth.
+        is_cut: whether the file is cut off, and was salvaged.
+        skips: the losses that left no gap in `seconds`, so that later frames are early. Each is the next frame, and
+            the least number of lost frames.
+        notes: for the EpisodeSpec, as is `not_kept`.
 
     Args:
-        path: one of those that `describe` is given.
+        path: one of the paths that `describe` gets.
         name: what the record calls the file.
         salvage: keep the start of a cut-off file, instead of refusing it.
         length_s: where the file is a `video_part`, its length. Later frames are there only to be decoded.
@@ -124,89 +92,98 @@ class VideoFile(Pictures):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
             self.rate = remux.rate_of(stream)
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            first, changes, losses = self._scan(container, stream, salvage, length_s)
+            scan = _scan(stream, path)
+            self._times, self._keys, self._bytes, self.is_cut = scan.times, scan.keys, scan.total_bytes, scan.is_cut
+            if self.is_cut and not salvage:
+                raise SourceError(f"{path} is cut off after {len(scan.times)} frames. Copy it again.")
+            if not len(scan.times):
+                raise _unreadable(path, "it holds no frames")
+            if self.is_cut:
+                self._keep_complete_start()
+            shown = self._find_times(stream, scan.shown[: len(self._times)], length_s)
+            if scan.first_frame is None:
+                raise SourceError(f"{path} has no frame that decodes.")
+            self._order = self._find_order(shown, stream.codec_context.has_b_frames)
+            self.coding = scan.changes.with_flags(coding_of(stream.codec_context, scan.first_frame, self._order))
+        self._frames = np.full(len(shown), HIDDEN)
+        self._frames[shown] = remux.showing_order(self._order[shown], shown[shown])
         self.pixel_format = self.coding.pixel_format
         if depth_table is not None and _DEEP_FORMAT.fullmatch(self.pixel_format):
             self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
         self.seeks_fast = self.is_depth = self.coding.is_depth
-        self.oddities = of_orientation(orientation_of(first)) + of_changes(changes, self.coding, self._frames)
-        self.oddities += [MISTIMED] * (self._order is not self._times)
-        self.oddities += [REFRESHED] * bool((self._whole_at != np.flatnonzero(self._keys)).any())
-        self._starts = remux.decoding_starts(self._order, self._keys, self._whole_at)
-        self._is_damaged = losses.damaged(self._starts)
-        self.oddities += of_damage(self._frames[self._is_damaged])
-        self.skips = self._skips(losses)
+        whole_at = scan.refreshes.whole_at(self._keys)
+        self._starts = remux.decoding_starts(self._order, self._keys, whole_at)
+        self._is_damaged = scan.losses.damaged(self._starts)
+        self.skips = self._skips(scan.losses)
+        oddities = _orientation_oddities(orientation_of(scan.first_frame))
+        oddities += _change_oddities(scan.changes, self.coding, self._frames)
+        if self._order is not self._times:
+            oddities.append(
+                Oddity("mistimed", "has times that do not match its frames' order. It is read as a player shows it.")
+            )
+        if (whole_at != np.flatnonzero(self._keys)).any():
+            oddities.append(Oddity("intra_refresh"))
+        self.oddities = oddities + of_damage(self._frames[self._is_damaged])
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
+        with self._opened() as (_, stream):
+            decoded = decode_in_order(stream, self.coding, times, set(self._times[self._is_damaged].tolist()))
+            try:
+                yield from (frame for number, frame in enumerate(decoded) if number in wanted)
+            except UndecodableError as error:
+                raise SourceError(f"{self.path} {error}.") from None
+
+    def copy(self, rows: Array) -> Chunks:
+        length = rows_per_chunk(len(rows), self._bytes)
+        return Chunks(length, self._chunks(split_rows(rows, length)))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         with explaining_errors(self.path), open_input(str(self.path), OPEN_OPTIONS) as container:
             yield container, video_of(container, self.path)
 
-    def _scan(
-        self, container: Any, stream: Any, salvage: bool, length_s: float
-    ) -> tuple[av.VideoFrame, Changes, Losses]:
-        context, is_cut, reached = stream.codec_context, False, 0
-        has_lengths = context.name in ("h264", "hevc")
-        times, sizes, flags, first = array("q"), array("q"), array("b"), None
-        changes = Changes(
-            Coding(context.codec.canonical_name, context.height, context.width, "", context.extradata or b"")
-        )
-        refreshes, losses = Refreshes(context.name), Losses(context.name, context.extradata or b"")
-        for packet in container.demux(stream):
-            is_cut |= packet.is_corrupt
-            if packet.is_corrupt or not packet.size:
-                break
-            if packet.pts is None or (not times and not packet.is_keyframe):
-                raise SourceError(f"{self.path} does not start with a keyframe, or has frames without a time.")
-            if has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
-                raise SourceError(f"{self.path} is damaged at packet {len(times)}. Copy it again.")
-            data, extradata = memoryview(packet), new_extradata(packet)
-            changes.follow(data, packet.is_keyframe, extradata)
-            refreshes.follow(data, packet.is_keyframe)
-            losses.follow(data, extradata)
-            times.append(packet.pts)
-            sizes.append(packet.size)
-            reached = packet.pos
-            flags.append(packet.is_keyframe + 2 * packet.is_discard)
-            if len(times) > limits.ROWS:
-                break
-            first = first or next(iter(context.decode(packet)), None)
-        first = first or next(iter(context.decode(None)), None)
-        last, end = last_place(stream)
-        is_cut |= end > self.path.stat().st_size
-        is_cut |= "mp4" in container.format.name and reached != last and len(times) < limits.ROWS
-        self._times, self._keys = np.array(times), np.array(flags) & 1 > 0
-        if is_cut and not salvage:
-            raise SourceError(f"{self.path} is cut off after {len(times)} frames. Copy it again.")
-        if not times:
-            raise _unreadable(self.path, "it holds no frames")
-        self.is_cut = is_cut
-        if is_cut:
-            self._keep_whole_start()
-        shown = (np.array(flags) < 2)[: len(self._times)]
+    def _find_times(self, stream: Any, shown: Array, length_s: float) -> Array:
+        """Set the times and the count. Gives which packets are shown, within that length."""
         seconds = (self._times - self._times[shown].min(initial=np.iinfo(np.int64).max)) * float(stream.time_base)
         self.start_s = float((stream.start_time or 0) * stream.time_base)
-        shown &= self.start_s + seconds < length_s - 0.5 / self.rate
-        self.seconds = np.sort(seconds[shown])
-        self.count, self._bytes = int(shown.sum()), sum(sizes)
+        shown = np.asarray(shown & (self.start_s + seconds < length_s - 0.5 / self.rate))
+        self.seconds, self.count = np.sort(seconds[shown]), int(shown.sum())
         require_rows(self.count, self.path)
-        if first is None:
-            raise SourceError(f"{self.path} has no frame that decodes.")
+        return shown
+
+    def _find_order(self, shown: Array, has_b_frames: bool) -> Array:
+        """Numbers that sort the packets as their frames are shown. Usually these are their times.
+
+        But a bare stream that was copied into a container, and Xvid, have times in decoding order despite B-frames.
+        And where cuts were joined, the times may overlap. Such a video is decoded once to learn its order.
+        """
         reorders = bool((np.diff(self._times) < 0).any())
         if reorders and len(np.unique(self._times)) < len(self._times):
             raise SourceError(f"{self.path} has frames that share a time, so their order is unknown.")
-        # No frame is shown after a keyframe that is decoded later. Where cuts were joined, their times may say so.
+        # No frame is shown after a keyframe that is decoded later, so times that say so are wrong.
         latest = np.maximum.accumulate(self._times[shown])
         overlaps = bool((self._times[shown] < latest)[self._keys[shown]].any())
-        is_in_doubt = overlaps or (context.has_b_frames and not reorders)
-        self._order = self._order_by_decoding(overlaps) if is_in_doubt else self._times
-        if (self._order[shown] < self._order[0]).any():
+        is_in_doubt = overlaps or (has_b_frames and not reorders and self._has_disposable_frames())
+        order = self._order_by_decoding() if is_in_doubt else self._times
+        if (order[shown] < order[0]).any():
             raise SourceError(f"{self.path} starts with frames that refer to a part that was cut away.")
-        self._whole_at = refreshes.whole_at(self._keys)
-        self._frames = np.full(len(shown), HIDDEN)
-        self._frames[shown] = remux.showing_order(self._order[shown], shown[shown])
-        self.coding = changes.flagged(coding_of(context, first, self._order))
-        return first, changes, losses
+        return order
+
+    def _has_disposable_frames(self) -> bool:
+        """B-frames are disposable, and finding one is cheaper than decoding."""
+        with self._opened() as (container, stream):
+            codec = stream.codec_context.codec.canonical_name
+            return any(is_disposable(codec, memoryview(packet)) for packet in container.demux(stream) if packet.size)
+
+    def _order_by_decoding(self) -> Array:
+        with self._opened() as (container, stream):
+            numbers = order_of_output(stream.codec_context, islice(container.demux(stream), len(self._times)))
+        if (np.diff(self._times[numbers]) >= 0).all():
+            return self._times
+        if sorted(numbers) != list(range(len(self._times))):
+            raise SourceError(f"{self.path} has wrong times and frames that do not decode, so their order is unknown.")
+        return np.argsort(numbers)
 
     def _skips(self, losses: Losses) -> list[tuple[int, int]]:
         if not losses.found or self.count < 2:
@@ -222,43 +199,15 @@ class VideoFile(Pictures):
                 skips.append((frame, lost))
         return skips
 
-    def _order_by_decoding(self, overlaps: bool) -> Array:
-        """Numbers that sort the packets as their frames are shown. The times themselves, where those do."""
-        with self._opened() as (_, stream):
-            if not overlaps and not has_disposable_frames(stream):
-                return self._times
-        with self._opened() as (container, stream):
-            numbers = order_of_output(stream.codec_context, islice(container.demux(stream), len(self._times)))
-        if (np.diff(self._times[numbers]) >= 0).all():
-            return self._times
-        if sorted(numbers) != list(range(len(self._times))):
-            raise SourceError(
-                f"{self.path} has times that do not tell its frames' order, and frames that do not decode."
-            )
-        return np.argsort(numbers)
-
     def _packets_of_frames(self) -> Array:
         return np.argsort(self._frames, kind="stable")[-self.count :]
 
-    def _keep_whole_start(self) -> None:
+    def _keep_complete_start(self) -> None:
         """With reordering, the last GOP may lack frames from its middle, which would renumber the rest."""
         if (np.diff(self._times) < 0).any():
             whole = int(np.flatnonzero(self._keys)[-1])
             self._times, self._keys = self._times[:whole], self._keys[:whole]
         self.notes.append(f"{self.name} is cut off. Its first {len(self._times)} frames were salvaged.")
-
-    def decode(self, frames: Array) -> Iterator[Picture]:
-        times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
-        with self._opened() as (_, stream):
-            decoded = decode_in_order(stream, self.coding, times, set(self._times[self._is_damaged].tolist()))
-            try:
-                yield from (frame for number, frame in enumerate(decoded) if number in wanted)
-            except UndecodableError as error:
-                raise SourceError(f"{self.path} {error}.") from None
-
-    def copy(self, rows: Array) -> Chunks:
-        length = rows_per_chunk(len(rows), self._bytes)
-        return Chunks(length, self._chunks(split_rows(rows, length)))
 
     def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
         packet_of = self._packets_of_frames()
@@ -268,8 +217,107 @@ class VideoFile(Pictures):
             yield from remux.cut(video, packets, [packet_of[part] for part in parts])
 
 
+@dataclass
+class _Scan:
+    """What one pass over a file's packets finds. The arrays have an entry for each packet, in decoding order."""
+
+    times: Array
+    keys: Array
+    shown: Array
+    """False where an edit list hides the packet."""
+    total_bytes: int
+    is_cut: bool
+    first_frame: av.VideoFrame | None
+    changes: FormatChanges
+    refreshes: IntraRefreshes
+    losses: Losses
+
+
+def _scan(stream: Any, path: Path) -> _Scan:
+    context, extradata = stream.codec_context, stream.codec_context.extradata or b""
+    changes = FormatChanges(Coding(context.codec.canonical_name, context.height, context.width, "", extradata))
+    refreshes, losses = IntraRefreshes(context.name), Losses(context.name, extradata)
+    has_lengths = context.name in NAL_CODECS
+    times, keys, hidden = array("q"), array("b"), array("b")
+    first, is_cut, reached, total_bytes = None, False, 0, 0
+    for packet in stream.container.demux(stream):
+        is_cut |= packet.is_corrupt
+        if packet.is_corrupt or not packet.size:
+            break
+        if packet.pts is None or (not times and not packet.is_keyframe):
+            raise SourceError(f"{path} does not start with a keyframe, or has frames without a time.")
+        data, extradata = memoryview(packet), new_extradata(packet)
+        if has_lengths and not 0 < int.from_bytes(data[:4]) < packet.size:
+            raise SourceError(f"{path} is damaged at packet {len(times)}. Copy it again.")
+        changes.follow(data, packet.is_keyframe, extradata)
+        refreshes.follow(data, packet.is_keyframe)
+        losses.follow(data, extradata)
+        times.append(packet.pts)
+        keys.append(packet.is_keyframe)
+        hidden.append(packet.is_discard)
+        reached, total_bytes = packet.pos, total_bytes + packet.size
+        if len(times) > limits.ROWS:
+            break
+        first = first or first_frame(context, packet)
+    first = first or first_frame(context, None)
+    last, end = last_place(stream)
+    is_cut |= end > path.stat().st_size
+    is_cut |= "mp4" in stream.container.format.name and reached != last and len(times) < limits.ROWS
+    is_key, is_shown = np.array(keys, bool), ~np.array(hidden, bool)
+    return _Scan(np.array(times), is_key, is_shown, total_bytes, is_cut, first, changes, refreshes, losses)
+
+
+def _orientation_oddities(orientation: Orientation) -> list[Oddity]:
+    oddities = [Oddity("mirrored")] if orientation.mirrored else []
+    if not orientation.is_exact:
+        note = (
+            "has a display matrix that is not a multiple of 90 degrees. "
+            f"Its pictures are turned by {orientation.rotation} degrees instead."
+        )
+        oddities.append(Oddity("oblique", note))
+    return oddities
+
+
+def _change_oddities(changes: FormatChanges, coding: Coding, frames: Array) -> list[Oddity]:
+    """`frames` has the number of each packet's frame."""
+    is_unreadable, size_change, colour_change = np.zeros(len(frames), bool), "", ""
+    for packet, old, new in changes.found:
+        if not len(shown := frames[packet:][frames[packet:] != HIDDEN]):
+            break
+        has_other_size = (new.height, new.width) != (coding.height, coding.width)
+        # Colour can be converted from any pixel format, and depth cannot.
+        is_unreadable[packet:] = has_other_size or (coding.is_depth and new.pixel_format != coding.pixel_format)
+        if is_unreadable[packet]:
+            size_change = size_change or f"{new.height}x{new.width} {new.pixel_format} at frame {shown.min()}"
+        elif old.colours != new.colours and not colour_change:
+            is_format = old.pixel_format != new.pixel_format
+            what = f"from {old.pixel_format} to {new.pixel_format}" if is_format else "its colour matrix or range"
+            colour_change = f"changes {what} at frame {shown.min()}. Each frame is converted to RGB by its own format."
+    oddities = [Oddity("parameter_sets")] if coding.parameters_vary else []
+    if unreadable := frames[is_unreadable & (frames != HIDDEN)].tolist():
+        note = (
+            f"changes from {coding.height}x{coding.width} {coding.pixel_format} to {size_change}. That leaves "
+            f"{counted(len(unreadable), 'frame')} kept but unreadable. Their rows are marked bad."
+        )
+        oddities.append(Oddity("size_varies", note, unreadable))
+    if colour_change:
+        oddities.append(Oddity("colours_vary", colour_change))
+    return oddities
+
+
+def of_damage(frames: Array) -> list[Oddity]:
+    """`frames` are those that may be predicted from a lost one."""
+    if not len(frames := np.unique(frames[frames != HIDDEN])):
+        return []
+    note = (
+        f"lacks a packet near frame {frames[0]}, which was lost before the file was written. That leaves "
+        f"{counted(len(frames), 'frame')} damaged. Their rows are marked bad."
+    )
+    return [Oddity(LOST_PACKETS, note, damaged=frames.tolist())]
+
+
 def _with_parameter_sets(stream: Any) -> Iterator[Any]:
-    """Its packets, with those in force put into each keyframe, so that any reader can start there."""
+    """Its packets, with the current parameter sets put into each keyframe, so that a reader can start at any."""
     sets = ParameterSets(stream.codec_context.codec.canonical_name, stream.codec_context.extradata or b"")
     for packet in stream.container.demux(stream):
         if packet.size:
@@ -278,6 +326,7 @@ def _with_parameter_sets(stream: Any) -> Iterator[Any]:
 
 
 def video_of(container: Any, where: object) -> Any:
+    """Its first video stream, set to decode on one thread."""
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise _unreadable(where, "it holds no video stream that can be decoded")
     stream = container.streams.video[0]
@@ -294,7 +343,7 @@ def explaining_errors(where: object) -> Iterator[None]:
 
 
 def _unreadable(where: object, cause: str | None) -> SourceError:
-    """A file that ends within its index fails in several ways, by the byte at which it ends."""
+    """A file that ends within its index fails in several ways, so each message names that cause."""
     return SourceError(
         f"{where} is not a readable video ({cause}). It may be cut off, or copied while it was being recorded."
     )

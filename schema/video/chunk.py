@@ -1,4 +1,9 @@
-"""The box that ends a chunk: all that is needed to find, check and decode the packets of any row."""
+"""The index at the end of a chunk, and reading packets through it.
+
+The index has all that is needed to find, check and decode the packets of any row, so a read never opens the MP4.
+Packets are fetched in a few byte ranges, and each is checked against its CRC-32.
+docs/reference/format.md describes the bytes.
+"""
 
 import struct
 import zlib
@@ -18,25 +23,24 @@ from epireel.schema import limits
 from epireel.schema.errors import DamageError
 from epireel.schema.spans import Array
 
-# MERGED from index.py: The box that ends a chunk: all that is needed to find, check and decode the packets of any
-# row.
-
-
 JPEG = "jpeg"
 PNG = "png"
 BLOSC = "blosc"
 HIDDEN = -1
+"""The frame number of a packet that is only there to be decoded, and that no row shows."""
+MOST_REORDERED = 16
+
+Fetch = Callable[[int, int], bytes]
+"""Gives a chunk's bytes from a start to a stop."""
 
 _BOX_TYPE = b"erix"
 _MAGIC = b"epireel1"
 _TRAILER = struct.Struct("<II8s")
-TRAILER_BYTES = _TRAILER.size
 _COUNTS = struct.Struct("<III")
 _PACKET_FIELDS = ("offsets", "sizes", "crcs", "frames", "starts")
 _Side = Annotated[int, msgspec.Meta(ge=1, le=limits.PICTURE_SIDE)]
 _Tag = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Flag = bool | msgspec.UnsetType
-MOST_REORDERED = 16
 
 
 class Coding(msgspec.Struct, frozen=True):
@@ -59,7 +63,7 @@ class Coding(msgspec.Struct, frozen=True):
     mirrored: _Flag = msgspec.UNSET
     """Left to right, before the rotation."""
     parameters_vary: _Flag = msgspec.UNSET
-    """The stream has other parameter sets than the extradata, and each keyframe has those that it needs."""
+    """The stream has other parameter sets than the extradata, so each keyframe carries the ones that it needs."""
     colours_vary: _Flag = msgspec.UNSET
     """Some frames have another pixel format, matrix or range than the first, which is the one described here."""
 
@@ -102,7 +106,7 @@ class ChunkIndex:
 
     @cached_property
     def limits(self) -> Array:
-        """One past the last packet worth feeding for each: reordering delays a frame, but a GOP's end flushes it."""
+        """For each packet, where feeding the decoder can stop. Reordering delays a frame, at most to its GOP's end."""
         packets = np.arange(len(self.starts))
         gop_ends = np.append(np.flatnonzero(self.starts == packets), len(packets))
         depth = self.coding.reorder_depth
@@ -131,26 +135,26 @@ class ChunkIndex:
         differences = np.concatenate([np.diff(array.astype(np.int64), prepend=0) for array in arrays]).astype("<i8")
         counts = _COUNTS.pack(len(header), len(self.sizes), len(self.rows))
         payload = zlib.compress(counts + header + differences.tobytes(), 1)
-        size = 8 + len(payload) + TRAILER_BYTES
+        size = 8 + len(payload) + _TRAILER.size
         return struct.pack(">I", size) + _BOX_TYPE + payload + _TRAILER.pack(size, zlib.crc32(payload), _MAGIC)
 
 
 def box_size(tail: bytes) -> int:
-    """The size of the box that these bytes end with."""
-    if len(tail) < TRAILER_BYTES or not tail.endswith(_MAGIC):
+    """The size of the index box at the end of these bytes."""
+    if len(tail) < _TRAILER.size or not tail.endswith(_MAGIC):
         raise DamageError("its index is missing: the file is cut off or altered")
-    size: int = _TRAILER.unpack(tail[-TRAILER_BYTES:])[0]
-    if not 8 + TRAILER_BYTES < size <= limits.CHUNK_INDEX_BYTES:
+    size: int = _TRAILER.unpack(tail[-_TRAILER.size :])[0]
+    if not 8 + _TRAILER.size < size <= limits.CHUNK_INDEX_BYTES:
         raise DamageError("its index has an impossible size")
     return size
 
 
 def payload_crc(box: bytes) -> int:
-    return int(_TRAILER.unpack(box[-TRAILER_BYTES:])[1])
+    return int(_TRAILER.unpack(box[-_TRAILER.size :])[1])
 
 
 def decode_index(box: bytes) -> ChunkIndex:
-    payload = box[8:-TRAILER_BYTES]
+    payload = box[8 : -_TRAILER.size]
     if box_size(box) != len(box) or box[4:8] != _BOX_TYPE or zlib.crc32(payload) != payload_crc(box):
         raise DamageError("its index does not match its checksum")
     try:
@@ -165,7 +169,7 @@ def decode_index(box: bytes) -> ChunkIndex:
     parts = np.split(numbers, packets * np.arange(1, len(_PACKET_FIELDS) + 1))
     index = ChunkIndex(coding, *(np.cumsum(part) for part in parts))
     if not _is_consistent(index):
-        raise DamageError("its index contradicts itself")
+        raise DamageError("its index has values that do not fit together")
     return index
 
 
@@ -183,12 +187,6 @@ def _is_consistent(index: ChunkIndex) -> bool:
         and bool((index.offsets[1:] >= index.ends[:-1]).all())
         and bool((index.frames[index.rows] != HIDDEN).all())
     )
-
-
-# MERGED from packets.py: Which bytes of a chunk some rows need, fetched in few ranges and checked packet by packet.
-
-
-Fetch = Callable[[int, int], bytes]
 
 
 def packet_ranges(index: ChunkIndex, wanted: list[int]) -> list[tuple[int, int]]:
@@ -238,6 +236,7 @@ class PacketFeed:
         self._load(self._pieces[0][0])
 
     def verify(self) -> None:
+        """Raise DamageError unless every packet matches its checksum."""
         for first, stop in self._pieces:
             for packet in range(first, stop):
                 self[packet]
@@ -257,7 +256,7 @@ class PacketFeed:
         if self._ahead and self._ahead[0] == number:
             data = self._ahead[1].result()
         else:
-            first = packet  # a decoder that runs on has had the packets before
+            first = packet  # a decoder that continues has had the earlier packets
             data = self._read(first, stop)
         self._first, self._stop, self._base, self._data = first, stop, self._index.offsets.item(first), memoryview(data)
         self._ahead = None

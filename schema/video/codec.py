@@ -22,7 +22,7 @@ _TAIL_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class VideoCodec(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
-    """Read-only: chunks hold a recording's own packets, which pixels cannot be turned back into."""
+    """Read-only, since chunks hold a recording's own packets, and those cannot be made from pixels."""
 
     is_fixed_size = False
 

@@ -1,9 +1,15 @@
-"""Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies ahead."""
+"""All decoding: any frame of a chunk, the frames of a file in order, and what a stream's first frames tell.
+
+Damage that a decoder conceals is an error here, never a picture. It is known from the decoder's errors, its flag for
+a corrupt frame, a frame that does not come out, and the codec's own checksums. FFmpeg's log is not used, since its
+handler and level belong to the program that imports us. Damage that leaves valid syntax in a codec without checksums
+cannot be noticed.
+"""
 
 import math
 import struct
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,73 +18,37 @@ import msgspec
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
 
+from epireel.schema import limits
 from epireel.schema.errors import DamageError, StoreError, UndecodableError
 from epireel.schema.spans import Array
-from epireel.schema.video.bitstream import is_disposable, must_give_a_frame
+from epireel.schema.video.bitstream import fails_own_checksum, is_disposable, must_give_a_frame, strict_options
 from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding, PacketFeed
-from epireel.schema.video.damage import fails_own_checksum, strict_options
 from epireel.schema.video.h264 import frames_to_recover, may_be_lost
 from epireel.schema.video.opencv import with_opencv
-from epireel.schema.video.versions import reorder_depth
-
-# MERGED from orientation.py: Display matrices, as a mirror and quarter turns.
-
-
-_ONE = 1 << 16
-_TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
-
-
-class Orientation(NamedTuple):
-    mirrored: bool
-    """Left to right, before the rotation."""
-    rotation: Any
-    """Counter-clockwise, to the nearest quarter turn."""
-    is_exact: bool
-    """Whether that is all that the matrix asks, to within a degree, and but for a stretch."""
-
-
-def orientation_of(frame: av.VideoFrame) -> Orientation:
-    a, b, c, d = _matrix_of(frame)
-    if a * d == b * c:  # it would show nothing, so FFmpeg passes over it
-        return Orientation(False, 0, False)
-    if mirrored := a * d < b * c:
-        a, b = -a, -b
-    rotation = (90 if b < 0 else 270) if abs(b * c) > abs(a * d) else (0 if a > 0 else 180)
-    angles = math.degrees(math.atan2(-b, a)), math.degrees(math.atan2(c, d))  # of its two axes
-    is_exact = all(abs((angle - rotation + 180) % 360 - 180) < 1 for angle in angles)
-    return Orientation(mirrored, rotation, is_exact)
-
-
-def _matrix_of(frame: av.VideoFrame) -> tuple[float, ...]:
-    try:
-        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
-    except ValueError:  # PyAV lists none of a frame's side data if it does not know one kind
-        turn = math.radians(frame.rotation)
-        return math.cos(turn), -math.sin(turn), math.sin(turn), math.cos(turn)
-    return (1, 0, 0, 1) if matrix is None else struct.unpack_from("2i4x2i", matrix)
-
-
-def mp4_matrix(rotation: int, mirrored: bool) -> bytes:
-    """Its first five entries, which hold all that is not a shift."""
-    (cos, sin), flip = _TURNS[rotation], -1 if mirrored else 1
-    return struct.pack(">5i", *(entry * _ONE for entry in (flip * cos, flip * -sin, 0, sin, cos)))
-
-
-# MERGED from decoder.py: Packets to pictures. A decoder remembers where it is, and runs on when the next frame lies
-# ahead.
-
+from epireel.schema.video.versions import ChromaSiting, new_extradata, reorder_depth
 
 Picture = av.VideoFrame | Array
 """A frame as its decoder gives it, or finished RGB or depth pixels."""
 
+COLOUR_TAGS = ("color_range", "colorspace", "color_primaries", "color_trc")
+
 _DECODER_NAMES = {"av1": "libdav1d"}
 
 
-class Decoder:
-    """For one thread at a time. It serves any chunk of its coding.
+class _Failure(NamedTuple):
+    """A packet that did not decode because of a damaged reference frame. Later packets from that start fail too."""
 
-    A concealed error is a made-up picture, and so is every frame predicted from it. So a frame is served only once all
-    the reference frames that were decoded before it have come out whole.
+    chunk: ChunkIndex
+    start: int
+    packet: int
+    cause: int
+
+
+class Decoder:
+    """Decodes any chunk of its coding, for one thread at a time. It continues from its last place if it can.
+
+    A concealed error gives a false picture, and so does every frame that is predicted from it. So a frame is returned
+    only after all the reference frames that were decoded before it have come out intact.
     """
 
     def __init__(self, coding: Coding) -> None:
@@ -91,20 +61,20 @@ class Decoder:
         self._ready: dict[int, av.VideoFrame] = {}
         self._awaited: list[int] = []
         """The packets that went in and have not come out, in order."""
-        self._spoiled: tuple[ChunkIndex, int, int, int] | None = None
-        """The chunk, start and packet that failed over a reference frame, and that one. Later ones fail at once."""
+        self._failure: _Failure | None = None
+        self._siting = ChromaSiting(coding.codec, coding.extradata)
 
     def packets_to(self, index: ChunkIndex, packet: int) -> int | None:
-        """How many packets lie between here and that frame, or None if it takes a fresh start."""
+        """How many packets must be decoded to reach that one, or None if the decoder must restart."""
         if index is not self._index:
             return None
         if packet in self._ready:
             return 0
-        runs_on = not self._drained and self._began <= index.starts.item(packet) <= self._next
-        return max(packet + 1 - self._next, 0) if runs_on and index.frames.item(packet) > self._shown else None
+        can_continue = not self._drained and self._began <= index.starts.item(packet) <= self._next
+        return max(packet + 1 - self._next, 0) if can_continue and index.frames.item(packet) > self._shown else None
 
     def picture(self, index: ChunkIndex, packet: int, feed: PacketFeed, is_last: bool = False) -> Picture:
-        """`is_last` gives up the decoder's place, which saves the packets that only push this frame out."""
+        """With `is_last` the decoder is flushed at this packet. That saves decoding later ones, but loses its place."""
         if self.coding.codec in (JPEG, PNG):
             return decode_image(feed[packet], self.coding)
         if self.coding.codec == BLOSC:
@@ -114,22 +84,24 @@ class Decoder:
         except BaseException:
             self._index = None  # its position is unknown now
             raise
-        if unlike := misfit(frame, self.coding):
-            raise UndecodableError(f"frame {index.frames[packet]} is {unlike}, unlike the start of its video")
+        if other := _other_format(frame, self.coding):
+            raise UndecodableError(f"frame {index.frames[packet]} is {other}, unlike the start of its video")
+        self._siting.mark(frame)
         return frame
 
     def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed, is_last: bool) -> av.VideoFrame:
         start = index.starts.item(packet)
-        if self._spoiled and self._spoiled[:2] == (index, start) and self._spoiled[2] <= packet:
-            raise _damage(index, packet, self._spoiled[3])
+        if (known := self._failure) and (known.chunk, known.start) == (index, start) and known.packet <= packet:
+            raise _damage(index, packet, known.cause)
         if self.packets_to(index, packet) is None:
             self._restart(index, start, feed)
         if self._run(index, packet, feed, alone=is_last) is not None:
-            # The fault may lie in a frame that this one does not need. Alone, it has one verdict for any reader.
+            # The damage may be in a frame that this one does not need. Decoding it alone gives every reader one result.
             self._context = None
             self._restart(index, start, feed)
             if (fault := self._run(index, packet, feed, alone=True)) is not None:
-                self._context, self._spoiled = None, None if fault == packet else (index, start, packet, fault)
+                self._context = None
+                self._failure = None if fault == packet else _Failure(index, start, packet, fault)
                 raise _damage(index, packet, fault)
         return self._ready[packet]
 
@@ -138,13 +110,14 @@ class Decoder:
         options = strict_options(codec, feed[start] if codec == "hevc" else memoryview(b""))
         # A flush keeps the parameter sets, and any colour tags that the next ones leave out.
         if self._context is None or options != self._options or self.coding.parameters_vary:
-            self._context, self._options = open_context(self.coding, options), options
+            self._context, self._options = _open_context(self.coding, options), options
+            self._siting = ChromaSiting(codec, self.coding.extradata)
         self._context.flush_buffers()
         self._index, self._drained, self._ready, self._awaited = index, False, {}, []
         self._began = self._next = start
 
     def _run(self, index: ChunkIndex, packet: int, feed: PacketFeed, alone: bool) -> int | None:
-        """Until the frame is ready. Otherwise gives the first packet at which something was amiss."""
+        """Decode until the frame is ready. If that fails, gives the first packet that showed damage."""
         context, frame_of, start_of, awaited = self._context, index.frames.item, index.starts.item, self._awaited
         assert context is not None
         target = self._shown = frame_of(packet)
@@ -163,10 +136,13 @@ class Decoder:
                     data, self._next = feed[fed], fed + 1
                     if fed == self._began:
                         self._is_recovering = _will_recover(index, fed, data)
+                    if fed == self._began or self.coding.parameters_vary:
+                        self._siting.follow(data)
                     if codec == "ffv1" and fails_own_checksum(codec, extradata, data):
                         return fed
                     is_wanted = fed == packet or (not alone and frame_of(fed) >= target)
-                    if not (reorders and self._spare(index, fed, data, is_wanted)) and must_give_a_frame(codec, data):
+                    may_skip = reorders and self._allow_skipping(index, fed, data, is_wanted)
+                    if not may_skip and must_give_a_frame(codec, data):
                         awaited.append(fed)
                     decoded = context.decode(make_packet(data, fed))
             except av.FFmpegError:
@@ -179,32 +155,33 @@ class Decoder:
                     continue
                 if frame.is_corrupt:
                     return int(number)
-                if self._is_recovering:  # those before the first whole picture are not lost, but never come
+                if self._is_recovering:  # frames before the end of the refresh never come out, and are not lost
                     awaited[:] = [other for other in awaited if frame_of(other) > frame_of(number)]
                     self._is_recovering = False
                 if frame_of(number) >= target:
                     ready[number] = frame
         return None
 
-    def _spare(self, index: ChunkIndex, packet: int, data: memoryview, is_wanted: bool) -> bool:
+    def _allow_skipping(self, index: ChunkIndex, packet: int, data: memoryview, is_wanted: bool) -> bool:
         """Tell the decoder whether it may skip the packet. True if its frame need not come out."""
         assert self._context is not None
         if is_hidden := index.frames.item(packet) == HIDDEN:
-            # Only one that is shown after the last frame has to be waited for. Those before the first may never come.
-            is_spare = not 0 < index.last_shown - packet <= MOST_REORDERED + 1
+            # Wait only for hidden frames after the last shown one. Those before the first may never come out.
+            is_unneeded = not 0 < index.last_shown - packet <= MOST_REORDERED + 1
         else:
-            is_spare = index.starts.item(packet) < self._began  # it leans on the GOP before
-        # Asked of the packet itself, since a decoder that may skip keeps quiet about one that it cannot read.
-        is_spare = is_spare or (not is_wanted and is_disposable(self.coding.codec, data))
-        self._context.skip_frame = "NONREF" if is_spare or is_hidden else "DEFAULT"
-        return is_spare
+            is_unneeded = index.starts.item(packet) < self._began  # it depends on the GOP before
+        # Check the packet itself: a decoder that may skip does not report a packet that it cannot read.
+        is_unneeded = is_unneeded or (not is_wanted and is_disposable(self.coding.codec, data))
+        self._context.skip_frame = "NONREF" if is_unneeded or is_hidden else "DEFAULT"
+        return is_unneeded
 
 
 def _will_recover(index: ChunkIndex, start: int, keyframe: memoryview) -> bool:
-    """Whether it begins an intra refresh, after which the frames that the index starts here are whole."""
+    """Whether it begins an intra refresh that ends before the frames whose decoding starts here."""
     if not frames_to_recover(index.coding.codec, keyframe):
         return False
-    allows_for_loss = index.starts.item(start) < start or index.frames.item(start) == HIDDEN  # 1.0.0's does not
+    # FFmpeg may drop this keyframe. That is harmless only if the index does not rely on the refresh that it begins.
+    allows_for_loss = index.starts.item(start) < start or index.frames.item(start) == HIDDEN
     return allows_for_loss or not may_be_lost(keyframe)
 
 
@@ -216,8 +193,8 @@ def _damage(index: ChunkIndex, packet: int, fault: int) -> UndecodableError:
     return UndecodableError(f"frame {frame} does not decode, since {other} was damaged in the recording")
 
 
-def misfit(frame: av.VideoFrame, coding: Coding) -> str | None:
-    """What the frame is, if it cannot be served as one of this coding. Colour converts from any pixel format."""
+def _other_format(frame: av.VideoFrame, coding: Coding) -> str | None:
+    """The frame's size or pixel format, if it does not fit the coding. For colour, any pixel format fits."""
     if (frame.height, frame.width) != (coding.height, coding.width):
         return f"{frame.height}x{frame.width}"
     return frame.format.name if coding.is_depth and frame.format.name != coding.pixel_format else None
@@ -228,41 +205,42 @@ def decode_in_order(
 ) -> Iterator[av.VideoFrame]:
     """The frames of a file's stream, which must be those with these presentation times.
 
-    `damaged` are the times of frames whose rows are bad already. Where one does not decode, a neighbour stands in.
+    `damaged` are the times of frames whose rows are bad already. If one does not decode, a neighbour replaces it.
     """
     numbers: dict[Any, int] = {time: number for number, time in enumerate(times.tolist())}
-    frames, last, ahead = _whole_frames(stream, coding, set(numbers), damaged), None, None
+    frames, last, ahead = _intact_frames(stream, coding, set(numbers), damaged), None, None
     for number, time in enumerate(times.tolist()):
         with suppress(UndecodableError):
             ahead = ahead or next(frames, None)
             while ahead and ahead.pts in damaged and (time not in damaged or numbers[ahead.pts] < number):
-                ahead = next(frames, None)  # that one came out of turn
+                ahead = next(frames, None)  # that one came out of order
         if ahead and ahead.pts == time:
             last, ahead = ahead, None
         elif time not in damaged:
             last = ahead = None
         if (frame := last or ahead) is None:
             raise UndecodableError(f"is damaged at frame {number}")
-        if unlike := misfit(frame, coding):
-            raise UndecodableError(f"changes to {unlike} at frame {number}")
+        if other := _other_format(frame, coding):
+            raise UndecodableError(f"changes to {other} at frame {number}")
         yield frame
 
 
-def _whole_frames(stream: Any, coding: Coding, wanted: set[int], damaged: Collection[int]) -> Iterator[av.VideoFrame]:
-    """Each is held back until the frames that were decoded before it have come out whole."""
+def _intact_frames(stream: Any, coding: Coding, wanted: set[int], damaged: Collection[int]) -> Iterator[av.VideoFrame]:
+    """Each is held back until the frames that were decoded before it have come out intact."""
     context, held, first = stream.codec_context, deque[tuple[av.VideoFrame, int]](), min(wanted)
     context.thread_count, extradata, awaited = 1, context.extradata or b"", dict[int, int]()
+    siting = ChromaSiting(coding.codec, extradata)
     for number, packet in enumerate(stream.container.demux(stream)):
         if packet.size:
+            data = memoryview(packet)
             if not context.is_open:
-                context.options |= strict_options(coding.codec, memoryview(packet))
-            if fails_own_checksum(coding.codec, extradata, memoryview(packet)):
+                context.options |= strict_options(coding.codec, data)
+            if fails_own_checksum(coding.codec, extradata, data):
                 raise UndecodableError
-            if (
-                packet.pts >= first
-                and packet.pts not in damaged
-                and must_give_a_frame(coding.codec, memoryview(packet))
-            ):
+            if number == 0 or coding.parameters_vary:
+                siting.follow(data)
+                siting.declare(new_extradata(packet))
+            if packet.pts >= first and packet.pts not in damaged and must_give_a_frame(coding.codec, data):
                 awaited[packet.pts] = number
         try:
             # The decoder would drop the frame of a packet that an edit list hides, and the sign of its damage too.
@@ -276,13 +254,36 @@ def _whole_frames(stream: Any, coding: Coding, wanted: set[int], damaged: Collec
                 raise UndecodableError
             place = awaited.pop(frame.pts, 0)
             if frame.pts in wanted:
+                siting.mark(frame)
                 held.append((frame, place))
             while held and held[0][1] <= min(awaited.values(), default=number):
                 yield held.popleft()[0]
 
 
+def first_frame(context: Any, packet: Any) -> av.VideoFrame | None:
+    """Feed a file's next packet, or None after the last one. Gives the first frame that comes out, if any does."""
+    return next(iter(context.decode(packet)), None)
+
+
+def decode_keyframe(coding: Coding, keyframe: memoryview) -> av.VideoFrame | None:
+    """In a decoder of its own, and at whatever size it has. None if it is damaged."""
+    with suppress(av.FFmpegError):
+        context = _open_context(coding, {"max_pixels": str(limits.PICTURE_SIDE**2)})
+        return next(iter([*context.decode(make_packet(keyframe, 0)), *context.decode(None)]), None)
+    return None
+
+
+def order_of_output(context: Any, packets: Iterable[Any]) -> list[int]:
+    """The numbers of the packets, in the order in which their frames come out. A damaged one may be missing."""
+    numbers = []
+    for number, packet in enumerate(packets):
+        with suppress(av.InvalidDataError):
+            numbers += [frame.pts for frame in context.decode(make_packet(bytes(packet), number))]
+    return numbers + [frame.pts for frame in context.decode(None)]
+
+
 def coding_of(context: Any, frame: av.VideoFrame, times: Array) -> Coding:
-    """Of a stream whose decoder has given this frame. `times` are its packets', in decoding order."""
+    """The coding of a stream whose decoder gave this frame. `times` are those of its packets, in decoding order."""
     orientation = orientation_of(frame)
     return Coding(
         codec=context.codec.canonical_name,
@@ -299,6 +300,38 @@ def coding_of(context: Any, frame: av.VideoFrame, times: Array) -> Coding:
     )
 
 
+class Orientation(NamedTuple):
+    """A display matrix, as a mirror and quarter turns."""
+
+    mirrored: bool
+    """Left to right, before the rotation."""
+    rotation: Any
+    """Counter-clockwise, to the nearest quarter turn."""
+    is_exact: bool
+    """Whether that matches the matrix to within a degree. Any stretch is ignored."""
+
+
+def orientation_of(frame: av.VideoFrame) -> Orientation:
+    a, b, c, d = _matrix_of(frame)
+    if a * d == b * c:  # it would show nothing, so FFmpeg ignores it
+        return Orientation(False, 0, False)
+    if mirrored := a * d < b * c:
+        a, b = -a, -b
+    rotation = (90 if b < 0 else 270) if abs(b * c) > abs(a * d) else (0 if a > 0 else 180)
+    angles = math.degrees(math.atan2(-b, a)), math.degrees(math.atan2(c, d))  # of its two axes
+    is_exact = all(abs((angle - rotation + 180) % 360 - 180) < 1 for angle in angles)
+    return Orientation(mirrored, rotation, is_exact)
+
+
+def _matrix_of(frame: av.VideoFrame) -> tuple[float, ...]:
+    try:
+        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # PyAV lists none of a frame's side data if it does not know one kind
+        turn = math.radians(frame.rotation)
+        return math.cos(turn), -math.sin(turn), math.sin(turn), math.cos(turn)
+    return (1, 0, 0, 1) if matrix is None else struct.unpack_from("2i4x2i", matrix)
+
+
 def make_packet(data: Any, pts: int) -> "av.Packet[Any]":
     # av.Packet(data) would lack the padding that decoders read into.
     packet: av.Packet[Any] = av.Packet(len(data))
@@ -307,7 +340,7 @@ def make_packet(data: Any, pts: int) -> "av.Packet[Any]":
     return packet
 
 
-def open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
+def _open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
     try:
         context = av.CodecContext.create(_DECODER_NAMES.get(coding.codec, coding.codec), "r")
     except ValueError:
@@ -318,13 +351,9 @@ def open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
     context.height, context.width = coding.height, coding.width
     context.options = {"has_b_frames": str(coding.reorder_depth)} | options
     context.extradata = coding.extradata or None
-    tag_colours(context, coding)
+    for tag in COLOUR_TAGS:
+        setattr(context, tag, getattr(coding, tag))
     return context
-
-
-def tag_colours(target: Any, coding: Coding) -> None:
-    for name in ("color_range", "colorspace", "color_primaries", "color_trc"):
-        setattr(target, name, getattr(coding, name))
 
 
 def decode_image(data: Any, coding: Coding) -> Array:

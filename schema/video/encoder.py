@@ -1,4 +1,4 @@
-"""Pictures to video: for the `seek` profile, exports, previews and sample recordings."""
+"""All encoding: pictures to video, for the `seek` profile, exports, previews and sample recordings."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,16 +14,14 @@ from av.video.frame import PictureType
 
 from epireel.schema.spans import Array
 from epireel.schema.video.chunk import BLOSC, JPEG, Coding
-from epireel.schema.video.decoder import Picture
+from epireel.schema.video.decoder import COLOUR_TAGS, Picture
 from epireel.schema.video.pixels import millimetres, resize_nearest
 from epireel.schema.video.remux import open_mp4, tag_rotation
-from epireel.schema.video.versions import Scaler, add_encoder
+from epireel.schema.video.versions import BT601, FULL_RANGE, LIMITED_RANGE, Scaler, add_encoder
 
-_COLOUR_TAGS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
 _ENCODABLE = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
-_BT601, _LIMITED_RANGE = 6, 1
-_RGB = {"pixel_format": "gbrp", "colorspace": 0, "color_range": 2}
+_RGB = {"pixel_format": "gbrp", "colorspace": 0, "color_range": FULL_RANGE}
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,8 @@ class Encoder:
         """`frames` are RGB, or uint16 depth. The container follows from the path's suffix."""
         path.parent.mkdir(parents=True, exist_ok=True)
         first = next(rest := iter(frames))
-        layout, coding = (
-            "rgb24" if first.ndim == 3 else "gray16le",
-            Coding(self.codec, first.shape[0], first.shape[1], self.pixel_format),
-        )
+        layout = "rgb24" if first.ndim == 3 else "gray16le"
+        coding = Coding(self.codec, first.shape[0], first.shape[1], self.pixel_format)
         with av.open(str(path), "w") as container:
             pictures = (av.VideoFrame.from_ndarray(pixels, layout) for pixels in chain([first], rest))
             _encode(container, pictures, coding, Fraction(fps), dict(self.options), threads=0)
@@ -62,7 +58,7 @@ def lossless_x264(gop: int) -> dict[str, str]:
 
 
 def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
-    """The source's chroma format and colour tags, so that its planes go to the encoder as they are."""
+    """The coding for a new encoding. It keeps the source's chroma format and colour tags, so no colour is converted."""
     height, width = (source.height, source.width) if size is None else size[:: -1 if source.rotation % 180 else 1]
     if source.is_depth:
         return Coding("ffv1", height, width, "gray16le", rotation=source.rotation, mirrored=source.mirrored)
@@ -70,14 +66,14 @@ def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
     coding = msgspec.structs.replace(coding, parameters_vary=msgspec.UNSET, colours_vary=msgspec.UNSET)
     if not _has_planes_to_keep(source):
         chroma = "yuv420p" if "420" in source.pixel_format and not source.colours_vary else "yuv444p"
-        coding = msgspec.structs.replace(coding, pixel_format=chroma, colorspace=_BT601, color_range=_LIMITED_RANGE)
+        coding = msgspec.structs.replace(coding, pixel_format=chroma, colorspace=BT601, color_range=LIMITED_RANGE)
     if height % 2 or width % 2:  # H.264 cannot halve the chroma of an odd side
         coding = msgspec.structs.replace(coding, pixel_format=coding.pixel_format[:-4] + "444p")
     return coding
 
 
 def lossless_coding(source: Coding, size: tuple[int, int] | None) -> Coding:
-    """The source's own planes where H.264 can hold them as they are. Otherwise RGB, as a read at that size gives it."""
+    """The coding for a lossless encoding: the source's own planes if H.264 can hold them, or else the RGB of a read."""
     coding = encoded_coding(source, size)
     keeps_planes = size is None and coding.pixel_format == source.pixel_format and _has_planes_to_keep(source)
     return coding if keeps_planes else msgspec.structs.replace(coding, **_RGB)
@@ -90,7 +86,7 @@ def _has_planes_to_keep(source: Coding) -> bool:
 def write_video(
     file: Any, pictures: Iterable[Picture], coding: Coding, rate: Fraction, options: dict[str, str], threads: int = 1
 ) -> Array:
-    """An MP4 of H.264, or of FFV1 for depth. On one thread, its bytes do not depend on the machine.
+    """Write an MP4 in the coding's codec. On one thread, its bytes do not depend on the machine.
 
     Gives which packets are keyframes. Unless the coding is upright, `file` must be a BytesIO.
     """
@@ -115,8 +111,9 @@ def _encode(
     if (name, layout) == ("libx264", "gbrp"):
         name, layout = "libx264rgb", "rgb24"
     settings = {"height": coding.height, "width": coding.width, "pix_fmt": layout, "thread_count": threads}
-    settings |= {tag: getattr(coding, tag) for tag in _COLOUR_TAGS}
-    (encoder, stream), keys = add_encoder(container, name, rate, settings | {"options": dict(options)}), []
+    settings |= {tag: getattr(coding, tag) for tag in COLOUR_TAGS}
+    encoder, stream = add_encoder(container, name, rate, settings | {"options": dict(options)})
+    keys = []
     for number, frame in enumerate(chain(frames, [None])):
         if frame is not None:
             # A decoded frame remembers its type, which the encoder would obey.
@@ -137,8 +134,6 @@ def _frame_for(picture: Picture, coding: Coding, scaler: Scaler) -> av.VideoFram
     if coding.pixel_format == "gbrp":
         return scaler.scale(picture, "rgb24", coding.width, coding.height)
     wanted, tags = (coding.colorspace, coding.color_range), (picture.colorspace, picture.color_range)
-    to_bt601 = picture.format.name not in (*_ENCODABLE, coding.pixel_format) or tags != wanted == (
-        _BT601,
-        _LIMITED_RANGE,
-    )
+    needs_new_tags = wanted == (BT601, LIMITED_RANGE) and tags != wanted
+    to_bt601 = needs_new_tags or picture.format.name not in (*_ENCODABLE, coding.pixel_format)
     return scaler.scale(picture, coding.pixel_format, coding.width, coding.height, to_bt601)

@@ -1,8 +1,14 @@
-"""What H.264's headers say of lost frames. The section numbers are those of ITU-T H.264.
+"""H.264's headers: lost frames, intra refresh and chroma siting. The section numbers are those of ITU-T H.264.
 
-Each slice's header counts the reference frames before it in `frame_num`, so a lost one leaves a gap."""
+Each slice's header counts the reference frames before it in `frame_num`, so a lost one leaves a gap. That does not show
+a lost field, a loss after which `frame_num` happens to fit, or one in a stream that allows gaps.
+
+Low-latency encoders use intra refresh: a keyframe only begins to renew the picture. A decoder that starts there gives
+no frame until that is done, so the frames in between need an earlier keyframe.
+"""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,23 +17,22 @@ import numpy as np
 from epireel.schema.spans import Array
 from epireel.schema.video.bitstream import (
     MOST_HEADER_BYTES,
+    SITING_LEFT,
+    SITING_UNSPECIFIED,
     Bits,
-    bits_of,
-    exp_golomb,
     is_disposable,
     is_slice,
     nal_type,
     nal_units,
+    read_vui_siting,
 )
 
-# MERGED from h264.py: What H.264's headers say of lost frames. The section numbers are those of ITU-T H.264. Each
-# slice's header counts the reference frames before it in `frame_num`, so a lost one leaves a gap.
-
-
-_SLICE, _FIRST_PARTITION, _IDR, _SPS, _PPS = 1, 2, 5, 7, 8
+_SLICE, _FIRST_PARTITION, _IDR, _SEI, _SPS, _PPS = 1, 2, 5, 6, 7, 8
+_RECOVERY_POINT = 6
 _B, _I, _SI = 1, 2, 4
 _PROFILES_WITH_CHROMA_FORMAT = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244)
 _BYTES_TO_FRAME_NUM = 16
+_SHORTEST_FRAME_NUM = 4
 _RESET = 5
 _NUMBERS_AFTER_OPERATION = {1: 1, 2: 1, 3: 2, 4: 1, 6: 1}
 
@@ -67,14 +72,16 @@ class _Slice(NamedTuple):
 
 
 class FrameNumbers:
+    """Finds gaps in `frame_num`, given a stream's packets in decoding order."""
+
     leading = 0
-    """As for HEVC. A slice does not say whether its frame is a leading one."""
+    """Always 0: unlike in HEVC, a slice does not say whether its frame is a leading one."""
 
     def __init__(self) -> None:
         self._sequences: dict[int, _Sequence] = {}
         self._pictures: dict[int, _Picture] = {}
         self._frame_num: int | None = None
-        """That of the last reference frame."""
+        """The number of the last reference frame."""
         self._reference: memoryview | bytes = b""
         """That frame's first slice, unless it is an IDR frame."""
 
@@ -90,7 +97,7 @@ class FrameNumbers:
                 elif kind == _PPS:
                     number, picture = _read_picture(bytes(unit[1:MOST_HEADER_BYTES]))
                     self._pictures[number] = picture
-        except (EOFError, KeyError):  # a header that makes no sense is the decoder's to report
+        except (EOFError, KeyError):  # the decoder reports a malformed header
             self._frame_num = None
         return 0
 
@@ -107,7 +114,7 @@ class FrameNumbers:
                 self._frame_num, self._reference = (number - 1) % modulus, b""
         if is_reference:
             self._frame_num, self._reference = number, b"" if is_idr else unit
-        return min(lost, number or lost)  # if an IDR frame is among the lost ones, the count began anew with it
+        return min(lost, number or lost)  # if an IDR frame is among the lost ones, the count restarted there
 
     def _read_slice(self, data: memoryview | bytes) -> _Slice:
         bits = Bits(data)
@@ -118,14 +125,17 @@ class FrameNumbers:
         return _Slice(not first_macroblock, kind, bits.read(sequence.frame_num_bits), sequence, picture, bits)
 
     def _was_reset(self) -> bool:
-        """Whether the last reference frame set the count to 0. That is deep in its header, so only a gap asks."""
+        """Whether the last reference frame set the count to 0. It is costly to read, so only a gap checks it."""
         return bool(self._reference) and _resets(self._read_slice(self._reference[1:MOST_HEADER_BYTES]))
 
 
 @lru_cache(16)
 def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
-    """7.3.2.1.1. Gives its id too."""
-    bits = Bits(data)
+    return _parse_sequence(Bits(data))
+
+
+def _parse_sequence(bits: Bits) -> tuple[int, _Sequence]:
+    """7.3.2.1.1, up to `frame_mbs_only_flag`. Gives its id too."""
     profile, number = bits.read(24) >> 16, bits.golomb()
     chroma_format, has_planes = 1, False
     if profile in _PROFILES_WITH_CHROMA_FORMAT:
@@ -147,6 +157,18 @@ def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
     bits.skip_golombs(2)  # the size
     has_chroma, has_fields = chroma_format > 0 and not has_planes, not bits.read(1)
     return number, _Sequence(has_chroma, has_planes, frame_num_bits, order_bits, has_deltas, allows_gaps, has_fields)
+
+
+def chroma_siting(unit: memoryview | bytes) -> int | None:
+    """What FFmpeg takes from a sequence parameter set. None for another kind of unit. EOFError if it is malformed."""
+    if nal_type("h264", unit) != _SPS:
+        return None
+    _, sequence = _parse_sequence(bits := Bits(unit[1:MOST_HEADER_BYTES]))
+    bits.read(2 if sequence.has_fields else 1)
+    bits.skip_golombs(4 if bits.read(1) else 0)  # any cropping
+    if not bits.read(1):
+        return SITING_UNSPECIFIED
+    return SITING_LEFT if (stated := read_vui_siting(bits)) is None else stated
 
 
 def _skip_scaling_list(bits: Bits, length: int) -> None:
@@ -205,34 +227,25 @@ def _skip_references(header: _Slice) -> None:
             bits.skip_golombs(4 if header.sequence.has_chroma and bits.read(1) else 0)
 
 
-# MERGED from refresh.py: H.264 with intra refresh, as low-latency encoders write it. Its keyframes only begin to
-# renew the picture. A decoder that starts at one gives no frame until that is done, so the frames in between need an
-# earlier keyframe.
-
-
-_REFRESH_IDR, _SEI, _RECOVERY_POINT = 5, 6, 6
-_SHORTEST_FRAME_NUM = 4
-
-
 def frames_to_recover(codec: str, keyframe: memoryview) -> int:
-    """How many reference frames after this one the picture is whole."""
+    """How many reference frames it takes to finish the intra refresh that starts here. 0 if none starts."""
     count = 0
     for unit in nal_units(keyframe) if codec == "h264" else ():
         if is_slice(codec, kind := nal_type(codec, unit)):
-            return 0 if kind == _REFRESH_IDR else count
+            return 0 if kind == _IDR else count
         if kind == _SEI:
             count = count or _recovery_count(bytes(unit[1:]))
     return 0
 
 
 def may_be_lost(keyframe: memoryview) -> bool:
-    """Whether its frame_num may be 0. FFmpeg then drops it in silence, and its part of the refresh with it."""
+    """Whether its frame_num may be 0. FFmpeg then silently drops it, together with its part of the refresh."""
     unit = next(unit for unit in nal_units(keyframe) if is_slice("h264", nal_type("h264", unit)))
-    bits = bits_of(unit[1:16])
-    at = 0
-    for _ in range(3):  # the first macroblock, the slice's type and its parameter set
-        _, at = exp_golomb(bits, at)
-    return "1" not in bits[at : at + _SHORTEST_FRAME_NUM]
+    bits = Bits(unit[1:_BYTES_TO_FRAME_NUM])
+    with suppress(EOFError):
+        bits.skip_golombs(3)  # the first macroblock, the slice's type and its parameter set
+        return not bits.read(_SHORTEST_FRAME_NUM)
+    return True
 
 
 def _recovery_count(escaped: bytes) -> int:
@@ -241,7 +254,8 @@ def _recovery_count(escaped: bytes) -> int:
         kind, at = _number_at(messages, at)
         size, at = _number_at(messages, at)
         if kind == _RECOVERY_POINT:
-            return exp_golomb(bits_of(messages[at : at + 5]), 0)[0]
+            with suppress(EOFError):
+                return Bits(messages[at : at + 5]).golomb()
         at += size
     return 0
 
@@ -254,8 +268,8 @@ def _number_at(data: bytes, start: int) -> tuple[int, int]:
     return sum(data[start : end + 1]), end + 1
 
 
-class Refreshes:
-    """Follows one stream's packets, in decoding order."""
+class IntraRefreshes:
+    """Finds where each intra refresh ends, given a stream's packets in decoding order."""
 
     def __init__(self, codec: str) -> None:
         self._codec, self._count = codec, 0
@@ -276,6 +290,6 @@ class Refreshes:
         for keyframe, end in self._ends.items():
             places[keyframe : keyframe + 1] = self._references[end] if end < len(self._references) else self._count
         places = places[keys]
-        # Any keyframe may be lost to a decoder that starts there, so it is the next refresh that counts.
+        # A decoder may drop the keyframe at which it starts, so the picture is only sure after the next refresh.
         places = np.where(places == np.flatnonzero(keys), places, np.append(places[1:], self._count))
         return np.minimum.accumulate(places[::-1])[::-1]

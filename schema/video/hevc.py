@@ -1,6 +1,6 @@
-"""What HEVC's headers say of lost frames. The section numbers are those of ITU-T H.265.
+"""HEVC's headers: lost frames and chroma siting. The section numbers are those of ITU-T H.265.
 
-Each slice's header names the frames that it is predicted from by their order count, so one that never came is lost.
+Each slice's header lists its reference frames by their order count, so a listed frame that never came is lost.
 Long-term references are not followed.
 """
 
@@ -8,7 +8,15 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from epireel.schema.video.bitstream import MOST_HEADER_BYTES, Bits, nal_type
+from epireel.schema.video.bitstream import (
+    MOST_HEADER_BYTES,
+    SITING_LEFT,
+    SITING_UNSPECIFIED,
+    Bits,
+    nal_type,
+    read_vui_siting,
+    skip_hevc_profiles,
+)
 
 _LEADING, _KEYFRAMES, _IDR = range(6, 10), range(16, 22), (19, 20)
 _SPS, _PPS = 33, 34
@@ -22,6 +30,7 @@ _ReferenceSet = list[tuple[int, bool]]
 class _Sequence(NamedTuple):
     """What a sequence parameter set says of the slices' headers."""
 
+    chroma_format: int
     has_colour_planes: bool
     order_bits: int
     sets: list[_ReferenceSet]
@@ -36,6 +45,8 @@ class _Picture(NamedTuple):
 
 
 class ReferenceSets:
+    """Finds references to frames that never came, given a stream's packets in decoding order."""
+
     def __init__(self) -> None:
         self._sequences: dict[int, _Sequence] = {}
         self._pictures: dict[int, _Picture] = {}
@@ -48,7 +59,7 @@ class ReferenceSets:
 
     @property
     def leading(self) -> int:
-        """For a leading frame, how far back its keyframe is. What it lacks does not harm the rest of the GOP."""
+        """For a leading frame, how far back its keyframe is. Its lost references do not affect the rest of the GOP."""
         return self._since_keyframe or 0
 
     def lost_before(self, units: Iterable[memoryview | bytes]) -> int:
@@ -66,7 +77,7 @@ class ReferenceSets:
                     bits = Bits(unit[2:_BYTES_TO_REFERENCES])
                     number, sequence_id = bits.golomb(), bits.golomb()
                     self._pictures[number] = _Picture(sequence_id, bool(bits.read(2) & 1), bits.read(3))
-        except (EOFError, LookupError):  # a header that makes no sense is the decoder's to report
+        except (EOFError, LookupError):  # the decoder reports a malformed header
             self._kept = None
         return 0
 
@@ -83,7 +94,7 @@ class ReferenceSets:
             return 0
         kept, used = self._kept or set(), {order + step for step, is_used in references if is_used}
         self._kept = {order, *used} | (kept & {order + step for step, _ in references})
-        # A count that comes again began anew, with an IDR frame that is lost.
+        # A repeated count means that counting restarted, at an IDR frame that is lost.
         return 0 if is_keyframe else len(used - kept) or int(order in kept)
 
     def _read_slice(self, bits: Bits, kind: int) -> tuple[int, _ReferenceSet]:
@@ -105,13 +116,14 @@ class ReferenceSets:
 
 @lru_cache(16)
 def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
-    """7.3.2.2. Gives its id too."""
-    bits = Bits(data)
-    sub_layers = bits.read(8) >> 1 & 7
-    bits.read(96)  # the profile and the level, which each sub-layer may have too
-    flags = [bits.read(2) for _ in range(8 if sub_layers else 0)][:sub_layers]
-    bits.read(sum(88 * (each >> 1) + 8 * (each & 1) for each in flags))
-    number, has_planes = bits.golomb(), bits.golomb() == 3 and bool(bits.read(1))
+    return _parse_sequence(Bits(data))
+
+
+def _parse_sequence(bits: Bits) -> tuple[int, _Sequence]:
+    """7.3.2.2, up to the short-term reference sets. Gives its id too."""
+    sub_layers = skip_hevc_profiles(bits)
+    number, chroma_format = bits.golomb(), bits.golomb()
+    has_planes = chroma_format == 3 and bool(bits.read(1))
     bits.skip_golombs(2)  # the size
     bits.skip_golombs(6 if bits.read(1) else 2)  # any cropping, and the bit depths
     order_bits = min(bits.golomb() + 4, 16)
@@ -125,7 +137,21 @@ def _read_sequence(data: bytes) -> tuple[int, _Sequence]:
     sets: list[_ReferenceSet] = []
     for _ in range(min(bits.golomb(), _MOST_SETS)):
         sets.append(_read_set(bits, sets, is_in_slice=False))
-    return number, _Sequence(has_planes, order_bits, sets)
+    return number, _Sequence(chroma_format, has_planes, order_bits, sets)
+
+
+def chroma_siting(unit: memoryview | bytes) -> int | None:
+    """What FFmpeg takes from a sequence parameter set. None for another kind of unit. EOFError if it is malformed."""
+    if nal_type("hevc", unit) != _SPS or unit[0] & 1 or unit[1] >> 3:
+        return None
+    _, sequence = _parse_sequence(bits := Bits(unit[2:MOST_HEADER_BYTES]))
+    if sequence.chroma_format != 1:  # only 4:2:0 has one
+        return SITING_UNSPECIFIED
+    if bits.read(1):  # long-term references
+        bits.read(bits.golomb() * (sequence.order_bits + 1))
+    bits.read(2)
+    stated = read_vui_siting(bits) if bits.read(1) else None
+    return SITING_LEFT if stated is None else stated
 
 
 def _skip_scaling_lists(bits: Bits) -> None:

@@ -2,7 +2,7 @@
 
 OpenCV has one lock, which a thread takes on its first call and again as it exits, after `join` has returned. A child
 that is forked at such a moment inherits the lock taken, and blocks on its own first call. So the reader calls OpenCV
-only on threads that last, and a fork waits for the calls under way.
+only on long-lived threads, and a fork waits for the running calls.
 """
 
 import os

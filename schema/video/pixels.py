@@ -1,4 +1,8 @@
-"""Decoded frames to output pixels: colour, size and orientation."""
+"""Decoded frames to output pixels: colour, size and orientation.
+
+RGB is what FFmpeg's bilinear scaler gives when it obeys the frame's colour tags. Depth is resized by nearest neighbour,
+so that no distance is made up.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,14 +15,11 @@ from epireel.schema.spans import Array
 from epireel.schema.video.chunk import Coding
 from epireel.schema.video.decoder import Picture
 from epireel.schema.video.opencv import with_opencv
-from epireel.schema.video.versions import Scaler, frame_of_420
+from epireel.schema.video.versions import FULL_RANGE, Scaler, frame_of_420
 
-# MERGED from pixels.py: Decoded frames to output pixels: colour, size and orientation.
-
-
-_FULL_RANGE = 2
+_FORMATS_420 = ("yuv420p", "yuvj420p")
 _WITH_8_BIT_LUMA = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
-_STRETCHED = np.round((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
+_TO_FULL_RANGE = np.round((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
 # Kr and Kb by FFmpeg's colorspace number. Untagged video is BT.601, as in swscale.
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 5: (0.299, 0.114), 6: (0.299, 0.114)}
 
@@ -30,7 +31,7 @@ class PixelConverter:
         self._scaler = Scaler()
 
     def convert(self, picture: Picture, coding: Coding, out: Array, fast_color: bool = False) -> None:
-        """Fill `out`, scaling to its size."""
+        """Fill `out`, scaling to its size. With `fast_color`, 4:4:4 may be off by one level."""
         if coding.rotation:
             out = np.rot90(out, -coding.rotation // 90)
         if coding.mirrored:
@@ -56,7 +57,7 @@ class PixelConverter:
 
 
 class Greys:
-    """The brightness of one stream's frames. Where that is a plane of theirs, nothing is converted."""
+    """The brightness of one stream's frames. If they have an 8-bit luma plane, nothing is converted."""
 
     def __init__(self) -> None:
         self._scaler, self._is_limited = Scaler(), False
@@ -68,15 +69,16 @@ class Greys:
             return np.asarray(with_opencv(lambda cv2: cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)))
         if picture.format.name not in _WITH_8_BIT_LUMA:
             picture = self._scaler.scale(picture, "yuv420p", to_bt601=True)
-        self._is_limited = picture.color_range != _FULL_RANGE and not picture.format.name.startswith("yuvj")
+        self._is_limited = picture.color_range != FULL_RANGE and not picture.format.name.startswith("yuvj")
         plane: Any = picture.planes[0]
         return np.ndarray((picture.height, picture.width), np.uint8, plane, 0, (plane.line_size, 1))[::step]
 
     def to_full_range(self, levels: Array) -> Array:
-        return np.asarray(with_opencv(lambda cv2: cv2.LUT(levels, _STRETCHED))) if self._is_limited else levels
+        return np.asarray(with_opencv(lambda cv2: cv2.LUT(levels, _TO_FULL_RANGE))) if self._is_limited else levels
 
 
 def millimetres(picture: Picture, coding: Coding) -> Array:
+    """The distances in a depth picture."""
     if not isinstance(picture, av.VideoFrame):
         return picture
     plane: Any = picture.planes[0]
@@ -104,7 +106,7 @@ def _convert_through_planes(scaler: Scaler, frame: av.VideoFrame, out: Array) ->
 
 @lru_cache(64)
 def _planar_is_exact(pixel_format: str, height: int, width: int, colorspace: int, color_range: int) -> bool:
-    """Whether that gives the pixels of rgb24 depends on the CPU and the FFmpeg build, so it is tried on noise."""
+    """Whether planar RGB equals packed RGB. That depends on the CPU and the FFmpeg build, so it is tried on noise."""
     if pixel_format != "yuv444p":
         return False
     noise, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
@@ -128,7 +130,7 @@ def _convert_444(frame: av.VideoFrame, out: Array) -> bool:
             [1, 2 * (1 - blue), 0],
         ]
     )
-    black = 0 if frame.color_range == _FULL_RANGE else 16
+    black = 0 if frame.color_range == FULL_RANGE else 16
     if black:
         matrix *= [255 / 219, 255 / 224, 255 / 224]
     affine = np.column_stack([matrix, -matrix @ [black, 128, 128]])
@@ -136,18 +138,16 @@ def _convert_444(frame: av.VideoFrame, out: Array) -> bool:
     return True
 
 
-# MERGED from planes.py: A 4:2:0 frame copied out of its decoder, to wait in half the bytes of RGB. Keeping the frame
-# itself would make each decoder's pool grow, and stay so.
-
-
-_FORMATS = ("yuv420p", "yuvj420p")
-
-
 def fits_planes(pixel_format: str | None, height: int, width: int) -> bool:
-    return pixel_format in _FORMATS and not height % 2 and not width % 2
+    return pixel_format in _FORMATS_420 and not height % 2 and not width % 2
 
 
 class Planes(NamedTuple):
+    """A 4:2:0 frame copied out of its decoder. It waits in half the bytes of RGB, and is converted at its own size.
+
+    Keeping the frame itself would make each decoder's pool of buffers grow, and that never shrinks.
+    """
+
     values: Array
     pixel_format: str
     colorspace: int

@@ -1,6 +1,11 @@
-"""Packets into an MP4, and an MP4 into a chunk."""
+"""All remuxing: packets into an MP4 without decoding them, and an MP4 into a chunk.
+
+Packets are always in decoding order. With B-frames that is not the order of the frames, and with a variable rate a time
+is no frame number, so frames are ranked by their integer presentation times.
+"""
 
 import io
+import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,12 +22,17 @@ from epireel.schema.errors import SourceError
 from epireel.schema.record import IndexPlace
 from epireel.schema.spans import Array
 from epireel.schema.video.chunk import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
-from epireel.schema.video.decoder import make_packet, mp4_matrix
+from epireel.schema.video.decoder import make_packet
 from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4_muxer, packet_places
+
+_TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
+"""The cosine and sine of each rotation."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """The bytes of a chunk's file, its index, and where in those bytes the index is."""
+
     data: bytes
     index: ChunkIndex
     place: IndexPlace
@@ -43,24 +53,25 @@ def tag_rotation(file: io.BytesIO, degrees: int, mirrored: bool = False) -> None
     mp4 = file.getvalue()
     header = mp4.rindex(b"tkhd") + 4
     file.seek(header + (52 if mp4[header] else 40))  # version 1 has wider times
-    file.write(mp4_matrix(degrees, mirrored))
+    (cos, sin), flip = _TURNS[degrees], -1 if mirrored else 1
+    # The first five entries, in 16.16 fixed point. The others only shift the picture.
+    file.write(struct.pack(">5i", *(entry << 16 for entry in (flip * cos, flip * -sin, 0, sin, cos))))
 
 
 def mux(
     file: Any, like: Any, rate: Fraction, packets: Iterable[Any], order: Array, keys: Array, delay: int = 0
 ) -> None:
-    """Write packets as they are. `order` is each one's place in the showing; below 0 it is decoded only.
+    """Write packets as they are. `order` is each one's place in presentation order. Below 0 it is never shown.
 
     `like` is the stream that they come from, or for still pictures their Coding. A packet is decoded at least `delay`
-    frames before its turn.
+    frames before it is shown.
     """
     delay = max(delay, int((np.arange(len(order)) - order).max()))
     tick = 1 / rate
     with open_mp4(file, like.codec if isinstance(like, Coding) else like.codec_context.name) as container:
         if isinstance(like, Coding):
-            stream = add_image_stream(
-                container, "mjpeg" if like.codec == JPEG else like.codec, rate, like.height, like.width
-            )
+            codec = "mjpeg" if like.codec == JPEG else like.codec
+            stream = add_image_stream(container, codec, rate, like.height, like.width)
         else:
             stream = _add_copied_stream(container, like)
         stream.time_base = tick
@@ -80,7 +91,7 @@ def _add_copied_stream(container: Any, like: Any) -> Any:
 
 
 def mux_as_timed(file: Any, like: Any, packets: Iterable[Any]) -> None:
-    """Write demuxed packets with the times that they have. Those before 0 are decoded only."""
+    """Write demuxed packets with the times that they have. Those before 0 are never shown."""
     with open_mp4(file, like.codec_context.name) as container:
         stream = add_stream_like(container, like)
         stream.time_base = like.time_base
@@ -96,19 +107,22 @@ def stream_of(chunk: bytes) -> Iterator[Any]:
 
 
 def times_by_offset(chunk: bytes) -> dict[int, int]:
+    """The presentation time of each packet, by its offset in the chunk."""
     with stream_of(chunk) as stream:
         return {packet.pos: packet.pts for packet in stream.container.demux(stream)}
 
 
 def showing_order(times: Array, shown: Array) -> Array:
+    """The rank of each packet by its time, counted from the first one that is shown."""
     ranks = np.argsort(np.argsort(times, kind="stable"), kind="stable")
     return np.asarray(ranks - (ranks[shown].min() if shown.any() else 0))
 
 
 def decoding_starts(times: Array, keys: Array, whole_at: Array | None = None) -> Array:
-    """In an open GOP, a frame shown before its keyframe needs the GOP before that one.
+    """For each packet, the keyframe at which its decoding must start.
 
-    `whole_at` has the packet that takes each keyframe's place in that rule, where the picture is renewed gradually.
+    In an open GOP, a frame that is shown before its keyframe needs the GOP before. With intra refresh, `whole_at` has
+    for each keyframe the packet at which the picture is complete, and frames before that need the GOP before too.
     """
     keyframes = np.flatnonzero(keys)
     whole_at = keyframes if whole_at is None else whole_at
@@ -122,13 +136,13 @@ def rate_of(stream: Any) -> Fraction:
 
 
 def packet_times(chunk: bytes) -> Array:
-    """Of every packet, in decoding order."""
+    """The presentation time of every packet, in decoding order. Hidden ones are included."""
     with av.open(io.BytesIO(chunk), "r", options={"ignore_editlist": "1"}, format="mp4") as container:
         return np.array([packet.pts for packet in container.demux(video=0) if packet.size])
 
 
 class Video(NamedTuple):
-    """A stream's packets, less their bytes. The arrays have an entry for each, as in a ChunkIndex."""
+    """What `cut` must know of a stream. The arrays have an entry for each packet, as in a ChunkIndex."""
 
     like: Any
     rate: Fraction
@@ -139,7 +153,7 @@ class Video(NamedTuple):
 
 
 def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Chunk]:
-    """A chunk for each part, which has the number of the packet that each of its rows shows."""
+    """Make a chunk for each part. A part has, for each of its rows, the number of the packet that the row shows."""
     starts, keys = video.starts, np.bincount(video.starts, minlength=len(video.starts)) > 0
     ranges = covering_ranges([(int(starts[part].min()), int(part.max()) + 1) for part in parts], len(starts))
     held, held_from = list[Any](), 0
@@ -151,13 +165,13 @@ def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Ch
         mux(file, video.like, video.rate, own, order, keys[first:stop])
         keep_from = min((later for later, _ in ranges[number + 1 :]), default=stop)
         held, held_from = held[keep_from - held_from :], keep_from
-        # The frames of an open GOP that lean on the chunk before cannot be decoded here.
+        # The frames of an open GOP that depend on the chunk before cannot be decoded here.
         frames = np.where(starts[first:stop] < first, HIDDEN, frames)
         yield _indexed(file.getvalue(), video.coding, frames, (starts[first:stop] - first).clip(0), part - first)
 
 
 def to_chunk(mp4: bytes, coding: Coding, frames: Array, starts: Array, rows: Array) -> Chunk:
-    """`rows` are frame numbers."""
+    """Add an index to an MP4. `frames` and `starts` are as in a ChunkIndex, but `rows` are frame numbers."""
     by_frame = np.argsort(frames, kind="stable")
     packets = by_frame[np.searchsorted(frames[by_frame], rows)]
     assert (frames[packets] == rows).all()
@@ -180,7 +194,7 @@ def _indexed(mp4: bytes, coding: Coding, frames: Array, starts: Array, packets: 
 
 
 def covering_ranges(needed: list[tuple[int, int]], total: int) -> list[tuple[int, int]]:
-    """Widen each chunk's range of packets, so that those no row shows are kept too."""
+    """Widen each chunk's range of packets, so that packets which no row shows are kept too."""
     firsts = [0, *(first for first, _ in needed[1:])]
     return [
         (first, max(stop, after)) for first, (_, stop), after in zip(firsts, needed, [*firsts[1:], total], strict=True)

@@ -1,133 +1,246 @@
-"""All that differs between the releases of PyAV that epireel runs on, from 15 (FFmpeg 7.1) on."""
+"""Everything that differs between the releases of PyAV, from 15 (FFmpeg 7.1) on. It uses PyAV's public interface only.
+
+Every release gives the same RGB, or raises. From 17 on, PyAV's reformatter obeys a frame's colour matrix, range and
+chroma siting. Before 17 it ignores them, so FFmpeg's scale filter does the work, and is told all three. PyAV does not
+show the siting, so it is read from the stream's headers. 8-bit video can be read under every release at any size
+with even sides. `_steps` and `_siting_for` have the cases that raise.
+
+Lossy encoding does differ, since each PyAV brings its own x264. Once written, a store reads the same everywhere.
+"""
 
 import math
 import os
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from cachetools import LRUCache
 
+from epireel.schema.errors import EpireelError
 from epireel.schema.spans import Array
+from epireel.schema.video import bitstream, h264, hevc
+
+BT601, LIMITED_RANGE, FULL_RANGE = 6, 1, 2
 
 _MAJOR = int(av.__version__.partition(".")[0])
-_BT601, _LIMITED_RANGE, _UNSPECIFIED, _RESERVED = 6, 1, 2, 3
-_MARK = 0x5EED5EED
+_SCALES_BY_FILTER = _MAJOR < 17
+_UNSPECIFIED, _RESERVED = 2, 3
 _PACKETS_AHEAD = 8
+_CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+"""At their own size, with an even height, these become RGB without any interpolation of chroma."""
+_FIXED_SITINGS = {
+    "mjpeg": bitstream.SITING_CENTRE,
+    "mpeg2video": bitstream.SITING_LEFT,
+    "mpeg4": bitstream.SITING_LEFT,
+    "ffv1": bitstream.SITING_UNSPECIFIED,
+    "prores": bitstream.SITING_UNSPECIFIED,
+    "vp8": bitstream.SITING_UNSPECIFIED,
+    "vp9": bitstream.SITING_UNSPECIFIED,
+}
+_AV1_SITINGS = {1: bitstream.SITING_LEFT, 2: bitstream.SITING_TOP_LEFT}
+_AV1C_MARKER = b"\x81"
+
+
+class Scaler:
+    """Changes a frame's size and pixel format, as its colour tags ask. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+
+    def scale(
+        self, frame: av.VideoFrame, pixel_format: str, width: int = 0, height: int = 0, to_bt601: bool = False
+    ) -> av.VideoFrame:
+        """The size is the frame's unless given. `to_bt601` converts any colours to limited-range BT.601."""
+        width, height = width or frame.width, height or frame.height
+        if _SCALES_BY_FILTER:
+            return _scale_by_filter(frame, _Layout(width, height, pixel_format), to_bt601)
+        if _MAJOR == 17:  # it refuses some transfer curves and primaries, though it converts none
+            frame.color_trc = frame.color_primaries = _UNSPECIFIED
+        colours: dict[str, Any] = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"} if to_bt601 else {}
+        return self._reformatter.reformat(frame, width, height, pixel_format, threads=1, **colours)
+
+
+class _Layout(NamedTuple):
+    width: int
+    height: int
+    pixel_format: str
+
+
+class _Conversion(NamedTuple):
+    source: _Layout
+    target: _Layout
+    source_colours: tuple[int, int]
+    """The matrix and the range."""
+    target_colours: tuple[int, int]
+    siting: int
+    is_interlaced: bool
+
+
+# A filter graph starts threads, which PyAV before 17 cannot turn off, and a forked child hangs if it frees one. So all
+# scalers share a few graphs, and the idle ones are freed before a fork. The child never frees those of other threads.
+_idle_graphs: LRUCache[_Conversion, list[Any]] = LRUCache(16)
+_graphs_lock = threading.Lock()
+
+
+def _free_idle_graphs() -> None:
+    _graphs_lock.acquire()
+    _idle_graphs.clear()
+
+
+os.register_at_fork(before=_free_idle_graphs, after_in_parent=_graphs_lock.release, after_in_child=_graphs_lock.release)
+
+
+def _scale_by_filter(frame: av.VideoFrame, target: _Layout, to_bt601: bool) -> av.VideoFrame:
+    source = _Layout(frame.width, frame.height, frame.format.name)
+    if source == target and not to_bt601:
+        return frame
+    if frame.colorspace == _RESERVED:
+        frame.colorspace = _UNSPECIFIED
+    colours = (frame.colorspace, frame.color_range)
+    siting = _siting_for(frame, source, target)
+    target_colours = (BT601, LIMITED_RANGE) if to_bt601 else colours
+    conversion = _Conversion(source, target, colours, target_colours, siting, frame.interlaced_frame)
+    with _graphs_lock:
+        graph = idle.pop() if (idle := _idle_graphs.get(conversion)) else None
+    graph = graph or _filter_graph(conversion)
+    graph.vpush(frame)
+    scaled: av.VideoFrame = graph.vpull()
+    with _graphs_lock:
+        _idle_graphs.setdefault(conversion, []).append(graph)
+    return scaled
+
+
+def _siting_for(frame: av.VideoFrame, source: _Layout, target: _Layout) -> int:
+    if _repeats_chroma(source, target, frame.interlaced_frame):
+        return bitstream.SITING_UNSPECIFIED
+    if isinstance(mark := frame.opaque, _SitingMark):
+        return mark.siting
+    if frame.format.chroma_width(2) == frame.format.chroma_height(2) == 2:  # it is not subsampled
+        return bitstream.SITING_UNSPECIFIED
+    raise _inexact(source, target, "it does not show where their chroma samples are", 17)
+
+
+def _repeats_chroma(source: _Layout, target: _Layout, is_interlaced: bool) -> bool:
+    is_plain_rgb = target == (source.width, source.height, "rgb24")
+    return (
+        is_plain_rgb and source.pixel_format in _CHROMA_IS_REPEATED and source.height % (4 if is_interlaced else 2) == 0
+    )
+
+
+def _filter_graph(conversion: _Conversion) -> Any:
+    source, target, colours, target_colours, siting, is_interlaced = conversion
+    steps = _steps(conversion)
+    graph = av.filter.Graph()
+    description = "video_size={}x{}:pix_fmt={}:colorspace={}:range={}:time_base=1".format(*source, *colours)
+    nodes = [graph.add("buffer", description)]
+    for layout, flags, new_siting in steps:
+        scale = f"{layout.width}:{layout.height}:flags={flags}:threads=1:interl={is_interlaced:d}"
+        scale += f":in_chroma_loc={siting}:out_chroma_loc={new_siting}"
+        if layout.pixel_format.startswith("yuv"):
+            scale += ":out_color_matrix={}:out_range={}".format(*(target_colours if layout == target else colours))
+        nodes += [graph.add("scale", scale), graph.add("format", layout.pixel_format)]
+        siting = new_siting
+    graph.link_nodes(*nodes, graph.add("buffersink")).configure()
+    return graph
+
+
+def _steps(conversion: _Conversion) -> list[tuple[_Layout, str, int]]:
+    """The output, the scaler's flags and the chroma siting of each step. Usually there is one.
+
+    From 4:2:0 to RGB of the same height, FFmpeg 7 rounds the weights of the chroma rows to halves, and later releases
+    do not. It blends them correctly on the way to 4:2:2, so there it takes two steps.
+    """
+    source, target, _, _, siting, is_interlaced = conversion
+    if av.library_versions["libswscale"] >= (9,):
+        return [(target, "bilinear", siting)]
+    if is_interlaced and (source.height % 2 or target.height % 2):
+        raise _inexact(source, target, "they are interlaced, and a height is odd", 16)
+    keeps_height = (target.height, target.pixel_format) == (source.height, "rgb24")
+    if not keeps_height or not _halves_chroma_rows(source) or _repeats_chroma(source, target, is_interlaced):
+        return [(target, "bilinear", siting)]
+    if target.width % 2:
+        raise _inexact(source, target, "the height stays the same and the width is odd", 16)
+    if source.pixel_format in _CHROMA_IS_REPEATED:  # 8 bits, so the first step does not dither
+        flags, centre = "bilinear+accurate_rnd", bitstream.SITING_CENTRE
+        return [(_Layout(target.width, target.height, "yuv422p"), flags, centre), (target, flags, centre)]
+    if target.width != source.width:
+        raise _inexact(source, target, "only the width changes", 16)
+    return [(_Layout(source.width, source.height, "yuv422p16le"), "bilinear", siting), (target, "bilinear", siting)]
+
+
+def _halves_chroma_rows(layout: _Layout) -> bool:
+    return av.VideoFormat(layout.pixel_format).chroma_height(2) == 1
+
+
+def _inexact(source: _Layout, target: _Layout, cause: str, release: int) -> EpireelError:
+    return EpireelError(
+        f"PyAV {av.__version__} cannot convert {source.height}x{source.width} {source.pixel_format} frames exactly to "
+        f"{target.height}x{target.width} {target.pixel_format}: {cause}. Do this in an environment with PyAV {release} "
+        "or later."
+    )
+
+
+@dataclass
+class _SitingMark:
+    siting: int
+
+
+class ChromaSiting:
+    """Tells the scaler, on PyAV before 17, where the chroma samples of a stream's frames are.
+
+    Frames stay unmarked if the headers do not tell, or if they contradict each other.
+    """
+
+    def __init__(self, codec: str, extradata: bytes) -> None:
+        self._codec = codec
+        self._found: set[int | None] = set()
+        if not _SCALES_BY_FILTER:
+            return
+        if codec in bitstream.NAL_CODECS:
+            self.declare(extradata)
+        elif codec == "av1" and extradata.startswith(_AV1C_MARKER) and len(extradata) > 2:
+            self._found.add(_AV1_SITINGS.get(extradata[2] & 3, bitstream.SITING_UNSPECIFIED))
+        else:
+            self._found.add(_FIXED_SITINGS.get(codec))
+
+    def declare(self, extradata: bytes) -> None:
+        if _SCALES_BY_FILTER and self._codec in bitstream.NAL_CODECS:
+            self._read(bitstream.listed_units(self._codec, extradata))
+
+    def follow(self, packet: memoryview) -> None:
+        """Give it the first packet, and all the others too if their parameter sets vary."""
+        if _SCALES_BY_FILTER and self._codec in bitstream.NAL_CODECS:
+            self._read(bitstream.nal_units(packet))
+
+    def mark(self, frame: av.VideoFrame) -> None:
+        if len(self._found) == 1 and (siting := next(iter(self._found))) is not None:
+            frame.opaque = _SitingMark(
+                siting
+            )  # a new object, since PyAV finds it by its id and drops it with the frame
+
+    def _read(self, units: Iterable[memoryview | bytes]) -> None:
+        siting_in = h264.chroma_siting if self._codec == "h264" else hevc.chroma_siting
+        try:
+            self._found |= {siting for unit in units if (siting := siting_in(unit)) is not None}
+        except (EOFError, IndexError):
+            self._found.add(None)
+
+
+def frame_of_420(planes: Array, pixel_format: str) -> av.VideoFrame:
+    """From Y, U and V in one array. Before PyAV 18 it must be copied if V starts in the middle of a line."""
+    must_copy = _MAJOR < 18 and len(planes) % 6
+    return (av.VideoFrame.from_ndarray if must_copy else av.VideoFrame.from_numpy_buffer)(planes, pixel_format)
 
 
 def open_input(file: Any, options: dict[str, str], container: str | None = None) -> Any:
     """Cameras write tags in other encodings than UTF-8, on which PyAV before 19 would fail."""
     lenient: dict[str, Any] = {"metadata_errors": "replace"} if _MAJOR < 19 else {}
     return av.open(file, "r", format=container, options=options, **lenient)
-
-
-class Scaler:
-    """Changes a frame's size and pixel format as its colour tags ask. For one thread at a time, and starts none."""
-
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
-        self._graphs: LRUCache[tuple[Any, ...], Any] = LRUCache(16)
-        self._wrappers: LRUCache[tuple[Any, ...], _FrameWrapper] = LRUCache(16)
-
-    def scale(
-        self, frame: av.VideoFrame, pixel_format: str, width: int = 0, height: int = 0, to_bt601: bool = False
-    ) -> av.VideoFrame:
-        """The size is the frame's unless given. `to_bt601` makes limited-range BT.601 of any colours."""
-        width, height = width or frame.width, height or frame.height
-        if _MAJOR == 17:  # it refuses some curves and primaries, though it converts none
-            frame.color_trc = frame.color_primaries = _UNSPECIFIED
-        if _MAJOR >= 17:
-            colours: dict[str, Any] = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG"} if to_bt601 else {}
-            return self._reformatter.reformat(frame, width, height, pixel_format, threads=1, **colours)
-        # The older reformatter ignores the frame's matrix, range and chroma siting. The scale filter can be told them.
-        source, target = (frame.width, frame.height, frame.format.name), (width, height, pixel_format)
-        if source == target and not to_bt601:
-            return frame
-        if source not in self._wrappers:
-            self._wrappers[source] = _FrameWrapper(*source)
-        if frame.colorspace == _RESERVED:
-            frame.colorspace = _UNSPECIFIED
-        tags = (frame.colorspace, frame.color_range)
-        key = (
-            source,
-            target,
-            tags,
-            (_BT601, _LIMITED_RANGE) if to_bt601 else tags,
-            self._wrappers[source].siting(frame),
-        )
-        if key not in self._graphs:
-            self._graphs[key] = _scaling_graph(*key)
-        self._graphs[key].vpush(frame)
-        scaled: av.VideoFrame = self._graphs[key].vpull()
-        return scaled
-
-
-def _scaling_graph(
-    source: tuple[int, int, str], target: tuple[int, int, str], tags: tuple[int, int], new: tuple[int, int], siting: int
-) -> Any:
-    graph = av.filter.Graph()
-    with _on_one_core():
-        first = graph.add(
-            "buffer", "video_size={}x{}:pix_fmt={}:colorspace={}:range={}:time_base=1".format(*source, *tags)
-        )
-    steps = [((*source[:2], "yuv422p16le"), tags)] if _blends_chroma_coarsely(source, target) else []
-    rest = []
-    for (width, height, pixel_format), colours in [*steps, (target, new)]:
-        scale = f"{width}:{height}:flags=bilinear:threads=1:in_chroma_loc={siting}:out_chroma_loc={siting}"
-        scale += ":out_color_matrix={}:out_range={}".format(*colours) if pixel_format.startswith("yuv") else ""
-        rest += [graph.add("scale", scale), graph.add("format", pixel_format)]
-    graph.link_nodes(first, *rest, graph.add("buffersink")).configure()
-    return graph
-
-
-def _blends_chroma_coarsely(source: tuple[int, int, str], target: tuple[int, int, str]) -> bool:
-    """Where the height stays, FFmpeg 7 rounds the weights of 4:2:0's chroma rows to halves on the way to RGB."""
-    blends_none = source[2] in ("yuv420p", "yuvj420p") and source[0] == target[0] and source[1] % 2 == 0
-    is_affected = "420" in source[2] and target[1:] == (source[1], "rgb24") and not blends_none
-    return is_affected and av.library_versions["libswscale"] < (9,)
-
-
-@contextmanager
-def _on_one_core() -> Iterator[None]:
-    """A graph's first filter starts a thread for each core of its caller, and freeing those hangs a forked child."""
-    if not hasattr(os, "sched_setaffinity"):
-        yield
-        return
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-class _FrameWrapper:
-    """Reads a frame's chroma siting, which PyAV does not show. This encoder's packets are FFmpeg's AVFrame itself."""
-
-    def __init__(self, width: int, height: int, pixel_format: str) -> None:
-        self._encoder: Any = av.CodecContext.create("wrapped_avframe", "w")
-        self._encoder.width, self._encoder.height, self._encoder.pix_fmt = width, height, pixel_format
-        marked = av.VideoFrame(width, height, pixel_format)
-        marked.colorspace = _MARK
-        self._offset = bytes(self._encoder.encode(marked)[0]).index(struct.pack("i", _MARK)) + 4  # the next field
-
-    def siting(self, frame: av.VideoFrame) -> int:
-        pts, time_base = frame.pts, frame.time_base
-        (packet,) = self._encoder.encode(frame)
-        frame.pts, frame.time_base = pts, time_base or self._encoder.time_base  # encoding retimes it
-        return int(struct.unpack_from("i", packet, self._offset)[0])
-
-
-def frame_of_420(planes: Array, pixel_format: str) -> av.VideoFrame:
-    """Of Y, U and V in one array. Before PyAV 18, a frame that borrows it misplaces a V that starts in mid-line."""
-    must_copy = _MAJOR < 18 and len(planes) % 6
-    return (av.VideoFrame.from_ndarray if must_copy else av.VideoFrame.from_numpy_buffer)(planes, pixel_format)
 
 
 def reorder_depth(context: Any, times: Array) -> int:
@@ -142,7 +255,10 @@ def reorder_depth(context: Any, times: Array) -> int:
 
 
 def new_extradata(packet: Any) -> bytes:
-    """What an MP4 with several sample descriptions gives where the next one starts. PyAV 15 does not show it."""
+    """The extradata of an MP4's next sample description, if one starts here.
+
+    PyAV 15 does not show it, so there only `verify --against` notices such a change.
+    """
     is_there = _MAJOR > 15 and packet.has_sidedata("new_extradata")
     return bytes(packet.get_sidedata("new_extradata")) if is_there else b""
 
@@ -169,7 +285,7 @@ def last_place(stream: Any) -> tuple[float, float]:
 
 
 def offset_after(stream: Any, time: int) -> int:
-    """About where in its file the packets that are needed up to that time end, or 0. It may seek."""
+    """Roughly the file offset up to which packets are needed to reach that time, or 0. It may seek."""
     if hasattr(stream, "index_entries"):
         if not len(entries := stream.index_entries):
             return 0
@@ -181,42 +297,42 @@ def offset_after(stream: Any, time: int) -> int:
 
 
 def mp4_muxer(codec: str) -> tuple[str, dict[str, str]]:
-    """Its name and options. Before FFmpeg 8, only QuickTime's muxer can be brought to write FFV1 in these boxes."""
-    return ("mov", {"strict": "unofficial", "brand": "isom"}) if _lacks_tag(codec) else ("mp4", {})
+    """The muxer's name and options. Before FFmpeg 8, only QuickTime's muxer can write FFV1 in MP4's boxes."""
+    return ("mov", {"strict": "unofficial", "brand": "isom"}) if _lacks_mp4_tag(codec) else ("mp4", {})
 
 
-def _lacks_tag(codec: str) -> bool:
+def _lacks_mp4_tag(codec: str) -> bool:
     return codec == "ffv1" and av.library_versions["libavformat"] < (62,)
 
 
 def add_stream_like(container: Any, template: Any) -> Any:
-    """For another stream's packets."""
-    if _lacks_tag(template.codec_context.name):
+    """Add a stream for the packets of `template`."""
+    if _lacks_mp4_tag(template.codec_context.name):
         return _add_ffv1_stream(container, template.codec_context)
     return container.add_stream_from_template(template, opaque=True)
 
 
 def add_encoder(container: Any, name: str, rate: Fraction, settings: dict[str, Any]) -> tuple[Any, Any]:
     """An encoder with these attributes, and the stream for its packets."""
-    is_apart = _lacks_tag(name) and container.format.name == "mov"
-    stream = None if is_apart else container.add_stream(name, rate)
+    is_standalone = _lacks_mp4_tag(name) and container.format.name == "mov"
+    stream = None if is_standalone else container.add_stream(name, rate)
     encoder = stream.codec_context if stream else av.CodecContext.create(name, "w")
     for attribute, value in (settings | {"framerate": rate, "time_base": 1 / rate}).items():
         setattr(encoder, attribute, value)
-    if is_apart:
+    if is_standalone:
         encoder.open()
     return encoder, stream or _add_ffv1_stream(container, encoder)
 
 
 def _add_ffv1_stream(container: Any, context: Any) -> Any:
-    """The muxer writes the right boxes for a codec that it knows, if that goes under FFV1's tag."""
+    """The muxer does not know FFV1, but writes the right boxes for a PNG stream that has FFV1's tag."""
     stream = add_image_stream(container, "png", context.framerate or Fraction(30), context.height, context.width)
     stream.codec_context.codec_tag, stream.codec_context.extradata = "FFV1", context.extradata
     return stream
 
 
 def add_image_stream(container: Any, codec: str, rate: Fraction, height: int, width: int) -> Any:
-    """For packets that are whole JPEG or PNG files."""
+    """Add a stream for packets that are whole JPEG or PNG files."""
     if hasattr(container, "add_mux_stream"):
         return container.add_mux_stream(codec, rate, height=height, width=width)
     pixel_format = "yuvj420p" if codec == "mjpeg" else "rgb24"  # for an encoder that is opened and never used

@@ -7,6 +7,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from epireel.schema.video import decoder
 from epireel.schema.video.encoder import Encoder
 from support.recordings import decode, depth_frame, number_of, numbered
 from support.shared import shared
@@ -98,6 +99,7 @@ def clips(tmp_path_factory):
 
 @settings(max_examples=60)
 @given(data=st.data())
+@pytest.mark.pins
 def test_any_row_map_chunk_size_and_slice_matches_numpy(clips, tmp_path_factory, data):
     path, frames = clips[data.draw(st.sampled_from(list(ENCODERS)))]
     rows = data.draw(st.lists(st.integers(0, FRAMES - 1), min_size=1, max_size=50))
@@ -116,6 +118,7 @@ def test_any_row_map_chunk_size_and_slice_matches_numpy(clips, tmp_path_factory,
             assert np.array_equal(plain.oindex[selection], expected[selection])
 
 
+@pytest.mark.pins
 def test_plain_zarr_takes_every_kind_of_selection(clips, tmp_path):
     path, frames = clips["b-frames.mp4"]
     plain = zarr.open_array(stored_video(path, tmp_path / "store", chunk_rows=25)[1], mode="r")
@@ -130,14 +133,13 @@ def test_plain_zarr_takes_every_kind_of_selection(clips, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["baseline.mp4", "b-frames.mp4"])
+@pytest.mark.pins
 def test_chunks_play_as_mp4_and_keep_the_frames_that_no_row_shows(clips, name, tmp_path):
     _, array = stored_video(clips[name][0], tmp_path / "store", rows=[25, 26, 44, 45], chunk_rows=2)
     assert {number for chunk in array.glob("c.*") for number in number_of(decode(chunk))} == set(range(FRAMES))
 
 
-def test_a_decoder_runs_on_instead_of_starting_again(clips, tmp_path, monkeypatch):
-    from epireel.schema.video import decoder
-
+def test_a_decoder_continues_instead_of_starting_again(clips, tmp_path, monkeypatch):
     stream, fed = stored_video(clips["b-frames.mp4"][0], tmp_path / "store")[0], []
     real = decoder.make_packet
     monkeypatch.setattr(decoder, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))
@@ -149,8 +151,6 @@ def test_a_decoder_runs_on_instead_of_starting_again(clips, tmp_path, monkeypatc
 
 
 def test_a_read_at_random_decodes_nothing_past_its_frame_until_the_reader_comes_back(clips, tmp_path, monkeypatch):
-    from epireel.schema.video import decoder
-
     path, frames = clips["b-frames.mp4"]
     stream, fed, real = stored_video(path, tmp_path / "store")[0], [], decoder.make_packet
     monkeypatch.setattr(decoder, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))

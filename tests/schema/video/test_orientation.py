@@ -52,6 +52,7 @@ def test_the_table_is_what_ffmpeg_shows(matrix, mp4, tmp_path):
 
 
 @pytest.mark.parametrize("matrix", SHOWN)
+@pytest.mark.pins
 def test_each_orientation_in_each_way_of_reading(matrix, mp4, tmp_path):
     (path := tmp_path / "video.mp4").write_bytes(with_matrix(mp4, *matrix))
     shape = SIZE if matrix[0] else SIZE[::-1]
@@ -68,10 +69,10 @@ def test_each_orientation_in_each_way_of_reading(matrix, mp4, tmp_path):
             small_frames(store[0], "video", [1], (8, 8))[0],
         ]
         pictures.append(store.windows(1, fast_color=True)[1]["video"][0])
-        if profile != "raw":  # and any player shows a chunk so
+        if profile != "raw":  # a player shows the chunk the same way
             pictures.append(next(PlainVideo(array / "c.0.0.0.0", "chunk").frames()))
         assert set(map(quarters, pictures)) == {SHOWN[matrix]}
-        assert store[0].metadata["requires"] == ["mirrored"] * (matrix in MIRRORS and profile != "raw")
+        assert store[0].metadata["requires"] == (["mirrored"] if matrix in MIRRORS and profile != "raw" else [])
 
 
 @pytest.mark.heavy
@@ -88,7 +89,7 @@ def test_a_mirrored_video_is_verified_shuffled_and_exported_upright(mp4, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("matrix", "shown", "is_said"),
+    ("matrix", "shown", "is_oblique"),
     [
         ((0.866, -0.5, 0.5, 0.866), "ab/cd", True),
         ((0.5, 0.866, 0.866, -0.5), "ac/bd", True),
@@ -97,17 +98,17 @@ def test_a_mirrored_video_is_verified_shuffled_and_exported_upright(mp4, tmp_pat
         ((0, -2, 1.5, 0), "bd/ac", False),
     ],
 )
-def test_any_other_matrix_gives_the_nearest_orientation(matrix, shown, is_said, mp4, tmp_path):
+def test_any_other_matrix_gives_the_nearest_orientation(matrix, shown, is_oblique, mp4, tmp_path):
     (path := tmp_path / "video.mp4").write_bytes(with_matrix(mp4, *matrix))
     assert quarters(stored_video(path, tmp_path / "store")[0][0]) == shown
     assert quarters(next(PlainVideo(path, "video").frames())) == shown
-    assert any("no multiple of 90 degrees" in each.note for each in VideoFile(path, "video").oddities) == is_said
+    assert any(each.kind == "oblique" for each in VideoFile(path, "video").oddities) == is_oblique
 
 
-def test_a_lerobot_dataset_is_mirrored_and_verified_and_an_oblique_matrix_is_said(mp4, tmp_path):
+def test_a_lerobot_dataset_is_mirrored_and_verified_and_an_oblique_matrix_is_reported(mp4, tmp_path):
     dataset(root := tmp_path / "dataset", lengths=(15,))
     video_path(root, 0).write_bytes(with_matrix(mp4, -0.966, 0.259, 0.259, 0.966))
     age(root)
-    assert "no multiple of 90 degrees" in command("convert", root, "--out", tmp_path / "store", "--workers", 1)
+    assert "90 degrees" in command("convert", root, "--out", tmp_path / "store", "--workers", 1)
     assert quarters(epireel.open(tmp_path / "store")[0]["top"][3]) == "ba/dc"
     command("verify", tmp_path / "store", "--against", root)

@@ -9,7 +9,7 @@ import zarr
 
 import epireel
 from epireel.converters.api import VideoFile
-from epireel.schema.video import faults
+from epireel.schema.video import decoder
 from support.commands import command, converted
 from support.recordings import SIZE, age, decode, karma_episode
 from support.streams import stored_video
@@ -48,6 +48,7 @@ def assert_reads_in_any_order(path, expected, out):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.pins
 def test_frames_are_the_same_in_any_order_when_the_parameter_sets_change_once(name, tmp_path):
     expected = each_alone(parts := two_parts(name), tmp_path)
     untouched = stored_video(tmp_path / "0.mp4", tmp_path / "untouched")[0]
@@ -59,6 +60,7 @@ def test_frames_are_the_same_in_any_order_when_the_parameter_sets_change_once(na
 
 
 @pytest.mark.skipif(av.library_versions["libavformat"] < (62, 12), reason="older FFmpeg cannot write such a file")
+@pytest.mark.pins
 def test_parameter_sets_may_come_as_a_second_sample_description(tmp_path):
     expected = each_alone(parts := two_parts("h264 quietly"), tmp_path)
     assert_reads_in_any_order(join(tmp_path / "joined.mp4", parts, in_band=False), expected, tmp_path / "store")
@@ -100,52 +102,56 @@ def test_changed_sets_survive_a_shift_and_an_export(tmp_path):
 
 
 @pytest.mark.parametrize("requirement", ["mirrored", "parameter_sets"])
-def test_the_first_release_refuses_what_it_would_misread(requirement, tmp_path):
+def test_an_older_release_refuses_what_it_would_misread(requirement, tmp_path):
     path = join(tmp_path / "video.mp4", two_parts("mpeg4")[: 1 + (requirement == "parameter_sets")])
     path.write_bytes(with_matrix(path.read_bytes(), -1 if requirement == "mirrored" else 1, 0, 0, 1))
     stored_video(path, tmp_path / "store")
     with (
-        mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", frozenset()),  # as in 1.0.0
-        pytest.warns(UserWarning, match=f"left out: test requires {requirement}.*Upgrade"),
+        mock.patch("epireel.schema.record_file.UNDERSTOOD_REQUIREMENTS", frozenset()),
+        pytest.warns(UserWarning, match=requirement),
     ):
         assert len(epireel.open(tmp_path / "store")) == 0
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "libsvtav1", "libvpx-vp9", "mpeg4", "mjpeg", "png"])
+@pytest.mark.pins
 def test_a_change_of_size_is_found_from_one_frame_of_each(codec, tmp_path, monkeypatch):
     layout = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
     small, large = (encoded(grainy(3, (64, width)), codec, layout, **QUICK.get(codec, {})) for width in (64, 96))
     path = join(tmp_path / ("video.mov" if codec == "png" else "video.mp4"), [small, large, large, small])
-    fed, real = [], faults.make_packet
-    monkeypatch.setattr(faults, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))
+    fed, real = [], decoder.make_packet
+    monkeypatch.setattr(decoder, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))
     oddity = VideoFile(path, "video").oddities[-1]
-    assert "from 64x64" in oddity.note and "to 64x96" in oddity.note and "at frame 3" in oddity.note
+    assert oddity.kind == "size_varies" and all(fact in oddity.note for fact in ("64x64", "64x96", "frame 3"))
     assert sorted(oddity.unreadable) == list(range(3, 9)) and len(fed) == 2
     stream = stored_video(path, tmp_path / "store")[0]
     assert np.array_equal(stream[9:], stream[:3])
     with pytest.raises(epireel.StoreError):
         stream[4]
-    with pytest.raises(epireel.SourceError, match="changes to 64x96 at frame 3"):
+    with pytest.raises(epireel.SourceError, match=r"64x96.*frame 3"):
         stored_video(path, tmp_path / "raw", profile="raw")
 
 
 @pytest.mark.parametrize(
-    ("layout", "tags", "said"),
-    [("yuv444p", {}, "from yuv420p to yuv444p"), ("yuv420p", {"colorspace": "bt709"}, "its colour matrix or range")],
+    ("layout", "tags", "fact"),
+    [("yuv444p", {}, "yuv444p"), ("yuv420p", {"colorspace": "bt709"}, "matrix")],
 )
-def test_each_frame_keeps_its_own_colours(layout, tags, said, tmp_path):
+@pytest.mark.pins
+def test_each_frame_keeps_its_own_colours(layout, tags, fact, tmp_path):
     red = [np.full((*SIZE, 3), (220, 40, 30), np.uint8)] * 4
     expected = each_alone(parts := [encoded(red, "libx264"), encoded(red, "libx264", layout, **tags)], tmp_path)
     path = join(tmp_path / "video.mp4", parts)
-    assert f"changes {said} at frame 4" in VideoFile(path, "video").oddities[-1].note
+    oddity = VideoFile(path, "video").oddities[-1]
+    assert oddity.kind == "colours_vary" and fact in oddity.note and "frame 4" in oddity.note
     for profile, most in [("exact", 0), ("raw", 0), ("seek", 7)]:
         stream = stored_video(path, tmp_path / profile, profile=profile)[0]
         assert max(np.abs(stream[row].astype(int) - expected[row]).max() for row in (7, 0)) <= most
 
 
+@pytest.mark.pins
 def test_a_codec_that_an_mp4_cannot_hold_is_sent_to_another_profile(tmp_path):
     (path := tmp_path / "video.mov").write_bytes(encoded(grainy(2), "prores", "yuv422p10le"))
-    with pytest.raises(epireel.SourceError, match=r"prores\. Use --profile seek or raw"):
+    with pytest.raises(epireel.SourceError, match=r"prores.*--profile"):
         stored_video(path, tmp_path / "exact")
     assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], decode(path))
 
@@ -156,7 +162,7 @@ def test_conversion_says_that_the_size_changes_and_no_window_shows_those_rows(tm
     join(folder / "camera_top-images-rgb.mp4", parts)
     age(folder)
     said = command("convert", folder, "--out", tmp_path / "store", "--align", "index", "--workers", 1)
-    assert "camera_top-images-rgb.mp4 changes from 48x64 yuv420p to 24x32 yuv420p at frame 12" in said
+    assert all(fact in said for fact in ("camera_top-images-rgb.mp4", "48x64", "24x32", "frame 12"))
     store = epireel.open(tmp_path / "store")
     assert store[0].table["bad_reasons"].to_pylist() == [[]] * 12 + [["camera_top_unreadable"]] * 3
     assert len(list(store.windows(1))) == 12

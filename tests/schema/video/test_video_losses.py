@@ -1,4 +1,4 @@
-"""A packet that was lost before the file was written: the rows that it spoils are bad, and no others."""
+"""A packet that was lost before the file was written: the rows that it damages are bad, and no others."""
 
 import io
 from functools import cache
@@ -44,7 +44,7 @@ def clip(kind, count=24):
 
 
 def without(path, kind, lost, count=24, has_hole=True):
-    """Writes the clip less that packet, and gives the numbers of the frames that are left."""
+    """Writes the clip without that packet, and gives the numbers of the frames that are left."""
     data, packets, _ = clip(kind, count)
     kept = packets[:lost] + packets[lost + 1 :]
     numbers = sorted(number for _, number, _ in kept)
@@ -58,14 +58,14 @@ def damaged(video):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_frame_that_a_loss_alters_is_found(kind, tmp_path):
-    data, packets, sound = clip(kind)
+    data, packets, intact = clip(kind)
     path = rewritten(tmp_path / "video.mp4", data, packets)
     assert not damaged(VideoFile(path, "video"))
     for lost in (5, 6, 7, 8, 9, 15, 16):
         numbers = without(path, kind, lost)
         with av.open(str(path)) as container:
             played = {round(frame.time * 30): frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)}
-        altered = {frame for frame, n in enumerate(numbers) if not np.array_equal(played.get(n), sound[n])}
+        altered = {frame for frame, n in enumerate(numbers) if not np.array_equal(played.get(n), intact[n])}
         found = set(damaged(video := VideoFile(path, "video")))
         assert altered <= found and bool(altered) == bool(found) and not video.skips, lost
         assert found == altered or kind in ("pyramid", "open", "interlaced", "refresh", "hevc open"), lost
@@ -75,6 +75,7 @@ def test_every_frame_that_a_loss_alters_is_found(kind, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "lost", "rows"), [("plain", 3, range(3, 7)), ("pyramid", 8, range(8, 15)), ("hevc", 9, range(9, 15))]
 )
+@pytest.mark.pins
 def test_the_rest_of_the_gop_is_bad_in_every_profile(kind, lost, rows, profile, tmp_path):
     numbers = without(path := tmp_path / "video.mp4", kind, lost)
     stream, _ = stored_video(path, tmp_path / "store", profile=profile)
@@ -92,12 +93,13 @@ def test_a_copy_of_an_older_store_finds_the_loss_without_the_originals(profile, 
         older.setattr(Losses, "follow", lambda *_: None)
         stored_video(path, tmp_path / "old", chunk_rows=10)
     old = epireel.open(tmp_path / "old")[0]
-    monkeypatch.setattr(stored_pictures, "_WRITERS_THAT_MISSED_LOSSES", [old.metadata["writer"]])
+    monkeypatch.setattr(stored_pictures, "may_hide_lost_packets", lambda record: True)
     converted(tmp_path / "old", tmp_path / "copy", profile=profile, workers=1)
     (again,) = converted(tmp_path / "copy", tmp_path / "again", workers=1)
     assert not old["bad"].any() and again.metadata["findings"] == [{"start": 8, "stop": 15, "reason": "video_damaged"}]
 
 
+@pytest.mark.pins
 def test_a_part_of_a_shared_file_sees_a_loss_before_its_first_frame(tmp_path):
     without(path := tmp_path / "shared.mp4", "plain", 9)
     for start, stop, frames in ((0, 8, []), (12, 20, [0, 1, 2, 3]), (18, 24, [])):

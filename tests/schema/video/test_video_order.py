@@ -1,4 +1,4 @@
-"""Sound video whose keyframes or times promise what they do not keep."""
+"""Intact video with intra refresh, wrong times or packets without a picture reads as a player shows it."""
 
 import io
 
@@ -9,10 +9,12 @@ import zarr
 
 import epireel
 from epireel.converters.api import PlainVideo, VideoFile
-from epireel.schema.video.h264 import Refreshes
+from epireel.schema.video.h264 import IntraRefreshes
 from support.recordings import decode, number_of
 from support.streams import stored_video
 from support.videos import X265, encoded, grainy, packets_of, rewritten
+
+pytestmark = pytest.mark.pins
 
 WITH_B_FRAMES = {
     "libx264": {"x264-params": "keyint=8:bframes=3:b-adapt=0:scenecut=0:open-gop=1"},
@@ -46,9 +48,9 @@ def test_every_frame_of_intra_refresh_is_read_in_any_order(b_frames, tmp_path):
     assert_reads_in_any_order(path, expected, tmp_path / "store")
 
 
-def test_intra_refresh_as_the_first_release_indexed_it_is_read_from_the_end_of_each_refresh(tmp_path, monkeypatch):
+def test_intra_refresh_that_the_index_does_not_allow_for_is_read_from_the_end_of_each_refresh(tmp_path, monkeypatch):
     expected = refreshed(path := tmp_path / "video.mp4", 0)
-    monkeypatch.setattr(Refreshes, "follow", lambda *_: None)
+    monkeypatch.setattr(IntraRefreshes, "follow", lambda *_: None)
     stream = stored_video(path, tmp_path / "store")[0]
     for row in (25, 23):  # within a refresh, and after a keyframe that FFmpeg drops
         with pytest.raises(epireel.StoreError):
@@ -65,27 +67,27 @@ def test_frames_whose_times_are_in_decoding_order_are_in_a_players_order(codec, 
     packets = [(data, time, is_key) for time, (data, is_key) in enumerate(in_decoding_order(mp4), first)]
     expected = decode(path := rewritten(tmp_path / "video.mp4", mp4, packets))
     assert len(expected) == 18 + first
-    assert "not in its frames' order" in VideoFile(path, "video").oddities[-1].note
+    assert VideoFile(path, "video").oddities[-1].kind == "mistimed"
     assert_reads_in_any_order(path, expected, tmp_path / "exact")
     assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], expected)
 
 
-def test_a_packet_without_a_picture_spoils_no_other(tmp_path):
-    (sound := tmp_path / "sound.mp4").write_bytes(
+def test_a_packet_without_a_picture_damages_no_other(tmp_path):
+    (intact := tmp_path / "intact.mp4").write_bytes(
         mp4 := encoded(grainy(6), "libx265", **{"x265-params": f"{X265}:bframes=0"})
     )
     message = bytes([39 << 1, 1, 5, 17]) + b"x" * 17 + b"\x80"
     packets = in_decoding_order(mp4)
     packets.insert(3, (len(message).to_bytes(4) + message, False))
     path = rewritten(tmp_path / "video.mp4", mp4, [(data, n, is_key) for n, (data, is_key) in enumerate(packets)])
-    assert np.array_equal(stored_video(path, tmp_path / "store")[0][[0, 1, 2, 4, 5, 6]], decode(sound))
+    assert np.array_equal(stored_video(path, tmp_path / "store")[0][[0, 1, 2, 4, 5, 6]], decode(intact))
 
 
 def test_vp9_may_show_a_frame_again_that_an_edit_list_hides(tmp_path):
-    (sound := tmp_path / "sound.mp4").write_bytes(mp4 := encoded(grainy(1), "libvpx-vp9"))
+    (intact := tmp_path / "intact.mp4").write_bytes(mp4 := encoded(grainy(1), "libvpx-vp9"))
     show_again = b"\x88"
     packets = [(in_decoding_order(mp4)[0][0], -1, True), (show_again, 0, False), (show_again, 1, False)]
-    path, expected = rewritten(tmp_path / "cut.mp4", mp4, packets), decode(sound)[[0, 0]]
+    path, expected = rewritten(tmp_path / "cut.mp4", mp4, packets), decode(intact)[[0, 0]]
     assert np.array_equal(list(PlainVideo(path, "video").frames()), expected)
 
 
