@@ -1,1 +1,1 @@
-"""Readers of the kinds of file that sources share. Sources reach them through `api`."""
+"""Readers of the file formats that several sources share. Sources reach them through `epireel.converters.api`."""

@@ -18,53 +18,11 @@ from epireel.schema import columns, limits, spans
 from epireel.schema.errors import SourceError
 from epireel.schema.spans import Array
 
-# MERGED from parquet_size.py: How large a Parquet file's rows are once they are unpacked, found without unpacking
-# them.
-
-
 _ROWS_AT_ONCE = 256
 
 
-def unpacks_past(limit: int, source: Any, metadata: Any, numbers: list[int], names: list[str] | None) -> bool:
-    """For these row groups and columns of an open file."""
-    groups = [metadata.row_group(number) for number in numbers]
-    fixed, texts = 0, {}
-    for place in range(metadata.num_columns):
-        column, chunks = metadata.schema.column(place), [group.column(place) for group in groups]
-        fixed += max(8, column.length) * sum(chunk.num_values for chunk in chunks)
-        is_read = names is None or any(f"{column.path}.".startswith(f"{name}.") for name in names)
-        if column.physical_type == "BYTE_ARRAY" and is_read:
-            texts[column.path] = chunks
-    if max(fixed, sum(group.total_byte_size for group in groups)) > limit:
-        return True
-    # The footer counts a text once, however many rows repeat it. At worst each value is its whole chunk.
-    at_worst = sum(each.num_values * each.total_uncompressed_size for chunks in texts.values() for each in chunks)
-    if fixed + at_worst <= limit:
-        return False
-    # Arrow cannot read the delta encodings as dictionaries, so those are unpacked, a few rows at a time.
-    packed = [path for path, chunks in texts.items() if not any("DELTA" in str(each.encodings) for each in chunks)]
-    file, size = pq.ParquetFile(source, metadata=metadata, read_dictionary=packed, pre_buffer=False), fixed
-    for batch in file.iter_batches(_ROWS_AT_ONCE, numbers, list(texts), use_threads=False):
-        if (size := size + sum(map(_text_bytes, batch.columns))) > limit:
-            return True
-    return False
-
-
-def _text_bytes(values: pa.Array) -> int:
-    if isinstance(values, pa.ExtensionArray):
-        return _text_bytes(values.storage)
-    if isinstance(values, pa.DictionaryArray):
-        return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
-    if isinstance(values, pa.StructArray):
-        return sum(map(_text_bytes, values.flatten()))
-    return _text_bytes(values.values) if values.type.num_fields else int(values.nbytes)
-
-
-# MERGED from parquet.py: Parquet files of recordings, checked against the limits before they are unpacked.
-
-
 class ParquetFile:
-    """Every fault of the file is a SourceError that names it. `names` are its columns.
+    """Any problem with the file is a SourceError that names it. `names` are its columns.
 
     table = ParquetFile(paths["table.parquet"]).read()
     """
@@ -72,7 +30,7 @@ class ParquetFile:
     def __init__(self, path: Path | SourcePath) -> None:
         require_file(path)
         self._path, file = path, as_source_path(path)
-        self._held: dict[int, tuple[pa.Table, Array]] = {}
+        self._cached_groups: dict[int, tuple[pa.Table, Array]] = {}
         self._known_ranges: dict[str, list[tuple[float, float]]] = {}
         with self._explaining_errors():
             self._source = file.open() if file.bucket else pa.OSFile(os.fsencode(file.key))
@@ -80,14 +38,14 @@ class ParquetFile:
             self._groups = [self._file.metadata.row_group(number) for number in range(self._file.num_row_groups)]
             self.names: list[str] = self._file.schema_arrow.names
         if len(set(self.names)) < len(self.names):
-            raise SourceError(f"{path} has two columns of one name.")
+            raise SourceError(f"{path} has two columns with the same name.")
 
     def read(self, only: Sequence[str] | None = None) -> pa.Table:
-        """Every row. Of `only`, the columns that it has."""
+        """Every row. With `only`, just those of these columns that the file has."""
         return self._read(list(range(len(self._groups))), only)
 
     def counts(self, name: str) -> Counter[int]:
-        """How many rows have each value of a column of integers. The footer answers where it can."""
+        """How many rows have each value of a column of integers. It uses the footer where that is enough."""
         counts = Counter[int]()
         for number, (least, greatest) in enumerate(self._ranges(name)):
             if least == greatest:
@@ -100,12 +58,14 @@ class ParquetFile:
     def rows_where(self, name: str, value: int) -> pa.Table:
         """The rows with that value in a column of integers. Row groups are kept until others are asked for."""
         groups = [number for number, (least, greatest) in enumerate(self._ranges(name)) if least <= value <= greatest]
-        self._held = {number: self._held[number] for number in groups if number in self._held}
+        self._cached_groups = {
+            number: self._cached_groups[number] for number in groups if number in self._cached_groups
+        }
         tables = [self._file.schema_arrow.empty_table()]
         for number in groups:
-            if number not in self._held:
-                self._held[number] = (table := self._read([number])), self._integers(table, name)
-            table, values = self._held[number]
+            if number not in self._cached_groups:
+                self._cached_groups[number] = (table := self._read([number])), self._integers(table, name)
+            table, values = self._cached_groups[number]
             tables += [table.slice(start, stop - start) for start, stop in spans.runs(values == value).tolist()]
         return pa.concat_tables(tables)
 
@@ -124,13 +84,13 @@ class ParquetFile:
             raise SourceError(f"{self._path}: {name} must be one whole number in each row.")
         return values.ravel().astype(np.int64)
 
-    def _read(self, numbers: list[int], only: Sequence[str] | None = None) -> pa.Table:
-        require_rows(sum(self._groups[number].num_rows for number in numbers), self._path)
+    def _read(self, row_groups: list[int], only: Sequence[str] | None = None) -> pa.Table:
+        require_rows(sum(self._groups[number].num_rows for number in row_groups), self._path)
         names = None if only is None else [name for name in only if name in self.names]
         with self._explaining_errors():
-            if unpacks_past(limits.TABLE_BYTES, self._source, self._file.metadata, numbers, names):
+            if _unpacks_past(limits.TABLE_BYTES, self._source, self._file.metadata, row_groups, names):
                 raise SourceError(f"{self._path} unpacks to over the limit of {limits.TABLE_BYTES >> 30} GiB.")
-            return self._file.read_row_groups(numbers, names, use_threads=False)
+            return self._file.read_row_groups(row_groups, names, use_threads=False)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -142,10 +102,15 @@ class ParquetFile:
 
 def _range_in(group: Any, paths: list[str], name: str) -> tuple[float, float]:
     if not group.num_rows:
-        return 0.5, 0.5  # no whole number lies there
-    figures = group.column(paths.index(name)).statistics if name in paths else None
-    is_known = figures is not None and figures.has_min_max and isinstance(figures.min, int) and not figures.null_count
-    return (figures.min, figures.max) if is_known and figures else (-math.inf, math.inf)
+        return 0.5, 0.5  # a range without any whole number
+    statistics = group.column(paths.index(name)).statistics if name in paths else None
+    is_known = (
+        statistics is not None
+        and statistics.has_min_max
+        and isinstance(statistics.min, int)
+        and not statistics.null_count
+    )
+    return (statistics.min, statistics.max) if is_known and statistics else (-math.inf, math.inf)
 
 
 def numbers(column: pa.Array | pa.ChunkedArray, dtype: str = "float64") -> Array | None:
@@ -155,3 +120,38 @@ def numbers(column: pa.Array | pa.ChunkedArray, dtype: str = "float64") -> Array
     """
     key = columns.key_of(column)
     return None if key is None else columns.to_numpy(column, key.shape, dtype)
+
+
+def _unpacks_past(limit: int, source: Any, metadata: Any, row_groups: list[int], names: list[str] | None) -> bool:
+    """Whether these row groups and columns take more bytes than the limit, found without unpacking them."""
+    groups = [metadata.row_group(number) for number in row_groups]
+    fixed, texts = 0, {}
+    for place in range(metadata.num_columns):
+        column, chunks = metadata.schema.column(place), [group.column(place) for group in groups]
+        fixed += max(8, column.length) * sum(chunk.num_values for chunk in chunks)
+        is_read = names is None or any(f"{column.path}.".startswith(f"{name}.") for name in names)
+        if column.physical_type == "BYTE_ARRAY" and is_read:
+            texts[column.path] = chunks
+    if max(fixed, sum(group.total_byte_size for group in groups)) > limit:
+        return True
+    # The footer counts a text once, however many rows repeat it. At worst each value is its whole chunk.
+    at_worst = sum(each.num_values * each.total_uncompressed_size for chunks in texts.values() for each in chunks)
+    if fixed + at_worst <= limit:
+        return False
+    # Arrow cannot read the delta encodings as dictionaries, so those are unpacked, a few rows at a time.
+    packed = [path for path, chunks in texts.items() if not any("DELTA" in str(each.encodings) for each in chunks)]
+    file, size = pq.ParquetFile(source, metadata=metadata, read_dictionary=packed, pre_buffer=False), fixed
+    for batch in file.iter_batches(_ROWS_AT_ONCE, row_groups, list(texts), use_threads=False):
+        if (size := size + sum(map(_text_bytes, batch.columns))) > limit:
+            return True
+    return False
+
+
+def _text_bytes(values: pa.Array) -> int:
+    if isinstance(values, pa.ExtensionArray):
+        return _text_bytes(values.storage)
+    if isinstance(values, pa.DictionaryArray):
+        return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
+    if isinstance(values, pa.StructArray):
+        return sum(map(_text_bytes, values.flatten()))
+    return _text_bytes(values.values) if values.type.num_fields else int(values.nbytes)

@@ -1,4 +1,4 @@
-"""A file or folder of a recording, on disk or on an object store."""
+"""The files and folders of recordings, on disk or on an object store, and the checks that every such file must pass."""
 
 import errno
 import io
@@ -14,15 +14,14 @@ from epireel.schema import limits
 from epireel.schema.errors import EpireelError, MissingFileError, SourceError, UsageError
 from epireel.schema.storage import Entry, Location, Storage, is_url, open_storage
 
-# MERGED from paths.py: A file or folder of a recording, on disk or on an object store.
-
+LFS_POINTER = b"version https://git-lfs"
 
 _LEAST_FETCH, _MOST_FETCH = 1 << 16, 32 << 20
 
 
 @dataclass(frozen=True)
 class SourcePath:
-    """A file or folder under SRC, on disk, on an object store or on the Hub. `str()` gives it fit to print.
+    """A file or folder under SRC, on disk, on an object store or on the Hub. `str()` gives its path or URL.
 
         info = (folder.path / "meta" / "info.json").read()
 
@@ -72,9 +71,11 @@ class SourcePath:
         folder = Folder(self, {}, {})
         for location, is_folder in sorted(found, key=lambda pair: pair[0].key):
             if not (name := location.name).startswith("."):
-                twin = (folder.folders if is_folder else folder.files).setdefault(name, location)
-                if twin is not location:
-                    raise SourceError(f"{self} holds two names that differ only in their accents' encoding: {name}")
+                first = (folder.folders if is_folder else folder.files).setdefault(name, location)
+                if first is not location:
+                    raise SourceError(
+                        f"{self} holds two names that differ only in how their accents are encoded: {name}"
+                    )
         return folder
 
     def read(self) -> bytes | None:
@@ -90,10 +91,10 @@ class SourcePath:
         """This file, or where there is none, the one beside it whose name differs only in letter case."""
         try:
             files = self.parent.listing().files
-        except EpireelError:  # a folder above SRC may be closed to us
+        except EpireelError:  # we may have no access to a folder above SRC
             return self
-        alike = (file for name, file in files.items() if name.lower() == self.name.lower())
-        return files.get(self.name) or next(alike, self)
+        similar = (file for name, file in files.items() if name.lower() == self.name.lower())
+        return files.get(self.name) or next(similar, self)
 
     def open(self) -> Any:
         """A binary file that can seek, and fetches only what is read of it."""
@@ -127,7 +128,7 @@ class Folder:
 
         videos = [file for name, file in folder.files.items() if name.endswith(".mp4")]
 
-    `partial` is true where SRC named one file, and that alone is listed.
+    `partial` is true where SRC named one file, and only that file is listed.
     """
 
     path: SourcePath
@@ -146,7 +147,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def locate(source: Location) -> Folder:
-    """What a SRC holds. Links to folders are followed; a file keeps its link's name, as Hugging Face's cache needs."""
+    """List a SRC. Links to folders are followed. A file keeps its link's name, which Hugging Face's cache needs."""
     text = os.fspath(source)
     if is_url(text):
         scheme, _, rest = text.partition("://")
@@ -160,7 +161,7 @@ def locate(source: Location) -> Folder:
         if folder.files or folder.folders:
             return folder
         file = location.parent.listing().files.get(location.name)
-        if file is None and storage.entries(location.key):  # it holds hidden files alone
+        if file is None and storage.entries(location.key):  # it holds only hidden files
             return folder
     else:
         text = os.path.expanduser(text)
@@ -178,9 +179,9 @@ class RemoteFile(io.RawIOBase):
 
     def __init__(self, bucket: Storage, key: str, size: int) -> None:
         self._bucket, self._key, self._size = bucket, key, size
-        self._position, self._start, self._held = 0, 0, memoryview(b"")
+        self._position, self._start, self._buffer = 0, 0, memoryview(b"")
         self.wanted_until = 0
-        """A reader that knows how far it will go says so here, and gets that in few requests."""
+        """A caller that knows how far it will read sets this offset, so that fewer requests are made."""
 
     def readable(self) -> bool:
         return True
@@ -195,22 +196,19 @@ class RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         out, done = memoryview(buffer).cast("B"), 0
         while done < len(out) and self._position < self._size:
-            if not 0 <= self._position - self._start < len(self._held):
+            if not 0 <= self._position - self._start < len(self._buffer):
                 length = max(len(out) - done, self.wanted_until - self._position, _LEAST_FETCH)
                 stop = min(self._position + min(length, _MOST_FETCH), self._size)
-                self._start, self._held = self._position, memoryview(self._bucket.get(self._key, self._position, stop))
-                if len(self._held) != stop - self._start:
-                    raise SourceError(f"{self._bucket.where(self._key)} changed while it was read. Run it again.")
-            piece = self._held[self._position - self._start :][: len(out) - done]
+                self._start, self._buffer = (
+                    self._position,
+                    memoryview(self._bucket.get(self._key, self._position, stop)),
+                )
+                if len(self._buffer) != stop - self._start:
+                    raise SourceError(f"{self._bucket.where(self._key)} changed while it was read. Try again.")
+            piece = self._buffer[self._position - self._start :][: len(out) - done]
             out[done : done + len(piece)] = piece
             done, self._position = done + len(piece), self._position + len(piece)
         return done
-
-
-# MERGED from checks.py: What every file of a recording must pass.
-
-
-LFS_POINTER = b"version https://git-lfs"
 
 
 def require_content(head: bytes, where: object) -> None:

@@ -1,43 +1,58 @@
-"""The pictures of one stream, as a source holds them."""
+"""The pictures of one stream, as a source holds them: the base class, plain pixels, and JPEG or PNG images."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from fractions import Fraction
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from epireel.converters.formats.paths import require_picture_size, require_rows
+from epireel.schema import spans
+from epireel.schema.errors import DamageError, SourceError
 from epireel.schema.spans import Array
-from epireel.schema.video.chunk import Coding
+from epireel.schema.video import remux
+from epireel.schema.video.bitstream import jpeg_frame_header
+from epireel.schema.video.chunk import BLOSC, JPEG, PNG, Coding
+from epireel.schema.video.decoder import Picture, decode_image
 from epireel.schema.video.remux import Chunk
 
-if TYPE_CHECKING:
-    from epireel.schema.video.decoder import Picture
+PNG_START = b"\x89PNG\r\n\x1a\n"
 
+_PNG_END = b"IEND\xaeB`\x82"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MOST_ROWS = 4096
 _AIMED_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
 class Chunks:
+    """The chunks of one stream, made one at a time."""
+
     rows: int
+    """In each chunk, except perhaps the last."""
     each: Iterator[Chunk]
     lossy: bool = False
 
 
 class Oddity(NamedTuple):
-    """Something unusual about a video, which its episode's record tells."""
+    """Something unusual about a video. It goes into the episode's record."""
 
     kind: str
     note: str = ""
     """What a user should know, as the rest of a sentence that starts with the file's name."""
     unreadable: Sequence[int] = ()
-    """The frames that cannot be served because of it."""
+    """The frames that cannot be read because of it."""
     damaged: Sequence[int] = ()
     """The frames that may look wrong because of it."""
 
 
 class Pictures(ABC):
+    """The frames of one stream, which the writer either copies or decodes."""
+
     name: str
     """The source's file, or the dataset in it."""
     count: int
@@ -49,8 +64,8 @@ class Pictures(ABC):
     oddities: Sequence[Oddity] = ()
 
     @abstractmethod
-    def decode(self, frames: Array) -> Iterator["Picture"]:
-        """The pictures with these numbers, which ascend."""
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        """The pictures with these frame numbers, which must be in ascending order."""
 
     def usual_rows(self) -> Array:
         """The frame that each row shows unless the source says otherwise: its own, or the nearest if that is lost."""
@@ -61,6 +76,93 @@ class Pictures(ABC):
         return None
 
 
+class PixelFrames(Pictures):
+    """Plain pixels, read a frame at a time and stored without loss.
+
+        PixelFrames("cam_high", dataset.shape, dataset.__getitem__)
+
+    Args:
+        name: the file, or the dataset in it.
+        shape: (T, H, W, 3) for uint8 RGB, or (T, H, W) for uint16 depth in millimetres.
+        read: gives the frame with a given number. A frame of another shape or type is a SourceError.
+    """
+
+    def __init__(self, name: str, shape: tuple[int, ...], read: Callable[[int], Array]) -> None:
+        if len(shape) < 3 or shape[3:] not in ((), (3,)):
+            raise SourceError(f"{name} has shape {shape}, which is neither (T, H, W, 3) nor depth of (T, H, W).")
+        require_rows(shape[0], name)
+        require_picture_size(shape[1], shape[2], name)
+        self.name, self.count, self._read = name, shape[0], read
+        self.coding = Coding(BLOSC, shape[1], shape[2], "rgb24" if shape[3:] else "gray16le")
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        shape, dtype = self.coding.shape, self.coding.dtype
+        for number in frames.tolist():
+            if ((frame := np.asarray(self._read(number))).shape, frame.dtype.name) != (shape, dtype):
+                raise SourceError(f"Frame {number} of {self.name} is {frame.dtype} {frame.shape}, not {dtype} {shape}.")
+            yield frame
+
+
+class ImageFrames(Pictures):
+    """One JPEG or 8-bit PNG a frame, copied as it is. Each is decoded once, to check it.
+
+        ImageFrames("cam_high", len(dataset), lambda row: dataset[row].tobytes(), channels="bgr")
+
+    Args:
+        name: the file, or the dataset in it.
+        count: how many there are.
+        read: gives the bytes of the image with a given number. Zeros at their end are padding. If an image is empty,
+            cut off or broken, its row is marked bad and shows the nearest good image.
+        fps: for players of the stored chunks.
+        channels: "bgr" where RGB arrays were given to OpenCV's encoder, which swaps red and blue.
+    """
+
+    seeks_fast = True
+
+    def __init__(
+        self,
+        name: str,
+        count: int,
+        read: Callable[[int], bytes],
+        fps: float = 30,
+        channels: Literal["rgb", "bgr"] = "rgb",
+    ) -> None:
+        require_rows(count, name)
+        self.name, self.count, self._padded = name, count, read
+        self._rate = Fraction(min(max(fps, 1e-3), 1e6)).limit_denominator(1001)  # within what an MP4 can state
+        kinds: list[_ImageKind | None] = []
+        self._bytes = 0
+        for image in map(self._read, range(count)):
+            self._bytes += len(image)
+            kinds.append(_kind_of(image, name))
+        if not any(kinds):
+            raise SourceError(f"{name} has no JPEG or PNG that decodes.")
+        ((usual, _),) = Counter(kind for kind in kinds if kind).most_common(1)
+        self.coding = Coding(*usual, "yuvj420p" if usual.codec == JPEG else "rgb24", channels=channels)
+        self._good = np.flatnonzero([kind == usual for kind in kinds])
+
+    def _read(self, number: int) -> bytes:
+        return self._padded(number).rstrip(b"\0")
+
+    def usual_rows(self) -> Array:
+        return np.asarray(self._good[spans.nearest(self._good, np.arange(self.count))])
+
+    def decode(self, frames: Array) -> Iterator[Picture]:
+        return (decode_image(self._read(number), self.coding) for number in frames.tolist())
+
+    def copy(self, rows: Array) -> Chunks:
+        length = rows_per_chunk(len(rows), self._bytes)
+        return Chunks(length, self._chunks(split_rows(rows, length)))
+
+    def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
+        needed = [np.searchsorted(self._good, [part.min(), part.max() + 1]).tolist() for part in parts]
+        for part, (first, stop) in zip(parts, remux.covering_ranges(needed, len(self._good)), strict=True):
+            frames, order, file = self._good[first:stop], np.arange(stop - first), io.BytesIO()
+            images = map(self._read, frames.tolist())
+            remux.mux(file, self.coding, self._rate, images, order, np.ones(len(order), bool))
+            yield remux.to_chunk(file.getvalue(), self.coding, frames, order, part)
+
+
 def rows_per_chunk(rows: int, total_bytes: float) -> int:
     """Equal chunks, long enough that few packets repeat, and small enough to hold in memory."""
     most = max(1, min(_MOST_ROWS, int(_AIMED_BYTES * rows / max(total_bytes, 1))))
@@ -69,3 +171,29 @@ def rows_per_chunk(rows: int, total_bytes: float) -> int:
 
 def split_rows(rows: Array, length: int) -> list[Array]:
     return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+
+class _ImageKind(NamedTuple):
+    codec: str
+    height: int
+    width: int
+
+
+def _kind_of(image: bytes, where: str) -> _ImageKind | None:
+    """None unless it is a complete JPEG or 8-bit PNG that decodes."""
+    # OpenCV fills the rest of a JPEG that ends early with grey, so the end marker must be there.
+    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END):
+        header = jpeg_frame_header(memoryview(image))
+        kind = _ImageKind(JPEG, int.from_bytes(header[5:7]), int.from_bytes(header[7:9]))
+    elif image.startswith(PNG_START) and image.endswith(_PNG_END) and image[24:25] <= b"\x08":
+        kind = _ImageKind(PNG, int.from_bytes(image[20:24]), int.from_bytes(image[16:20]))
+    else:
+        return None
+    if not kind.height or not kind.width:
+        return None
+    require_picture_size(kind.height, kind.width, where)  # before a huge picture is decoded
+    try:
+        decode_image(image, Coding(*kind, "rgb24"))
+    except DamageError:
+        return None
+    return kind

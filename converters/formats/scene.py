@@ -33,15 +33,9 @@ def _shapes(seconds: float, angle: float) -> tuple[Array, Array, Array]:
     base, wrist = np.array([0.17 - 0.05 * angle, 0.8]), tip - [0, 0.12]
     elbow = (base + wrist) / 2 - [0.12, 0.22 - 0.1 * lift(seconds)]
     spread = 0.03 + 0.025 * lift(seconds)
-    fingers = np.array(
-        [
-            tip - [spread, 0],
-            wrist + np.array([-spread, 0.03]),
-            wrist + np.array([spread, 0.03]),
-            tip + np.array([spread, 0]),
-        ]
-    )
-    return np.array([base, elbow, wrist]), fingers, np.array([cube - [0.055, 0.07], cube + np.array([0.055, 0.07])])
+    offsets = np.array([[-spread, 0], [-spread, 0.03], [spread, 0.03], [spread, 0]])
+    fingers = np.array([tip, wrist, wrist, tip]) + offsets
+    return np.array([base, elbow, wrist]), fingers, cube + np.array([[-0.055, -0.07], [0.055, 0.07]])
 
 
 def _draw(canvas: Array, seconds: float, angle: float, colours: list[tuple[int, ...]], line: int) -> None:
@@ -66,9 +60,8 @@ def view(seconds: float, size: tuple[int, int], angle: float = 0.0, cube: int = 
 def depth(seconds: float, size: tuple[int, int], angle: float = 0.0) -> Array:
     """Millimetres, with a border of no reading."""
     heights = np.linspace(0, 1, size[0])[:, None]
-    canvas = np.repeat(
-        np.where(heights < 0.62, 1500, 1500 - 2200 * (heights - 0.62)).astype(np.uint16), size[1], axis=1
-    )
+    rows = np.where(heights < 0.62, 1500, 1500 - 2200 * (heights - 0.62))
+    canvas = np.repeat(rows.astype(np.uint16), size[1], axis=1)
     _draw(canvas, seconds, angle, [(900,), (820,), (780,)], cv2.LINE_8)
     canvas[:, : size[1] // 40] = 0
     return canvas

@@ -1,4 +1,4 @@
-"""Times of frames, as integer nanoseconds, and the refusal of those that are in another unit."""
+"""Times of frames as integer nanoseconds, and checks that refuse times in another unit."""
 
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from epireel.schema.times import usual_step
 _UNITS = {10**3: "microseconds", 10**6: "milliseconds", 10**9: "seconds"}
 _LONG_STEP = 0.95
 """A quantile of the steps: above those within a burst, and below a pause."""
-_MUCH = 100
+_CLEAR_FACTOR = 100
+"""A rate or a length that is off by this factor points to a wrong unit."""
 _SHORTEST_STEP_NS = 1000
-_LONGEST_SQUEEZED_STEP_NS = 2 * 10**6
+_LONGEST_MISREAD_STEP_NS = 2 * 10**6
 """Two seconds, given in microseconds."""
 _UNIX_MICROSECONDS = (1.4e15, 2.2e15)
 """From 2014 to 2039. Unix milliseconds need no such test, since they give far too high a rate."""
@@ -54,12 +55,14 @@ def seconds_to_ns(seconds: Array, where: object) -> Array:
     values = seconds.astype(np.float64)
     if not np.isfinite(values).all():
         raise SourceError(f"{where} has a time that is not a number, at frame {np.argmin(np.isfinite(values))}.")
-    stamped = values[values != 0] if np.count_nonzero(values) > 1 else values  # a zero may stand for no stamp
+    stamped = (
+        values[values != 0] if np.count_nonzero(values) > 1 else values
+    )  # a zero may mean that the time is missing
     period = float(np.median(np.abs(np.diff(stamped)))) if len(stamped) > 1 else 1.0
     if np.abs(values).max(initial=0) > 9e9 or not 1e-4 <= period <= 5:
         raise SourceError(
             f"{where} does not hold seconds, or not precisely enough: its {seconds.dtype} times start at "
-            f"{values[0]:.6g} and lie {period:.6g} apart. Save them as float64 seconds."
+            f"{values[0]:.6g} and are {period:.6g} apart. Save them as float64 seconds."
         )
     return (values * 1e9).astype(np.int64)
 
@@ -71,41 +74,45 @@ def times_from_rate(count: int, fps: float, start_ns: int = 0) -> Array:
 
 
 def require_nanoseconds(times_ns: Array, fps: float | None, has_cameras: bool) -> None:
-    """Of the rows' timestamps, without stray ones. `fps` is the rate that the recording states, if it does."""
+    """Check the rows' timestamps, from which outliers were removed. `fps` is the recording's stated rate, if any."""
     if not (step := usual_step(times_ns, _LONG_STEP)):
         return
     if fps:
         rate = (len(times_ns) - 1) * 1e9 / int(np.ptp(times_ns))  # it is right for rows that were stamped in bursts
-        is_too_fast = 1e9 / step > _MUCH * fps and not 0.5 < rate / fps < 2
-        contrast, way = f", and its fps is {fps:g}", ""
+        is_too_fast = 1e9 / step > _CLEAR_FACTOR * fps and not 0.5 < rate / fps < 2
+        evidence, advice = f", and its fps is {fps:g}", ""
     else:
         is_too_fast = 1e9 / step > (_HIGHEST_UNSTATED_CAMERA_FPS if has_cameras else _HIGHEST_UNSTATED_FPS)
-        contrast, way = "", " If the rows really come so fast, give fps too."
-        if _UNIX_MICROSECONDS[0] < times_ns[0] < _UNIX_MICROSECONDS[1] and step < _LONGEST_SQUEEZED_STEP_NS:
-            is_too_fast, contrast = True, ", and they have the size of Unix microseconds"
+        evidence, advice = "", " If the rows really come so fast, give fps too."
+        if _UNIX_MICROSECONDS[0] < times_ns[0] < _UNIX_MICROSECONDS[1] and step < _LONGEST_MISREAD_STEP_NS:
+            is_too_fast, evidence = True, ", and they have the size of Unix microseconds"
     if is_too_fast:
         raise SourceError(
-            f"timestamps_ns must be nanoseconds, but its values lie only {step:,.0f} apart, which is "
-            f"{1e9 / step:,.0f} rows a second{contrast}. Multiply microseconds by 10**3, milliseconds by 10**6 and "
-            f"seconds by 10**9.{way}"
+            f"timestamps_ns must be nanoseconds, but its values are only {step:,.0f} apart, which is "
+            f"{1e9 / step:,.0f} rows a second{evidence}. Multiply microseconds by 10**3, milliseconds by 10**6 and "
+            f"seconds by 10**9.{advice}"
         )
 
 
 def require_signal_nanoseconds(name: str, times_ns: Array, rows_ns: Array) -> None:
-    """A signal may have any rate, so its timestamps are held against the rows' own."""
+    """A signal may have any rate, so its timestamps are compared with those of the rows."""
     start, stop = int(rows_ns.min()), int(rows_ns.max())
     if not len(times_ns) or not (length := stop - start):
         return
     low, middle, high = np.quantile(times_ns, [0.05, 0.5, 0.95], method="lower").tolist()
     step = usual_step(times_ns)
-    if start - length <= middle <= stop + length and abs(middle) > length / _MUCH and not 0 < step < _SHORTEST_STEP_NS:
+    if (
+        start - length <= middle <= stop + length
+        and abs(middle) > length / _CLEAR_FACTOR
+        and not 0 < step < _SHORTEST_STEP_NS
+    ):
         return
-    is_squeezed = high - low < length / _MUCH and step < _LONGEST_SQUEEZED_STEP_NS
+    is_too_short = high - low < length / _CLEAR_FACTOR and step < _LONGEST_MISREAD_STEP_NS
     for factor, unit in _UNITS.items():
-        begins_alike = length < start <= middle * factor <= stop
-        lasts_alike = is_squeezed and 1 / _SAME_SPAN < (high - low) * factor / length < _SAME_SPAN
-        if begins_alike or lasts_alike:
+        starts_match = length < start <= middle * factor <= stop
+        lengths_match = is_too_short and 1 / _SAME_SPAN < (high - low) * factor / length < _SAME_SPAN
+        if starts_match or lengths_match:
             raise SourceError(
-                f"The timestamp_ns of the signal {name} must be nanoseconds, and looks like {unit}: it runs from "
+                f"The timestamp_ns of the signal {name} must be nanoseconds, but looks like {unit}: it runs from "
                 f"{times_ns[0]:,} to {times_ns[-1]:,}, and the rows from {start:,} to {stop:,}."
             )

@@ -1,4 +1,8 @@
-"""One episode's packets out of a video that holds several."""
+"""Episodes that share a file, such as a video or a table. Each takes its own part of it.
+
+A worker keeps such a file open between episodes, so its index is read once in each process. A change of parameter sets
+in an earlier episode of a shared video is not noticed.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -21,27 +25,25 @@ from epireel.schema.errors import SourceError
 from epireel.schema.video import remux
 from epireel.schema.video.versions import last_place, offset_after, open_input
 
-# MERGED from parts.py: Episodes that share a file. Each takes its own part, and the file's index is read once in each
-# process.
-
-
 T = TypeVar("T")
 Hash = Callable[[Any], None]
 _MOST_SLOTS = 32
+_MOST_TICKS = 1 << 62
 _local = threading.local()
 
 
 @dataclass(frozen=True)
 class Part:
-    """One episode's share of files that hold several. Others may be added to those files, and it stays the same.
+    """One episode's share of files that hold several episodes. It stays the same when others are added to the files.
 
         Recording(parts={"top.mp4": video_part(file, 12.5, 30.0)}, describe=describe)
 
     Args:
-        files: those that it is cut from.
+        files: the files that it is cut from.
         cut: writes the share to the path that it is given, which `describe` then gets. It passes the share's content
             to its second argument as bytes, in a form that no library's version changes, for the fingerprint.
-        chosen_by: JSON values that say where the share lies. While they and the files stand, nothing is read again.
+        chosen_by: JSON values that say where the share is. While they and the files are unchanged, nothing is
+            read again.
     """
 
     files: tuple[SourcePath, ...]
@@ -50,7 +52,7 @@ class Part:
 
 
 def hash_values(column: pa.Array | pa.ChunkedArray, hash_of: Hash) -> None:
-    """Pass on a column's values, for a Part's `cut`. Arrow's own buffers differ with its version.
+    """Pass a column's values to `hash_of`, in a Part's `cut`. Arrow's own buffers would differ with its version.
 
     hash_values(table["action"], hash_of)
     """
@@ -74,7 +76,7 @@ def hash_values(column: pa.Array | pa.ChunkedArray, hash_of: Hash) -> None:
 
 
 def remembered(slot: str, key: Hashable, make: Callable[[], T]) -> T:
-    """What `make` gave the last time that this worker asked for the slot, if the key was the same. It lasts a run.
+    """The result of `make`, cached in this worker until the run ends or the slot is used with another key.
 
     file = remembered("rows", path.version, lambda: ParquetFile(path))
     """
@@ -88,17 +90,11 @@ def remembered(slot: str, key: Hashable, make: Callable[[], T]) -> T:
 
 @contextmanager
 def forgetting() -> Iterator[None]:
-    """Around a run, so that no shared file stays open in the caller's process."""
+    """Clears what `remembered` holds at its end, so that no shared file stays open in the caller's process."""
     try:
         yield
     finally:
         _local.__dict__.clear()
-
-
-# MERGED from video_part.py: One episode's packets out of a video that holds several.
-
-
-_MOST_TICKS = 1 << 62
 
 
 def video_part(
@@ -115,8 +111,8 @@ def video_part(
         video = VideoFile(paths["top.mp4"], "top.mp4", length_s=30.0 - 12.5)
 
     A worker keeps one file open for each `slot`, so give each camera its own. Times count from the file's first frame,
-    unless `last_s`, where its last part is said to stop, shows that frames are missing before that one. Give the
-    index's `fps` too: it tells the length of a frame in a file that has large holes.
+    unless frames are missing at its start. To detect that, give `last_s`: the time at which the dataset's index says
+    that the file's last part stops. Give the index's `fps` too, since a file with large gaps does not show it.
     """
     return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s, fps), [start_s, stop_s, last_s])
 
@@ -130,7 +126,7 @@ class VideoExtent:
     Args:
         start_s, end_s: in the file's own times, where its first frame begins and its last one ends.
         frame_s: the usual length of a frame.
-        other_tracks: the kinds of those that a `video_part` leaves out, such as "audio".
+        other_tracks: the kinds of the tracks that a `video_part` leaves out, such as "audio".
         frames: reads the whole file, and gives each frame's own time and whether it is a keyframe, in order.
     """
 
@@ -141,7 +137,7 @@ class VideoExtent:
     frames: Callable[[], list[tuple[float, bool]]]
 
     def length_s(self, last_s: float) -> float:
-        """In the times of a `video_part` with that `last_s`."""
+        """The file's length, in the times of a `video_part` with that `last_s`."""
         lacks_start = self.start_s > 0 and abs(self.end_s - last_s) < abs(self.end_s - self.start_s - last_s)
         return self.end_s if lacks_start else self.end_s - self.start_s
 
@@ -183,20 +179,22 @@ def _cut(
 
 
 class _SharedVideo:
+    """An open video that holds several episodes. Times are in its ticks, unless their names end in `_s`."""
+
     def __init__(self, file: SourcePath) -> None:
         require_file(file)
         self._file, self._remote = file, file.open() if file.bucket else None
         self._container: Any = open_input(self._remote or file.key, OPEN_OPTIONS)
         self.stream = video_of(self._container, file)
 
-    def _frame(self, fps: float | None) -> Fraction:
-        """In ticks. Holes lower the average rate, and uneven times raise the guessed one."""
+    def _frame_ticks(self, fps: float | None) -> Fraction:
+        """The length of a frame, in ticks. Gaps lower the average rate, and uneven times raise the guessed one."""
         rates = [rate for rate in (self.stream.average_rate, self.stream.guessed_rate) if rate] or [30]
         rate = min(rates, key=lambda rate: max(rate / fps, fps / rate)) if fps else rates[0]
         return Fraction(1 / Fraction(rate) / self.stream.time_base)
 
     def extent(self, fps: float | None) -> VideoExtent:
-        tick, first, frame = self.stream.time_base, self.stream.start_time or 0, self._frame(fps)
+        tick, first, frame = self.stream.time_base, self.stream.start_time or 0, self._frame_ticks(fps)
         # A header may leave out the last frame's length, and some have no length at all.
         end = max(first + (self.stream.duration or 0), self._last_time + frame)
         others = tuple(other.type for other in self._container.streams if other != self.stream)
@@ -211,15 +209,15 @@ class _SharedVideo:
     @cached_property
     def _last_time(self) -> int:
         first, length = self.stream.start_time or 0, self.stream.duration
-        # A file that is cut off fails only the episodes that lie there.
+        # A file that is cut off fails only the episodes in the missing part.
         with suppress(SourceError), explaining_errors(self._file):
             packets = self._from_keyframe(first + length if length else _MOST_TICKS >> 20, 0)
             return int(max((packet.pts for packet in packets if not packet.is_discard), default=first))
         return int(first)
 
     def packets(self, start_s: float, stop_s: float, last_s: float | None, fps: float | None) -> Iterator[Any]:
-        """With `start_s` at time 0. Only one GOP is held at a time."""
-        tick, frame = self.stream.time_base, self._frame(fps)
+        """The packets of a part, retimed so that `start_s` is time 0. Only one GOP is held at a time."""
+        tick, frame = self.stream.time_base, self._frame_ticks(fps)
         start, length = self._zero(last_s, fps) + Fraction(start_s) / tick, Fraction(stop_s - start_s) / tick
         if not abs(start) + abs(length) < _MOST_TICKS:
             raise SourceError(f"{self._file} has no frames from {start_s:g} to {stop_s:g} s.")
@@ -234,17 +232,16 @@ class _SharedVideo:
         if first is None:
             raise SourceError(f"{self._file} has no frame from {start_s:.3f} to {stop_s:.3f} s. It may be cut off.")
         zero = first - round(round((first - start) / frame) * frame)  # earlier, if its first frames are missing
-        opening = opening[
-            max((n for n, each in enumerate(opening) if each.is_keyframe and each.pts <= first), default=0) :
-        ]
+        keyframe = max((n for n, each in enumerate(opening) if each.is_keyframe and each.pts <= first), default=0)
+        opening = opening[keyframe:]
         if zero < first and opening[0].pts < first:
-            raise SourceError(f"{self._file} lacks the frames at {start_s:.3f} s, on which those after them depend.")
+            raise SourceError(f"{self._file} lacks the frames at {start_s:.3f} s. Later frames depend on them.")
         stop, waiting = float(zero + length - frame / 2), []
         for packet in chain(opening, demuxed):
             if _decoded_at(packet) >= stop:
                 return
             waiting.append(packet)
-            if first <= packet.pts < stop:  # what comes after the last such packet is the next episode's alone
+            if first <= packet.pts < stop:  # packets after the last such one belong only to the next episode
                 for each in waiting:
                     each.pts, each.dts = each.pts - zero, None if each.dts is None else each.dts - zero
                 yield from waiting
@@ -258,11 +255,11 @@ class _SharedVideo:
         return 0 if extent.length_s(last_s) == extent.end_s else first
 
     def _from_keyframe(self, before: float, until: float) -> Iterator[Any]:
-        """From a keyframe that is shown before that time. In an open GOP, a seek may end on a later one."""
+        """The packets from a keyframe that is shown before that time. In an open GOP, a seek may find a later one."""
         if isinstance(self._remote, RemoteFile):
             self._remote.wanted_until = 0
             self._remote.wanted_until = offset_after(self.stream, int(until))
-        target, step = int(before), int(self._frame(None)) + 1
+        target, step = int(before), int(self._frame_ticks(None)) + 1
         while True:
             self._container.seek(target, stream=self.stream)
             packets = self._whole_packets()

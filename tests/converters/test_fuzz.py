@@ -30,6 +30,9 @@ from support.commands import command
 from support.fuzzing import RUNS, mutations, outcomes, with_odd_values
 from support.recordings import write_arm
 
+BOTH = {True, False}
+"""Some inputs were accepted, and some refused."""
+
 
 def test_fuzz_the_chunk_index(store, store_path):
     chunk = (store_path / store[-1].metadata["arrays"] / "view_left" / "c.0.0.0.0").read_bytes()
@@ -46,7 +49,7 @@ def test_fuzz_the_chunk_index(store, store_path):
         Decoder(index.coding).picture(index, int(index.rows[0]), feed)
 
     inputs = [*mutations(box, 300), *map(boxed, mutations(zlib.decompress(box[8:-16])))]
-    assert outcomes(read, inputs, epireel.StoreError) == {True, False}
+    assert outcomes(read, inputs, epireel.StoreError) == BOTH
 
 
 def test_fuzz_the_record(store, store_path):
@@ -64,18 +67,14 @@ def test_fuzz_the_record(store, store_path):
         *map(signed, mutations(data[79:], 600)),
         *map(encode_record, with_odd_values(decode_fields(data, ""), 600)),
     ]
-    assert outcomes(read, inputs, epireel.StoreError) == {True, False}
+    assert outcomes(read, inputs, epireel.StoreError) == BOTH
 
 
 def test_fuzz_wire_messages():
     message = wire.pack({"actions": np.ones((2, 3), np.float32), "n": np.int8(3), "timing": {"ms": [1.5, "x", None]}})
-    assert outcomes(lambda data: wire.unpack(data, strict=True), mutations(message, 10 * RUNS), wire.WireError) == {
-        True,
-        False,
-    }
-    assert outcomes(
-        wire.unpack, [b"\x91" * 100_000, b"\x81\xa1a" * 200 + b"\x01", b"\xdd\xff\xff\xff\xff"], wire.WireError
-    ) == {False}
+    assert outcomes(lambda data: wire.unpack(data, strict=True), mutations(message, 10 * RUNS), wire.WireError) == BOTH
+    too_deep_or_long = [b"\x91" * 100_000, b"\x81\xa1a" * 200 + b"\x01", b"\xdd\xff\xff\xff\xff"]
+    assert outcomes(wire.unpack, too_deep_or_long, wire.WireError) == {False}
 
 
 def test_fuzz_mcap(tmp_path):
@@ -85,7 +84,7 @@ def test_fuzz_mcap(tmp_path):
         path.write_bytes(data)
         mcap.McapFile(path).topics(lambda topic: True)
 
-    assert outcomes(read, mutations(path.read_bytes()), epireel.SourceError) == {True, False}
+    assert outcomes(read, mutations(path.read_bytes()), epireel.SourceError) == BOTH
 
 
 def test_fuzz_edited_json_agrees_with_the_standard_parser():
@@ -99,10 +98,10 @@ def test_fuzz_edited_json_agrees_with_the_standard_parser():
             assert jsontext.load_edited(data) == expected
 
 
-def texts(*sound):
+def texts(*valid):
     pieces = ["9" * 30, "-", ".", "s", ":", "=", "<", "nan", "1e999", "[", "\u0663", "\0", "/", " "]
     draw = random.Random(0)
-    for text in sound:
+    for text in valid:
         for changed in mutations(text.encode(), 150):
             place = draw.randrange(len(text))
             yield from (changed.decode(errors="surrogateescape"), text[:place] + draw.choice(pieces) + text[place:])
@@ -115,8 +114,8 @@ def test_fuzz_what_people_type(store):
         lambda text: parse_range("bad", text).rows(record, lambda: store[0]["timestamp_ns"]): ["10:50", "4.5s:6s"],
         lambda text: meeting(as_store(store), [parse_condition(text)]): ["frames>100", "date<=2026-09", "id=r*"],
     }
-    for parse, sound in parsers.items():
-        assert outcomes(parse, texts(*sound), epireel.UsageError) == {True, False}
+    for parse, valid in parsers.items():
+        assert outcomes(parse, texts(*valid), epireel.UsageError) == BOTH
 
 
 def test_fuzz_saved_statistics_and_links(store, store_path, tmp_path):
@@ -128,9 +127,10 @@ def test_fuzz_saved_statistics_and_links(store, store_path, tmp_path):
     }.items():
         changed = (json.dumps(each).encode() for each in with_odd_values(json.loads(path.read_text()), 100))
         inputs = [path.read_bytes(), *mutations(path.read_bytes(), 100), *changed]
-        assert outcomes(
-            lambda data, f=path, read=read: (f.write_bytes(data), read(f)), inputs, epireel.EpireelError
-        ) == {True, False}
+        assert (
+            outcomes(lambda data, f=path, read=read: (f.write_bytes(data), read(f)), inputs, epireel.EpireelError)
+            == BOTH
+        )
 
 
 def _lerobot(root, version):
@@ -178,7 +178,7 @@ def test_fuzz_a_lerobot_dataset(tmp_path, version, name, change):
         try:
             epireel.convert(tmp_path / "in", tmp_path / "store", workers=1, progress=False)
         except epireel.EpireelError as error:
-            assert not re.search(r"[a-z]Error\b|Arrow[A-Z]", str(error)), "a fault of ours, named by its type"
+            assert not re.search(r"[a-z]Error\b|Arrow[A-Z]", str(error)), "an unexpected exception was wrapped"
             raise
 
-    assert outcomes(convert, [path.read_bytes(), *change(path)], epireel.EpireelError) == {True, False}
+    assert outcomes(convert, [path.read_bytes(), *change(path)], epireel.EpireelError) == BOTH

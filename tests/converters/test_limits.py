@@ -1,6 +1,7 @@
 """Input past the limits is refused under a cap on memory and time."""
 
 import os
+import re
 import resource
 import struct
 import subprocess
@@ -81,25 +82,28 @@ def _in_one_row(texts):
     return pa.ListArray.from_arrays([0, len(texts)], pa.StructArray.from_arrays([texts], ["text"]))
 
 
+def _huge_message(root):
+    write_arm(karma_episode(root) / "left.mcap", "left", [0], lambda *_: "x" * (17 << 20))
+
+
+# The key is a pattern for the facts in the message: the file, and the limit or the size.
 OVER_THE_LIMITS = {
-    "segments.json is not valid JSON: it is over": lambda root: _sparse(_react(root) / "segments.json", 1 << 30),
-    "meta.json is over the limit": lambda root: _sparse(karma_episode(root) / "session_meta.json", 80 << 30),
-    "info.json is not valid JSON: it is over": lambda root: _sparse(dataset(root) / "meta/info.json", 8 << 30),
-    "episodes.jsonl is not valid JSON: it is": lambda root: _sparse(dataset(root) / "meta/episodes.jsonl", 8 << 30),
-    "timestamp.npy is over the limit": _endless_npy,
-    "episode_000.parquet unpacks to": lambda root: _repeated_text(_react(root) / "meta" / NEW / "episode_000.parquet"),
-    "episode_000001.parquet unpacks to": lambda root: _repeated_text(table_path(dataset(root), 1), _in_one_row),
-    "tasks.parquet unpacks to": lambda root: _repeated_text(dataset(root, "v3.0") / "meta/tasks.parquet"),
-    "8192 pixels a side": _huge_video,
-    "61680x61680 pictures": _huge_jpeg,
+    "segments.json.*MiB": lambda root: _sparse(_react(root) / "segments.json", 1 << 30),
+    "meta.json.*limit": lambda root: _sparse(karma_episode(root) / "session_meta.json", 80 << 30),
+    "info.json.*MiB": lambda root: _sparse(dataset(root) / "meta/info.json", 8 << 30),
+    "episodes.jsonl.*MiB": lambda root: _sparse(dataset(root) / "meta/episodes.jsonl", 8 << 30),
+    "timestamp.npy.*limit": _endless_npy,
+    "episode_000.parquet.*4 GiB": lambda root: _repeated_text(_react(root) / "meta" / NEW / "episode_000.parquet"),
+    "episode_000001.parquet.*4 GiB": lambda root: _repeated_text(table_path(dataset(root), 1), _in_one_row),
+    "tasks.parquet.*4 GiB": lambda root: _repeated_text(dataset(root, "v3.0") / "meta/tasks.parquet"),
+    "16x8208.*8192": _huge_video,
+    "61680x61680": _huge_jpeg,
     "10,000,000,000 rows": _endless_hdf5,
     "10,000,001 rows": _endless_parquet,
-    "256 MiB a chunk": _mcap_bomb,
-    "16 MiB a message": lambda root: write_arm(
-        karma_episode(root) / "left.mcap", "left", [0], lambda *_: "x" * (17 << 20)
-    ),
-    "valid JSON object: it nests deeper": _deep_message,
-    "valid JSON: it nests deeper": lambda root: (karma_episode(root) / "session_meta.json").write_text("[" * 10**6),
+    "left.mcap.*256 MiB": _mcap_bomb,
+    "left.mcap.*16 MiB": _huge_message,
+    "left.mcap.*64 levels": _deep_message,
+    "meta.json.*64 levels": lambda root: (karma_episode(root) / "session_meta.json").write_text("[" * 10**6),
 }
 
 
@@ -114,7 +118,7 @@ def test_past_a_limit_it_refuses_under_a_cap(tmp_path, cause):
     age(tmp_path / "in")
     arguments = [*EPIREEL, "convert", tmp_path / "in", "--out", tmp_path / "store"]
     done = subprocess.run(arguments, preexec_fn=cap, capture_output=True, text=True)
-    assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 1 and re.search(cause, done.stderr) and "Traceback" not in done.stderr, done.stderr
 
 
 def test_a_huge_range_of_rows_is_refused_before_it_is_listed(tmp_path):
@@ -122,5 +126,5 @@ def test_a_huge_range_of_rows_is_refused_before_it_is_listed(tmp_path):
         writer.add("lab/run", fps=30, streams={"front": np.zeros((2, 8, 8, 3), np.uint8)}, state=np.zeros((2, 1)))
     stream = epireel.open(tmp_path / "store")[0]["front"]
     assert len(stream[range(-2, 2)]) == 4
-    with pytest.raises(IndexError, match="there is no row 2"):
+    with pytest.raises(IndexError, match="row 2"):
         stream[range(-2, 10**15)]

@@ -1,4 +1,4 @@
-"""Seeded changes to sound input. EPIREEL_FUZZ=20 makes twenty times as many."""
+"""Seeded changes to valid input. EPIREEL_FUZZ=20 makes twenty times as many."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 RUNS = 1500
 FACTOR = int(os.environ.get("EPIREEL_FUZZ", 1))
-ODDITIES = [None, -1, 0, 2**70, 1.5, 1e300, "", "../x", "{x}", [], {}, [[5, 1]], {"a": []}, True]
+ODD_VALUES = [None, -1, 0, 2**70, 1.5, 1e300, "", "../x", "{x}", [], {}, [[5, 1]], {"a": []}, True]
 
 
 def mutations(data, runs=RUNS):
@@ -22,7 +22,7 @@ def mutations(data, runs=RUNS):
 
 
 def outcomes(parse, inputs, error):
-    """Whether each input was taken. Any other exception than `error` fails the test."""
+    """Whether each input was accepted. Any other exception than `error` fails the test."""
     taken = []
     for data in inputs:
         taken.append(False)
@@ -42,7 +42,7 @@ def with_odd_values(content, runs):
             if not place[key] or not isinstance(place[key], dict | list) or draw.random() < 0.3:
                 break
             place = place[key]
-        place[key] = draw.choice(ODDITIES)
+        place[key] = draw.choice(ODD_VALUES)
         if draw.random() < 0.1:
             del place[key]
         yield changed

@@ -4,6 +4,7 @@ import json
 import struct
 import zlib
 
+import lz4.frame
 import pytest
 import zstandard
 
@@ -28,12 +29,13 @@ def text(value):
     return struct.pack("<I", len(value)) + value
 
 
-@pytest.mark.parametrize("compression", [b"", b"zstd"])
-def test_fields_that_a_later_version_appends_are_passed_over(tmp_path, compression):
+@pytest.mark.parametrize("compression", [b"", b"zstd", b"lz4"])
+@pytest.mark.pins
+def test_fields_that_a_later_version_appends_are_skipped(tmp_path, compression):
     later = b"a later field"
     channel = record(4, struct.pack("<HH", 1, 0) + text(b"/arm") + text(b"json") + text(b"") + later)
     records = channel + b"".join(record(5, struct.pack("<HIQQ", 1, n, n, n) + b'{"n": %d}' % n) for n in range(3))
-    packed = zstandard.compress(records) if compression else records
+    packed = {b"": bytes, b"zstd": zstandard.compress, b"lz4": lz4.frame.compress}[compression](records)
     header = struct.pack("<QQQI", 0, 2, len(records), zlib.crc32(records)) + text(compression)
     chunk = record(6, header + struct.pack("<Q", len(packed)) + packed + later)
     ends = record(15, bytes(4) + later) + record(2, bytes(20))
@@ -55,6 +57,7 @@ def test_fields_that_a_later_version_appends_are_passed_over(tmp_path, compressi
         ([[[0.5]], [[2**53 + 1]]], True),
     ],
 )
+@pytest.mark.pins
 def test_no_integer_is_rounded(tmp_path, values, is_text):
     write_mcap(path := tmp_path / "a.mcap", (("/arm", n, {"id": value}) for n, value in enumerate(values)))
     assert [json.loads(row["id"]) if is_text else row["id"] for row in values_in(path)] == values
@@ -62,15 +65,15 @@ def test_no_integer_is_rounded(tmp_path, values, is_text):
 
 def test_a_time_that_int64_cannot_hold_is_refused(tmp_path):
     write_mcap(path := tmp_path / "a.mcap", [("/arm", 5, {"n": 0}), ("/arm", 2**63 + 5, {"n": 1})])
-    with pytest.raises(epireel.SourceError, match="after the year 2262"):
+    with pytest.raises(epireel.SourceError, match="2262"):
         values_in(path)
 
 
-def test_repair_mends_a_signal_that_was_rounded(tmp_path, monkeypatch):
+def test_repair_fixes_a_signal_that_was_rounded(tmp_path, monkeypatch):
     folder = karma_episode(tmp_path / "in", seconds=0.5)
     write_arm(folder / "left.mcap", "left", [0, 0.5], lambda *place: arm_message(*place) | {"serial": 2**63 + 1})
-    with monkeypatch.context() as as_in_the_first_release:
-        as_in_the_first_release.setattr("epireel.converters.formats.mcap._may_be_rounded", lambda _: False)
+    with monkeypatch.context() as rounding:
+        rounding.setattr("epireel.converters.formats.mcap._may_be_rounded", lambda _: False)
         converted(folder, store := tmp_path / "store")
     assert "--repair" in command("verify", store, "--against", folder, status=1)
     assert converted(folder, store, repair=True)[0].signals["left_joint_state"]["serial"][0].as_py() == 2**63 + 1
