@@ -1,4 +1,7 @@
-"""The catalog: one row an episode, with all that selecting and building windows needs. A cache of the records."""
+"""The catalog: one row for each episode, with all that selecting and building windows needs.
+
+It is a cache of the records. Each of the users' own fields also gets a typed column.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,19 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from epireel.schema import spans
-from epireel.schema.layout import revision_of
-from epireel.schema.migrations.records import same_space, with_robots_spaces
-from epireel.schema.record import EXCLUDED, Key, Record, bounds
-from epireel.schema.spaces import catalog_of_robots
-from epireel.schema.spans import PADDING, Array
-
-# MERGED from catalog.py: The catalog: one row an episode, with all that selecting and building windows needs. A cache
-# of the records.
-
+from epireel.schema.migrations.records import same_space, with_qualified_spaces
+from epireel.schema.record import Key, Record, bounds
+from epireel.schema.spans import Array
 
 _ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64())]))
 _MARKED_ROWS = pa.list_(pa.struct([("start", pa.int64()), ("stop", pa.int64()), ("reason", pa.string())]))
-# Few episodes differ in these, so as a dictionary they cost next to nothing.
+# Few episodes differ in these, so they are small as a dictionary.
 _SHARED_JSON = pa.dictionary(pa.int32(), pa.string())
 
 SCHEMA = pa.schema(
@@ -69,21 +66,19 @@ SCHEMA = pa.schema(
 )
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
 STORE = "store"
-"""The column that the catalog of several stores has beside the others."""
-_OF_EDITS = {"excluded": False, "spans": [], "fields": "{}", "derived": "{}"}
-_ADDED_LATER = _OF_EDITS | {"path_under_src": None, "content_digest": None, "content_sketch": None}
-_AS_RECORDED = (
+"""An extra column in the catalog of several stores that are opened together."""
+_COPIED_FROM_RECORD = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
     *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table", "content_digest", "content_sketch"),
 )
 
 
 def row_of(record: Record, path: str) -> dict[str, Any]:
-    record = with_robots_spaces(record)
+    record = with_qualified_spaces(record)
     bad = spans.merge(bounds(record.bad_spans))
     good = spans.as_pairs(spans.gaps(bad, 0, record.frames))
     return {
-        **{name: getattr(record, name) for name in _AS_RECORDED},
+        **{name: getattr(record, name) for name in _COPIED_FROM_RECORD},
         "task": record.labelled("task"),
         "outcome": record.labelled("outcome"),
         "bad_frames": int((bad[:, 1] - bad[:, 0]).sum()),
@@ -92,7 +87,7 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "bytes": sum(file.size for file in record.files.values()),
         "keys": msgspec.json.encode(record.keys).decode(),
         "options": msgspec.json.encode(record.options).decode(),
-        "segments": good if record.segments is None else _less_check_marks(record.segments, record),
+        "segments": good if record.segments is None else _without_check_marks(record.segments, record),
         "bad_intervals": msgspec.to_builtins(record.bad_spans),
         "held_out": msgspec.to_builtins(record.held_out),
         "keyframes": [(name, stream.keyframes) for name, stream in record.streams.items() if stream.keyframes],
@@ -110,47 +105,6 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
 def field_names(catalog: pa.Table) -> list[str]:
     """The columns that are users' own fields."""
     return [name for name in catalog.column_names if name != STORE and name not in SCHEMA.names]
-
-
-def lacks_edits(catalog: pa.Table) -> bool:
-    """As one that 1.0.0 wrote."""
-    return not _OF_EDITS.keys() <= set(catalog.column_names)
-
-
-def records_with_marks(catalog: pa.Table) -> list[str]:
-    """Those that may have a user's marks, which come last among the bad intervals and bring a table of their own."""
-    rows = catalog.filter(pc.greater(pc.list_value_length(catalog["bad_intervals"]), 0))
-    return [
-        row["record"]
-        for row in rows.select(["record", "arrays", "table", "bad_intervals"]).to_pylist()
-        if row["bad_intervals"][-1]["reason"] != PADDING and revision_of(row["table"]) != revision_of(row["arrays"])
-    ]
-
-
-def conformed(catalog: pa.Table) -> pa.Table | None:
-    """A file's table in today's columns, or None if it is no catalog."""
-    if not set(SCHEMA.names) - _ADDED_LATER.keys() <= set(catalog.column_names):
-        return None
-    if lacks_edits(catalog):
-        catalog = catalog.select([name for name in SCHEMA.names if name not in _ADDED_LATER])
-        requires, is_excluded = catalog["requires"].combine_chunks(), np.zeros(len(catalog), bool)
-        names = requires.flatten().to_numpy(zero_copy_only=False)
-        is_excluded[requires.value_parent_indices().to_numpy()[names == EXCLUDED]] = True
-        catalog = catalog.append_column("excluded", pa.array(is_excluded))
-    for name in _ADDED_LATER.keys() - set(catalog.column_names):
-        usual = pa.array([_ADDED_LATER[name]], SCHEMA.field(name).type)
-        catalog = catalog.append_column(name, usual.take(np.zeros(len(catalog), np.int32)))
-    catalog = catalog.select(SCHEMA.names).cast(SCHEMA).replace_schema_metadata()
-    return catalog_of_robots(catalog.unify_dictionaries().combine_chunks())
-
-
-def _less_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:
-    marked = bounds(record.check_marks)
-    return (
-        [part for segment in segments for part in spans.as_pairs(spans.gaps(marked, *segment))]
-        if len(marked)
-        else segments
-    )
 
 
 def parse_keys(text: str) -> dict[str, Key]:
@@ -187,15 +141,12 @@ def intervals(catalog: pa.Table, column: str, reason: str | None = None) -> tupl
     return episode[chosen], rows[chosen]
 
 
-# MERGED from fields.py: Users' own fields, as typed columns of the catalog.
-
-
 def as_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def with_fields(catalog: pa.Table) -> pa.Table:
-    """With a column for each name in its `fields`. Where the values are of several kinds, it holds them as text."""
+    """Add a column for each name in `fields`. Values of mixed types become text."""
     column = catalog["fields"].combine_chunks()
     used = column.indices.unique()
     distinct = [msgspec.json.decode(text) for text in column.dictionary.take(used).to_pylist()]
@@ -204,6 +155,12 @@ def with_fields(catalog: pa.Table) -> pa.Table:
     for name in names:
         catalog = catalog.append_column(name, _typed([fields.get(name) for fields in distinct]).take(places))
     return catalog
+
+
+def _without_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:
+    if not len(marked := bounds(record.check_marks)):
+        return segments
+    return [part for segment in segments for part in spans.as_pairs(spans.gaps(marked, *segment))]
 
 
 def _typed(values: list[Any]) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The columns that every table has, and tables as Parquet bytes and as NumPy arrays."""
+"""An episode's table: the columns that all have, those that edits add, and conversion to Parquet and NumPy."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,9 +11,6 @@ from epireel.schema import spans
 from epireel.schema.errors import import_extra
 from epireel.schema.record import Key, Labels, Span, bounds
 from epireel.schema.spans import Array
-
-# MERGED from columns.py: The columns that every table has, and tables as Parquet bytes and as NumPy arrays.
-
 
 COMMON = pa.schema(
     [
@@ -28,6 +25,9 @@ COMMON = pa.schema(
         ("bad_reasons", pa.list_(pa.string())),
     ]
 )
+SPAN = "span"
+VALUES = "values"
+"""The column of a derived column's own file, beside `timestamp_ns`."""
 
 
 def source_index(stream: str) -> str:
@@ -35,7 +35,7 @@ def source_index(stream: str) -> str:
 
 
 def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
-    """Plain lists, since fixed-size ones of different widths do not read as one dataset."""
+    """As variable-size lists, since fixed-size ones of different widths do not read as one dataset."""
     if values.ndim == 1:
         return pa.array(values)
     offsets = pa.array(np.arange(len(values) + 1, dtype=np.int32) * values.shape[1])
@@ -130,32 +130,24 @@ def to_frame(table: pa.Table, library: str) -> Any:
     return table.to_pandas() if library == "pandas" else module.from_arrow(table)
 
 
-# MERGED from edited.py: The columns that a user's edits add to an episode's table.
-
-
-SPAN = "span"
-VALUES = "values"
-"""The column of a derived column's own file, beside `timestamp_ns`."""
-
-
 def added_columns(labels: Labels) -> list[str]:
-    return [*labels.columns, *[SPAN] * bool(labels.spans)]
+    return [*labels.columns, SPAN] if labels.spans else list(labels.columns)
 
 
 def without_edits(table: pa.Table, labels: Labels) -> pa.Table:
     return table.drop_columns(added_columns(labels))
 
 
-def with_edits(table: pa.Table, bad: list[Span], spans: list[Span], derived: Mapping[str, pa.Table]) -> pa.Table:
+def with_edits(table: pa.Table, bad: list[Span], texts: list[Span], derived: Mapping[str, pa.Table]) -> pa.Table:
     for name, version in derived.items():
         table = table.append_column(name, version[VALUES])
-    if spans:
-        table = table.append_column(SPAN, span_texts(spans, len(table)))
+    if texts:
+        table = table.append_column(SPAN, _span_column(texts, len(table)))
     return with_mask(table, bad)
 
 
-def span_texts(spans: list[Span], count: int) -> pa.Array:
-    which = np.full(count, len(spans))
-    for number, span in enumerate(spans):
+def _span_column(texts: list[Span], count: int) -> pa.Array:
+    which = np.full(count, len(texts))
+    for number, span in enumerate(texts):
         which[span.start : span.stop] = number
-    return pa.array([*(span.reason for span in spans), None], pa.string()).take(pa.array(which))
+    return pa.array([*(span.reason for span in texts), None], pa.string()).take(pa.array(which))

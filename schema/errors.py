@@ -1,4 +1,4 @@
-"""Every error of ours. The type says whose fault it is: the call, a recording, a store or a server."""
+"""The errors, and helpers that raise them. The type says what is at fault: call, recording, store or server."""
 
 import difflib
 import importlib
@@ -20,7 +20,7 @@ class EpireelError(Exception):
     """
 
     def __str__(self) -> str:
-        # Messages quote names from recordings, which must not steer a terminal.
+        # Messages quote names from recordings, which must not control a terminal.
         return printable(str(self.args[0]) if self.args else "")
 
 
@@ -55,11 +55,12 @@ class StoreError(EpireelError):
 
     def __init__(self, message: str = "", *details: object, episode: str | None = None) -> None:
         super().__init__(message, *details)
-        self._episode = episode
+        self.episode = episode
+        """The id of the episode that the message names, if any."""
 
 
 def episode_named_by(error: StoreError) -> str | None:
-    return error._episode
+    return error.episode
 
 
 class ServerError(EpireelError):
@@ -73,15 +74,19 @@ class ServerError(EpireelError):
 
 
 class MissingFileError(StoreError):
-    pass
+    """A file of the store does not exist."""
+
+
+class TooNewError(StoreError):
+    """The store or an episode needs a newer epireel."""
 
 
 class RemovedError(StoreError):
-    """The record is that of an episode which a user deleted."""
+    """The record says that a user removed the episode."""
 
 
 class FileTakenError(StoreError):
-    """An exclusive create met a file of that name."""
+    """An exclusive create found a file of that name."""
 
 
 class DamageError(StoreError):
@@ -89,15 +94,15 @@ class DamageError(StoreError):
 
 
 class UndecodableError(DamageError):
-    """Packets are as they were written, and so as they were recorded, but give no true picture."""
+    """The packets match their checksums, but do not decode to a correct picture. The recording had this damage."""
 
 
 class UnknownKeyError(UsageError, KeyError):
-    pass
+    """No episode, stream or column has this name."""
 
 
 class OutOfRangeError(UsageError, IndexError):
-    pass
+    """An index or a time is outside what exists."""
 
 
 def suggest(name: str, choices: Iterable[str], most: int = 40) -> str:
@@ -106,7 +111,7 @@ def suggest(name: str, choices: Iterable[str], most: int = 40) -> str:
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     more = f" and {len(known) - most} more" if len(known) > most else ""
-    return f"{hint}There is: {', '.join(known[:most]) or 'nothing'}{more}."
+    return f"{hint}Available: {', '.join(known[:most]) or 'nothing'}{more}."
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:

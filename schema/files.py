@@ -1,4 +1,8 @@
-"""Checked reads of an episode's files."""
+"""Reading an episode's files, with their checksums checked: tables, chunk indexes, and archives of side files.
+
+An archive is a ZIP file. It keeps a recording's small files, and its containers' wrappers, byte for byte. Its checksum
+is in its name.
+"""
 
 import io
 import re
@@ -15,7 +19,15 @@ from epireel.schema.record import Record
 from epireel.schema.storage import Storage
 from epireel.schema.video.chunk import ChunkIndex, decode_index, payload_crc
 
-# MERGED from files.py: Checked reads of an episode's files.
+MOST_BYTES = 64 << 20
+"""The limit for one side file or wrapper. A recording with a larger one still converts, and verify lists the file."""
+MOST_FILES = 200
+"""The limit for one episode's side files."""
+WRAPPER = ".wrapper"
+
+_SHARED = "shared."
+_TRIMMED = b"epireel: without the entries of other episodes"
+_PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
 
 
 def read_file(storage: Storage, record: Record, path: str) -> bytes:
@@ -35,17 +47,17 @@ def read_index(storage: Storage, record: Record, stream: str, number: int) -> Ch
     """The record's CRC ties the index, and through it every packet, to this place in this episode."""
     stored, path = record.streams[stream], record.chunk_path(stream, number)
     place = stored.chunks[number]
-    # The rest of the file comes along, with a byte more, to show a file that was cut or added to.
+    # Read to the end of the file and one byte more, to notice a file that is too short or too long.
     rest = record.files[path].size - place.offset
     tail = storage.get(path, place.offset, place.offset + rest + 1)
     try:
         if len(tail) != rest:
-            raise DamageError("it is cut off or altered")
+            raise DamageError("it has the wrong size")
         index = decode_index(tail[: place.size])
         rows = min(stored.chunk_rows, record.frames - number * stored.chunk_rows)
         expected = (place.crc32, rows, record.keys[stream].shape)
         if (payload_crc(tail[: place.size]), len(index.rows), index.coding.shape) != expected:
-            raise DamageError("it is not the chunk that was written here")
+            raise DamageError("it is not the chunk that the record describes")
     except DamageError as error:
         raise DamageError(f"{storage.where(path)}: {error}") from None
     return index
@@ -60,21 +72,6 @@ def damage_in(storage: Storage, record: Record) -> list[str]:
         except StoreError as error:
             problems.append(str(error))
     return problems
-
-
-# MERGED from side_files.py: The ZIP archives in which a store keeps a recording's small files, and its containers'
-# wrappers, byte for byte.
-
-
-MOST_BYTES = 64 << 20
-"""Of one side file or wrapper."""
-MOST_FILES = 200
-"""Of one episode's side files."""
-WRAPPER = ".wrapper"
-
-_SHARED = "shared."
-_TRIMMED = b"epireel: without the entries of other episodes"
-_PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
 
 
 class Archive(NamedTuple):
@@ -102,7 +99,7 @@ def is_shared(path: str) -> bool:
 
 
 def pack(files: Mapping[str, bytes], is_trimmed: bool = False) -> bytes:
-    """Without times, so that the same files give the same archive."""
+    """An archive without file times, so that the same files give the same archive."""
     with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
         archive.comment = _TRIMMED if is_trimmed else b""
         for name in sorted(files):
@@ -130,7 +127,7 @@ def unpack(data: bytes, name: str, where: str) -> bytes:
                 raise ValueError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
             return file.read(MOST_BYTES + 1)
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError) as error:
-        raise DamageError(f"{where} does not give {name}: {error}") from None
+        raise DamageError(f"{where} has no readable {name}: {error}") from None
 
 
 def unpack_all(data: bytes, where: str) -> dict[str, bytes]:
@@ -138,4 +135,4 @@ def unpack_all(data: bytes, where: str) -> dict[str, bytes]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             return {name: unpack(data, name, where) for name in archive.namelist()}
     except zipfile.BadZipFile as error:
-        raise DamageError(f"{where} is no archive: {error}") from None
+        raise DamageError(f"{where} is not a ZIP archive: {error}") from None

@@ -1,4 +1,8 @@
-"""The one place where JSON is parsed, and where values are made strict for writing."""
+"""Parsing JSON within limits, and making values valid for strict JSON.
+
+Files that people edit may have comments and trailing commas. json-with-comments reads those over the standard parser:
+`json5` is some 200 times slower, and `pyjson5` silently keeps the last of two equal keys.
+"""
 
 import json
 import math
@@ -34,7 +38,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if key in result and result[key] != value:
-            raise ValueError(f"the key {key!r} stands twice, with different values")
+            raise ValueError(f"the key {key!r} appears twice, with different values")
         result[key] = value
     return result
 
@@ -55,7 +59,7 @@ def load_edited(data: bytes) -> list[Any]:
         raise ValueError(f"byte {error.start} is not Unicode text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         # Its line numbers leave out the comments, so they are given only where there are none.
-        line = f" in line {error.lineno}" * error.doc.startswith(text)
+        line = f" in line {error.lineno}" if error.doc.startswith(text) else ""
         raise ValueError(f"{error.msg}{line}, at {error.doc[max(error.pos - 30, 0) : error.pos + 30]!r}") from None
     return values
 

@@ -1,4 +1,7 @@
-"""The names of a store's files."""
+"""The names of a store's files. docs/reference/format.md describes them.
+
+A name from a recording enters a path only as an ASCII slug. A revision is the name of one version of an episode's data.
+"""
 
 import hashlib
 import re
@@ -11,7 +14,6 @@ MARKER = "epireel.json"
 README = "README.md"
 CATALOG = "episodes.parquet"
 EDITED = "epireel.edited"
-"""It tells a store whose catalog 1.0.0 has written again, without the columns of edits, from one that never had any."""
 LOCK = "epireel.lock"
 LEASES = "epireel.leases"
 RECORDS = "records"
@@ -20,7 +22,7 @@ TABLES = "tables"
 SIGNALS = "signals"
 DATA_FOLDERS = (ARRAYS, TABLES, SIGNALS)
 SIDE_FILES = "side_files"
-"""Not among the data folders, in which 1.0.0 deletes what its catalog does not name."""
+"""Not a data folder: the catalog does not name its files, and several episodes may share one."""
 UNFINISHED_SUFFIX = ".tmp"
 
 _RECORD = re.compile(rf"{RECORDS}/(\w+-[0-9a-f]{{16}})\.(\d{{1,18}})\.json", re.ASCII)
@@ -60,7 +62,7 @@ def new_run() -> str:
 
 
 def new_revision(episode_id: str, run: str) -> str:
-    """A name never used before. It carries the run's token, so that a dead run's files can be told."""
+    """A name never used before. It contains the run's token, which identifies the files of a run that died."""
     return f"{slug(episode_id)}-{run}{secrets.token_hex(4)}"
 
 
@@ -72,7 +74,7 @@ def revision_of(path: str) -> tuple[str, str] | None:
 
 
 def slug_of(path: str) -> str:
-    """Of the episode that a record or a revision is named after."""
+    """The slug of the episode that a record or a revision is named after."""
     return path.rpartition("/")[2].partition("-")[0]
 
 

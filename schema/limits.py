@@ -1,4 +1,4 @@
-"""Sizes past which input is refused, far above real use. docs/guarantees.md lists them.
+"""Sizes past which input is refused before it is unpacked. They are far above real use.
 
 is_too_long = rows > limits.ROWS
 """
@@ -9,38 +9,38 @@ from typing import Any
 
 from epireel.schema.errors import UsageError, whole_number
 
-PICTURE_SIDE = 8192
-ROWS = 10_000_000
+PICTURE_SIDE = 8192  # pixels
+ROWS = 10_000_000  # of an episode; also the messages of an MCAP file, and a window's offsets
 LOWEST_FPS, HIGHEST_FPS = 1e-4, 10_000
-JPEG_BYTES = 64 << 20
-JSON_BYTES = 256 << 20
+JPEG_BYTES = 64 << 20  # one image
+JSON_BYTES = 256 << 20  # a file, or the writer's metadata
 TIMES_BYTES = 160 << 20  # ROWS of the widest float
-JSON_DEPTH = 64
+JSON_DEPTH = 64  # also for msgpack
 MCAP_MESSAGE_BYTES = 16 << 20
 MCAP_CHUNK_BYTES = 256 << 20
-MCAP_CONTENT_BYTES = 32 << 30
-TABLE_BYTES = 4 << 30
+MCAP_CONTENT_BYTES = 32 << 30  # a whole file, unpacked
+TABLE_BYTES = 4 << 30  # a source's table unpacked, or an array that a user gives
 CHUNK_INDEX_BYTES = 64 << 20
-WIRE_MESSAGE_BYTES = 512 << 20
+WIRE_MESSAGE_BYTES = 512 << 20  # a server's reply
 CSV_BYTES = 32 << 20
-FIELDS = 200
-FIELD_TEXT = 10_000
+FIELDS = 200  # of one episode
+FIELD_TEXT = 10_000  # characters
 
 
 def bounded(name: str, values: Any) -> Any:
-    """An argument that has a value for each row, measured before anything copies it. An iterator becomes a list."""
+    """Check the size of an argument with a value for each row, before it is copied. An iterator becomes a list."""
     if isinstance(values, Iterator):
         values = list(islice(values, ROWS + 1))
     counted = values[: ROWS + 1] if isinstance(values, range) else values  # len() has a limit of its own
     if isinstance(counted, Sized) and getattr(counted, "ndim", 1) > 0 and len(counted) > ROWS:
-        raise UsageError(f"{name} has more than {ROWS:,} values, the rows of the longest episode.")
+        raise UsageError(f"{name} has more than {ROWS:,} values, which is the limit for the rows of an episode.")
     if getattr(values, "nbytes", 0) > TABLE_BYTES:
         raise UsageError(f"{name} is over the limit of {TABLE_BYTES >> 30} GiB for a table.")
     return values
 
 
 def listed(name: str, values: Any) -> Any:
-    """Likewise, as a list. What cannot be iterated comes back as it is."""
+    """Like `bounded`, but gives a list. A value that is not iterable is returned unchanged."""
     return list(bounded(name, values)) if isinstance(values, Iterable) else values
 
 

@@ -1,4 +1,7 @@
-"""An episode's commit record. The episode exists when this does."""
+"""An episode's record, as typed values. The episode exists when its record does.
+
+docs/reference/format.md describes each field. `record_file` turns a record into bytes and back.
+"""
 
 import json
 from collections import defaultdict
@@ -46,7 +49,7 @@ class Requirement(StrEnum):
 
 
 class Span(Struct, frozen=True):
-    """Rows [start, stop), and why they are set apart.
+    """Rows [start, stop), with a reason or a text.
 
     Span(40, 47, "hand_in_view")
     """
@@ -86,6 +89,8 @@ class Vector(Struct, frozen=True):
 
 
 class IndexPlace(Struct, frozen=True):
+    """Where the index is in a chunk's file."""
+
     offset: Count
     size: Annotated[int, Meta(ge=0, le=limits.CHUNK_INDEX_BYTES)]
     crc32: Count
@@ -108,7 +113,7 @@ class FileSum(Struct, frozen=True):
 
 
 class Shift(Struct, frozen=True):
-    """From the time `at` on, these keys are so many frames from where the conversion put them."""
+    """From the time `at` on, each key in `totals` is shifted by that many frames from where it was converted."""
 
     at: Count
     totals: dict[str, int]
@@ -129,7 +134,7 @@ class CheckedRows(Struct, frozen=True):
 
 
 class Checked(Struct, frozen=True):
-    """The checks' part of the mask."""
+    """The rows that the checks have marked as bad, and when."""
 
     at: Count
     marks: list[CheckedRows]
@@ -144,17 +149,17 @@ class Edit(Struct, frozen=True, omit_defaults=True):
     value: Value | None = None
     rows: tuple[Row, Row] | None = None
     cancels: tuple[Count, ...] = ()
-    """The times of the marks that an `unmark` cuts, or of the edits that an `undo` takes back."""
+    """The times of the marks that an `unmark` cuts, or of the edits that an `undo` reverts."""
     by_convert: bool = False
 
 
 class Labels(Struct, frozen=True):
-    """What a user said, kept apart from what the converter found. All but shifts and checks follow from `edits`."""
+    """A user's labels, separate from the converter's findings. All but shifts and checks follow from `edits`."""
 
     task: str | None = None
     outcome: str | None = None
     marks: list[Span] = []
-    """On the rows where they were made. `Record.moved_marks` has those to which a shift has taken their frames."""
+    """On the rows where they were made. `Record.moved_marks` has the rows to which a shift has moved their frames."""
     from_convert: dict[str, str] = {}
     marks_from_convert: list[Span] | None = None
     shifts: list[Shift] = []
@@ -177,7 +182,7 @@ class Labels(Struct, frozen=True):
         return {at for edit in self.edits if edit.kind == "undo" for at in edit.cancels}
 
     def totals_seen(self) -> dict[int, dict[str, int]]:
-        """For each edit's time, the shifts that its maker saw: the earlier ones, unless a merge has noted others."""
+        """For each edit's time, the shifts that its author saw: the earlier ones, unless a merge has noted others."""
         noted: dict[int, dict[str, int]] = defaultdict(dict)
         for edit in self.edits:
             if edit.kind == "seen":
@@ -186,9 +191,9 @@ class Labels(Struct, frozen=True):
         return {at: _totals(shift for shift in self.shifts if shift.at < at) for at in times} | noted
 
     def marks_in(self, key: str | None) -> Iterator[tuple[Edit, Span]]:
-        """What is left of each mark in one key, counted as before any shift. None is for all that is never shifted.
+        """What is left of each mark for one key, counted as before any shift. None means the unshifted keys.
 
-        A mark does not say which key it is about, so it holds in each. An unmark cuts only the marks that it saw, so
+        A mark does not say which key it is about, so it applies to all. An unmark cuts only the marks that it saw, so
         the same mark made elsewhere stays.
         """
         gone, seen = self.undone, self.totals_seen() if key else {}
@@ -212,7 +217,7 @@ class Labels(Struct, frozen=True):
 
     @property
     def shifted_keys(self) -> list[str]:
-        """Now or at any time."""
+        """The keys that are shifted now, or ever were."""
         noted = (edit.name for edit in self.edits if edit.kind == "seen" and edit.name)
         return sorted({*noted, *(key for shift in self.shifts for key in shift.totals)})
 
@@ -230,7 +235,7 @@ class Labels(Struct, frozen=True):
         return any(map(self.undismissed, self.checked.marks if self.checked else []))
 
     def check_marks(self, totals: Mapping[str, int], count: int) -> list[Span]:
-        """On the rows of an episode that has these shifts."""
+        """The checks' marks, on the rows of an episode that has these shifts."""
         marks = []
         for mark in self.checked.marks if self.checked else []:
             frames = totals.get(mark.key or "", 0)
@@ -244,13 +249,8 @@ class Labels(Struct, frozen=True):
         return [CheckedRows(rows.check, rows.key, *pair) for pair in left.tolist()]
 
 
-def _totals(made: Iterable[Shift]) -> dict[str, int]:
-    latest = {key: frames for shift in made for key, frames in shift.totals.items()}
-    return {key: frames for key, frames in latest.items() if frames}
-
-
 class Unshifted(Struct, frozen=True):
-    """What a shifted episode was as it was converted. `totals` are the shifts that its files have."""
+    """A shifted episode as it was converted. `totals` are the shifts that its files have."""
 
     totals: dict[str, int]
     table: str
@@ -281,6 +281,8 @@ class Request(Struct, frozen=True):
 
 
 class Fingerprint(Struct, frozen=True):
+    """Identifies the source files. `stamp` also changes when they are only copied or touched."""
+
     content: str
     stamp: str
     files: dict[str, FileSum]
@@ -324,6 +326,8 @@ class Description(Struct, frozen=True, kw_only=True):
 
 
 class Record(Description, frozen=True, kw_only=True):
+    """A description, with what the writer stored and what users have labelled."""
+
     format_version: int
     writer: str
     requires: list[str]
@@ -341,12 +345,12 @@ class Record(Description, frozen=True, kw_only=True):
     signals: dict[str, str]
     files: dict[str, FileSum]
     content_digest: str | None = None
-    """Equal for one recording, whatever its name, its number and its profile."""
+    """The same for one recording under any name, number and profile."""
     content_sketch: str | None = None
-    """Words of which a recording and its pieces have some in common."""
+    """Hashes of parts of the content. A recording and a piece of it share some."""
     unshifted: Unshifted | None = None
     former_fingerprints: list[str] = []
-    """Of the same recording under the profiles and sizes that this one replaced."""
+    """Fingerprints of the same recording under the profiles and sizes that this one replaced."""
     side_files: dict[str, list[str]] = {}
     """From the path of an archive to the names in it that are this episode's."""
 
@@ -369,7 +373,7 @@ class Record(Description, frozen=True, kw_only=True):
 
     @property
     def open_findings(self) -> list[Span]:
-        """The converter's findings, less the doubts that a user has dismissed."""
+        """The converter's findings, without the doubtful pairings that a user has dismissed."""
         if not self.labels.dismissed:
             return self.findings
         left = []
@@ -402,7 +406,7 @@ class Record(Description, frozen=True, kw_only=True):
         return [CheckedRows(check, key, *pair) for pair in spans.within(self.frames, [(start + frames, stop + frames)])]
 
     def as_converted(self) -> "Record":
-        """With the intervals that it had before any shift. Its files are still the shifted ones."""
+        """The record with the intervals that it had before any shift. Its files are still the shifted ones."""
         if (before := self.unshifted) is None:
             return self
         return msgspec.structs.replace(
@@ -429,7 +433,7 @@ class Record(Description, frozen=True, kw_only=True):
 
 
 class Removal(Struct, frozen=True, kw_only=True):
-    """The record of an episode that was deleted for good. It lets a convert know the recording again."""
+    """The record of an episode that was removed permanently. It lets a conversion recognise the recording."""
 
     format_version: int
     requires: list[str]
@@ -441,7 +445,7 @@ class Removal(Struct, frozen=True, kw_only=True):
     content_sketch: str | None = None
     pictures_digest: str | None = None
     texts: list[str] = []
-    """Digests of its texts, by which a later convert knows them in a side file that it shares."""
+    """Digests of its texts, by which a later conversion recognises them in a shared side file."""
 
 
 def bounds(marked: list[Span]) -> spans.Array:
@@ -449,6 +453,7 @@ def bounds(marked: list[Span]) -> spans.Array:
 
 
 def outside(span: Span, start: int, stop: int) -> list[Span]:
+    """The parts of a span that are not in [start, stop)."""
     if stop <= span.start or span.stop <= start:
         return [span]
     return [Span(first, last, span.reason) for first, last in ((span.start, start), (stop, span.stop)) if first < last]
@@ -478,3 +483,8 @@ def doubted_stream(finding: Span) -> str | None:
 def to_fields(value: Struct) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(msgspec.json.encode(value))
     return fields
+
+
+def _totals(shifts: Iterable[Shift]) -> dict[str, int]:
+    latest = {key: frames for shift in shifts for key, frames in shift.totals.items()}
+    return {key: frames for key, frames in latest.items() if frames}

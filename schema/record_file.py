@@ -7,14 +7,11 @@ from typing import Any
 import msgspec
 
 from epireel.schema import FORMAT_VERSION, jsontext, layout
-from epireel.schema.errors import DamageError, RemovedError, StoreError
-from epireel.schema.record import CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, Record, Removal, bounds
+from epireel.schema.errors import DamageError, RemovedError, StoreError, TooNewError
+from epireel.schema.record import Record, Removal, Requirement, bounds
 
 REMOVED = "removed"
-UNDERSTOOD_REQUIREMENTS = frozenset(
-    {CHECK_MARKS, DISMISSED_FINDINGS, EXCLUDED, MOVED_MARKS, REMOVED}
-    | {"depth_table", "grey16", "mirrored", "parameter_sets", "png", "task_spans"}
-)
+UNDERSTOOD_REQUIREMENTS = frozenset(name.value for name in Requirement)
 
 _OPENING = b'{"checksum":"'
 _BODY_START = len(_OPENING) + 64 + len(b'",')
@@ -42,7 +39,7 @@ def parse_record(fields: Mapping[str, Any], where: str) -> Record:
     if unmet := unmet_requirements(fields, where):
         raise unmet
     try:
-        if isinstance(requires := fields.get("requires"), list) and REMOVED in requires:
+        if isinstance(requires := fields.get("requires"), list) and Requirement.REMOVED in requires:
             raise RemovedError(f"{msgspec.convert(fields, Removal).id} was removed from the store ({where}).")
         record = msgspec.convert(fields, Record)
     except msgspec.ValidationError as error:
@@ -53,7 +50,7 @@ def parse_record(fields: Mapping[str, Any], where: str) -> Record:
 
 
 def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | None:
-    """Of a record's fields, or of a catalog's row."""
+    """The error for a record's fields or a catalog row that this version cannot read, else None."""
     version, requires = fields.get("format_version"), fields.get("requires")
     unknown = (
         [str(name) for name in requires if str(name) not in UNDERSTOOD_REQUIREMENTS] if type(requires) is list else []
@@ -63,7 +60,7 @@ def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | No
     message = (
         f"{jsontext.strict(fields.get('id'))} requires {', '.join(unknown)} ({where}). Upgrade epireel to read it."
     )
-    return StoreError(message, episode=fields.get("id")) if unknown else None
+    return TooNewError(message, episode=fields.get("id")) if unknown else None
 
 
 def _inconsistency(record: Record) -> str | None:

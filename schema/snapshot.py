@@ -1,4 +1,9 @@
-"""What a store holds at one moment: its marker, and its catalog made whole from the records."""
+"""What a store holds at one moment: its marker, and its catalog brought up to date from the records.
+
+Readers take no lock and write nothing. If the catalog's checksum is the one in the marker, opening costs two reads.
+While a writer works, or if the catalog or the marker is lost or damaged, the missing rows come from the records. A web
+folder cannot be listed, so there that is an error.
+"""
 
 import json
 from contextlib import suppress
@@ -9,9 +14,8 @@ import msgspec
 import pyarrow as pa
 
 from epireel.schema import FORMAT_VERSION, catalog, columns, jsontext, layout
-from epireel.schema.catalog import with_fields
-from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError
-from epireel.schema.migrations.records import upgraded
+from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError, TooNewError
+from epireel.schema.migrations import records as migrations
 from epireel.schema.record import Record, Removal
 from epireel.schema.record_file import decode_fields, parse_record
 from epireel.schema.storage import Storage
@@ -21,10 +25,12 @@ _REMOVED = b"epireel.removed"
 
 
 class NotAStoreError(StoreError):
-    pass
+    """There is neither a marker nor a record."""
 
 
 class Marker(msgspec.Struct, frozen=True):
+    """The content of epireel.json."""
+
     format: str = "epireel"
     version: int = FORMAT_VERSION
     catalog: str | None = None
@@ -41,51 +47,16 @@ class Snapshot:
     """None where it is lost or damaged."""
     catalog: pa.Table
     catalog_checksum: str | None
-    """That of the file, where `catalog` is the file's as it stands."""
+    """The file's checksum, or None if the records have changed since it was written."""
     record_paths: list[str] = field(default_factory=list)
     unreadable: dict[str, StoreError] = field(default_factory=dict)
-    """By path, the records that count but could not be made a row."""
+    """By path, the current records that could not be read."""
     removed: dict[str, str] = field(default_factory=dict)
     """By record key, the paths of the records of removed episodes."""
 
     def encode_catalog(self) -> bytes:
         removed = {_REMOVED: json.dumps(sorted(self.removed.values()))} if self.removed else None
-        return columns.encode_table(with_fields(self.catalog).replace_schema_metadata(removed))
-
-
-def read_marker(storage: Storage) -> Marker | None:
-    try:
-        (fields,) = jsontext.load_edited(storage.get(layout.MARKER))
-        if not isinstance(fields, dict) or fields.get("format") != "epireel" or type(fields.get("version")) is not int:
-            return None
-    except (MissingFileError, ValueError):
-        return None
-    if fields["version"] > FORMAT_VERSION:
-        raise StoreError(
-            f"{storage.name} has format version {fields['version']}, and this epireel reads up to {FORMAT_VERSION}. "
-            "Upgrade epireel."
-        )
-    try:
-        return msgspec.convert(fields, Marker)
-    except msgspec.ValidationError:
-        return None
-
-
-def is_store(storage: Storage) -> bool:
-    return read_marker(storage) is not None
-
-
-def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
-    """A record, and all its fields as they stand, unknown ones too."""
-    where = storage.where(path)
-    parts = layout.split_record_path(path)
-    if parts is None:
-        raise DamageError(f"{where} is not the name of a record")
-    fields = decode_fields(storage.get(path), where)
-    record = parse_record(fields, where)
-    if layout.record_key(record.id) != parts[0]:
-        raise DamageError(f"{where} holds the record of another episode, {record.id}")
-    return upgraded(record), fields
+        return columns.encode_table(catalog.with_fields(self.catalog).replace_schema_metadata(removed))
 
 
 def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:
@@ -99,56 +70,7 @@ def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:
             return catch_up(storage, replace(stored, record_paths=_list_records(storage, marker)))
         except MissingFileError:
             continue  # a writer replaced a record between our listing and our reading
-    raise StoreError(f"The records of {storage.name} keep vanishing while they are read. Try again.")
-
-
-def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
-    try:
-        paths = [path for path in storage.names(layout.RECORDS) if layout.split_record_path(path)]
-    except StoreError as error:
-        state = "a catalog that is unfinished or damaged" if marker else f"no readable {layout.MARKER}"
-        raise StoreError(f"{storage.name} has {state}, and its records cannot make up for it. {error}") from None
-    if marker is None and not paths:
-        raise NotAStoreError(
-            f"{storage.name} is not an epireel store: it has no readable {layout.MARKER}. Make one with: "
-            "epireel convert SRC --out STORE"
-        )
-    return paths
-
-
-def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
-    nothing = Snapshot(marker, catalog.SCHEMA.empty_table(), None)
-    try:
-        data = storage.get(layout.CATALOG)
-    except MissingFileError:
-        return nothing
-    checksum = layout.checksum(data)
-    if not marker or checksum not in (marker.catalog, marker.last_catalog):
-        return nothing
-    stored = columns.decode_table(data)
-    if (table := catalog.conformed(stored)) is None:
-        return nothing
-    removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
-    outdated = []
-    if catalog.lacks_edits(stored) and _was_edited(storage):
-        outdated = table["record"].to_pylist()
-    elif "content_digest" not in stored.column_names:  # up to 1.1.0, marks did not follow a shift
-        outdated = catalog.records_with_marks(table)
-    if outdated:
-        rows = []
-        for path in outdated:
-            with suppress(StoreError):  # reading the episode will say so
-                rows.append(catalog.row_of(read_record(storage, path)[0], path))
-        table = catalog.updated(table, rows)
-    return Snapshot(marker, table, checksum, removed=removed)
-
-
-def _was_edited(storage: Storage) -> bool:
-    try:
-        storage.get(layout.EDITED)
-    except MissingFileError:
-        return False
-    return True
+    raise StoreError(f"The records of {storage.name} changed too often while they were read. Try again.")
 
 
 def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
@@ -157,7 +79,7 @@ def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
     rows, outdated, unreadable = [], [], {}
     removed = {key: path for key, path in snapshot.removed.items() if listed[key] == path}
     for key, path in layout.newest_records(snapshot.record_paths).items():
-        # A row whose record is lost stays, so that reading it raises and nothing vanishes in silence.
+        # A row whose record is lost stays, so that reading it raises and no episode disappears silently.
         if key in listed and layout.record_number(listed[key]) >= layout.record_number(path):
             continue
         outdated += [listed[key]] if key in listed else []
@@ -176,5 +98,75 @@ def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
     return snapshot
 
 
+def read_marker(storage: Storage) -> Marker | None:
+    try:
+        (fields,) = jsontext.load_edited(storage.get(layout.MARKER))
+        if not isinstance(fields, dict) or fields.get("format") != "epireel" or type(fields.get("version")) is not int:
+            return None
+    except (MissingFileError, ValueError):
+        return None
+    if fields["version"] > FORMAT_VERSION:
+        raise TooNewError(
+            f"{storage.name} has format version {fields['version']}, and this epireel reads up to {FORMAT_VERSION}. "
+            "Upgrade epireel."
+        )
+    try:
+        return msgspec.convert(fields, Marker)
+    except msgspec.ValidationError:
+        return None
+
+
+def is_store(storage: Storage) -> bool:
+    return read_marker(storage) is not None
+
+
+def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
+    """A record, and all its fields as stored, including unknown ones."""
+    where = storage.where(path)
+    parts = layout.split_record_path(path)
+    if parts is None:
+        raise DamageError(f"{where} is not the name of a record")
+    fields = decode_fields(storage.get(path), where)
+    record = parse_record(fields, where)
+    if layout.record_key(record.id) != parts[0]:
+        raise DamageError(f"{where} holds the record of another episode, {record.id}")
+    return migrations.upgraded(record), fields
+
+
 def read_removal(storage: Storage, path: str) -> Removal:
     return msgspec.convert(decode_fields(storage.get(path), storage.where(path)), Removal)
+
+
+def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
+    try:
+        paths = [path for path in storage.names(layout.RECORDS) if layout.split_record_path(path)]
+    except StoreError as error:
+        state = "a catalog that is unfinished or damaged" if marker else f"no readable {layout.MARKER}"
+        raise StoreError(f"{storage.name} has {state}, and its records cannot be used instead. {error}") from None
+    if marker is None and not paths:
+        raise NotAStoreError(
+            f"{storage.name} is not an epireel store: it has no readable {layout.MARKER}. Make one with: "
+            "epireel convert SRC --out STORE"
+        )
+    return paths
+
+
+def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
+    nothing = Snapshot(marker, catalog.SCHEMA.empty_table(), None)
+    try:
+        data = storage.get(layout.CATALOG)
+    except MissingFileError:
+        return nothing
+    checksum = layout.checksum(data)
+    if not marker or checksum not in (marker.catalog, marker.last_catalog):
+        return nothing
+    stored = columns.decode_table(data)
+    if (table := migrations.upgraded_catalog(stored, catalog.SCHEMA)) is None:
+        return nothing
+    removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
+    rows = []
+    for path in migrations.records_of_outdated_rows(stored, storage):
+        # Reading the episode reports these. After any other error, such as a timeout, it would use the outdated row.
+        with suppress(DamageError, MissingFileError, TooNewError):
+            rows.append(catalog.row_of(read_record(storage, path)[0], path))
+    return Snapshot(marker, catalog.updated(table, rows) if rows else table, checksum, removed=removed)

@@ -1,4 +1,7 @@
-"""Half-open row intervals, as (n, 2) int64 arrays."""
+"""Half-open row intervals, as (n, 2) int64 arrays, and what a shift does to them.
+
+A shift by n makes row i show what row i + n showed.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# MERGED from spans.py: Half-open row intervals, as (n, 2) int64 arrays.
-
-
 Array = NDArray[Any]
+
+PADDING = "shift_padding"
+"""The reason of the rows for which a shift has no frame."""
 
 
 def as_spans(pairs: ArrayLike) -> Array:
@@ -48,7 +51,7 @@ def merge(spans: Array) -> Array:
 
 
 def gaps(spans: Array, start: int, stop: int) -> Array:
-    """What `spans` leave of [start, stop)."""
+    """The parts of [start, stop) that no span covers."""
     edges = np.concatenate([[start], merge(spans.clip(start, stop)).ravel(), [stop]])
     free = as_spans(edges)
     return as_spans(free[free[:, 0] < free[:, 1]])
@@ -59,11 +62,11 @@ def overlaps(spans: Array, merged: Array) -> tuple[Array, Array]:
     first = np.searchsorted(merged[:, 1], spans[:, 0], side="right")
     counts = np.maximum(np.searchsorted(merged[:, 0], spans[:, 1]) - first, 0) * (spans[:, 0] < spans[:, 1])
     owner = np.repeat(np.arange(len(spans)), counts)
-    other = merged[first[owner] + positions_within(counts)]
+    other = merged[first[owner] + _positions_within(counts)]
     return owner, np.stack([np.maximum(spans[owner, 0], other[:, 0]), np.minimum(spans[owner, 1], other[:, 1])], axis=1)
 
 
-def positions_within(counts: Array) -> Array:
+def _positions_within(counts: Array) -> Array:
     """0..count-1 for each count, joined."""
     return np.asarray(np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts))
 
@@ -78,21 +81,16 @@ def nearest(sorted_values: Array, wanted: Array) -> Array:
     return np.where(np.abs(sorted_values[before] - wanted) < np.abs(sorted_values[after] - wanted), before, after)
 
 
-# MERGED from shifts.py: What a shift does to rows. A shift by n makes row i show what row i + n did.
-
-
-PADDING = "shift_padding"
-
-
 def shifted_rows(count: int, frames: int) -> Array:
     """For each row, the one that it shows. Past either end, that end repeats."""
     return (np.arange(count) + frames).clip(0, count - 1)
 
 
 def within(count: int, pairs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """What of these intervals lies in an episode's rows."""
+    """These intervals clipped to `count` rows, without the empty ones."""
     return [(max(start, 0), min(stop, count)) for start, stop in pairs if max(start, 0) < min(stop, count)]
 
 
 def padding(count: int, frames: int) -> list[tuple[int, int]]:
+    """The rows that only repeat an end."""
     return within(count, [(count - frames, count) if frames > 0 else (0, -frames)])

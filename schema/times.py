@@ -1,4 +1,4 @@
-"""What a recording's timestamps say: which of them are stray, and how fast the rows came."""
+"""What a recording's timestamps say: which of them are outliers ("stray"), and the rate of the rows."""
 
 import numpy as np
 
@@ -7,9 +7,10 @@ from epireel.schema.spans import Array
 _SECOND = 10**9
 _OTHER_CLOCK = 365 * 86400 * _SECOND
 """No pause is this long."""
-_FAR = 12 * 3600 * _SECOND
-"""A lone stamp at either end may follow a pause, but not a longer one than this."""
-_FAR_ZERO = 60 * _SECOND
+_MAX_END_PAUSE = 12 * 3600 * _SECOND
+"""A single timestamp at either end may be separated by a pause, but not by a longer one than this."""
+_MAX_PAUSE_AFTER_ZERO = 60 * _SECOND
+"""The same for a first timestamp of zero."""
 _JUMP_STEPS = 10
 
 
@@ -18,19 +19,19 @@ def stray_times(times_ns: Array) -> Array:
 
         is_stray = stray_times(times_ns)
 
-    A pause is no fault, and nor is a clock that steps back and goes on from there.
+    A pause is not stray, and nor is a clock that steps back and continues from there.
     """
     times = np.asarray(times_ns, np.int64)
     if not len(times) or int(times.max()) - int(times.min()) <= _SECOND:
         return np.zeros(len(times), bool)
     distinct = np.unique(times)  # so that zeros cannot outvote the clock
     is_stray = np.abs(times.astype(np.float64) - float(distinct[len(distinct) // 2])) > _OTHER_CLOCK
-    is_stray[~is_stray] = _out_of_line(times[~is_stray])
+    is_stray[~is_stray] = _outliers(times[~is_stray])
     return np.asarray(is_stray)
 
 
 def without_strays(times_ns: Array) -> Array:
-    """The timestamps, with each stray one put where its neighbours say that its row was.
+    """The timestamps, with each stray one interpolated from its neighbours.
 
     frames = nearest(frame_times_ns, without_strays(row_times_ns))
     """
@@ -46,14 +47,14 @@ def without_strays(times_ns: Array) -> Array:
 
 
 def measured_rate(times_ns: Array) -> float | None:
-    """Rows a second, apart from pauses and jumps of the clock. None if the timestamps span no time."""
+    """Rows per second, ignoring pauses and jumps of the clock. None if the timestamps span no time."""
     starts, _ = _runs(times_ns)
     span = int((np.maximum.reduceat(times_ns, starts) - np.minimum.reduceat(times_ns, starts)).sum())
     return (len(times_ns) - len(starts)) * 1e9 / span if span else None
 
 
 def usual_step(times_ns: Array, quantile: float = 0.5) -> float:
-    """Between distinct timestamps, in the order of time. 0 if there is only one."""
+    """The typical step between distinct sorted timestamps. 0 if there is only one."""
     steps = np.diff(np.unique(times_ns))
     return float(np.quantile(steps, quantile, method="lower")) if len(steps) else 0.0
 
@@ -64,8 +65,8 @@ def _runs(times: Array) -> tuple[Array, float]:
     return np.append(0, np.flatnonzero(np.abs(np.diff(times)) > jump) + 1), jump
 
 
-def _out_of_line(times: Array) -> Array:
-    """Each run is held against the nearest runs before and after it in which the clock ticks."""
+def _outliers(times: Array) -> Array:
+    """Compare each run with the nearest runs before and after it in which the clock advances."""
     starts, jump = _runs(times)
     lengths = np.diff(starts, append=len(times))
     first, last, numbers = times[starts], times[starts + lengths - 1], np.arange(len(starts))
@@ -77,8 +78,10 @@ def _out_of_line(times: Array) -> Array:
     after = ticking[ticking.searchsorted(numbers, side="right").clip(max=len(ticking) - 1)]
     since, until = first - last[before], first[after] - last
     is_out_of_order = (has_before & (since < -jump)) | (has_after & (until < -jump))
-    is_far = (~has_after & (since > _FAR)) | (~has_before & (until > np.where(first == 0, _FAR_ZERO, _FAR)))
-    # A run that ticks is stray only if it is short, and the clock then goes on from where it was.
+    is_far = (~has_after & (since > _MAX_END_PAUSE)) | (
+        ~has_before & (until > np.where(first == 0, _MAX_PAUSE_AFTER_ZERO, _MAX_END_PAUSE))
+    )
+    # A run that ticks is stray only if it is short, and the clock then continues from where it was.
     is_short = lengths < np.minimum(lengths[before], lengths[after])
     is_detour = has_before & has_after & is_short & is_out_of_order & (first[after] >= last[before])
     return np.repeat(np.where(ticks, is_detour, is_out_of_order | is_far), lengths)

@@ -1,4 +1,7 @@
-"""What this machine and this process offer."""
+"""Cores, worker processes, and the threads that decode and fetch.
+
+The thread pools last as long as the process. A forked child gets its own.
+"""
 
 import os
 import signal
@@ -6,7 +9,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-# MERGED from machine.py: What this machine and this process offer.
+DECODING_THREADS = 8
+_FETCHING_THREADS = 16
+_DECODING_PREFIX = "epireel-decode"
+
+decoding: ThreadPoolExecutor
+fetching: ThreadPoolExecutor
 
 
 def usable_cores() -> int:
@@ -14,7 +22,7 @@ def usable_cores() -> int:
 
 
 def become_worker(parent: int) -> None:
-    """Leave Ctrl-C to the parent, which decides what happens, and end with it, since its lock does."""
+    """Ignore Ctrl-C, which the parent handles. Exit when the parent dies, since the store's lock dies with it."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -25,30 +33,17 @@ def become_worker(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-# MERGED from threads.py: Threads that decode and fetch. They last as long as the process, and a forked child gets its
-# own.
-
-
-DECODING_THREADS = 8
-_FETCHING_THREADS = 16
-_DECODING = "epireel-decode"
-
-
-decoding: ThreadPoolExecutor
-fetching: ThreadPoolExecutor
+def is_lasting() -> bool:
+    """Whether the calling thread ends only with the process."""
+    thread = threading.current_thread()
+    return thread is threading.main_thread() or thread.name.startswith(_DECODING_PREFIX)
 
 
 def _make_pools() -> None:
     global decoding, fetching
-    decoding = ThreadPoolExecutor(DECODING_THREADS, _DECODING)
+    decoding = ThreadPoolExecutor(DECODING_THREADS, _DECODING_PREFIX)
     fetching = ThreadPoolExecutor(_FETCHING_THREADS, "epireel-fetch")
 
 
 _make_pools()
 os.register_at_fork(after_in_child=_make_pools)
-
-
-def is_lasting() -> bool:
-    """Whether the calling thread ends only with the process."""
-    thread = threading.current_thread()
-    return thread is threading.main_thread() or thread.name.startswith(_DECODING)

@@ -38,7 +38,7 @@ class Progress:
             self._bar = None
 
     def advance(self, line: str | None = None, count: int = 1) -> None:
-        """`line` stands in for the bar where there is none."""
+        """`line` is printed if there is no bar."""
         self._done += count
         if self._bar is not None:
             self._bar.update(count)

@@ -1,4 +1,4 @@
-"""Names and text that come from recordings, made fit for paths, JSON and terminals."""
+"""Names and text that come from recordings, made safe for paths, JSON and terminals."""
 
 import fnmatch
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPACES = "\xa0\u1680\u2000-\u200a\u202f\u205f\u3000"
-# Joiners shape Arabic and Indic words and emoji, so they stay behind such characters. Controls show spelled out.
+# Joiners shape Arabic and Indic words and emoji, so they are kept after such characters. Controls get escaped instead.
 _INVISIBLE = re.compile(
     "[\xad\u034f\u061c\u180e\u200b\u200e\u200f\u2060-\u2064\ufeff]"
     "|(?<![\u0600-\u109f\u2190-\u2bff\ufe0f\U0001f000-\U0001faff])[\u200c\u200d]"
@@ -15,7 +15,7 @@ _INVISIBLE = re.compile(
 
 
 class Lines(str):
-    """Printable text whose line breaks are ours. Any other may come from a name, and would pass for a line of ours."""
+    """Printable text whose line breaks are intended. In any other text they are escaped: a name could fake a line."""
 
     def __str__(self) -> str:
         return self
@@ -26,7 +26,7 @@ def as_lines(lines: Iterable[str]) -> Lines:
 
 
 def printable(text: str, keep_lines: bool = False) -> str:
-    """Spell out whatever a terminal would obey instead of showing."""
+    """Escape the characters that a terminal would interpret."""
     if isinstance(text, Lines):
         return text
 
@@ -37,7 +37,7 @@ def printable(text: str, keep_lines: bool = False) -> str:
 
 
 def valid_text(text: str) -> str:
-    """Spell out the lone surrogates of undecodable file names, which UTF-8 cannot hold."""
+    """Escape the lone surrogates of undecodable file names, which UTF-8 cannot hold."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
@@ -58,7 +58,7 @@ def plain_text(text: str) -> str:
 
 
 def slug(text: str, most: int = 60) -> str:
-    """A file name of letters, digits and `_` alone. It keeps the end, which tells episodes apart.
+    """A file name of letters, digits and `_` only. It keeps the end, which tells episodes apart.
 
     slug("/left/joint_state") == "left_joint_state"
     """

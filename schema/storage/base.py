@@ -1,4 +1,4 @@
-"""The interface through which every file of a store is reached."""
+"""The interface to the files of a store."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Entry:
+    """A file or a folder in a listing. `modified` is in Unix seconds, and `version` is a server's ETag or hash."""
+
     path: str
     is_folder: bool
     size: int = 0
@@ -25,10 +27,10 @@ class Revision:
 
 
 class Storage(ABC):
-    """Paths are relative, with `/`. Faults are StoreErrors that name the file. Instances pickle."""
+    """Paths are relative, with `/`. Failures are StoreErrors that name the file. Instances can be pickled."""
 
     name: str
-    """Where this is, fit to print: it never holds credentials."""
+    """The location, safe to print: it never contains credentials."""
     remote: bool
 
     @abstractmethod
@@ -41,18 +43,18 @@ class Storage(ABC):
 
     @abstractmethod
     def entries(self, folder: str = "") -> list[Entry]:
-        """What lies directly in a folder; nothing if it does not exist."""
+        """The direct children of a folder. Empty if it does not exist."""
 
     @abstractmethod
     def delete(self, path: str) -> None:
-        """Remove a file, or a folder with all in it. It need not exist."""
+        """Remove a file, or a folder with everything in it. It need not exist."""
 
     @abstractmethod
     def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
         """Be the only writer. The context gives a check that raises once the lock has been lost."""
 
     def require_writable(self) -> None:
-        """Raise if this kind of storage can only be read. It asks no server."""
+        """Raise if this kind of storage is read-only. This sends no request."""
         return
 
     def revisions(self, names: Iterable[str]) -> list[Revision]:

@@ -1,64 +1,78 @@
-"""gs:// through gcsfs."""
+"""gs:// through gcsfs.
 
-import inspect
+This uses gcsfs's plain class. Its default class asks about each bucket over gRPC, which hangs in a forked DataLoader
+worker. Zonal buckets need that class: set `GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=true`, and start workers with `spawn`.
+
+gcsfs retries a request for half a minute, and has no setting to turn that off. Those retries would not check the
+lease, and its errors drop the status and the headers. So two hooks of the aiohttp session raise each failure in a
+type that gcsfs does not catch.
+"""
+
 import os
 from datetime import datetime
-from functools import partial
 from typing import Any
 
-from epireel.schema.errors import MissingFileError, import_extra
+import aiohttp
+
+from epireel.schema.errors import import_extra
 from epireel.schema.storage.base import Entry
 from epireel.schema.storage.bucket import Bucket
-from epireel.schema.storage.remote import FSSPEC_OPTIONS, SESSION_OPTIONS
+from epireel.schema.storage.remote import FSSPEC_OPTIONS, Failure, session_options
+
+_LEFT_TO_GCSFS = (404, 499)
+"""A missing object, and the normal answer to a cancelled upload."""
 
 
 class GcsStorage(Bucket):
     def connect(self) -> Any:
         gcsfs = import_extra("gcsfs", "gcs")
-        # gcsfs's default class asks about each bucket over gRPC, which hangs in a forked DataLoader worker.
         kind = gcsfs.GCSFileSystem if "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ else gcsfs.core.GCSFileSystem
-        files = kind(
+        hooks = aiohttp.TraceConfig()
+        hooks.on_request_exception.append(_wrap_client_error)
+        options = session_options() | {"raise_for_status": _check_reply, "trace_configs": [hooks]}
+        return kind(
             **FSSPEC_OPTIONS,
             token="anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None,
-            session_kwargs=dict(SESSION_OPTIONS),
-            requests_timeout=SESSION_OPTIONS["timeout"],
+            session_kwargs=options,
+            requests_timeout=options["timeout"],
         )
-        # No setting turns off its own half minute of tries, which would not check the lease, nor spare a wrong host.
-        vars(files)["_request"] = partial(inspect.unwrap(inspect.getattr_static(kind, "_request")), files)
-        return files
 
-    def call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        files = self.client
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        self.client.credentials.maybe_refresh()  # within a request, gcsfs would retry this too
         try:
-            return getattr(files, method)(self.where(path).rstrip("/"), *arguments, **options)
-        except Exception as error:
-            raise _with_status(error) from None
+            return getattr(self.client, method)(*arguments, **options)
+        except _WrappedError as wrapped:
+            raise wrapped.error from None
 
-    def entries(self, folder: str = "") -> list[Entry]:
-        try:
-            listed = self.retried("list", folder, lambda: self.call("ls", folder, detail=True))
-        except MissingFileError:
-            return []
-        inside = self.where(folder).rstrip("/").removeprefix("gs://") + "/"
-        return [
-            Entry(f"{folder}/{name}".lstrip("/"), item["type"] == "directory", item["size"] or 0, *_age_and_tag(item))
-            for item in listed
-            if item["name"].startswith(inside) and (name := item["name"][len(inside) :].strip("/"))
-        ]
+    def classify(self, error: Exception) -> Failure:
+        is_unauthorized = isinstance(error, aiohttp.ClientResponseError) and error.status == 401
+        if is_unauthorized and self.client.credentials.credentials is not None:
+            return Failure(is_transient=True)  # a token can expire on its way, and the next try has a new one
+        return super().classify(error)
 
-
-def _with_status(error: Exception) -> Exception:
-    """The error, with the status that says whether to try again. gcsfs drops that of three answers."""
-    if type(error).__name__ == "ProxyError" and not error.args:
-        vars(error)["status"] = 502
-    for words, status in (("Forbidden", 403), ("Bad Request", 400)):
-        if str(error).startswith(words):
-            vars(error)["status"] = status
-    if "Invalid Credentials" in str(error):
-        vars(error)["code"] = None  # a token can run out on its way, and the next try has a new one
-    return error
+    def list_page(self, bucket: str, prefix: str, token: str | None) -> tuple[list[Entry], str | None]:
+        page = self.call("call", "GET", "b/{}/o", bucket, prefix=prefix, delimiter="/", pageToken=token, json_out=True)
+        entries = [Entry(name, True) for name in page.get("prefixes", [])]
+        for item in page.get("items", []):
+            modified = datetime.fromisoformat(item["updated"]).timestamp() if "updated" in item else 0.0
+            entries.append(Entry(item["name"], False, int(item.get("size", 0)), modified, item.get("etag", "")))
+        return entries, page.get("nextPageToken")
 
 
-def _age_and_tag(item: dict[str, Any]) -> tuple[float, str]:
-    moment = item.get("mtime")
-    return moment.timestamp() if isinstance(moment, datetime) else 0.0, str(item.get("etag") or "")
+class _WrappedError(Exception):
+    def __init__(self, error: aiohttp.ClientError) -> None:
+        self.error = error
+
+
+async def _check_reply(response: aiohttp.ClientResponse) -> None:
+    body = await response.read()  # here, so that a reply that breaks off reaches the hook below
+    if response.status >= 400 and response.status not in _LEFT_TO_GCSFS:
+        message = " ".join(body.decode(errors="replace").split())
+        raise aiohttp.ClientResponseError(
+            response.request_info, response.history, status=response.status, message=message, headers=response.headers
+        )
+
+
+async def _wrap_client_error(session: object, context: object, event: aiohttp.TraceRequestExceptionParams) -> None:
+    if isinstance(event.exception, aiohttp.ClientError):
+        raise _WrappedError(event.exception)

@@ -1,4 +1,7 @@
-"""A folder on disk. It uses the OS directly, since commits need fsync and a lock that dies with its holder."""
+"""A folder on disk. It uses the OS directly, since commits need fsync and a lock that dies with its holder.
+
+It needs a POSIX system. On a network file system, the lock is only as reliable as its `flock`.
+"""
 
 import errno
 import fcntl
@@ -11,29 +14,8 @@ from epireel.schema import layout
 from epireel.schema.errors import FileTakenError, MissingFileError, StoreError
 from epireel.schema.storage.base import Entry, Storage
 
-# MERGED from durable.py: Writes that outlive a power cut.
-
-
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
-
-
-def sync(descriptor: int) -> None:
-    """On macOS, fsync leaves the data in the drive's own cache."""
-    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
-        try:
-            fcntl.fcntl(descriptor, full_sync)
-            return
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:  # as on a network share
-                raise
-    os.fsync(descriptor)
-
-
-# MERGED from local.py: A folder on disk. It uses the OS directly, since commits need fsync and a lock that dies with
-# its holder.
-
-
-_MOST_AT_ONCE = 1 << 28
+_MAX_READ_BYTES = 1 << 28
 
 
 class LocalStorage(Storage):
@@ -48,7 +30,7 @@ class LocalStorage(Storage):
             try:
                 stop = os.fstat(descriptor).st_size if stop is None else stop
                 pieces = []
-                while start < stop and (piece := os.pread(descriptor, min(stop - start, _MOST_AT_ONCE), start)):
+                while start < stop and (piece := os.pread(descriptor, min(stop - start, _MAX_READ_BYTES), start)):
                     pieces.append(piece)
                     start += len(piece)
                 return b"".join(pieces)
@@ -57,14 +39,14 @@ class LocalStorage(Storage):
         except (FileNotFoundError, NotADirectoryError):
             raise MissingFileError(f"{self.where(path)} is missing") from None
         except OSError as error:
-            raise self._fault("read", path, error) from error
+            raise self._error("read", path, error) from error
 
     def create(self, path: str, data: bytes, replace: bool = False) -> None:
         target = self.where(path)
         unfinished = target + layout.UNFINISHED_SUFFIX
-        # Names are fresh or made under the lock, so looking first is enough, and needs no hard links.
+        # Names are unique or created under the lock, so checking first is enough, and needs no hard links.
         if not replace and os.path.lexists(target):
-            raise FileTakenError(f"{target} exists already")
+            raise FileTakenError(f"{target} already exists")
         try:
             _make_folder(os.path.dirname(target))
             with open(unfinished, "wb") as file:
@@ -76,7 +58,7 @@ class LocalStorage(Storage):
         except OSError as error:
             with suppress(OSError):
                 os.unlink(unfinished)
-            raise self._fault("write", path, error) from error
+            raise self._error("write", path, error) from error
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -84,7 +66,7 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             return []
         except OSError as error:
-            raise self._fault("list", folder, error) from error
+            raise self._error("list", folder, error) from error
 
     def entries(self, folder: str = "") -> list[Entry]:
         found = []
@@ -104,7 +86,7 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise self._fault("delete", path, error) from error
+            raise self._error("delete", path, error) from error
 
     @contextmanager
     def lock(self, on_wait: Callable[[], None]) -> Iterator[Callable[[], None]]:
@@ -112,7 +94,7 @@ class LocalStorage(Storage):
             _make_folder(self.name)
             descriptor = os.open(self.where(layout.LOCK), os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise self._fault("write", layout.LOCK, error) from error
+            raise self._error("write", layout.LOCK, error) from error
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -120,7 +102,7 @@ class LocalStorage(Storage):
                 on_wait()
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             except OSError as error:
-                raise self._fault("lock", layout.LOCK, error) from error
+                raise self._error("lock", layout.LOCK, error) from error
             try:
                 yield lambda: None
             finally:
@@ -129,8 +111,20 @@ class LocalStorage(Storage):
         finally:
             os.close(descriptor)
 
-    def _fault(self, action: str, path: str, error: OSError) -> StoreError:
+    def _error(self, action: str, path: str, error: OSError) -> StoreError:
         return StoreError(f"Cannot {action} {self.where(path)}: {error.strerror or error}")
+
+
+def sync(descriptor: int) -> None:
+    """Make writes survive a power cut. On macOS, fsync alone leaves them in the drive's cache."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # as on a network share
+                raise
+    os.fsync(descriptor)
 
 
 def _make_folder(folder: str) -> None:

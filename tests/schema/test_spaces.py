@@ -1,19 +1,14 @@
 """Equal spaces mean equal things: robots, names, their order, and units."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 
 import epireel
-from epireel.converters.writing import draft
-from epireel.schema import catalog
-from epireel.schema.migrations import records
 from epireel.schema.spaces import are_placeholders, declared_names
 from support.commands import command, converted
 from support.lerobot_datasets import CAMERA, dataset
-from support.shared import REPOSITORY
 
 WAVES = np.sin(np.arange(60)[:, None] / 9 + np.arange(6))
 POSES = WAVES + np.array([0.3, -1.2, 1.5, 0.1, 0.8, -2])
@@ -42,33 +37,6 @@ def imported(root, state, action=None, values=(1, 2, 4), modality=None, **info):
     if modality:
         (root / "meta/modality.json").write_text(json.dumps(dict.fromkeys(("state", "action"), modality)))
     return root
-
-
-@pytest.mark.parametrize("names", [None, list("abcdef")])
-def test_the_writer_keeps_robots_apart_in_old_episodes_too(tmp_path, monkeypatch, names):
-    old = {"lab/0": {"embodiment": "arm"}, "lab/1": {"embodiment": "leg"}, "lab/2": {}}
-    shared = {"state": POSES, "action": POSES, "state_names": names}
-    with monkeypatch.context() as released:  # as 1.1.0 wrote them
-        for module in (draft, records):
-            released.setattr(module, "described_of_robot", lambda description, _: description)
-        write(tmp_path / "store", old, **shared)
-    assert "@" not in "".join(path.read_text() for path in (tmp_path / "store/records").iterdir())
-    store = epireel.open(tmp_path / "store")
-    assert spaces(store) == [0, 1, 2] and store.catalog.select(catalog.SCHEMA.names).schema == catalog.SCHEMA
-    for use in (lambda: store.stats("action"), lambda: store.windows(1, keys="state")):
-        with pytest.raises(epireel.UsageError, match="@arm"):
-            use()
-    epireel.label(tmp_path / "store", episodes="lab/0", task="wave")
-    summaries = write(tmp_path / "store", old | {"lab/3": {"embodiment": "arm"}}, **shared)
-    assert [len(each.skipped) for each in summaries] == [1, 1, 1, 0]
-    store = epireel.open(tmp_path / "store")
-    assert spaces(store) == [0, 1, 2, 0] == spaces(converted(tmp_path / "store", tmp_path / "copy"))
-    assert store.select(embodiment="arm").stats("state")["count"][0] == 120
-
-
-def test_a_released_store_keeps_the_spaces_that_were_right(tmp_path):
-    store = epireel.open(shutil.copytree(REPOSITORY / "tests/golden/v1.1/store", tmp_path / "store"))
-    assert set(store.catalog["state_space"].to_pylist()) == {"karma/yam", "lab/state-1", "lerobot/arm/state-3-444f31"}
 
 
 def test_imported_datasets_share_a_space_only_by_names_that_tell(tmp_path):

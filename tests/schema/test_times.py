@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import epireel
-from epireel.converters.writing import draft
 from epireel.schema.times import measured_rate, stray_times, without_strays
 from support.commands import command, converted
 from support.lerobot_datasets import FPS, dataset
@@ -112,30 +111,22 @@ def test_fast_slow_and_bursty_clocks_are_taken(tmp_path, given, rate):
     assert row["fps"] == pytest.approx(rate) and row["bad_frames"] == 0
 
 
-def test_a_store_with_an_absurd_rate_can_still_be_copied(tmp_path, monkeypatch):
-    with monkeypatch.context() as released:  # as 1.1.0 wrote it
-        released.setattr(draft, "_times", lambda *_: (EVEN // 10**6, 3e7, np.zeros(ROWS, bool)))
-        add(tmp_path / "old", timestamps_ns=EVEN // 10**6)
-    copy = converted(tmp_path / "old", tmp_path / "copy")
-    assert copy.catalog["fps"].to_pylist() == [3e7] and np.array_equal(copy[0]["timestamp_ns"], EVEN // 10**6)
-
-
-def _karma(root, spoil):
+def _karma(root, change):
     folder = karma_episode(root)
     path = next(folder.glob("camera_top*.npy"))
-    np.save(path, spoil(np.load(path)))
+    np.save(path, change(np.load(path)))
     age(folder)
     return "camera_top", 30
 
 
-def _react(root, spoil):
-    times = spoil(1.76e9 + np.arange(60) / 30)
+def _react(root, change):
+    times = change(1.76e9 + np.arange(60) / 30)
     react_task(root, {f"{NEW}/episode_000": (60, {})}, columns={"timestamp": times})
     return "view_left", 30
 
 
-def _lerobot(root, spoil):
-    times = spoil(1.76e9 + np.arange(60) / FPS)
+def _lerobot(root, change):
+    times = change(1.76e9 + np.arange(60) / FPS)
     features = {"timestamp": {"dtype": "float64", "shape": [1]}}
     dataset(root / "set", lengths=(60,), rows=lambda *_: {"timestamp": times}, features=features)
     return "top", FPS
@@ -145,11 +136,11 @@ def _lerobot(root, spoil):
 @pytest.mark.parametrize("source", [_karma, _react, _lerobot])
 @pytest.mark.parametrize("strays", [{0: 0}, {59: 4e9}, {0: 4e9, 30: 0, 59: 0}])
 def test_a_stray_stamp_costs_its_row_in_every_source(tmp_path, source, strays):
-    def spoil(times):
+    def change(times):
         times[list(strays)] = list(strays.values())
         return times
 
-    stream, fps = source(tmp_path / "in", spoil)
+    stream, fps = source(tmp_path / "in", change)
     store = converted(tmp_path / "in", path := tmp_path / "store")
     (episode,) = store
     assert store.catalog["fps"].to_pylist() == pytest.approx([fps], rel=0.05)

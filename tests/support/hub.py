@@ -34,6 +34,8 @@ class Hub:
     """What is left of the window."""
     stalled: list = field(default_factory=list)
     """Each of these leaves one request without an answer."""
+    looping: bool = False
+    """Whether every request is redirected to itself."""
 
     revisions: dict = field(default_factory=lambda: dict.fromkeys(("main", "v3.0", "refs/pr/7", "try/this"), COMMIT))
     commits: dict = field(default_factory=dict)
@@ -72,6 +74,8 @@ def hub_serving(root):
                 return ended.wait()
             if self.takes_one_of(hub.limited):
                 return self.answer(429, b'{"error": "Too many requests"}', remaining=0)
+            if hub.looping:
+                return self.answer(302, b"", {"Location": self.path})
             if hub.failures:
                 hub.failures -= 1
                 return self.answer(503, json.dumps({"error": f"no luck with {TOKEN}"}).encode())

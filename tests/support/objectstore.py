@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, and a proxy that counts and spoils its requests, and a relay that delays them."""
+"""A real S3 server on loopback, a proxy that counts and fails its requests, and a relay that delays them."""
 
 import http.client
 import json
@@ -99,11 +99,11 @@ def _wait_for_bucket(port, server, log):
 
 @contextmanager
 def proxy(port):
-    """`state.seen` has (method, path, bytes). `state.spoil(handler)` may change a request, or give a status for it.
+    """`state.seen` has (method, path, bytes). `state.intercept(handler)` may change a request, or give a status for it.
 
     Where `state.cut(handler)` is true, the server has done its work, and the reply breaks off.
     """
-    state = SimpleNamespace(seen=[], spoil=lambda handler: None, cut=lambda handler: False)
+    state = SimpleNamespace(seen=[], intercept=lambda handler: None, cut=lambda handler: False)
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -111,7 +111,7 @@ def proxy(port):
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if status := state.spoil(self):
+            if status := state.intercept(self):
                 headers, data = [("Content-Length", "0")], b""
             else:
                 del self.headers["Expect"]

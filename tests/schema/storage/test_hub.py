@@ -40,11 +40,10 @@ except epireel.UsageError as error:
 # Each line of its input is an expression, and gets a line back: the value or the error, and the waits that it cost.
 SERVE_CALLS = """
 import json, pickle, sys, types, tenacity.nap
-import epireel.schema.storage.retries as retries
 from epireel import StoreError
-from epireel.schema.storage import open_storage
+from epireel.schema.storage import open_storage, web
 
-retries.READ_TIMEOUT_S = 3
+web.READ_TIMEOUT_S = 3
 for line in sys.stdin:
     tenacity.nap.time = types.SimpleNamespace(sleep=(waits := []).append)
     storage = open_storage(sys.argv[1])
@@ -104,9 +103,7 @@ def test_a_shared_file_is_fetched_about_once(hub, run, tmp_path):
 def test_faults_are_named_and_the_token_is_never_printed(hub, run, tmp_path):
     dataset(tmp_path / "served", lengths=(2,))
     out = ("--out", tmp_path / "store")
-    assert "A token with access goes in HF_TOKEN" in run(
-        "convert", URL, *out, "--workers", 1, token="hf_wrongtoken", status=1
-    )
+    assert "HF_TOKEN" in run("convert", URL, *out, "--workers", 1, token="hf_wrongtoken", status=1)
     assert "does not exist" in run("convert", f"{URL}@nowhere", *out, status=1)
     assert "hf://datasets/OWNER/NAME" in run("convert", "hf://cubes", *out, status=2)
     assert "only reads" in run("convert", tmp_path / "served", "--out", f"{URL}@nowhere", status=2)
@@ -146,6 +143,7 @@ NAMES, LIST = ["a é#", "b", "c", "d", "e.json"], "storage.names('')"
 PAIRS = ["01", "12", "23", "34", "45", "56", "6", ""]
 
 
+@pytest.mark.pins
 def test_one_signed_address_serves_every_range_and_every_job_until_it_runs_out(client):
     hub, call = client
     ranges = "[pickle.loads(pickle.dumps(storage)).get({!r}, at, at + 2).decode() for at in range(8)]".format
@@ -175,6 +173,7 @@ def test_the_rate_limit_is_waited_out_and_only_that_request_is_made_again(client
     assert len(others) == len(set(others))
 
 
+@pytest.mark.pins
 def test_a_limit_that_never_ends_is_given_up_and_an_unspent_one_explains_no_fault(client):
     hub, call = client
     hub.limited = ["/tree/"] * 4
@@ -183,6 +182,22 @@ def test_a_limit_that_never_ends_is_given_up_and_an_unspent_one_explains_no_faul
     hub.failures = 1
     names, waits = call(LIST)
     assert names == NAMES and 0 < sum(waits) < 1
+
+
+@pytest.mark.pins
+def test_a_redirect_loop_is_not_retried(client):
+    hub, call = client
+    hub.looping = True
+    error, waits = call(LIST)
+    hub.looping = False
+    assert "TooManyRedirects" in error and not waits
+
+
+@pytest.mark.heavy
+def test_offline_mode_is_not_retried(hub, tmp_path):
+    environment = hub.environment(tmp_path / "home") | {"HF_HUB_OFFLINE": "1"}
+    error, waits = json.loads(python(SERVE_CALLS, URL, input=LIST, env=environment))
+    assert "Offline" in error and not waits and not hub.requests
 
 
 @pytest.mark.heavy

@@ -27,7 +27,7 @@ from support.servers import prefix_server, refusing_port
 
 pytestmark = pytest.mark.heavy
 SHORT_LEASE = (
-    "import sys; from epireel.schema.storage import lease; lease.TERM_S = 2; from epireel.cli import main; main()"
+    "import sys; from epireel.schema.storage import bucket; bucket.TERM_S = 2; from epireel.cli import main; main()"
 )
 
 
@@ -45,6 +45,8 @@ def waits(monkeypatch):
 @pytest.fixture
 def proxy(port, waits, monkeypatch):
     without_proxies(monkeypatch)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)  # others could name a service that gives credentials
     with objectstore.proxy(port) as proxy:
         for name, value in objectstore.environment(proxy.port).items():
             monkeypatch.setenv(name, value)
@@ -131,7 +133,7 @@ def test_a_window_fetches_ranges_in_few_requests(store, url, proxy):
 
 def test_shuffled_fetches_ahead_concurrently(store, url, proxy):
     windows, waiting = converted(store[:2], url).windows(1, keys=["camera_top"]), threading.Barrier(2, timeout=30)
-    proxy.spoil = lambda handler: None if "/records/" not in handler.path else (waiting.wait(), None)[1]
+    proxy.intercept = lambda handler: None if "/records/" not in handler.path else (waiting.wait(), None)[1]
     assert len(list(windows.shuffled(0))) == 356 and not waiting.broken
 
 
@@ -145,13 +147,13 @@ def test_dataloader_workers_read_it_after_a_fork(store, url):
     assert all(number_of(batch["camera_top"][:, 0]) == batch["frame_start"].tolist() for batch in batches)
 
 
-def test_passing_faults_are_retried_and_lasting_ones_named(recordings, url, port, proxy, monkeypatch):
+def test_transient_faults_are_retried_and_permanent_ones_named(recordings, url, port, proxy, monkeypatch):
     turns = iter(range(10**6))
-    proxy.spoil = lambda handler: 503 if next(turns) % 3 == 0 else None
+    proxy.intercept = lambda handler: 503 if next(turns) % 3 == 0 else None
     assert number_of(converted(recordings / "PH2D", url)[0]["image_left"][7]) == 7
-    proxy.spoil = lambda handler: 500
+    proxy.intercept = lambda handler: 500
     assert re.search(r"Cannot read s3://.*epireel\.json after \d+ tries", command("info", url, status=1))
-    proxy.spoil = lambda handler: None
+    proxy.intercept = lambda handler: None
     assert_tidy(port, url)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the-wrong-secret")
     output = command("info", url, status=1)
@@ -206,7 +208,7 @@ def test_a_lease_outlasts_its_holders_work_but_not_its_life(url, port, proxy, tm
             arrived.set()
             release.wait(60)
 
-    proxy.spoil = stall_the_first_table
+    proxy.intercept = stall_the_first_table
     arguments = [EPIREEL[0], "-c", SHORT_LEASE, "convert", tmp_path / "in", "--out", url]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as first:
         try:
@@ -268,10 +270,10 @@ def test_a_listing_spans_pages_and_keeps_odd_names(url, port):
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_busy_server_gets_a_minute_and_then_no_second_one(url, proxy, waits, status):
     (storage := open_storage(url)).create("file", b"content")
-    proxy.spoil = lambda handler: status if sum(waits) < 45 else None
+    proxy.intercept = lambda handler: status if sum(waits) < 45 else None
     assert storage.get("file", 1, 4) == b"ont" and len(set(waits)) == len(waits)
     waits.clear()
-    proxy.spoil = lambda handler: status
+    proxy.intercept = lambda handler: status
     with pytest.raises(epireel.StoreError, match=r"Cannot write .*other after \d+ tries"):
         storage.create("other", b"")
     with pytest.raises(epireel.StoreError, match="Cannot list"):
@@ -285,6 +287,21 @@ def test_a_wrong_address_or_key_fails_soon(url, waits, monkeypatch):
     with refusing_port() as nobody:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nobody}")
         assert "Could not connect" in command("info", url, status=1) and 0 < sum(waits) < 6
+
+
+def test_a_profile_gives_the_credentials_and_their_lack_is_not_retried(url, waits, tmp_path, monkeypatch):
+    open_storage(url).create("file", b"content")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(epireel.StoreError, match="NoCredentialsError"):
+        open_storage(url).get("file")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    with pytest.raises(epireel.StoreError, match="ProfileNotFound"):
+        open_storage(url).get("file")
+    keys = f"[lab]\naws_access_key_id={objectstore.KEY}\naws_secret_access_key={objectstore.SECRET}\n"
+    (path := tmp_path / "credentials").write_text(keys)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(path))
+    assert open_storage(url).get("file", 1, 4) == b"ont" and not waits
 
 
 def test_a_run_outlives_the_loss_of_each_first_reply(url, port, proxy, tmp_path):
@@ -315,7 +332,7 @@ def test_a_renewal_that_the_holder_never_heard_of_is_its_own(url, proxy, monkeyp
 
     def go_down(handler):
         if handler.command == "PUT":
-            proxy.spoil = lambda handler: 503
+            proxy.intercept = lambda handler: 503
         return handler.command == "PUT" and not reply_arrives
 
     with storage.lock(pytest.fail) as check:
@@ -323,7 +340,7 @@ def test_a_renewal_that_the_holder_never_heard_of_is_its_own(url, proxy, monkeyp
         proxy.cut = go_down
         with pytest.raises(epireel.StoreError, match="tries"):
             check()
-        proxy.spoil, proxy.cut = lambda handler: None, lambda handler: False
+        proxy.intercept, proxy.cut = lambda handler: None, lambda handler: False
         if goes_on:
             check()
     assert storage.names("epireel.leases") == []
@@ -339,7 +356,7 @@ def test_a_release_that_lost_its_reply_spares_the_next_writers_lease(url, port, 
         return 504
 
     with open_storage(url).lock(pytest.fail):
-        proxy.spoil = next_writer_comes
+        proxy.intercept = next_writer_comes
     assert objectstore.client(port).cat_file(f"{url}/epireel.leases/0") == b"the next writer's"
 
 
@@ -356,7 +373,7 @@ def test_tries_end_once_another_writer_has_taken_over(url, port, proxy, monkeypa
         monkeypatch.setattr(time, "time", lambda: real_time() + bucket.TERM_S)
         return 503
 
-    proxy.spoil = fail_and_take_over
+    proxy.intercept = fail_and_take_over
     with storage.lock(pytest.fail), pytest.raises(epireel.StoreError, match="Another writer took over"):
         storage.create("marker", b"ours", replace=True) if method == "PUT" else storage.delete("marker")
     assert files.cat_file(f"{url}/marker") == b"theirs"
@@ -375,7 +392,7 @@ def test_ranges_come_by_a_signed_address_and_without_one_where_that_is_refused(u
     assert signed_and_not(storage := open_storage(url)) == (20, 0) and storage.get(name, 300, 310) == b""
     proxy.cut = the_first("GET", "X-Amz-Signature")
     assert signed_and_not(storage) == (20, 1)
-    proxy.spoil = lambda handler: 403 if "X-Amz-Signature" in handler.path else None
+    proxy.intercept = lambda handler: 403 if "X-Amz-Signature" in handler.path else None
     signed, others = signed_and_not(open_storage(url))
     assert signed < 10 and others == 20
 
@@ -383,7 +400,7 @@ def test_ranges_come_by_a_signed_address_and_without_one_where_that_is_refused(u
 def test_requests_go_through_the_environments_proxy(url, port, proxy, monkeypatch):
     open_storage(url).create("file", b"content")
     proxy.seen.clear()
-    proxy.spoil = lambda handler: setattr(handler, "path", "/" + handler.path.split("/", 3)[3])
+    proxy.intercept = lambda handler: setattr(handler, "path", "/" + handler.path.split("/", 3)[3])
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.port}")
     monkeypatch.delenv("no_proxy")
     with refusing_port() as nobody:

@@ -17,6 +17,7 @@ from support.network import skip_waits, without_proxies
 from support.recordings import number_of
 from support.servers import refusing_port, serving, web_folder
 
+pytestmark = pytest.mark.pins
 SIGNATURE = "Policy=a%2Fb%7Ec%3d&Key=%41+%2B"
 
 
@@ -65,7 +66,7 @@ def test_it_reads_as_the_folder_does_also_after_a_fork(store, own_store, tmp_pat
         assert "read-only" in command("label", url, "--episodes", "*", "--set-task", "x", status=2)
 
 
-def test_passing_faults_are_retried_and_lasting_ones_named_without_the_password(store_path, waits):
+def test_transient_faults_are_retried_and_permanent_ones_named_without_the_password(store_path, waits):
     with web_folder(store_path, [503, 500, 429, 502, 504, 408, 503, 503]) as url:
         assert len(epireel.open(url)) == 6
     for status, cause, seconds in ((503, r"after \d+ tries.*503", 60), (403, r"epireel\.json: .*403", 0)):
@@ -91,8 +92,8 @@ def test_a_wait_that_the_server_asks_for_is_kept_and_explained(waits, caplog, st
     with answering(lambda request: digits(request) if waits else (status, b"", headers)) as (host, _):
         assert open_storage(f"http://me:hunter2@{host}?token=hunter3").get("file") == b"0123456789"
     assert len(waits) == 1 and seconds < waits[0] <= seconds + 0.2
-    said = [f"Waiting {seconds} s to read http://{host}/file, as the server asks"] if seconds else []
-    assert [message.partition(": ")[0] for message in caplog.messages] == said
+    assert len(caplog.messages) == (1 if seconds else 0)
+    assert all(f" {seconds} s " in message and f"http://{host}/file" in message for message in caplog.messages)
 
 
 def test_asked_waits_have_a_bound_and_do_not_use_up_the_minute_for_other_faults(waits):
@@ -104,7 +105,7 @@ def test_asked_waits_have_a_bound_and_do_not_use_up_the_minute_for_other_faults(
         with answering(lambda _, asked=asked: (429, b"", {"Retry-After": asked})) as (host, _):
             storage = open_storage(f"http://{host}")
             for _ in range(2):  # the second does not wait as long again
-                with pytest.raises(epireel.StoreError, match="at most 15 minutes"):
+                with pytest.raises(epireel.StoreError, match="15 minutes"):
                     storage.get("file")
         assert least <= sum(waits) <= most + 3
 
@@ -138,6 +139,14 @@ def test_signed_addresses_are_sent_as_they_are_and_the_password_stays_with_its_h
         (f"/my%20%C3%A9/a%25b?{SIGNATURE}", f"Basic {base64.b64encode(b'me:secret').decode()}"),
         (asked, None),
     ]
+
+
+def test_a_redirect_loop_is_not_retried(waits):
+    with answering(lambda request: (302, b"", {"Location": request.path})) as (host, _):
+        storage = open_storage(f"http://{host}")
+        with pytest.raises(epireel.StoreError, match="TooManyRedirects"):
+            storage.get("file")
+    assert not waits
 
 
 def test_a_range_is_right_where_the_server_ignores_it():

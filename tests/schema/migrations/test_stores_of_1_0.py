@@ -1,17 +1,23 @@
-"""A store in which 1.0.0 has wrong values: it opens and is skipped, verify finds them, and --repair mends them."""
+"""The golden stores of 1.0.0. They read whole and are skipped. Where it stored wrong values, --repair fixes them."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
+import zarr
 
 import epireel
+from epireel.readers.cursor import Cursor
 from support.commands import command, converted
 from support.recordings import NEW, decode, number_of
+from support.released import digest, planes_digest
 from support.servers import prefix_server
 from support.shared import REPOSITORY
 
-MISREAD = REPOSITORY / "tests/golden" / "misread"
+GOLDEN = REPOSITORY / "tests/golden"
+STORES = [f"v1/{profile}" for profile in ("exact", "seek", "raw")]
+MISREAD = GOLDEN / "misread"
 SOURCE = MISREAD / "recordings"
 DROPPED, SOUND, STEREO = (f"karma/20260602/episode_{name}" for name in ("dropped", "sound", "stereo"))
 VIDEOS = MISREAD.with_name("misread_video")
@@ -24,12 +30,44 @@ def old(tmp_path):
     return shutil.copytree(MISREAD / "store", tmp_path / "store")
 
 
+@pytest.mark.pins
+@pytest.mark.parametrize("name", STORES)
+@pytest.mark.parametrize("has_catalog", [True, False])
+def test_a_released_store_reads_whole(name, has_catalog, tmp_path):
+    path = shutil.copytree(GOLDEN / name, tmp_path / "store")
+    if not has_catalog:
+        (path / "episodes.parquet").unlink()
+    store, episodes = epireel.open(path), json.loads((GOLDEN / f"{name}.json").read_text())
+    for episode, row, expected in zip(store, store.catalog.to_pylist(), episodes, strict=True):
+        assert expected["catalog"].items() <= row.items()
+        assert (
+            expected["columns"].items()
+            <= {key: digest(value) for key, value in episode.table.to_pydict().items()}.items()
+        )
+        assert {key: digest(table.to_pydict()) for key, table in episode.signals.items()} == expected["signals"]
+        for key, stream in expected["streams"].items():
+            pixels, rows = episode[key][:], list(range(len(episode)))
+            assert list(pixels.shape) == stream["shape"]
+            np.testing.assert_allclose(pixels.mean(axis=(1, 2)).ravel(), stream["means"], atol=2.5)
+            assert stream["planes"] in (None, planes_digest(map(Cursor(episode, key, [rows]).picture, rows)))
+            assert np.array_equal(zarr.open_array(path / row["arrays"] / key, mode="r")[:], pixels)
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_a_released_store_can_be_verified_labelled_added_to_and_converted(name, recordings, tmp_path):
+    path = shutil.copytree(GOLDEN / name, tmp_path / "store")
+    epireel.label(path, episodes="karma/*", unmark=(2, 3))
+    assert len(converted(recordings / "PH2D", path)) == 5
+    command("verify", path, "--deep")
+    assert converted(path, tmp_path / "seek", profile="seek")[0]["bad"][:5].tolist() == [False] * 3 + [True, False]
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_unchanged_recordings_are_still_skipped(old, overwrite):
     assert len(epireel.convert(SOURCE, old, workers=1, overwrite=overwrite, progress=False).skipped) == 5
 
 
-def test_verify_finds_each_wrong_value_and_the_command_that_it_names_mends_it(old):
+def test_verify_finds_each_wrong_value_and_the_command_that_it_names_repairs_it(old):
     epireel.label(old, episodes=DROPPED, outcome="failure", bad=(1, 2), reason="blur")
     problems = [
         line for line in command("verify", old, "--against", SOURCE, status=1).splitlines() if "Problem:" in line
@@ -48,7 +86,7 @@ def test_verify_finds_each_wrong_value_and_the_command_that_it_names_mends_it(ol
     assert len(epireel.convert(SOURCE, old, repair=True, workers=1, progress=False).skipped) == 5
 
 
-def test_a_copy_of_the_store_is_mended_from_the_mended_one(old, tmp_path):
+def test_a_copy_of_the_store_is_repaired_from_the_repaired_one(old, tmp_path):
     converted(old, copy := tmp_path / "copy")
     assert "It came from another store" in command("verify", copy, "--against", SOURCE, status=1)
     converted(SOURCE, old, repair=True)
@@ -89,7 +127,7 @@ def test_videos_that_were_stored_wrongly_read_as_before_are_skipped_and_are_foun
 
 
 @pytest.mark.parametrize(("profile", "episodes"), [("exact", [MIRRORED, RESIZED, SETS]), ("raw", [MIRRORED])])
-def test_repair_mends_videos_that_were_stored_wrongly(profile, episodes, tmp_path):
+def test_repair_fixes_videos_that_were_stored_wrongly(profile, episodes, tmp_path):
     old, days = shutil.copytree(VIDEOS / profile, tmp_path / "store"), VIDEOS / "recordings/20260602"
     folders = [days / episode.rpartition("/")[2] for episode in episodes]
     assert epireel.convert(folders, old, repair=True, workers=1, progress=False).converted == episodes

@@ -1,4 +1,4 @@
-"""macOS's way to reach the drive, with Linux standing in for it."""
+"""A folder on disk. Linux stands in for macOS in the test of F_FULLFSYNC."""
 
 import errno
 import fcntl
