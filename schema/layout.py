@@ -13,7 +13,6 @@ from epireel.common.text import slug
 MARKER = "epireel.json"
 README = "README.md"
 CATALOG = "episodes.parquet"
-EDITED = "epireel.edited"
 LOCK = "epireel.lock"
 LEASES = "epireel.leases"
 RECORDS = "records"

@@ -24,10 +24,6 @@ PICTURE_KINDS = ("rgb", "tactile", *SIXTEEN_BIT_KINDS)
 DOUBTFUL_PAIRING = "doubtful_pairing"
 LOSSY_SOURCE = "lossy_source"
 """A key of `decisions`. It is true if the recording is an export of a lossy store."""
-CHECK_MARKS = "check_marks"
-DISMISSED_FINDINGS = "dismissed_findings"
-EXCLUDED = "excluded"
-MOVED_MARKS = "moved_marks"
 
 Value = str | bool | int | float
 
@@ -365,11 +361,6 @@ class Record(Description, frozen=True, kw_only=True):
             return []
         made = {mark for _, mark in self.labels.marks_in(None)}
         return list(dict.fromkeys(mark for _, mark in self.labels.shown_marks(self.frames) if mark not in made))
-
-    @property
-    def has_outdated_mask(self) -> bool:
-        """Its table lacks the moved marks, as in a shifted episode of 1.1.0."""
-        return MOVED_MARKS not in self.requires and bool(self.moved_marks)
 
     @property
     def open_findings(self) -> list[Span]:

@@ -10,7 +10,6 @@ from epireel.schema import FORMAT_VERSION, jsontext, layout
 from epireel.schema.errors import DamageError, RemovedError, StoreError, TooNewError
 from epireel.schema.record import Record, Removal, Requirement, bounds
 
-REMOVED = "removed"
 UNDERSTOOD_REQUIREMENTS = frozenset(name.value for name in Requirement)
 
 _OPENING = b'{"checksum":"'
