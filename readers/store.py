@@ -36,6 +36,10 @@ Dims = str | Iterable[int | str | bool] | Mapping[int | str, int | str] | None
 _MOST_NAMED = 20
 
 
+class LeftOutWarning(UserWarning):
+    """An episode's record is damaged or too new, so the open store does not have that episode."""
+
+
 def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
     """Open a store as it is at this moment. Only its catalog is read.
 
@@ -71,7 +75,7 @@ def as_store(store: "Store | Episode | Location") -> "Store":
 def open_store(location: Location, stacklevel: int = 1) -> "Store":
     opened, table = open_catalog(open_storage(location))
     for error in opened.unreadable.values():
-        warnings.warn(f"An episode is left out: {error}", stacklevel=stacklevel + 1)
+        warnings.warn(f"An episode is left out: {error}", LeftOutWarning, stacklevel=stacklevel + 1)
     return Store(opened, table)
 
 

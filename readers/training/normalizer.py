@@ -100,8 +100,9 @@ class Normalizer:
             for scaling, rows in self._groups(key, sample):
                 if (mask := sample.get(f"{key}_mask")) is not None and mask[rows][..., scaling.width :].any():
                     raise UsageError(f"This {key} has more than the {scaling.width} elements of its statistics.")
-                origin = self._origin(key, scaling, result if is_inverse else sample, rows, values.ndim)
-                parts.append((rows, scaling.applied(key, values[rows], origin, is_inverse)))
+                own = values[rows]
+                origin = self._origin(key, scaling, result if is_inverse else sample, rows, own.shape)
+                parts.append((rows, scaling.applied(key, own, origin, is_inverse)))
             result[key] = parts[0][1] if len(parts) == 1 else _joined(values, parts)
             if (present := sample.get(f"{key}_present")) is not None:
                 result[key][present == 0] = 0
@@ -121,9 +122,13 @@ class Normalizer:
             raise UnknownKeyError(f"There are no statistics of {key} for the {self._by} {unknown[0]!r}. {known}")
         if len(distinct := set(values)) == 1:
             return [(scalings[values[0]], ...)]
+        for name in {key, *(scalings[value].relative_to for value in distinct)} & sample.keys():
+            if tuple(np.shape(sample[name])[:1]) != (len(values),):
+                raise UsageError(f"{name} has shape {tuple(np.shape(sample[name]))}, in a batch of {len(values)}.")
         return [(scalings[value], [row for row, each in enumerate(values) if each == value]) for value in distinct]
 
-    def _origin(self, key: str, scaling: "_Scaling", sample: Mapping[str, Any], rows: Any, axes: int) -> Any:
+    def _origin(self, key: str, scaling: "_Scaling", sample: Mapping[str, Any], rows: Any, shape: Any) -> Any:
+        """What to subtract from values of this shape."""
         if not scaling.pairs:
             return None
         if scaling.relative_to not in sample or scaling.relative_to == key:
@@ -131,7 +136,10 @@ class Normalizer:
                 f"The statistics of {key} are relative to {scaling.relative_to}, so a Normalizer needs samples that "
                 "hold both, under different names."
             )
-        state = _floats(sample[scaling.relative_to])[rows]
+        state, axes = _floats(sample[scaling.relative_to])[rows], len(shape)
+        given, others = tuple(state.shape), [other for _, other in scaling.pairs]
+        if not given or given[-1] <= max(others):
+            raise UsageError(f"{scaling.relative_to} has shape {given}, but needs at least {max(others) + 1} elements.")
         if state.ndim < axes or state.ndim == 1:
             state = state[..., None, :] if axes > 1 else state
         elif self._state_row is not None and -state.shape[-2] <= self._state_row < state.shape[-2]:
@@ -140,7 +148,12 @@ class Normalizer:
             raise UsageError(
                 f"{scaling.relative_to} has {state.shape[-2]} rows. Say which is the window's first with state_row=."
             )
-        return state[..., [other for _, other in scaling.pairs]]
+        leading = zip(reversed(state.shape[:-1]), reversed(shape[:-1]), strict=False)
+        if state.ndim > axes or any(size not in (1, wanted) for size, wanted in leading):
+            raise UsageError(
+                f"{key} has shape {tuple(shape)}, which does not fit {scaling.relative_to} of shape {given}."
+            )
+        return state[..., others]
 
     def __repr__(self) -> str:
         return f"<Normalizer of {', '.join(self._scalings)}{f' by {self._by}' if self._by else ''}>"

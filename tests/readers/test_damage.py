@@ -9,6 +9,7 @@ import pytest
 import zarr
 
 import epireel
+from epireel.readers.store import LeftOutWarning
 from epireel.schema import snapshot
 from epireel.schema.record_file import decode_fields, encode_record
 from support.commands import command, converted, files_of, refusal
@@ -140,7 +141,7 @@ def test_an_unreadable_record_is_announced_and_its_data_is_never_swept(recording
     alter(own_store / row["record"], 300)
     (own_store / "episodes.parquet").unlink()
     epireel.convert(ph2d_file(tmp_path / "in", "new"), own_store)
-    with pytest.warns(UserWarning, match="left out"):
+    with pytest.warns(LeftOutWarning):
         store = epireel.open(own_store)
     with pytest.raises(epireel.StoreError, match="checksum"):
         store[KARMA]

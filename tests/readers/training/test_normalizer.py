@@ -62,6 +62,9 @@ def test_relative_chunks_are_scaled_from_their_state(timed, pooled):
     for call, words in [
         (lambda: epireel.Normalizer(stats)(sample), "state_row="),
         (lambda: normalize.inverse({"action": scaled["action"]}), "relative to state"),
+        (lambda: normalize.inverse({"action": np.zeros((5, 3)), "state": np.zeros((4, 2, 3))}), r"\(4, 2, 3\)"),
+        (lambda: normalize({"action": np.zeros((2, 5, 3)), "state": np.zeros((4, 3))}), r"\(4, 3\)"),
+        (lambda: epireel.Normalizer({"action": stats["action"]})({"action": moves, "state": [0]}), "3 elements"),
         (lambda: epireel.Normalizer(stats["action"])(sample["action"]), "relative to state"),
     ]:
         with pytest.raises(epireel.UsageError, match=words):
@@ -108,6 +111,10 @@ def test_pictures_are_scaled_by_channel(store):
         (lambda stats: epireel.Normalizer({"a": {"lab": stats}}), "same by="),
         (lambda stats: epireel.Normalizer({"a": {"lab": stats}}, by="source")({"a": 0}), "no 'source'"),
         (lambda stats: epireel.Normalizer({"a": {"lab": stats}}, by="b")({"a": 0, "b": "x"}), "for the b 'x'"),
+        (
+            lambda stats: epireel.Normalizer({"a": {0: stats, 1: stats}}, by="b")({"a": np.zeros((3, 4)), "b": [0, 1]}),
+            "batch of 2",
+        ),
         (lambda stats: epireel.Normalizer(stats)({"a": 0}), "takes an array"),
         (lambda stats: epireel.Normalizer({"a": stats})(np.zeros(4)), "a sample with a"),
         (lambda stats: epireel.Normalizer({"a": stats})({"b": 0}), "none of a"),
