@@ -186,14 +186,14 @@ os.register_at_fork(after_in_child=_reset)
 def _take_decoder(index: ChunkIndex, packet: int) -> Decoder:
     """An idle decoder that can continue to the packet, else one whose position is cheap to lose, else a new one."""
     with _shared.lock:
-        alike = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
-        ahead = {decoder: far for decoder in alike if (far := decoder.packets_to(index, packet)) is not None}
+        usable = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
+        ahead = {decoder: distance for decoder in usable if (distance := decoder.packets_to(index, packet)) is not None}
         if ahead:
             chosen = min(ahead, key=ahead.__getitem__)
-        elif alike and index.longest_gop <= _CHEAP_GOP:
-            chosen = alike[-1]  # it is still in the CPU's cache
-        elif len(alike) >= machine.DECODING_THREADS:
-            chosen = alike[0]
+        elif usable and index.longest_gop <= _CHEAP_GOP:
+            chosen = usable[-1]  # it is still in the CPU's cache
+        elif len(usable) >= machine.DECODING_THREADS:
+            chosen = usable[0]
         else:
             return Decoder(index.coding)
         _shared.idle.remove(chosen)

@@ -10,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from epireel.common.text import glob_matcher, normal_name
+from epireel.common.text import counted, glob_matcher, normal_name
 from epireel.readers.episode import parse_keys
 from epireel.schema import catalog, spans
 from epireel.schema.catalog import as_text
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.migrations.records import names_of_space
 from epireel.schema.record import Key
+from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
+from epireel.schema.storage import Storage
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
@@ -26,6 +28,7 @@ _SAME_RATE = 1.1
 """Cameras of the same nominal rate differ by less than this factor, and 25 Hz and 30 Hz differ by more."""
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _LONGEST_DATE = 60
+_MOST_NAMED = 20
 
 
 def scalar_fields(table: pa.Table | None) -> tuple[str, ...]:
@@ -44,7 +47,7 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
     column = table[require_field(name, table)]
     values = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
     if name == "action_space":
-        values = [alike for value in values for alike in names_of_space(value)]
+        values = [same for value in values for same in names_of_space(value)]
     if name == "date":
         values = list(map(_as_stored_date, values))  # a comprehension adds a stack level in Python 3.11
     if name not in catalog.SCHEMA.names and column.type == pa.string():  # a field of mixed types is stored as text
@@ -60,7 +63,7 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
 
 def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
     """Whether each value matches one of the globs. Null is `none`, and booleans are `true` and `false`."""
-    globs = [alike for glob in globs for alike in names_of_space(normal_name(glob))]
+    globs = [same for glob in globs for same in names_of_space(normal_name(glob))]
     column = table[require_field(name, table)]
     if column.type == pa.bool_():
         globs += [glob.lower() for glob in globs if glob.lower() in ("true", "false", "none")]
@@ -68,6 +71,33 @@ def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
         str(value).lower() if value is None or isinstance(value, bool) else str(value) for value in column.to_pylist()
     )
     return np.array(list(map(glob_matcher(globs), texts)), bool)
+
+
+def satisfying(table: pa.Table, expression: pc.Expression) -> Array:
+    try:
+        kept = table.filter(expression)["id"].to_pylist()
+    except (pa.ArrowException, TypeError) as error:
+        raise UsageError(f"The expression does not fit the catalog: {str(error).splitlines()[0][:200]}") from None
+    return equal_to(table, "id", kept)
+
+
+def checked_ids(table: pa.Table, wanted: Any, storages: list[Storage]) -> list[str]:
+    """An id that is in the store but outside this selection is allowed, since conditions narrow each other."""
+    given = wanted.to_pylist() if isinstance(wanted, pa.Array | pa.ChunkedArray) else wanted
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if wrong := [item for item in items if not isinstance(item, str)]:
+        raise UsageError(f"id takes ids, which are text, not {wrong[0]!r:.80}.")
+    ids, known = [normal_name(item) for item in items], set(table["id"].to_pylist())
+    for storage in storages:
+        if not known.issuperset(ids):
+            known.update(take_snapshot(storage).catalog["id"].to_pylist())
+    if unknown := list(dict.fromkeys(each for each in ids if each not in known)):
+        named = ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if len(unknown) > _MOST_NAMED else "")
+        raise UnknownKeyError(
+            f"{' + '.join(each.name for each in storages)} lacks {counted(len(unknown), 'episode')} given in id=: "
+            f"{named}. {suggest(unknown[0], sorted(known)[:5000], most=3)}"
+        )
+    return ids
 
 
 def layouts(table: pa.Table) -> tuple[list[dict[str, Key]], Array]:
@@ -104,6 +134,17 @@ def other_split_rows(table: pa.Table, part: Part) -> tuple[Array, Array]:
     outside = spans.gaps(rows + bases[episode, None], 0, int(frames.sum()))
     episode, rows = spans.overlaps(np.stack([bases, bases + frames], axis=1), outside)
     return episode, rows - bases[episode, None]
+
+
+def shared_part(selections: list[tuple[pa.Table, Part]]) -> Part:
+    """The side of the source's split that all these are on. Episodes that hold nothing out count as training."""
+    parts = {part for _, part in selections}
+    holds_out = any(len(catalog.intervals(table, "held_out")[0]) for table, part in selections if not part)
+    if parts == {None, "train"} and not holds_out:
+        return "train"
+    if len(parts) > 1:
+        raise UsageError("These are not all on one side of source_split(). Open them as one first, and split that.")
+    return parts.pop()
 
 
 def warn_of_mixed_rates(table: pa.Table, chosen: Array, stacklevel: int) -> bool:

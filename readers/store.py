@@ -33,8 +33,6 @@ from epireel.schema.storage import Location, Storage, open_storage
 
 Dims = str | Iterable[int | str | bool] | Mapping[int | str, int | str] | None
 
-_MOST_NAMED = 20
-
 
 class LeftOutWarning(UserWarning):
     """An episode's record is damaged or too new, so the open store does not have that episode."""
@@ -158,19 +156,15 @@ class Store:
         """
         chosen = np.ones(len(self), bool)
         for name, wanted in columns.items():
-            chosen &= filters.equal_to(self.catalog, name, self._known_ids(wanted) if name == "id" else wanted)
+            if name == "id":
+                wanted = filters.checked_ids(self.catalog, wanted, self.opened.storages)
+            chosen &= filters.equal_to(self.catalog, name, wanted)
         if episodes is not None:
             chosen &= filters.matching(self.catalog, "id", as_list(episodes))
         if names := as_list(has):
             chosen &= filters.having(self.catalog, names)
         if expression is not None:
-            try:
-                kept = self.catalog.filter(expression)["id"].to_pylist()
-            except (pa.ArrowException, TypeError) as error:
-                raise UsageError(
-                    f"The expression does not fit the catalog: {str(error).splitlines()[0][:200]}"
-                ) from None
-            chosen &= filters.equal_to(self.catalog, "id", kept)
+            chosen &= filters.satisfying(self.catalog, expression)
         return self.where(chosen)
 
     def windows(
@@ -465,35 +459,11 @@ class Store:
         ids = self.catalog["id"].to_pylist()
         raise UnknownKeyError(f"There is no episode {episode_id!r}. {suggest(episode_id, ids[:5000], most=3)}")
 
-    def _known_ids(self, wanted: Any) -> list[str]:
-        """An id that is in the store but outside this selection is allowed, since conditions narrow each other."""
-        given = wanted.to_pylist() if isinstance(wanted, pa.Array | pa.ChunkedArray) else wanted
-        items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        if wrong := [item for item in items if not isinstance(item, str)]:
-            raise UsageError(f"id takes ids, which are text, not {wrong[0]!r:.80}.")
-        ids, known = [normal_name(item) for item in items], set(self.catalog["id"].to_pylist())
-        for storage in self.opened.storages:
-            if not known.issuperset(ids):
-                known.update(take_snapshot(storage).catalog["id"].to_pylist())
-        if unknown := list(dict.fromkeys(each for each in ids if each not in known)):
-            named = ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if len(unknown) > _MOST_NAMED else "")
-            raise UnknownKeyError(
-                f"{self.name} lacks {counted(len(unknown), 'episode')} given in id=: {named}. "
-                f"{suggest(unknown[0], sorted(known)[:5000], most=3)}"
-            )
-        return ids
-
 
 def _joined(selections: list[Store]) -> Store:
     if not selections:
         raise UsageError("Give at least one store to open.")
     members = [member for selection in selections for member in selection.by_store()]
-    parts = {each.part for each in selections}
-    # Episodes that hold nothing out are for training, so they go with a training side.
-    holds_out = any(len(catalog.intervals(each.catalog, "held_out")[0]) for each in selections if not each.part)
-    if parts == {None, "train"} and not holds_out:
-        parts = {"train"}
-    if len(parts) > 1:
-        raise UsageError("These are not all on one side of source_split(). Open them as one first, and split that.")
+    part = filters.shared_part([(each.catalog, each.part) for each in selections])
     opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
-    return Store(opened, join_catalogs([(each.name, each.catalog) for each in members]), parts.pop())
+    return Store(opened, join_catalogs([(each.name, each.catalog) for each in members]), part)

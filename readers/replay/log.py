@@ -25,7 +25,7 @@ from epireel.schema.errors import EpireelError, StoreError, UsageError
 from epireel.schema.migrations.readers import keys_of_logged, keys_to_look_up
 from epireel.schema.storage import local
 
-BEGUN, FINISHED, DUE_AGAIN = "begun", "finished", "due again"
+BEGUN, FINISHED, _UNSENT = "begun", "finished", "due again"
 
 
 class _Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -78,7 +78,7 @@ class ReplayLog:
         return [episode_id for episode_id, entry in self._last_entries.items() if entry.event == event]
 
     def unsent_plans(self) -> list[EpisodePlan]:
-        done = self._last_entries.keys() - self.episodes_with(DUE_AGAIN)
+        done = self._last_entries.keys() - self.episodes_with(_UNSENT)
         return [plan for plan in self._plans if plan.episode.id not in done]
 
     def notes(self, cut_off: list[str]) -> list[str]:
@@ -108,7 +108,7 @@ class ReplayLog:
 
     def mark_unsent(self) -> None:
         """For --again. If this run is cut off, --resume must not skip what only an earlier run sent."""
-        self.add(DUE_AGAIN, self._last_entries)
+        self.add(_UNSENT, self._last_entries)
 
     def add(self, event: str, episode_ids: Iterable[str]) -> None:
         time, outcomes = datetime.now(UTC).isoformat(timespec="seconds"), self._outcomes if event == BEGUN else ()

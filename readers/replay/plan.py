@@ -59,7 +59,7 @@ class EpisodePlan:
     task: str | None
     """The task that the user gave for all rows."""
     bad: int = 0
-    """How many requests are left out for their rows."""
+    """How many requests are left out because of their rows."""
 
     @property
     def is_lossy(self) -> bool:

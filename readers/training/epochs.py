@@ -45,7 +45,7 @@ class SetBy(IntEnum):
 
 
 class Position(NamedTuple):
-    """Where a pass begins: the epoch, and how many of its windows this rank has had."""
+    """Where a pass begins: the epoch, and how many of its windows this rank has already read."""
 
     epoch: int = 0
     start: int = 0

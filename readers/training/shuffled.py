@@ -62,7 +62,7 @@ class Shuffled:
 
         Args:
             epoch: from 0.
-            start: to resume, how many windows this rank has had of that epoch. It applies to one pass, and the passes
+            start: to resume, how many windows this rank has read of that epoch. It applies to one pass, and the passes
                 after it read the next epochs in full. With several workers, `shuffled()` needs their `batch_size`.
 
         Raises:
