@@ -20,7 +20,6 @@ from epireel.schema.errors import (
     StoreError,
     UndecodableError,
     UsageError,
-    episode_named_by,
 )
 from epireel.schema.record import Record
 from epireel.schema.snapshot import read_record, take_snapshot
@@ -67,7 +66,7 @@ class OpenStore:
     def explained(self, row: Mapping[str, Any], error: StoreError, path: str | None) -> StoreError:
         """The error with the episode's id and what to do."""
         episode_id = row["id"]
-        if episode_named_by(error) == episode_id:
+        if error.episode == episode_id:
             return error
         if not isinstance(error, MissingFileError | DamageError):
             return StoreError(f"{episode_id}: {error.args[0]}", episode=episode_id)

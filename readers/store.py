@@ -24,10 +24,9 @@ from epireel.readers.filters import Part, warn_of_mixed_rates
 from epireel.readers.opened import OpenStore, OpenStores, join_catalogs, open_catalog
 from epireel.readers.windows.spec import Keys, Signals, Transform, WindowSpec
 from epireel.readers.windows.windows import Windows
-from epireel.schema import catalog, columns, layout, spans
+from epireel.schema import columns, layout, spans
 from epireel.schema.catalog import SCHEMA, STORE, with_fields
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
-from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
 
