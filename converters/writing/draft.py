@@ -63,20 +63,7 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     action_vector = _vector("action", spec.action_vector, action, defaults["source"])
     state = np.zeros((count, len(state_vector.names)), np.float32) if state is None else state
     action = np.full((count, len(action_vector.names)), np.nan, np.float32) if action is None else action
-    has_action = np.asarray(~np.isnan(action).all(axis=1))
-    common = {
-        "episode": pa.repeat(episode_id, count),
-        "frame_index": pa.array(np.arange(count)),
-        "timestamp_ns": pa.array(times),
-        "state": columns.from_numpy(state),
-        "state_valid": columns.from_numpy(
-            _valid_flags("state", spec.state_valid, np.isfinite(state) & (spec.state is not None))
-        ),
-        "action": columns.from_numpy(action, has_action),
-        "action_valid": pa.array(_valid_flags("action", spec.action_valid, has_action & finite_rows(action))),
-        "bad": pa.repeat(False, count),
-        "bad_reasons": pa.nulls(count, columns.COMMON.field("bad_reasons").type),
-    }
+    common = _common_columns(spec, episode_id, times, state, action)
     findings, notes = _lost_frames(spec, streams)
     if is_stray.any():
         findings += spans_where(is_stray, "stray_timestamp")
@@ -97,8 +84,26 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     fields.setdefault("request", Request({name: name for name in sent}))
     description = _description(_with_unusual_video(fields, streams))
     description = described_of_robot(description, episode_id)
-    table, keys = _table(pa.table(common, schema=columns.COMMON), spec, description, streams, own, stored_names)
+    table, keys = _table(common, spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
+
+
+def _common_columns(spec: EpisodeSpec, episode_id: str, times: Array, state: Array, action: Array) -> pa.Table:
+    count = len(times)
+    has_action = np.asarray(~np.isnan(action).all(axis=1))
+    state_valid = _valid_flags("state", spec.state_valid, np.isfinite(state) & (spec.state is not None))
+    common = {
+        "episode": pa.repeat(episode_id, count),
+        "frame_index": pa.array(np.arange(count)),
+        "timestamp_ns": pa.array(times),
+        "state": columns.from_numpy(state),
+        "state_valid": columns.from_numpy(state_valid),
+        "action": columns.from_numpy(action, has_action),
+        "action_valid": pa.array(_valid_flags("action", spec.action_valid, has_action & finite_rows(action))),
+        "bad": pa.repeat(False, count),
+        "bad_reasons": pa.nulls(count, columns.COMMON.field("bad_reasons").type),
+    }
+    return pa.table(common, schema=columns.COMMON)
 
 
 def _with_unusual_video(fields: dict[str, Any], streams: Mapping[str, StreamDraft]) -> dict[str, Any]:

@@ -3,23 +3,19 @@
 import difflib
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
-from msgspec.structs import replace
 
 from epireel.common.progress import Progress
 from epireel.common.text import plain_text
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.revisions import Change, prepare_revision, record_to_edit
 from epireel.converters.writing.revisions import relabel as relabel
-from epireel.converters.writing.transaction import Transaction, transaction
-from epireel.schema import layout
-from epireel.schema.errors import DamageError, MissingFileError, StoreError, UsageError
-from epireel.schema.record import Labels, Record, Removal
-from epireel.schema.snapshot import read_removal
+from epireel.converters.writing.transaction import transaction
+from epireel.schema.errors import UsageError
+from epireel.schema.record import Labels
 from epireel.schema.storage import Storage
 
 _MOST_NAMED = 8
@@ -62,37 +58,6 @@ def look_alike(text: str, known: Iterable[str]) -> str | None:
 
 
 # Former names, until their users have moved.
-def remember(writing: Transaction, episode_id: str, stamp: str | None, new_fields: Mapping[str, Any]) -> None:
-    """Store what a run has learned about an episode that it skips. Its labels and its data stay as they are.
-
-    `stamp` is that of the source files, whose content was found to be unchanged.
-    """
-    if not writing.holds(episode_id):
-        removal = read_removal(writing.storage, writing.before.removed[layout.record_key(episode_id)])
-        known = {name: value for name, value in new_fields.items() if name in Removal.__struct_fields__}
-        if (updated := replace(removal, stamp=stamp or removal.stamp, **known)) != removal:
-            writing.remove(updated)
-        return
-    try:
-        record, fields = writing.read(episode_id)
-    except StoreError:
-        return  # the episode is still skipped, and verify reports its record
-    fingerprint = fields["fingerprint"] | {"stamp": stamp or record.fingerprint.stamp}
-    if (amended := fields | {"fingerprint": fingerprint, **new_fields}) != fields:
-        writing.commit(amended)
-
-
-def keep_removal(writing: Transaction, record: Record) -> None:
-    """Call before another recording takes the id of a removed one. The removal is kept under an id of its own."""
-    path = writing.before.removed.get(layout.record_key(record.id)) if writing.before.removed else None
-    if not path or writing.holds(record.id):
-        return
-    with suppress(MissingFileError, DamageError):  # an unreadable removal has nothing to keep
-        removal = read_removal(writing.storage, path)
-        if removal.content_digest and removal.content_digest != record.content_digest:
-            writing.remove(replace(removal, id=f"{removal.id} (formerly, {removal.content_digest:.8})"))
-
-
 def label_episodes(storage: Storage, ids: Iterable[str], change: Change, progress: Progress) -> list[str]:
     with transaction(storage, progress) as writing:
         ids, at, earliest = list(ids), 0, time.time_ns()

@@ -24,13 +24,13 @@ from epireel.edits.request import (
     parse_spans,
     parse_values,
 )
-from epireel.readers.episode import Episode, OpenStore
+from epireel.readers.episode import Episode
 from epireel.readers.filters import layouts
+from epireel.readers.opened import open_catalog
 from epireel.readers.store import Store
-from epireel.schema.catalog import field_names, with_fields
+from epireel.schema.catalog import field_names
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.record import Value
-from epireel.schema.snapshot import take_snapshot
 from epireel.schema.storage import Location
 
 
@@ -114,13 +114,13 @@ def label(
     storage, ids = chosen.storage, chosen.catalog["id"].to_pylist()
     if undo:
         return undo_last(storage, ids, progress)
-    catalog = with_fields(take_snapshot(storage).catalog)
+    opened, catalog = open_catalog(storage)
     if from_csv is None:
         _require_known_names(request, chosen, catalog)
         requests = dict.fromkeys(ids, request)
     else:
         # Not `chosen`, which may have been opened long ago: the sheet is compared with the logs as they are now.
-        current = Store(OpenStore(storage, {}), catalog.filter(pc.is_in(catalog["id"], pa.array(ids))))
+        current = Store(opened, catalog.filter(pc.is_in(catalog["id"], pa.array(ids))))
         requests = _requests_of_sheet(from_csv, current, progress)
     changed = edit_episodes(
         storage, requests, lambda record, at: requests[record.id].apply(storage, record, at), progress

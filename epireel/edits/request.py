@@ -146,7 +146,7 @@ def receipts_in(edits: Iterable[Edit]) -> set[str]:
 
 
 def _unmark_edits(record: Record, at: int, start: int, stop: int, reason: str | None) -> list[Edit]:
-    """Free what these rows show now. A mark that is then left on no row goes whole, even from frames not shown."""
+    """Unmark what these rows show now. A mark that is left on no row is removed entirely, even from hidden frames."""
     labels = record.labels
     shown, seen = list(labels.shown_marks(record.frames)), labels.totals_seen()
     partly_left = {edit for edit, mark in shown if mark.start < start or stop < mark.stop}

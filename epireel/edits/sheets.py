@@ -245,7 +245,7 @@ class SheetImport:
             raise UsageError(f"The header of {path}: {error}") from None
 
     def _read_rows(self, path: object, header: list[str]) -> None:
-        problems = [] if self._sheet.rows else ["  no rows"]
+        problems = [] if self._sheet.rows else ["  it has no rows below its header."]
         for line, cells in self._sheet.rows:
             try:
                 if any(cell and (number >= len(header) or not header[number]) for number, cell in enumerate(cells)):
@@ -289,6 +289,8 @@ class SheetImport:
 
     def _read_row(self, line: int, cells: dict[str, str]) -> None:
         given, exported = normal_name(cells.pop("id", "")), _AsExported(cells.pop(_AS_EXPORTED, ""))
+        if not given:
+            raise UsageError("it has no id.")
         if (episode_id := given if given in self._stored else plain_text(given)) not in self._stored:
             advice = suggest(episode_id[:200], list(self._stored)[:2000], 1)
             raise UsageError(f"{episode_id!r:.200} is not one of the chosen episodes. {advice}")

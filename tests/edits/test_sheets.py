@@ -71,6 +71,7 @@ def test_rows_in_a_sheet_and_one_undo_for_all(small, tmp_path):
         ("id,task,Task\nlab/a,x,y\n", "task twice"),
         ("name,task\nlab/a,x\n", "no header"),
         ("id,task\n", "no rows"),
+        ("id,task\n,(text)\nlab/a,x\n", "line 2: it has no id"),
         ("id,a=b\nlab/a,1\n", "'a=b'"),
         ("id,text\nlab/a,reach\n", "start and stop"),
         ("id,task,bad,reason\nlab/a,x,,\nlab/b,y,30:50,blur\n", "40 rows"),
