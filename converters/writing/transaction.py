@@ -6,6 +6,7 @@ whole, and none that was there before is lost. The next writer brings the catalo
 failed run left. If it is not certain that a file is unused, the file stays.
 
 Readers take no lock. A second writer waits. On a network file system, the lock is only as good as its `flock`.
+The tests kill a process at every write, and fail every write in turn. A real power cut has not been tried.
 """
 
 import time

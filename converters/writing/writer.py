@@ -6,6 +6,9 @@ The profile decides how pictures are stored:
 - `seek` encodes H.264 with a keyframe every 3 frames, in the source's chroma format. It is lossy, except for tactile
   streams and depth. Depth, JPEG and PNG are copied, since each of their frames can be decoded alone.
 - `raw` stores Zarr shards with one frame a chunk, using only Zarr's core codecs, so that any Zarr reader can read it.
+
+A resize scales every picture, and the intrinsics in the calibration. Depth is resized by nearest neighbour, so that no
+distance is invented. A resized tactile stream holds exactly what a read at that size gives.
 """
 
 import io

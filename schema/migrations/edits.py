@@ -3,8 +3,9 @@
 1.0.0 stored labels without a log and without times. Its labels count as older than any other edit, and cannot be
 undone. 1.1.0 kept a log, but did not note which cells of a sheet it had imported.
 
-Two more gaps of 1.1.0 need no code. It noted no inputs for a derived column, so a shift never makes that column stale.
-And it left the fields of removed episodes in the catalog, which every removal now writes again.
+Some differences need no code. A `seek` episode of 1.0.0 keeps its lossy tactile streams, and is skipped like any
+unchanged episode. 1.1.0 noted no inputs for a derived column, so a shift never makes that column stale. It also left
+the fields of removed episodes in the catalog, which every removal now writes again.
 """
 
 import zlib
