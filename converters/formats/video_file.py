@@ -59,6 +59,7 @@ class VideoFile(Pictures):
     turn. If a frame is predicted from a lost H.264 or HEVC packet, its rows are marked bad.
 
     Attributes:
+        name: as it was given.
         count: the number of frames. It comes from the packets, since a header may be wrong.
         rate: the nominal frame rate.
         seconds: each frame's time, counted from that of the first frame, which is `start_s`.
@@ -118,9 +119,8 @@ class VideoFile(Pictures):
         oddities = _orientation_oddities(orientation_of(scan.first_frame))
         oddities += _change_oddities(scan.changes, self.coding, self._frames)
         if self._order is not self._times:
-            oddities.append(
-                Oddity("mistimed", "has times that do not match its frames' order. It is read as a player shows it.")
-            )
+            note = "has times that do not match the order of its frames. It is read as a player shows it."
+            oddities.append(Oddity("mistimed", note))
         if (whole_at != np.flatnonzero(self._keys)).any():
             oddities.append(Oddity("intra_refresh"))
         self.oddities = oddities + of_damage(self._frames[self._is_damaged])
@@ -189,13 +189,13 @@ class VideoFile(Pictures):
         if not losses.found or self.count < 2:
             return []
         steps, skips = np.diff(self.seconds, prepend=self.seconds[0]), []
-        is_hole = steps > 1.5 * np.median(steps[1:])
+        is_gap = steps > 1.5 * np.median(steps[1:])
         next_frames = np.minimum.accumulate(np.where(self._frames == HIDDEN, self.count, self._frames)[::-1])[::-1]
         # Frames that are decoded after a lost one may be shown before it.
         reach = 1 + (MOST_REORDERED if self.coding.reorder_depth else 0)
         for packet, lost in losses.found.items():
             frame = int(next_frames[packet]) if packet < len(next_frames) else self.count
-            if 0 < frame < self.count and not is_hole[frame : frame + reach].any():
+            if 0 < frame < self.count and not is_gap[frame : frame + reach].any():
                 skips.append((frame, lost))
         return skips
 

@@ -81,18 +81,41 @@ class _Conversion(NamedTuple):
     is_interlaced: bool
 
 
-# A filter graph starts threads, which PyAV before 17 cannot turn off, and a forked child hangs if it frees one. So all
-# scalers share a few graphs, and the idle ones are freed before a fork. The child never frees those of other threads.
-_idle_graphs: LRUCache[_Conversion, list[Any]] = LRUCache(16)
-_graphs_lock = threading.Lock()
+class _GraphPool:
+    """Idle filter graphs, which all scalers share.
+
+    A graph starts threads, which PyAV before 17 cannot turn off, and a forked child hangs if it frees one. So the pool
+    is emptied before a fork, and locked until it is over. The child never frees the graphs that other threads are
+    using. Scalers do not wait for the lock, since another fork handler may be waiting for them.
+    """
+
+    def __init__(self) -> None:
+        self._idle: LRUCache[_Conversion, list[Any]] = LRUCache(16)
+        self._lock = threading.Lock()
+        os.register_at_fork(before=self._empty, after_in_parent=self._lock.release, after_in_child=self._lock.release)
+
+    def take(self, conversion: _Conversion) -> Any:
+        if self._lock.acquire(blocking=False):
+            try:
+                if idle := self._idle.get(conversion):
+                    return idle.pop()
+            finally:
+                self._lock.release()
+        return _filter_graph(conversion)
+
+    def give_back(self, conversion: _Conversion, graph: Any) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self._idle.setdefault(conversion, []).append(graph)
+            finally:
+                self._lock.release()
+
+    def _empty(self) -> None:
+        self._lock.acquire()
+        self._idle.clear()
 
 
-def _free_idle_graphs() -> None:
-    _graphs_lock.acquire()
-    _idle_graphs.clear()
-
-
-os.register_at_fork(before=_free_idle_graphs, after_in_parent=_graphs_lock.release, after_in_child=_graphs_lock.release)
+_graphs = _GraphPool()
 
 
 def _scale_by_filter(frame: av.VideoFrame, target: _Layout, to_bt601: bool) -> av.VideoFrame:
@@ -105,13 +128,10 @@ def _scale_by_filter(frame: av.VideoFrame, target: _Layout, to_bt601: bool) -> a
     siting = _siting_for(frame, source, target)
     target_colours = (BT601, LIMITED_RANGE) if to_bt601 else colours
     conversion = _Conversion(source, target, colours, target_colours, siting, frame.interlaced_frame)
-    with _graphs_lock:
-        graph = idle.pop() if (idle := _idle_graphs.get(conversion)) else None
-    graph = graph or _filter_graph(conversion)
+    graph = _graphs.take(conversion)
     graph.vpush(frame)
     scaled: av.VideoFrame = graph.vpull()
-    with _graphs_lock:
-        _idle_graphs.setdefault(conversion, []).append(graph)
+    _graphs.give_back(conversion, graph)
     return scaled
 
 
@@ -127,9 +147,8 @@ def _siting_for(frame: av.VideoFrame, source: _Layout, target: _Layout) -> int:
 
 def _repeats_chroma(source: _Layout, target: _Layout, is_interlaced: bool) -> bool:
     is_plain_rgb = target == (source.width, source.height, "rgb24")
-    return (
-        is_plain_rgb and source.pixel_format in _CHROMA_IS_REPEATED and source.height % (4 if is_interlaced else 2) == 0
-    )
+    has_even_fields = source.height % (4 if is_interlaced else 2) == 0
+    return is_plain_rgb and has_even_fields and source.pixel_format in _CHROMA_IS_REPEATED
 
 
 def _filter_graph(conversion: _Conversion) -> Any:
@@ -193,7 +212,8 @@ class _SitingMark:
 class ChromaSiting:
     """Tells the scaler, on PyAV before 17, where the chroma samples of a stream's frames are.
 
-    Frames stay unmarked if the headers do not tell, or if they contradict each other.
+    Frames stay unmarked if the headers do not tell, or if they contradict each other. A siting that only a Matroska
+    file states is not used, as it is not in a chunk.
     """
 
     def __init__(self, codec: str, extradata: bytes) -> None:

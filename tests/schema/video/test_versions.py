@@ -131,7 +131,15 @@ def test_scaling_the_width_alone_is_exact_or_refused(name, size, expected, needs
 
 
 FORKING = """
-import gc, os, signal, sys, epireel
+import gc, os, signal, sys, threading
+
+def read_on_a_thread():
+    (thread := threading.Thread(target=lambda: windows[1])).start()
+    thread.join()
+
+signal.alarm(60)
+os.register_at_fork(before=read_on_a_thread)  # it runs after epireel's own handlers
+import epireel
 windows = epireel.open(sys.argv[1]).windows(1, size=(24, 32))
 expected = windows[0]["video"]
 if child := os.fork():
@@ -146,6 +154,6 @@ else:
 """
 
 
-def test_a_forked_child_scales_frames_and_exits(tmp_path):
+def test_a_fork_hangs_neither_a_reader_in_the_parent_nor_the_child(tmp_path):
     stored_video(GOLDEN / "pixels" / "bt709.mp4", tmp_path / "store")
     assert python(FORKING, tmp_path / "store").split() == ["0"]
