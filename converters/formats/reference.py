@@ -20,8 +20,8 @@ from av.video.reformatter import VideoReformatter
 from epireel.converters.formats.paths import SourcePath
 from epireel.schema.errors import SourceError
 from epireel.schema.spans import Array
-from epireel.schema.video.damage import fails_own_checksum, strict_options
-from epireel.schema.video.versions import Scaler, open_input
+from epireel.schema.video.bitstream import fails_own_checksum, strict_options
+from epireel.schema.video.versions import ChromaSiting, Scaler, open_input
 
 _HAS_EXACT_RGB = int(av.__version__.partition(".")[0]) >= 18
 """Earlier releases of PyAV ignore or refuse some colour tags."""
@@ -134,14 +134,19 @@ class PlainVideo:
     def decoded(stream: Any, packets: Iterable[Any]) -> Iterator[tuple[av.VideoFrame, Callable[[Array], Array]]]:
         """The frames up to the first sign of damage, each with a function that turns its pixels as a player would."""
         upright = None
-        for frame in takewhile(lambda frame: not frame.is_corrupt, _decode(stream.codec_context, packets)):
+        context = stream.codec_context
+        siting = ChromaSiting(context.codec.canonical_name, context.extradata or b"")
+        for frame in takewhile(lambda frame: not frame.is_corrupt, _decode(context, packets, siting)):
+            siting.mark(frame)
             yield frame, (upright := upright or _upright(frame))
 
 
 def rgb_converter() -> Callable[[av.VideoFrame], Array]:
     """A function from PyAV's frames to RGB, for one thread. Unlike `to_ndarray` it obeys colour tags in PyAV 15 too.
 
-    pictures = map(rgb_converter(), container.decode(video=0))
+        pictures = map(rgb_converter(), container.decode(video=0))
+
+    Before PyAV 17, it refuses frames whose chroma must be interpolated, as with 10 bits. PlainVideo reads those.
     """
     if _HAS_EXACT_RGB:  # then it need not share the reader's code
         reformatter = VideoReformatter()
@@ -177,7 +182,7 @@ def python_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     return list((column.cast(pa.int64()) if has_unit else column).to_pylist())
 
 
-def _decode(context: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
+def _decode(context: Any, packets: Iterable[Any], siting: ChromaSiting) -> Iterator[av.VideoFrame]:
     context.thread_count, codec, extradata = 1, context.codec.canonical_name, context.extradata or b""
     hidden = set[int]()
     with suppress(av.InvalidDataError):
@@ -186,6 +191,7 @@ def _decode(context: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
                 context.options |= strict_options(codec, memoryview(packet))
             if fails_own_checksum(codec, extradata, memoryview(packet)):
                 return
+            siting.follow(memoryview(packet))
             if codec == "vp9" and packet.is_discard:  # or FFmpeg would also drop a later frame that shows it again
                 hidden.add(packet.pts)
                 packet = _unmarked(packet)

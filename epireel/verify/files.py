@@ -19,9 +19,8 @@ from pathlib import Path
 
 from epireel.common.text import counted
 from epireel.converters.api import PlainEpisode, Recording, SharedFile
-from epireel.converters.formats.images import is_only_pixels
 from epireel.converters.formats.paths import SourcePath, locate
-from epireel.converters.formats.wrappers import Held, format_of, packet_key, packet_keys
+from epireel.converters.formats.wrappers import Stored, container_of, is_only_pixels, packet_key, packet_keys
 from epireel.converters.pipeline.side_files import SideFile, side_files_of
 from epireel.readers.episode import Episode
 from epireel.schema import files as side_files
@@ -119,7 +118,7 @@ class Coverage:
                 not_kept += [": ".join(filter(None, [each.file.name, item])) for item in items if item != _WRAPPER]
         if without_wrapper:  # in one line, since an episode may have no wrapper at all
             not_kept.append(f"{', '.join(without_wrapper)}: {_WRAPPER}")
-        return not_kept + list(_lacking_images(episode, paths, reference, Held((), packets)))
+        return not_kept + list(_lacking_images(episode, paths, reference, Stored((), packets)))
 
     def of_shared(self, reported: list[SharedFile], present: Collection[str]) -> Iterator[str]:
         """`reported` is what the sources say of them, and `present` are the files under SRC."""
@@ -163,9 +162,9 @@ class Coverage:
         try:
             size = file.status().size
             with file.open() as opened:
-                if (kind := format_of(opened, size)) is None:
+                if (container := container_of(opened, size)) is None:
                     return [""] if size and use.names is None else []
-                payload = list(kind.unheld(opened, size, Held(use.names or (), use.packets)))
+                payload = list(container.not_stored(Stored(use.names or (), use.packets)))
                 return payload if is_kept else [_WRAPPER, *payload]
         except Exception as error:  # each format's library has its own
             return [f"parts that could not be checked ({type(error).__name__}: {error})"]
@@ -180,7 +179,9 @@ def _packets_of(episode: Episode) -> list[Array]:
     return [packet_keys(index.sizes, index.crcs) for index in indexes]
 
 
-def _lacking_images(episode: Episode, paths: dict[str, Path], reference: PlainEpisode, held: Held) -> Iterator[str]:
+def _lacking_images(
+    episode: Episode, paths: dict[str, Path], reference: PlainEpisode, packets: Stored
+) -> Iterator[str]:
     """An image file may hold more than its pixels, such as a comment."""
     record = episode.record
     for name, stream in reference.streams.items():
@@ -189,7 +190,7 @@ def _lacking_images(episode: Episode, paths: dict[str, Path], reference: PlainEp
         if stream.encoded:
             is_decoded = stored.codec == BLOSC and not stored.lossy
             keys = [packet_key(image) for image in stream.encoded() if not (is_decoded and is_only_pixels(image))]
-            if lacking := int((~held.has(keys)).sum()):
+            if lacking := int((~packets.has(keys)).sum()):
                 yield f"{stored.source_file}: the bytes of {counted(lacking, 'image')}"
         elif stored.source_file not in paths and (record.profile != "exact" or "from_store" in record.decisions):
             yield f"{stored.source_file}: anything in it besides its pixels"

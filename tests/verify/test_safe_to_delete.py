@@ -17,7 +17,7 @@ from mcap.writer import CompressionType
 
 import epireel
 from epireel.cli import cli
-from epireel.converters.formats.wrappers import Held, format_of, wrapper_of
+from epireel.converters.formats.wrappers import Stored, container_of, wrapper_of
 from epireel.schema.video.encoder import Encoder
 from support import planting as plant
 from support import recordings as made
@@ -329,11 +329,11 @@ def test_a_mangled_container_is_never_read_past_its_end(name, clean):
         for _ in range(draw.randrange(1, 6)):
             place = draw.randrange(8, len(data))
             data[place : place + 4] = draw.choice([bytes(4), b"\xff" * 4, b"\0\0\0\1", draw.randbytes(4)])
-        kind = format_of(file := io.BytesIO(data), len(data))
-        assert all(0 <= start <= stop <= len(data) for start, stop in kind.payload(file, len(data)))
+        container = container_of(file := io.BytesIO(data), len(data))
+        assert all(0 <= start <= stop <= len(data) for start, stop in container.payload())
         assert len(wrapper_of(file, len(data))) < 2 * len(data) + 50
         with contextlib.suppress(Exception):  # verify lists such a file
-            list(kind.unheld(file, len(data), Held((), [])))
+            list(container.not_stored(Stored((), [])))
 
 
 NOTES, COMMIT = "set/.cache/huggingface", "c0ffee" * 6 + "0000"
