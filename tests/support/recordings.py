@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from cachetools import LRUCache
 
-from epireel.converters.api import rgb_converter
+from epireel.converters.api import PlainVideo, rgb_converter
 from epireel.converters.karma import sample as karma
 from epireel.converters.ph2d import sample as ph2d
 from epireel.converters.react import sample as react
@@ -78,11 +78,16 @@ def depth_frame(number, size=SIZE):
     return (1000 + number + 7 * np.arange(size[0] * size[1]).reshape(size)).astype(np.uint16)
 
 
+def _misplaces_chroma(frame):
+    """PyAV 15 does, where it must interpolate. Then ours is used, which test_environments compares with PyAV 18's."""
+    is_blended = "420" in frame.format.name and (frame.height % 2 or frame.format.name.endswith("le"))
+    return is_blended and not hasattr(frame, "color_trc")
+
+
 def rgb(frame):
     """PyAV 15 obeys the frame's matrix and range only if it is told them, and told to change the matrix."""
-    is_blended = "420" in frame.format.name and (frame.height % 2 or frame.format.name.endswith("le"))
-    if is_blended and not hasattr(frame, "color_trc"):
-        return rgb_converter()(frame)  # it misplaces chroma here; test_environments holds ours to PyAV 18's
+    if _misplaces_chroma(frame):
+        return rgb_converter()(frame)
     told = {"src_colorspace": frame.colorspace, "dst_colorspace": 0, "src_color_range": frame.color_range}
     return frame.to_ndarray(format="rgb24", **({} if hasattr(frame, "color_trc") else told))
 
@@ -90,7 +95,10 @@ def rgb(frame):
 def decode(path):
     """A whole file, decoded with PyAV."""
     with av.open(str(path)) as container:
-        return np.stack([f.to_ndarray() if f.format.name == "gray16le" else rgb(f) for f in container.decode(video=0)])
+        frames = list(container.decode(video=0))
+    if _misplaces_chroma(frames[0]):
+        return np.stack(list(PlainVideo(Path(path), "video").frames()))
+    return np.stack([frame.to_ndarray() if frame.format.name == "gray16le" else rgb(frame) for frame in frames])
 
 
 def age(folder):

@@ -293,6 +293,14 @@ def test_frames_that_no_row_shows_are_found_across_chunks(tmp_path, monkeypatch)
     assert SAFE in against(tmp_path / "store", folder, "--deep")
 
 
+@pytest.mark.pins
+def test_video_whose_chroma_is_interpolated_matches_its_reference_decode(tmp_path):
+    folder = made.karma_episode(tmp_path / "src", seconds=0.2)
+    Encoder("libx264", "yuv420p10le").write(folder / "camera_top-images-rgb.mp4", map(made.numbered, range(6)))
+    converted(folder, tmp_path / "store")
+    assert SAFE in against(tmp_path / "store", folder)
+
+
 def test_raw_lacks_the_frames_that_no_row_shows(small_pair, tmp_path):
     converted(small_pair / "store", tmp_path / "raw", profile="raw", id_prefix="copy")
     output = against(tmp_path / "raw", small_pair / "src")
