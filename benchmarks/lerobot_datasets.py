@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from epireel.export.tasks import Tasks
+from epireel.export.tasks import table_of_texts
 
 from .measure import Bench
 
@@ -105,7 +105,9 @@ class RealDataset:
             for table in tables:  # a row group an episode, as LeRobot records them
                 writer.write_table(table)
         pq.write_table(pa.Table.from_pylist(entries), _with_folder(out / f"meta/episodes/{_FIRST}.parquet"))
-        pq.write_table(Tasks(tasks).table(), out / "meta/tasks.parquet")
+        pq.write_table(
+            table_of_texts("task", [tasks[index] for index in range(len(tasks))]), out / "meta/tasks.parquet"
+        )
         info = {name: self.info[name] for name in ("robot_type", "fps", "total_tasks")}
         info |= {"codebase_version": "v3.0", **_totals(count, sum(map(len, tables)))}
         info |= {"data_path": f"data/{_NUMBERED}.parquet", "video_path": f"videos/{{video_key}}/{_NUMBERED}.mp4"}

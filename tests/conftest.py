@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 # No test may look for a cloud's metadata server, or report anywhere.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_ENDPOINT"] = "no-hub:"  # no address at all, until a test starts its own stand-in
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
 

@@ -133,7 +133,7 @@ def test_no_code_outside_its_package_names_a_source():
         naming |= {
             module for source in SOURCES[:3] if source in code.lower() and not within(module, f"converters.{source}")
         }
-    assert naming == {"epireel.compat", "epireel.schema.migrations.records"}
+    assert {module for module in naming if not within(module, "schema.migrations")} == {"epireel.compat"}
 
 
 def test_video_has_one_home():

@@ -106,7 +106,10 @@ Examples:
     "--replies", metavar="FILE", help="Plot the actions in a file of `replay --save` beside the recorded ones."
 )
 def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
-    """Look through a store in a browser, and label what you see."""
+    """Look through a store in a browser, and label what you see.
+
+    Press ? on a page for its keys. If the store is on another machine, run it there with --port, and use `ssh -L`.
+    """
     from epireel.pages.viewer.server import serve
 
     serve(store, port, read_only, replies, lambda line: click.echo(printable(line)))
@@ -118,7 +121,11 @@ def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
 @click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]")
 @selecting
 def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Write static pages that show each episode, its masks and its alignment. A second run remakes what changed."""
+    """Write static pages that show each episode, its masks and its alignment. A second run remakes what changed.
+
+    DIR must be new, empty or an earlier report. Every stream is decoded, so choose some episodes of a large store. The
+    browser must be able to play H.264.
+    """
     from epireel.common.progress import Progress
     from epireel.pages.report import write_report
 

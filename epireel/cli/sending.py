@@ -38,7 +38,11 @@ Examples:
     show_default=True,
     help="2.1 is for openpi and GR00T.",
 )
-@click.option("--link", is_flag=True, help="Write only meta/. LeRobot then reads the rows from the store.")
+@click.option(
+    "--link",
+    is_flag=True,
+    help="Write only meta/. LeRobot 0.7 then reads the rows from the store, if epireel is installed beside it.",
+)
 @click.option(
     "--split",
     type=click.Choice(["train", "test", "all"]),
@@ -56,7 +60,15 @@ def export(
     episodes: tuple[str, ...],
     where: tuple[str, ...],
 ) -> None:
-    """Write a selection as a LeRobot dataset. Each clean segment becomes an episode."""
+    """Write a selection as a LeRobot dataset. Each clean segment becomes an episode.
+
+    Bad rows, rows without a valid action and excluded episodes are left out, and listed in meta/epireel.txt. Video is
+    copied where possible, and keeps its codec and keyframes. For quick random reads, or if the trainer cannot decode
+    that codec, export from a store with --profile seek.
+
+    DIR must be new or empty, and on this machine. The dataset appears only when it is complete. A killed export leaves
+    a hidden folder .epireel-export-*, which you can delete.
+    """
     from epireel.common.progress import Progress
     from epireel.export.run import export_lerobot
 
