@@ -3,6 +3,7 @@
 import email
 import json
 import re
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -157,7 +158,7 @@ def test_a_refused_token_is_tried_again_briefly(server, waits):
     from google.oauth2.credentials import Credentials
 
     storage, tokens = open_storage("gs://lab"), []
-    storage.client.credentials.credentials = Credentials("dummy-token")
+    storage.client.credentials.credentials = Credentials("dummy-token", expiry=datetime(2200, 1, 1))
     server.intercept = lambda handler: tokens.append(handler.headers["Authorization"]) or 401
     with pytest.raises(epireel.StoreError, match="401") as caught:
         storage.get("file")
