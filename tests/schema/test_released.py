@@ -22,7 +22,8 @@ def test_the_public_names_arguments_and_flags_are_pinned(store):
     instances += [epireel.check(store[2:3], progress=False)]
     pinned, current = set((GOLDEN / "surface.txt").read_text().splitlines()), set(surface(instances))
     repeatable = {line.replace("...", "") for line in current}  # a flag that may be repeated can still be given once
-    assert not pinned - current - repeatable, "these were released, and must keep working"
+    lost = sorted(pinned - current - repeatable)
+    assert not lost, f"these were released, and must keep working: {lost}"
     assert not current - pinned, "these are new: add them to surface.txt if they are meant to be kept for ever"
 
 
