@@ -10,6 +10,7 @@ import pytest
 import epireel
 from support.commands import command, converted, files_of
 from support.recordings import NEW, OLD, karma_episode, ph2d_file, write_camera
+from support.servers import prefix_server
 
 KARMA = "karma/20260602/episode_101500_0a1b2c3d"
 REACT = f"react/motherboard/{OLD}/episode_000"
@@ -116,7 +117,8 @@ def test_names_stay_inside_the_store_and_stay_text_in_a_terminal(tmp_path):
     write_camera(folder, f"a..{hostile}", [0, 0.1])
     store = tmp_path / "deep" / "store"
     outputs = [command("convert", tmp_path / "in", "--out", store, "--id-prefix", "../../"), command("info", store)]
-    outputs += [command("replay", store, "--check", "--uri", "ws://127.0.0.1:1"), repr(epireel.open(store)[0])]
+    with prefix_server() as server:
+        outputs += [command("replay", store, "--check", "--uri", server.uri), repr(epireel.open(store)[0])]
     assert all("\x1b" not in output and "\x07" not in output and "\\x1b" in output for output in outputs)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["deep", "in"] and os.listdir(store.parent) == ["store"]
     assert all(name.isascii() and name.isprintable() and ".." not in name for name in files_of(store))
