@@ -191,7 +191,7 @@ def _tensor(pixels: Array, as_uint8: bool) -> Any:
 
 
 def localize_root(repo_id: str | None, root: str | Path, *_: Any, **__: Any) -> NoReturn:
-    raise FileNotFoundError("A link must be a folder on this machine. Only its store can be remote.")
+    raise FileNotFoundError("a link must be a folder on this machine, and only its store can be remote")
 
 
 DATASET_READER = LinkReader

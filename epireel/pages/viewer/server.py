@@ -29,6 +29,7 @@ from epireel.pages.viewer.editing import LiveStore
 from epireel.pages.viewer.pages import Pages, Stills, compile_templates
 from epireel.readers.episode import Episode
 from epireel.readers.replay.replies import saved_actions
+from epireel.readers.store import LeftOutWarning
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from epireel.schema.spans import Array
 
@@ -56,7 +57,7 @@ def serve(location: str, port: int, read_only: bool, replies: str | None, say: C
     store = LiveStore(location)
     pages = Pages(read_only, None if replies is None else _load_replies(replies, store))
     # The overview lists these episodes, and the terminal has shown them once.
-    warnings.filterwarnings("ignore", "An episode is left out")
+    warnings.simplefilter("ignore", LeftOutWarning)
     compile_templates()
     asyncio.run(_run(_Viewer(store, pages), port, say))
 
