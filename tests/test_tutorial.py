@@ -22,7 +22,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
     # The link stands for the first step, which installs epireel and downloads these six episodes.
     (tmp_path / "g1-v2.1").symlink_to(shared("real/g1-v2.1"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("epireel.checks.cache.folder", lambda: tmp_path / "cache/epireel/checks")  # as the viewer has
     names, viewed, address, printed = {}, [], None, ""
     with ExitStack() as running:
         for language, code in blocks(PAGES["tutorial"].read_text()):
@@ -44,7 +44,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
                         viewed.append(page_in_the_viewer(arguments, tmp_path / "cache"))
     before, after = viewed
     assert "stuck" in before and "thumb stuck" not in before and "thumb stuck" in after
-    assert "policy" not in before.lower() and "policy" in after.lower()
+    assert 'id="replies"' not in before and 'id="replies"' in after
 
 
 def run(line, address):

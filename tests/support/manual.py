@@ -23,8 +23,3 @@ def commands_in(code):
     """The arguments of each line that calls epireel."""
     lines = re.findall(r"(?m)^ *(?:\.venv/bin/)?epireel ([a-z].*)", code.replace("\\\n", " "))
     return [shlex.split(line, comments=True) for line in lines]
-
-
-def blocks_of(page, language):
-    """For test_trainers.py, until it uses `example`."""
-    return None, example("def create_torch_dataset"), example("assets/my_config/store")
