@@ -51,11 +51,12 @@ from typing import Any
 
 from epireel.common.text import slug
 from epireel.converters.formats import scene
-from epireel.converters.formats.images import ImageFrames, PixelFrames
 from epireel.converters.formats.json_files import read_json_object, read_json_objects
 from epireel.converters.formats.mcap import McapFile, Topic
 from epireel.converters.formats.parquet import ParquetFile, numbers
+from epireel.converters.formats.parts import Part, VideoExtent, hash_values, remembered, video_extent, video_part
 from epireel.converters.formats.paths import Folder, SourcePath, require_file
+from epireel.converters.formats.pictures import ImageFrames, PixelFrames
 from epireel.converters.formats.reference import (
     PlainEpisode,
     PlainStream,
@@ -68,7 +69,6 @@ from epireel.converters.formats.reference import (
 )
 from epireel.converters.formats.times import read_times, seconds_to_ns
 from epireel.converters.formats.video_file import VideoFile
-from epireel.converters.formats.video_part import Part, VideoExtent, hash_values, remembered, video_extent, video_part
 from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.schema import limits
 from epireel.schema.errors import SourceError

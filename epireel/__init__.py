@@ -20,16 +20,17 @@ if TYPE_CHECKING:
     from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
     from epireel.converters.pipeline.writer import Writer, writer
     from epireel.converting import convert
-    from epireel.edits.labels import add_column, label, remove
+    from epireel.edits.columns import add_column
+    from epireel.edits.labels import label
+    from epireel.edits.removal import remove
     from epireel.edits.shifts import ShiftSummary, shift
     from epireel.readers.episode import Episode
-    from epireel.readers.replay.run import replay
-    from epireel.readers.replay.summary import ReplayError, ReplaySummary
+    from epireel.readers.replay.run import ReplayError, ReplaySummary, replay
     from epireel.readers.store import Store, open
     from epireel.readers.stream import Stream
-    from epireel.readers.training.figures import load_stats, save_stats
     from epireel.readers.training.normalizer import Normalizer
     from epireel.readers.training.shuffled import Shuffled
+    from epireel.readers.training.statistics import load_stats, save_stats
     from epireel.readers.windows.windows import Windows
 
 __version__ = VERSION
@@ -72,14 +73,15 @@ _MODULES = {
     "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
     "converters.pipeline.writer": ("Writer", "writer"),
     "converting": ("convert",),
-    "edits.labels": ("add_column", "label", "remove"),
+    "edits.columns": ("add_column",),
+    "edits.labels": ("label",),
+    "edits.removal": ("remove",),
     "edits.shifts": ("ShiftSummary", "shift"),
     "readers.episode": ("Episode",),
-    "readers.replay.run": ("replay",),
-    "readers.replay.summary": ("ReplayError", "ReplaySummary"),
+    "readers.replay.run": ("ReplayError", "ReplaySummary", "replay"),
     "readers.store": ("Store", "open"),
     "readers.stream": ("Stream",),
-    "readers.training.figures": ("load_stats", "save_stats"),
+    "readers.training.statistics": ("load_stats", "save_stats"),
     "readers.training.normalizer": ("Normalizer",),
     "readers.training.shuffled": ("Shuffled",),
     "readers.windows.windows": ("Windows",),

@@ -24,8 +24,9 @@ from epireel.converters.writing.labels import label_flags, label_text
 from epireel.converters.writing.revisions import column_files_of, unshifted_crcs, unshifted_table
 from epireel.converters.writing.side_files import trimmed_for
 from epireel.converters.writing.stored_pictures import StoredPictures
-from epireel.readers.episode import Episode, OpenStore
+from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to
+from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store, as_store, open_store
 from epireel.schema import columns
 from epireel.schema.errors import EpireelError, StoreError, UsageError

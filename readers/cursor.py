@@ -36,7 +36,7 @@ _CHEAP_GOP = 4
 class Cursor:
     """Use it from one thread at a time, and close it to release its decoder.
 
-    With `is_long`, it fetches packets in pieces and keeps one decoder, so a long pass needs little memory.
+    With `is_streaming`, it fetches packets in pieces and keeps one decoder, so a long pass needs little memory.
     """
 
     def __init__(
@@ -45,10 +45,10 @@ class Cursor:
         stream: str,
         requests: list[list[int]],
         fast_color: bool = False,
-        is_long: bool = False,
+        is_streaming: bool = False,
     ) -> None:
         self._episode, self.stream, self._requests, self._fast_color = episode, stream, requests, fast_color
-        self._is_long = is_long
+        self._is_streaming = is_streaming
         self._record = episode.record
         self._chunk_rows = self._record.streams[stream].chunk_rows
         self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
@@ -132,7 +132,7 @@ class Cursor:
             self._decoder = _take_decoder(self.index, packet)
             if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
                 self.extra_decodes = packet - (start := self.index.starts.item(packet))
-                if self.extra_decodes and self.index.coding.reorder_depth and not self._is_long:
+                if self.extra_decodes and self.index.coding.reorder_depth and not self._is_streaming:
                     self._may_flush = _is_first_visit(self.index, start)
         try:
             return self._decoder.picture(self.index, packet, self._feed, self._may_flush and row == self._rows[-1])
@@ -151,12 +151,12 @@ class Cursor:
         storage, first = self._episode.storage, number * self._chunk_rows
         self.index: ChunkIndex = self._episode.chunk_index(self.stream, number)
         # A long pass has no use for another decoder, and each one holds its frames.
-        if not (self._is_long and self._decoder and self._decoder.coding == self.index.coding):
+        if not (self._is_streaming and self._decoder and self._decoder.coding == self.index.coding):
             self.close()
         self._chunk, self._path = number, self._record.chunk_path(self.stream, number)
         wanted = [self.index.rows.item(row - first) for row in self._rows if first <= row < first + self._chunk_rows]
         ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
-        if self._is_long:
+        if self._is_streaming:
             self._feed = PacketFeed(
                 self.index, ranges, fetch, PIECE_BYTES, machine.fetching if storage.remote else None
             )

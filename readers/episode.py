@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from epireel.common.text import as_lines, counted, printable
-from epireel.readers.opened import OpenStore as OpenStore
+from epireel.readers.opened import OpenStore
 from epireel.schema import catalog, columns, files, layout, spans
 from epireel.schema.errors import (
     MissingFileError,
@@ -240,15 +240,6 @@ class Episode:
             "to_polars",
         ]
 
-    # <old
-    @property
-    def store(self) -> OpenStore:
-        return self.opened
-
-    def index(self, stream: str, number: int) -> ChunkIndex:
-        return self.chunk_index(stream, number)
-
-    # old>
     @property
     def record(self) -> Record:
         """Its labels may be newer than the snapshot's, which are in `row`, `bad` and `spans`."""

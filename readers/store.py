@@ -292,7 +292,7 @@ class Store:
             UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
                 datasets hold it in different units, such as degrees and radians; or an element cannot be made relative.
         """
-        from epireel.readers.training.stats import Chunk, statistics_of
+        from epireel.readers.training.store_statistics import Chunk, statistics_of
 
         chunk = Chunk.checked(key, offsets, seconds, pooled, relative_to, dims)
         return statistics_of(self.without_excluded("Statistics"), key, by, sample, chunk)
@@ -435,7 +435,7 @@ class Store:
         warnings.warn(message, stacklevel=stacklevel + 1)
         return self.where(~is_excluded)
 
-    def withheld_mask(self, number: int) -> Array:
+    def other_split_mask(self, number: int) -> Array:
         """The episode's rows that belong to the other side of the source's split."""
         row = self.catalog.slice(number, 1)
         return spans.to_mask(filters.other_split_rows(row, self.part)[1], row["frames"][0].as_py())
@@ -443,7 +443,7 @@ class Store:
     def good_mask(self, number: int) -> Array:
         """The episode's rows that are not bad, and belong to this side of the source's split."""
         episode = self.episode(number)
-        return np.asarray(~spans.to_mask(episode.bad_rows, episode.frames) & ~self.withheld_mask(number))
+        return np.asarray(~spans.to_mask(episode.bad_rows, episode.frames) & ~self.other_split_mask(number))
 
     def _own_episode(self, number: int) -> Episode:
         """A new object, so that an attribute which a user sets on it reaches no other reader."""

@@ -80,7 +80,7 @@ def each_frame(episode: Episode, name: str, rows: Sequence[int]) -> Generator[Ar
     from epireel.readers.cursor import Cursor  # it loads PyAV
 
     key = episode.key_info[name]
-    with closing(Cursor(episode, name, [[row] for row in rows], is_long=True)) as cursor:
+    with closing(Cursor(episode, name, [[row] for row in rows], is_streaming=True)) as cursor:
         for _ in rows:
             cursor.fill(frame := np.empty((1, *key.shape), key.dtype))
             yield frame[0]

@@ -59,10 +59,6 @@ class StoreError(EpireelError):
         """The id of the episode that the message names, if any."""
 
 
-def episode_named_by(error: StoreError) -> str | None:
-    return error.episode
-
-
 class ServerError(EpireelError):
     """The prefix server failed, or could not be reached.
 

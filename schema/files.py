@@ -19,9 +19,9 @@ from epireel.schema.record import Record
 from epireel.schema.storage import Storage
 from epireel.schema.video.chunk import ChunkIndex, decode_index, payload_crc
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 """The limit for one side file or wrapper. A recording with a larger one still converts, and verify lists the file."""
-MOST_FILES = 200
+MAX_FILES = 200
 """The limit for one episode's side files."""
 WRAPPER = ".wrapper"
 
@@ -63,7 +63,7 @@ def read_index(storage: Storage, record: Record, stream: str, number: int) -> Ch
     return index
 
 
-def damage_in(storage: Storage, record: Record) -> list[str]:
+def file_problems(storage: Storage, record: Record) -> list[str]:
     """What is wrong with each file that does not match the record."""
     problems = []
     for path in record.files:
@@ -123,9 +123,9 @@ def read_archive(storage: Storage, path: str) -> bytes:
 def unpack(data: bytes, name: str, where: str) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive, archive.open(name) as file:
-            if archive.getinfo(name).file_size > MOST_BYTES:
-                raise ValueError(f"it is over the limit of {MOST_BYTES >> 20} MiB")
-            return file.read(MOST_BYTES + 1)
+            if archive.getinfo(name).file_size > MAX_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+            return file.read(MAX_BYTES + 1)
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError) as error:
         raise DamageError(f"{where} has no readable {name}: {error}") from None
 

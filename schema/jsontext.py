@@ -49,7 +49,7 @@ def loads(data: bytes) -> Any:
     return json.loads(text, object_pairs_hook=_unique_keys)
 
 
-def load_edited(data: bytes) -> list[Any]:
+def load_lenient(data: bytes) -> list[Any]:
     """Every value in a JSON or JSON Lines file, which may have comments and trailing commas. Raises ValueError."""
     check_size(len(data))
     try:
@@ -64,10 +64,10 @@ def load_edited(data: bytes) -> list[Any]:
     return values
 
 
-def read_edited(path: Path) -> list[Any]:
-    """`load_edited` of a file, whose size is checked first."""
+def read_lenient(path: Path) -> list[Any]:
+    """`load_lenient` of a file, whose size is checked first."""
     check_size(path.stat().st_size)
-    return load_edited(path.read_bytes())
+    return load_lenient(path.read_bytes())
 
 
 class _EveryValue(json.JSONDecoder):

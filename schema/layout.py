@@ -81,14 +81,14 @@ def chunk_path(array: str, number: int, dimensions: int) -> str:
     return f"{array}/c.{number}" + ".0" * (dimensions - 1)
 
 
-def beside(arrays: str) -> str:
+def signals_folder(arrays: str) -> str:
     """The folder of an episode's files other than its pictures and its table."""
     return SIGNALS + arrays.removeprefix(ARRAYS)
 
 
 def derived_path(arrays: str, digest: str) -> str:
     """One version of a derived column."""
-    return f"{beside(arrays)}/derived/{digest}.parquet"
+    return f"{signals_folder(arrays)}/derived/{digest}.parquet"
 
 
 def stays_inside(path: str) -> bool:

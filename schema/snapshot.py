@@ -100,7 +100,7 @@ def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
 
 def read_marker(storage: Storage) -> Marker | None:
     try:
-        (fields,) = jsontext.load_edited(storage.get(layout.MARKER))
+        (fields,) = jsontext.load_lenient(storage.get(layout.MARKER))
         if not isinstance(fields, dict) or fields.get("format") != "epireel" or type(fields.get("version")) is not int:
             return None
     except (MissingFileError, ValueError):

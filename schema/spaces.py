@@ -67,7 +67,7 @@ def qualified_space(space: str | None, source: str, episode_id: str, embodiment:
     return f"{space}@{embodiment}" if embodiment and not match["robot"] else space
 
 
-def described_of_robot(description: D, episode_id: str) -> D:
+def qualify_spaces(description: D, episode_id: str) -> D:
     """Apply `qualified_space` to the state and the action. Gives the same object if nothing changes."""
     vectors = {}
     for part, vector in (("state", description.state), ("action", description.action)):

@@ -325,7 +325,7 @@ def _read(name: str, data: bytes) -> _Bytes | _Json | _Rows | _Lines:
         if data.startswith(b"PAR1"):
             return _parquet(data)
         if suffix in (".json", ".jsonl", ".ndjson"):
-            values = jsontext.load_edited(data)
+            values = jsontext.load_lenient(data)
             is_lines = suffix != ".json" or len(values) != 1
             return _Json(values if is_lines else values[0], is_lines)
     with suppress(ValueError, csv.Error):

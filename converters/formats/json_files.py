@@ -49,7 +49,7 @@ def read_json_object(path: Path | SourcePath) -> dict[str, Any] | None:
 
 def _objects_in(data: bytes, where: str) -> list[dict[str, Any]]:
     try:
-        values = jsontext.load_edited(data)
+        values = jsontext.load_lenient(data)
     except ValueError as error:
         raise SourceError(f"{where} is not valid JSON: {error}.") from None
     objects = values[0] if len(values) == 1 and isinstance(values[0], list) else values

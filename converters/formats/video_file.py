@@ -38,7 +38,7 @@ from epireel.schema.video.decoder import (
     order_of_output,
     orientation_of,
 )
-from epireel.schema.video.faults import FormatChanges, Losses
+from epireel.schema.video.faults import FormatChanges, LostPackets
 from epireel.schema.video.h264 import IntraRefreshes
 from epireel.schema.video.remux import Chunk
 from epireel.schema.video.versions import last_place, new_extradata, open_input
@@ -107,7 +107,7 @@ class VideoFile(Pictures):
             self._order = self._find_order(shown, stream.codec_context.has_b_frames)
             self.coding = scan.changes.with_flags(coding_of(stream.codec_context, scan.first_frame, self._order))
         self._frames = np.full(len(shown), HIDDEN)
-        self._frames[shown] = remux.showing_order(self._order[shown], shown[shown])
+        self._frames[shown] = remux.presentation_order(self._order[shown], shown[shown])
         self.pixel_format = self.coding.pixel_format
         if depth_table is not None and _DEEP_FORMAT.fullmatch(self.pixel_format):
             self.coding = msgspec.structs.replace(self.coding, depth_table=np.asarray(depth_table, "<u2").tobytes())
@@ -123,7 +123,7 @@ class VideoFile(Pictures):
             oddities.append(Oddity("mistimed", note))
         if (whole_at != np.flatnonzero(self._keys)).any():
             oddities.append(Oddity("intra_refresh"))
-        self.oddities = oddities + of_damage(self._frames[self._is_damaged])
+        self.oddities = oddities + lost_packet_oddities(self._frames[self._is_damaged])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
         times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
@@ -185,7 +185,7 @@ class VideoFile(Pictures):
             raise SourceError(f"{self.path} has wrong times and frames that do not decode, so their order is unknown.")
         return np.argsort(numbers)
 
-    def _skips(self, losses: Losses) -> list[tuple[int, int]]:
+    def _skips(self, losses: LostPackets) -> list[tuple[int, int]]:
         if not losses.found or self.count < 2:
             return []
         steps, skips = np.diff(self.seconds, prepend=self.seconds[0]), []
@@ -230,13 +230,13 @@ class _Scan:
     first_frame: av.VideoFrame | None
     changes: FormatChanges
     refreshes: IntraRefreshes
-    losses: Losses
+    losses: LostPackets
 
 
 def _scan(stream: Any, path: Path) -> _Scan:
     context, extradata = stream.codec_context, stream.codec_context.extradata or b""
     changes = FormatChanges(Coding(context.codec.canonical_name, context.height, context.width, "", extradata))
-    refreshes, losses = IntraRefreshes(context.name), Losses(context.name, extradata)
+    refreshes, losses = IntraRefreshes(context.name), LostPackets(context.name, extradata)
     has_lengths = context.name in NAL_CODECS
     times, keys, hidden = array("q"), array("b"), array("b")
     first, is_cut, reached, total_bytes = None, False, 0, 0
@@ -305,7 +305,7 @@ def _change_oddities(changes: FormatChanges, coding: Coding, frames: Array) -> l
     return oddities
 
 
-def of_damage(frames: Array) -> list[Oddity]:
+def lost_packet_oddities(frames: Array) -> list[Oddity]:
     """`frames` are those that may be predicted from a lost one."""
     if not len(frames := np.unique(frames[frames != HIDDEN])):
         return []

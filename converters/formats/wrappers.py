@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from epireel.common.text import counted
 from epireel.converters.formats import mcap
 from epireel.converters.formats.pictures import PNG_START
-from epireel.schema.files import MOST_BYTES
+from epireel.schema.files import MAX_BYTES
 from epireel.schema.spans import Array
 from epireel.schema.video.versions import open_input
 
@@ -55,11 +55,11 @@ def wrapper_of(file: BinaryIO, size: int) -> bytes | None:
     if (container := container_of(file, size)) is None:
         return None
     ranges = _gaps(container.payload(), size)
-    if sum(stop - start for start, stop in ranges) > MOST_BYTES:
+    if sum(stop - start for start, stop in ranges) > MAX_BYTES:
         return None
     pieces = [[start, container.read(start, stop - start)] for start, stop in ranges]
     packed: bytes = msgpack.packb([*pieces, [size, b""]])  # the empty piece gives the file's length
-    return packed if len(packed) <= MOST_BYTES else None
+    return packed if len(packed) <= MAX_BYTES else None
 
 
 def container_of(file: BinaryIO, size: int) -> "Container | None":
@@ -449,16 +449,3 @@ def _is_bare_tiff(image: bytes) -> bool:
     # Bits, compression, what 0 means; the strip's start, rows and bytes; the order of planes.
     usual = {258: 16, 259: 1, 262: 1, 273: strip, 278: height, 279: 2 * width * height, 284: 1}
     return tags == usual and len(image) == strip + 2 * width * height
-
-
-Held = Stored
-
-
-class _Format(NamedTuple):
-    payload: Any
-    unheld: Any
-
-
-def format_of(file: BinaryIO, size: int) -> _Format | None:
-    found = container_of(file, size)
-    return _Format(lambda *_: found.payload(), lambda *rest: found.not_stored(rest[-1])) if found else None

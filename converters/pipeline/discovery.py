@@ -111,7 +111,6 @@ class Discovery:
     failures: dict[str, str] = field(default_factory=dict)
     revisions: list[str] = field(default_factory=list)
     """Those of the notices that say which revision of a dataset is read."""
-    claims = property(lambda self: self.recordings)  # ALIAS
 
     def add_prefix(self, prefix: str) -> None:
         prefix = normal_name(prefix) + ("/" if prefix[-1].isalnum() else "")
@@ -299,7 +298,3 @@ class _Revisions:
                     recording = _prepare(source, candidate, options.of_sources)
                     count += not stamps.isdisjoint(fingerprint.possible_stamps(recording, options))
         return count
-
-
-Claim = FoundRecording  # ALIAS
-Found = Discovery  # ALIAS

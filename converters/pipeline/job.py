@@ -341,7 +341,7 @@ def _write(job: Job, files: _Files, draft: Draft) -> Record:
 
 def _with_incoming_labels(job: Job, files: _Files, draft: Draft, record: Record) -> Written:
     labels, conflicts = merge(Labels(), job.incoming)
-    record = write_labelled(job.storage, job.run, record, labels, job.incoming.versions)
+    record = write_labelled(job.storage, job.run, record, labels, job.incoming.column_files)
     return Written(job.id, record, _own_archive(job, files), conflicts, _picture_sizes(draft))
 
 

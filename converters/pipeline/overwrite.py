@@ -115,7 +115,7 @@ class Replacement:
         if stored.labels.totals and labels.totals:
             shifts = ", ".join(f"{key} {frames:+d}" for key, frames in labels.totals.items())
             self.notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` removes it.")
-        column_files = {**stored.column_files, **incoming.versions}
+        column_files = {**stored.column_files, **incoming.column_files}
         return write_labelled(self._storage, run, record, labels, column_files), conflicts
 
     def _own_labels(self) -> Labels:

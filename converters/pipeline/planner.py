@@ -34,7 +34,7 @@ from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import StoreError, UsageError
-from epireel.schema.files import damage_in
+from epireel.schema.files import file_problems
 from epireel.schema.migrations.edits import UNTIMED
 from epireel.schema.migrations.pipeline import needs_digests
 from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
@@ -136,7 +136,9 @@ class Planner:
         recording = found.prepare(options.of_sources)
         incoming = IncomingLabels(now, {**found.flags, **self.settings.flags})
         if found.from_store:
-            incoming = replace(incoming, labels=found.from_store.record.labels, versions=found.from_store.column_files)
+            incoming = replace(
+                incoming, labels=found.from_store.record.labels, column_files=found.from_store.column_files
+            )
         return Job(
             storage=self._writing.storage,
             run=self._writing.run,
@@ -216,7 +218,9 @@ class Planner:
         with progress.counting("Checking", len(ids), "episode"):
             for episode_id in ids:
                 record = self._record(episode_id)
-                problems = [str(record)] if isinstance(record, StoreError) else damage_in(self._writing.storage, record)
+                problems = (
+                    [str(record)] if isinstance(record, StoreError) else file_problems(self._writing.storage, record)
+                )
                 if problems:
                     yield episode_id, problems[0]
                 progress.advance()

@@ -10,7 +10,7 @@ from typing import Any, assert_never
 
 from epireel.common.progress import Progress
 from epireel.common.text import byte_size, glob_matcher, printable
-from epireel.converters.formats.video_part import forgetting
+from epireel.converters.formats.parts import clearing_remembered
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, fuller_path
 from epireel.converters.pipeline.executors import Executor
 from epireel.converters.pipeline.fingerprint import files_of
@@ -52,7 +52,7 @@ def run_conversion(
         progress.say(f"Note: {printable(notice)}")
     if not discovery.recordings:
         return summary, []
-    with transaction(storage, progress, create=True) as writing, forgetting():
+    with transaction(storage, progress, create=True) as writing, clearing_remembered():
         recordings = with_unique_ids(discovery.recordings, writing, settings.options, summary.failed)
         ids = {found.id for found in recordings}
         _require_restore_to_match(settings, ids)
@@ -217,7 +217,7 @@ class Run:
             return labels
 
         may_change = fields or self._labels_may_change(episode_id, incoming)
-        if may_change and relabel(self._writing, episode_id, change, incoming.versions, fields):
+        if may_change and relabel(self._writing, episode_id, change, incoming.column_files, fields):
             self._summary.relabelled.append(episode_id)
         else:
             self._summary.skipped.append(episode_id)

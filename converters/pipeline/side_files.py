@@ -51,7 +51,7 @@ class SideFile:
             if not self.file.bucket and not os.path.isfile(self.file.key):  # opening a pipe would never end
                 return None
             size = self.file.status().size
-            if self.is_whole and size > files.MOST_BYTES:
+            if self.is_whole and size > files.MAX_BYTES:
                 return None
             with self.file.open() as opened:
                 return bytes(opened.read(size)) if self.is_whole else wrapper_of(opened, size)
@@ -71,7 +71,7 @@ class OwnArchive:
 
 def side_files_of(recording: Recording) -> list[SideFile]:
     keys = {str(file): key for key, file in recording.files.items()}
-    whole = islice(recording.side_files.items(), files.MOST_FILES)
+    whole = islice(recording.side_files.items(), files.MAX_FILES)
     found = [SideFile(name, file, True, keys.pop(str(file), None)) for name, file in whole]
     found += [
         SideFile(key + files.WRAPPER, file, False, key) for key, file in recording.files.items() if str(file) in keys
@@ -97,7 +97,7 @@ def pack_own_files(recording: Recording, own_parts: Collection[str], paths: Mapp
             contents[each.name] = content
         elif each.is_whole:
             left_out.append(each.name)
-    left_out += islice(recording.side_files, files.MOST_FILES, files.MOST_FILES + 1)  # the first that is too many
+    left_out += islice(recording.side_files, files.MAX_FILES, files.MAX_FILES + 1)  # the first that is too many
     return OwnArchive(files.pack(contents), sorted(contents), left_out)
 
 
@@ -176,7 +176,7 @@ class SideFileWriter:
             self._note(
                 episode_id,
                 f"not kept byte for byte: {', '.join(left_out)}. A side file must be readable and at most "
-                f"{files.MOST_BYTES >> 20} MiB, and an episode keeps {files.MOST_FILES} at most.",
+                f"{files.MAX_BYTES >> 20} MiB, and an episode keeps {files.MAX_FILES} at most.",
             )
         return kept
 
@@ -219,7 +219,3 @@ class SideFileWriter:
             else:
                 lost += missing
         return kept, lost
-
-
-Keepsake = SideFile  # ALIAS
-keepsakes = side_files_of  # ALIAS

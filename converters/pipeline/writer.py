@@ -21,9 +21,8 @@ from numpy.typing import ArrayLike
 from epireel.common.progress import Progress
 from epireel.common.text import as_list, normal_name, printable
 from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
-from epireel.converters.formats.images import PixelFrames
 from epireel.converters.formats.paths import locate, require_picture_size, require_rows
-from epireel.converters.formats.pictures import Pictures
+from epireel.converters.formats.pictures import Pictures, PixelFrames
 from epireel.converters.pipeline.discovery import FoundRecording
 from epireel.converters.pipeline.executors import run_in_processes
 from epireel.converters.pipeline.planner import Planner, RunSettings, run_settings

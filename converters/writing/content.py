@@ -75,8 +75,6 @@ class Content:
             return digests
         return {"content_digest": self.pictures_digest() if self.record.streams else self.record.fingerprint.content}
 
-    marks = digests  # ALIAS
-
     def pictures_digest(self) -> str:
         """Of the packets, so it differs between profiles."""
         return _digest(self._stream(name)[1].astype("<i8") for name in sorted(self.record.streams))
@@ -198,6 +196,3 @@ def _moves(values: Array) -> bool:
 
 def _digest(arrays: Iterable[Array]) -> str:
     return hashlib.sha256(b"".join(repr(each.shape).encode() + each.tobytes() for each in arrays)).hexdigest()[:32]
-
-
-MARKS = DIGEST_FIELDS  # ALIAS

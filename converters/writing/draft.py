@@ -17,7 +17,7 @@ from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.schema import columns, jsontext, layout, limits
 from epireel.schema.errors import SourceError
 from epireel.schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
-from epireel.schema.spaces import described_of_robot
+from epireel.schema.spaces import qualify_spaces
 from epireel.schema.spans import Array, finite_rows
 from epireel.schema.times import measured_rate, without_strays
 
@@ -83,7 +83,7 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     fields.setdefault("clock", "frame_rate" if spec.timestamps_ns is None else "recorded")
     fields.setdefault("request", Request({name: name for name in sent}))
     description = _description(_with_unusual_video(fields, streams))
-    description = described_of_robot(description, episode_id)
+    description = qualify_spaces(description, episode_id)
     table, keys = _table(common, spec, description, streams, own, stored_names)
     return Draft(description, table, keys, streams, signals)
 
@@ -308,7 +308,3 @@ def _with_plain_lists(values: Any) -> Any:
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:
     return pa.list_(_plain_lists(kind.value_type)) if columns.is_list(kind) else kind
-
-
-# Former names, until their users have moved.
-DECISION, AS_GIVEN = UNUSUAL_VIDEO, SHARED_FIELDS

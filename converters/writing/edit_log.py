@@ -158,7 +158,7 @@ class IncomingLabels:
     """The task and the outcome that the run was given."""
     labels: Labels | None = None
     """Those of the episode in SRC, if that is a store."""
-    versions: ColumnFiles = field(default_factory=dict)
+    column_files: ColumnFiles = field(default_factory=dict)
     is_from_parent: bool = True
     """The episode was copied from SRC, and not SRC from the episode."""
 
@@ -250,19 +250,3 @@ def _shift_conflicts(own: Labels, theirs: Labels, both: Labels) -> Iterator[str]
                 f"marks, spans or derived columns were made {where} with a different shift. They stay on their rows, "
                 "and the marked frames stay bad."
             )
-
-
-# Former names, until their users have moved.
-LABELLED, OF_ROWS, NOTES, UNTIMED = TEXT_LABELS, ROW_KINDS, NOTE_KINDS, migrations.UNTIMED
-Brought = IncomingLabels
-logged, merged, standing = labels_of, merge, active_edits
-
-
-def last_change(labels: Labels) -> int | None:
-    made = {edit.at for edit in standing(labels) if edit.kind not in NOTES} | {shift.at for shift in labels.shifts}
-    times = sorted(filter(migrations.is_real_time, made))
-    for first in reversed(range(len(times))):
-        undo = Edit(next_time(labels, 0), "undo", cancels=tuple(times[first:]))
-        if effect(with_edits(labels, [undo])) != effect(labels):
-            return times[first]
-    return None

@@ -1,22 +1,13 @@
 """The texts that a user gives as labels, to a conversion or to an edit: normalizing them, and finding likely typos."""
 
 import difflib
-import json
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from epireel.common.progress import Progress
 from epireel.common.text import plain_text
-from epireel.converters.writing import edit_log
-from epireel.converters.writing.revisions import Change, prepare_revision, record_to_edit
-from epireel.converters.writing.revisions import relabel as relabel
-from epireel.converters.writing.transaction import transaction
 from epireel.schema.errors import UsageError
-from epireel.schema.record import Labels
-from epireel.schema.storage import Storage
 
 _MOST_NAMED = 8
 _MOST_COMPARED = 50
@@ -55,20 +46,3 @@ def look_alike(text: str, known: Iterable[str]) -> str | None:
     folded, word = {plain_text(each).casefold().strip(): each for each in known}, plain_text(text).casefold().strip()
     starts = [each for each in folded if min(len(each), len(word)) > 2 and each[: len(word)] == word[: len(each)]]
     return next((folded[each] for each in [*difflib.get_close_matches(word, folded, 1, 0.8), *starts]), None)
-
-
-# Former names, until their users have moved.
-def label_episodes(storage: Storage, ids: Iterable[str], change: Change, progress: Progress) -> list[str]:
-    with transaction(storage, progress) as writing:
-        ids, at, earliest = list(ids), 0, time.time_ns()
-        while at < earliest:
-            at, edited, noticed = earliest, dict[str, Labels](), list[str]()
-            for episode_id in ids:
-                record = record_to_edit(writing, episode_id)
-                earliest = edit_log.next_time(record.labels, earliest)
-                if (labels := change(record, earliest)) != record.labels:
-                    edited[episode_id] = labels
-                    noticed += [episode_id] if edit_log.effect(labels) != edit_log.effect(record.labels) else []
-        for fields in [json.dumps(prepare_revision(writing, *each, {})) for each in edited.items()]:
-            writing.commit(json.loads(fields))
-        return noticed

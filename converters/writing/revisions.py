@@ -284,8 +284,3 @@ def _with_shifted_ranges(record: Record, totals: Mapping[str, int]) -> Record:
         beside = [pair for s in held_out for pair in ((s.start - most, s.start), (s.stop, s.stop - least))]
         held_out = held_out + [Span(*pair, "guard") for pair in spans.within(count, beside)]
     return replace(record, findings=findings, segments=segments, held_out=held_out)
-
-
-# Former names, until their users have moved.
-Versions = ColumnFiles
-versions_of = column_files_of

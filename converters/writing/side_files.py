@@ -232,7 +232,3 @@ def _column_values(storage: Storage, records: list[Record], column: str) -> set[
     except (MissingFileError, DamageError):
         return None
     return values if having else None
-
-
-Gone = AbsentEpisode  # ALIAS
-removed_from = removed_episodes  # ALIAS

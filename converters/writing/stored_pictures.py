@@ -12,7 +12,7 @@ from operator import itemgetter
 import numpy as np
 
 from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, split_rows
-from epireel.converters.formats.video_file import LOST_PACKETS, of_damage
+from epireel.converters.formats.video_file import LOST_PACKETS, lost_packet_oddities
 from epireel.converters.writing.draft import UNUSUAL_VIDEO
 from epireel.converters.writing.writer import raw_shard
 from epireel.schema.errors import StoreError, UndecodableError
@@ -25,7 +25,7 @@ from epireel.schema.video import remux
 from epireel.schema.video.bitstream import NAL_CODECS
 from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, PNG, ChunkIndex, PacketFeed
 from epireel.schema.video.decoder import Decoder, Picture
-from epireel.schema.video.faults import Losses
+from epireel.schema.video.faults import LostPackets
 from epireel.schema.video.remux import Chunk
 
 _PIECE_BYTES = 8 << 20
@@ -45,14 +45,14 @@ class StoredPictures(Pictures):
     def oddities(self) -> list[Oddity]:  # type: ignore[override]
         """Damage that the record does not report. The source files may be gone, but their packets are here."""
         is_reported = LOST_PACKETS in self._record.decisions.get(UNUSUAL_VIDEO, {}).get(self._name, ())
-        return [] if is_reported or not may_hide_lost_packets(self._record) else of_damage(self._damaged)
+        return [] if is_reported or not may_hide_lost_packets(self._record) else lost_packet_oddities(self._damaged)
 
     @cached_property
     def _damaged(self) -> Array:
         """The frames that may be predicted from a lost packet."""
         frames = [np.zeros(0, np.int64)]
         for number, index in enumerate(self._indexes if self.coding.codec in NAL_CODECS and not self.lossy else []):
-            losses, data = Losses(index.coding.codec, index.coding.extradata), memoryview(self._read(number))
+            losses, data = LostPackets(index.coding.codec, index.coding.extradata), memoryview(self._read(number))
             for begin, end in zip(index.offsets.tolist(), index.ends.tolist(), strict=True):
                 losses.follow(data[begin:end])
             frames.append(index.frames[losses.damaged(index.starts)])
@@ -161,7 +161,7 @@ class StoredPictures(Pictures):
         frames = self._indexes[number].frames
         if (is_shown := frames != HIDDEN).all():
             return frames
-        ranks = remux.showing_order(remux.packet_times(self._read(number)), is_shown)
+        ranks = remux.presentation_order(remux.packet_times(self._read(number)), is_shown)
         shown = np.flatnonzero(is_shown)[np.argsort(ranks[is_shown])]
         beside = shown[nearest(ranks[shown], ranks)]
         return np.asarray(frames[beside] + (ranks - ranks[beside]) / (2 * len(frames)))

@@ -221,7 +221,7 @@ def unreferenced(storage: Storage, snapshot: Snapshot) -> list[str]:
     """The data files and folders that no episode of the catalog uses."""
     arrays = snapshot.catalog["arrays"].to_pylist()
     used = {*arrays, *snapshot.catalog["table"].to_pylist()}
-    used |= {layout.beside(path) for path in arrays}
+    used |= {layout.signals_folder(path) for path in arrays}
     listed = (path for folder in layout.DATA_FOLDERS for path in storage.names(folder))
     return [path for path in listed if path not in used and layout.revision_of(path)]
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from epireel.checks.kinds import Finding
 from epireel.common.progress import Progress
-from epireel.converters.writing.labels import label_episodes
+from epireel.edits.calls import edit_episodes
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import spans
@@ -60,7 +60,7 @@ def mark(
     skipped, changed = set(failed), []
     for part in store.by_store():
         ids = [each for each in part.catalog["id"].to_pylist() if each not in skipped]
-        changed += label_episodes(part.storage, ids, change, progress)
+        changed += edit_episodes(part.storage, ids, change, progress)
     return changed
 
 

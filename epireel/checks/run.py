@@ -21,7 +21,8 @@ from epireel.checks.summary import CheckSummary, finding_row
 from epireel.checks.traces import Traces, trace
 from epireel.common.progress import Progress
 from epireel.converters.pipeline.executors import Executor, executor_named
-from epireel.readers.episode import Episode, OpenStore
+from epireel.readers.episode import Episode
+from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store, as_store
 from epireel.schema.catalog import STORE
 from epireel.schema.errors import EpireelError, UsageError

@@ -15,7 +15,7 @@ from epireel.schema.errors import UndecodableError
 from epireel.schema.spans import Array
 from epireel.schema.video.decoder import Picture
 from epireel.schema.video.opencv import with_opencv
-from epireel.schema.video.pixels import Greys, millimetres
+from epireel.schema.video.pixels import GreyConverter, millimetres
 
 _BATCH_ROWS = 32
 _SIZE = (60, 80)
@@ -81,7 +81,7 @@ class _Batch(NamedTuple):
 
 def _batches(episode: Episode, stream: str) -> Iterator[_Batch]:
     """A stream as small grey pictures. No frame is converted to RGB. Each batch overwrites the last one's strips."""
-    with closing(Cursor(episode, stream, [list(range(episode.frames))], is_long=True)) as cursor:
+    with closing(Cursor(episode, stream, [list(range(episode.frames))], is_streaming=True)) as cursor:
         shrinker = _Shrinker(episode, cursor)
         for first in range(0, episode.frames, _BATCH_ROWS):
             yield with_opencv(partial(shrinker.batch, range(first, min(first + _BATCH_ROWS, episode.frames))))
@@ -89,7 +89,7 @@ def _batches(episode: Episode, stream: str) -> Iterator[_Batch]:
 
 class _Shrinker:
     def __init__(self, episode: Episode, cursor: Cursor) -> None:
-        self._cursor, self._greys, self._coding = cursor, Greys(), episode.index(cursor.stream, 0).coding
+        self._cursor, self._greys, self._coding = cursor, GreyConverter(), episode.chunk_index(cursor.stream, 0).coding
         self._step = -(-self._coding.height // _STRIP[0])
         shape = -(-self._coding.height // self._step), min(self._coding.width, _STRIP[1])
         self._strips = np.zeros((_BATCH_ROWS, *shape), np.uint8)

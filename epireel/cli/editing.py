@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 def _set_value(name: str, text: str) -> str | float | bool:
-    from epireel.edits.columns import typed
+    from epireel.edits.request import parse_value
 
     if len(text) > 2 and text[0] == text[-1] == '"':
         return text[1:-1]
-    if isinstance(value := typed(text), float) and str(value) != text.strip():
+    if isinstance(value := parse_value(text), float) and str(value) != text.strip():
         click.echo(printable(f"""Note: {name} is the number {value}. For text: --set '{name}="{text}"'"""), err=True)
     return value
 
@@ -123,7 +123,7 @@ def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: t
 @selecting
 def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Store a column that FUNCTION, as FILE.py:NAME or MODULE:NAME, computes from each episode."""
-    from epireel.edits.labels import add_column
+    from epireel.edits.columns import add_column
 
     chosen, (place, _, member) = selected(store, episodes, where), function.rpartition(":")
     try:
@@ -143,8 +143,7 @@ def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], 
 def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Delete episodes for good. A later convert leaves them out, unless --restore names them."""
     from epireel.common.progress import Progress
-    from epireel.edits.labels import remove
-    from epireel.edits.removal import remove_chosen
+    from epireel.edits.removal import remove, remove_chosen
     from epireel.schema.storage import open_storage
 
     if finish and (episodes or where):

@@ -149,6 +149,6 @@ def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str
     from epireel.common.progress import Progress
     from epireel.verify.run import verify
 
-    verdict = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
-    click.echo(verdict.text())
-    raise click.exceptions.Exit(1 if verdict.problems else 0)
+    result = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
+    click.echo(result.text())
+    raise click.exceptions.Exit(1 if result.problems else 0)

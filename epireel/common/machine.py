@@ -33,7 +33,7 @@ def become_worker(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def is_lasting() -> bool:
+def is_permanent_thread() -> bool:
     """Whether the calling thread ends only with the process."""
     thread = threading.current_thread()
     return thread is threading.main_thread() or thread.name.startswith(_DECODING_PREFIX)

@@ -12,7 +12,7 @@ from epireel.common.progress import Progress
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.revisions import column_digest, owning_streams
 from epireel.edits.calls import choose_episodes, edit_episodes
-from epireel.edits.request import checked_name, parse_value
+from epireel.edits.request import checked_name
 from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to, layouts
 from epireel.readers.store import Store
@@ -89,7 +89,7 @@ class _TrackedEpisode(Episode):
     """An episode that notes which of its keys are read."""
 
     def __init__(self, episode: Episode) -> None:
-        super().__init__(episode.store, episode.row)
+        super().__init__(episode.opened, episode.row)
         self._episode, self._stream_names = episode, episode.record.streams
         self.keys_read: set[str] = set()
 
@@ -175,6 +175,3 @@ def _shiftable_inputs(record: Record, names: Collection[str]) -> set[str]:
         else:
             keys.update(owning_streams(record, name, is_column=True) or [name])
     return keys
-
-
-typed = parse_value  # the former name, until its user has moved

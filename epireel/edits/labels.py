@@ -13,8 +13,6 @@ from epireel.common.text import Lines, as_list, plain_text, printable
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.labels import look_alike, new_classes
 from epireel.edits.calls import choose_episodes, edit_episodes, undo_last
-from epireel.edits.columns import add_column as add_column
-from epireel.edits.removal import remove as remove
 from epireel.edits.request import (
     LabelRequest,
     Ranges,

@@ -10,8 +10,8 @@ from typing import Any
 
 from epireel.common.progress import Progress
 from epireel.converters.formats.entries import digest
-from epireel.converters.writing.content import MARKS, Content
-from epireel.converters.writing.side_files import Archives, Gone, readable_records, removed_from, trimmed
+from epireel.converters.writing.content import DIGEST_FIELDS, Content
+from epireel.converters.writing.side_files import AbsentEpisode, Archives, readable_records, removed_episodes, trimmed
 from epireel.converters.writing.transaction import Transaction, transaction
 from epireel.edits.calls import choose_episodes
 from epireel.readers.episode import Episode
@@ -60,15 +60,15 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
                 raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Try again.")
         ids, now = [row["id"] for row in rows], time.time_ns()
         # Start from the catalog, so that an episode with a damaged record can be removed too.
-        gone = {name: Gone(name) for name in ids}
+        gone = {name: AbsentEpisode(name) for name in ids}
         lineages = {name: [writing.stored(name, "fingerprint")] for name in ids}
-        contents = {name: {mark: writing.stored(name, mark) for mark in MARKS} for name in ids}
+        contents = {name: {mark: writing.stored(name, mark) for mark in DIGEST_FIELDS} for name in ids}
         for record in readable_records(storage, (writing.stored(name, "record") for name in ids)):
-            gone[record.id], lineages[record.id] = Gone.of(record), record.lineage
+            gone[record.id], lineages[record.id] = AbsentEpisode.of(record), record.lineage
             with suppress(StoreError):
                 content = Content(storage, record)
                 if not record.content_digest:
-                    contents[record.id] |= content.marks()
+                    contents[record.id] |= content.digests()
                 contents[record.id]["pictures_digest"] = content.pictures_digest()
         writing.begin()  # even with no rows, so that the catalog is written again without removed episodes' fields
         # This comes first, so that after a kill the same command still finds the episodes.
@@ -97,12 +97,12 @@ def _is_unchanged(writing: Transaction, row: Mapping[str, Any]) -> bool:
     return all(writing.stored(row["id"], name) == row.get(name) for name in catalog.SCHEMA.names if name != "record")
 
 
-def _trim_the_others(writing: Transaction, chosen: dict[str, Gone]) -> None:
+def _trim_the_others(writing: Transaction, chosen: dict[str, AbsentEpisode]) -> None:
     """Cut the entries of removed episodes out of the side files of the remaining ones."""
     storage = writing.storage
     if not any(map(files.is_shared, storage.names(layout.SIDE_FILES))):
         return
-    gone = [*chosen.values(), *removed_from(storage, writing.before.removed.values())]
+    gone = [*chosen.values(), *removed_episodes(storage, writing.before.removed.values())]
     rows = writing.before.catalog.select(["id", "source", "record"]).to_pylist()
     sources = {source for source in {row["source"] for row in rows} if any(each.may_be_of(source) for each in gone)}
     paths = (row["record"] for row in rows if row["source"] in sources and row["id"] not in chosen)

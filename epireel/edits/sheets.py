@@ -113,7 +113,7 @@ class _AsExported:
         record = episode.record
         if any(_ORIGIN + _crc(fingerprint) in self.text for fingerprint in record.lineage):
             return True
-        content = record.content_digest or Content(episode.store.storage, record).marks()["content_digest"]
+        content = record.content_digest or Content(episode.storage, record).digests()["content_digest"]
         return self.has_content(content)
 
     def had(self, name: str, value: Value | None) -> bool:

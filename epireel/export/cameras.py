@@ -41,7 +41,7 @@ from epireel.export.packets import (
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
-from epireel.readers.training.stats import add_to_histograms
+from epireel.readers.training.statistics import add_to_histograms
 from epireel.schema.errors import DamageError, EpireelError, SourceError
 from epireel.schema.record import Key
 from epireel.schema.spans import Array
@@ -176,7 +176,7 @@ def imported_camera(episode: Episode, runs: list[tuple[int, int]], name: str, de
         return replace(camera, form=Form.IMAGES, channels=channels if stored.codec in (JPEG, PNG) else 3)
     # Depth is never quantised a second time, so it stays video only if its original codes can be kept.
     if camera.key.is_16_bit and not (
-        episode.index(name, 0).coding.depth_table and keeps_its_codec(episode, name, runs)
+        episode.chunk_index(name, 0).coding.depth_table and keeps_its_codec(episode, name, runs)
     ):
         return replace(camera, form=Form.IMAGES)
     return camera
@@ -226,7 +226,7 @@ class VideoWriter:
 
     def __init__(self, episode: Episode, camera: Camera, fps: float, joining: Joining) -> None:
         self._episode, self._camera, self._stream, self._joining = episode, camera, camera.name, joining
-        self._rate, self._source = Fraction(fps).limit_denominator(1001), episode.index(camera.name, 0).coding
+        self._rate, self._source = Fraction(fps).limit_denominator(1001), episode.chunk_index(camera.name, 0).coding
         self._is_lossless = must_be_lossless(episode, camera.name)
 
     def write(self, path: Path, start: int, stop: int) -> Video:
@@ -299,7 +299,7 @@ class VideoWriter:
             pictures = each_frame(self._episode, self._stream, rows)
         else:
             # Never closed: the encoder changes the times of these frames, so their decoder must not be reused.
-            pictures = map(Cursor(self._episode, self._stream, [list(rows)], is_long=True).picture, rows)
+            pictures = map(Cursor(self._episode, self._stream, [list(rows)], is_streaming=True).picture, rows)
         os.environ.setdefault("SVT_LOG", "1")  # or the AV1 encoder prints its settings for each file
         named = msgspec.structs.replace(coding, codec=name)
         return coding, encoder.write_video(file, pictures, named, self._rate, options)
@@ -379,7 +379,7 @@ def sampled_pictures(episode: Episode, camera: Camera, start: int, stop: int) ->
         _count_pixels(histograms, pixels)
     if camera.form is not Form.VIDEO:
         return Images(histograms, None, are_copied=True)
-    coding, is_original = episode.index(camera.name, 0).coding, not episode.record.streams[camera.name].lossy
+    coding, is_original = episode.chunk_index(camera.name, 0).coding, not episode.record.streams[camera.name].lossy
     return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, is_original))
 
 

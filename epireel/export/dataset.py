@@ -27,8 +27,7 @@ from epireel.export.plan import Plan
 from epireel.export.rows import Segment, times_of
 from epireel.export.tasks import Tasks, table_of_texts
 from epireel.readers.episode import Episode
-from epireel.readers.training.figures import blow_up_warning
-from epireel.readers.training.stats import of_histograms, of_values
+from epireel.readers.training.statistics import blow_up_warning, of_histograms, of_values
 from epireel.schema import columns
 from epireel.schema.record import LOSSY_SOURCE
 from epireel.schema.spans import Array

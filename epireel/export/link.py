@@ -160,7 +160,7 @@ def long_gop_warning(store: Store, numbers: Collection[int], streams: Collection
 def read_link(root: Path) -> Link:
     advice = "Make it again with `epireel export STORE --lerobot DIR --link`"
     try:
-        values = jsontext.read_edited(root / LINK_FILE)  # its "store" may be set by hand
+        values = jsontext.read_lenient(root / LINK_FILE)  # its "store" may be set by hand
         if len(values) != 1:
             raise ValueError(f"it holds {len(values)} JSON values, but must hold one")
         if isinstance(fields := values[0], dict) and fields.get("version", _VERSION) != _VERSION:
@@ -233,7 +233,7 @@ def _on_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> l
     side, found = store.where(np.ones(len(store), bool), link.split), []
     numbers = {name: number for number, name in enumerate(side.catalog["id"].to_pylist())}
     for episode in episodes:
-        withheld = side.withheld_mask(numbers[episode.id])
+        withheld = side.other_split_mask(numbers[episode.id])
         if any(withheld[segment.start : segment.stop].any() for segment in episode.segments):
             found.append(f"{episode.id} has rows that are not on the {link.split} side of its source's split")
     return found
@@ -310,7 +310,7 @@ class LinkedRows:
     def depth_codes(self, episode: int, key: str, rows: list[int]) -> Array:
         """The codes of a depth video, which LeRobot converts to metres without rounding to millimetres."""
         stored, name, start = self._stored(episode), self.link.cameras[key][0], self._segments[episode].start
-        coding, wanted = msgspec.structs.replace(stored.index(name, 0).coding, depth_table=b""), sorted(set(rows))
+        coding, wanted = msgspec.structs.replace(stored.chunk_index(name, 0).coding, depth_table=b""), sorted(set(rows))
         with closing(Cursor(stored, name, [[start + row for row in wanted]])) as cursor:
             codes = {row: millimetres(cursor.picture(start + row), coding).copy() for row in wanted}
         return np.stack([codes[row] for row in rows])

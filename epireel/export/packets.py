@@ -144,7 +144,7 @@ def must_be_lossless(episode: Episode, stream: str) -> bool:
 
 def matching_encoder(episode: Episode, stream: str) -> tuple[str, _Options] | None:
     """The name and options of an encoder whose packets can share a file with the stream's, if there is one."""
-    coding = episode.index(stream, 0).coding
+    coding = episode.chunk_index(stream, 0).coding
     if (found := ENCODERS.get(coding.codec)) is None or not coding.is_upright or coding.colours_vary:
         return None
     options = found.lossless if must_be_lossless(episode, stream) else found.lossy
@@ -154,30 +154,30 @@ def matching_encoder(episode: Episode, stream: str) -> tuple[str, _Options] | No
 
 def places_of_rows(episode: Episode, stream: str, start: int, stop: int) -> Array:
     chunks, within = np.divmod(np.arange(start, stop), episode.record.streams[stream].chunk_rows)
-    packets = [episode.index(stream, chunk).rows[within[chunks == chunk]] for chunk in np.unique(chunks).tolist()]
+    packets = [episode.chunk_index(stream, chunk).rows[within[chunks == chunk]] for chunk in np.unique(chunks).tolist()]
     return np.column_stack([chunks, np.concatenate(packets)])
 
 
 def read_packets(episode: Episode, stream: str, places: Array) -> Iterator[memoryview]:
     for chunk in np.unique(places[:, 0]).tolist():
         path, packets = episode.record.chunk_path(stream, chunk), places[places[:, 0] == chunk, 1].tolist()
-        fetch = partial(episode.store.storage.get, path)
-        feed = PacketFeed(episode.index(stream, chunk), [(min(packets), max(packets) + 1)], fetch, _PIECE_BYTES)
+        fetch = partial(episode.storage.get, path)
+        feed = PacketFeed(episode.chunk_index(stream, chunk), [(min(packets), max(packets) + 1)], fetch, _PIECE_BYTES)
         with episode.explaining_errors(path):
             yield from (feed[packet] for packet in packets)
 
 
 def read_chunk(episode: Episode, stream: str, chunk: int) -> bytes:
     with episode.explaining_errors():
-        return read_file(episode.store.storage, episode.record, episode.record.chunk_path(stream, chunk))
+        return read_file(episode.storage, episode.record, episode.record.chunk_path(stream, chunk))
 
 
 def _find_run(episode: Episode, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
     """From the first keyframe among the rows, for as long as no packet holds or needs a frame after them."""
-    coding, shown = episode.index(stream, 0).coding, places_of_rows(episode, stream, start, stop)
+    coding, shown = episode.chunk_index(stream, 0).coding, places_of_rows(episode, stream, start, stop)
     if obstacle := _obstacle_in(coding):
         return obstacle
-    indexes = {chunk: episode.index(stream, chunk) for chunk in np.unique(shown[:, 0]).tolist()}
+    indexes = {chunk: episode.chunk_index(stream, chunk) for chunk in np.unique(shown[:, 0]).tolist()}
     if any(index.coding != coding for index in indexes.values()):
         return Obstacle.MIXED_CHUNKS
     packets = {chunk: shown[shown[:, 0] == chunk, 1] for chunk in indexes}
@@ -211,7 +211,7 @@ def _find_run(episode: Episode, stream: str, start: int, stop: int) -> PacketRun
 
 def _can_follow_other_packets(episode: Episode, stream: str, place: Array) -> bool:
     """Whether this keyframe can follow another encoder's packets."""
-    if (codec := episode.index(stream, 0).coding.codec) not in NAL_CODECS:
+    if (codec := episode.chunk_index(stream, 0).coding.codec) not in NAL_CODECS:
         return True
     (packet,) = read_packets(episode, stream, place[None])
     return any(nal_type(codec, unit) in _IDR[codec] for unit in nal_units(packet))
@@ -221,7 +221,7 @@ def _copyable_count(episode: Episode, stream: str, places: Array, rows: Array, k
     """How many of the first packets show consecutive rows before `stop`, and hold no later frame."""
     latest = np.maximum.accumulate(rows)
     ends = np.flatnonzero((latest < stop) & (latest - rows[0] == np.arange(len(rows))))
-    count, codec = int(ends[-1]) + 1, episode.index(stream, 0).coding.codec
+    count, codec = int(ends[-1]) + 1, episode.chunk_index(stream, 0).coding.codec
     is_gop_end = keys[count] if count < len(keys) else _ends_its_file(episode, stream, places[-1])
     if is_gop_end or codec not in ("av1", "vp9"):
         return count
@@ -235,7 +235,9 @@ def _copyable_count(episode: Episode, stream: str, places: Array, rows: Array, k
 def _ends_its_file(episode: Episode, stream: str, place: Array) -> bool:
     """Whether the source had nothing after this packet. In version 3.0, the next episode may follow."""
     version = episode.record.source_metadata.get("info", {}).get("codebase_version") if is_imported(episode) else None
-    is_last = episode.index(stream, int(place[0])).frames[place[1]] == episode.record.streams[stream].source_frames - 1
+    is_last = (
+        episode.chunk_index(stream, int(place[0])).frames[place[1]] == episode.record.streams[stream].source_frames - 1
+    )
     return bool(is_last) and not str(version).lstrip("v").startswith("3")
 
 
@@ -287,14 +289,14 @@ def _packets_of_chunks(
 
 def _frame_numbers(episode: Episode, stream: str, chunk: int) -> Array:
     """One for each packet. The index has none for hidden packets, so theirs come from the times in the chunk."""
-    index = episode.index(stream, chunk)
+    index = episode.chunk_index(stream, chunk)
     is_shown = index.frames != HIDDEN
     if is_shown.all():
         return index.frames
     time_at = remux.times_by_offset(read_chunk(episode, stream, chunk))
     # The edit list drops whole GOPs that no shown frame needs, so their times do not matter.
     times = np.array([time_at.get(offset, np.inf) for offset in index.offsets.tolist()])
-    ranks = remux.showing_order(times, is_shown)
+    ranks = remux.presentation_order(times, is_shown)
     return np.where(is_shown, index.frames, ranks + index.frames[is_shown].min())
 
 

@@ -100,7 +100,7 @@ def _conditions(store: Store, number: int, listed: list[tuple[int, int]]) -> dic
     """The masks that a row must pass, each under the words for the rows that fail it."""
     episode = store.episode(number)
     conditions = {
-        _OTHER_SIDE: ~store.withheld_mask(number),
+        _OTHER_SIDE: ~store.other_split_mask(number),
         "bad": store.good_mask(number),
         "outside the segments": spans.to_mask(listed, episode.frames),
         "whose state is not finite": finite_rows(episode.column("state")),

@@ -110,7 +110,7 @@ def _listed_episodes(episode: Episode) -> int:
             if name.lower() == "meta/info.json" and isinstance(info := _parsed(episode.side_file(name)), dict):
                 total = int(info.get("total_episodes", 0))
             elif name.lower() == "meta/episodes.jsonl":
-                listed += len(jsontext.load_edited(episode.side_file(name)))
+                listed += len(jsontext.load_lenient(episode.side_file(name)))
             elif name.startswith("meta/episodes/") and name.endswith(".parquet"):
                 listed += pq.read_metadata(pa.BufferReader(episode.side_file(name))).num_rows
     return max(listed, total)
@@ -129,7 +129,7 @@ def _is_setting(name: str, content: bytes) -> bool:
 
 def _parsed(content: bytes) -> object:
     with suppress(ValueError):
-        (value,) = jsontext.load_edited(content)
+        (value,) = jsontext.load_lenient(content)
         return value
     return None
 

@@ -36,7 +36,7 @@ from epireel.pages.pictures import (
 from epireel.pages.templating import NotebookOutput, notebook_html
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
-from epireel.readers.windows.outputs import FIELD
+from epireel.readers.windows.spec import FIELD
 from epireel.readers.windows.windows import Windows
 from epireel.schema import spans
 from epireel.schema.errors import OutOfRangeError, StoreError, UnknownKeyError, UsageError, import_extra, suggest
@@ -177,7 +177,7 @@ def _draw_text(area: Array, text: str) -> None:
 
 
 def show_window(windows: Windows, number: int) -> NotebookOutput:
-    number = windows.checked(number)
+    number = windows.checked_number(number)
     if not windows.spec.pictures:
         raise UsageError(f"These windows have no pictures to show. Their keys are: {', '.join(windows.keys())}.")
     # Not windows[number]: that warns about slow random access, which does not matter here.
@@ -186,10 +186,10 @@ def show_window(windows: Windows, number: int) -> NotebookOutput:
     strips = {
         output.name: _filmstrip(sample[output.name], reader.rows[output.name][0])
         for output in windows.spec.pictures
-        if output.chosen(reader.data.key_info)
+        if output.chosen(reader.episode.key_info)
     }
     title = f"Window {number:,}: {sample['episode']}, from row {sample['frame_start']}"
-    html = notebook_html("window", title, episode=reader.data, spec=windows.spec, strips=strips)
+    html = notebook_html("window", title, episode=reader.episode, spec=windows.spec, strips=strips)
     return NotebookOutput(html, f"<{title}. Display it in a notebook.>")
 
 

@@ -188,7 +188,7 @@ class Mosaic:
             painters = []
             for tile, rect in zip(self.tiles, self.rects, strict=True):
                 requests = [[row] for row in tile.rows[part].tolist() if row != NO_ROW]
-                cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_long=True)))
+                cursor = cursors.enter_context(closing(Cursor(self._data, tile.stream, requests, is_streaming=True)))
                 painters.append(partial(self._paint, tile, rect, cursor))
             for number in range(len(self.tiles[0].rows))[part]:
                 picture = np.full((*self.size, 3), BACKGROUND, np.uint8)

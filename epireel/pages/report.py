@@ -27,7 +27,8 @@ from epireel.pages.episode import damaged_context, page_context, page_mosaic
 from epireel.pages.overview import LISTING, listing_script, overview_context, page_name, without_paths
 from epireel.pages.pictures import Mosaic, encode_movie, thumbnail
 from epireel.pages.templating import assets, design_hash, report_page
-from epireel.readers.episode import Episode, OpenStore, parse_keys
+from epireel.readers.episode import Episode, parse_keys
+from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.schema import VERSION, catalog
 from epireel.schema.errors import StoreError, UsageError
@@ -177,7 +178,7 @@ class PageJob:
 
 def _job(episode: Episode, out: Path) -> PageJob:
     survey = load_survey(episode)
-    return PageJob(episode.store.storage, episode.row, survey.findings if survey else [], out.absolute() / _EPISODES)
+    return PageJob(episode.storage, episode.row, survey.findings if survey else [], out.absolute() / _EPISODES)
 
 
 def _run(jobs: list[PageJob], present: set[str], workers: int | None) -> Generator[Outcome, None, None]:

@@ -21,7 +21,7 @@ import msgspec
 from epireel.common.progress import Progress
 from epireel.common.text import counted
 from epireel.converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
-from epireel.converters.formats.video_part import forgetting
+from epireel.converters.formats.parts import clearing_remembered
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording
 from epireel.converters.pipeline.fingerprint import on_disk
@@ -132,7 +132,7 @@ class Originals:
     def compare(self, sources: tuple[str, ...], discovery: Discovery, progress: Progress) -> Comparison:
         result, unpaired = self._result, set(range(len(self._store)))
         result.problems += [failure.replace("\n", " ") for failure in discovery.failures.values()]
-        with progress.counting("Comparing", len(discovery.recordings), "recording"), forgetting():
+        with progress.counting("Comparing", len(discovery.recordings), "recording"), clearing_remembered():
             for found, numbers in _pairs(self._store, discovery.recordings, self._removed):
                 for number in numbers:
                     self._try_to_compare(found, number)

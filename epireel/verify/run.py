@@ -20,7 +20,7 @@ from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import catalog, files, layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
-from epireel.schema.files import damage_in
+from epireel.schema.files import file_problems
 from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
 from epireel.schema.storage import Storage
 
@@ -136,7 +136,7 @@ def _check_episode(episode: Episode, report: Report) -> bool:
     except StoreError as error:
         report.problems.append(str(error))
         return False
-    problems = [f"{episode.id}: {damage}. {_RESTORE}" for damage in damage_in(storage, record)]
+    problems = [f"{episode.id}: {damage}. {_RESTORE}" for damage in file_problems(storage, record)]
     (expected,) = pa.Table.from_pylist([catalog.row_of(record, path)], catalog.SCHEMA).to_pylist()
     if (wrong := [name for name, value in expected.items() if episode.row[name] != value]) and _exists(storage, path):
         where = storage.where(layout.CATALOG)

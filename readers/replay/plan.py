@@ -18,8 +18,8 @@ from epireel.readers.episode import Episode
 from epireel.readers.filters import scalar_fields
 from epireel.readers.replay.wire import pack
 from epireel.readers.store import Store
-from epireel.readers.training.figures import of_values
 from epireel.readers.training.pooling import valid_values
+from epireel.readers.training.statistics import of_values
 from epireel.readers.windows.samples import SampleReader
 from epireel.readers.windows.spec import ALWAYS, Output, WindowSpec
 from epireel.readers.windows.windows import Windows
@@ -82,7 +82,7 @@ class EpisodePlan:
         return sorted({span.reason for span in found if ((span.start <= self.rows) & (self.rows < span.stop)).any()})
 
     def reader(self) -> SampleReader:
-        return SampleReader(self.episode, self.spec, self.rows, self.edges, is_long=True)
+        return SampleReader(self.episode, self.spec, self.rows, self.edges, is_streaming=True)
 
     def task_at(self, row: int) -> str | None:
         return self.task or self.episode.task_at(row) or self.episode.record.request.task
@@ -135,7 +135,7 @@ def _of_rows(store: Store, number: int, choices: Choices) -> EpisodePlan:
     episode, length = store.episode(number), choices.window or 1
     names = _request_keys(episode, episode.record.request.keys, choices, _known_keys(store, episode))
     starts = np.arange(0, episode.frames - length + 1, choices.stride)
-    is_blocked = _never_sent(episode) | store.withheld_mask(number)
+    is_blocked = _never_sent(episode) | store.other_split_mask(number)
     if not choices.include_bad:
         is_blocked |= _bad(episode)
     blocked_before = np.concatenate([[0], np.cumsum(is_blocked)])
@@ -284,7 +284,7 @@ def _state_lines(plans: list[EpisodePlan], expected: Array | None) -> list[str]:
 def _read_range(path: Path) -> Array:
     path = path / "meta" / "stats.json" if path.is_dir() else path
     try:
-        (content,) = jsontext.read_edited(path)
+        (content,) = jsontext.read_lenient(path)
         extremes = np.array([content[_STATE]["min"], content[_STATE]["max"]], np.float64)
         if extremes.ndim != 2 or not np.isfinite(extremes).all():
             raise ValueError("min and max must be lists of numbers")

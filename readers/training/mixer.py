@@ -219,7 +219,7 @@ class _Block:
 
     def __init__(self, windows: Windows, numbers: Array, frames: _FrameBuffer, pool: Executor) -> None:
         self._outputs, self._frames, self._pool = windows.spec.pictures, frames, pool
-        self.reader: SampleReader = windows.reader(numbers, is_long=True)
+        self.reader: SampleReader = windows.reader(numbers, is_streaming=True)
         self._left = len(numbers)
         self._decoding: _Decoding = {}
 

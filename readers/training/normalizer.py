@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from epireel.readers.training.figures import is_statistics
+from epireel.readers.training.statistics import is_statistics
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.spans import Array
 

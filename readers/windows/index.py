@@ -175,7 +175,7 @@ def _scan_episode(
     number: int,
 ) -> _Scan:
     episode = store.episode(number)
-    other_split = spans.runs(store.withheld_mask(number)) if store.part else None
+    other_split = spans.runs(store.other_split_mask(number)) if store.part else None
     _, starts, edges = index.locate(np.arange(bounds[number], bounds[number + 1]))
     is_kept = np.ones(len(starts), bool) if where is None else _rows_where(episode, where)[starts]
     outermost = {

@@ -65,22 +65,18 @@ def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
 class SampleReader:
     """Reads the windows at `starts`, in that order. Close it to release its decoders."""
 
-    def __init__(self, episode: Episode, spec: WindowSpec, starts: Array, edges: Array, is_long: bool = False) -> None:
+    def __init__(
+        self, episode: Episode, spec: WindowSpec, starts: Array, edges: Array, is_streaming: bool = False
+    ) -> None:
         self.episode, self._spec, self._count, self._taken = episode, spec, len(starts), 0
         self._values = _WindowValues(episode, spec, starts, edges)
         self.rows = self._values.rows
         self.cursors = {
-            output.name: Cursor(episode, stream, self.rows[output.name].tolist(), spec.fast_color, is_long)
+            output.name: Cursor(episode, stream, self.rows[output.name].tolist(), spec.fast_color, is_streaming)
             for output in spec.pictures
             if (stream := self._values.sources[output.name])
         }
 
-    # <old
-    @property
-    def data(self) -> Episode:
-        return self.episode
-
-    # old>
     def fetch_start(self) -> None:
         for cursor in self.cursors.values():
             cursor.fetch_start()

@@ -84,7 +84,7 @@ class Windows:
         for numbers in map(self.numbers_of, range(len(self.store))):
             for first in range(0, len(numbers), _WINDOWS_A_PASS):
                 part = numbers[first : first + _WINDOWS_A_PASS]
-                with closing(self.reader(part, is_long=True)) as reader:
+                with closing(self.reader(part, is_streaming=True)) as reader:
                     for _ in part:
                         yield self.transformed(reader.take(1)[0])
 
@@ -206,11 +206,6 @@ class Windows:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
         return ["keys", "sample_weights", "show", "shuffled"]
 
-    # <old
-    def checked(self, number: int) -> int:
-        return self.checked_number(number)
-
-    # old>
     def checked_number(self, number: int) -> int:
         """A window's number, counted from 0."""
         if not hasattr(number, "__index__") or not -len(self) <= operator.index(number) < len(self):
@@ -226,12 +221,12 @@ class Windows:
         first, stop = self.index.before[self.index.episodes.searchsorted([episode, episode + 1])]
         return np.arange(first, stop)
 
-    def reader(self, numbers: Array, is_long: bool = False) -> "SampleReader":
+    def reader(self, numbers: Array, is_streaming: bool = False) -> "SampleReader":
         """A reader of these windows, which must be of one episode."""
         from epireel.readers.windows.samples import SampleReader
 
         episodes, starts, edges = self.index.locate(numbers)
-        return SampleReader(self.store.episode(int(episodes[0])), self.spec, starts, edges, is_long)
+        return SampleReader(self.store.episode(int(episodes[0])), self.spec, starts, edges, is_streaming)
 
     def transformed(self, sample: dict[str, Any]) -> Any:
         """The sample after the user's transform."""

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from epireel.schema.errors import MissingFileError
 from epireel.schema.layout import revision_of
 from epireel.schema.record import Key, Record, Requirement
-from epireel.schema.spaces import described_of_robot, qualified_space
+from epireel.schema.spaces import qualified_space, qualify_spaces
 from epireel.schema.spans import PADDING
 from epireel.schema.storage import Storage
 
@@ -51,7 +51,7 @@ def upgraded(record: Record) -> Record:
 
 def with_qualified_spaces(record: Record) -> Record:
     """The record with the robot in the names of its default spaces."""
-    if (renamed := described_of_robot(record, record.id)) is record:
+    if (renamed := qualify_spaces(record, record.id)) is record:
         return record
     return msgspec.structs.replace(renamed, keys=_keys_in(record.keys, renamed.state.space, renamed.action.space))
 

@@ -217,7 +217,7 @@ class ParameterSets:
         """If so, a decoder keeps the wrong sets for the next stream that it gets, even if they never vary."""
         return self.vary or not self._declared.items() <= self._current.items()
 
-    def in_force(self) -> bytes:
+    def current_sets(self) -> bytes:
         """The current sets, as a packet would hold them."""
         units = [unit for _, unit in sorted(self._current.items())]
         return b"".join(units if self._codec == "mpeg4" else (len(unit).to_bytes(4) + unit for unit in units))
@@ -228,7 +228,7 @@ class ParameterSets:
             return keyframe
         first = next(nal_units(keyframe), None) if self._codec in NAL_CODECS else None
         at = 4 + len(first) if first and nal_type(self._codec, first) == _DELIMITERS[self._codec] else 0
-        return memoryview(b"".join([keyframe[:at], self.in_force(), keyframe[at:]]))
+        return memoryview(b"".join([keyframe[:at], self.current_sets(), keyframe[at:]]))
 
     def _of_packet(self, packet: memoryview) -> _Sets:
         if self._codec in NAL_CODECS:

@@ -23,7 +23,7 @@ from epireel.schema.video.hevc import ReferenceSets
 _START_CODE = b"\0\0\1"
 
 
-class Losses:
+class LostPackets:
     """Finds lost packets, given a stream's packets in decoding order."""
 
     def __init__(self, codec: str, extradata: bytes) -> None:
@@ -87,7 +87,7 @@ class FormatChanges:
         self._count += 1
 
     def _follow_keyframe(self, packet: memoryview) -> None:
-        headers = hash(self._parameters.in_force() or picture_header(self._declared, packet))
+        headers = hash(self._parameters.current_sets() or picture_header(self._declared, packet))
         if self._first is None:
             self._first = headers, bytes(self._parameters.completed(packet))
         if not self._formats:

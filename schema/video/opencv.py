@@ -22,7 +22,7 @@ def with_opencv(call: Callable[[Any], T]) -> T:
     """`call` gets the module."""
     if threading.get_ident() in _callers:
         return call(sys.modules["cv2"])
-    if not machine.is_lasting():
+    if not machine.is_permanent_thread():
         return machine.decoding.submit(lambda: with_opencv(call)).result()
     with _gate:
         _callers.add(threading.get_ident())

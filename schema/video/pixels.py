@@ -56,7 +56,7 @@ class PixelConverter:
         out[...] = np.ndarray(out.shape, np.uint8, plane, 0, (plane.line_size, 3, 1))
 
 
-class Greys:
+class GreyConverter:
     """The brightness of one stream's frames. If they have an 8-bit luma plane, nothing is converted."""
 
     def __init__(self) -> None:

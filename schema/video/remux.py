@@ -112,7 +112,7 @@ def times_by_offset(chunk: bytes) -> dict[int, int]:
         return {packet.pos: packet.pts for packet in stream.container.demux(stream)}
 
 
-def showing_order(times: Array, shown: Array) -> Array:
+def presentation_order(times: Array, shown: Array) -> Array:
     """The rank of each packet by its time, counted from the first one that is shown."""
     ranks = np.argsort(np.argsort(times, kind="stable"), kind="stable")
     return np.asarray(ranks - (ranks[shown].min() if shown.any() else 0))
@@ -160,7 +160,7 @@ def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Ch
     for number, (part, (first, stop)) in enumerate(zip(parts, ranges, strict=True)):
         held += islice(packets, max(0, stop - held_from - len(held)))
         frames, file = video.frames[first:stop], io.BytesIO()
-        order = showing_order(video.times[first:stop], frames != HIDDEN)
+        order = presentation_order(video.times[first:stop], frames != HIDDEN)
         own = (memoryview(packet) for packet in held[first - held_from : stop - held_from])
         mux(file, video.like, video.rate, own, order, keys[first:stop])
         keep_from = min((later for later, _ in ranges[number + 1 :]), default=stop)

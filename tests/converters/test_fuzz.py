@@ -93,9 +93,9 @@ def test_fuzz_edited_json_agrees_with_the_standard_parser():
         try:
             expected = [json.loads(data)]
         except ValueError:
-            outcomes(jsontext.load_edited, [data], ValueError)
+            outcomes(jsontext.load_lenient, [data], ValueError)
         else:
-            assert jsontext.load_edited(data) == expected
+            assert jsontext.load_lenient(data) == expected
 
 
 def texts(*valid):

@@ -38,7 +38,7 @@ def test_fingerprints_stay_so_that_stored_episodes_are_still_skipped(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     found = {}
-    for claim in discover([tmp_path]).claims:
+    for claim in discover([tmp_path]).recordings:
         with on_disk(recording := claim.prepare({})) as (_, sums):
             found[claim.id] = fingerprint.content(recording, Options(), sums)
     assert found == json.loads((GOLDEN / "v1" / "fingerprints.json").read_text())

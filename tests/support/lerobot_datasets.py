@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .recordings import SIZE, numbered, write_once
+from .recordings import SIZE, number_of, numbered, tag_of, write_once
 
+LENGTHS = (12, 9, 10)
 FPS = 30
 CAMERA = "observation.images.top"
 NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
@@ -103,7 +104,7 @@ def edit_entries(root, change):
     pq.write_table(pa.Table.from_pylist(entries), path)
 
 
-def dataset(root, version="v2.1", lengths=(12, 9, 10), rows=None, clips=None, features=None, coding=H264, **info):
+def dataset(root, version="v2.1", lengths=LENGTHS, rows=None, clips=None, features=None, coding=H264, **info):
     """`rows(episode, length)` gives columns to add, or as None to leave out. So does `features`, as a mapping.
 
     `clips(episode, length)` gives the frames of each video feature.
@@ -164,3 +165,14 @@ def drop_frames(path, numbers):
                 packet.stream = stream
                 out.mux(packet)
     copy.replace(path)
+
+
+def assert_numbered(store, lengths=LENGTHS):
+    """That a converted `dataset` has its own values, and shows the frames that were numbered for it."""
+    assert store.catalog["id"].to_pylist() == [f"lerobot/cubes/episode_{n:06d}" for n in range(len(lengths))]
+    for number, (episode, length) in enumerate(zip(store, lengths, strict=True)):
+        assert episode["state"].tolist() == [[number, row, 0.5] for row in range(length)]
+        assert (episode["action"] == episode["state"] + 1).all() and episode["action_valid"].all()
+        frames = episode["top"][:]
+        assert number_of(frames) == list(range(length)) and set(tag_of(frames)) == {number}
+        assert not episode["bad"].any()

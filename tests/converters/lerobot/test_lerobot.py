@@ -14,8 +14,18 @@ import zarr
 import epireel
 from support import lerobot_datasets as made
 from support.commands import command, converted, files_of, refusal
-from support.lerobot_datasets import CAMERA, FIRST, FPS, TASKS, clip_of, dataset, table_path, video_path
-from support.numbered import LENGTHS, assert_numbered
+from support.lerobot_datasets import (
+    CAMERA,
+    FIRST,
+    FPS,
+    LENGTHS,
+    TASKS,
+    assert_numbered,
+    clip_of,
+    dataset,
+    table_path,
+    video_path,
+)
 from support.recordings import decode, depth_frame, edit_json, has_words, notes, number_of, numbered, reasons, tag_of
 from support.servers import prefix_server
 

@@ -205,7 +205,7 @@ def test_a_file_that_need_not_be_read_is_not_refused_for_its_size(name, salvage,
 
 
 def test_an_episode_keeps_only_so_many(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MOST_FILES", 2)
+    monkeypatch.setattr(files, "MAX_FILES", 2)
     plant.write_lerobot(tmp_path)
     assert "an episode keeps 2" in command("convert", tmp_path / "set", "--out", tmp_path / "store", "--workers", 1)
     assert "meta/episodes/chunk-000/file-000.parquet\n" in command(

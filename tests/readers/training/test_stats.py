@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import epireel
-from epireel.readers.training.figures import of_pieces
+from epireel.readers.training.statistics import of_pieces
 from support.commands import converted
 from support.recordings import NEW, decode, react_task
 from support.timed import EPISODES, intervals, row_at, rows_in, with_intervals

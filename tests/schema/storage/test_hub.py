@@ -11,9 +11,8 @@ import pytest
 import epireel
 from support.commands import EPIREEL, python
 from support.hub import COMMIT, REPOSITORY, TOKEN, hub_serving
-from support.lerobot_datasets import dataset, video_path
+from support.lerobot_datasets import assert_numbered, dataset, video_path
 from support.network import NO_WAITS
-from support.numbered import assert_numbered
 from support.recordings import decode
 
 URL = f"hf://datasets/{REPOSITORY}"

@@ -19,9 +19,8 @@ from epireel.converters.writing import transaction
 from epireel.schema.storage import bucket, open_storage
 from support import objectstore
 from support.commands import EPIREEL, command, converted, files_of, refusal
-from support.lerobot_datasets import dataset
+from support.lerobot_datasets import assert_numbered, dataset
 from support.network import skip_waits, without_proxies
-from support.numbered import assert_numbered
 from support.recordings import number_of, ph2d_file
 from support.servers import prefix_server, refusing_port
 

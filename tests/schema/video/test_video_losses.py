@@ -10,7 +10,7 @@ import pytest
 import epireel
 from epireel.converters.api import SourcePath, VideoFile, video_part
 from epireel.converters.writing import stored_pictures
-from epireel.schema.video.faults import Losses
+from epireel.schema.video.faults import LostPackets
 from support.commands import command, converted
 from support.recordings import age, karma_episode
 from support.shared import shared
@@ -90,7 +90,7 @@ def test_the_rest_of_the_gop_is_bad_in_every_profile(kind, lost, rows, profile, 
 def test_a_copy_of_an_older_store_finds_the_loss_without_the_originals(profile, tmp_path, monkeypatch):
     without(path := tmp_path / "video.mp4", "plain", 8)
     with monkeypatch.context() as older:
-        older.setattr(Losses, "follow", lambda *_: None)
+        older.setattr(LostPackets, "follow", lambda *_: None)
         stored_video(path, tmp_path / "old", chunk_rows=10)
     old = epireel.open(tmp_path / "old")[0]
     monkeypatch.setattr(stored_pictures, "may_hide_lost_packets", lambda record: True)
@@ -146,7 +146,7 @@ def losses_among(slices, gaps=0, references=2, annex_b=False):
         bits = golomb(0, 0, 0) + f"{int(text.rstrip('ifnr')):04b}" + ("10" if "f" in text else "0") + "00"
         marking = "1" + golomb(1, 0, 5, 0) if "r" in text else "0"
         packets.append([unit(0x65 if "i" in text else 0x01 if "n" in text else 0x41, bits + marking)])
-    losses = Losses("h264", b"")
+    losses = LostPackets("h264", b"")
     for units in packets:
         losses.follow(memoryview(b"".join((b"\0\0\0\1" if annex_b else len(u).to_bytes(4)) + u for u in units)))
     return {packet - 1: lost for packet, lost in losses.found.items()}
@@ -181,7 +181,7 @@ def test_hevc_sets_that_are_listed_once_and_derived_from_each_other(lost, found)
         unit(2, "00000001" + "1" + golomb(0, 0) + f"{order:08b}" + own)
         for order, own in ((4, "10"), (2, "11"), (1, derived_in_slice))
     ]
-    losses = Losses("hevc", b"".join(b"\0\0\1" + each for each in headers))
+    losses = LostPackets("hevc", b"".join(b"\0\0\1" + each for each in headers))
     for each in (each for number, each in enumerate(slices) if number != lost):
         losses.follow(memoryview(len(each).to_bytes(4) + each))
     assert losses.found == found

@@ -183,7 +183,7 @@ def load_stats(path: str | os.PathLike[str]) -> dict[Any, Any]:
         UsageError: the file cannot be read, or does not hold statistics.
     """
     try:
-        values = jsontext.read_edited(Path(path))
+        values = jsontext.read_lenient(Path(path))
         if len(values) != 1:
             raise ValueError(f"it holds {len(values)} JSON values")
         return _decoded(msgspec.convert(values[0], _File).stats)

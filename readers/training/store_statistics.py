@@ -17,7 +17,8 @@ from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to, has_key, layouts, require_field, warn_of_mixed_rates
 from epireel.readers.store import Dims, Store
 from epireel.readers.stream import each_frame
-from epireel.readers.training.figures import (
+from epireel.readers.training.pooling import names_in_source, require_poolable, valid_values
+from epireel.readers.training.statistics import (
     STATISTICS,
     add_to_histograms,
     blow_up_warning,
@@ -25,7 +26,6 @@ from epireel.readers.training.figures import (
     of_pieces,
     of_values,
 )
-from epireel.readers.training.pooling import names_in_source, require_poolable, valid_values
 from epireel.readers.windows.rows import Offsets
 from epireel.readers.windows.spec import FIELD, ClashError, Layouts, Output, WindowSpec, with_offsets
 from epireel.readers.windows.windows import Windows
@@ -33,10 +33,6 @@ from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_nu
 from epireel.schema.record import Key, Vector
 from epireel.schema.spaces import are_placeholders
 from epireel.schema.spans import Array
-
-# <old
-__all__ = ["add_to_histograms", "of_histograms", "of_values", "statistics_of"]
-# old>
 
 _ROLE = re.compile(r"^(next|target|action|state)[_.]")
 _ROTATION = re.compile(r"quat|rot_?6d|(^|[_.])(q[wxyz]|r[0-2][0-2])$", re.IGNORECASE)

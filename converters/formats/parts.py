@@ -89,7 +89,7 @@ def remembered(slot: str, key: Hashable, make: Callable[[], T]) -> T:
 
 
 @contextmanager
-def forgetting() -> Iterator[None]:
+def clearing_remembered() -> Iterator[None]:
     """Clears what `remembered` holds at its end, so that no shared file stays open in the caller's process."""
     try:
         yield

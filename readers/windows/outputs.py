@@ -1,3 +1,0 @@
-"""Removed by the after script."""
-
-from epireel.readers.windows.spec import FIELD as FIELD

@@ -1,3 +1,0 @@
-from epireel.schema.video.bitstream import fails_own_checksum, strict_options
-
-__all__ = ["fails_own_checksum", "strict_options"]
