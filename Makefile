@@ -112,7 +112,7 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 
 docs: $(VENV)/.base
-	$(BIN)/python docs/make_api.py
+	$(BIN)/python docs/make_reference.py
 
 bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready)
 	$(if $(LEROBOT),$(INSTALL) lerobot-doctor==0.2.0)

@@ -40,7 +40,7 @@ def main() -> None:
         *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
         *(planted_faults, real_datasets, planted_shifts, cost.cost, viewing.viewer, viewing.report),
     ]
-    parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/performance.md.")
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/reference/performance.md.")
     parser.add_argument(
         "--clip", type=Path, default=SHARED / "footage" / "robot_wrist_640x480_av1.mp4", help="any video"
     )

@@ -61,7 +61,7 @@ def _random(
 
 def same_packets(bench: Bench) -> None:
     goals = {1: {"LeRobot": 1.4, "limit": 0.95}, 16: {"LeRobot": 1.2, "limit": 0.95}}
-    for subject in [*[subjects.karma(bench)] * peers.HAS_LEROBOT, subjects.real(bench)]:
+    for subject in [subjects.karma(bench), subjects.real(bench)] if peers.HAS_LEROBOT else [subjects.real(bench)]:
         _random(subject, "random, LeRobot's packets", subject.imported(), subject.peers(), goals)
 
 
@@ -84,7 +84,7 @@ class _Epochs:
     """Runs shuffled epochs, and keeps the last for its order and memory."""
 
     def __init__(self, store: Path, rows: int, form: str = "samples", with_limit: bool = False) -> None:
-        self._arguments = store, rows, form, "1" * with_limit
+        self._arguments = store, rows, form, "1" if with_limit else ""
         self.last: dict[str, Any] = {}
 
     def __call__(self) -> dict[str, Any]:

@@ -23,8 +23,8 @@ class Subject:
     episodes_to_shrink: int
 
     def store(self, profile: str = "exact", is_small: bool = False) -> Path:
-        flags = ["--profile", profile, *["--resize", f"{SIDE}x{SIDE}"] * is_small]
-        return self.bench.store(self.recordings, f"{self.folder}-{profile}{'-small' * is_small}", flags)
+        flags = ["--profile", profile, *(["--resize", f"{SIDE}x{SIDE}"] if is_small else [])]
+        return self.bench.store(self.recordings, f"{self.folder}-{profile}{'-small' if is_small else ''}", flags)
 
     def lerobot(self) -> Path:
         if self.name == "karma":

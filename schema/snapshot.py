@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from epireel.schema import FORMAT_VERSION, catalog, columns, jsontext, layout
 from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError, TooNewError
-from epireel.schema.migrations import records as migrations
+from epireel.schema.migrations import records
 from epireel.schema.record import Record, Removal
 from epireel.schema.record_file import decode_fields, parse_record
 from epireel.schema.storage import Storage
@@ -130,7 +130,7 @@ def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
     record = parse_record(fields, where)
     if layout.record_key(record.id) != parts[0]:
         raise DamageError(f"{where} holds the record of another episode, {record.id}")
-    return migrations.upgraded(record), fields
+    return records.upgraded(record), fields
 
 
 def read_removal(storage: Storage, path: str) -> Removal:
@@ -161,11 +161,11 @@ def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
     if not marker or checksum not in (marker.catalog, marker.last_catalog):
         return nothing
     stored = columns.decode_table(data)
-    if (table := migrations.upgraded_catalog(stored, catalog.SCHEMA)) is None:
+    if (table := records.upgraded_catalog(stored, catalog.SCHEMA)) is None:
         return nothing
     removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
     rows = []
-    for path in migrations.records_of_outdated_rows(stored, storage):
+    for path in records.records_of_outdated_rows(stored, storage):
         # Reading the episode reports these. After any other error, such as a timeout, it would use the outdated row.
         with suppress(DamageError, MissingFileError, TooNewError):
             rows.append(catalog.row_of(read_record(storage, path)[0], path))

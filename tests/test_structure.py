@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import graphlib
-import importlib.util
 import inspect
 import re
 
@@ -22,12 +21,11 @@ SOURCES = ("karma", "react", "ph2d", "lerobot")
 
 def _name_of(path):
     parts = path.relative_to(REPOSITORY).with_suffix("").parts
-    return ".".join(("epireel",) * (parts[0] != "epireel") + parts)
+    return ".".join(parts if parts[0] == "epireel" else ("epireel", *parts))
 
 
-TREES = {
-    _name_of(path): ast.parse(path.read_text()) for folder in FOLDERS for path in (REPOSITORY / folder).rglob("*.py")
-}
+TEXTS = {_name_of(path): path.read_text() for folder in FOLDERS for path in (REPOSITORY / folder).rglob("*.py")}
+TREES = {module: ast.parse(text) for module, text in TEXTS.items()}
 
 
 HELD_BY_USERS = [f"epireel.readers.{name}" for name in ("store", "episode", "stream", "windows.windows")]
@@ -37,8 +35,7 @@ def imported_by(module, lazy=True):
     """Full names, by default of lazy imports and those for type checking too."""
     for node in ast.walk(TREES[module]) if lazy else TREES[module].body:
         if isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
@@ -136,8 +133,18 @@ def test_no_code_outside_its_package_names_a_source():
     assert {module for module in naming if not within(module, "schema.migrations")} == {"epireel.compat"}
 
 
+def test_only_the_migrations_name_earlier_releases():
+    naming = {module for module, text in TEXTS.items() if re.search(r"\b1\.[01]\.0\b", text)}
+    assert naming and all(within(module, "schema.migrations") for module in naming)
+
+
+def test_imports_are_absolute():
+    imports = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    assert imports and not [node.module for node in imports if node.level]
+
+
 def test_video_has_one_home():
-    """Beside it, only the readers of source files use PyAV, and the plain readings that must share no code with it."""
+    """Beside it, only the readers of source files use PyAV, and the reference readings, which decode by themselves."""
     users = {module for module in TREES if any(name.partition(".")[0] == "av" for name in imported_by(module))}
     others = {module.removeprefix("epireel.converters.") for module in users if not within(module, "schema.video")}
     assert others == {
@@ -166,9 +173,8 @@ def test_every_public_name_has_an_example_and_explains_its_arguments():
         )
         arguments = inspect.signature(value).parameters.keys() - {"self"} if is_called else ()
         lacking += [f"{name}: {each}" for each in arguments if not re.search(rf"(?m)^ +{each}( \(\w+\))?: ", text)]
-        lacking += [f"{name}: an example"] * (
-            not re.search(r"\n\n *(try:|class |with |for |[\w.]+(\(|\[|, | = ))", text)
-        )
+        if not re.search(r"\n\n *(try:|class |with |for |[\w.]+(\(|\[|, | = ))", text):
+            lacking.append(f"{name}: an example")
     assert not lacking
 
 

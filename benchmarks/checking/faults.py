@@ -60,9 +60,8 @@ def faults(bench: Bench, half: int, tactile_videos: list[Path]) -> None:
     for kind, each in [*sorted(results.items()), ("all", [one for own in results.values() for one in own])]:
         exact, seen, spoiling, peers = zip(*each, strict=True)
         asked = [one for one in peers if one is not None]
-        detail = (
-            f"{sum(exact)} of {len(each)}; {sum(seen)} seen, {sum(spoiling)} spoil"
-            + f"; doctor {sum(asked)} of {len(asked)}" * bool(asked)
+        detail = f"{sum(exact)} of {len(each)}; {sum(seen)} seen, {sum(spoiling)} spoil" + (
+            f"; doctor {sum(asked)} of {len(asked)}" if asked else ""
         )
         bench.tell(f"found with its edges: {kind}", float(np.mean(exact)), detail, 0.95 if kind == "all" else None)
     strays = [
@@ -192,9 +191,9 @@ def _among_episodes(bench: Bench, episodes: list[Episode]) -> tuple[Truth, dict[
             rows = {4: np.arange(count // 4), 8: np.arange(3 * count).clip(max=count - 1)}.get(
                 number % 12, np.arange(count)
             )
-            for name, taken in [(f"among/{number}", np.arange(count)), *[(f"among/{number}b", rows)] * bool(kind)]:
+            for name, taken in [(f"among/{number}", np.arange(count)), *([(f"among/{number}b", rows)] if kind else [])]:
                 writer.add(name, fps=episode.fps, state=episode.state[taken], action=episode.action[taken])
-                truth[name] = [Planted(str(kind), (str(kind),), None, 0, len(taken))] * name.endswith("b")
+                truth[name] = [Planted(str(kind), (str(kind),), None, 0, len(taken))] if name.endswith("b") else []
     rows = epireel.check(path, progress=False).findings.to_pylist()
     return truth, {name: [row for row in rows if row["episode"] == name] for name in truth}
 

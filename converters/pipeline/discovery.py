@@ -24,8 +24,7 @@ from epireel.converters.writing.edit_log import ColumnFiles
 from epireel.converters.writing.spec import Options
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError, UsageError
-from epireel.schema.migrations.pipeline import fingerprint_of_copy
-from epireel.schema.migrations.sources import with_earlier_inputs
+from epireel.schema.migrations.conversions import fingerprint_of_copy, with_earlier_inputs
 from epireel.schema.record import Record
 from epireel.schema.snapshot import is_store, take_snapshot
 from epireel.schema.storage import Location, Revision, Storage, open_storage

@@ -29,7 +29,7 @@ from epireel.converters.writing.writer import write_episode
 from epireel.schema import columns
 from epireel.schema.errors import EpireelError, SourceError
 from epireel.schema.files import read_table
-from epireel.schema.migrations.pipeline import NO_MOTION
+from epireel.schema.migrations.conversions import NO_MOTION
 from epireel.schema.record import Fingerprint, Labels, Record, Removal
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Storage

@@ -19,7 +19,7 @@ from epireel.converters.writing.side_files import readable_removals
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
-from epireel.schema.migrations.pipeline import ids_without_digests
+from epireel.schema.migrations.conversions import ids_without_digests
 from epireel.schema.record import Record, Removal
 
 _MOST_COMPARED = 8

@@ -35,8 +35,8 @@ from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.files import file_problems
+from epireel.schema.migrations.conversions import needs_digests
 from epireel.schema.migrations.edits import UNTIMED
-from epireel.schema.migrations.pipeline import needs_digests
 from epireel.schema.record import DOUBTFUL_PAIRING, Edit, Labels, Record, Span
 from epireel.schema.spans import PADDING
 

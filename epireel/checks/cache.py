@@ -34,7 +34,7 @@ def _path(episode: Episode, suffix: str) -> Path:
     return folder() / f"{layout.checksum(key.encode())[:32]}.{suffix}"
 
 
-def load_survey(episode: Episode) -> EpisodeResult | None:
+def load_result(episode: Episode) -> EpisodeResult | None:
     with suppress(OSError, ValueError, EOFError):
         return msgspec.msgpack.decode(_read(_path(episode, "survey")), type=EpisodeResult, dec_hook=_to_array)
     return None
@@ -90,14 +90,14 @@ def _to_array(kind: type, packed: Any) -> Any:
 
 def remembered_findings(episode: Episode) -> list[Finding]:
     """What the last check on this machine found, for plots and pages. Nothing is decoded."""
-    result = load_survey(episode)
+    result = load_result(episode)
     return list(current(episode, result.findings)) if result else []
 
 
 def remembered_lags(store: Store) -> list[dict[str, Any]]:
     pools, group_of, limits = Pools(), group_namer(store, None), None
     for episode in store:
-        if result := load_survey(episode):
+        if result := load_result(episode):
             pools.add(group_of(episode.row), episode.row, result)
             limits = result.limits
     return list(pools.rows(limits)) if limits else []

@@ -13,7 +13,7 @@ from epireel.checks.kinds import Finding
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
 from epireel.schema import spans
-from epireel.schema.migrations.checks import usable_rate
+from epireel.schema.migrations.records import usable_rate
 from epireel.schema.record import DOUBTFUL_PAIRING, bounds
 from epireel.schema.spans import Array
 from epireel.schema.times import without_strays

@@ -104,7 +104,6 @@ CHECKS = {
         advice="To mask them: epireel check {store} --trim-idle",
     ),
 }
-MEANINGS = {name: check.meaning for name, check in CHECKS.items()}
 
 
 class Limits(msgspec.Struct, frozen=True):

@@ -133,7 +133,7 @@ class _Checker:
     def result_of(self, episode: Episode) -> EpisodeResult | None:
         if episode.id in self._failed:
             return None
-        found = self._uncached.get(episode.id) or cache.load_survey(episode)
+        found = self._uncached.get(episode.id) or cache.load_result(episode)
         if found is None:
             self._failed[episode.id] = f"Its measurements were deleted from {cache.folder()}. Run the check again."
         return found
@@ -141,7 +141,7 @@ class _Checker:
     def _not_decoded(self, store: Store) -> Iterator[Episode]:
         """Other limits need no new decode."""
         for episode in store:
-            known = cache.load_survey(episode)
+            known = cache.load_result(episode)
             if known is None or known.limits != self._limits:
                 has_pictures = any(key.is_picture for key in episode.key_info.values())
                 if (traces := cache.load_traces(episode) if has_pictures else {}) is None:

@@ -39,7 +39,7 @@ from epireel.readers.store import Store, open_store
 from epireel.schema import catalog, jsontext
 from epireel.schema.catalog import with_fields
 from epireel.schema.errors import StoreError, UsageError
-from epireel.schema.migrations.export import complete_link
+from epireel.schema.migrations.saved_files import complete_link
 from epireel.schema.record import Row
 from epireel.schema.snapshot import NotAStoreError
 from epireel.schema.spans import Array

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from epireel.checks.cache import load_survey, remembered_lags
+from epireel.checks.cache import load_result, remembered_lags
 from epireel.checks.kinds import Finding
 from epireel.checks.marks import current
 from epireel.common.machine import usable_cores
@@ -33,7 +33,7 @@ from epireel.readers.store import Store
 from epireel.schema import VERSION, catalog
 from epireel.schema.errors import StoreError, UsageError
 from epireel.schema.layout import checksum
-from epireel.schema.migrations.export import FORMER_REPORT_FILES
+from epireel.schema.migrations.saved_files import FORMER_REPORT_FILES
 from epireel.schema.storage import Storage
 
 _INDEX, _EPISODES = "index.html", "episodes"
@@ -177,8 +177,8 @@ class PageJob:
 
 
 def _job(episode: Episode, out: Path) -> PageJob:
-    survey = load_survey(episode)
-    return PageJob(episode.storage, episode.row, survey.findings if survey else [], out.absolute() / _EPISODES)
+    result = load_result(episode)
+    return PageJob(episode.storage, episode.row, result.findings if result else [], out.absolute() / _EPISODES)
 
 
 def _run(jobs: list[PageJob], present: set[str], workers: int | None) -> Generator[Outcome, None, None]:

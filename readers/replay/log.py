@@ -22,7 +22,7 @@ from epireel.readers.episode import Episode
 from epireel.readers.replay.plan import EpisodePlan
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, StoreError, UsageError
-from epireel.schema.migrations.readers import keys_of_logged, keys_to_look_up
+from epireel.schema.migrations.saved_files import keys_of_logged, keys_to_look_up
 from epireel.schema.storage import local
 
 BEGUN, FINISHED, _UNSENT = "begun", "finished", "due again"

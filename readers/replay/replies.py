@@ -26,7 +26,7 @@ from epireel.common.text import valid_text
 from epireel.readers.replay.wire import actions_of, unpack
 from epireel.schema import jsontext, limits
 from epireel.schema.errors import EpireelError, UsageError
-from epireel.schema.migrations.readers import ALWAYS_SAVED, run_of
+from epireel.schema.migrations.saved_files import ALWAYS_SAVED, run_of
 from epireel.schema.spans import Array
 from epireel.schema.storage import local
 

@@ -14,12 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from epireel.schema import limits
 from epireel.schema.errors import MissingFileError
 from epireel.schema.layout import revision_of
 from epireel.schema.record import Key, Record, Requirement
 from epireel.schema.spaces import qualified_space, qualify_spaces
-from epireel.schema.spans import PADDING
+from epireel.schema.spans import PADDING, Array
 from epireel.schema.storage import Storage
+from epireel.schema.times import measured_rate
 
 _DEFAULT_TASK = "stack the cubes"
 _INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]
@@ -30,6 +32,7 @@ _NEWER_COLUMNS = _EDIT_COLUMNS | {"path_under_src": None, "content_digest": None
 """The columns that an old catalog may lack, with the value that each row then gets."""
 _EDITED = "epireel.edited"
 """1.1.0 left this file in a store with edits, in case 1.0.0 wrote the catalog again without their columns."""
+_USUAL_FPS = 30.0
 
 
 def upgraded(record: Record) -> Record:
@@ -160,3 +163,10 @@ def _with_qualified_space_columns(catalog: pa.Table) -> pa.Table:
         values = pa.array([row[name] for row in rows], field.type).take(kinds)
         catalog = catalog.set_column(catalog.schema.get_field_index(name), field, values)
     return catalog
+
+
+def usable_rate(stored: float, times_ns: Array, has_strays: bool) -> float:
+    """Releases up to 1.1.0 took the rate from stray timestamps too, and from times in another unit."""
+    measured = measured_rate(times_ns) or stored
+    rates = [measured] if has_strays and stored < measured / 2 else [stored, measured]
+    return next((rate for rate in rates if limits.LOWEST_FPS <= rate <= limits.HIGHEST_FPS), _USUAL_FPS)
