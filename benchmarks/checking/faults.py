@@ -92,8 +92,8 @@ def real_datasets(bench: Bench, folder: Path) -> None:
                 hits = [row for row in findings if row["episode"] == episode and _is_about(row, fault)]
                 total[fault.checks[0]].append((bool(hits), any(row["spoils"] for row in hits)))
     for check, results in sorted(total.items()):
-        seen, spoilt = np.sum(results, axis=0)
-        detail = f"{seen} of {len(results)}; {spoilt} spoil"
+        seen, invalid = np.sum(results, axis=0)
+        detail = f"{seen} of {len(results)}; {invalid} spoil"
         bench.tell(f"planted in real datasets and seen: {check}", seen / len(results), detail)
 
 

@@ -48,13 +48,13 @@ class _Commands(click.Group):
             with formatter.section(title):
                 formatter.write_dl([(f"{each.name:{width}}", each.get_short_help_str(120)) for each in commands])
 
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("always", UserWarning)
                 warnings.showwarning = _show_warning
                 try:
-                    return super().invoke(context)
+                    return super().invoke(ctx)
                 except ImportError:
                     require_pyarrow()
                     raise
@@ -64,14 +64,14 @@ class _Commands(click.Group):
             raise
         except KeyboardInterrupt:
             click.echo("\nInterrupted. What was finished is kept.", err=True)
-            context.exit(130)
+            ctx.exit(130)
         except Exception as error:
-            if context.meta.get("debug"):
+            if ctx.meta.get("debug"):
                 raise
             is_expected = isinstance(error, EpireelError | OSError)
             cause = str(error) if is_expected else f"{type(error).__name__}: {error}. Add --debug for the traceback."
             click.echo(f"Error: {as_lines([cause, *getattr(error, '__notes__', [])])}", err=True)
-            context.exit(2 if isinstance(error, UsageError) else 1)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
 @click.group(cls=_Commands, epilog=_EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})

@@ -40,6 +40,11 @@ def check(path, *flags, status=0):
     return command("check", path, "--workers", 1, *flags, status=status)
 
 
+def as_json(path, *flags, status=0):
+    """Progress comes before it, on stderr."""
+    return json.loads(check(path, "--json", *flags, status=status).splitlines()[-1])
+
+
 def mask(path):
     row = epireel.open(path).select(episodes=FAULTY).catalog.to_pylist()[0]
     spans = sorted((each["start"], each["stop"], each["reason"]) for each in row["bad_intervals"])
@@ -90,14 +95,16 @@ def test_it_says_what_could_not_run_and_gives_units(path):
 
 def test_the_checks_replace_only_their_own_marks(path):
     epireel.label(path, episodes=FAULTY, bad=(70, 90), reason="hand")
-    assert "The mask changed in 1 episode" in check(path, "--mark")
+    assert as_json(path, "--mark")["marked"] == [FAULTY]
     assert mask(path) == sorted([*BOTH, (70, 90, "hand")]) and epireel.open(path)[FAULTY].segments == [
         (0, 60),
         (90, 110),
         (120, 150),
     ]
     before = files_of(path)
-    assert "Masked already: black (1), blown_out (1)" in check(path, "--mark") and files_of(path) == before
+    again = as_json(path, "--mark")
+    assert [row["check"] for row in again["findings"] if row["masked"]] == ["black", "blown_out"]
+    assert again["marked"] == [] and files_of(path) == before
     check(path, "--trim-idle")
     check(path, "--mark", "--limit", "black=0", "--limit", "frozen=9")
     assert mask(path) == [(0, 31, "idle"), (70, 90, "hand"), BOTH[1]]
@@ -165,8 +172,9 @@ def test_a_damaged_episode_fails_alone_and_keeps_its_marks(path):
     check(path, "--mark")
     shutil.rmtree(cache.folder())
     (path / epireel.open(path)[FAULTY].metadata["arrays"] / "front" / "c.0.0.0.0").unlink()
-    said = check(path, "--mark", status=1)
-    assert "1 episode checked" in said and "c.0.0.0.0" in said and mask(path) == BOTH
+    failed = as_json(path, "--mark", status=1)["failed"]
+    assert list(failed) == [FAULTY] and "c.0.0.0.0" in failed[FAULTY] and mask(path) == BOTH
+    assert "c.0.0.0.0" in check(path, status=1)
 
 
 @pytest.mark.parametrize(
