@@ -15,6 +15,7 @@ First, write a subclass of `Source`. It works in three steps:
 
         def find(self, folder):  # for every folder under SRC
             if {"joints.npy", "front.mp4"} <= folder.files.keys():
+                # The name becomes the id. If folder names repeat, put the parent's name in front.
                 yield api.Candidate(folder.path.name, folder.path, partial(prepare, folder))
 
     def prepare(folder, options):  # for every candidate on every run, so keep it cheap

@@ -16,7 +16,7 @@ from support.released import shown_members
 from support.shared import REPOSITORY
 
 FOLDERS = ("schema", "converters", "readers", "epireel")
-SOURCES = ("karma", "react", "ph2d", "lerobot")
+SOURCES = sorted(path.parent.name for path in (REPOSITORY / "converters").glob("*/source.py"))
 
 
 def _name_of(path):
@@ -128,7 +128,9 @@ def test_no_code_outside_its_package_names_a_source():
         ]
         code = " ".join(word for word in words if isinstance(word, str) and not word.startswith("\b"))
         naming |= {
-            module for source in SOURCES[:3] if source in code.lower() and not within(module, f"converters.{source}")
+            module
+            for source in set(SOURCES) - {"lerobot"}
+            if source in code.lower() and not within(module, f"converters.{source}")
         }
     assert {module for module in naming if not within(module, "schema.migrations")} == {"epireel.compat"}
 

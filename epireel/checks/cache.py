@@ -6,6 +6,8 @@ import tempfile
 import time
 import zipfile
 from contextlib import suppress
+from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import msgspec
 import numpy as np
 
 from epireel.checks.episode import EpisodeResult
-from epireel.checks.kinds import CHECKS, RULES_VERSION, Finding
+from epireel.checks.kinds import Finding
 from epireel.checks.lags import Pools, group_namer
 from epireel.checks.marks import current
 from epireel.checks.traces import Traces
@@ -28,9 +30,16 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "epireel", "checks")
 
 
+@cache
+def _code_digest(ending: str) -> str:
+    """Of this package's files with that ending, so that a changed rule never gets an old result."""
+    files = [file for file in resources.files("epireel.checks").iterdir() if file.name.endswith(ending)]
+    return layout.checksum(b"".join(sorted(file.read_bytes() for file in files)))
+
+
 def _path(episode: Episode, suffix: str) -> Path:
     # The name of an episode's arrays is never used again, and only labels change without it.
-    key = repr((VERSION, RULES_VERSION, list(CHECKS), episode.row["arrays"]))
+    key = repr((VERSION, _code_digest("traces.py" if suffix == "npz" else ".py"), episode.row["arrays"]))
     return folder() / f"{layout.checksum(key.encode())[:32]}.{suffix}"
 
 

@@ -14,9 +14,6 @@ from epireel.checks.evidence import LABELS, Evidence, Series, mask_of
 from epireel.checks.kinds import CHECKS, Finding, Limits
 from epireel.schema.spans import Array
 
-INDEPENDENT_RULES = (values.not_finite, values.copied_action, values.idle)
-"""The rules that need no other rule's findings. The others are called in `_findings`."""
-
 
 class NotRun(msgspec.Struct, frozen=True):
     check: str
@@ -62,7 +59,6 @@ def _findings(evidence: Evidence, limits: Limits) -> list[Finding]:
     count, tracking = len(evidence), values.tracking_of(evidence)
     found = list(pictures.unusable(evidence, limits))
     unusable = {name: mask_of([each for each in found if each.key == name], count) for name in evidence.traces}
-    found += pictures.twins(evidence, limits)
     tears = [each for each in pictures.torn(evidence, limits) if not unusable[each.key or ""][each.start]]
     found += tears
     # Rows that the converter has marked repeat a frame on purpose, and a tear may hide what moves.
@@ -80,7 +76,7 @@ def _findings(evidence: Evidence, limits: Limits) -> list[Finding]:
     ends = {(each.stop - 1, each.key, each.detail) for each in stalls}
     sudden = values.jumps(evidence, limits, tracking, is_explained | np.roll(is_explained, 1))
     found += _joined([*stalls, *(each for each in sudden if (each.start, each.key, each.detail) not in ends)])
-    found += [finding for rule in INDEPENDENT_RULES for finding in rule(evidence, limits)]
+    found += [finding for rule in (*pictures.RULES, *values.RULES) for finding in rule(evidence, limits)]
     return sorted(found, key=attrgetter("start"))
 
 
@@ -97,7 +93,7 @@ def _joined(findings: list[Finding]) -> list[Finding]:
 
 
 def _not_run(evidence: Evidence) -> Iterator[NotRun]:
-    """The checks for which the episode has no episode."""
+    """The checks for which the episode has no data."""
     cameras, has_state = evidence.streams("rgb"), bool(evidence.state.is_usable.any())
     vectors = {"state": evidence.state, "action": evidence.action}
     missing = [key for key, series in vectors.items() if not series.is_usable.any()]

@@ -1,4 +1,20 @@
-"""The table of checks, their limits, and what a finding holds."""
+"""The table of checks, their limits, and what a finding holds.
+
+To add a check, give it a row in `CHECKS`, and a field in `Limits` if it has a limit:
+
+    "too_fast": Check("the state moves too fast", "of its range in a row", "yes", "a vector"),
+
+Then write its rule in values.py or pictures.py, and list it in `RULES` at the end of that file:
+
+    def too_fast(evidence: Evidence, limits: Limits) -> Iterator[Finding]:
+        speed = evidence.state.speed
+        for start, stop in runs(speed > 0.5):
+            yield Finding("too_fast", "state", start, stop, True, float(speed[start:stop].max()), 0.5)
+
+`evidence` is one episode. It has `fps` and `times_ns`. Its `state` and `action` have `names`, and `values` and `steps`
+with a line for each row. `evidence.streams("rgb")` names the cameras, and `evidence.traces[name]` has a few numbers for
+each of their frames, such as "bright" and "change". traces.py lists those, and is the place for a new one.
+"""
 
 import math
 import numbers
@@ -8,9 +24,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from epireel.schema.errors import UsageError, suggest
-
-RULES_VERSION = 6
-"""Raise it when a trace or a rule changes, so that cached results are not used. A new check needs no new number."""
 
 _LEVELS, _SECONDS, _OWN_UNIT = "levels of 255", "seconds", "in the value's own unit"
 
@@ -37,14 +50,14 @@ CHECKS = {
     "frozen": Check(
         "the picture does not change while something moves",
         _SECONDS,
-        "unless it may be a camera or a gel at rest",
+        "unless it may be a camera or a tactile sensor at rest",
         "pictures",
     ),
     "held": Check("pictures are repeated again and again while something moves", _SECONDS, "yes", "pictures"),
     "torn": Check("frames are torn", "of the width", "yes", "pictures"),
     "twin_cameras": Check("two cameras show the same picture", _LEVELS, "yes"),
     "empty_depth": Check("depth is mostly empty", "of the pixels", "from 0.9 of the pixels"),
-    "spike": Check("the whole gel flashes", _LEVELS, "yes"),
+    "spike": Check("the whole tactile picture flashes", _LEVELS, "yes"),
     "not_finite": Check("values are NaN or infinite", "values", "unless the rows have no action at all", "a vector"),
     "stuck": Check(
         "a value stays the same while its command moves",
@@ -68,7 +81,7 @@ CHECKS = {
         advice="Choose rows by time, with windows(seconds=...). If the stored rate is wrong, run convert --repair, or "
         "write the episode again with times in nanoseconds.",
     ),
-    "no_contact": Check("the gel never makes contact", _LEVELS, "no"),
+    "no_contact": Check("the tactile sensor never makes contact", _LEVELS, "no"),
     "copied_action": Check(
         "the action is a copy of the state",
         "rows",
@@ -94,14 +107,14 @@ CHECKS = {
         "the episode repeats another",
         _LEVELS,
         "no",
-        advice="To mask one: epireel label {store} --episodes {episode} --bad 0:{stop} --reason duplicate",
+        advice="To mark one as bad: epireel label {store} --episodes {episode} --bad 0:{stop} --reason duplicate",
     ),
     "length": Check("the episode is much longer or shorter than others of its task", "times as long or as short", "no"),
     "idle": Check(
         "nothing moves at the start or the end",
         _SECONDS,
         "no",
-        advice="To mask them: epireel check {store} --trim-idle",
+        advice="To mark them as bad: epireel check {store} --trim-idle",
     ),
 }
 
@@ -116,8 +129,8 @@ class Limits(msgspec.Struct, frozen=True):
     torn: Annotated[float, "The share of the width that a new seam crosses."] = 0.4
     twin_cameras: Annotated[float, "Two cameras are twins if no part of them differs by so many levels."] = 5
     empty_depth: Annotated[float, "The share of pixels without a reading."] = 0.5
-    spike: Annotated[float, "The levels by which a whole gel leaves its usual brightness."] = 12
-    no_contact: Annotated[float, "A gel has no contact if no region ever changes by so many levels."] = 6
+    spike: Annotated[float, "The levels by which a whole tactile picture leaves its usual brightness."] = 12
+    no_contact: Annotated[float, "A tactile sensor has no contact if no region ever changes by so many levels."] = 6
     jump: Annotated[float, "How many times as large a step is as those around it."] = 6
     stuck: Annotated[float, "Seconds for which a value stays the same while its command moves."] = 0.3
     gap: Annotated[float, "Periods between two rows."] = 2.5

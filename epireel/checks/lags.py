@@ -147,7 +147,7 @@ class Pool:
                 None,
                 None,
                 None,
-                "one of the two never changes, is too slow and smooth, or has too few good rows",
+                "it or the signal that it is compared with never changes, changes too slowly, or has too few good rows",
                 [],
             )
         bins = np.array(self._bins, np.float64)

@@ -258,3 +258,7 @@ def _gel_freeze_spoils(
     if (catches_up and (is_pressed or was_changing)) or (is_cut and (is_dead or (has_end and not sets_off_gently))):
         return True
     return False if catches_up or is_cut or is_dead else None
+
+
+RULES = (twins,)
+"""The rules that need no other rule's findings. `episode` calls the others, in the order that they need."""

@@ -47,7 +47,7 @@ def check(
         summary = epireel.check(store.select(source="react"))
         summary.findings, summary.lags
 
-    Without `mark` or `trim_idle` it writes nothing to the store. With them, open the store again to see the new mask.
+    Without `mark` or `trim_idle` it writes nothing to the store. With them, open the store again to see the new marks.
 
     Each episode is decoded once. About 40 bytes a row and stream are cached in `$XDG_CACHE_HOME/epireel/checks`, until
     90 days after their last use. So a second run, with other limits too, decodes only episodes that were added,
@@ -58,8 +58,8 @@ def check(
         episodes: one or more globs of ids. By default, all of `store`.
         by: the catalog column over whose values lags are pooled. By default, a source and a date or a folder.
         limits: limits to change, such as {"black": 20}. `epireel check --help` lists them.
-        mark: mask the invalid rows. This replaces the marks of earlier checks, and leaves yours alone.
-        trim_idle: mask the idle rows at each end, in the same way.
+        mark: mark the invalid rows as bad. This replaces the marks of earlier checks, and leaves yours alone.
+        trim_idle: mark the idle rows at each end, in the same way.
         workers: how many episodes at once. By default, as many as there are cores.
         executor: "processes" on this machine, or "ray".
         ray_address: the Ray cluster. By default, Ray's own.

@@ -19,7 +19,7 @@ _MOST_LISTED = 3
 _MOST_GROUPS = 8
 _MOST_IN_A_COMMAND = 50
 _WIDEST_DETAIL = 160
-_TO_MARK = "To mask them: epireel check {store} --mark"
+_TO_MARK = "To mark them as bad: epireel check {store} --mark"
 _TO_DISMISS = "If one is not a fault: epireel label {store} --episodes {episode} --dismiss {reason}"
 _FINDINGS = pa.schema(
     {
@@ -133,14 +133,14 @@ def _as_text(
     marked: int,
 ) -> str:
     if invalid := {row["episode"] for row in findings if row["spoils"] and not row["masked"]}:
-        verdict = f"Found invalid rows that are not masked in {counted(len(invalid), 'episode')}."
+        verdict = f"Invalid rows need to be marked as bad in {counted(len(invalid), 'episode')}."
     elif not_run:
-        verdict = "Some checks could not run. The others found no invalid row that is not masked."
+        verdict = "Some checks could not run. The others found no rows to mark as bad."
     else:
-        verdict = "Found no invalid row that is not masked."
+        verdict = "No rows need to be marked as bad."
     lines = [f"{store}: {counted(episodes, 'episode')} checked, {decoded:,} of them decoded now. {verdict}"]
     if marked:
-        lines.append(f"The mask changed in {counted(marked, 'episode')}.")
+        lines.append(f"The bad rows changed in {counted(marked, 'episode')}.")
     if failed:
         lines += ["", f"Not checked: {counted(len(failed), 'episode')}"]
         lines += [
@@ -159,7 +159,7 @@ def _as_text(
         store, [row for row in lags if not row["wrong"]], "Other lags, in frames" if wrong else "Lags, in frames"
     )
     if masked := [f"{check} ({len(kinds[rank, check]):,})" for rank, check in ordered if rank == 2]:
-        lines += ["", f"Masked already: {', '.join(masked)}."]
+        lines += ["", f"Marked as bad: {', '.join(masked)}."]
     return as_lines(lines)
 
 

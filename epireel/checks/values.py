@@ -275,3 +275,7 @@ def _stuck_spoils(values: Array, commands: Array, start: int, stop: int, least: 
     is_asked_both_ways = asked.min() < -_SOME_MOTION and asked.max() > _SOME_MOTION
     is_off_its_stops = values.min() < own[0] < values.max() and np.ptp(asked) > 2 * _SOME_MOTION
     return True if changes_often and is_exact and stops_dead and (is_asked_both_ways or is_off_its_stops) else None
+
+
+RULES = (not_finite, copied_action, idle)
+"""The rules that need no other rule's findings. `episode` calls the others, in the order that they need."""

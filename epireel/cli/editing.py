@@ -46,7 +46,7 @@ Examples:
   epireel label store --undo"""
 )
 @click.argument("store")
-@click.option("--set-task", "task", metavar="TEXT", help="What was to be done.")
+@click.option("--set-task", "task", metavar="TEXT", help="The task, such as 'stack the cubes'.")
 @click.option("--set-outcome", "outcome", metavar="TEXT", help="How it went, such as success or failure.")
 @click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="A field of your own. Repeatable.")
 @click.option("--unset", multiple=True, metavar="NAME", help="Delete a field or a derived column. Repeatable.")
@@ -66,7 +66,7 @@ Examples:
     "--dismiss",
     multiple=True,
     metavar="CHECK[:KEY][@ROWS]",
-    help="Stop reporting and masking this check, or doubtful_pairing.",
+    help="Stop reporting and marking this check, or doubtful_pairing.",
 )
 @click.option("--from", "from_csv", metavar="FILE.csv", help="Take labels from a sheet, as `info --csv` writes it.")
 @click.option("--undo", is_flag=True, help="Undo the last edit or shift.")
@@ -109,7 +109,8 @@ Examples:
 def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **amount: Any) -> None:
     """Remove a lag that `epireel check` has measured.
 
-    Nothing is encoded again, and nothing is lost. The store needs room for a second copy of the chosen episodes.
+    Without --episodes or --where, every episode is shifted. Nothing is encoded again, and nothing is lost. The store
+    needs room for a second copy of the chosen episodes.
     """
     from epireel.edits.shifts import shift
 
@@ -141,7 +142,7 @@ def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], 
 @click.option("--finish", is_flag=True, help="Only delete what earlier removals have left behind.")
 @selecting
 def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Delete episodes for good. A later convert leaves them out, unless --restore names them."""
+    """Delete episodes permanently. A later convert leaves them out, unless --restore names them."""
     from epireel.common.progress import Progress
     from epireel.edits.removal import remove, remove_chosen
     from epireel.schema.storage import open_storage

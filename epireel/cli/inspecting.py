@@ -57,11 +57,11 @@ Examples:
   epireel check store --mark --trim-idle
   epireel check store --limit black=20 --by task --json
 
-Exit status: 1 if invalid rows are not masked, a lag is over its limit, or an episode cannot be read.""",
+Exit status: 1 if invalid rows are not marked as bad, a lag is over its limit, or an episode cannot be read.""",
 )
 @click.argument("store")
-@click.option("--mark", is_flag=True, help="Mask the invalid rows.")
-@click.option("--trim-idle", is_flag=True, help="Mask the idle rows at each end.")
+@click.option("--mark", is_flag=True, help="Mark the invalid rows as bad.")
+@click.option("--trim-idle", is_flag=True, help="Mark the idle rows at each end as bad.")
 @click.option(
     "--by", metavar="COLUMN", help="Measure one lag for each of its values.  [default: a source and a date or folder]"
 )
@@ -121,7 +121,7 @@ def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
 @click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]")
 @selecting
 def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Write static pages that show each episode, its masks and its alignment. A second run remakes what changed.
+    """Write static pages that show each episode, its bad rows and its alignment. A second run remakes what changed.
 
     DIR must be new, empty or an earlier report. Every stream is decoded, so choose some episodes of a large store. The
     browser must be able to play H.264.

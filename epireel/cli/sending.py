@@ -91,7 +91,7 @@ Examples:
 An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 )
 @click.argument("store")
-@click.option("--uri", default=DEFAULT_URI, show_default=True, help="The prefix server.")
+@click.option("--uri", default=DEFAULT_URI, show_default=True, help="The policy server.")
 @click.option("--stride", type=click.IntRange(1), default=DEFAULT_STRIDE, show_default=True, help="Send every Nth row.")
 @click.option("--task", help="The task to send.  [default: the episode's, or else its source's default]")
 @click.option("--window", type=click.IntRange(1), metavar="N", help="Send N rows a request, on a leading time axis.")
@@ -122,7 +122,7 @@ def replay(
     yes: bool,
     **options: Any,
 ) -> None:
-    """Stream episodes to the prefix server, one connection each."""
+    """Send episodes to a policy server, one connection each. It must speak the prefix server's protocol."""
     from epireel.readers.replay.log import default_folder
     from epireel.readers.replay.run import replay
 
@@ -147,7 +147,7 @@ def _ask(_warning: str) -> bool:
 @click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Save each request here, unchanged.")
 @click.option("--max-mib", type=click.IntRange(1), default=128, show_default=True, help="The largest request.")
 def serve(host: str, port: int, out: Path | None, max_mib: int) -> None:
-    """Run a stand-in for the prefix server. It speaks the protocol and runs no model."""
+    """Run a test server for replay. It speaks the prefix server's protocol, and runs no model."""
     from epireel.readers.replay.server import stand_in
 
     stop = threading.Event()

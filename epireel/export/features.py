@@ -4,7 +4,9 @@ To add a feature, write a function from a `Segment` to an array with one entry f
 
     "is_last": Computed("bool", lambda segment: np.arange(len(segment)) == len(segment) - 1),
 
-It is then declared and written in both versions of the format, with statistics, and new links serve it.
+It is then declared and written in both versions of the format, with statistics, and new links serve it. It replaces
+an imported column of the same name in every export, so choose a name that datasets do not use. A `Segment` is a run of
+rows: it has `len()`, `start`, `stop` and `episode`. For a column of one store only, use `epireel add-column`.
 
 A column or camera of the store needs no code. `choose_features` exports each one that all episodes share and that
 LeRobot can read, and records why it skipped the others.

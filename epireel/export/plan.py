@@ -239,7 +239,7 @@ def _left_out_of_recordings(plan: Plan) -> list[str]:
     has_calibration = any(plan.store.episode(number).record.calibration for number in plan.runs)
     return [
         f"the real timestamps: {_even_spacing(plan)}",
-        "the masks and their reasons, and each row's source frame numbers",
+        "which rows are bad and why, and each row's source frame numbers",
         f"the source's metadata{' and calibration' if has_calibration else ''}, and the converter's decisions",
     ]
 
@@ -265,7 +265,7 @@ def _left_out_of_imports(plan: Plan) -> list[str]:
         )
     if with_sound := [key for key, camera in plan.features.cameras.items() if camera.had_sound]:
         left_out.append(f"the sound of {', '.join(with_sound)}, which the store does not keep")
-    return [*left_out, "the original dataset's splits", "the masks and their reasons, and the converter's decisions"]
+    return [*left_out, "the original dataset's splits", "which rows are bad and why, and the converter's decisions"]
 
 
 def _even_spacing(plan: Plan) -> str:

@@ -1,19 +1,22 @@
 """Running a check: the mask's three parts, the cache, the terminal, and where findings are shown."""
 
 import json
+import os
 import shlex
 import shutil
 from collections import Counter
+from textwrap import dedent
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.checks import cache
-from support.commands import command, converted, files_of
+from epireel.checks import cache, kinds
+from support.commands import command, converted, files_of, python
 from support.recordings import OLD, react_task
 from support.rig import camera, wandering, write
+from support.shared import REPOSITORY
 
 FAULTY, SOUND = "lab/it's [dark]", "lab/sound"
 
@@ -143,7 +146,7 @@ def test_a_sources_own_segments_follow_and_marks_outlive_another_profile(tmp_pat
     times = rows["timestamp"].to_numpy() + (np.arange(90) >= 40)
     pq.write_table(rows.set_column(rows.column_names.index("timestamp"), "timestamp", [times]), table)
     limits = ["--workers", 1, "--out", store := tmp_path / "store"]
-    assert "Masked already: gap (1)" in command("convert", tmp_path / "in", *limits, "--check")
+    assert "Marked as bad: gap (1)" in command("convert", tmp_path / "in", *limits, "--check")
     assert epireel.open(store)[0].segments == [(0, 39), (41, 75)]
     command("convert", tmp_path / "in", *limits, "--profile", "raw", "--overwrite")
     assert epireel.open(store)[0].segments == [(0, 39), (41, 75)]
@@ -166,6 +169,20 @@ def test_a_second_run_decodes_only_what_changed(path, monkeypatch):
     monkeypatch.setattr(cache, "folder", lambda: path / "README.md" / "cache")
     with pytest.warns(UserWarning, match="cache cannot be written"):
         assert epireel.check(path, episodes=[FAULTY, SOUND], workers=1).findings.equals(first.findings)
+
+
+@pytest.mark.heavy
+def test_the_guide_adds_a_check_and_an_edited_rule_gets_no_cached_result(path, tmp_path):
+    package = shutil.copytree(REPOSITORY / "epireel", tmp_path / "copy/epireel") / "checks"
+    _, row, _, rule, _ = map(dedent, kinds.__doc__.split("\n\n")[1:])
+    edit = {"kinds.py": ("CHECKS = {", f"CHECKS = {{{row}"), "values.py": ("RULES = (", f"{rule}\nRULES = (too_fast, ")}
+    for name, (old, new) in edit.items():
+        (package / name).write_text((package / name).read_text().replace(old, new))
+    code = "import epireel, sys; print(*epireel.check(sys.argv[1], workers=1).findings['check'].to_pylist())"
+    options = {"cwd": tmp_path / "copy", "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
+    assert "too_fast" not in python(code, path, **options)
+    (package / "values.py").write_text((package / "values.py").read_text().replace("speed > 0.5", "speed > 0.0"))
+    assert "too_fast" in python(code, path, **options)
 
 
 def test_a_damaged_episode_fails_alone_and_keeps_its_marks(path):
