@@ -241,7 +241,7 @@ class Run:
         summary, marker, is_repair = self._summary, self._writing.before.marker, self._planner.settings.repair
         others = summary.skipped + summary.relabelled if is_repair or (marker and marker.unswept_runs) else []
         for duplicate, first in self._planner.duplicates.unite(summary.converted, others, is_repair):
-            self._notes.add(duplicate, f"it is of the same recording as {first}. A split keeps the two on one side.")
+            self._notes.add(duplicate, f"it is the same recording as {first}. A split keeps the two together.")
 
     def _report_conflicts(self, episode_id: str, conflicts: Iterable[str]) -> None:
         """Each one is printed, however often it repeats, since it means that someone's edit was replaced."""

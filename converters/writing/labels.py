@@ -36,7 +36,7 @@ def new_classes(catalog: pa.Table, column: str, values: Iterable[Any]) -> Iterat
             alike = look_alike(value, known)
             others = ", ".join(map(repr, known[:_MOST_NAMED])) + (", ..." if len(known) > _MOST_NAMED else "")
             hint = f" Did you mean {alike!r}?" if alike else ""
-            yield f"The {column} {value!r} makes a new class, beside {others}.{hint}", alike is not None
+            yield f"The {column} {value!r} is a new class. The store already has {others}.{hint}", alike is not None
         if len(known) < _MOST_COMPARED:
             known.append(value)
 

@@ -173,13 +173,13 @@ def _typos_in_fields(requests: Collection[LabelRequest], catalog: pa.Table) -> I
         given = [value for request in requests if (value := request.fields.get(name)) is not None]
         before = catalog[name].drop_null().unique().to_pylist() if name in known else []
         if given and name not in known and (alike := look_alike(name, known)):
-            yield f"{name} is a new field, beside {alike}. Did you mean that one?"
+            yield f"{name} is a new field, but similar to {alike}. Did you mean that one?"
         if len(kinds := sorted(set(map(_kind, [*before, *given])))) > 1:
             yield f"{name} has been given {' and '.join(kinds)}. While it has both, it reads as text."
         seen, spellings = set(before), {value.casefold(): value for value in before if isinstance(value, str)}
         for value in dict.fromkeys(given):
             if isinstance(value, str) and value not in seen and spellings.setdefault(value.casefold(), value) != value:
-                yield f"The {name} {value!r} makes a new class, beside {spellings[value.casefold()]!r}."
+                yield f"The {name} {value!r} is a new class, but similar to {spellings[value.casefold()]!r}."
 
 
 def _kind(value: Value) -> str:

@@ -133,7 +133,7 @@ def test_a_likely_typo_is_pointed_out(small):
     assert "'fail'" in said and "Did you mean 'failure'?" in said
     assert "new class" in command("label", small, *A, "--set-outcome", "discard")
     assert "new class" not in command("label", small, *A, "--set-outcome", "failure", "--set", "operator=Ann")
-    assert "beside operator" in command("label", small, *A, "--set", "operater=Ann")
+    assert "similar to operator" in command("label", small, *A, "--set", "operater=Ann")
     with pytest.warns(UserWarning, match="'Ann'"):
         epireel.label(small, episodes="lab/b", fields={"operator": "ann"})
     episode = epireel.open(small)[0]
