@@ -321,8 +321,9 @@ def _check_for_change(job: Job, files: _Files, stored: StoredEpisode) -> bool:
 
 def _changed_error(job: Job) -> SourceError:
     return SourceError(
-        f"The store has an episode with this id, made from other files or options than {job.origin} has now. It was "
-        "not changed. Use --overwrite to replace it and its pictures, or --id-prefix to keep both."
+        "The store already has this id, but from other files or options. Nothing was changed. To keep both, use "
+        f"another --out, or --id-prefix. To replace the stored episode and its pictures with {job.origin}, use "
+        "--overwrite."
     )
 
 
