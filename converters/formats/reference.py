@@ -134,8 +134,7 @@ class PlainVideo:
     def decoded(stream: Any, packets: Iterable[Any]) -> Iterator[tuple[av.VideoFrame, Callable[[Array], Array]]]:
         """The frames up to the first sign of damage, each with a function that turns its pixels as a player would."""
         upright = None
-        context = stream.codec_context
-        siting = ChromaSiting(context.codec.canonical_name, context.extradata or b"")
+        context, siting = stream.codec_context, ChromaSiting.of_stream(stream)
         for frame in takewhile(lambda frame: not frame.is_corrupt, _decode(context, packets, siting)):
             siting.mark(frame)
             yield frame, (upright := upright or _upright(frame))

@@ -13,7 +13,7 @@ NAL_CODECS = ("h264", "hevc")
 CODECS = (*NAL_CODECS, "mpeg4")
 """Those that have parameter sets."""
 MOST_HEADER_BYTES = 4096
-SITING_UNSPECIFIED, SITING_LEFT, SITING_CENTRE, SITING_TOP_LEFT = range(4)
+SITING_UNSPECIFIED, SITING_LEFT, SITING_CENTRE, SITING_TOP_LEFT, SITING_TOP = range(5)
 """Where chroma samples are, relative to luma samples, by FFmpeg's numbers."""
 
 _HEVC_SUFFIX_SEI, _PICTURE_HASH = 40, 132

@@ -229,7 +229,7 @@ def _intact_frames(stream: Any, coding: Coding, wanted: set[int], damaged: Colle
     """Each is held back until the frames that were decoded before it have come out intact."""
     context, held, first = stream.codec_context, deque[tuple[av.VideoFrame, int]](), min(wanted)
     context.thread_count, extradata, awaited = 1, context.extradata or b"", dict[int, int]()
-    siting = ChromaSiting(coding.codec, extradata)
+    siting = ChromaSiting.of_stream(stream)
     for number, packet in enumerate(stream.container.demux(stream)):
         if packet.size:
             data = memoryview(packet)

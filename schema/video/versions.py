@@ -8,13 +8,15 @@ with even sides. `_steps` and `_siting_for` have the cases that raise.
 Lossy encoding does differ, since each PyAV brings its own x264. Once written, a store reads the same everywhere.
 """
 
+import io
 import math
 import os
+import re
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -44,6 +46,14 @@ _FIXED_SITINGS = {
 }
 _AV1_SITINGS = {1: bitstream.SITING_LEFT, 2: bitstream.SITING_TOP_LEFT}
 _AV1C_MARKER = b"\x81"
+_MATROSKA_SITING = re.compile(rb"\x55\xb7\x81([\1\2])\x55\xb8\x81([\1\2])")
+"""ChromaSitingHorz and ChromaSitingVert, as FFmpeg writes them. 1 is at the first luma sample, and 2 is halfway."""
+_MATROSKA_SITINGS = {
+    (1, 2): bitstream.SITING_LEFT,
+    (2, 2): bitstream.SITING_CENTRE,
+    (1, 1): bitstream.SITING_TOP_LEFT,
+    (2, 1): bitstream.SITING_TOP,
+}
 
 
 class Scaler:
@@ -212,8 +222,7 @@ class _SitingMark:
 class ChromaSiting:
     """Tells the scaler, on PyAV before 17, where the chroma samples of a stream's frames are.
 
-    Frames stay unmarked if the headers do not tell, or if they contradict each other. A siting that only a Matroska
-    file states is not used, as it is not in a chunk.
+    Frames stay unmarked if the headers do not tell, or if they contradict each other.
     """
 
     def __init__(self, codec: str, extradata: bytes) -> None:
@@ -228,6 +237,14 @@ class ChromaSiting:
         else:
             self._found.add(_FIXED_SITINGS.get(codec))
 
+    @classmethod
+    def of_stream(cls, stream: Any) -> Self:
+        """For a file's stream. Where its codec states no siting, FFmpeg takes the one that a Matroska file states."""
+        siting = cls(stream.codec_context.codec.canonical_name, stream.codec_context.extradata or b"")
+        if siting._found == {bitstream.SITING_UNSPECIFIED} and "matroska" in stream.container.format.name:
+            siting._found = {_matroska_siting(stream)}
+        return siting
+
     def declare(self, extradata: bytes) -> None:
         if _SCALES_BY_FILTER and self._codec in bitstream.NAL_CODECS:
             self._read(bitstream.listed_units(self._codec, extradata))
@@ -239,9 +256,8 @@ class ChromaSiting:
 
     def mark(self, frame: av.VideoFrame) -> None:
         if len(self._found) == 1 and (siting := next(iter(self._found))) is not None:
-            frame.opaque = _SitingMark(
-                siting
-            )  # a new object, since PyAV finds it by its id and drops it with the frame
+            # A new object, since PyAV finds it by its id and drops it with the frame.
+            frame.opaque = _SitingMark(siting)
 
     def _read(self, units: Iterable[memoryview | bytes]) -> None:
         siting_in = h264.chroma_siting if self._codec == "h264" else hevc.chroma_siting
@@ -249,6 +265,15 @@ class ChromaSiting:
             self._found |= {siting for unit in units if (siting := siting_in(unit)) is not None}
         except (EOFError, IndexError):
             self._found.add(None)
+
+
+def _matroska_siting(stream: Any) -> int:
+    """PyAV does not show it, but copies it to a new file. FFmpeg's own header is easier to read than any writer's."""
+    with av.open(header := io.BytesIO(), "w", format="matroska") as copy:
+        copy.add_stream_from_template(stream, opaque=True)
+        copy.start_encoding()
+    found = _MATROSKA_SITING.search(header.getvalue())
+    return _MATROSKA_SITINGS[ord(found[1]), ord(found[2])] if found else bitstream.SITING_UNSPECIFIED
 
 
 def frame_of_420(planes: Array, pixel_format: str) -> av.VideoFrame:

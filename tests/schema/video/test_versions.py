@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import epireel
-from epireel.converters.api import VideoFile, rgb_converter
+from epireel.converters.api import PlainVideo, VideoFile, rgb_converter
 from epireel.schema.video.pixels import PixelConverter
 from support.commands import python
 from support.recordings import decode
@@ -72,6 +72,20 @@ def test_scaling_obeys_the_chroma_siting(codec, options, siting, tmp_path):
     video, from_file = VideoFile(path, "video"), np.empty_like(expected)
     PixelConverter().convert(next(video.decode(np.array([0]))), video.coding, from_file)
     assert np.array_equal(from_file, expected)
+
+
+@pytest.mark.parametrize("siting", ["left", "center", "topleft", "top", "unknown"])
+@pytest.mark.parametrize("codec", ["ffv1", "libvpx-vp9"])
+def test_a_siting_that_only_matroska_states_is_obeyed(codec, siting, tmp_path):
+    with av.open(str(path := tmp_path / "video.mkv"), "w") as container:
+        stream = container.add_stream(codec, 30, {"chroma_sample_location": siting}, height=64, width=90)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(blocks()[0], "rgb24")), *stream.encode()])
+    expected, video = scaled_by_ffmpeg(path, siting), VideoFile(path, "video")
+    with av.open(str(path)) as container:
+        plain, _ = next(PlainVideo.decoded(container.streams.video[0], container.demux(video=0)))
+    for frame in (next(video.decode(np.array([0]))), plain):
+        PixelConverter().convert(frame, video.coding, pixels := np.empty_like(expected))
+        assert np.array_equal(pixels, expected)
 
 
 def test_a_siting_that_changes_is_obeyed_or_refused(tmp_path):
