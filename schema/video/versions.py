@@ -2,8 +2,8 @@
 
 Every release gives the same RGB, or raises. From 17 on, PyAV's reformatter obeys a frame's colour matrix, range and
 chroma siting. Before 17 it ignores them, so FFmpeg's scale filter does the work, and is told all three. PyAV does not
-show the siting, so it is read from the stream's headers. 8-bit video can be read under every release at any size
-with even sides. `_steps` and `_siting_for` have the cases that raise.
+show the siting, so it is read from the stream's headers. 8-bit 4:2:0, 4:2:2 and 4:4:4 can be read under every
+release at any size with even sides. `_steps` and `_siting_for` have the cases that raise.
 
 Lossy encoding does differ, since each PyAV brings its own x264. Once written, a store reads the same everywhere.
 """
@@ -33,7 +33,7 @@ _MAJOR = int(av.__version__.partition(".")[0])
 _SCALES_BY_FILTER = _MAJOR < 17
 _UNSPECIFIED, _RESERVED = 2, 3
 _PACKETS_AHEAD = 8
-_CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+_CHROMA_IS_REPEATED = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
 """At their own size, with an even height, these become RGB without any interpolation of chroma."""
 _FIXED_SITINGS = {
     "mjpeg": bitstream.SITING_CENTRE,
@@ -189,6 +189,8 @@ def _steps(conversion: _Conversion) -> list[tuple[_Layout, str, int]]:
         return [(target, "bilinear", siting)]
     if is_interlaced and (source.height % 2 or target.height % 2):
         raise _inexact(source, target, "they are interlaced, and a height is odd", 16)
+    if source.width % 2 and av.VideoFormat(source.pixel_format).is_rgb:  # only FFmpeg 7 would halve its chroma first
+        return [(target, "bilinear+full_chroma_inp", siting)]
     keeps_height = (target.height, target.pixel_format) == (source.height, "rgb24")
     if not keeps_height or not _halves_chroma_rows(source) or _repeats_chroma(source, target, is_interlaced):
         return [(target, "bilinear", siting)]
@@ -199,6 +201,10 @@ def _steps(conversion: _Conversion) -> list[tuple[_Layout, str, int]]:
         return [(_Layout(target.width, target.height, "yuv422p"), flags, centre), (target, flags, centre)]
     if target.width != source.width:
         raise _inexact(source, target, "only the width changes", 16)
+    if source.height % 2:
+        raise _inexact(source, target, "the height is odd and stays the same", 16)
+    if "420" not in source.pixel_format:
+        raise _inexact(source, target, "the height stays the same", 16)
     return [(_Layout(source.width, source.height, "yuv422p16le"), "bilinear", siting), (target, "bilinear", siting)]
 
 

@@ -9,6 +9,7 @@ import pytest
 import epireel
 from epireel.converters.api import PlainVideo, VideoFile, rgb_converter
 from epireel.schema.video.pixels import PixelConverter
+from epireel.schema.video.versions import ChromaSiting, Scaler
 from support.commands import python
 from support.recordings import decode
 from support.same_pixels import GOLDEN, digest, read
@@ -142,6 +143,33 @@ def test_scaling_the_width_alone_is_exact_or_refused(name, size, expected, needs
             stored(GOLDEN / "pixels" / name, tmp_path, size)
     else:
         assert digest(stored(GOLDEN / "pixels" / name, tmp_path, size)) == expected
+
+
+def noise(pixel_format, height, width):
+    frame, random = av.VideoFrame(width, height, pixel_format), np.random.default_rng(0)
+    bits = frame.format.components[0].bits
+    for plane in frame.planes:
+        lines = random.integers(1 << bits, size=(plane.height, 1024)).astype("<u2" if bits > 8 else "u1")
+        plane.update(lines.view(np.uint8)[:, : plane.line_size].tobytes())
+    return frame
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "own_size", "size", "expected", "needs_16"),
+    [
+        ("rgb24", (65, 91), (32, 44), "a662473e5b4e707f", False),
+        ("yuva420p", (64, 90), (64, 90), "319b44fda5a1f7ea", False),
+        ("yuv440p", (64, 90), (64, 90), "9c7dd134414409a7", True),
+        ("yuv420p10le", (65, 90), (65, 90), "a9a5b023e729f55c", True),
+    ],
+)
+def test_odd_sides_and_rare_formats_are_exact_or_refused(pixel_format, own_size, size, expected, needs_16):
+    ChromaSiting("ffv1", b"").mark(frame := noise(pixel_format, *own_size))
+    if needs_16 and MAJOR < 16:
+        with pytest.raises(epireel.EpireelError, match="PyAV 16"):
+            Scaler().scale(frame, "rgb24", size[1], size[0])
+    else:
+        assert digest(Scaler().scale(frame, "rgb24", size[1], size[0]).to_ndarray()) == expected
 
 
 FORKING = """
