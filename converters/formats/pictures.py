@@ -38,7 +38,7 @@ class Chunks:
     lossy: bool = False
 
 
-class Oddity(NamedTuple):
+class Anomaly(NamedTuple):
     """Something unusual about a video. It goes into the episode's record."""
 
     kind: str
@@ -61,7 +61,7 @@ class Pictures(ABC):
     """Some earlier conversion has changed the pixels."""
     seeks_fast = False
     """The `seek` profile has nothing to gain by encoding it again."""
-    oddities: Sequence[Oddity] = ()
+    anomalies: Sequence[Anomaly] = ()
 
     @abstractmethod
     def decode(self, frames: Array) -> Iterator[Picture]:

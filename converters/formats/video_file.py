@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike
 
 from epireel.common.text import counted
 from epireel.converters.formats.paths import require_file, require_picture_size, require_rows
-from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, rows_per_chunk, split_rows
+from epireel.converters.formats.pictures import Anomaly, Chunks, Pictures, rows_per_chunk, split_rows
 from epireel.schema import limits
 from epireel.schema.errors import SourceError, UndecodableError
 from epireel.schema.spans import Array
@@ -116,14 +116,14 @@ class VideoFile(Pictures):
         self._starts = remux.decoding_starts(self._order, self._keys, whole_at)
         self._is_damaged = scan.losses.damaged(self._starts)
         self.skips = self._skips(scan.losses)
-        oddities = _orientation_oddities(orientation_of(scan.first_frame))
-        oddities += _change_oddities(scan.changes, self.coding, self._frames)
+        anomalies = _orientation_anomalies(orientation_of(scan.first_frame))
+        anomalies += _change_anomalies(scan.changes, self.coding, self._frames)
         if self._order is not self._times:
             note = "has times that do not match the order of its frames. It is read as a player shows it."
-            oddities.append(Oddity("mistimed", note))
+            anomalies.append(Anomaly("mistimed", note))
         if (whole_at != np.flatnonzero(self._keys)).any():
-            oddities.append(Oddity("intra_refresh"))
-        self.oddities = oddities + lost_packet_oddities(self._frames[self._is_damaged])
+            anomalies.append(Anomaly("intra_refresh"))
+        self.anomalies = anomalies + lost_packet_anomalies(self._frames[self._is_damaged])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
         times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
@@ -267,18 +267,18 @@ def _scan(stream: Any, path: Path) -> _Scan:
     return _Scan(np.array(times), is_key, is_shown, total_bytes, is_cut, first, changes, refreshes, losses)
 
 
-def _orientation_oddities(orientation: Orientation) -> list[Oddity]:
-    oddities = [Oddity("mirrored")] if orientation.mirrored else []
+def _orientation_anomalies(orientation: Orientation) -> list[Anomaly]:
+    anomalies = [Anomaly("mirrored")] if orientation.mirrored else []
     if not orientation.is_exact:
         note = (
             "has a display matrix that is not a multiple of 90 degrees. "
             f"Its pictures are turned by {orientation.rotation} degrees instead."
         )
-        oddities.append(Oddity("oblique", note))
-    return oddities
+        anomalies.append(Anomaly("oblique", note))
+    return anomalies
 
 
-def _change_oddities(changes: FormatChanges, coding: Coding, frames: Array) -> list[Oddity]:
+def _change_anomalies(changes: FormatChanges, coding: Coding, frames: Array) -> list[Anomaly]:
     """`frames` has the number of each packet's frame."""
     is_unreadable, size_change, colour_change = np.zeros(len(frames), bool), "", ""
     for packet, old, new in changes.found:
@@ -293,19 +293,19 @@ def _change_oddities(changes: FormatChanges, coding: Coding, frames: Array) -> l
             is_format = old.pixel_format != new.pixel_format
             what = f"from {old.pixel_format} to {new.pixel_format}" if is_format else "its colour matrix or range"
             colour_change = f"changes {what} at frame {shown.min()}. Each frame is converted to RGB by its own format."
-    oddities = [Oddity("parameter_sets")] if coding.parameters_vary else []
+    anomalies = [Anomaly("parameter_sets")] if coding.parameters_vary else []
     if unreadable := frames[is_unreadable & (frames != HIDDEN)].tolist():
         note = (
             f"changes from {coding.height}x{coding.width} {coding.pixel_format} to {size_change}. That leaves "
             f"{counted(len(unreadable), 'frame')} kept but unreadable. Their rows are marked bad."
         )
-        oddities.append(Oddity("size_varies", note, unreadable))
+        anomalies.append(Anomaly("size_varies", note, unreadable))
     if colour_change:
-        oddities.append(Oddity("colours_vary", colour_change))
-    return oddities
+        anomalies.append(Anomaly("colours_vary", colour_change))
+    return anomalies
 
 
-def lost_packet_oddities(frames: Array) -> list[Oddity]:
+def lost_packet_anomalies(frames: Array) -> list[Anomaly]:
     """`frames` are those that may be predicted from a lost one."""
     if not len(frames := np.unique(frames[frames != HIDDEN])):
         return []
@@ -313,7 +313,7 @@ def lost_packet_oddities(frames: Array) -> list[Oddity]:
         f"lacks a packet near frame {frames[0]}, which was lost before the file was written. That leaves "
         f"{counted(len(frames), 'frame')} damaged. Their rows are marked bad."
     )
-    return [Oddity(LOST_PACKETS, note, damaged=frames.tolist())]
+    return [Anomaly(LOST_PACKETS, note, damaged=frames.tolist())]
 
 
 def _with_parameter_sets(stream: Any) -> Iterator[Any]:

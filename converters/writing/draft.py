@@ -111,7 +111,7 @@ def _with_unusual_video(fields: dict[str, Any], streams: Mapping[str, StreamDraf
     findings, notes = list(fields["findings"]), list(fields["notes"])
     kinds = dict(fields["decisions"].get(UNUSUAL_VIDEO, {}))  # a copy starts with those of its original
     for name, stream in streams.items():
-        for unusual in stream.pictures.oddities:
+        for unusual in stream.pictures.anomalies:
             kinds[name] = [*kinds.get(name, []), unusual.kind]
             if unusual.note:
                 notes.append(f"{stream.pictures.name} {unusual.note}")

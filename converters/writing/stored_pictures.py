@@ -11,8 +11,8 @@ from operator import itemgetter
 
 import numpy as np
 
-from epireel.converters.formats.pictures import Chunks, Oddity, Pictures, split_rows
-from epireel.converters.formats.video_file import LOST_PACKETS, lost_packet_oddities
+from epireel.converters.formats.pictures import Anomaly, Chunks, Pictures, split_rows
+from epireel.converters.formats.video_file import LOST_PACKETS, lost_packet_anomalies
 from epireel.converters.writing.draft import UNUSUAL_VIDEO
 from epireel.converters.writing.writer import raw_shard
 from epireel.schema.errors import StoreError, UndecodableError
@@ -42,10 +42,10 @@ class StoredPictures(Pictures):
         self.seeks_fast = record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
 
     @cached_property
-    def oddities(self) -> list[Oddity]:  # type: ignore[override]
+    def anomalies(self) -> list[Anomaly]:  # type: ignore[override]
         """Damage that the record does not report. The source files may be gone, but their packets are here."""
         is_reported = LOST_PACKETS in self._record.decisions.get(UNUSUAL_VIDEO, {}).get(self._name, ())
-        return [] if is_reported or not may_hide_lost_packets(self._record) else lost_packet_oddities(self._damaged)
+        return [] if is_reported or not may_hide_lost_packets(self._record) else lost_packet_anomalies(self._damaged)
 
     @cached_property
     def _damaged(self) -> Array:

@@ -102,7 +102,7 @@ def test_any_other_matrix_gives_the_nearest_orientation(matrix, shown, is_obliqu
     (path := tmp_path / "video.mp4").write_bytes(with_matrix(mp4, *matrix))
     assert quarters(stored_video(path, tmp_path / "store")[0][0]) == shown
     assert quarters(next(PlainVideo(path, "video").frames())) == shown
-    assert any(each.kind == "oblique" for each in VideoFile(path, "video").oddities) == is_oblique
+    assert any(each.kind == "oblique" for each in VideoFile(path, "video").anomalies) == is_oblique
 
 
 def test_a_lerobot_dataset_is_mirrored_and_verified_and_an_oblique_matrix_is_reported(mp4, tmp_path):

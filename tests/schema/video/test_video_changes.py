@@ -121,9 +121,9 @@ def test_a_change_of_size_is_found_from_one_frame_of_each(codec, tmp_path, monke
     path = join(tmp_path / ("video.mov" if codec == "png" else "video.mp4"), [small, large, large, small])
     fed, real = [], decoder.make_packet
     monkeypatch.setattr(decoder, "make_packet", lambda data, pts: fed.append(pts) or real(data, pts))
-    oddity = VideoFile(path, "video").oddities[-1]
-    assert oddity.kind == "size_varies" and all(fact in oddity.note for fact in ("64x64", "64x96", "frame 3"))
-    assert sorted(oddity.unreadable) == list(range(3, 9)) and len(fed) == 2
+    anomaly = VideoFile(path, "video").anomalies[-1]
+    assert anomaly.kind == "size_varies" and all(fact in anomaly.note for fact in ("64x64", "64x96", "frame 3"))
+    assert sorted(anomaly.unreadable) == list(range(3, 9)) and len(fed) == 2
     stream = stored_video(path, tmp_path / "store")[0]
     assert np.array_equal(stream[9:], stream[:3])
     with pytest.raises(epireel.StoreError):
@@ -141,8 +141,8 @@ def test_each_frame_keeps_its_own_colours(layout, tags, fact, tmp_path):
     red = [np.full((*SIZE, 3), (220, 40, 30), np.uint8)] * 4
     expected = each_alone(parts := [encoded(red, "libx264"), encoded(red, "libx264", layout, **tags)], tmp_path)
     path = join(tmp_path / "video.mp4", parts)
-    oddity = VideoFile(path, "video").oddities[-1]
-    assert oddity.kind == "colours_vary" and fact in oddity.note and "frame 4" in oddity.note
+    anomaly = VideoFile(path, "video").anomalies[-1]
+    assert anomaly.kind == "colours_vary" and fact in anomaly.note and "frame 4" in anomaly.note
     for profile, most in [("exact", 0), ("raw", 0), ("seek", 7)]:
         stream = stored_video(path, tmp_path / profile, profile=profile)[0]
         assert max(np.abs(stream[row].astype(int) - expected[row]).max() for row in (7, 0)) <= most

@@ -53,7 +53,7 @@ def without(path, kind, lost, count=24, has_hole=True):
 
 
 def damaged(video):
-    return [frame for oddity in video.oddities for frame in oddity.damaged]
+    return [frame for anomaly in video.anomalies for frame in anomaly.damaged]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -67,7 +67,7 @@ def test_frames_whose_times_are_in_decoding_order_are_in_a_players_order(codec, 
     packets = [(data, time, is_key) for time, (data, is_key) in enumerate(in_decoding_order(mp4), first)]
     expected = decode(path := rewritten(tmp_path / "video.mp4", mp4, packets))
     assert len(expected) == 18 + first
-    assert VideoFile(path, "video").oddities[-1].kind == "mistimed"
+    assert VideoFile(path, "video").anomalies[-1].kind == "mistimed"
     assert_reads_in_any_order(path, expected, tmp_path / "exact")
     assert np.array_equal(stored_video(path, tmp_path / "raw", profile="raw")[0][:], expected)
 
