@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,7 +19,7 @@ from epireel.converters.karma.sample import ENCODER
 from epireel.integrations import openpi
 from epireel.schema import record
 from support import lerobot_datasets, recordings
-from support.commands import command, converted
+from support.commands import command, converted, python
 from support.manual import PAGES, blocks, commands_in
 from support.servers import prefix_server
 from support.shared import REPOSITORY
@@ -44,8 +43,10 @@ RUN_HERE = [name for name, path in PAGES.items() if name not in ("tutorial", "co
 
 
 def test_the_generated_pages_are_current():
-    pages = runpy.run_path(REPOSITORY / "docs/make_reference.py")["pages"]()
-    assert not [path.name for path, text in pages.items() if path.read_text() != text], "run `make docs`"
+    """In a process of its own, since the options of `convert` depend on the plug-ins that other tests register."""
+    code = "import runpy, sys; pages = runpy.run_path(sys.argv[1])['pages']()\n"
+    code += "print(len(pages), *[path.name for path, text in pages.items() if path.read_text() != text])"
+    assert python(code, REPOSITORY / "docs/make_reference.py").split() == ["4"], "run `make docs`"
 
 
 @pytest.mark.parametrize("page", sorted({*PAGES.values(), *REPOSITORY.glob("*.md")}), ids=lambda path: path.stem)

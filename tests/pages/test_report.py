@@ -513,6 +513,30 @@ def test_each_cameras_offset_is_from_its_own_clock(page, report):
     assert page.locator("#shift").count() == 0
 
 
+# As on a busy machine: a seek is reported before its frame is there.
+LATE_FRAMES = """
+const real = Object.getOwnPropertyDescriptor(HTMLMediaElement.prototype, "currentTime");
+Object.defineProperty(HTMLMediaElement.prototype, "currentTime", {
+  get() { return this.asked; },
+  set(time) {
+    this.asked = time;
+    setTimeout(() => this.dispatchEvent(new Event("seeked")));
+    setTimeout(() => real.set.call(this, time), 300);
+  },
+});
+"""
+
+
+@pytest.mark.heavy
+def test_a_row_is_not_shown_with_the_frame_from_before_the_seek(page, tmp_path):
+    page.add_init_script(LATE_FRAMES)
+    visit(page, reported(counting_store(tmp_path / "store", 60, ["front"]), tmp_path / "out"), "test/counting", 0)
+    page.wait_for_timeout(500)
+    for row in (40, 7):
+        scrub(page, row)
+        assert numbers(page, "#frames") == [row]
+
+
 @pytest.mark.heavy
 def test_a_long_episode_shows_every_row_with_its_own_reason(page, tmp_path):
     epireel.label(store := counting_store(tmp_path / "store", 3700, ["front"]), bad=(1002, 1003), reason="blink")

@@ -3,6 +3,7 @@
 
 const pictures = (() => {
   const MOST_OPEN = 2;
+  const LONGEST_WAIT_MS = 2000; // a hidden tab reports no frames
   const opened = new Map();
   const fault = (name, cause) => new Error(`The video ${name} ${cause}. Reload the page, or write the report again.`);
 
@@ -13,6 +14,23 @@ const pictures = (() => {
       video.addEventListener(type, resolve, { once: true });
       video.onerror = fail;
     });
+  }
+
+  // Keeps `frameTime`: the start of the frame that would be drawn. It stays undefined if the browser does not tell.
+  function watchFrames(video) {
+    video.requestVideoFrameCallback?.((_, { mediaTime }) => {
+      video.frameTime = mediaTime;
+      watchFrames(video);
+      video.onFrame?.();
+    });
+  }
+
+  // On a busy machine, "seeked" can come while the video still draws the frame from before the seek.
+  async function frameArrived(video, start, tolerance) {
+    const deadline = performance.now() + LONGEST_WAIT_MS;
+    while (Math.abs(video.frameTime - start) > tolerance && performance.now() < deadline) {
+      await new Promise((resolve) => setTimeout((video.onFrame = resolve), 100));
+    }
   }
 
   // Downloaded whole, since a browser cannot seek in a video if the server does not support Range requests.
@@ -27,6 +45,7 @@ const pictures = (() => {
     if (!video.canPlayType('video/mp4; codecs="avc1.64001f"')) {
       throw new Error("This browser cannot play H.264 video, so it cannot show the frames.");
     }
+    watchFrames(video);
     video.src = location.protocol === "file:" ? name : await download(name);
     await settled(video, "loadedmetadata", name);
     return video;
@@ -58,6 +77,7 @@ const pictures = (() => {
     video.currentTime = time;
     await settled(video, "seeked", names[part]);
     if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not have this row");
+    await frameArrived(video, time - 0.5 / rate, 0.4 / rate);
     return tiles.map(({ rect }) => ({ image: video, rect }));
   }
 
