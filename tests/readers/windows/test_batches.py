@@ -7,6 +7,7 @@ import time
 from functools import cache
 from itertools import islice
 
+import av
 import numpy as np
 import pyarrow.compute as pc
 import pytest
@@ -168,7 +169,10 @@ def test_damage_that_a_thread_meets_reaches_the_loop_and_no_thread_stays(own_sto
         "nasa_13013_rotated.mp4",
         "h265_video.mp4",
         "sample_18byte_nclx_colr.mp4",
-        "testsrc2_odd_height_and_width_vp9.mp4",
+        pytest.param(
+            "testsrc2_odd_height_and_width_vp9.mp4",
+            marks=pytest.mark.skipif(int(av.__version__.split(".")[0]) < 17, reason="the reference needs PyAV 17 here"),
+        ),
     ],
 )
 @pytest.mark.pins
