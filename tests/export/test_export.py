@@ -87,7 +87,7 @@ def test_statistics_are_those_of_the_rows(name, case_of):
 
 def test_what_is_left_out_is_listed(case_of):
     karma, react = case_of("karma")[0], case_of("react")[0]
-    for part in ("5 rows: 5 without a valid action", "left_joint_state", "the real timestamps", "the masks"):
+    for part in ("5 rows: 5 without a valid action", "left_joint_state", "the real timestamps", "rows are bad"):
         assert part in karma.output and part in (karma.dataset / "meta/epireel.txt").read_text()
     for part in ("60 rows: 30 bad, 30 outside the segments", "no `action`", "calibration", "misread: timestamp"):
         assert part in react.output
