@@ -96,9 +96,8 @@ test test-all test-lerobot: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m '$(if $(PINS),pins and )not heavy and not lerobot' $(ARGS)
 
-# Three workers even on two cores, since many heavy tests wait for a server.
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
-	$(BIN)/python -m pytest -q -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-lerobot: $(VENV)/.test .venv-lerobot/.epireel .venv-lerobot-v2/.ready
 	$(BIN)/python -m pytest -q -m lerobot $(ARGS)
