@@ -38,6 +38,7 @@ def ray_cluster(extra_environment=None, client_port=0):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         settings["RAY_worker_niceness"] = "0"  # or its workers starve beside other tests
+        settings["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Ray's client server forks while gRPC's threads run
         environment = os.environ | settings | (extra_environment or {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", _RUN, str(client_port)], env=environment, **pipes) as process:

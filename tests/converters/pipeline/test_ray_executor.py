@@ -109,7 +109,10 @@ def test_a_driver_outside_the_cluster_converts_through_rays_client(cluster, clie
     address = f"ray://127.0.0.1:{client_port}"
     flags, variables = (["--ray-address", address], {}) if way == "flag" else ([], {"RAY_ADDRESS": address})
     arguments = [*EPIREEL, "convert", recordings / "PH2D", "--out", tmp_path / "ray", "--executor", "ray", *flags]
-    done = subprocess.run(arguments, env=cluster[1] | variables, capture_output=True, text=True)
+    for _ in range(4):  # on a busy machine Ray's own server may fail to start, before any of our work
+        done = subprocess.run(arguments, env=cluster[1] | variables, capture_output=True, text=True)
+        if "Starting Ray client server failed" not in done.stderr:
+            break
     assert done.returncode == 0, done.stderr
     assert content(epireel.open(tmp_path / "ray")) == content(converted(recordings / "PH2D", tmp_path / "local"))
 
