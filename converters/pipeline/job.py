@@ -329,8 +329,8 @@ def _changed_error(job: Job) -> SourceError:
 
 def removed_id_error(job: Job) -> SourceError:
     return SourceError(
-        f"An episode with this id was removed from the store. It was made from other files or options than "
-        f"{job.origin} has now. To convert this recording, add --restore {shlex.quote(job.id)}."
+        "The store had this id before, but from other files or options, and that episode was removed. To convert "
+        f"{job.origin} under the same id, add --restore {shlex.quote(job.id)}."
     )
 
 

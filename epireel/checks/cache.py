@@ -37,22 +37,30 @@ def _code_digest(ending: str) -> str:
     return layout.checksum(b"".join(sorted(file.read_bytes() for file in files)))
 
 
-def _path(episode: Episode, suffix: str) -> Path:
+def _path(episode: Episode, suffix: str, code: str) -> Path:
     # The name of an episode's arrays is never used again, and only labels change without it.
-    key = repr((VERSION, _code_digest("traces.py" if suffix == "npz" else ".py"), episode.row["arrays"]))
+    key = repr((VERSION, _code_digest(code), episode.row["arrays"]))
     return folder() / f"{layout.checksum(key.encode())[:32]}.{suffix}"
+
+
+def _result_path(episode: Episode) -> Path:
+    return _path(episode, "survey", ".py")
+
+
+def _traces_path(episode: Episode) -> Path:
+    return _path(episode, "npz", "traces.py")
 
 
 def load_result(episode: Episode) -> EpisodeResult | None:
     with suppress(OSError, ValueError, EOFError):
-        return msgspec.msgpack.decode(_read(_path(episode, "survey")), type=EpisodeResult, dec_hook=_to_array)
+        return msgspec.msgpack.decode(_read(_result_path(episode)), type=EpisodeResult, dec_hook=_to_array)
     return None
 
 
 def load_traces(episode: Episode) -> Traces | None:
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):
         traces: Traces = {}
-        for name, values in np.load(io.BytesIO(_read(_path(episode, "npz")))).items():
+        for name, values in np.load(io.BytesIO(_read(_traces_path(episode)))).items():
             stream, _, trace = name.partition("/")
             traces.setdefault(stream, {})[trace] = values
         return traces
@@ -60,13 +68,13 @@ def load_traces(episode: Episode) -> Traces | None:
 
 
 def save_result(episode: Episode, result: EpisodeResult) -> None:
-    _write(_path(episode, "survey"), msgspec.msgpack.encode(result, enc_hook=_from_array))
+    _write(_result_path(episode), msgspec.msgpack.encode(result, enc_hook=_from_array))
 
 
 def save_traces(episode: Episode, traces: Traces) -> None:
     arrays: dict[str, Any] = {f"{stream}/{name}": each for stream, own in traces.items() for name, each in own.items()}
     np.savez(file := io.BytesIO(), **arrays)
-    _write(_path(episode, "npz"), file.getvalue())
+    _write(_traces_path(episode), file.getvalue())
 
 
 def forget_unused() -> None:

@@ -21,11 +21,12 @@ from epireel.checks.summary import CheckSummary, finding_row
 from epireel.checks.traces import Traces, trace
 from epireel.common.progress import Progress
 from epireel.converters.pipeline.executors import Executor, executor_named
+from epireel.edits.calls import choose_episodes
 from epireel.readers.episode import Episode
 from epireel.readers.opened import OpenStore
-from epireel.readers.store import Store, as_store
+from epireel.readers.store import Store
 from epireel.schema.catalog import STORE
-from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.errors import EpireelError
 from epireel.schema.storage import Location, Storage
 
 
@@ -72,10 +73,8 @@ def check(
         UsageError: an argument is wrong, or no episode matches.
         StoreError: the store cannot be reached or written.
     """
-    shown, chosen = Progress(progress), as_store(store).select(episodes=episodes)
+    shown, chosen = Progress(progress), choose_episodes(store, episodes, "checked")
     execute = executor_named(executor, workers, ray_address)
-    if not len(chosen):
-        raise UsageError("No episode matches, so nothing was checked.")
     summary = _run_checks(chosen, Limits.of(limits), by, execute, shown)
     if mark or trim_idle:
         summary.marked = marks.mark(chosen, summary.findings.to_pylist(), summary.failed, mark, trim_idle, shown)

@@ -3,7 +3,7 @@
 
 const pictures = (() => {
   const MOST_OPEN = 2;
-  const LONGEST_WAIT_MS = 2000; // a hidden tab reports no frames
+  const LONGEST_WAIT_MS = 15000;
   const opened = new Map();
   const fault = (name, cause) => new Error(`The video ${name} ${cause}. Reload the page, or write the report again.`);
 
@@ -26,9 +26,11 @@ const pictures = (() => {
   }
 
   // On a busy machine, "seeked" can come while the video still draws the frame from before the seek.
-  async function frameArrived(video, start, tolerance) {
-    const deadline = performance.now() + LONGEST_WAIT_MS;
-    while (Math.abs(video.frameTime - start) > tolerance && performance.now() < deadline) {
+  async function frameArrived(video, name, start, tolerance) {
+    let since = performance.now();
+    while (Math.abs(video.frameTime - start) > tolerance) {
+      if (document.hidden) since = performance.now(); // a hidden tab reports no frames
+      if (performance.now() - since > LONGEST_WAIT_MS) throw fault(name, "did not reach this row");
       await new Promise((resolve) => setTimeout((video.onFrame = resolve), 100));
     }
   }
@@ -77,7 +79,7 @@ const pictures = (() => {
     video.currentTime = time;
     await settled(video, "seeked", names[part]);
     if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not have this row");
-    await frameArrived(video, time - 0.5 / rate, 0.4 / rate);
+    await frameArrived(video, names[part], time - 0.5 / rate, 0.4 / rate);
     return tiles.map(({ rect }) => ({ image: video, rect }));
   }
 
