@@ -97,7 +97,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m '$(if $(PINS),pins and )not heavy and not lerobot' $(ARGS)
 
 test-all: $(VENV)/.test-all .venv-openpi/.ready tools
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-lerobot: $(VENV)/.test .venv-lerobot/.epireel .venv-lerobot-v2/.ready
 	$(BIN)/python -m pytest -q -m lerobot $(ARGS)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from epireel.common.text import as_lines, counted, printable
+from epireel.common.text import as_repr, counted, printable
 from epireel.readers.opened import OpenStore
 from epireel.schema import catalog, columns, files, layout, spans
 from epireel.schema.errors import (
@@ -215,7 +215,7 @@ class Episode:
             f"  streams: {', '.join(name for name, key in keys.items() if key.is_picture) or 'none'}",
             f"  columns: {', '.join(name for name, key in keys.items() if not key.is_picture)}",
         ]
-        return as_lines(lines)
+        return as_repr(lines)
 
     def _repr_html_(self) -> str:
         from epireel.pages import notebook

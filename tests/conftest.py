@@ -18,6 +18,13 @@ os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_ENDPOINT"] = "no-hub:"  # no address at all, until a test starts its own stand-in
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
 
+_SLOWEST_FILES = {"test_install", "test_ray_executor", "test_s3", "test_report", "test_viewer_app", "test_replay"}
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that all workers end together."""
+    items.sort(key=lambda item: item.path.stem not in _SLOWEST_FILES)
+
 
 @pytest.fixture(autouse=True)
 def _own_replay_log_and_cache(tmp_path_factory, monkeypatch):

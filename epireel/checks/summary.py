@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from epireel.checks.kinds import CHECKS, Finding
 from epireel.checks.lags import Group
-from epireel.common.text import as_lines, counted
+from epireel.common.text import as_repr, counted
 from epireel.readers.episode import Episode
 from epireel.schema import spans
 
@@ -160,7 +160,7 @@ def _as_text(
     )
     if masked := [f"{check} ({len(kinds[rank, check]):,})" for rank, check in ordered if rank == 2]:
         lines += ["", f"Marked as bad: {', '.join(masked)}."]
-    return as_lines(lines)
+    return as_repr(lines)
 
 
 def _not_run_lines(rows: Rows) -> list[str]:

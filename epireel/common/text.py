@@ -25,6 +25,11 @@ def as_lines(lines: Iterable[str]) -> Lines:
     return Lines("\n".join(map(printable, lines)))
 
 
+def as_repr(lines: Iterable[str]) -> str:
+    """A plain str, since tools that send a repr to another process, such as pytest-xdist, fail on a subclass."""
+    return str.__str__(as_lines(lines))
+
+
 def printable(text: str, keep_lines: bool = False) -> str:
     """Escape the characters that a terminal would interpret."""
     if isinstance(text, Lines):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from epireel.common.progress import Progress
-from epireel.common.text import as_lines, as_list, counted
+from epireel.common.text import as_list, as_repr, counted
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.revisions import column_shifts, owning_streams, require_shifts_to_fit
@@ -60,7 +60,7 @@ class ShiftSummary:
                 lines.append(f"  {episode}: {', '.join('{}:{} ({})'.format(*mark) for mark in marks)}")
             if len(self.marks_left) > MOST_LISTED:
                 lines.append(f"  and {counted(len(self.marks_left) - MOST_LISTED, 'more episode')}")
-        return as_lines(lines)
+        return as_repr(lines)
 
     __repr__ = __str__
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.progress import Progress
-from epireel.common.text import Lines, as_lines, counted, printable, valid_text
+from epireel.common.text import Lines, as_lines, as_repr, counted, printable, valid_text
 from epireel.readers.episode import Episode
 from epireel.readers.replay.connection import Connection, public_address
 from epireel.readers.replay.log import BEGUN, FINISHED, ReplayLog
@@ -88,7 +88,7 @@ class ReplaySummary:
             lines.append("Mean absolute error of the first action against the recorded one:")
             width = max(map(len, self.action_error))
             lines += [f"  {name:<{width}}  {value:.4f}" for name, value in self.action_error.items()]
-        return as_lines(lines)
+        return as_repr(lines)
 
 
 class ReplayError(ServerError):
@@ -101,7 +101,7 @@ class ReplayError(ServerError):
     """
 
     def __init__(self, summary: ReplaySummary) -> None:
-        super().__init__(as_lines([*summary.failed.values(), repr(summary)]))
+        super().__init__(as_lines([*summary.failed.values(), Lines(repr(summary))]))
         self.summary = summary
 
     def __reduce__(self) -> tuple[type["ReplayError"], tuple[ReplaySummary]]:

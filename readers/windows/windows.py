@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from epireel.common.text import as_lines, counted
+from epireel.common.text import as_repr, counted
 from epireel.readers.windows.index import build_index, scan_tables
 from epireel.readers.windows.spec import ALWAYS, WindowSpec
 from epireel.schema.errors import OutOfRangeError, UsageError
@@ -195,7 +195,7 @@ class Windows:
         if len(empty := np.flatnonzero(counts == 0)):
             example = self.store.catalog["id"][int(empty[0])].as_py()
             lines.append(f"  no window fits in {counted(len(empty), 'episode')}, such as {example}")
-        return as_lines(lines)
+        return as_repr(lines)
 
     def _repr_html_(self) -> str:
         from epireel.pages import notebook

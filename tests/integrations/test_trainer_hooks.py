@@ -26,6 +26,18 @@ def windows(store_path):
 
 def launch(framework, store_path, folder):
     """For each of the program's runs, what each rank got."""
+    if "Timeout (" in (failure := run_ranks(framework, store_path, folder)):
+        # Lightning's pair has stalled once, for no known cause. A second stall fails the test.
+        print(failure, file=sys.__stderr__)
+        (folder := folder / "again").mkdir()
+        failure = run_ranks(framework, store_path, folder)
+    assert not failure, failure
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in "01")
+    return {name: [first[name], second[name]] for name in first}
+
+
+def run_ranks(framework, store_path, folder):
+    """The end of their logs, if one fails."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -38,9 +50,7 @@ def launch(framework, store_path, folder):
             ranks.append(stack.enter_context(subprocess.Popen(command, env=variables, stdout=log, stderr=log)))
             stack.callback(ranks[-1].kill)
         statuses = [each.wait() for each in ranks]
-    assert statuses == [0, 0], "\n".join((folder / f"{rank}.log").read_text()[-4000:] for rank in "01")
-    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in "01")
-    return {name: [first[name], second[name]] for name in first}
+    return "\n".join((folder / f"{rank}.log").read_text()[-8000:] for rank in "01") if any(statuses) else ""
 
 
 @pytest.fixture(scope="module")

@@ -139,3 +139,9 @@ def test_a_warning_points_at_the_users_line(troubled, name):
     with pytest.warns(UserWarning) as caught:
         WARNING_CALLS[name](*troubled)
     assert {each.filename for each in caught} == {__file__}
+
+
+def test_each_repr_is_a_plain_str(store):
+    summaries = epireel.ShiftSummary(), epireel.ReplaySummary("ws://server"), epireel.ConvertSummary("store")
+    shown = store, store[0], store[0]["camera_top"], store.windows(1, keys=["state"], pad_to={"state": 128}), *summaries
+    assert {type(repr(each)) for each in shown} == {str}

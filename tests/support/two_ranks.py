@@ -3,6 +3,7 @@
 The programs are those of users. A run is a list of epochs, and an epoch a list of batches of [episode, first row].
 """
 
+import faulthandler
 import gc
 import json
 import os
@@ -19,6 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import epireel
 
 BATCH, EPOCHS, STOP = 4, 3, 5
+MOST_STEP_S = 90
 LOADERS = {
     "no workers": {},
     "workers": {"num_workers": 2, "multiprocessing_context": "fork"},
@@ -269,5 +271,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     gc.disable()  # collecting a loader waits five seconds for each of its persistent workers
     program, folder = globals()[sys.argv[1]], Path(sys.argv[3])
-    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(dict(program(folder))))
+    runs = {}
+    faulthandler.dump_traceback_later(MOST_STEP_S, exit=True)  # a rank that stalls says where, and ends
+    for name, run in program(folder):
+        runs[name] = run
+        faulthandler.dump_traceback_later(MOST_STEP_S, exit=True)
+    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(runs))
     distributed.destroy_process_group()
