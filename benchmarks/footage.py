@@ -122,7 +122,7 @@ class Footage:
         return self.made("ph2d", make)
 
     def small(self, episodes: int) -> Path:
-        """Many karma episodes of one second and 64x48 pixels."""
+        """Many karma episodes of one second and 64x48 pixels. Each has its own values, so none is a duplicate."""
 
         def make(root: Path) -> None:
             first = root / "20260101" / "episode_100000_00000000"
@@ -134,17 +134,18 @@ class Footage:
                 )
                 karma.ENCODER.write(first / f"camera_{camera}-images-rgb.mp4", frames)
                 np.save(first / f"camera_{camera}-rgb-timestamp.npy", karma.START_S + np.arange(30) / 30)
-            _write_arms(first, 1.0)
             for number in range(1, episodes):
                 folder = root / f"2026{1 + number // 1000:02d}01" / f"episode_100000_{number:08x}"
                 shutil.copytree(first, folder, copy_function=os.link)
+                _write_arms(folder, 1.0, number)
+            _write_arms(first, 1.0)
 
-        return self.made(f"small-{episodes}", make)
+        return self.made(f"distinct-{episodes}", make)
 
 
-def _write_arms(folder: Path, seconds: float) -> None:
+def _write_arms(folder: Path, seconds: float, seed: int = 0) -> None:
     """Sensor noise in every value, as full-length decimals: the costly case for JSON."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
 
     def state() -> dict[str, list[float]]:
         parts = {"joint": 6, "gripper": 1}

@@ -23,6 +23,8 @@ from epireel.schema.migrations.conversions import ids_without_digests
 from epireel.schema.record import Record, Removal
 
 _MOST_COMPARED = 8
+_MOST_PER_WORD = 64
+"""A word that more episodes share tells none apart. Without a limit, finding them would take quadratic time."""
 
 
 class Duplicates:
@@ -35,7 +37,7 @@ class Duplicates:
 
     def add(self, episode_id: str) -> None:
         """Make a stored episode findable by the digests that it has now."""
-        self._index(episode_id, self._stored_digests(episode_id))
+        _list_under_words(self._ids_by_word, episode_id, self._stored_digests(episode_id))
 
     def of(self, record: Record) -> Iterator[Record]:
         """The stored episodes under other ids that are this recording."""
@@ -69,20 +71,15 @@ class Duplicates:
     @cached_property
     def _ids_by_word(self) -> dict[str, set[str]]:
         """By digest and by each word of the sketch. An id that has other content by now may still be listed."""
-        ids = defaultdict(set)
+        ids = defaultdict[str, set[str]](set)
         for row in self._writing.before.catalog.select(["id", *DIGEST_FIELDS]).to_pylist():
-            for word in _words(row):
-                ids[word].add(row["id"])
+            _list_under_words(ids, row["id"], row)
         return ids
 
     @cached_property
     def _unindexed(self) -> dict[int, list[str]]:
         """By length. Their digests are computed only when a new episode has that length."""
         return ids_without_digests(self._writing.before.catalog)
-
-    def _index(self, episode_id: str, digests: Mapping[str, Any]) -> None:
-        for word in _words(digests):
-            self._ids_by_word[word].add(episode_id)
 
     def _stored_digests(self, episode_id: str) -> dict[str, Any]:
         return {name: self._writing.stored(episode_id, name) for name in DIGEST_FIELDS}
@@ -98,7 +95,7 @@ class Duplicates:
                 theirs = self._stored_digests(other)
                 if not theirs["content_digest"]:
                     theirs = Content(self._writing.storage, self._writing.read(other)[0]).digests()
-                self._index(other, theirs)
+                _list_under_words(self._ids_by_word, other, theirs)
         shared = Counter(other for word in _words(digests) for other in self._ids_by_word.get(word, ()))
         del shared[episode_id]
         return shared
@@ -172,6 +169,12 @@ def amend_record(writing: Transaction, episode_id: str, changes: Mapping[str, An
     amended = fields | {"fingerprint": fields["fingerprint"] | {"stamp": stamp or record.fingerprint.stamp}, **changes}
     if amended != fields:
         writing.commit(amended)
+
+
+def _list_under_words(ids: dict[str, set[str]], episode_id: str, digests: Mapping[str, Any]) -> None:
+    for word in _words(digests):
+        if len(ids[word]) < _MOST_PER_WORD:
+            ids[word].add(episode_id)
 
 
 def _words(digests: Mapping[str, Any]) -> list[str]:

@@ -158,3 +158,12 @@ def test_after_a_repair_an_overwrite_knows_it_under_another_name(source, tmp_pat
     repair(folder, store)
     (folder / "a.npy").rename(folder / "b.npy")
     assert not len(converted(folder, store, overwrite=True))
+
+
+def test_more_duplicates_than_a_word_lists_are_still_one_recording(tmp_path, monkeypatch):
+    monkeypatch.setattr("epireel.converters.pipeline.matching._MOST_PER_WORD", 2)
+    for names in ("abcd", "ef"):
+        with epireel.writer(tmp_path / "store", progress=False) as writer:
+            for name in names:
+                writer.add(f"lab/{name}", fps=30, state=np.arange(60).reshape(30, 2))
+    assert set(epireel.open(tmp_path / "store").catalog["recording"].to_pylist()) == {"lab/a"}
