@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from epireel.edits.labels import label
     from epireel.edits.removal import remove
     from epireel.edits.shifts import ShiftSummary, shift
+    from epireel.history.differences import diff
+    from epireel.history.versions import log, prune, tag, tags
     from epireel.readers.episode import Episode
     from epireel.readers.replay.run import ReplayError, ReplaySummary, replay
     from epireel.readers.store import Store, open
@@ -56,13 +58,18 @@ __all__ = [
     "add_column",
     "check",
     "convert",
+    "diff",
     "label",
     "load_stats",
+    "log",
     "open",
+    "prune",
     "remove",
     "replay",
     "save_stats",
     "shift",
+    "tag",
+    "tags",
     "writer",
 ]
 
@@ -77,6 +84,8 @@ _MODULES = {
     "edits.labels": ("label",),
     "edits.removal": ("remove",),
     "edits.shifts": ("ShiftSummary", "shift"),
+    "history.differences": ("diff",),
+    "history.versions": ("log", "prune", "tag", "tags"),
     "readers.episode": ("Episode",),
     "readers.replay.run": ("ReplayError", "ReplaySummary", "replay"),
     "readers.store": ("Store", "open"),

@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 
 from epireel.common.text import counted, glob_matcher, normal_name
 from epireel.readers.episode import parse_keys
+from epireel.readers.opened import OpenStore
 from epireel.schema import catalog, spans
 from epireel.schema.catalog import as_text
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.migrations.records import names_of_space
 from epireel.schema.record import Key
-from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
-from epireel.schema.storage import Storage
 
 Part = Literal["train", "test"] | None
 """Which side of the source's own split a selection is on."""
@@ -81,20 +80,21 @@ def satisfying(table: pa.Table, expression: pc.Expression) -> Array:
     return equal_to(table, "id", kept)
 
 
-def checked_ids(table: pa.Table, wanted: Any, storages: list[Storage]) -> list[str]:
+def checked_ids(table: pa.Table, wanted: Any, stores: list[OpenStore]) -> list[str]:
     """An id that is in the store but outside this selection is allowed, since conditions narrow each other."""
     given = wanted.to_pylist() if isinstance(wanted, pa.Array | pa.ChunkedArray) else wanted
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if wrong := [item for item in items if not isinstance(item, str)]:
         raise UsageError(f"id takes ids, which are text, not {wrong[0]!r:.80}.")
     ids, known = [normal_name(item) for item in items], set(table["id"].to_pylist())
-    for storage in storages:
+    for store in stores:
         if not known.issuperset(ids):
-            known.update(take_snapshot(storage).catalog["id"].to_pylist())
+            known.update(store.whole_catalog()["id"].to_pylist())
     if unknown := list(dict.fromkeys(each for each in ids if each not in known)):
         named = ", ".join(map(repr, unknown[:_MOST_NAMED])) + (", ..." if len(unknown) > _MOST_NAMED else "")
+        names = " + ".join(each.storage.name for each in stores)
         raise UnknownKeyError(
-            f"{' + '.join(each.name for each in storages)} lacks {counted(len(unknown), 'episode')} given in id=: "
+            f"{names} lacks {counted(len(unknown), 'episode')} given in id=: "
             f"{named}. {suggest(unknown[0], sorted(known)[:5000], most=3)}"
         )
     return ids

@@ -1,10 +1,12 @@
 """What a Store shares with its selections and episodes: the storage and a cache. Also joins several stores into one.
 
-An open store is a snapshot, but others may write to the store meanwhile. A new label replaces an episode's record, and
-perhaps its table, and keeps its arrays. So a reader whose file is gone looks for a newer record of the same arrays.
+An open store is one version, whatever others write meanwhile: what they replace stays in the history. Once that is
+pruned, a reader whose file is gone looks for a newer record of the same arrays, since a new label keeps those.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,12 +19,14 @@ from epireel.schema.catalog import STORE
 from epireel.schema.errors import (
     DamageError,
     MissingFileError,
+    RemovedError,
     StoreError,
     UndecodableError,
     UsageError,
 )
+from epireel.schema.past import snapshot_at
 from epireel.schema.record import Record
-from epireel.schema.snapshot import read_record, take_snapshot
+from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
 from epireel.schema.storage import Storage
 
 T = TypeVar("T")
@@ -34,18 +38,46 @@ _REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --
 _MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
 
 
+class _UnloggedVersion:
+    """Computed only when it is asked for, since it takes a digest of every record's path."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = replace(snapshot, catalog=snapshot.catalog.select(["record"]))
+
+    def __str__(self) -> str:
+        return self._snapshot.version
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
 class OpenStore:
     """One store. `unreadable` has the error of each record that was left out, by its path."""
 
-    def __init__(self, storage: Storage, unreadable: dict[str, StoreError], cache: Cache | None = None) -> None:
-        self.storage, self.unreadable = storage, unreadable
-        self.cache = Cache(_CACHE_BYTES) if cache is None else cache
+    def __init__(
+        self,
+        storage: Storage,
+        unreadable: dict[str, StoreError],
+        version: str | _UnloggedVersion = "",
+        at: str | None = None,
+        size: int = 0,
+    ) -> None:
+        """`at` is the tag or the version that the user asked for. `size` is its number of episodes."""
+        self.storage, self.unreadable, self._version, self.at = storage, unreadable, version, at
+        self.size, self.cache = size, Cache(_CACHE_BYTES)
         self._newer_records: dict[str, str] = {}
-        self._removed: dict[str, str] = {}
 
     @property
-    def storages(self) -> list[Storage]:
-        return [self.storage]
+    def members(self) -> list["OpenStore"]:
+        return [self]
+
+    @property
+    def version(self) -> str:
+        return str(self._version)
+
+    def whole_catalog(self) -> pa.Table:
+        """With the episodes that a selection lacks. It is read again."""
+        return snapshot_at(self.storage, self.at).catalog
 
     def with_record(self, row: Mapping[str, Any], use: Callable[[Record], T]) -> T:
         """Call `use` with the record of a catalog row. If a file is gone, try again with a newer record."""
@@ -68,16 +100,24 @@ class OpenStore:
         episode_id = row["id"]
         if error.episode == episode_id:
             return error
+        if isinstance(error, RemovedError) or (isinstance(error, MissingFileError) and self._is_removed(row)):
+            return StoreError(f"{episode_id} was removed after the store was opened.", episode=episode_id)
         if not isinstance(error, MissingFileError | DamageError):
             return StoreError(f"{episode_id}: {error.args[0]}", episode=episode_id)
         if isinstance(error, MissingFileError) and self._is_replaced(row):
             return _replaced(episode_id)
-        if isinstance(error, MissingFileError) and layout.record_key(episode_id) in self._removed:
-            message = f"{episode_id} was removed after the store was opened. Open the store again."
-            return StoreError(message, episode=episode_id)
         where = f"{self.storage.where(path)}: " if path and isinstance(error, DamageError) else ""
         advice = _MARK_IT if isinstance(error, UndecodableError) else _REPAIR_IT
         return type(error)(f"{episode_id}: {where}{error.args[0]}. {advice}", episode=episode_id)
+
+    def _is_removed(self, row: Mapping[str, Any]) -> bool:
+        try:
+            if layout.record_key(row["id"]) in take_snapshot(self.storage).removed:
+                return True
+            read_record(self.storage, row["record"])  # it may have been converted again since
+        except StoreError as error:
+            return isinstance(error, RemovedError)
+        return False
 
     def _is_replaced(self, row: Mapping[str, Any]) -> bool:
         try:
@@ -90,8 +130,7 @@ class OpenStore:
         """Where the episode's record was last seen, and then where it is now."""
         if episode_id in self._newer_records:
             yield self._newer_records[episode_id]
-        snapshot = take_snapshot(self.storage)
-        table, self._removed = snapshot.catalog, snapshot.removed
+        table = take_snapshot(self.storage).catalog
         self._newer_records = dict(zip(table["id"].to_pylist(), table["record"].to_pylist(), strict=True))
         if episode_id in self._newer_records:
             yield self._newer_records[episode_id]
@@ -100,16 +139,18 @@ class OpenStore:
 class OpenStores:
     """Several stores that are read as one. Each id is read from only one of them, so they can share a cache."""
 
-    def __init__(self, stores: list[tuple[Storage, dict[str, StoreError]]]) -> None:
-        cache = Cache(_CACHE_BYTES)
-        self.members = {storage.name: OpenStore(storage, unreadable, cache) for storage, unreadable in stores}
-        self.storages = [member.storage for member in self.members.values()]
-        self.unreadable = {path: error for _, unreadable in stores for path, error in unreadable.items()}
+    def __init__(self, stores: list[OpenStore]) -> None:
+        self.by_name = {each.storage.name: copy.copy(each) for each in stores}
+        self.members, cache = list(self.by_name.values()), Cache(_CACHE_BYTES)
+        for member in self.members:
+            member.cache = cache
+        self.unreadable = {path: error for each in stores for path, error in each.unreadable.items()}
+        versions = dict.fromkeys((each.storage.name, each.version) for each in stores)
+        self.version = " + ".join(version for _, version in versions)
 
 
-def open_catalog(storage: Storage) -> tuple[OpenStore, pa.Table]:
-    """The catalog as it is now, without the episodes that this release cannot read."""
-    snapshot = take_snapshot(storage)
+def open_catalog(storage: Storage, snapshot: Snapshot, at: str | None = None) -> tuple[OpenStore, pa.Table]:
+    """The catalog, without the episodes that this release cannot read."""
     table, unreadable = catalog.with_fields(snapshot.catalog), dict(snapshot.unreadable)
     requires = table["requires"].combine_chunks()
     is_known = np.isin(requires.flatten().to_numpy(zero_copy_only=False), list(record_file.UNDERSTOOD_REQUIREMENTS))
@@ -120,7 +161,8 @@ def open_catalog(storage: Storage) -> tuple[OpenStore, pa.Table]:
     if unreadable:
         is_unreadable = pc.is_in(table["record"], pa.array(list(unreadable), table["record"].type))
         table = table.filter(pc.invert(is_unreadable)).combine_chunks()
-    return OpenStore(storage, unreadable), table
+    version = snapshot.logged_version or _UnloggedVersion(snapshot)
+    return OpenStore(storage, unreadable, version, at, len(table)), table
 
 
 def join_catalogs(catalogs: list[tuple[str, pa.Table]]) -> pa.Table:
@@ -144,5 +186,7 @@ def join_catalogs(catalogs: list[tuple[str, pa.Table]]) -> pa.Table:
 
 def _replaced(episode_id: str) -> StoreError:
     return StoreError(
-        f"{episode_id} was replaced after the store was opened. Open the store again.", episode=episode_id
+        f"{episode_id} was replaced after the store was opened, and its earlier files are gone. Open the store again. "
+        "A tag keeps a version's files through `epireel prune`, and for more than seven days.",
+        episode=episode_id,
     )

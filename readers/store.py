@@ -27,6 +27,7 @@ from epireel.readers.windows.windows import Windows
 from epireel.schema import columns, layout, spans
 from epireel.schema.catalog import SCHEMA, STORE, with_fields
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
+from epireel.schema.past import snapshot_at
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
 
@@ -34,11 +35,11 @@ Dims = str | Iterable[int | str | bool] | Mapping[int | str, int | str] | None
 
 
 class LeftOutWarning(UserWarning):
-    """An episode's record is damaged or too new, so the open store does not have that episode."""
+    """An episode's record is damaged, too new or erased, so the open store does not have that episode."""
 
 
-def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
-    """Open a store as it is at this moment. Only its catalog is read.
+def open(store: "Location | Iterable[Location | Store | Episode]", *, at: str | None = None) -> "Store":
+    """Open a store as it is at this moment, or as it was. Only its catalog is read, and the records that differ.
 
         store = epireel.open("store")
         both = epireel.open(["store", "s3://bucket/other"])
@@ -47,16 +48,20 @@ def open(store: "Location | Iterable[Location | Store | Episode]") -> "Store":
         store: a folder, or an s3://, gs://, hf:// or http(s):// URL. Or a list of these, of Stores and of Episodes,
             to read as one. The catalog then has the column `store`, and an episode that is the same in several counts
             once. The commands, and the functions that change a store, take one store at a time.
+        at: a tag or a version of one store. A Store that is opened so cannot be edited. It lacks the episodes that
+            were removed since, and a warning says so.
 
     Returns:
         A Store. An episode whose record is unreadable or too new is left out, with a warning.
 
     Raises:
-        StoreError: there is no store there, it cannot be reached, or its format is too new.
-        UsageError: two stores differ in the content, profile or labels of an episode with the same id.
+        StoreError: there is no store there, it cannot be reached, its format is too new, or the version was pruned.
+        UsageError: there is no such tag or version, or two stores differ in an episode with the same id.
     """
     if isinstance(store, str | bytes | os.PathLike) or not isinstance(store, Iterable):
-        return open_store(store, stacklevel=2)
+        return open_store(store, at, stacklevel=2)
+    if at is not None:
+        raise UsageError("at= takes the path or URL of one store. For several, open each, and then open the list.")
     return _joined(list(map(as_store, [store] if isinstance(store, Store | Episode) else store)))
 
 
@@ -69,8 +74,12 @@ def as_store(store: "Store | Episode | Location") -> "Store":
     return store if isinstance(store, Store) else open_store(store, stacklevel=3)
 
 
-def open_store(location: Location, stacklevel: int = 1) -> "Store":
-    opened, table = open_catalog(open_storage(location))
+def open_store(location: Location, at: str | None = None, stacklevel: int = 1) -> "Store":
+    snapshot = snapshot_at(storage := open_storage(location), at)
+    opened, table = open_catalog(storage, snapshot, at)
+    if gone := snapshot.erased:
+        message = f"{at} had {counted(len(gone), 'more episode')}, removed since, such as {gone[0]}."
+        warnings.warn(printable(message), LeftOutWarning, stacklevel=stacklevel + 1)
     for error in opened.unreadable.values():
         warnings.warn(f"An episode is left out: {error}", LeftOutWarning, stacklevel=stacklevel + 1)
     return Store(opened, table)
@@ -84,8 +93,9 @@ class Store:
     It has a length, can be iterated, and `id in store` works. An unknown number or id raises UsageError, which is then
     an IndexError or a KeyError too.
 
-    It is a snapshot: it keeps its labels when the store gets new ones, and raises StoreError for an episode that was
-    replaced or removed since. It never writes. It can be pickled, and is safe across threads and fork.
+    It is one version of the store, and goes on reading that through later labels, shifts and overwrites. Without a tag,
+    that lasts for seven days or until `prune`. It raises StoreError for an episode that was removed since. It never
+    writes. It can be pickled, and is safe across threads and fork.
     """
 
     def __init__(self, opened: OpenStore | OpenStores, catalog: pa.Table, part: Part = None) -> None:
@@ -98,6 +108,16 @@ class Store:
         ids = store.catalog["id"].to_pylist()
         """
         return self._catalog
+
+    @property
+    def version(self) -> str:
+        """A short text that names the state of the whole store when it was opened. Every change gives a new one.
+
+        For several stores that were opened as one, it is their versions, joined with " + ".
+
+        same = epireel.open("store", at=store.version)
+        """
+        return self.opened.version
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -156,7 +176,7 @@ class Store:
         chosen = np.ones(len(self), bool)
         for name, wanted in columns.items():
             if name == "id":
-                wanted = filters.checked_ids(self.catalog, wanted, self.opened.storages)
+                wanted = filters.checked_ids(self.catalog, wanted, self.opened.members)
             chosen &= filters.equal_to(self.catalog, name, wanted)
         if episodes is not None:
             chosen &= filters.matching(self.catalog, "id", as_list(episodes))
@@ -285,8 +305,8 @@ class Store:
 
         Returns:
             A mapping of arrays: `count`, `min`, `max`, `mean`, `std`, `q01`, `q10`, `q50`, `q90` and `q99`. `std` is
-            the population's, and quantiles interpolate linearly. With `by`, a mapping from each value to such a
-            mapping. `Normalizer` and `save_stats` take either.
+            the population's, and quantiles interpolate linearly. Its attribute `version` is the store's. With `by`,
+            a mapping from each value to such a mapping. `Normalizer` and `save_stats` take either.
 
         Raises:
             UsageError: the selection is empty, lacks the key, or holds it in different shapes or spaces; its
@@ -372,7 +392,7 @@ class Store:
 
     def __dir__(self) -> list[str]:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
-        return ["catalog", "select", "source_split", "split", "stats", "to_pandas", "to_polars", "windows"]
+        return ["catalog", "select", "source_split", "split", "stats", "to_pandas", "to_polars", "version", "windows"]
 
     @property
     def storage(self) -> Storage:
@@ -392,6 +412,11 @@ class Store:
         """Its path or URL, or several joined with +."""
         return " + ".join(each.storage.name for each in self.by_store())
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all episodes of one store's version."""
+        return isinstance(self.opened, OpenStore) and len(self) == self.opened.size
+
     @cached_property
     def is_remote(self) -> bool:
         return any(each.storage.remote for each in self.by_store())
@@ -402,14 +427,14 @@ class Store:
             return [self]
         parts = [
             Store(opened, self.catalog, self.part).where(filters.equal_to(self.catalog, STORE, name))
-            for name, opened in self.opened.members.items()
+            for name, opened in self.opened.by_name.items()
         ]
         return [part for part in parts if len(part)] or parts[:1]
 
     def episode(self, number: int) -> Episode:
         """Like `self[number]`, but unchecked, and shared through the cache, so it must not be changed."""
         table, opened = self._catalog, self.opened
-        member = opened if isinstance(opened, OpenStore) else opened.members[table[STORE][number].as_py()]
+        member = opened if isinstance(opened, OpenStore) else opened.by_name[table[STORE][number].as_py()]
         return member.cache.get(
             ("row", table["record"][number].as_py()),
             lambda: Episode(member, table.slice(number, 1).to_pylist()[0]),
@@ -464,5 +489,5 @@ def _joined(selections: list[Store]) -> Store:
         raise UsageError("Give at least one store to open.")
     members = [member for selection in selections for member in selection.by_store()]
     part = filters.shared_part([(each.catalog, each.part) for each in selections])
-    opened = OpenStores([(each.storage, each.opened.unreadable) for each in members])
+    opened = OpenStores([opened for each in members for opened in each.opened.members])
     return Store(opened, join_catalogs([(each.name, each.catalog) for each in members]), part)

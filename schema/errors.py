@@ -85,6 +85,10 @@ class FileTakenError(StoreError):
     """An exclusive create found a file of that name."""
 
 
+class FullError(StoreError):
+    """The disk or the quota is full."""
+
+
 class DamageError(StoreError):
     """Bytes are not what was written."""
 

@@ -9,12 +9,13 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from epireel.schema import columns, layout
-from epireel.schema.errors import DamageError, StoreError
+from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.record import Record
 from epireel.schema.storage import Storage
 from epireel.schema.video.chunk import ChunkIndex, decode_index, payload_crc
@@ -30,8 +31,18 @@ _TRIMMED = b"epireel: without the entries of other episodes"
 _PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
 
 
+def get_kept(storage: Storage, path: str) -> bytes:
+    """A file that may have been replaced, and so moved into the history."""
+    if not path.startswith((f"{layout.RECORDS}/", f"{layout.TABLES}/")):
+        return storage.get(path)
+    for place in (path, layout.in_history(path)):
+        with suppress(MissingFileError):
+            return storage.get(place)
+    return storage.get(path)  # a call that is taken back returns it
+
+
 def read_file(storage: Storage, record: Record, path: str) -> bytes:
-    data, expected = storage.get(path), record.files[path]
+    data, expected = get_kept(storage, path), record.files[path]
     if len(data) != expected.size:
         raise DamageError(f"{storage.where(path)} has {len(data):,} bytes, not {expected.size:,}")
     if layout.checksum(data) != expected.sha256:

@@ -22,6 +22,10 @@ SIGNALS = "signals"
 DATA_FOLDERS = (ARRAYS, TABLES, SIGNALS)
 SIDE_FILES = "side_files"
 """Not a data folder: the catalog does not name its files, and several episodes may share one."""
+HISTORY = "history"
+"""Replaced records and tables move here, under the same paths. Other replaced files stay where they are."""
+CALLS = f"{HISTORY}/calls"
+TAGS = f"{HISTORY}/tags"
 UNFINISHED_SUFFIX = ".tmp"
 
 _RECORD = re.compile(rf"{RECORDS}/(\w+-[0-9a-f]{{16}})\.(\d{{1,18}})\.json", re.ASCII)
@@ -38,12 +42,20 @@ def record_key(episode_id: str) -> str:
 
 
 def record_path(episode_id: str, number: int) -> str:
-    return f"{RECORDS}/{record_key(episode_id)}.{number}.json"
+    return numbered_record(record_key(episode_id), number)
+
+
+def numbered_record(key: str, number: int) -> str:
+    return f"{RECORDS}/{key}.{number}.json"
 
 
 def split_record_path(path: str) -> tuple[str, int] | None:
     match = _RECORD.fullmatch(path)
     return (match[1], int(match[2])) if match else None
+
+
+def key_of(record: str) -> str:
+    return record.rpartition("/")[2].partition(".")[0]
 
 
 def record_number(path: str) -> int:
@@ -54,6 +66,22 @@ def newest_records(paths: Iterable[str]) -> dict[str, str]:
     """For each record key, the path with the highest number."""
     found = sorted((parts, path) for path in paths if (parts := split_record_path(path)))
     return {key: path for (key, _), path in found}
+
+
+def in_history(path: str) -> str:
+    return f"{HISTORY}/{path}"
+
+
+def outside_history(path: str) -> str:
+    return path.removeprefix(f"{HISTORY}/")
+
+
+def call_path(number: int) -> str:
+    return f"{CALLS}/{number}.json"
+
+
+def tag_path(name: str) -> str:
+    return f"{TAGS}/{name}.parquet"
 
 
 def new_run() -> str:
@@ -67,9 +95,13 @@ def new_revision(episode_id: str, run: str) -> str:
 
 def revision_of(path: str) -> tuple[str, str] | None:
     """The revision that a data file or folder belongs to, and the run that wrote it."""
-    parts = path.split("/")
+    parts = outside_history(path).split("/")
     match = _REVISION.match(parts[1]) if len(parts) > 1 and parts[0] in DATA_FOLDERS else None
     return (match[0], match[1]) if match else None
+
+
+def run_of(path: str) -> str | None:
+    return revision[1] if (revision := revision_of(path)) else None
 
 
 def slug_of(path: str) -> str:

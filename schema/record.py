@@ -4,9 +4,11 @@ docs/reference/format.md describes each field. `record_file` turns a record into
 """
 
 import json
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
+from operator import itemgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -26,6 +28,8 @@ LOSSY_SOURCE = "lossy_source"
 """A key of `decisions`. It is true if the recording is an export of a lossy store."""
 
 Value = str | bool | int | float
+
+_START, _STOP = itemgetter(0), itemgetter(1)
 
 
 class Requirement(StrEnum):
@@ -175,7 +179,12 @@ class Labels(Struct, frozen=True):
 
     @property
     def undone(self) -> set[int]:
-        return {at for edit in self.edits if edit.kind == "undo" for at in edit.cancels}
+        """The times of the edits that do not count. A redo is the undo of an undo."""
+        undone: set[int] = set()
+        for edit in reversed(self.edits):
+            if edit.kind == "undo" and edit.at not in undone:
+                undone.update(edit.cancels)
+        return undone
 
     def totals_seen(self) -> dict[int, dict[str, int]]:
         """For each edit's time, the shifts that its author saw: the earlier ones, unless a merge has noted others."""
@@ -199,17 +208,21 @@ class Labels(Struct, frozen=True):
             (start, stop), frames = edit.rows or (0, 0), seen[shown_at].get(key, 0) if key else 0
             return start + frames, stop + frames
 
-        cuts = defaultdict(list)
-        for edit in edits:
-            for at in edit.cancels:
-                cuts[at, edit.name].append(edit)
+        cuts, times = defaultdict(list), {edit.at for edit in edits}
+        for cut in edits:
+            for at in times.intersection(cut.cancels):
+                cuts[at, cut.name].append(rows_of(cut, cut.at if cut.value == "shown" else at))
+        merged = {marks: spans.as_pairs(spans.merge(spans.as_spans(rows))) for marks, rows in cuts.items()}
         for edit in edits:
             if edit.kind == "mark" and edit.name:
-                left = [Span(*rows_of(edit, edit.at), edit.name)]
-                for cut in cuts[edit.at, edit.name]:
-                    rows = rows_of(cut, cut.at if cut.value == "shown" else edit.at)
-                    left = [part for mark in left for part in outside(mark, *rows)]
-                yield from ((edit, mark) for mark in left)
+                start, stop = rows_of(edit, edit.at)
+                own = merged.get((edit.at, edit.name), [])
+                for first, last in own[bisect_right(own, start, key=_STOP) : bisect_left(own, stop, key=_START)]:
+                    if start < first:
+                        yield edit, Span(start, first, edit.name)
+                    start = last
+                if start < stop:
+                    yield edit, Span(start, stop, edit.name)
 
     @property
     def shifted_keys(self) -> list[str]:
@@ -437,6 +450,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     pictures_digest: str | None = None
     texts: list[str] = []
     """Digests of its texts, by which a later conversion recognises them in a shared side file."""
+    replaces_a_version: bool = False
+    """It stands in the history in place of one of the episode's own records."""
 
 
 def bounds(marked: list[Span]) -> spans.Array:

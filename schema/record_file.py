@@ -64,7 +64,7 @@ def unmet_requirements(fields: Mapping[str, Any], where: str) -> StoreError | No
 
 def _inconsistency(record: Record) -> str | None:
     for path in (record.arrays, record.table, *record.signals.values(), *record.files):
-        if not layout.stays_inside(path) or layout.revision_of(path) is None:
+        if not layout.stays_inside(path) or layout.revision_of(path) is None or path.startswith(layout.HISTORY):
             return f"{path!r} is not the name of a data file"
     unshifted = (record.unshifted.table, record.unshifted.packets) if record.unshifted else ()
     if not {record.table, *record.signals.values(), *unshifted} <= record.files.keys():

@@ -1,8 +1,9 @@
 """What a store holds at one moment: its marker, and its catalog brought up to date from the records.
 
 Readers take no lock and write nothing. If the catalog's checksum is the one in the marker, opening costs two reads.
-While a writer works, or if the catalog or the marker is lost or damaged, the missing rows come from the records. A web
-folder cannot be listed, so there that is an error.
+While a conversion runs, or if the catalog or the marker is lost or damaged, the missing rows come from the records. A
+web folder cannot be listed, so there that is an error. The marker names the call that is running. An edit does not
+count until the marker says that it has ended, and a removal counts from its start.
 """
 
 import json
@@ -13,8 +14,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from epireel.schema import FORMAT_VERSION, catalog, columns, jsontext, layout
+from epireel.schema import FORMAT_VERSION, catalog, columns, history, jsontext, layout
 from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError, TooNewError
+from epireel.schema.files import get_kept
+from epireel.schema.history import Call, Effect, Kind
 from epireel.schema.migrations import records
 from epireel.schema.record import Record, Removal
 from epireel.schema.record_file import decode_fields, parse_record
@@ -22,6 +25,7 @@ from epireel.schema.storage import Storage
 
 _LISTING_ATTEMPTS = 20
 _REMOVED = b"epireel.removed"
+_VERSION = b"epireel.version"
 
 
 class NotAStoreError(StoreError):
@@ -36,6 +40,8 @@ class Marker(msgspec.Struct, frozen=True):
     catalog: str | None = None
     last_catalog: str | None = None
     unswept_runs: dict[str, int] = {}
+    call: Call | None = None
+    prune_after: int | None = None
 
     def encode(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self), indent=1).encode() + b"\n"
@@ -53,24 +59,65 @@ class Snapshot:
     """By path, the current records that could not be read."""
     removed: dict[str, str] = field(default_factory=dict)
     """By record key, the paths of the records of removed episodes."""
+    logged_version: str | None = None
+    """None if the catalog does not say."""
+    erased: list[str] = field(default_factory=list)
+    """In an earlier version, the ids of the episodes that it had until they were removed."""
+
+    @property
+    def records(self) -> list[str]:
+        """The paths that make up this state."""
+        return [*self.catalog["record"].to_pylist(), *self.removed.values(), *self.unreadable]
+
+    @property
+    def version(self) -> str:
+        return self.logged_version or history.unlogged_version(history.digest_of(self.records))
 
     def encode_catalog(self) -> bytes:
-        removed = {_REMOVED: json.dumps(sorted(self.removed.values()))} if self.removed else None
-        return columns.encode_table(catalog.with_fields(self.catalog).replace_schema_metadata(removed))
+        metadata = {_VERSION: self.version}
+        if self.removed:
+            metadata[_REMOVED] = json.dumps(sorted(self.removed.values()))
+        return columns.encode_table(catalog.with_fields(self.catalog).replace_schema_metadata(metadata))
 
 
 def take_snapshot(storage: Storage, check_records: bool = False) -> Snapshot:
-    """With `check_records`, even a catalog whose checksum matches is compared with the list of records."""
+    """With `check_records`, even a catalog whose checksum matches is compared with the list of records. The episodes
+    of an unfinished removal then stay in it."""
     marker = read_marker(storage)
-    stored = _read_catalog(storage, marker)
-    if marker and stored.catalog_checksum and stored.catalog_checksum == marker.catalog and not check_records:
-        return stored
     for _ in range(_LISTING_ATTEMPTS):
-        try:
-            return catch_up(storage, replace(stored, record_paths=_list_records(storage, marker)))
-        except MissingFileError:
-            continue  # a writer replaced a record between our listing and our reading
+        stored = stored_catalog(storage, marker)
+        if marker and stored.catalog_checksum and stored.catalog_checksum == marker.catalog and not check_records:
+            return stored
+        # Each reading of the marker shows whether a call began or ended meanwhile.
+        if marker == (marker := read_marker(storage)):
+            with suppress(MissingFileError):  # a writer moved a record between our listing and our reading
+                snapshot = _from_records(storage, stored, check_records)
+                if marker == (marker := read_marker(storage)):
+                    return snapshot
     raise StoreError(f"The records of {storage.name} changed too often while they were read. Try again.")
+
+
+def _from_records(storage: Storage, stored: Snapshot, keeps_removed: bool) -> Snapshot:
+    paths, call = _list_records(storage, stored.marker), stored.marker.call if stored.marker else None
+    if call and call.is_atomic:
+        replaced = {change.old_path for change in call.changes if change.old_path}
+        paths = list(set(paths) - {change.new_path for change in call.changes} | replaced)
+    snapshot = catch_up(storage, replace(stored, record_paths=paths))
+    if call and call.kind == Kind.REMOVE and not keeps_removed:
+        going = [change for change in call.changes if change.effect == Effect.REMOVED]
+        table = catalog.updated(snapshot.catalog, [], [change.old_path or "" for change in going])
+        removed = snapshot.removed | {change.key: change.new_path for change in going}
+        snapshot = replace(snapshot, catalog=table, catalog_checksum=None, removed=removed)
+    if snapshot.catalog_checksum and not snapshot.unreadable and snapshot.removed == stored.removed:
+        return snapshot
+    return replace(snapshot, logged_version=_version_in_log(storage, history.digest_of(snapshot.records), call))
+
+
+def _version_in_log(storage: Storage, digest: int, running: Call | None) -> str | None:
+    if running and digest != running.before:
+        return running.version_of(digest)
+    last = history.read_call(storage, running.number - 1 if running else history.last_number(storage))
+    return last.version if last and last.after == digest else None
 
 
 def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
@@ -126,7 +173,7 @@ def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
     parts = layout.split_record_path(path)
     if parts is None:
         raise DamageError(f"{where} is not the name of a record")
-    fields = decode_fields(storage.get(path), where)
+    fields = decode_fields(get_kept(storage, path), where)
     record = parse_record(fields, where)
     if layout.record_key(record.id) != parts[0]:
         raise DamageError(f"{where} holds the record of another episode, {record.id}")
@@ -134,7 +181,7 @@ def read_record(storage: Storage, path: str) -> tuple[Record, dict[str, Any]]:
 
 
 def read_removal(storage: Storage, path: str) -> Removal:
-    return msgspec.convert(decode_fields(storage.get(path), storage.where(path)), Removal)
+    return msgspec.convert(decode_fields(get_kept(storage, path), storage.where(path)), Removal)
 
 
 def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
@@ -151,7 +198,8 @@ def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
     return paths
 
 
-def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
+def stored_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
+    """The catalog's file, which may be behind the records. It is empty if the marker does not vouch for it."""
     nothing = Snapshot(marker, catalog.SCHEMA.empty_table(), None)
     try:
         data = storage.get(layout.CATALOG)
@@ -163,10 +211,12 @@ def _read_catalog(storage: Storage, marker: Marker | None) -> Snapshot:
     stored = columns.decode_table(data)
     if (table := records.upgraded_catalog(stored, catalog.SCHEMA)) is None:
         return nothing
-    removed = layout.newest_records(json.loads((stored.schema.metadata or {}).get(_REMOVED, "[]")))
+    metadata = stored.schema.metadata or {}
+    removed, version = layout.newest_records(json.loads(metadata.get(_REMOVED, "[]"))), metadata.get(_VERSION)
     rows = []
     for path in records.records_of_outdated_rows(stored, storage):
         # Reading the episode reports these. After any other error, such as a timeout, it would use the outdated row.
         with suppress(DamageError, MissingFileError, TooNewError):
             rows.append(catalog.row_of(read_record(storage, path)[0], path))
-    return Snapshot(marker, catalog.updated(table, rows) if rows else table, checksum, removed=removed)
+    table = catalog.updated(table, rows) if rows else table
+    return Snapshot(marker, table, checksum, removed=removed, logged_version=version and version.decode())

@@ -168,7 +168,7 @@ def amend_record(writing: Transaction, episode_id: str, changes: Mapping[str, An
         return  # verify reports it
     amended = fields | {"fingerprint": fields["fingerprint"] | {"stamp": stamp or record.fingerprint.stamp}, **changes}
     if amended != fields:
-        writing.commit(amended)
+        writing.commit(amended, is_noticed=False)
 
 
 def _list_under_words(ids: dict[str, set[str]], episode_id: str, digests: Mapping[str, Any]) -> None:

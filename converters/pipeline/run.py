@@ -32,9 +32,11 @@ from epireel.converters.pipeline.planner import MergeLabels, Planner, RunSetting
 from epireel.converters.pipeline.side_files import SideFileWriter, shared_side_files
 from epireel.converters.pipeline.summary import ConvertSummary, Notes
 from epireel.converters.writing.edit_log import IncomingLabels, merge
+from epireel.converters.writing.erasure import erase
 from epireel.converters.writing.labels import new_classes
+from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.revisions import relabel
-from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, UsageError
 from epireel.schema.record import Labels, Record, to_fields
@@ -63,6 +65,8 @@ def run_conversion(
             summary.failed[episode_id] = f"{planner.damaged[episode_id]}, and no SRC has its recording."
         run = Run(writing, planner, summary, progress)
         run.convert(recordings, execute)
+        if settings.repair:
+            erase(writing, checks_all=True)
     for listed in (summary.converted, summary.skipped, summary.relabelled, summary.waiting):
         listed.sort()
     return summary, run.tracebacks
@@ -238,8 +242,8 @@ class Run:
 
     def _unite_duplicates(self) -> None:
         """Skipped episodes count too after a repair, which may give them digests, and after a run that was killed."""
-        summary, marker, is_repair = self._summary, self._writing.before.marker, self._planner.settings.repair
-        others = summary.skipped + summary.relabelled if is_repair or (marker and marker.unswept_runs) else []
+        summary, is_repair = self._summary, self._planner.settings.repair
+        others = summary.skipped + summary.relabelled if is_repair or self._writing.follows_a_stop else []
         for duplicate, first in self._planner.duplicates.unite(summary.converted, others, is_repair):
             self._notes.add(duplicate, f"it is the same recording as {first}. A split keeps the two together.")
 

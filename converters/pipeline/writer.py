@@ -30,7 +30,8 @@ from epireel.converters.pipeline.run import Run
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
 from epireel.converters.writing.draft import as_column, as_signal, as_vectors, is_timed
 from epireel.converters.writing.labels import label_flags
-from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.converters.writing.locking import transaction
+from epireel.converters.writing.transaction import Transaction
 from epireel.schema import jsontext, limits
 from epireel.schema.errors import SourceError, UsageError
 from epireel.schema.record import Vector

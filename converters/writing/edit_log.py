@@ -10,6 +10,7 @@ A merge is the union of two logs, whichever store is the copy:
 - A label is about what was shown when it was made, so the merge notes which shifts its author saw.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from epireel.common.text import plain_text
+from epireel.schema import spans
 from epireel.schema.migrations import edits as migrations
 from epireel.schema.record import CheckedRows, Edit, Labels, Record, Span, outside
 from epireel.schema.storage import Storage
@@ -87,13 +89,16 @@ def latest(edits: Iterable[Edit]) -> dict[tuple[str, str | None], Edit]:
 
 def spans_of(edits: list[Edit]) -> list[tuple[Edit, Span]]:
     """What is left of each span. A row has one text, the latest."""
-    spans: list[tuple[Edit, Span]] = []
+    shown: list[tuple[Edit, Span]] = []
     for edit in edits:
         if edit.kind == "span" and edit.rows:
-            spans = [(earlier, part) for earlier, span in spans for part in outside(span, *edit.rows)]
-            if edit.value is not None:
-                spans.append((edit, Span(*edit.rows, str(edit.value))))
-    return sorted(spans, key=lambda each: each[1].start)
+            start, stop = edit.rows
+            first = bisect_right(shown, start, key=lambda each: each[1].stop)
+            last = bisect_left(shown, stop, key=lambda each: each[1].start)
+            left = [(earlier, part) for earlier, span in shown[first:last] for part in outside(span, start, stop)]
+            new = [] if edit.value is None else [(edit, Span(start, stop, str(edit.value)))]
+            shown[first:last] = sorted(left + new, key=lambda each: each[1].start)
+    return shown
 
 
 def columns_of(labels: Labels) -> dict[str, Edit]:
@@ -220,8 +225,10 @@ def _withdrawn_values(labels: Labels) -> set[Edit]:
 def _value_conflicts(own: Labels, theirs: Labels, both: Labels) -> Iterator[str]:
     """Where each store has an edit that the other had not seen, and the two disagree."""
     only_there = [edit for edit in _values_unseen_by(own, theirs, both) if not migrations.is_inherited(edit)]
+    starts, stops = spans.as_spans([edit.rows or (-1, 0) for edit in only_there]).T
     for here in _values_unseen_by(theirs, own, both):
-        for there in only_there:
+        start, stop = here.rows or (-1, 0)  # so that those without rows meet each other
+        for there in (only_there[number] for number in ((starts < stop) & (start < stops)).nonzero()[0]):
             rows = here.rows and there.rows and (max(here.rows[0], there.rows[0]), min(here.rows[1], there.rows[1]))
             is_same_label = (here.kind, here.name) == (there.kind, there.name) and (not rows or rows[0] < rows[1])
             if is_same_label and here.value != there.value:
@@ -237,8 +244,8 @@ def _values_unseen_by(other: Labels, labels: Labels, both: Labels) -> list[Edit]
     edits, seen, undone = active_edits(labels), {*other.edits, *shifts_as_edits(other)}, both.undone
     shifts = {edit.name: edit for edit in shifts_as_edits(labels)}
     shown = {edit for edit, _ in spans_of(edits)}
-    spans = [edit for edit in edits if edit.kind == "span" and (edit.value is None or edit in shown)]
-    deciding = [*latest(edits).values(), *shifts.values(), *spans]
+    texts = [edit for edit in edits if edit.kind == "span" and (edit.value is None or edit in shown)]
+    deciding = [*latest(edits).values(), *shifts.values(), *texts]
     return [edit for edit in deciding if edit not in seen and edit.at not in undone]
 
 

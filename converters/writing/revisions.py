@@ -24,6 +24,7 @@ from epireel.schema.errors import DamageError, MissingFileError, StoreError, Usa
 from epireel.schema.files import read_file, read_table
 from epireel.schema.migrations.records import has_outdated_mask
 from epireel.schema.record import DOUBTFUL_PAIRING, Key, Labels, Record, Requirement, Span, Unshifted, to_fields
+from epireel.schema.snapshot import read_record
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 
@@ -39,11 +40,13 @@ def relabel(
     """Commit one episode's new labels, and further fields of its record. Says whether a reader would notice."""
     record = record_to_edit(writing, episode_id)
     labels = change(record, edit_log.next_time(record.labels, time.time_ns()))
+    is_noticed = has_outdated_mask(record) or edit_log.effect(labels) != edit_log.effect(record.labels)
     if more_fields or labels != record.labels or has_outdated_mask(record):
         own = column_files_of(writing.storage, record)
         missing = {digest: place for digest, place in column_files.items() if digest not in own}
-        writing.commit(prepare_revision(writing, episode_id, labels, missing) | dict(more_fields))
-    return has_outdated_mask(record) or edit_log.effect(labels) != edit_log.effect(record.labels)
+        fields = prepare_revision(writing, writing.stored(episode_id, "record"), labels, missing)
+        writing.commit(fields | dict(more_fields), is_noticed)
+    return is_noticed
 
 
 def record_to_edit(writing: Transaction, episode_id: str) -> Record:
@@ -54,11 +57,9 @@ def record_to_edit(writing: Transaction, episode_id: str) -> Record:
     return replace(record, labels=edit_log.labels_of(record))
 
 
-def prepare_revision(
-    writing: Transaction, episode_id: str, labels: Labels, column_files: ColumnFiles
-) -> dict[str, Any]:
-    """Write the files, and give the record to commit. It keeps the fields that this release does not know."""
-    record, fields = writing.read(episode_id)
+def prepare_revision(writing: Transaction, path: str, labels: Labels, column_files: ColumnFiles) -> dict[str, Any]:
+    """Write the files, and give the record to commit: the one at `path`, with the fields that this release ignores."""
+    record, fields = read_record(writing.storage, path)
     before = to_fields(record)
     after = to_fields(write_labelled(writing.storage, writing.run, record, labels, column_files, writing.begin))
     changed = {name: value for name, value in after.items() if value != before[name]}

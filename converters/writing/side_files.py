@@ -34,6 +34,7 @@ class Archives:
         self._writing = writing
         self._shared: dict[str, list[str]] | None = None
         self._is_intact: dict[str, bool] = {}
+        self._successors: dict[str, str] = {}
         self.unwritten: dict[str, bytes] = {}
 
     def put_own(self, episode_id: str, data: bytes, earlier: Collection[str]) -> str:
@@ -63,14 +64,21 @@ class Archives:
     def commit(self, records: Iterable[Record], contents: Mapping[str, bytes]) -> None:
         """Give stored episodes these records' `side_files`, with new archives for those that `contents` has."""
         writing = self._writing
-        new = {path: self.put_shared(data) for path, data in contents.items() if side_files.is_shared(path)}
         for record in records:
             fields = read_record(writing.storage, writing.stored(record.id, "record"))[1]
-            before, own = fields.get("side_files", {}), (record.side_files.keys() & contents.keys()) - new.keys()
-            new |= {path: self.put_own(record.id, contents[path], before) for path in own}
-            if (kept := {new.get(path, path): names for path, names in record.side_files.items()}) != before:
-                self.write(kept)
-                writing.commit(fields | {"side_files": kept})
+            if (kept := self.with_contents(record, contents, before := fields.get("side_files", {}))) != before:
+                writing.commit(fields | {"side_files": kept}, is_noticed=False)
+
+    def with_contents(
+        self, record: Record, contents: Mapping[str, bytes], earlier: Collection[str]
+    ) -> dict[str, list[str]]:
+        """The record's `side_files`, with new archives for those that `contents` has. They are written."""
+        for path in (record.side_files.keys() & contents.keys()) - self._successors.keys():
+            data = contents[path]
+            is_shared = side_files.is_shared(path)
+            self._successors[path] = self.put_shared(data) if is_shared else self.put_own(record.id, data, earlier)
+        self.write(kept := {self._successors.get(path, path): names for path, names in record.side_files.items()})
+        return kept
 
     def is_intact(self, path: str) -> bool:
         if path not in self._is_intact:
@@ -166,10 +174,10 @@ def _shared_without(
     absent_episodes: list[AbsentEpisode],
     read: Callable[[str], dict[str, bytes]],
 ) -> dict[str, dict[str, bytes]]:
-    users, changed = defaultdict(list), {}
-    for record in staying:
+    users, changed = defaultdict[str, dict[str, Record]](dict), {}
+    for record in staying:  # which may have several versions of an episode
         for path in filter(side_files.is_shared, record.side_files):
-            users[path].append(record)
+            users[path][record.id] = record
     if not users:
         return {}
     absent = Absent(
@@ -180,7 +188,8 @@ def _shared_without(
         staying_texts={text for record in staying for text in _needed_texts(record)},
     )
     indexes = {}
-    for path, records in users.items():
+    for path, by_id in users.items():
+        records = list(by_id.values())
         names, rows = Names(record.id for record in records), sum(record.frames for record in records)
         values_of = cache(partial(_column_values, storage, records))
         indexes[path] = [IndexFile(name, data, names, rows, values_of) for name, data in read(path).items()]

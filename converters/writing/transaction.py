@@ -1,39 +1,38 @@
-"""The commit protocol: one writer at a time, data first, then records, then the catalog, and only then deletion.
+"""The commit protocol: one call's writes, from the marker that announces it to the marker that ends it.
 
-An episode, or its next revision, exists from the moment that its record does. Data is synced before its record, and
-the record before any deletion. So after a kill, an interrupt or a full disk the store opens, each episode in it is
-whole, and none that was there before is lost. The next writer brings the catalog up to date, and deletes what the
-failed run left. If it is not certain that a file is unused, the file stays.
+Data is synced before its record, and a record before anything that it replaces is moved. The marker names the call
+all along, so that after a kill the next writer knows what to do:
 
-Readers take no lock. A second writer waits. On a network file system, the lock is only as good as its `flock`.
+- An edit is atomic. Its last write, the marker, makes it count. Until then readers see the store as it was, and the
+  call is taken back if it fails or is killed. So a call that did not return has not happened.
+- A conversion commits each episode with its record. What it has committed stays, and goes into the log.
+- A removal counts from its first write, and is finished.
+
 The tests kill a process at every write, and fail every write in turn. A real power cut has not been tried.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from epireel.common.progress import Progress
+import msgspec
+
+from epireel.converters.writing import retention
 from epireel.converters.writing.writer import ZARR_GROUP
-from epireel.schema import catalog, files, layout
-from epireel.schema.errors import RemovedError, StoreError, UsageError
+from epireel.schema import catalog, files, history, layout, past
+from epireel.schema.errors import DamageError, FullError, MissingFileError, StoreError
+from epireel.schema.history import Call, Change, Effect, Kind
 from epireel.schema.record import Record, Removal, to_fields
 from epireel.schema.record_file import encode_record, parse_record
-from epireel.schema.snapshot import (
-    Marker,
-    NotAStoreError,
-    Snapshot,
-    catch_up,
-    read_marker,
-    read_record,
-    take_snapshot,
-)
+from epireel.schema.snapshot import Marker, NotAStoreError, Snapshot, catch_up, read_marker, read_record, take_snapshot
 from epireel.schema.storage import Storage
 
 REMOTE_GRACE_S = 24 * 3600
 """On an object store, a run that lost its lease may still be alive. Its files are left alone for this long."""
-_BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINISHED_SUFFIX, "lost+found")
+_PRUNE_EVERY_S = 24 * 3600
 _README = b"""# An epireel store
 
 Robot recordings as Zarr v3 arrays and Parquet tables. Row i of an episode's table and of each of its arrays is the
@@ -51,58 +50,65 @@ With plain tools (picture chunks need the epireel package installed, unless the 
 
 `records/` holds each episode's metadata and checksums, and `signals/` whatever has a rate of its own.
 `side_files/` has the recordings' small files as they came, in ZIP archives.
+`history/` has the log of changes, the tags, and what earlier versions need.
 """
 
 
-@contextmanager
-def transaction(storage: Storage, progress: Progress, create: bool = False) -> Iterator["Transaction"]:
-    """Hold the store's lock. With `create`, an empty folder becomes a store."""
-    storage.require_writable()
-    if read_marker(storage) is None:
-        if create:
-            _require_store_or_empty(storage)
-        else:
-            take_snapshot(storage)  # raises if this is no store, before the lock leaves a file there
-    with storage.lock(lambda: progress.say(f"Waiting for another run that is writing to {storage.name}")) as check:
-        writing = Transaction(storage, check)
-        try:
-            yield writing
-        except BaseException:
-            # Committed records count even without the catalog, and the first error is the one to report.
-            with suppress(StoreError):
-                writing.finish()
-            raise
-        writing.finish()
-
-
-def _require_store_or_empty(storage: Storage) -> None:
-    others = [name for name in storage.names("") if name not in _BEFORE_THE_MARKER and not name.startswith(".")]
-    # The marker is read again, since another run may be creating the store just now.
-    if others and read_marker(storage) is None and not layout.newest_records(storage.names(layout.RECORDS)):
-        raise UsageError(
-            f"{storage.name} is not an epireel store, and has other files ({', '.join(sorted(others)[:3])}). "
-            "Give --out a new or empty folder."
-        )
-
-
 class Transaction:
-    """One run's writes to a store. `before` is the store as the run found it."""
+    """One call's writes to a store, whose lock is held. It is a conversion unless `plan` says otherwise.
 
-    def __init__(self, storage: Storage, check_lock: Callable[[], None]) -> None:
-        self.storage, self.run, self._check_lock = storage, layout.new_run(), check_lock
+    If the marker names a call that did not end, this continues that call. `locking.transaction` ends it first.
+    """
+
+    def __init__(
+        self, storage: Storage, check_lock: Callable[[], None], frees_space: bool, unlogged: Call | None = None
+    ) -> None:
+        """A call that `frees_space` must work on a full disk, and may delete the catalog for that. `unlogged` is the
+        marker's call, if there was no room to end it. It is then logged with this one."""
+        self.storage, self._check_lock, self.frees_space = storage, check_lock, frees_space
         try:
             self.before = take_snapshot(storage, check_records=True)
+            """The store as the call found it."""
         except NotAStoreError:
             self.before = Snapshot(None, catalog.SCHEMA.empty_table(), None)
         self._marker = self.before.marker or Marker()
-        self._newest = layout.newest_records(
-            [*self.before.record_paths, *self.before.catalog["record"].to_pylist(), *self.before.removed.values()]
-        )
-        self._rows: dict[str, dict[str, Any]] = {}
-        self._replaced: set[str] = set()
-        self._archives: dict[str, list[str]] = {}
-        self._begun = False
+        self.follows_a_stop = bool(self._marker.unswept_runs)
         self._numbers = {episode: number for number, episode in enumerate(self.before.catalog["id"].to_pylist())}
+        self._rows: dict[str, dict[str, Any]] = {}
+        self._archives: set[str] = set()
+        self._unlogged = [unlogged] if unlogged and unlogged.changes else []
+        unfinished = past.unfinished_call(storage, self.before) if self._marker.call and not unlogged else None
+        self.is_resumed = self._begun = unfinished is not None
+        self.call = unfinished or Call(number=0, run=layout.new_run(), kind=Kind.CONVERT, at=time.time_ns(), before=0)
+        self.run = self.call.run
+        self._replaced = {each.key: each.old_path for each in reversed(self.call.changes)}
+        """By key, the record that the call found."""
+        self._effects = {each.new_path: each.effect for each in self.call.changes}
+        """By path, the records that it writes, in order."""
+
+    @cached_property
+    def _newest(self) -> dict[str, str]:
+        return {layout.key_of(path): path for path in self.before.records}
+
+    @cached_property
+    def _last_in_history(self) -> dict[str, str]:
+        """If an episode's current record was lost, its next one must not take a name that a tag has."""
+        paths = retention.replaced_records(self.storage, self.before)
+        with suppress(DamageError):
+            paths += [path for tag in history.read_tags(self.storage) for path in tag.records]
+        return layout.newest_records(paths)
+
+    @property
+    def is_tidy(self) -> bool:
+        """Whether `finish` has nothing to do."""
+        checksum, marker = self.before.catalog_checksum, self._marker
+        is_current = checksum is not None and checksum == marker.catalog and not marker.call
+        is_due = marker.prune_after is not None and marker.prune_after < time.time()
+        return is_current and not (self._begun or is_due or self._ended_runs() or self.unmoved_before)
+
+    @cached_property
+    def unmoved_before(self) -> list[str]:
+        return retention.unmoved_records(self.before)
 
     def holds(self, episode_id: str) -> bool:
         return episode_id in self._rows or episode_id in self._numbers
@@ -117,154 +123,251 @@ class Transaction:
         """The episode's record as it is now, and all fields of its file."""
         return read_record(self.storage, self.stored(episode_id, "record"))
 
+    def now(self) -> Snapshot:
+        """The store with this call's records. They are listed, since an interrupt may come before a row is kept."""
+        table = catalog.updated(self.before.catalog, list(self._rows.values()))
+        paths = self.storage.names(layout.RECORDS)
+        return catch_up(self.storage, Snapshot(self._marker, table, None, paths, removed=self.before.removed))
+
+    def plan(self, kind: Kind, at: int, effects: Mapping[str, Effect], summary: str = "", **more: Any) -> None:
+        """Say, before the first write, which stored episodes get a new record. `summary` must quote no label."""
+        changes = []
+        for episode_id, effect in effects.items():
+            number = layout.record_number(self.stored(episode_id, "record"))
+            changes.append(Change(layout.record_key(episode_id), number, number + 1, effect))
+        self.call = msgspec.structs.replace(self.call, kind=kind, at=at, changes=changes, summary=summary, **more)
+
     def begin(self) -> None:
-        """Call before any write. Tells readers that the catalog may be behind, and later runs to clean up after us."""
+        """Call before any write. It names the call in the marker."""
         if self._begun:
             return
-        last = self.before.catalog_checksum or self._marker.catalog or self._marker.last_catalog
-        self._set_marker(None, last, self._marker.unswept_runs | {self.run: int(time.time())})
+        number = max([past.last_number(self.storage, self.before), *(each.number for each in self._unlogged)]) + 1
+        self.call = msgspec.structs.replace(self.call, number=number, before=history.digest_of(self.before.records))
+        marker = self._marker
+        last = self.before.catalog_checksum or marker.catalog or marker.last_catalog
+        stays = self.call.is_atomic and self.before.catalog_checksum == marker.catalog
+        runs = marker.unswept_runs | {self.run: int(time.time())}
+        self._set_marker(
+            catalog=marker.catalog if stays else None, last_catalog=last, unswept_runs=runs, call=self.call
+        )
         self._begun = True
+        if self.call.kind == Kind.CONVERT and not self.frees_space:
+            self._write_readme()
+            self.storage.create(f"{layout.ARRAYS}/zarr.json", ZARR_GROUP, replace=True)
+
+    def _write_readme(self) -> None:
         if layout.README not in self.storage.names(""):
             self.storage.create(layout.README, _README)
-        self.storage.create(f"{layout.ARRAYS}/zarr.json", ZARR_GROUP, replace=True)
 
-    def commit(self, fields: dict[str, Any]) -> None:
-        """Make an episode exist, or change its labels. Its data must be written already."""
+    def commit(self, fields: dict[str, Any], is_noticed: bool = True) -> None:
+        """Make an episode exist, or give it a new record. Its data must be written already."""
         record = parse_record(fields, f"The new record of {fields['id']}")
-        self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields))
-        self._archives[record.id] = list(record.side_files)
+        effect = Effect.ADDED if not self.holds(record.id) else Effect.CHANGED if is_noticed else Effect.NONE
+        self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields, effect))
+        self._archives.update(record.side_files)
 
     def remove(self, removal: Removal) -> None:
-        """The episode's files are deleted when the transaction finishes."""
-        self._archives.pop(removal.id, None)
-        self._add_record(removal.id, to_fields(removal))
+        """Only its record. `erasure` deletes the episode's files."""
+        self._add_record(removal.id, to_fields(removal), Effect.REMOVED if self.holds(removal.id) else Effect.NONE)
 
-    def _add_record(self, episode_id: str, fields: dict[str, Any]) -> str:
+    def _add_record(self, episode_id: str, fields: dict[str, Any], effect: Effect) -> str:
         key = layout.record_key(episode_id)
-        previous = self._newest.get(key)
-        path = layout.record_path(episode_id, layout.record_number(previous) + 1 if previous else 1)
+        current = self._newest.get(key)
+        last = current or self._last_in_history.get(key)
+        path = layout.numbered_record(key, layout.record_number(last) + 1 if last else 1)
         self.begin()
         self._check_lock()
-        if previous:
-            self._replaced.add(key)
-        self._newest[key] = path
-        self.storage.create(path, encode_record(fields))
+        self._replaced.setdefault(key, current)
+        self._newest[key], self._effects[path] = path, effect
+        try:
+            self.storage.create(path, encode_record(fields))
+        except FullError:  # it certainly does not exist, unless only its folder's sync has failed
+            self.storage.delete(path)
+            self._newest |= {key: current} if current else {}
+            raise
         return path
 
-    def finish(self) -> None:
-        """Write the catalog, and then delete what is no longer needed."""
-        before, marker = self.before, self._marker
-        is_current = before.catalog_checksum is not None and before.catalog_checksum == marker.catalog
-        if not self._begun and is_current and not self._ended_runs():
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._check_lock()
+            self.storage.delete(path)
+
+    def make_room(self) -> None:
+        """Delete the two files that can be made again. That is enough to announce a removal."""
+        self.delete([layout.README, layout.CATALOG])
+
+    def finish(self, stopped: bool = False) -> None:
+        """Log the call, move what it has replaced into the history, and write the catalog. The marker goes last."""
+        if self.is_tidy:
             # A run that was killed at its very first write leaves only this file.
-            if layout.MARKER + layout.UNFINISHED_SUFFIX in self.storage.names(""):
-                self.storage.delete(layout.MARKER + layout.UNFINISHED_SUFFIX)
+            self.delete({layout.MARKER + layout.UNFINISHED_SUFFIX}.intersection(self.storage.names("")))
             return
-        self.begin()
-        # List the records, since an interrupt may have come after a record was written and before its row was kept.
-        paths = self.storage.names(layout.RECORDS)
-        table = catalog.updated(before.catalog, list(self._rows.values()))
-        after = catch_up(self.storage, Snapshot(marker, table, None, paths, removed=before.removed))
-        data = after.encode_catalog()
-        self._check_lock()
-        self.storage.create(layout.CATALOG, data, replace=True)
-        checksum, runs = layout.checksum(data), self._marker.unswept_runs
+        if self.call.is_atomic and self._begun:
+            after = replace(self.before, catalog=catalog.updated(self.before.catalog, list(self._rows.values())))
+            call, swept = self.call, {self.run}
+            pairs = (
+                (self.before.catalog["table"][self._numbers[name]].as_py(), row) for name, row in self._rows.items()
+            )
+            moved = [old for old, row in pairs if old != row["table"]] + [each.old_path or "" for each in call.changes]
+        else:
+            after = self.now()
+            swept = self._ended_runs() | (set() if self.is_resumed else {self.run})
+            self._sweep(after, swept)  # first, since on a full disk the rest needs that room
+            self.begin()
+            call = self.as_logged(after, stopped or self.is_resumed)
+            moved = self._replaced_files(after, call)
+        for each in (logged := [*self._unlogged, call] if call.changes else self._unlogged):
+            self.write(layout.call_path(each.number), history.encode_call(each))
+        for path in moved:
+            self._copy_into_history(path)
+        version = logged[-1].version if logged else self.before.logged_version
+        checksum = self._write_catalog(replace(after, logged_version=version))
+        self.delete(moved)
+        prune_after = self._prune_expired(after) or (int(time.time()) + retention.KEPT_S if moved else None)
         # A catalog that lacks an unreadable record must not look complete, or readers would never be warned.
         current, last = (None, checksum) if after.unreadable else (checksum, None)
-        self._set_marker(current, last, runs)
-        swept = self._ended_runs() | {self.run}
-        self._sweep(after, swept)
-        self._set_marker(current, last, {run: began for run, began in runs.items() if run not in swept})
+        self._end(swept, catalog=current, last_catalog=last, prune_after=prune_after)
+        if self.frees_space:
+            with suppress(StoreError):
+                self._write_readme()
 
-    def _set_marker(self, checksum: str | None, last: str | None, runs: dict[str, int]) -> None:
+    def is_announced(self) -> bool:
+        """Whether the marker names this call. After a failed write, only the marker itself can say."""
+        if (marker := read_marker(self.storage)) and marker.call and marker.call.run == self.run:
+            self._marker, self._begun = marker, True
+            return True
+        return False
+
+    def take_back(self) -> None:
+        """Undo the writes of an atomic call that has not ended. No reader has seen them."""
+        before, replaced = self.before, {each.old_path for each in self.call.changes}
+        rows = [row for row in before.catalog.select(["record", "table"]).to_pylist() if row["record"] in replaced]
+        try:
+            checksum = self._restore(rows)
+        except FullError:
+            self._delete_own_files(rows)
+            checksum = self._restore(rows)
+        self._delete_own_files(rows)
+        current, last = (None, checksum) if before.unreadable else (checksum, None)
+        self._end(self._ended_runs() | (set() if self.is_resumed else {self.run}), catalog=current, last_catalog=last)
+
+    def _restore(self, rows: list[dict[str, Any]]) -> str | None:
+        """Put the replaced files back, and the catalog if the call has written its own. Gives its checksum."""
+        present = {*self.storage.names(layout.RECORDS), *self.storage.names(layout.TABLES)}
+        for path in (row[name] for row in rows for name in ("record", "table")):
+            if path not in present:
+                with suppress(MissingFileError):
+                    self.write(path, self.storage.get(layout.in_history(path)))
+            self.delete([layout.in_history(path)])
+        return self.before.catalog_checksum if self._has_catalog_of_before() else self._write_catalog(self.before)
+
+    def _has_catalog_of_before(self) -> bool:
+        with suppress(MissingFileError):
+            return layout.checksum(self.storage.get(layout.CATALOG)) == self.before.catalog_checksum
+        return False
+
+    def _delete_own_files(self, rows: list[dict[str, Any]]) -> None:
+        storage, is_column = self.storage, self.call.kind == Kind.ADD_COLUMN
+        self.delete([*(each.new_path for each in self.call.changes), layout.call_path(self.call.number)])
+        self.delete(path for path in retention.unreferenced(storage, self.before) if layout.run_of(path) == self.run)
+        for _, record in retention.read_records(storage, (row["record"] for row in rows if is_column)):
+            if record:  # a derived column's file is named after its content, and not after the run
+                listed = storage.names(folder := layout.derived_path(record.arrays, "").rpartition("/")[0])
+                self.delete([folder] if record.files.keys().isdisjoint(listed) else set(listed) - record.files.keys())
+        self.delete(retention.unfinished_files(storage))
+
+    def as_logged(self, after: Snapshot, stopped: bool) -> Call:
+        existing = set(after.record_paths)
+        written = (path for path in self._effects if path in existing)
+        changes = history.changes_of(filter(None, self._replaced.values()), written, self._effects)
+        return msgspec.structs.replace(self.call, changes=changes, stopped=stopped)
+
+    def _replaced_files(self, after: Snapshot, call: Call) -> list[str]:
+        """The old records, and the tables that would give `tables/` an episode twice."""
+        records = sorted(
+            {*retention.unmoved_records(after), *(each.old_path for each in call.changes if each.old_path)}
+        )
+        slugs, damaged = set(map(layout.slug_of, records)), set(map(layout.slug_of, after.unreadable))
+        tables = set(self.storage.names(layout.TABLES)).difference(after.catalog["table"].to_pylist())
+        return records + [
+            path
+            for path in sorted(tables)
+            if (layout.slug_of(path) in slugs or layout.run_of(path) in self._marker.unswept_runs)
+            and layout.run_of(path)
+            and layout.slug_of(path) not in damaged
+        ]
+
+    def _copy_into_history(self, path: str) -> None:
+        """A copy, since object stores cannot rename. Its time then says when it was replaced."""
+        try:
+            data = files.get_kept(self.storage, path)
+        except MissingFileError:
+            data = b""  # pruning finds the other files of a lost record by this
+        self.write(layout.in_history(path), data)
+
+    def _write_catalog(self, snapshot: Snapshot) -> str | None:
+        data = snapshot.encode_catalog()
+        try:
+            self.write(layout.CATALOG, data)
+        except FullError:
+            if not self.frees_space:
+                raise
+            return None  # readers use the records
+        return layout.checksum(data)
+
+    def write(self, path: str, data: bytes) -> None:
+        """One of the store's own files, which may exist."""
         self._check_lock()
-        marker = Marker(catalog=checksum, last_catalog=last, unswept_runs=runs)
-        self.storage.create(layout.MARKER, marker.encode(), replace=True)
+        try:
+            self.storage.create(path, data, replace=True)
+        except FullError:
+            if not self.frees_space:
+                raise
+            self.make_room()
+            self.storage.create(path, data, replace=True)
+
+    def _end(self, swept: set[str], **fields: Any) -> None:
+        runs = {run: began for run, began in self._marker.unswept_runs.items() if run not in swept}
+        try:
+            self._set_marker(unswept_runs=runs, call=None, **fields)
+        except StoreError:
+            # If the marker is there all the same, the call counts. It must not look as if it had failed.
+            if not (marker := read_marker(self.storage)) or marker.call or marker.catalog != fields["catalog"]:
+                raise
+
+    def _set_marker(self, **fields: Any) -> None:
+        marker = msgspec.structs.replace(self._marker, **fields)
+        self.write(layout.MARKER, marker.encode())
         self._marker = marker
 
-    def _sweep(self, snapshot: Snapshot, runs: set[str]) -> None:
-        """Delete what was replaced, and what these runs wrote but did not commit."""
-        storage, newest = self.storage, layout.newest_records(snapshot.record_paths)
-        unreadable = {layout.slug_of(path) for path in snapshot.unreadable}
-        old_records = []
-        for path in snapshot.record_paths:
-            if (parts := layout.split_record_path(path)) and path != newest[parts[0]]:
-                try:
-                    with suppress(RemovedError):
-                        read_record(storage, newest[parts[0]])
-                    old_records.append(path)
-                except StoreError:
-                    unreadable.add(layout.slug_of(path))
-        outdated = {layout.slug_of(name) for name in (*old_records, *self._replaced)}
-        unused = [
-            path
-            for path in unreferenced(storage, snapshot)
-            if (revision := layout.revision_of(path))
-            and layout.slug_of(path) not in unreadable
-            and (revision[1] in runs or layout.slug_of(path) in outdated)
-        ]
-        committed = {path for paths in self._archives.values() for path in paths}
-        unused += _unused_archives(storage, snapshot, runs, old_records, committed)
-        unfinished = [path for path in snapshot.record_paths if path.endswith(f".json{layout.UNFINISHED_SUFFIX}")]
-        # Old records go last: while one exists, the next run knows that its data is still to be deleted.
-        for path in (*unused, *unfinished, *old_records):
-            self._check_lock()
-            storage.delete(path)
+    def _sweep(self, after: Snapshot, runs: set[str]) -> None:
+        """Delete what these runs wrote, but did not commit."""
+        storage = self.storage
+        kept = retention.replaced_records(storage, after)
+        candidates = [path for path in retention.unreferenced(storage, after) if layout.run_of(path) in runs]
+        self.delete(retention.unused_data(storage, after, kept, candidates))
+        self.delete(
+            retention.unused_archives(
+                storage, after, kept, lambda path, archive: archive.run in runs and path not in self._archives
+            )
+        )
+        self.delete(retention.unfinished_files(storage))
+
+    def _prune_expired(self, after: Snapshot) -> int | None:
+        """If it is time. Gives the next time."""
+        now, due = time.time(), self._marker.prune_after
+        if due is None or now <= due or self.call.changes or self._effects:
+            return due
+        try:
+            pruning = retention.plan_pruning(self.storage, after, now - retention.KEPT_S)
+        except DamageError:  # a tag, which may need any file
+            return int(now + _PRUNE_EVERY_S)
+        self.delete(pruning.paths)
+        if pruning.next_time is None:
+            return None
+        return int(max(pruning.next_time + retention.KEPT_S, now + _PRUNE_EVERY_S))
 
     def _ended_runs(self) -> set[str]:
         """The runs that are not swept yet, and that can no longer be writing."""
         runs, is_remote = self._marker.unswept_runs, self.storage.remote
         return {run for run, began in runs.items() if not is_remote or time.time() - began > REMOTE_GRACE_S}
-
-
-def unreferenced(storage: Storage, snapshot: Snapshot) -> list[str]:
-    """The data files and folders that no episode of the catalog uses."""
-    arrays = snapshot.catalog["arrays"].to_pylist()
-    used = {*arrays, *snapshot.catalog["table"].to_pylist()}
-    used |= {layout.signals_folder(path) for path in arrays}
-    listed = (path for folder in layout.DATA_FOLDERS for path in storage.names(folder))
-    return [path for path in listed if path not in used and layout.revision_of(path)]
-
-
-def _unused_archives(
-    storage: Storage, snapshot: Snapshot, runs: set[str], old_records: list[str], committed: Collection[str]
-) -> list[str]:
-    """The archives of side files that no episode uses. The catalog does not name archives, so records are read.
-
-    Only those that these runs wrote, or that an old record may name, are candidates. `committed` are in use.
-    """
-    listed = {
-        path: archive
-        for path in storage.names(layout.SIDE_FILES)
-        if (archive := files.archive_at(path.removesuffix(layout.UNFINISHED_SUFFIX))) and path not in committed
-    }
-    outdated, shared = set(map(layout.slug_of, old_records)), {path for path in listed if not listed[path].owner}
-    candidates = {path for path, archive in listed.items() if archive.run in runs or archive.owner in outdated}
-    for path in old_records:
-        if not shared <= candidates:
-            named = _archives_of(storage, path)
-            candidates |= shared if named is None else shared & named
-    if not candidates:
-        return []
-    current = [*snapshot.unreadable, *snapshot.catalog["record"].to_pylist()]
-    owners = {listed[path].owner for path in candidates}
-    # An episode's neighbours share its files, so starting there ends the search early.
-    nearest = min(outdated, default="")
-    first = sum(layout.slug_of(path) < nearest for path in current)
-    for path in [*current[first:], *reversed(current[:first])]:
-        if (slug := layout.slug_of(path)) in owners or not candidates.isdisjoint(shared):
-            named = _archives_of(storage, path)
-            candidates -= (
-                {each for each in candidates if listed[each].owner in (None, slug)} if named is None else named
-            )
-    return sorted(candidates)
-
-
-def _archives_of(storage: Storage, record: str) -> set[str] | None:
-    """None if the record cannot be read. It may then name any archive."""
-    try:
-        return set(read_record(storage, record)[0].side_files)
-    except RemovedError:
-        return set()
-    except StoreError:
-        return None

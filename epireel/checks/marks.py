@@ -14,6 +14,7 @@ from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import spans
 from epireel.schema.errors import StoreError
+from epireel.schema.history import Kind
 from epireel.schema.record import Checked, CheckedRows, Labels, Record
 from epireel.schema.snapshot import take_snapshot
 
@@ -60,7 +61,7 @@ def mark(
     skipped, changed = set(failed), []
     for part in store.by_store():
         ids = [each for each in part.catalog["id"].to_pylist() if each not in skipped]
-        changed += edit_episodes(part.storage, ids, change, progress)
+        changed += edit_episodes(part.storage, ids, change, Kind.CHECK, "bad rows", progress)
     return changed
 
 

@@ -73,7 +73,7 @@ def check(
         UsageError: an argument is wrong, or no episode matches.
         StoreError: the store cannot be reached or written.
     """
-    shown, chosen = Progress(progress), choose_episodes(store, episodes, "checked")
+    shown, chosen = Progress(progress), choose_episodes(store, episodes, "checked", mark or trim_idle)
     execute = executor_named(executor, workers, ray_address)
     summary = _run_checks(chosen, Limits.of(limits), by, execute, shown)
     if mark or trim_idle:

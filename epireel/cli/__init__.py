@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from epireel.cli import converting, editing, inspecting, sending
+from epireel.cli import converting, editing, history, inspecting, sending
 from epireel.common.text import as_lines, printable
 from epireel.schema import VERSION
 from epireel.schema.errors import EpireelError, UsageError, require_pyarrow
@@ -17,6 +17,7 @@ GROUPS: dict[str, list[click.Command]] = {
     "Bring data in": [converting.convert, converting.sample],
     "Look and check": [inspecting.info, inspecting.check, inspecting.view, inspecting.report, inspecting.verify],
     "Edit": [editing.label, editing.shift, editing.add_column, editing.remove],
+    "Keep versions": [history.log, history.tag, history.diff, history.prune],
     "Send data out": [sending.export, sending.replay, sending.serve],
 }
 """The commands by task, as `--help` and the reference list them."""

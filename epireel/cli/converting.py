@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from epireel.cli.options import Pair, executing, selected, selecting
+from epireel.cli.options import Pair, at_option, executing, selected, selecting
 from epireel.common.text import printable
 from epireel.schema.errors import UsageError
 
@@ -64,17 +64,21 @@ Examples:
 @click.option("--check", is_flag=True, help="Then run `epireel check --mark` on these episodes.")
 @click.option("--trim-idle", is_flag=True, help="With --check, mark their idle ends too.")
 @executing
+@at_option
 @selecting
-def convert(src: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **options: Any) -> None:
+def convert(
+    src: tuple[str, ...], at: str | None, episodes: tuple[str, ...], where: tuple[str, ...], **options: Any
+) -> None:
     """Add the recordings at or under each SRC to a store. SRC may also be a store, to copy episodes from."""
     from epireel.converters.pipeline.summary import ConvertError
     from epireel.converting import convert
     from epireel.schema.snapshot import is_store
     from epireel.schema.storage import open_storage
 
-    if (episodes or where) and not all(is_store(open_storage(each)) for each in src):
-        raise UsageError("--episodes and --where select from a store. For recordings, name their folders as SRC.")
-    chosen = [selected(each, episodes, where) for each in src] if episodes or where else src
+    is_selected = episodes or where or at is not None
+    if is_selected and not all(is_store(open_storage(each)) for each in src):
+        raise UsageError("--episodes, --where and --at select from a store. For recordings, name their folders as SRC.")
+    chosen = [selected(each, episodes, where, at) for each in src] if is_selected else src
     try:
         summary = convert(chosen, **options)
     except ConvertError as error:

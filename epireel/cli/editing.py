@@ -2,6 +2,8 @@
 
 import pkgutil
 import runpy
+import sys
+from contextlib import nullcontext, redirect_stderr
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -69,7 +71,8 @@ Examples:
     help="Stop reporting and marking this check, or doubtful_pairing.",
 )
 @click.option("--from", "from_csv", metavar="FILE.csv", help="Take labels from a sheet, as `info --csv` writes it.")
-@click.option("--undo", is_flag=True, help="Undo the last edit or shift.")
+@click.option("--undo", is_flag=True, help="Take back the newest call. With a selection: the newest that changed it.")
+@click.option("--redo", is_flag=True, help="Take back the newest undo.")
 @selecting
 def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **change: Any) -> None:
     """Label, mark or exclude episodes. No video is rewritten."""
@@ -83,13 +86,12 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
     exclude, include = change.pop("exclude"), change.pop("include")
     if (exclude and include) or any(fields[name] != value for name, value in given):
         raise UsageError("Two options give one label different values. Leave one of them out.")
-    chosen = (selected if change["undo"] or change["from_csv"] else _explicit_selection)(store, episodes, where)
-    changed = label(chosen, fields=fields, exclude=exclude if exclude or include else None, **change)
-    if change["undo"]:
-        which = changed[0] if len(changed) == 1 else counted(len(changed), "episode")
-        click.echo(printable(f"Undid the last edit of {which}."))
-    else:
-        click.echo(f"Changed {len(changed)} of {counted(len(chosen), 'episode')}.")
+    needs_selection = not (change["undo"] or change["redo"] or change["from_csv"])
+    chosen = (_explicit_selection if needs_selection else selected)(store, episodes, where)
+    change |= {"episodes": "*" if episodes or where else None, "exclude": exclude if exclude or include else None}
+    with redirect_stderr(sys.stdout) if change["undo"] or change["redo"] else nullcontext():  # it names the call
+        changed = label(chosen, fields=fields, **change)
+    click.echo(f"Changed {len(changed)} of {counted(len(chosen), 'episode')}.")
 
 
 @click.command(
@@ -101,9 +103,7 @@ Examples:
 @click.argument("store")
 @click.option("--key", "keys", multiple=True, required=True, metavar="NAME", help="A stream or a column. Repeatable.")
 @click.option("--frames", type=int, metavar="N", help="Row i then shows what row i + N did. -N undoes that.")
-@click.option(
-    "--total", type=int, metavar="N", help="Or set the total shift since the conversion. This is safe to repeat."
-)
+@click.option("--total", type=int, metavar="N", help="Or set the total shift since the conversion.")
 @click.option("--reason", metavar="TEXT", help="Why. It is stored with the shift.")
 @selecting
 def shift(store: str, keys: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...], **amount: Any) -> None:
@@ -139,12 +139,14 @@ def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], 
 @click.command(epilog="\b\nExample:\n  epireel remove store --where outcome=discard")
 @click.argument("store")
 @click.option("--yes", is_flag=True, help="Do not ask.")
-@click.option("--finish", is_flag=True, help="Only delete what earlier removals have left behind.")
+@click.option(
+    "--finish", is_flag=True, help="Only cut the episodes that earlier releases removed out of the side files."
+)
 @selecting
 def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Delete episodes permanently. A later convert leaves them out, unless --restore names them."""
+    """Delete episodes permanently, from every version. A later convert leaves them out, unless --restore names them."""
     from epireel.common.progress import Progress
-    from epireel.edits.removal import remove, remove_chosen
+    from epireel.edits.removal import finish_killed_removal, remove, remove_chosen, tags_with
     from epireel.schema.storage import open_storage
 
     if finish and (episodes or where):
@@ -153,14 +155,24 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
         remove_chosen(open_storage(store), [], Progress())
         click.echo("The earlier removals are finished.")
         return
-    chosen = _explicit_selection(store, episodes, where)
+    finished = finish_killed_removal(open_storage(store)) if episodes or where else []
+    if finished:
+        click.echo(f"Finished the earlier removal of {counted(len(finished), 'episode')}.")
+    try:
+        chosen = _explicit_selection(store, episodes, where)
+    except UsageError:
+        if finished:  # it is the same command again
+            return
+        raise
     rows = chosen.catalog.select(["id", "frames", "bytes"]).to_pylist()
     for row in rows:
         click.echo(printable(f"{row['id']}  ({counted(row['frames'], 'row')}, {byte_size(row['bytes'])})"))
     what = f"{counted(len(rows), 'episode')} ({byte_size(sum(row['bytes'] for row in rows))})"
     try:
         if not yes:
-            click.confirm(f"Delete {what} with all labels? This cannot be undone.", abort=True)
+            tags = tags_with(chosen.storage, [row["id"] for row in rows])
+            also = f", also from the tags {', '.join(tags)}" if tags else ""
+            click.confirm(f"Delete {what} with all labels{also}? This cannot be undone.", abort=True)
     except click.Abort:
         raise UsageError("Nothing was removed. Answer yes, or add --yes.") from None
     remove(chosen)

@@ -3,30 +3,30 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from epireel.cli.options import assignments, executing, selected, selecting
+from epireel.cli.options import assignments, at_option, executing, selected, selecting
 from epireel.common.text import printable
 from epireel.schema.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command(epilog="\b\nExamples:\n  epireel info store\n  epireel info store --where source=react --json")
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every episode.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, to edit in a spreadsheet for `label --from`.")
+@at_option
 @selecting
-def info(store: str, as_json: bool, as_csv: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
-    """Show a store's episodes, streams, sizes, and bad frames by reason."""
+def info(
+    store: str, as_json: bool, as_csv: bool, at: str | None, episodes: tuple[str, ...], where: tuple[str, ...]
+) -> None:
+    """Show a store's episodes, streams, sizes, bad frames by reason, version and tags."""
     from epireel.pages.overview import as_text, overview
 
     if as_json and as_csv:
         raise UsageError("Give --json or --csv, not both.")
-    chosen = selected(store, episodes, where)
+    chosen = selected(store, episodes, where, at)
     if as_csv:
         from epireel.edits.sheets import sheet_of
 
@@ -70,11 +70,13 @@ Exit status: 1 if invalid rows are not marked as bad, a lag is over its limit, o
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every finding and lag.")
 @executing
+@at_option
 @selecting
 def check(
     store: str,
     limits: tuple[str, ...],
     as_json: bool,
+    at: str | None,
     episodes: tuple[str, ...],
     where: tuple[str, ...],
     **options: Any,
@@ -86,7 +88,7 @@ def check(
         numbers = {name.replace("-", "_"): float(text) for name, text in assignments("--limit", "NAME=NUMBER", limits)}
     except ValueError:
         raise UsageError(f"--limit takes NAME=NUMBER, such as black=20.5, not {' '.join(limits)}.") from None
-    summary = check(selected(store, episodes, where), limits=numbers, **options)
+    summary = check(selected(store, episodes, where, at), limits=numbers, **options)
     tables = {name: getattr(summary, name).to_pylist() for name in ("findings", "lags", "not_run")}
     click.echo(json.dumps(tables | {"failed": summary.failed, "marked": summary.marked}) if as_json else summary)
     raise click.exceptions.Exit(0 if summary.ok else 1)
@@ -105,22 +107,26 @@ Examples:
 @click.option(
     "--replies", metavar="FILE", help="Plot the actions in a file of `replay --save` beside the recorded ones."
 )
-def view(store: str, port: int, read_only: bool, replies: str | None) -> None:
+@at_option
+def view(store: str, port: int, read_only: bool, replies: str | None, at: str | None) -> None:
     """Look through a store in a browser, and label what you see.
 
     Press ? on a page for its keys. If the store is on another machine, run it there with --port, and use `ssh -L`.
     """
     from epireel.pages.viewer.server import serve
 
-    serve(store, port, read_only, replies, lambda line: click.echo(printable(line)))
+    serve(store, at, port, read_only or at is not None, replies, lambda line: click.echo(printable(line)))
 
 
 @click.command(epilog="\b\nExample:\n  epireel report store --out report")
 @click.argument("store")
 @click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="The folder for the pages.")
 @click.option("--workers", type=click.IntRange(1), help="Episodes at once.  [default: the cores]")
+@at_option
 @selecting
-def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+def report(
+    store: str, out: Path, workers: int | None, at: str | None, episodes: tuple[str, ...], where: tuple[str, ...]
+) -> None:
     """Write static pages that show each episode, its bad rows and its alignment. A second run remakes what changed.
 
     DIR must be new, empty or an earlier report. Every stream is decoded, so choose some episodes of a large store. The
@@ -129,7 +135,7 @@ def report(store: str, out: Path, workers: int | None, episodes: tuple[str, ...]
     from epireel.common.progress import Progress
     from epireel.pages.report import write_report
 
-    click.echo(printable(f"Open {write_report(selected(store, episodes, where), out, Progress(), workers)}"))
+    click.echo(printable(f"Open {write_report(selected(store, episodes, where, at), out, Progress(), workers)}"))
 
 
 @click.command(
@@ -143,12 +149,15 @@ Exit status 0 does not mean that the originals are safe to delete. Only the last
 @click.argument("store")
 @click.option("--deep", is_flag=True, help="Also decode every frame.")
 @click.option("--against", multiple=True, metavar="SRC", help="Also compare every row with the originals. Repeatable.")
+@at_option
 @selecting
-def verify(store: str, deep: bool, against: tuple[str, ...], episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
+def verify(
+    store: str, deep: bool, against: tuple[str, ...], at: str | None, episodes: tuple[str, ...], where: tuple[str, ...]
+) -> None:
     """Check every file against its record, and say whether the originals are safe to delete."""
     from epireel.common.progress import Progress
     from epireel.verify.run import verify
 
-    result = verify(selected(store, episodes, where), deep, against, not (episodes or where), Progress())
+    result = verify(selected(store, episodes, where, at), deep, against, not (episodes or where), Progress())
     click.echo(result.text())
     raise click.exceptions.Exit(1 if result.problems else 0)

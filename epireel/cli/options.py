@@ -42,6 +42,9 @@ def selecting(command: F) -> F:
     return episodes(where(command))
 
 
+at_option = click.option("--at", metavar="TAG", help="Read the store as it was at this tag or version.")
+
+
 def executing(command: F) -> F:
     for option in (
         click.option("--ray-address", metavar="ADDRESS", help="The Ray cluster.  [default: Ray's own]"),
@@ -65,9 +68,9 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
     return [text.partition("=")[::2] for text in texts]
 
 
-def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...]) -> "Store":
+def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...], at: str | None = None) -> "Store":
     from epireel.readers.conditions import Condition, meeting, parse_condition
     from epireel.readers.store import open_store
 
     conditions = [*map(parse_condition, where), *(Condition("id", "=", glob) for glob in episodes)]
-    return meeting(open_store(location), conditions)
+    return meeting(open_store(location, at), conditions)

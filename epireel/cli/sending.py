@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from epireel.cli.options import selected, selecting
+from epireel.cli.options import at_option, selected, selecting
 from epireel.schema.errors import UsageError
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ Examples:
     show_default=True,
     help="Which part of the source's own split, if it has one.",
 )
+@at_option
 @selecting
 def export(
     store: str,
@@ -57,14 +58,15 @@ def export(
     lerobot_version: str,
     link: bool,
     split: "Split",
+    at: str | None,
     episodes: tuple[str, ...],
     where: tuple[str, ...],
 ) -> None:
     """Write a selection as a LeRobot dataset. Each clean segment becomes an episode.
 
-    Bad rows, rows without a valid action and excluded episodes are left out, and listed in meta/epireel.txt. Video is
-    copied where possible, and keeps its codec and keyframes. For quick random reads, or if the trainer cannot decode
-    that codec, export from a store with --profile seek.
+    Bad rows, rows without a valid action and excluded episodes are left out, and listed in meta/epireel.txt. The
+    store's version is in meta/epireel-store.json. Video is copied where possible, and keeps its codec and keyframes.
+    For quick random reads, or if the trainer cannot decode that codec, export from a store with --profile seek.
 
     DIR must be new or empty, and on this machine. The dataset appears only when it is complete. A killed export leaves
     a hidden folder .epireel-export-*, which you can delete.
@@ -77,7 +79,7 @@ def export(
             "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
         )
     flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
-    chosen = selected(store, episodes, where)
+    chosen = selected(store, episodes, where, at)
     click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, split))
 
 
@@ -112,9 +114,11 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.option("--log", metavar="DIR", help="The log of what was sent.  [default: $XDG_STATE_HOME/epireel/replay]")
 @click.option("--yes", is_flag=True, help="Do not ask if the last replay to this address had another outcome.")
 @click.option("--save", metavar="FILE.parquet", help="Save each request's latency and reply.")
+@at_option
 @selecting
 def replay(
     store: str,
+    at: str | None,
     episodes: tuple[str, ...],
     where: tuple[str, ...],
     renames: tuple[str, ...],
@@ -128,7 +132,7 @@ def replay(
 
     names = dict(assignments("--map", "NAME=KEY", renames))
     options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-    summary = replay(selected(store, episodes, where), map=names, log=log or default_folder(), **options)
+    summary = replay(selected(store, episodes, where, at), map=names, log=log or default_folder(), **options)
     if not options["check"]:
         click.echo(summary)
 

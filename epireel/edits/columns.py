@@ -19,6 +19,7 @@ from epireel.readers.store import Store
 from epireel.schema import columns, limits
 from epireel.schema.catalog import field_names
 from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.history import Kind
 from epireel.schema.record import Edit, Labels, Record
 from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
@@ -82,7 +83,7 @@ def add_column(
 
         temporary = open_storage(folder)
         column_files = {digest: (temporary, digest) for digest in digests.values()}
-        return edit_episodes(chosen.storage, digests, change, bar, "Storing", column_files)
+        return edit_episodes(chosen.storage, digests, change, Kind.ADD_COLUMN, name, bar, "Storing", column_files)
 
 
 class _TrackedEpisode(Episode):

@@ -12,7 +12,7 @@ from epireel.common.progress import Progress
 from epireel.common.text import Lines, as_list, plain_text, printable
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.labels import look_alike, new_classes
-from epireel.edits.calls import choose_episodes, edit_episodes, undo_last
+from epireel.edits.calls import choose_episodes, edit_episodes
 from epireel.edits.request import (
     LabelRequest,
     Ranges,
@@ -22,13 +22,16 @@ from epireel.edits.request import (
     parse_spans,
     parse_values,
 )
+from epireel.edits.undo import take_back
 from epireel.readers.episode import Episode
 from epireel.readers.filters import layouts
 from epireel.readers.opened import open_catalog
 from epireel.readers.store import Store
 from epireel.schema.catalog import field_names
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.history import Kind
 from epireel.schema.record import Value
+from epireel.schema.snapshot import take_snapshot
 from epireel.schema.storage import Location
 
 
@@ -49,6 +52,7 @@ def label(
     fields: Mapping[str, str | float | bool | None] | None = None,
     from_csv: str | os.PathLike[str] | None = None,
     undo: bool = False,
+    redo: bool = False,
 ) -> list[str]:
     """Change the labels of episodes. No video is rewritten, and a later `convert` keeps the edits.
 
@@ -77,13 +81,15 @@ def label(
         text: the span's text, or a list with one for each span.
         unspan: rows whose text to remove.
         fields: your own columns of the catalog, as text, numbers or booleans. A field with values of several kinds
-            reads as text. None removes a field or a derived column. The old value stays in this store's log, for
+            reads as text. None removes a field or a derived column. The old value stays in this store's history, for
             `undo`, but goes into no copy.
         from_csv: instead of all those, a sheet as `epireel info --csv` writes it, or your own. It needs a column `id`.
             `task`, `outcome` and `excluded` set those labels. `start` and `stop` give a span with `text`, or bad rows
             with `reason`. Any other column is a field. Empty cells, and cells that nobody changed, set nothing.
-        undo: instead of all those, undo the latest call that changed any of the episodes. That may also be a shift,
-            a derived column or a label from `convert`, but not a check's marks or a removal. There is no redo.
+        undo: instead of all those, take back the store's newest call, of any kind, and say which. It is refused if
+            that call removed or added episodes. With `episodes`, a selection or an episode, it takes back the newest
+            call that changed any of those, and only in those. Repeat it to go further back.
+        redo: likewise, take back the newest undo, if no other call has changed the episodes since.
 
     Returns:
         The ids of the episodes that changed. A likely typo, such as "fail" beside "failure", gets a warning.
@@ -101,18 +107,21 @@ def label(
         spans=parse_spans(span, unspan, text),
         dismissals=[parse_dismissal(each) for each in as_list(dismiss or ())],
     )
-    modes = [bool(request), bool(undo), from_csv is not None].count(True)
+    modes = [bool(request), bool(undo), bool(redo), from_csv is not None].count(True)
     if not modes:
         raise UsageError(
             "Say what to change: a task, an outcome, bad rows, a span, a field, or what to exclude or dismiss."
         )
     if modes > 1:
-        raise UsageError("--undo and --from cannot be combined with each other, or with another change.")
-    chosen, progress = choose_episodes(store, episodes, "labelled"), Progress()
+        raise UsageError("--undo, --redo and --from cannot be combined with each other, or with another change.")
+    progress = Progress()
+    if undo or redo:
+        undone = take_back(store, episodes, Kind.REDO if redo else Kind.UNDO, progress)
+        progress.say(undone.text)
+        return undone.ids
+    chosen = choose_episodes(store, episodes, "labelled")
     storage, ids = chosen.storage, chosen.catalog["id"].to_pylist()
-    if undo:
-        return undo_last(storage, ids, progress)
-    opened, catalog = open_catalog(storage)
+    opened, catalog = open_catalog(storage, take_snapshot(storage))
     if from_csv is None:
         _require_known_names(request, chosen, catalog)
         requests = dict.fromkeys(ids, request)
@@ -120,8 +129,14 @@ def label(
         # Not `chosen`, which may have been opened long ago: the sheet is compared with the logs as they are now.
         current = Store(opened, catalog.filter(pc.is_in(catalog["id"], pa.array(ids))))
         requests = _requests_of_sheet(from_csv, current, progress)
+    topics = ", ".join(dict.fromkeys(topic for each in requests.values() for topic in each.topics()))
     changed = edit_episodes(
-        storage, requests, lambda record, at: requests[record.id].apply(storage, record, at), progress
+        storage,
+        requests,
+        lambda record, at: requests[record.id].apply(storage, record, at),
+        Kind.LABEL,
+        topics,
+        progress,
     )
     if unmarks and not changed:
         raise UsageError(

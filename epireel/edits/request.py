@@ -95,6 +95,11 @@ class LabelRequest:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
+    def topics(self) -> list[str]:
+        """What it changes, without any of its texts."""
+        others = {"fields": self.fields, "bad rows": self.marks or self.unmarks, "spans": self.spans}
+        return [*self.values, *(name for name, asked in (others | {"dismissals": self.dismissals}).items() if asked)]
+
     def apply(self, storage: Storage, record: Record, at: int) -> Labels:
         labels = edit_log.with_edits(record.labels, self._edits(record, at, times_of(storage, record)))
         if len(labels.fields) > limits.FIELDS:

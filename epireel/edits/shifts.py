@@ -16,6 +16,7 @@ from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import columns, limits
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_number
+from epireel.schema.history import Kind
 from epireel.schema.record import Labels, Record, Shift
 from epireel.schema.storage import Location
 
@@ -80,8 +81,9 @@ def shift(
         epireel.shift("store", ["tactile_left", "tactile_right"], 15, reason="measured by epireel check")
 
     Nothing is encoded again, and nothing is lost, so a shift can be undone exactly. Plain Zarr readers see it too, and
-    it goes into copies of the store. All files of the episodes are written again before the old ones are deleted, so
-    the store needs room for the selection twice. A store that is already open must be opened again.
+    it goes into copies of the store. All files of the episodes are written again, and the old ones stay for seven days
+    or until `prune`. So the store needs room for the selection twice. A store that is already open does not see it.
+    A shift that fails or is killed has not happened, so it is safe to repeat.
 
     The columns that derive from a stream move with it. So do the bad rows that the converter or the checks found in
     it, and their dismissals. The state, the action, signals and your spans stay. Your marks stay on their rows, and
@@ -93,7 +95,7 @@ def shift(
         store: a path or URL, a Store, a selection or an episode.
         keys: streams, or numeric columns of the source's own.
         frames: how much further to shift them. It is the lag that `check` reports. Its negative undoes the shift.
-        total: instead of `frames`, the shift to end up with. This is safe to repeat, and 0 undoes all shifts.
+        total: instead of `frames`, the shift to end up with. 0 undoes all shifts.
         reason: why, for the record.
         episodes: one or more globs of ids. By default, all of `store`.
         progress: show a bar on stderr.
@@ -126,7 +128,8 @@ def shift(
         _add_to_summary(summary, record, labels)
         return labels
 
-    edit_episodes(chosen.storage, chosen.catalog["id"].to_pylist(), change, Progress(progress), "Shifting")
+    ids, what = chosen.catalog["id"].to_pylist(), f"{', '.join(names)} {'by' if total is None else 'to'} {amount:+d}"
+    edit_episodes(chosen.storage, ids, change, Kind.SHIFT, what, Progress(progress), "Shifting")
     return summary
 
 

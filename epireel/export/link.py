@@ -4,7 +4,8 @@ meta/epireel-link.json lists the store's rows for each episode of the dataset. `
 checks it against the store each time it is opened, and `LinkedRows` reads the rows.
 
 A link still opens after episodes were added or excluded, or other episodes were edited. It is refused, with the command
-that makes it again, once one of its own episodes has changed. A link that is already open keeps its rows.
+that makes it again, once one of its own episodes has changed. A link that is already open keeps its rows. A link
+that was made at a tag reads that version, so only a removal of one of its episodes ends it.
 
 It gives the values of a full export, with two differences. Where the export would encode frames, the link gives the
 store's pixels. And the statistics of pictures come from a sample of the rows. A link has no side files.
@@ -12,6 +13,7 @@ store's pixels. And the statistics of pictures come from a sample of the rows. A
 
 import os
 import shlex
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import groupby
@@ -35,10 +37,10 @@ from epireel.readers.cache import Cache
 from epireel.readers.conditions import meeting, parse_condition
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
-from epireel.readers.store import Store, open_store
+from epireel.readers.store import LeftOutWarning, Store, open_store
 from epireel.schema import catalog, jsontext
 from epireel.schema.catalog import with_fields
-from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from epireel.schema.migrations.saved_files import complete_link
 from epireel.schema.record import Row
 from epireel.schema.snapshot import NotAStoreError
@@ -97,6 +99,9 @@ class Link(Struct, frozen=True):
     subtasks: Subtasks
     split: Split
     version: int = _VERSION
+    store_version: str | None = None
+    at: str | None = None
+    """The tag or the version that it reads. With None, it reads the store as it is when the link is opened."""
 
 
 class LinkWriter(Version3):
@@ -131,6 +136,8 @@ class LinkWriter(Version3):
             derived=features.derived,
             subtasks=features.subtasks,
             split=plan.split,
+            store_version=plan.store.version,
+            at=plan.store.opened.members[0].at,
         )
         self.write_json(LINK_FILE, msgspec.to_builtins(link))
 
@@ -187,12 +194,26 @@ def _find_store(link: Link, root: Path) -> Store:
     """A link that was copied with its store reads that copy."""
     for place in [str((root / link.relative).resolve()), link.store] if link.relative else [link.store]:
         with suppress(NotAStoreError):
-            return open_store(place)
+            return open_store(place) if link.at is None else _at_its_version(link, root, place)
     cause = (
         f'The link {root} reads from {link.store}, but there is no store there. If it was moved, set "store" in '
         f"{root / LINK_FILE}, or make the link again:"
     )
     raise StoreError(as_lines([cause, f"  {_command_for(link, root, 'NEW_PLACE')}"]))
+
+
+def _at_its_version(link: Link, root: Path, place: str) -> Store:
+    """The tag is the quick way there. If it was moved or deleted, the version may still be whole."""
+    with warnings.catch_warnings(action="ignore", category=LeftOutWarning):  # `_changes` names those that matter
+        with suppress(UnknownKeyError):
+            if (store := open_store(place, link.at)).version == link.store_version:
+                return store
+        try:
+            return open_store(place, link.store_version)
+        except NotAStoreError:
+            raise
+        except EpireelError as error:
+            raise StoreError(f"The link {root} was made at {link.at}, which no longer leads there. {error}") from None
 
 
 def _changes(link: Link, store: Store) -> list[str]:
@@ -241,7 +262,8 @@ def _on_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> l
 
 def _command_for(link: Link, root: Path, store: str) -> str:
     split = [] if link.split == "train" else [f"--split={link.split}"]
-    export = ["epireel", "export", store, *link.selection, *split, "--lerobot", str(root), "--link"]
+    at = [] if link.at is None else [f"--at={link.at}"]
+    export = ["epireel", "export", store, *link.selection, *split, *at, "--lerobot", str(root), "--link"]
     return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"
 
 

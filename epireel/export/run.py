@@ -25,6 +25,7 @@ from epireel.readers.store import Store
 from epireel.schema.errors import EpireelError, UsageError
 
 _NOTES_FILE = "meta/epireel.txt"
+_STORE_FILE = "meta/epireel-store.json"
 _HOW_TO_TRAIN = "Run lerobot-train with --dataset.discover_packages_path=epireel.integrations.lerobot."
 
 
@@ -76,6 +77,7 @@ def export_lerobot(
         if not link:
             notices += encodings.notices(dataset)
         summary = ExportSummary(out, link, dataset.episodes, dataset.frames, plan.fps, notices, left_out)
+        dataset.write_json(_STORE_FILE, {"version": store.version, "at": store.opened.members[0].at})
         (root / _NOTES_FILE).write_text(summary.notes() + "\n", encoding="utf-8")
     return summary
 

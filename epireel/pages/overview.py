@@ -1,4 +1,4 @@
-"""A summary of a selection, made from its catalog alone.
+"""A summary of a selection, made from its catalog and its history. No episode is read.
 
 It is the output of `epireel info`, and the first page of the report and the viewer. That page's script draws the list
 of episodes from `listing_script`.
@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.common.text import as_lines, byte_size, counted, printable
+from epireel.history.versions import prunable_bytes, readable_tags
 from epireel.readers.episode import parse_keys
 from epireel.readers.filters import layouts
 from epireel.readers.store import Store
@@ -49,6 +50,9 @@ def overview(store: Store) -> dict[str, Any]:
     return {
         "store": store.name,
         "format_version": FORMAT_VERSION,
+        "version": store.version,
+        "tags": {tag.name: tag.version for tag in readable_tags(store.storage)},
+        "prunable_bytes": prunable_bytes(store.storage),
         **totals(table),
         "streams": [
             {"name": name, "kind": kind, "shape": list(shape), "episodes": count}
@@ -69,6 +73,10 @@ def as_text(facts: dict[str, Any]) -> str:
         f"{facts['store']}: {counted(len(episodes), 'episode')}, {counted(facts['frames'], 'row')} "
         f"({facts['bad_frames']:,} bad), {byte_size(facts['bytes'])}"
     ]
+    tags = [f"{name} ({version})" for name, version in list(facts["tags"].items())[-_MOST_LINES:]]
+    lines.append(f"Version {facts['version']}." + (f" Tags: {', '.join(tags)}." if tags else ""))
+    if size := facts["prunable_bytes"]:
+        lines.append(f"`epireel prune` would free {byte_size(size)} of earlier versions.")
     if excluded := sum(episode["excluded"] for episode in episodes):
         lines.append(f"{excluded:,} excluded. These are left out of windows, statistics, splits, replay and export.")
     rows = [_cells(episode) for episode in episodes[:_MOST_LINES]]

@@ -32,8 +32,8 @@ from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError, StoreError
+from epireel.schema.past import snapshot_at
 from epireel.schema.record import FileSum, Record, to_fields
-from epireel.schema.snapshot import take_snapshot
 from epireel.verify.files import Coverage, Walk, identity
 from epireel.verify.pictures import TOLERANCE, compare_stream
 from epireel.verify.values import compare_values, shifted
@@ -127,7 +127,7 @@ class Originals:
         self._sources = {name: source() for name, source in installed_sources().items()}
         self._known_files: dict[str, SourcePath] = {}
         self._coverage = Coverage()
-        self._removed = take_snapshot(store.storage).removed
+        self._removed = snapshot_at(store.storage, store.opened.members[0].at).removed
 
     def compare(self, sources: tuple[str, ...], discovery: Discovery, progress: Progress) -> Comparison:
         result, unpaired = self._result, set(range(len(self._store)))

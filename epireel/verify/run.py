@@ -14,11 +14,11 @@ import pyarrow as pa
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted
 from epireel.converters.pipeline.discovery import discover
+from epireel.converters.writing import retention
 from epireel.converters.writing.side_files import readable_records, removed_episodes, trimmed
-from epireel.converters.writing.transaction import unreferenced
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
-from epireel.schema import catalog, files, layout
+from epireel.schema import catalog, files, history, layout, past
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.files import file_problems
 from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
@@ -92,7 +92,8 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
     """What belongs to no episode of the catalog: the marker, the catalog itself, and other files."""
     try:
         snapshot = take_snapshot(storage, check_records=True)
-        unused = unreferenced(storage, snapshot)
+        kept = retention.replaced_records(storage, snapshot)
+        unused = retention.unused_data(storage, snapshot, kept, retention.unreferenced(storage, snapshot))
     except StoreError as error:
         report.notices.append(f"verify could not look for records and files that the catalog lacks. {error}")
         return
@@ -100,6 +101,8 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
         advice = f". {_RESTORE}" if isinstance(fault, DamageError) else ""
         (report.problems if is_whole else report.notices).append(f"An episode cannot be read: {fault}{advice}")
     _check_catalog(storage, snapshot, report)
+    if is_whole:
+        _check_tags(storage, snapshot, report)
     if unused:
         report.notices.append(
             f"No episode uses {_first_few(sorted(unused), 3)}. Such files are from a conversion that is running or was "
@@ -107,7 +110,22 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
         )
 
 
+def _check_tags(storage: Storage, snapshot: Snapshot, report: Report) -> None:
+    """Only that they open. `--at` checks the files of one."""
+    for name in history.tag_names(storage):
+        try:
+            for error in past.snapshot_of(
+                storage, snapshot, *past.state_at(storage, snapshot, name)
+            ).unreadable.values():
+                raise error
+        except StoreError as error:
+            report.problems.append(f"The tag {name} is not whole: {error}")
+
+
 def _check_catalog(storage: Storage, snapshot: Snapshot, report: Report) -> None:
+    if snapshot.marker and (call := snapshot.marker.call):
+        report.notices.append(f"A `{call.kind}` is running, or was stopped. If so, the next call that writes ends it.")
+        return
     advice = f"Readers use the records instead. {_REPAIR} writes it again."
     if snapshot.marker is None:
         report.notices.append(f"{storage.where(layout.MARKER)} is lost or damaged. {advice}")
@@ -184,7 +202,9 @@ def _check_side_files(episode: Episode, checked: set[str], report: Report) -> No
 
 
 def _note_unused_archives(storage: Storage, used: set[str], report: Report) -> None:
-    if unused := sorted(set(filter(files.archive_at, storage.names(layout.SIDE_FILES))) - used):
+    now = take_snapshot(storage, check_records=True)
+    kept = retention.replaced_records(storage, now)
+    if unused := retention.unused_archives(storage, now, kept, lambda path, _: path not in used):
         report.notices.append(
             f"No episode uses {_first_few(unused, 1)}. Such side files are from a conversion that is running or was "
             "stopped, or from an episode that was replaced or whose record is lost."

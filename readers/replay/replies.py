@@ -46,7 +46,7 @@ _FIXED = pa.schema(
         ("reply_msgpack", pa.binary()),
         ("error", pa.string()),
         ("run", pa.int64()),
-        *((name, pa.string()) for name in ("address", "greeting", "task", "options")),
+        *((name, pa.string()) for name in ("address", "greeting", "task", "options", "store_version")),
     ]
 )
 _FROM_THE_REPLY = ("actions", "reply")
@@ -106,7 +106,7 @@ def _chunk(steps: pa.ListArray) -> Array:
 
 
 @contextmanager
-def saving(path: Path, resume: bool, address: str, options: dict[str, Any]) -> Iterator["SaveFile"]:
+def saving(path: Path, resume: bool, address: str, options: dict[str, Any], version: str) -> Iterator["SaveFile"]:
     with ExitStack() as exits:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,8 @@ def saving(path: Path, resume: bool, address: str, options: dict[str, Any]) -> I
         exits.callback(_remove_if_empty, spool)
         if is_new:  # what is in the spool belongs to a file that was deleted
             spool.truncate(0)
-        file = SaveFile(real, spool, {"address": address, "options": json.dumps(jsontext.strict(options))})
+        of_run = {"address": address, "options": json.dumps(jsontext.strict(options)), "store_version": version}
+        file = SaveFile(real, spool, of_run)
         try:
             yield file
         finally:

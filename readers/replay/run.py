@@ -199,7 +199,8 @@ def replay(
         if plans:
             bar.say(describe_plan(plans, address))
         _confirm_outcome(replay_log, plans, confirm)
-        file = None if save is None else exits.enter_context(saving(Path(save), resume, address, options))
+        version = (what.store if isinstance(what, Windows) else what).version
+        file = None if save is None else exits.enter_context(saving(Path(save), resume, address, options, version))
         sender = _Sender(summary, replay_log, file, bar)
         exits.callback(sender.finish_summary)
         if replay_log and again:

@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.readers.filters import require_field
+from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.readers.training.pooling import datasets_of
 from epireel.schema import catalog
 from epireel.schema.errors import UsageError, whole_number
-from epireel.schema.snapshot import take_snapshot
 from epireel.schema.spans import Array
-from epireel.schema.storage import Storage
 
 _MOST_NAMED = 5
 
@@ -25,7 +24,7 @@ def hash_split(store: Store, validation: float, seed: int, by: str | None = None
     if not isinstance(validation, numbers.Real) or not 0 <= validation <= 1:
         raise UsageError(f"validation must be a share between 0 and 1, not {validation!r}.")
     seed = whole_number("seed", seed, 0)
-    names = _names_across(store.opened.storages) if len(store.opened.storages) > 1 else {}
+    names = _names_across(store.opened.members) if len(store.opened.members) > 1 else {}
     recordings = [names.get(name, name) for name in store.catalog["recording"].to_pylist()]
     draws = {
         name: int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:6]) / 2**48 for name in recordings
@@ -40,12 +39,12 @@ def hash_split(store: Store, validation: float, seed: int, by: str | None = None
     return store.where(~held), store.where(held)
 
 
-def _names_across(storages: list[Storage]) -> dict[str, str]:
+def _names_across(stores: list[OpenStore]) -> dict[str, str]:
     """Each recording's name in the first store with its content. Whole stores count, so selecting changes nothing."""
     names: dict[str, str] = {}
     by_content: dict[str, str] = {}
-    for storage in storages:
-        table = take_snapshot(storage).catalog
+    for store in stores:
+        table = store.whole_catalog()
         episodes = list(zip(table["recording"].to_pylist(), table["content_digest"].to_pylist(), strict=True))
         for name, content in episodes:
             if content in by_content:

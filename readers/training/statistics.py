@@ -1,7 +1,8 @@
 """Statistics: computing them exactly from arrays, pieces of arrays or histograms, and saving them.
 
 A saved file is strict JSON: `{"format": "epireel-stats", "version": 1, "stats": NODE}`. A node is
-`{"figures": {"count": [...], ...}}` or `{"groups": [[key, NODE], ...]}`. NaN is the string "NaN".
+`{"figures": {"count": [...], ...}, "store_version": ...}` or `{"groups": [[key, NODE], ...]}`.
+NaN is the string "NaN".
 """
 
 import json
@@ -25,6 +26,18 @@ QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 STATISTICS = ("count", "min", "max", "mean", "std", *QUANTILES)
 _DIGIT_BITS = 11
 _MOST_RANGE_RATIO = 100
+
+
+class Statistics(dict[str, Any]):
+    """Those of a store, with its version. That is an attribute, so that every item is an array."""
+
+    def __init__(self, figures: Mapping[str, Any], version: str | None) -> None:
+        super().__init__(figures)
+        self.version = version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A checkpoint that holds statistics must load without epireel."""
+        return dict, (dict(self),)
 
 
 def of_values(values: Array) -> dict[str, Array]:
@@ -141,6 +154,7 @@ class _Node(msgspec.Struct, forbid_unknown_fields=True):
     figures: dict[str, Any] | None = None
     groups: "list[tuple[str | bool | int | float | None, _Node]] | None" = None
     """Pairs, since the keys of a JSON object can only be text."""
+    store_version: str | None = None
 
 
 class _File(msgspec.Struct):
@@ -150,7 +164,7 @@ class _File(msgspec.Struct):
 
 
 def save_stats(stats: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
-    """Write statistics to a strict JSON file, from which `load_stats` gives them back equal.
+    """Write statistics to a strict JSON file, from which `load_stats` gives them back equal, with their `version`.
 
         epireel.save_stats({"state": store.stats("state"), "action": store.stats("action")}, "stats.json")
 
@@ -195,7 +209,7 @@ def load_stats(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 def _encoded(stats: Any) -> dict[str, Any]:
     if is_statistics(stats) and set(STATISTICS) <= set(stats):
-        return {"figures": dict(stats)}
+        return {"figures": dict(stats), "store_version": stats.version if isinstance(stats, Statistics) else None}
     if not isinstance(stats, Mapping) or not all(isinstance(key, str | int | float | None) for key in stats):
         raise UsageError(
             f"save_stats takes what store.stats() gave, or a mapping from names to that, not {stats!r:.80}."
@@ -215,4 +229,4 @@ def _decoded(node: _Node) -> dict[Any, Any]:
     if len({each.shape for each in arrays.values()}) > 1 or not ((counts >= 0) & (counts < 2**63)).all():
         raise ValueError("its arrays differ in shape, or a count is wrong")
     arrays["count"] = counts.astype(np.int64)
-    return node.figures | {name: values[()] for name, values in arrays.items()}
+    return Statistics(node.figures | {name: values[()] for name, values in arrays.items()}, node.store_version)

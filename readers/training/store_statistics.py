@@ -20,6 +20,7 @@ from epireel.readers.stream import each_frame
 from epireel.readers.training.pooling import names_in_source, require_poolable, valid_values
 from epireel.readers.training.statistics import (
     STATISTICS,
+    Statistics,
     add_to_histograms,
     blow_up_warning,
     of_histograms,
@@ -76,7 +77,7 @@ def statistics_of(store: Store, name: str, by: str | None, sample: int, chunk: C
     if by is not None:
         values = dict.fromkeys(store.catalog[require_field(by, store.catalog)].to_pylist())
         groups = {value: store.where(equal_to(store.catalog, by, value)) for value in values}
-    found = {value: _of_group(group, name, sample, chunk) for value, group in groups.items()}
+    found = {value: Statistics(_of_group(group, name, sample, chunk), store.version) for value, group in groups.items()}
     is_float = any(name in keys and keys[name].dtype.startswith("float") for keys in layouts(store.catalog)[0])
     if is_float and (warning := next(filter(None, (blow_up_warning(name, each) for each in found.values())), None)):
         warnings.warn(warning, stacklevel=3)

@@ -1,9 +1,15 @@
 """The interface to the files of a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TypeVar
+
+from epireel.common import machine
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Storage(ABC):
     name: str
     """The location, safe to print: it never contains credentials."""
     remote: bool
+    can_list = True
 
     @abstractmethod
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
@@ -63,6 +70,10 @@ class Storage(ABC):
 
     def names(self, folder: str) -> list[str]:
         return [entry.path for entry in self.entries(folder)]
+
+    def map(self, read: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """Many small reads, which overlap if the storage is remote."""
+        return machine.fetching.map(read, items) if self.remote else map(read, items)
 
     def where(self, path: str) -> str:
         return f"{self.name}/{path}"

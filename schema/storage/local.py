@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from epireel.schema import layout
-from epireel.schema.errors import FileTakenError, MissingFileError, StoreError
+from epireel.schema.errors import FileTakenError, FullError, MissingFileError, StoreError
 from epireel.schema.storage.base import Entry, Storage
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
@@ -112,7 +112,8 @@ class LocalStorage(Storage):
             os.close(descriptor)
 
     def _error(self, action: str, path: str, error: OSError) -> StoreError:
-        return StoreError(f"Cannot {action} {self.where(path)}: {error.strerror or error}")
+        kind = FullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else StoreError
+        return kind(f"Cannot {action} {self.where(path)}: {error.strerror or error}")
 
 
 def sync(descriptor: int) -> None:

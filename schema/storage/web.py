@@ -59,6 +59,8 @@ class _ReadOnly(RemoteStorage):
 
 
 class WebStorage(_ReadOnly):
+    can_list = False
+
     description = "a web folder, which is read-only"
 
     def __init__(self, url: str) -> None:

@@ -35,7 +35,7 @@ def test_undo_goes_back_one_call_at_a_time(tmp_path):
     for expected in reversed(states):
         command("label", path, "--undo")
         assert seen() == expected
-    assert "no edit" in command("label", path, "--undo", status=2)
+    assert "no edit" in command("label", path, "--undo", "--episodes", "*", status=2)
 
 
 def test_one_call_is_undone_whole_though_a_clock_was_ahead(small, monkeypatch):
@@ -72,7 +72,8 @@ def test_every_edit_survives_overwrite_repair_a_shift_and_a_copy(tmp_path):
     next((path / "records").iterdir()).write_text("damaged")
     converted(folder, path, repair=True)
     assert edits_in(path) == expected
-    epireel.label(tmp_path / "copy", undo=True), epireel.label(tmp_path / "copy", undo=True)
+    for _ in range(2):
+        epireel.label(tmp_path / "copy", episodes="*", undo=True)
     assert epireel.open(tmp_path / "copy")[0]["reward"].tolist() == [1] * 60
 
 
@@ -85,4 +86,7 @@ def test_edits_of_rows_never_move_to_other_moments(tmp_path, kind):
     assert ("--unspan" if kind == "span" else "--unset reward") in refusal(folder, path, overwrite=True)
     epireel.label(path, **{"unspan": ":"} if kind == "span" else {"fields": {"reward": None}})
     assert len(converted(folder, path, overwrite=True)[0]) == 50
-    assert "other" in command("label", path, "--undo", status=2)
+    epireel.prune(path)
+    assert "pruned" in command("label", path, "--undo", status=2)
+    converted(path, copy := tmp_path / "copy")  # it has the edits, but not the calls
+    assert "other" in command("label", copy, "--undo", "--episodes", "*", status=2)

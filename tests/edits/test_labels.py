@@ -57,7 +57,7 @@ def test_seconds_go_by_the_rows_own_times(tmp_path):
         (["--set", "a=1", "--set", "a=2"], "different values"),
         (["--unset", "nothing"], "'nothing'"),
         (["--exclude", "--include"], "different values"),
-        (["--undo", "--exclude"], "--undo and --from"),
+        (["--undo", "--exclude"], "cannot be combined"),
     ],
 )
 def test_a_wrong_edit_changes_nothing(small, flags, cause):

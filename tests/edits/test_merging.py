@@ -122,31 +122,44 @@ class Model:
     """One episode in one store, row by row. An event is (time, what, where, value), and time counts the steps."""
 
     def __init__(self):
-        self.events, self.flag = set(), None
+        self.events, self.flag, self.calls = set(), None, []
 
-    def active(self, without=()):
-        undone = {value for _, what, _, value in self.events if what == "undo"} | set(without)
-        return [event for event in sorted(self.events, key=lambda event: event[0]) if event[0] not in undone]
+    def active(self):
+        events, undone = [], set()
+        for event in sorted(self.events, key=lambda event: -event[0]):
+            if event[0] not in undone:
+                events.insert(0, event)
+                undone |= {event[3]} if event[1] == "undo" else set()
+        return events
 
-    def values(self, without=()):
-        return {where: (time, value) for time, what, where, value in self.active(without) if what == "set"}
+    def values(self):
+        return {where: (time, value) for time, what, where, value in self.active() if what == "set"}
 
-    def marks(self, without=()):
-        events = self.active(without)
-        cut = {(value, where) for _, what, where, value in events if what == "unmark"}
-        return {(time, where) for time, what, where, _ in events if what == "mark"} - cut
+    def marks(self):
+        cut = {(value, where) for _, what, where, value in self.active() if what == "unmark"}
+        return {(time, where) for time, what, where, _ in self.active() if what == "mark"} - cut
 
-    def seen(self, without=()):
-        values = {where: value for where, (_, value) in self.values(without).items() if value}
-        return values, sorted({row for _, row in self.marks(without)})
+    def seen(self):
+        values = {where: value for where, (_, value) in self.values().items() if value}
+        return values, sorted({row for _, row in self.marks()})
 
-    def undo(self, now):
-        times = sorted({time for time, what, *_ in self.active() if what != "undo"}, reverse=True)
-        for count in range(1, len(times) + 1):
-            if self.seen(times[:count]) != self.seen():
-                self.events |= {(now, "undo", None, time) for time in times[:count]}
-                return True
-        return False
+    def note_call(self, now, before, flag, is_noticed):
+        """A call that changed nothing goes with the one before it, but what it has merged stays."""
+        if is_noticed:
+            self.calls.append((now, {event[0] for event in self.events - before}, flag))
+        elif self.calls:
+            self.calls[-1][1].add(now)
+
+    def undo(self, now, flags):
+        """`flags` are the times at which a conversion set the outcome, in any store."""
+        if not self.calls:
+            return False
+        since, times, self.flag = self.calls.pop()
+        times |= {time for time in flags if time >= since}
+        active = [event for event in self.active() if event[0] in times]
+        gone = {time for time, what, _, value in active if what != "undo" or value not in times}
+        self.events |= {(now, "undo", None, time) for time in gone}
+        return True
 
     def convert(self, now, flag, source=None):
         """Whether a value was replaced by someone who had not seen it."""
@@ -176,13 +189,14 @@ def seen_in(path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 6))])
 def test_random_steps_against_a_model(tmp_path, seed):
-    draw, models = random.Random(seed), {tmp_path / "A": Model()}
+    draw, models, flags = random.Random(seed), {tmp_path / "A": Model()}, set()
     add(tmp_path / "A", "lab/a")
     for now in range(45):
         path, model = draw.choice(list(models.items()))
         start, word = draw.randrange(0, ROWS - 10, 5), draw.choice(["one", "two", "three"])
         rows, flag = (start, start + draw.choice([5, 10])), draw.choice([None, None, "one", "two"])
         step = draw.choice(["value", "value", "mark", "unmark", "span", "undo", "convert", "copy", "copy", "copy"])
+        earlier = {place: (set(each.events), each.flag, epireel.open(place).version) for place, each in models.items()}
         if step == "value":
             name, value, arguments = draw.choice(
                 [
@@ -204,7 +218,7 @@ def test_random_steps_against_a_model(tmp_path, seed):
             command("label", path, "--episodes", "*", "--unmark", "{}:{}".format(*rows), status=0 if cuts else 2)
             model.events |= cuts
         elif step == "undo":
-            command("label", path, "--undo", status=0 if model.undo(now) else 2)
+            command("label", path, "--undo", status=0 if model.undo(now, flags) else 2)
         elif step == "convert":
             add(path := tmp_path / "A", "lab/a", outcome=flag)
             models[path].convert(now, flag)
@@ -212,4 +226,11 @@ def test_random_steps_against_a_model(tmp_path, seed):
             source, path = path, draw.choice([tmp_path / name for name in "ABC" if name != path.name])
             summary = epireel.convert(source, path, outcome=flag, workers=1, progress=False)
             assert not models.setdefault(path, Model()).convert(now, flag, model) or summary.conflicts, now
+        flags |= {now} if step in ("convert", "copy") else set()
+        if (
+            step != "undo"
+            and path in earlier
+            and (call := epireel.log(path, limit=1)[0])["version"] != earlier[path][2]
+        ):
+            models[path].note_call(now, *earlier[path][:2], bool(call["changed"]))
         assert seen_in(path) == models[path].seen(), (now, step)

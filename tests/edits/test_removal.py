@@ -9,6 +9,7 @@ import epireel
 from epireel.cli import cli
 from support.commands import command, converted, files_of
 from support.edits import add, column
+from support.history import assert_tidy
 from support.recordings import karma_episode
 
 
@@ -21,6 +22,7 @@ def test_remove_lists_asks_and_is_not_undone_by_a_convert(recordings, own_store,
         assert result.exit_code == 2 and f"{ids[0]}  (296 rows" in result.output and files_of(own_store) == files
     assert CliRunner().invoke(cli, gone, input="yes\n").exit_code == 0
     assert epireel.remove(before[1]) == ids[1:2] and column(own_store, "id") == ids[2:]
+    epireel.prune(own_store)
     left = [name for name in files_of(own_store) if "karma" in name]
     assert len(left) == 2 and all(name.startswith("records/") for name in left)
     with pytest.raises(epireel.StoreError, match="removed"):
@@ -33,7 +35,7 @@ def test_remove_lists_asks_and_is_not_undone_by_a_convert(recordings, own_store,
     (own_store / "episodes.parquet").unlink()
     assert column(own_store, "id") == ids[2:]
     assert converted(recordings, own_store, restore="*").catalog["id"].to_pylist() == ids
-    assert len(files_of(own_store)) == len(files)
+    assert_tidy(own_store)
 
 
 def test_remove_needs_a_selection_and_another_recording_is_not_skipped_silently(small):

@@ -115,6 +115,7 @@ def test_any_shifts_are_undone_exactly(missed):
         epireel.shift(missed, keys, frames)
         assert content(missed) != before
     assert "no shift" in command("shift", missed, "--key", "view_left", "--key", "sensor_left_pose", "--total", 0)
+    epireel.prune(missed)
     assert content(missed) == before and len(list((missed / "arrays.zarr").iterdir())) == 2
     assert not epireel.shift(missed, TOUCH, total=0).totals
 

@@ -13,6 +13,7 @@ from epireel.readers.store import LeftOutWarning
 from epireel.schema import snapshot
 from epireel.schema.record_file import decode_fields, encode_record
 from support.commands import command, converted, files_of, refusal
+from support.history import assert_tidy
 from support.recordings import number_of, ph2d_file
 
 KARMA = "karma/20260602/episode_102000_0a1b2c3e"
@@ -124,7 +125,6 @@ def test_repair_converts_the_damaged_with_their_recorded_options_and_labels(reco
     first, second = epireel.open(path).catalog.to_pylist()
     alter(path / first["table"], 100)
     (path / second["record"]).write_text("{")
-    count = len(files_of(path))
     assert "no SRC has its recording" in refusal(recordings / "recordings_fail" / KARMA[6:], path, repair=True)
     assert "1 converted, 1 skipped" in command(
         "convert", recordings / "recordings_fail", "--out", path, "--repair", "--overwrite"
@@ -133,7 +133,7 @@ def test_repair_converts_the_damaged_with_their_recorded_options_and_labels(reco
     np.testing.assert_equal(
         [(e.metadata["options"], e.metadata["labels"]["marks"], e["camera_left"][:], e["bad"]) for e in store], expected
     )
-    assert len(files_of(path)) == count
+    assert_tidy(path)
 
 
 def test_an_unreadable_record_is_announced_and_its_data_is_never_swept(recordings, own_store, tmp_path):

@@ -10,8 +10,8 @@ from epireel.common.progress import Progress
 from epireel.converters.formats import pictures
 from epireel.converters.formats.video_file import VideoFile
 from epireel.converters.writing.draft import make_draft
+from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.spec import EpisodeSpec, Options, StreamSpec
-from epireel.converters.writing.transaction import transaction
 from epireel.converters.writing.writer import write_episode
 from epireel.schema.record import Fingerprint, to_fields
 from epireel.schema.storage import open_storage

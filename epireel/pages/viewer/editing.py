@@ -15,15 +15,17 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
+from epireel.common.progress import Progress
 from epireel.common.text import printable
 from epireel.converters.writing import edit_log
-from epireel.edits.calls import last_change
 from epireel.edits.labels import label
 from epireel.edits.shifts import shift
+from epireel.edits.undo import LaterCallError, last_change, take_back
 from epireel.pages.overview import listing_script, page_name
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, open_store
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError
+from epireel.schema.history import Kind
 from epireel.schema.record import Edit
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Location, open_storage
@@ -59,10 +61,10 @@ class StoreSnapshot:
 
 
 class LiveStore:
-    """The store as it is now. It is opened again after something has written to it."""
+    """The store as it is now, or `at` a tag. It is opened again after something has written to it."""
 
-    def __init__(self, location: Location) -> None:
-        self._location, self._storage = location, open_storage(location)
+    def __init__(self, location: Location, at: str | None = None) -> None:
+        self._location, self._at, self._storage = location, at, open_storage(location)
         self._lock = threading.Lock()
         self._open(self._catalog_checksum())
 
@@ -76,11 +78,11 @@ class LiveStore:
             return self.last
 
     def _catalog_checksum(self) -> str | None:
-        """None while a run writes."""
+        """None while a conversion runs."""
         return marker.catalog if (marker := read_marker(self._storage)) else None
 
     def _open(self, checksum: str | None) -> None:
-        self.last = StoreSnapshot(open_store(self._location))
+        self.last = StoreSnapshot(open_store(self._location, self._at))
         self._checksum, self._opened_at = checksum, time.monotonic()
 
 
@@ -224,7 +226,10 @@ def _undo(store: LiveStore, episode: Episode, request: Undo) -> Saved:
         raise ConflictError("That edit was already undone.")
     if last.at != request.at:
         raise ConflictError(f"Nothing was undone, because there is a later edit from elsewhere: {last.description}.")
-    label(episode, undo=True)
+    try:
+        take_back(episode, None, Kind.UNDO, Progress(False), int(last.at))
+    except LaterCallError as error:
+        raise ConflictError(error.args[0]) from None
     with suppress(StoreError):
         store.current(force=True)
     return Saved(f"Undone: {last.description}.", [])

@@ -53,8 +53,10 @@ _HOST = "127.0.0.1"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def serve(location: str, port: int, read_only: bool, replies: str | None, say: Callable[[str], object]) -> None:
-    store = LiveStore(location)
+def serve(
+    location: str, at: str | None, port: int, read_only: bool, replies: str | None, say: Callable[[str], object]
+) -> None:
+    store = LiveStore(location, at)
     pages = Pages(read_only, None if replies is None else _load_replies(replies, store))
     # The overview lists these episodes, and the terminal has shown them once.
     warnings.simplefilter("ignore", LeftOutWarning)
@@ -201,7 +203,7 @@ class _Viewer:
         page, arrays = request.match_info["page"], request.query.get("arrays")
         tiles, episode = _TILES.decode(request.query.get("tiles", "")), self._store.last.episode(page)
         found = await asyncio.gather(*(asyncio.to_thread(self._picture, episode, tile) for tile in tiles))
-        if any(isinstance(each, str) for each in found):  # a shift deletes the files that were being read
+        if any(isinstance(each, str) for each in found):  # the files of before a shift may have been pruned
             episode = (await asyncio.to_thread(self._store.current)).episode(page)
         if episode.row["arrays"] != arrays:
             raise editing.ConflictError("The episode was shifted or replaced since this page was loaded.")

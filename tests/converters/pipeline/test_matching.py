@@ -9,7 +9,8 @@ import pytest
 import epireel
 from epireel.common.progress import Progress
 from epireel.converters import api
-from epireel.converters.writing.transaction import Transaction, transaction
+from epireel.converters.writing.locking import transaction
+from epireel.converters.writing.transaction import Transaction
 from epireel.schema.snapshot import read_removal
 from epireel.schema.storage import open_storage
 from support.commands import command, converted, files_of

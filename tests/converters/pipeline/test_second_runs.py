@@ -10,6 +10,7 @@ import pytest
 import epireel
 from epireel.converters.pipeline import job
 from support.commands import command, converted, files_of, refusal
+from support.history import assert_tidy
 from support.lerobot_datasets import dataset
 from support.recordings import NEW, OLD, edit_json, karma_episode, ph2d_file, write_camera
 
@@ -32,7 +33,11 @@ def read(monkeypatch):
 
 def test_a_copied_or_touched_source_is_hashed_once(recordings, own_store, tmp_path, read):
     def data():
-        return {name: content for name, content in files_of(own_store).items() if "/" in name and "records" not in name}
+        return {
+            name: content
+            for name, content in files_of(own_store).items()
+            if "/" in name and "records" not in name and "calls" not in name
+        }
 
     epireel.label(own_store, episodes=KARMA, task="mine")
     epireel.remove(epireel.open(own_store)[2])
@@ -66,7 +71,7 @@ def test_content_decides_even_where_size_and_time_are_the_same(tmp_path):
     assert "--overwrite" in refusal(path, tmp_path / "store")
     assert files_of(tmp_path / "store") == before
     assert converted(path, tmp_path / "store", overwrite=True)[0].metadata["task"] == "bbbb"
-    assert len(files_of(tmp_path / "store")) == len(before)
+    assert_tidy(tmp_path / "store")
 
 
 def test_only_an_episodes_own_entries_and_options_count(recordings, own_store, tmp_path):
@@ -96,6 +101,7 @@ def test_labels_outlive_convert_and_overwrite_unless_the_times_changed(tmp_path)
     episode = converted(folder, path, overwrite=True, outcome="failure")[0]
     assert (len(episode), episode.metadata["outcome"], episode.metadata["task"]) == (50, "success", "mine")
     assert np.flatnonzero(episode["bad"]).tolist() == list(range(40, 45))
+    epireel.prune(path)
     with pytest.raises(epireel.StoreError, match="replaced"):
         old[0]["camera_top"][0]
     for times in (np.arange(50) / 29, np.arange(42) / 30):

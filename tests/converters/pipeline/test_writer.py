@@ -245,10 +245,10 @@ def test_a_kill_keeps_what_was_added_and_the_same_script_finishes(out):
 import os, signal, sys, numpy as np, epireel
 from epireel.converters.writing.transaction import Transaction
 commit = Transaction.commit
-def die_before_the_record(self, fields):
+def die_before_the_record(self, fields, **more):
     if sys.argv[2] == fields["id"]:
         os.kill(os.getpid(), signal.SIGKILL)
-    commit(self, fields)
+    commit(self, fields, **more)
 Transaction.commit = die_before_the_record
 with epireel.writer(sys.argv[1]) as writer:
     for name in "abc":

@@ -1,7 +1,6 @@
 """Kills, interrupts, full disks and concurrent writers lose nothing."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -15,7 +14,8 @@ import pytest
 import epireel
 from epireel.converters.ph2d.sample import write_metadata
 from epireel.schema.storage import open_storage
-from support.commands import EPIREEL, converted, files_of
+from support.commands import EPIREEL, converted
+from support.history import assert_tidy
 from support.recordings import karma_episode, number_of, ph2d_file
 
 # Forks once for each point, and the child kills itself at its nth change to the disk.
@@ -56,20 +56,6 @@ def lengths(path):
         assert episode.side_files and all(episode.side_files.values())
         found[episode.id[-1]] = len(episode.table)
     return found
-
-
-def assert_tidy(path):
-    store = epireel.open(path)
-    expected = {"epireel.json", "epireel.lock", "README.md", "episodes.parquet", "arrays.zarr/zarr.json"}
-    expected |= {
-        *store.catalog["record"].to_pylist(),
-        *(file for episode in store for file in episode.metadata["files"]),
-        *(file for episode in store for file in episode.metadata["side_files"]),
-    }
-    assert set(files_of(path)) == expected
-    assert not [folder for folder in path.rglob("*") if folder.is_dir() and not any(folder.iterdir())]
-    marker = json.loads((path / "epireel.json").read_text())
-    assert marker["catalog"] and not marker["unswept_runs"]
 
 
 @pytest.fixture
@@ -131,7 +117,7 @@ def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path, monkeypatch):
                 except epireel.EpireelError as error:
                     assert "No space left on device" in str(error) and str(store) in str(error)
                 else:
-                    assert len(calls) < point and point > 40
+                    assert len(calls) <= point and point > 40  # the last is that of the marker's folder
                     return
             finish(source, store, was_there=True)
 

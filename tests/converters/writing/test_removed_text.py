@@ -15,7 +15,7 @@ import pytest
 import epireel
 from epireel.converters import api
 from epireel.converters.ph2d.sample import write_metadata
-from epireel.edits import removal
+from epireel.converters.writing import erasure
 from epireel.schema.storage.local import LocalStorage
 from support import lerobot_datasets as lerobot
 from support import planting as plant
@@ -126,8 +126,8 @@ def test_a_copy_of_a_selection_has_only_its_own_texts_and_another_dataset_stays_
 def test_a_removal_of_an_earlier_release_is_mended(mend, tmp_path, monkeypatch):
     source, store = dataset(tmp_path / "set", "v3.0"), tmp_path / "store"
     with monkeypatch.context() as earlier:
-        earlier.setattr(removal, "_trim_the_others", lambda *arguments: None)
-        earlier.setattr(removal, "digest", lambda text: "")
+        earlier.setattr(erasure, "_trim_the_others", lambda *arguments: None)
+        earlier.setattr(erasure, "digest", lambda text: "")
         epireel.remove(converted(source, store)[1])
     assert SECRET in everything_in(store) and "--finish" in command("verify", store)
     if mend == "finish":

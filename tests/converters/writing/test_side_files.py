@@ -35,7 +35,8 @@ def pair(tmp_path, monkeypatch):
 
 
 def members(store):
-    """The names in all its archives, as any ZIP reader sees them."""
+    """The names in all its archives, as any ZIP reader sees them, without those of earlier versions."""
+    epireel.prune(store)
     names = []
     for path in (store / "side_files").iterdir():
         with zipfile.ZipFile(path) as archive:

@@ -1,5 +1,6 @@
 """Statistics, against plain loops."""
 
+import pickle
 import tracemalloc
 import warnings
 
@@ -97,7 +98,9 @@ def test_stats_of_chunks_match_a_plain_loop(timed_path, drawn, offsets, flags, p
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The episodes' rates differ")
         stats = with_intervals(timed_path, drawn, part).stats("action", pooled=pooled, **options)
-    assert type(stats) is dict and stats.pop("chunk")["dims"] == sorted(map(list, pairs.items()))
+    assert type(pickle.loads(pickle.dumps(stats))) is dict and stats.pop("chunk")["dims"] == sorted(
+        map(list, pairs.items())
+    )
     for place, values in enumerate([[row for each in found for row in each]] if pooled else found):
         ours = stats if pooled else {name: each[place] for name, each in stats.items()}
         if values:

@@ -11,6 +11,7 @@ import pytest
 import epireel
 from support.commands import command, converted, files_of
 from support.edits import add, bad_rows
+from support.history import seen
 from support.lerobot_datasets import TASKS
 from support.recordings import decode, depth_frame, number_of, numbered
 from support.shared import REPOSITORY
@@ -141,3 +142,16 @@ def test_and_its_recording_is_known_under_another_id(repaired, tmp_path):
     path = shutil.copytree(repaired, tmp_path / "store")
     summary = epireel.convert(SOURCE / "sound", path, id_prefix="again", overwrite=True, workers=1, progress=False)
     assert summary.converted == [f"again/{first_of('sound')}"]
+
+
+def test_it_has_a_version_from_the_start_which_later_calls_and_tags_keep(path):
+    version, before = epireel.open(path).version, seen(path)
+    assert epireel.log(path) == [] and epireel.tag(path, "old") == version
+    assert epireel.label(path, undo=True) == [f"{KARMA}shifted"]
+    assert "a removal" in command("label", path, "--undo", status=2)
+    epireel.label(path, task="new"), epireel.prune(path)
+    assert seen(path, version) == seen(path, "old") == before and [call["number"] for call in epireel.log(path)] == [
+        2,
+        1,
+    ]
+    assert epireel.diff(path, "old")["changed"][f"{KARMA}shifted"] == ["task", "shifted", "unmasked"]

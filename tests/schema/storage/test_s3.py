@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
+from functools import partial
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -19,6 +20,8 @@ from epireel.converters.writing import transaction
 from epireel.schema.storage import bucket, open_storage
 from support import objectstore
 from support.commands import EPIREEL, command, converted, files_of, refusal
+from support.history import is_cut_off, own_files
+from support.history_model import run_model
 from support.lerobot_datasets import assert_numbered, dataset
 from support.network import skip_waits, without_proxies
 from support.recordings import number_of, ph2d_file
@@ -62,16 +65,8 @@ def content(store):
 
 
 def assert_tidy(port, url):
-    store = epireel.open(url)
-    expected = {
-        "epireel.json",
-        "README.md",
-        "episodes.parquet",
-        "arrays.zarr/zarr.json",
-        *store.catalog["record"].to_pylist(),
-    }
-    expected |= {file for episode in store for file in episode.metadata["files"]}
-    expected |= {file for episode in store for file in episode.metadata["side_files"]}
+    epireel.prune(url)
+    expected = own_files(url) | {f"history/calls/{call['number']}.json" for call in epireel.log(url)}
     assert {path.removeprefix(url[5:] + "/") for path in objectstore.client(port).find(url)} == expected
 
 
@@ -406,3 +401,13 @@ def test_requests_go_through_the_environments_proxy(url, port, proxy, monkeypatc
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{nobody}")
         storage = open_storage(url)
         assert (storage.get("file"), storage.get("file", 1, 4), len(proxy.seen)) == (b"content", b"ont", 2)
+
+
+def test_random_calls_that_are_cut_off_against_a_model(url, port, tmp_path):
+    def assert_one_dataset():
+        tables = [path.removeprefix(url[5:] + "/") for path in objectstore.client(port).find(f"{url}/tables")]
+        assert sorted(tables) == sorted(epireel.open(url).catalog["table"].to_pylist())
+
+    assert run_model(url, tmp_path / "twin", 5, 9, [partial(is_cut_off, url=url)], assert_one_dataset) > 1
+    for arguments in (["log"], ["tag"], ["info"], ["verify", "--deep"], ["prune"]):
+        command(arguments[0], url, *arguments[1:])

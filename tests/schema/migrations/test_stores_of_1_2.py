@@ -1,0 +1,57 @@
+"""The golden stores of 1.2.0, whose history must stay readable. Expected values are those that make_v1_2.py put in."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import epireel
+from support.commands import command
+from support.edits import add, bad_rows, column
+from support.history import seen
+from support.shared import REPOSITORY
+
+GOLDEN = REPOSITORY / "tests/golden/v1.2"
+VERSIONS = json.loads((GOLDEN / "versions.json").read_text())
+pytestmark = pytest.mark.filterwarnings("ignore:.* removed since")
+
+
+@pytest.fixture(params=["store", "killed"])
+def path(request, tmp_path):
+    """With new times, since its replaced files would have expired long ago."""
+    path = shutil.copytree(GOLDEN / request.param, tmp_path / "store")
+    for file in path.rglob("*"):
+        os.utime(file)
+    return path
+
+
+def facts(store):
+    """For each episode: its outcome, its seed, and the frame that its first row shows."""
+    return {each.id: (each.outcome, each["state"][0, 1], each["front"][0][0, 0, 0] // 5) for each in store}
+
+
+@pytest.mark.pins
+def test_every_version_reads(path):
+    now = epireel.open(path)
+    assert now.version == VERSIONS[0] and [call["version"] for call in epireel.log(path)] == VERSIONS
+    assert facts(now) == facts(epireel.open(path, at="edited")) == {"lab/a": ("failure", 0, 2), "lab/b": (None, 9, 0)}
+    assert facts(epireel.open(path, at="converted")) == {"lab/a": (None, 0, 0), "lab/b": (None, 1, 0)}
+    assert now[0]["reward"].tolist() == list(range(0, 16, 2)) and bad_rows(path, "lab/b") == [0, 1, 2]
+    assert [len(seen(path, version)) for version in VERSIONS] == [2] * (len(VERSIONS) - 1) + [1]
+    assert epireel.diff(path, "converted", "edited") == {
+        "added": [],
+        "removed": ["lab/c"],
+        "changed": {"lab/a": ["outcome", "shifted", "masked", "columns"], "lab/b": ["content"]},
+    }
+
+
+def test_its_recordings_are_skipped_and_its_calls_are_undone_and_redone(path):
+    assert add(path, "lab/b", rows=8, seed=9).skipped and add(path, "lab/c", rows=8, seed=2).skipped
+    assert epireel.open(path).version == VERSIONS[0] and "Note" not in command("verify", path, "--deep")
+    epireel.label(path, redo=True)
+    assert column(path, "task") == [None, "undone"]
+    for _ in range(3):
+        epireel.label(path, undo=True)
+    assert facts(epireel.open(path))["lab/b"] == (None, 1, 0) and not bad_rows(path, "lab/b")
+    assert "permanent" in command("label", path, "--undo", status=2)
