@@ -15,7 +15,7 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, importing, learning, plot, quality, reading, replaying, scale, touch, viewing
+    from . import converting, history, importing, learning, plot, quality, reading, replaying, scale, touch, viewing
     from .checking import cost, faults, lags
     from .footage import Footage
     from .measure import Bench
@@ -37,7 +37,7 @@ def main() -> None:
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
-        *(learning.learning, scale.many_episodes, scale.object_store, scale.workers, tactile),
+        *(learning.learning, scale.many_episodes, history.history, scale.object_store, scale.workers, tactile),
         *(planted_faults, real_datasets, planted_shifts, cost.cost, viewing.viewer, viewing.report),
     ]
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="See docs/reference/performance.md.")
