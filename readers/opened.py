@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from epireel.readers.cache import Cache
-from epireel.schema import catalog, layout, record_file
+from epireel.schema import catalog, history, layout, record_file
 from epireel.schema.catalog import STORE
 from epireel.schema.errors import (
     DamageError,
@@ -39,10 +39,10 @@ _MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, an
 
 
 class _UnloggedVersion:
-    """Computed only when it is asked for, since it takes a digest of every record's path."""
+    """Computed only when it is asked for, since it takes a digest of every row."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = replace(snapshot, catalog=snapshot.catalog.select(["record"]))
+        self._snapshot = replace(snapshot, catalog=snapshot.catalog.select(history.NAMING_COLUMNS))
 
     def __str__(self) -> str:
         return self._snapshot.version
@@ -140,8 +140,8 @@ class OpenStores:
     """Several stores that are read as one. Each id is read from only one of them, so they can share a cache."""
 
     def __init__(self, stores: list[OpenStore]) -> None:
-        self.by_name = {each.storage.name: copy.copy(each) for each in stores}
-        self.members, cache = list(self.by_name.values()), Cache(_CACHE_BYTES)
+        self.members = list({(each.storage.name, each.at): copy.copy(each) for each in stores}.values())
+        self.by_name, cache = {each.storage.name: each for each in self.members}, Cache(_CACHE_BYTES)
         for member in self.members:
             member.cache = cache
         self.unreadable = {path: error for each in stores for path, error in each.unreadable.items()}

@@ -31,14 +31,14 @@ _TRIMMED = b"epireel: without the entries of other episodes"
 _PATH = re.compile(rf"{layout.SIDE_FILES}/(\w+-|shared\.)([0-9a-f]{{8}})[0-9a-f]{{8}}\.([0-9a-f]{{64}})\.zip", re.ASCII)
 
 
-def get_kept(storage: Storage, path: str) -> bytes:
+def get_kept(storage: Storage, path: str, stop: int | None = None) -> bytes:
     """A file that may have been replaced, and so moved into the history."""
     if not path.startswith((f"{layout.RECORDS}/", f"{layout.TABLES}/")):
-        return storage.get(path)
+        return storage.get(path, 0, stop)
     for place in (path, layout.in_history(path)):
         with suppress(MissingFileError):
-            return storage.get(place)
-    return storage.get(path)  # a call that is taken back returns it
+            return storage.get(place, 0, stop)
+    return storage.get(path, 0, stop)  # a call that is taken back returns it
 
 
 def read_file(storage: Storage, record: Record, path: str) -> bytes:

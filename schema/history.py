@@ -6,6 +6,7 @@ holds a user's text, so a removal has nothing to erase in them.
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
@@ -24,6 +25,7 @@ _VERSION = re.compile(r"(\d{1,18})-([0-9a-f]{10})", re.ASCII)
 _TAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,99}", re.ASCII)
 _TAG_METADATA = b"epireel.tag"
 _CALLS_AT_ONCE = 16
+NAMING_COLUMNS = ("record", "arrays", "table", "task", "outcome")
 
 
 class Kind(StrEnum):
@@ -80,6 +82,8 @@ class Call(Struct, frozen=True, kw_only=True):
     stopped: bool = False
     before: Count
     """The digest of the state that it found."""
+    follows: str = ""
+    """The version of that state."""
     changes: list[Change] = []
     """In the order of writing."""
 
@@ -115,9 +119,10 @@ def digest_of(records: Iterable[str]) -> int:
     return digest
 
 
-def unlogged_version(digest: int) -> str:
-    """The name of a state that no call of the log has made."""
-    return _version(0, digest)
+def unlogged_version(catalog: pa.Table, other_records: Iterable[str]) -> str:
+    """The name of a state that no call of the log has made. Two stores may have the same paths, so rows count too."""
+    rows = zip(*(catalog[name].to_pylist() for name in NAMING_COLUMNS), strict=True)
+    return _version(0, digest_of([*map(json.dumps, rows), *other_records]))
 
 
 def _version(number: int, digest: int) -> str:
@@ -154,7 +159,8 @@ def read_call(storage: Storage, number: int) -> Call | None:
 
 
 def last_number(storage: Storage) -> int:
-    names = (path.rpartition("/")[2].removesuffix(".json") for path in storage.names(layout.CALLS))
+    paths = storage.names(layout.CALLS) if storage.can_list else []
+    names = (path.rpartition("/")[2].removesuffix(".json") for path in paths)
     return max((int(name) for name in names if name.isdecimal()), default=0)
 
 

@@ -78,7 +78,7 @@ def _records_at(storage: Storage, now: Snapshot, version: str) -> list[str]:
     """Take the changes out of the present state, one by one, until it has that name."""
     records, number = set(now.records), history.number_in(version) or 0
     digest = history.digest_of(records)
-    if version in (now.version, history.unlogged_version(digest)):
+    if version == now.version:
         return list(records)
     for call in calls(storage, now):
         if call.number < number:
@@ -94,7 +94,7 @@ def _records_at(storage: Storage, now: Snapshot, version: str) -> list[str]:
             records.discard(change.new_path)
             records.update(filter(None, [change.old_path]))
             digest ^= change.digest
-        if version == history.unlogged_version(digest):
+        if version == call.follows:
             return list(records)
     raise UnknownKeyError(f"{storage.name} has no version {version}. `epireel log` lists its versions.")
 

@@ -450,6 +450,10 @@ class Removal(Struct, frozen=True, kw_only=True):
     pictures_digest: str | None = None
     texts: list[str] = []
     """Digests of its texts, by which a later conversion recognises them in a shared side file."""
+    also: list[str] = []
+    """The records in the history that are this recording under other ids."""
+    spared: list[str] = []
+    """The records of this id in the history that are another recording, which is still in the store."""
     replaces_a_version: bool = False
     """It stands in the history in place of one of the episode's own records."""
 

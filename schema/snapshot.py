@@ -71,7 +71,7 @@ class Snapshot:
 
     @property
     def version(self) -> str:
-        return self.logged_version or history.unlogged_version(history.digest_of(self.records))
+        return self.logged_version or history.unlogged_version(self.catalog, [*self.removed.values(), *self.unreadable])
 
     def encode_catalog(self) -> bytes:
         metadata = {_VERSION: self.version}
@@ -114,9 +114,9 @@ def _from_records(storage: Storage, stored: Snapshot, keeps_removed: bool) -> Sn
 
 
 def _version_in_log(storage: Storage, digest: int, running: Call | None) -> str | None:
-    if running and digest != running.before:
-        return running.version_of(digest)
-    last = history.read_call(storage, running.number - 1 if running else history.last_number(storage))
+    if running:
+        return running.follows if digest == running.before else running.version_of(digest)
+    last = history.read_call(storage, history.last_number(storage))
     return last.version if last and last.after == digest else None
 
 

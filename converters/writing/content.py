@@ -19,6 +19,7 @@ from epireel.schema.errors import UndecodableError
 from epireel.schema.record import FileSum, Key, Record
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
+from epireel.schema.video.opencv import with_opencv
 from epireel.schema.video.pixels import PixelConverter
 
 DIGEST_FIELDS = ("content_digest", "content_sketch")
@@ -148,10 +149,10 @@ class Content:
         matches = []
         for row, their_row in zip(rows.tolist(), their_rows.tolist(), strict=True):
             try:
-                difference = np.abs(self._thumbnail(stream, row, size) - other._thumbnail(stream, their_row, size))
+                both = np.abs(self._thumbnails(stream, row, size) - other._thumbnails(stream, their_row, size))
             except UndecodableError:
                 continue
-            matches.append(bool(difference.mean() <= _MEAN_DIFFERENCE and difference.max() <= _LARGEST_DIFFERENCE))
+            matches.append(any(each.mean() <= _MEAN_DIFFERENCE and each.max() <= _LARGEST_DIFFERENCE for each in both))
         return matches
 
     def _stream(self, name: str) -> tuple[StoredPictures, Array]:
@@ -162,12 +163,16 @@ class Content:
             self._pictures[name] = pictures, unshifted[name] if name in unshifted else pictures.crcs_of_rows()
         return self._pictures[name]
 
-    def _thumbnail(self, stream: str, row: int, size: tuple[int, ...]) -> Array:
+    def _thumbnails(self, stream: str, row: int, size: tuple[int, ...]) -> Array:
+        """Scaled before the conversion to RGB, as a resized copy was, and after it, as a `raw` one must be."""
         pictures = self._stream(stream)[0]
-        pixels = np.empty((*size, *pictures.coding.shape[2:]), pictures.coding.dtype)
+        coding = pictures.coding
+        small, whole = np.zeros((*size, *coding.shape[2:]), coding.dtype), np.zeros(coding.shape, coding.dtype)
         for picture in pictures.decode(self.frames(stream)[row : row + 1]):
-            PixelConverter().convert(picture, pictures.coding, pixels)
-        return pixels.astype(np.int32)
+            for pixels in (small, whole):
+                PixelConverter().convert(picture, coding, pixels)
+        scaled = with_opencv(lambda cv2: cv2.resize(whole, size[::-1], interpolation=cv2.INTER_AREA))
+        return np.array([small, scaled], np.int32)
 
 
 def _sketch(values: Array) -> str:

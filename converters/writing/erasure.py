@@ -5,6 +5,7 @@ last, since it says what to erase. A small record of the removal stays, so that 
 recording and skips it. A copy of that takes the place of each of the episode's records in the history.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -21,7 +22,6 @@ from epireel.schema.history import Effect, Kind
 from epireel.schema.record import Record, Removal, Requirement, to_fields
 from epireel.schema.record_file import encode_record
 from epireel.schema.snapshot import Snapshot, read_record
-from epireel.schema.storage import Storage
 
 _Records = Mapping[str, Record | None]
 """By path. None for one that cannot be read."""
@@ -36,46 +36,101 @@ def still_to_remove(writing: Transaction) -> list[str]:
     return [row["id"] for row in rows if row["record"] in paths]
 
 
-def erase(writing: Transaction, checks_all: bool = False) -> None:
-    """Carry out the call if it is a removal, and finish any earlier one whose episodes' records are still there.
+def erase(writing: Transaction, checks_all: bool = False) -> set[str]:
+    """Carry out the call if it is a removal, and finish any earlier one. Gives the paths of the erased records.
 
-    With `checks_all`, it also looks for entries that an earlier release has left in side files.
+    With `checks_all`, it also looks for what an earlier release has left of removed episodes.
     """
     is_removal = writing.call.kind == Kind.REMOVE
     is_unfinished = any(layout.key_of(path) in writing.before.removed for path in writing.unmoved_before)
     if not (is_removal or is_unfinished or (checks_all and writing.before.removed)):
-        return
+        return set()
     if is_removal:
         writing.begin()
-    for episode_id in still_to_remove(writing):
-        _record_removal(writing, episode_id)
-    storage, now = writing.storage, writing.now()
-    removals = {layout.record_key(each.id): each for each in readable_removals(storage, now.removed.values())}
-    replaced = dict(retention.read_records(storage, retention.replaced_records(storage, now)))
-    going = writing.call.keys(Effect.REMOVED)
-    # A lost record is not listed, but its files must go too.
-    lost = {change.old_path: None for change in writing.call.changes if change.old_path and change.key in going}
-    doomed = {path: removals[key] for path in lost | replaced if (key := layout.key_of(path)) in removals}
-    doomed |= _under_other_ids(storage, now, replaced, list(doomed.values()))
+    storage = writing.storage
+    replaced = dict(retention.read_records(storage, retention.replaced_records(storage, writing.now())))
+    if ids := still_to_remove(writing):
+        formers = _FormerRecordings(writing, replaced)
+        for episode_id in ids:
+            _record_removal(writing, episode_id, formers)
+        replaced |= retention.read_records(storage, [writing.stored(episode_id, "record") for episode_id in ids])
+    now = writing.now()
+    removals = list(readable_removals(storage, now.removed.values()))
+    doomed = _doomed(writing, replaced, removals)
     kept = {path: record for path, record in replaced.items() if path not in doomed and record}
     slugs = set(map(layout.slug_of, doomed))
     candidates = [path for path in retention.unreferenced(storage, now) if layout.slug_of(path) in slugs]
     writing.delete(retention.unused_data(storage, now, kept, candidates))
-    own = retention.unused_archives(storage, now, kept, lambda _, archive: archive.owner in slugs)
-    writing.delete(own)
+    writing.delete(retention.unused_archives(storage, now, kept, lambda _, archive: archive.owner in slugs))
     if any(map(files.is_shared, storage.names(layout.SIDE_FILES))):
-        gone = [
-            AbsentEpisode.of(record)
-            for path in doomed
-            if (record := replaced.get(path)) and record.id == doomed[path].id
-        ]
-        _trim_the_others(writing, now, kept, [*gone, *map(AbsentEpisode.of_removal, removals.values())])
+        _trim_the_others(writing, now, kept, [record for path in doomed if (record := replaced.get(path))], removals)
         _delete_untrimmed(writing, doomed)
-    for path, removal in sorted(doomed.items(), key=lambda item: layout.record_number(item[0])):
-        _replace_in_history(writing, path, to_fields(replace(removal, replaces_a_version=True)))
+    for path in sorted(doomed, key=layout.record_number):
+        removal, record = doomed[path], replaced.get(path)
+        stand_in = replace(removal, id=record.id if record else removal.id, also=[], spared=[], replaces_a_version=True)
+        _replace_in_history(writing, path, to_fields(stand_in))
+    return set(doomed)
 
 
-def _record_removal(writing: Transaction, episode_id: str) -> None:
+def _doomed(writing: Transaction, replaced: _Records, removals: list[Removal]) -> dict[str, Removal]:
+    """The records to erase. A lost one is not listed, but its files must go too."""
+    by_key, going = {layout.record_key(each.id): each for each in removals}, writing.call.keys(Effect.REMOVED)
+    lost = [change.old_path for change in writing.call.changes if change.old_path and change.key in going]
+    own = ((path, by_key.get(layout.key_of(path))) for path in (*lost, *replaced))
+    others = {path: each for each in removals for path in each.also if path in replaced}
+    return others | {path: removal for path, removal in own if removal and path not in removal.spared}
+
+
+class _FormerRecordings:
+    """The recordings that ids had before an overwrite. After a renumbering, each is now under another id."""
+
+    def __init__(self, writing: Transaction, replaced: _Records) -> None:
+        going = writing.call.keys(Effect.REMOVED)
+        rows = writing.before.catalog.select(["record", "content_digest"]).to_pylist()
+        staying = {row["content_digest"] for row in rows if layout.key_of(row["record"]) not in going} - {None}
+        versions = defaultdict[tuple[str, str], dict[str, Record]](dict)
+        for path, record in replaced.items():
+            if not record:
+                continue
+            if not writing.holds(record.id) or writing.stored(record.id, "fingerprint") != record.fingerprint.content:
+                versions[record.id, record.fingerprint.content][path] = record
+        self._by_word = defaultdict[str, list[tuple[Record, list[str]]]](list)
+        self._elsewhere = defaultdict[str, list[tuple[str | None, list[str]]]](list)
+        self._storage = writing.storage
+        for (episode_id, _), records in versions.items():
+            record = records[max(records, key=layout.record_number)]
+            digests = _digests_of(Content(writing.storage, record))
+            if digests.get("content_digest") in staying:
+                self._elsewhere[episode_id].append((digests["content_digest"], list(records)))
+                continue
+            for word in " ".join(digests.values()).split():
+                self._by_word[word].append((record, list(records)))
+
+    def under_other_ids(self, content: Content, digests: Mapping[str, str]) -> list[str]:
+        """The records of other ids that are this recording, unless a duplicate of it stays in the store."""
+        words, own = " ".join(digests.values()).split(), content.record.id
+        candidates = {paths[0]: (record, paths) for word in words for record, paths in self._by_word.get(word, ())}
+        found = []
+        for record, paths in candidates.values():
+            with suppress(StoreError):
+                found += paths if record.id != own and content.is_recording_of(Content(self._storage, record)) else []
+        return found
+
+    def still_in_the_store(self, episode_id: str, content_digest: str | None) -> list[str]:
+        """The records of this id that are another recording, which stays."""
+        return [path for digest, paths in self._elsewhere[episode_id] if digest != content_digest for path in paths]
+
+
+def _digests_of(content: Content) -> dict[str, str]:
+    """Records of earlier releases have none."""
+    if stored := {name: value for name in DIGEST_FIELDS if (value := getattr(content.record, name))}:
+        return stored
+    with suppress(StoreError):
+        return content.digests()
+    return {}
+
+
+def _record_removal(writing: Transaction, episode_id: str, formers: _FormerRecordings) -> None:
     """It starts from the catalog, so that an episode with a damaged record can be removed too."""
     storage, row = writing.storage, {name: writing.stored(episode_id, name) for name in ("arrays", "table")}
     removal = Removal(
@@ -91,8 +146,10 @@ def _record_removal(writing: Transaction, episode_id: str) -> None:
         record = writing.read(episode_id)[0]
         removal = replace(removal, lineage=record.lineage, texts=sorted(map(digest, AbsentEpisode.of(record).texts)))
         content = Content(storage, record)
-        removal = replace(removal, **{} if record.content_digest else content.digests())
+        digests = _digests_of(content)
+        removal = replace(removal, **digests, also=formers.under_other_ids(content, digests))
         removal = replace(removal, pictures_digest=content.pictures_digest())
+    removal = replace(removal, spared=formers.still_in_the_store(episode_id, removal.content_digest))
     try:
         writing.remove(removal)
     except FullError:
@@ -100,32 +157,26 @@ def _record_removal(writing: Transaction, episode_id: str) -> None:
         writing.remove(removal)
 
 
-def _under_other_ids(
-    storage: Storage, now: Snapshot, replaced: _Records, removals: Iterable[Removal]
-) -> dict[str, Removal]:
-    """The earlier versions of other ids that held a removed recording, as before a dataset was renumbered."""
-    staying = set(now.catalog["content_digest"].to_pylist())
-    by_content = {each.content_digest: each for each in removals if each.content_digest and each.pictures_digest}
-    found = {}
-    for path, record in replaced.items():
-        if record and record.content_digest not in staying and (removal := by_content.get(record.content_digest or "")):
-            # If its pictures cannot be read, a removal that was killed has deleted them.
-            found[path] = removal
-            with suppress(StoreError):
-                if Content(storage, record).pictures_digest() != removal.pictures_digest:
-                    del found[path]
-    return found
-
-
-def _trim_the_others(writing: Transaction, now: Snapshot, kept: _Records, gone: list[AbsentEpisode]) -> None:
+def _trim_the_others(
+    writing: Transaction, now: Snapshot, kept: _Records, erased: list[Record], removals: list[Removal]
+) -> None:
     """Cut the entries of removed episodes out of the side files of the remaining ones, in every version."""
     storage, rows = writing.storage, now.catalog.select(["source", "record"]).to_pylist()
+    gone = [AbsentEpisode.of(record) for record in erased if layout.record_key(record.id) in now.removed]
+    gone += map(AbsentEpisode.of_removal, removals)
     sources = {source for source in {row["source"] for row in rows} if any(each.may_be_of(source) for each in gone)}
     found = retention.read_records(storage, (row["record"] for row in rows if row["source"] in sources))
     current = {path: record for path, record in found if record}
     versions = {path: record for path, record in {**kept, **current}.items() if record}
     archives = Archives(writing)
     contents = trimmed(storage, versions.values(), gone)
+    # Under an id that stays, the recording has entries only in the archives from before that id was given to another.
+    if moved := [record for record in erased if layout.record_key(record.id) not in now.removed]:
+        in_use = {(record.id, path) for record in versions.values() for path in record.side_files}
+        old = {path for record in moved for path in record.side_files if (record.id, path) not in in_use}
+        users = [record for record in versions.values() if not old.isdisjoint(record.side_files)]
+        more = trimmed(storage, users, [*gone, *map(AbsentEpisode.of, moved)])
+        contents |= {path: data for path, data in more.items() if path in old}
     archives.commit(current.values(), contents)
     for path, record in versions.items():
         if contents.keys() & record.side_files.keys():

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from epireel.common.progress import Progress
 from epireel.converters.writing.erasure import erase, still_to_remove
 from epireel.converters.writing.transaction import Transaction
-from epireel.schema import layout
-from epireel.schema.errors import FullError, StoreError, UsageError
+from epireel.schema import history, layout
+from epireel.schema.errors import DamageError, FullError, StoreError, UsageError
 from epireel.schema.history import Kind
 from epireel.schema.snapshot import read_marker, take_snapshot
 from epireel.schema.storage import Storage
@@ -20,9 +20,10 @@ _BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINIS
 
 @contextmanager
 def transaction(
-    storage: Storage, progress: Progress, create: bool = False, frees_space: bool = False
+    storage: Storage, progress: Progress, create: bool = False, frees_space: bool = False, prunes: bool = True
 ) -> Iterator[Transaction]:
-    """With `create`, an empty folder becomes a store. A call that `frees_space` works on a full disk."""
+    """With `create`, an empty folder becomes a store. A call that `frees_space` works on a full disk. Unless
+    `prunes` is off, expired files are deleted first."""
     storage.require_writable()
     if read_marker(storage) is None:
         if create:
@@ -31,6 +32,8 @@ def transaction(
             take_snapshot(storage)  # raises if this is no store, before the lock leaves a file there
     with storage.lock(lambda: progress.say(f"Waiting for another run that is writing to {storage.name}")) as check:
         writing = _tidied(storage, check, frees_space, progress)
+        if prunes and not frees_space:
+            writing.prune_expired()
         try:
             yield writing
             if writing.call.is_atomic:
@@ -39,13 +42,22 @@ def transaction(
         except BaseException:
             with suppress(StoreError):  # the next writer tries again, and the first error is the one to report
                 if writing.is_announced():
-                    _end(writing, stopped=True)
+                    _end(writing, progress, stopped=True)
             raise
-        _end(writing)
+        _end(writing, progress)
 
 
 def _tidied(storage: Storage, check_lock: Callable[[], None], frees_space: bool, progress: Progress) -> Transaction:
     found = Transaction(storage, check_lock, frees_space)
+    # An earlier release that removes an episode knows nothing of the history.
+    if (
+        found.before.removed
+        and not history.number_in(found.before.version)
+        and not frees_space
+        and storage.names(layout.CALLS)
+    ):
+        _end(found, progress, checks_all=True)
+        found = Transaction(storage, check_lock, frees_space)
     if found.is_tidy or not (found.before.marker or found.before.records):
         return found
     if found.is_resumed and found.call.kind != Kind.CONVERT:
@@ -53,7 +65,7 @@ def _tidied(storage: Storage, check_lock: Callable[[], None], frees_space: bool,
         progress.say(f"Note: an earlier `{found.call.kind}` did not end. It is {outcome}.")
     found.frees_space = frees_space and found.call.kind != Kind.CONVERT  # the last room is for the call to come
     try:
-        _end(found)
+        _end(found, progress)
     except FullError:
         if not frees_space or found.call.is_atomic or still_to_remove(found):
             raise
@@ -63,12 +75,21 @@ def _tidied(storage: Storage, check_lock: Callable[[], None], frees_space: bool,
     return writing
 
 
-def _end(writing: Transaction, stopped: bool = False) -> None:
+def _end(writing: Transaction, progress: Progress, stopped: bool = False, checks_all: bool = False) -> None:
     if writing.call.is_atomic:
         writing.take_back()
-    else:
-        erase(writing)
-        writing.finish(stopped)
+        return
+    if (erased := erase(writing, checks_all)) and (tags := _tags_with(writing.storage, erased)):
+        progress.say(f"These tags have lost episodes too: {', '.join(tags)}.")
+    writing.finish(stopped)
+
+
+def _tags_with(storage: Storage, records: set[str]) -> list[str]:
+    names = []
+    for name in history.tag_names(storage):
+        with suppress(DamageError):
+            names += [] if records.isdisjoint(history.read_tag(storage, name).records) else [name]
+    return names
 
 
 def _require_store_or_empty(storage: Storage) -> None:

@@ -89,6 +89,27 @@ def unused_archives(
     return sorted(set[str]().union(*by_owner.values()))
 
 
+def unused_columns(storage: Storage, now: Snapshot, records: Collection[str]) -> list[str]:
+    """The files of derived columns that no version of these episodes has. They are not named after their run."""
+    keys, named = set(map(layout.key_of, records)), set[str]()
+    kept = (path for path in replaced_records(storage, now) if layout.key_of(path) in keys)
+    for _, record in read_records(storage, kept):
+        named.update(record.files if record else ())
+    unused = []
+    for _, record in read_records(storage, records):
+        if record:
+            listed = storage.names(folder := layout.derived_path(record.arrays, "").rpartition("/")[0])
+            own = sorted(set(listed) - named - record.files.keys())
+            unused += [folder] if len(own) == len(listed) else own
+    return unused
+
+
+def orphans(now: Snapshot, replaced: Iterable[str]) -> list[str]:
+    """Of replaced records, those whose episode has lost its current one. It may be recovered from them."""
+    keys = set(map(layout.key_of, now.records))
+    return [path for path in replaced if layout.key_of(path) not in keys]
+
+
 def unfinished_files(storage: Storage) -> list[str]:
     """What writes of records, of the log and of the marker leave when they are killed."""
     folders = ("", layout.RECORDS, _KEPT_RECORDS, _KEPT_TABLES, layout.CALLS, layout.TAGS)
@@ -107,6 +128,7 @@ class Pruning(NamedTuple):
 def plan_pruning(storage: Storage, now: Snapshot, replaced_before: float, with_side_files: bool = True) -> Pruning:
     """Without `with_side_files` those are left out, which saves reading the current records."""
     tagged = {path for tag in history.read_tags(storage) for path in tag.records}.union(now.records)
+    tagged.update(orphans(now, replaced := replaced_records(storage, now)))
     places = [(entry.path, entry.modified) for entry in storage.entries(_KEPT_RECORDS)]
     places += [(path, 0.0) for path in unmoved_records(now) if replaced_before == float("inf")]
     untagged = {
@@ -118,7 +140,7 @@ def plan_pruning(storage: Storage, now: Snapshot, replaced_before: float, with_s
     next_time = min((time for time in untagged.values() if time >= replaced_before), default=None)
     if not dropped:
         return Pruning([], next_time)
-    kept = set(replaced_records(storage, now)).difference(map(layout.outside_history, dropped))
+    kept = set(replaced).difference(map(layout.outside_history, dropped))
     slugs = set(map(layout.slug_of, dropped))
     data = unused_data(
         storage, now, kept, [path for path in unreferenced(storage, now) if layout.slug_of(path) in slugs]

@@ -103,8 +103,7 @@ class Transaction:
         """Whether `finish` has nothing to do."""
         checksum, marker = self.before.catalog_checksum, self._marker
         is_current = checksum is not None and checksum == marker.catalog and not marker.call
-        is_due = marker.prune_after is not None and marker.prune_after < time.time()
-        return is_current and not (self._begun or is_due or self._ended_runs() or self.unmoved_before)
+        return is_current and not (self._begun or self._ended_runs() or self.unmoved_before)
 
     @cached_property
     def unmoved_before(self) -> list[str]:
@@ -142,7 +141,8 @@ class Transaction:
         if self._begun:
             return
         number = max([past.last_number(self.storage, self.before), *(each.number for each in self._unlogged)]) + 1
-        self.call = msgspec.structs.replace(self.call, number=number, before=history.digest_of(self.before.records))
+        digest = history.digest_of(self.before.records)
+        self.call = msgspec.structs.replace(self.call, number=number, before=digest, follows=self.before.version)
         marker = self._marker
         last = self.before.catalog_checksum or marker.catalog or marker.last_catalog
         stays = self.call.is_atomic and self.before.catalog_checksum == marker.catalog
@@ -223,7 +223,7 @@ class Transaction:
         version = logged[-1].version if logged else self.before.logged_version
         checksum = self._write_catalog(replace(after, logged_version=version))
         self.delete(moved)
-        prune_after = self._prune_expired(after) or (int(time.time()) + retention.KEPT_S if moved else None)
+        prune_after = self._marker.prune_after or (int(time.time()) + retention.KEPT_S if moved else None)
         # A catalog that lacks an unreadable record must not look complete, or readers would never be warned.
         current, last = (None, checksum) if after.unreadable else (checksum, None)
         self._end(swept, catalog=current, last_catalog=last, prune_after=prune_after)
@@ -270,10 +270,8 @@ class Transaction:
         storage, is_column = self.storage, self.call.kind == Kind.ADD_COLUMN
         self.delete([*(each.new_path for each in self.call.changes), layout.call_path(self.call.number)])
         self.delete(path for path in retention.unreferenced(storage, self.before) if layout.run_of(path) == self.run)
-        for _, record in retention.read_records(storage, (row["record"] for row in rows if is_column)):
-            if record:  # a derived column's file is named after its content, and not after the run
-                listed = storage.names(folder := layout.derived_path(record.arrays, "").rpartition("/")[0])
-                self.delete([folder] if record.files.keys().isdisjoint(listed) else set(listed) - record.files.keys())
+        if is_column:
+            self.delete(retention.unused_columns(storage, self.before, [row["record"] for row in rows]))
         self.delete(retention.unfinished_files(storage))
 
     def as_logged(self, after: Snapshot, stopped: bool) -> Call:
@@ -353,19 +351,19 @@ class Transaction:
         )
         self.delete(retention.unfinished_files(storage))
 
-    def _prune_expired(self, after: Snapshot) -> int | None:
-        """If it is time. Gives the next time."""
+    def prune_expired(self) -> None:
+        """Delete what was replaced over seven days ago, if it is time to look."""
         now, due = time.time(), self._marker.prune_after
-        if due is None or now <= due or self.call.changes or self._effects:
-            return due
+        if due is None or now <= due:
+            return
         try:
-            pruning = retention.plan_pruning(self.storage, after, now - retention.KEPT_S)
+            pruning = retention.plan_pruning(self.storage, self.before, now - retention.KEPT_S)
         except DamageError:  # a tag, which may need any file
-            return int(now + _PRUNE_EVERY_S)
+            pruning = retention.Pruning([], 0)
         self.delete(pruning.paths)
-        if pruning.next_time is None:
-            return None
-        return int(max(pruning.next_time + retention.KEPT_S, now + _PRUNE_EVERY_S))
+        oldest = pruning.next_time
+        due = None if oldest is None else int(max(oldest + retention.KEPT_S, now + _PRUNE_EVERY_S))
+        self._set_marker(prune_after=due)
 
     def _ended_runs(self) -> set[str]:
         """The runs that are not swept yet, and that can no longer be writing."""

@@ -146,7 +146,8 @@ def add_column(store: str, name: str, function: str, episodes: tuple[str, ...], 
 def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where: tuple[str, ...]) -> None:
     """Delete episodes permanently, from every version. A later convert leaves them out, unless --restore names them."""
     from epireel.common.progress import Progress
-    from epireel.edits.removal import finish_killed_removal, remove, remove_chosen, tags_with
+    from epireel.edits.removal import finish_killed_removal, remove, remove_chosen
+    from epireel.schema.history import tag_names
     from epireel.schema.storage import open_storage
 
     if finish and (episodes or where):
@@ -155,7 +156,7 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
         remove_chosen(open_storage(store), [], Progress())
         click.echo("The earlier removals are finished.")
         return
-    finished = finish_killed_removal(open_storage(store)) if episodes or where else []
+    finished = finish_killed_removal(open_storage(store), episodes) if episodes or where else []
     if finished:
         click.echo(f"Finished the earlier removal of {counted(len(finished), 'episode')}.")
     try:
@@ -170,8 +171,7 @@ def remove(store: str, yes: bool, finish: bool, episodes: tuple[str, ...], where
     what = f"{counted(len(rows), 'episode')} ({byte_size(sum(row['bytes'] for row in rows))})"
     try:
         if not yes:
-            tags = tags_with(chosen.storage, [row["id"] for row in rows])
-            also = f", also from the tags {', '.join(tags)}" if tags else ""
+            also = ", from tagged versions too" if tag_names(chosen.storage) else ""
             click.confirm(f"Delete {what} with all labels{also}? This cannot be undone.", abort=True)
     except click.Abort:
         raise UsageError("Nothing was removed. Answer yes, or add --yes.") from None

@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from epireel.common.progress import Progress
+from epireel.common.text import as_list, glob_matcher, normal_name
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.side_files import readable_removals
 from epireel.converters.writing.transaction import Transaction
 from epireel.edits.calls import choose_episodes
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, as_store
-from epireel.schema import catalog, history, layout
-from epireel.schema.errors import DamageError, UsageError
+from epireel.schema import catalog
+from epireel.schema.errors import UsageError
 from epireel.schema.history import Effect, Kind
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Location, Storage
@@ -44,7 +44,9 @@ def remove(store: Store | Episode | Location, *, episodes: str | Iterable[str] |
     """
     if episodes is None and not isinstance(store, Store | Episode):
         raise UsageError('Say which episodes to remove, with a selection or episodes=. For all: episodes="*".')
-    if not len(chosen := as_store(store).select(episodes=episodes)) and (ids := finish_killed_removal(chosen.storage)):
+    if not len(chosen := as_store(store).select(episodes=episodes)) and (
+        ids := finish_killed_removal(chosen.storage, episodes)
+    ):
         return ids
     chosen = choose_episodes(chosen, None, "removed")
     if chosen.part:
@@ -60,30 +62,18 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
         for row in rows:
             if not _is_unchanged(writing, row):
                 raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Try again.")
-        tags = tags_with(storage, ids := [row["id"] for row in rows])
-        writing.plan(Kind.REMOVE, time.time_ns(), dict.fromkeys(ids, Effect.REMOVED))
-    if tags:
-        progress.say(f"These tags have lost episodes too: {', '.join(tags)}.")
+        writing.plan(Kind.REMOVE, time.time_ns(), {row["id"]: Effect.REMOVED for row in rows})
 
 
-def finish_killed_removal(storage: Storage) -> list[str]:
-    """Its episodes are hidden already, so the same command would not find them. Gives their ids."""
+def finish_killed_removal(storage: Storage, globs: str | Iterable[str] | None) -> list[str]:
+    """Its episodes are hidden already, so the same command would not find them. Gives those that match."""
     marker = read_marker(storage)
     if not marker or not marker.call or not (keys := marker.call.keys(Effect.REMOVED)):
         return []
-    with transaction(storage, Progress(False), frees_space=True) as writing:
+    with transaction(storage, Progress(), frees_space=True) as writing:
         paths = [path for key, path in writing.before.removed.items() if key in keys]
-        return sorted(removal.id for removal in readable_removals(storage, paths))
-
-
-def tags_with(storage: Storage, ids: Iterable[str]) -> list[str]:
-    """The tags that have a version of any of these episodes."""
-    keys, names = set(map(layout.record_key, ids)), []
-    for name in history.tag_names(storage):
-        with suppress(DamageError):
-            if not keys.isdisjoint(map(layout.key_of, history.read_tag(storage, name).records)):
-                names.append(name)
-    return names
+        ids = sorted(removal.id for removal in readable_removals(storage, paths))
+    return list(filter(glob_matcher([normal_name(glob) for glob in as_list(globs or "*")]), ids))
 
 
 def _is_unchanged(writing: Transaction, row: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ older than the log or came from another store, the edit is only cancelled, and t
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -26,7 +26,7 @@ from epireel.edits.calls import MOST_LISTED, choose_episodes, require_present
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, as_store
 from epireel.schema import files, history, layout, past
-from epireel.schema.errors import DamageError, MissingFileError, UsageError
+from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError, UsageError
 from epireel.schema.history import Call, Effect, Kind
 from epireel.schema.migrations.edits import is_real_time
 from epireel.schema.record import Checked, Edit, Labels, Record, Span, to_fields
@@ -37,7 +37,7 @@ _OF_EDITS = (Kind.LABEL, Kind.SHIFT, Kind.ADD_COLUMN)
 """The calls that are in the episodes' own edits, whole."""
 _LEARNT_SINCE = ("fingerprint", "recording", "source_path", "side_files", "content_digest", "content_sketch")
 """Fields in which a later conversion notes more about the same recording."""
-_REACH_PAST = "To undo an earlier edit, name its episodes with --episodes or --where."
+_REACH_PAST = "To undo an earlier edit, name its episodes, as in --episodes '*'."
 
 
 class Undone(NamedTuple):
@@ -49,17 +49,21 @@ class LaterCallError(UsageError):
     """The newest call is not the one that the user has seen."""
 
 
+class _CannotRestoreError(UsageError):
+    """The call must stay. A selection reaches past it."""
+
+
 @dataclass(frozen=True)
 class _Target:
     """What to take back."""
 
     at: int
     replaced: dict[str, str | None]
-    """By episode, the path of the record from before it, if the log knows one."""
+    """By episode, the path of the record from before it. With None, its edit is only cancelled."""
     call: Call | None = None
     times: frozenset[int] = frozenset()
     """Its own, and those of the later calls. Any of those that still counts has changed nothing, and goes with it."""
-    written: Mapping[str, str] = field(default_factory=dict)
+    written: dict[str, str] = field(default_factory=dict)
     """By episode, the path of the last record that the call wrote."""
 
     def __str__(self) -> str:
@@ -85,7 +89,7 @@ def take_back(
         target = _newest(writing, ids, kind)
         if expected_at not in (None, target.at):
             raise LaterCallError(f"Nothing was undone, because there is a later change from elsewhere: {target}.")
-        at, earlier = time.time_ns(), {name: _earlier(writing, target, name) for name in target.replaced}
+        at, earlier = time.time_ns(), dict(sorted(target.replaced.items()))
         for name in earlier:
             at = edit_log.next_time(record_to_edit(writing, name).labels, at)
         call = target.call
@@ -96,7 +100,7 @@ def take_back(
         lines = [f"{'Undid' if kind == Kind.UNDO else 'Redid'} {what} in {counted(len(earlier), 'episode')}."]
         for name, path in earlier.items():
             now = record_to_edit(writing, name)
-            fields = _restored(writing, target, now, path, at) if path else _cancelled(writing, now, target.at, at)
+            fields = _restored(writing, target, now, path, at) if path else _cancelled(writing, target, now, at)
             writing.commit(fields)
             if len(lines) <= MOST_LISTED and (edits := _describe(now.labels, writing.read(name)[0].labels)):
                 lines.append(f"  {name}: {edits}")
@@ -107,10 +111,11 @@ def _newest(writing: Transaction, ids: list[str] | None, kind: Kind) -> _Target:
     """The newest call that changed any of these episodes, and is not taken back in them. None is the whole store."""
     all_ids = writing.before.catalog["id"].to_pylist() if ids is None else ids
     by_key = {layout.record_key(name): name for name in all_ids}
-    taken_back, added = defaultdict[int | None, set[str]](set), set[str]()
-    digest, times = history.digest_of(writing.before.records), list[int]()
+    taken_back, added, passed = defaultdict[int | None, set[str]](set), set[str](), set[str]()
+    digest, times, gap = history.digest_of(writing.before.records), list[int](), 0
     for call in past.calls(writing.storage, writing.before):
-        if call.after != digest:  # an earlier release has written here
+        if call.after != digest:  # an earlier release has written here, or an entry is lost
+            gap = call.at
             break
         digest = call.before
         times.append(call.at)
@@ -124,32 +129,78 @@ def _newest(writing: Transaction, ids: list[str] | None, kind: Kind) -> _Target:
         elif keys and kind == Kind.REDO and call.kind != Kind.UNDO:
             break
         elif keys:
-            return _target_of(call, keys, by_key, frozenset(times))
+            try:
+                return _target_of(writing, call, keys, by_key, frozenset(times), passed)
+            except _CannotRestoreError:
+                if ids is None or kind == Kind.REDO:
+                    raise
+                passed |= keys
     if kind == Kind.REDO:
         raise UsageError("There is nothing to redo: the newest change of these episodes is not an undo.")
-    return _newest_unlogged(writing, all_ids, ids is None, min(times, default=None))
+    return _newest_unlogged(writing, all_ids, ids is None, gap, min(times, default=None))
 
 
-def _target_of(call: Call, keys: Collection[str], by_key: dict[str, str], times: frozenset[int]) -> _Target:
-    changes = [(by_key[each.key], each) for each in call.changes if each.key in keys and each.key in by_key]
-    replaced = {name: each.old_path for name, each in reversed(changes)}
-    written = {name: each.new_path for name, each in changes}
-    target = _Target(call.at, dict(sorted(replaced.items())), call, times, written)
+def _target_of(
+    writing: Transaction, call: Call, keys: set[str], by_key: dict[str, str], times: frozenset[int], passed: set[str]
+) -> _Target:
+    """`passed` are the episodes in which a later call stays, so that their earlier records cannot come back."""
+    target = _Target(call.at, {}, call, times)
     if call.kind == Kind.REMOVE:
         raise UsageError(
             f"Nothing was undone. The newest change is {target}, and a removal is permanent. {_REACH_PAST}"
         )
-    if new := call.keys(Effect.ADDED).intersection(keys):
+    if new := call.keys(Effect.ADDED) & keys:
         raise UsageError(
             f"Nothing was undone. The newest change is {target}, which added {counted(len(new), 'episode')}. Their "
             f"recordings may be gone, so only `epireel remove` deletes them. {_REACH_PAST}"
         )
+    if unreadable := keys - by_key.keys():
+        raise StoreError(f"Nothing was changed, since the record of {min(unreadable)} cannot be read. Repair it first.")
+    for change in (each for each in call.changes if each.key in keys):
+        name = by_key[change.key]
+        if name not in target.written:
+            cause = "were replaced since" if change.key in passed else _obstacle(writing, name, change.old_path or "")
+            if not cause or (call.kind in _OF_EDITS and _has_edit(writing, name, call.at)):
+                target.replaced[name] = None if cause else change.old_path
+            elif call.kind not in _OF_EDITS or change.key not in passed:  # else its labels went with an overwrite
+                raise _CannotRestoreError(
+                    f"Nothing was changed. The files of {name} from before {target} {cause}."
+                    + ("" if call.kind == Kind.UNDO else f" {_REACH_PAST}")
+                )
+        target.written[name] = change.new_path
+    if not target.replaced:
+        raise _CannotRestoreError(f"Nothing is left of {target}.")
     return target
 
 
-def _newest_unlogged(writing: Transaction, ids: list[str], is_whole: bool, logged_since: int | None) -> _Target:
-    """From the episodes' own edits, which earlier releases and other stores have made."""
-    times, others = {}, [0]
+def _has_edit(writing: Transaction, episode_id: str, at: int) -> bool:
+    return at in _undoable_times(record_to_edit(writing, episode_id).labels)
+
+
+def _obstacle(writing: Transaction, episode_id: str, path: str) -> str | None:
+    """Why this earlier record cannot come back."""
+    try:
+        record = read_record(writing.storage, path)[0]
+        if record.arrays != writing.stored(episode_id, "arrays"):
+            return "are damaged" if files.file_problems(writing.storage, record) else None
+        files.read_file(writing.storage, record, record.table)
+    except DamageError:
+        return "are damaged"
+    except MissingFileError:
+        return "were pruned"
+    except RemovedError:
+        return "were erased by a removal"
+    return None
+
+
+def _newest_unlogged(
+    writing: Transaction, ids: list[str], is_whole: bool, gap: int, logged_since: int | None
+) -> _Target:
+    """From the episodes' own edits, which earlier releases and other stores have made.
+
+    The log has all calls from `logged_since` on. `gap` is the time of the last one before those that it lacks.
+    """
+    times, others = {}, [gap]
     for name in ids:
         labels = record_to_edit(writing, name).labels
         times[name] = last_change(labels) or 0
@@ -157,31 +208,12 @@ def _newest_unlogged(writing: Transaction, ids: list[str], is_whole: bool, logge
     if not (since := max(times.values(), default=0)):
         raise UsageError("These episodes have no edit to undo.")
     others += [each.at for each in readable_removals(writing.storage, writing.before.removed.values())]
-    if is_whole and any(since < at < (logged_since or at + 1) for at in others):
+    if is_whole and (since == gap or any(since < at < (logged_since or at + 1) for at in others)):
         raise UsageError(
-            "Nothing was undone. The newest change is a removal, or a check's marks that an earlier release made. "
-            + _REACH_PAST
+            "Nothing was undone. The newest change is not in the log, and is no label or shift. It may be a removal, "
+            f"a check's marks or a conversion. {_REACH_PAST}"
         )
     return _Target(since, {name: None for name, at in times.items() if at == since})
-
-
-def _earlier(writing: Transaction, target: _Target, episode_id: str) -> str | None:
-    """The path of the record to bring back. None if the edit must be cancelled instead."""
-    cause = "were pruned"
-    if path := target.replaced[episode_id]:
-        try:
-            record = read_record(writing.storage, path)[0]
-            is_same = record.arrays == writing.stored(episode_id, "arrays")
-            if is_same or not files.file_problems(writing.storage, record):
-                return path
-            cause = "are damaged"
-        except DamageError:
-            cause = "are damaged"
-        except MissingFileError:
-            pass
-    if target.call and target.call.kind not in _OF_EDITS:
-        raise UsageError(f"Nothing was changed. The files of {episode_id} from before {target} {cause}.")
-    return None
 
 
 def _restored(writing: Transaction, target: _Target, now: Record, path: str, at: int) -> dict[str, Any]:
@@ -244,8 +276,9 @@ def _with_edits_cancelled(then: Labels, now: Labels, times: Collection[int], at:
     return edit_log.with_edits(replace(then, shifts=shifts), edits)
 
 
-def _cancelled(writing: Transaction, now: Record, since: int, at: int) -> dict[str, Any]:
-    before, after = now.labels, _undone_since(now.labels, since, at)
+def _cancelled(writing: Transaction, target: _Target, now: Record, at: int) -> dict[str, Any]:
+    before, since = now.labels, target.at
+    after = _undone_since(before, since, at, target.times or None)
     is_retimed = any(edit.kind == "retimed" and edit.at > since for edit in edit_log.active_edits(before))
     if is_retimed and _restores_rows(before, after):
         raise UsageError(f"{now.id} has other rows than at its last edit, so that edit cannot be undone.")
@@ -271,8 +304,8 @@ def _user_edits(labels: Labels) -> list[Edit]:
     return [edit for edit in edits if edit.kind not in edit_log.NOTE_KINDS]
 
 
-def _undone_since(labels: Labels, since: int, now: int) -> Labels:
-    if not (times := tuple(at for at in _undoable_times(labels) if at >= since)):
+def _undone_since(labels: Labels, since: int, now: int, only: Collection[int] | None = None) -> Labels:
+    if not (times := tuple(at for at in _undoable_times(labels) if at >= since and (only is None or at in only))):
         return labels
     return edit_log.with_edits(labels, [Edit(edit_log.next_time(labels, now), "undo", cancels=times)])
 

@@ -1,6 +1,7 @@
 """`epireel.log`, `tag`, `tags` and `prune`: listing a store's versions, and choosing which of them to keep."""
 
 import math
+import os
 import time
 import warnings
 from collections import defaultdict
@@ -15,9 +16,18 @@ from epireel.common.text import as_lines, counted, printable
 from epireel.converters.writing import retention
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.side_files import readable_removals
-from epireel.readers.store import Store
+from epireel.readers.store import Store, as_store
 from epireel.schema import history, layout, past
-from epireel.schema.errors import DamageError, MissingFileError, UnknownKeyError, UsageError, suggest, whole_number
+from epireel.schema.errors import (
+    DamageError,
+    MissingFileError,
+    StoreError,
+    UnknownKeyError,
+    UsageError,
+    suggest,
+    whole_number,
+)
+from epireel.schema.files import get_kept
 from epireel.schema.history import Call, Effect, Kind, Tag
 from epireel.schema.snapshot import Snapshot, take_snapshot
 from epireel.schema.storage import Location, Storage, open_storage
@@ -26,7 +36,7 @@ _NOTICED = (Effect.ADDED, Effect.CHANGED, Effect.REMOVED)
 
 
 def storage_of(store: Store | Location) -> Storage:
-    return store.storage if isinstance(store, Store) else open_storage(store)
+    return open_storage(store) if isinstance(store, str | os.PathLike) else as_store(store).storage
 
 
 def log(store: Store | Location, *, limit: int | None = None) -> list[dict[str, Any]]:
@@ -127,20 +137,31 @@ def tag(store: Store | Location, name: str, *, at: str | None = None, move: bool
     storage, name = storage_of(store), history.checked_tag_name(name)
     if delete and (move or at is not None):
         raise UsageError("--delete cannot go with --move or --at.")
-    if isinstance(store, Store) and at is None and not delete:
-        if not store.is_whole:
+    if not isinstance(store, str | os.PathLike) and at is None and not delete:
+        if not isinstance(store, Store) or not store.is_whole:
             raise UsageError("A tag names a version of a whole store, and this is a selection. Tag the whole store.")
         at = store.version
-    with transaction(storage, Progress(), frees_space=delete) as writing:
+    with transaction(storage, Progress(), frees_space=delete, prunes=False) as writing:
         if delete:
             return _delete_tag(storage, name)
         now = writing.before
         version, records = (now.version, now.records) if at is None else past.state_at(storage, now, at)
         past.snapshot_of(storage, now, version, records)  # raises if it was pruned
+        _require_files(storage, version, set(records).difference(now.records))
         new = Tag(name, version, time.time_ns(), history.digest_of(records), records)
         if _is_free(storage, new, move):
             writing.write(layout.tag_path(name), history.encode_tag(new))
     return version
+
+
+def _require_files(storage: Storage, version: str, records: set[str]) -> None:
+    """A pruning that was killed leaves records without their files."""
+    found = retention.read_records(storage, records)
+    paths = {path for _, record in found if record for path in (*record.files, *record.side_files)}
+    try:
+        list(storage.map(lambda path: get_kept(storage, path, 1), paths))
+    except MissingFileError as error:
+        raise StoreError(f"Version {version} cannot be tagged, since it was pruned in part: {error}.") from None
 
 
 def _is_free(storage: Storage, new: Tag, move: bool) -> bool:
@@ -176,9 +197,14 @@ def tags(store: Store | Location) -> dict[str, str]:
         store: a path or URL, or a Store.
 
     Returns:
-        A mapping. It is empty for a web folder, which cannot be listed.
+        A mapping.
+
+    Raises:
+        StoreError: the store cannot be read, or is a web folder, which cannot be listed.
     """
     take_snapshot(storage := storage_of(store))  # raises if this is no store
+    if not storage.can_list:
+        raise StoreError(f"{storage.name} is a web folder, so its tags cannot be listed. They still open by name.")
     return {each.name: each.version for each in readable_tags(storage)}
 
 

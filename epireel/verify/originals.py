@@ -92,12 +92,16 @@ class Comparison:
     missing_source_names: set[str] = field(default_factory=set)
     """The names of SRC itself that the store lacks."""
     sources_with_store: list[str] = field(default_factory=list)
+    at: str | None = None
+    """The tag or the version that was compared, if it is not the present one."""
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def conclusion(self, has_problems: bool) -> str:
         """Whether the originals are safe to delete."""
         reasons = ["there are problems"] if has_problems else []
+        if self.at:
+            reasons.append(f"only {self.at} was compared, whose files may be pruned")
         if self.lossy:
             reasons.append(f"the store is lossy, with changed pixels in {counted(self.lossy, 'episode')}")
         if self.unselected:
@@ -122,12 +126,12 @@ class Originals:
 
     def __init__(self, store: Store, damaged: set[int], is_whole: bool) -> None:
         self._store, self._damaged, self._is_whole = store, damaged, is_whole
-        self._result = Comparison()
+        self._result = Comparison(at=store.opened.members[0].at)
         self._by_source: dict[str, list[Original]] = defaultdict(list)
         self._sources = {name: source() for name, source in installed_sources().items()}
         self._known_files: dict[str, SourcePath] = {}
         self._coverage = Coverage()
-        self._removed = snapshot_at(store.storage, store.opened.members[0].at).removed
+        self._removed = snapshot_at(store.storage, self._result.at).removed
 
     def compare(self, sources: tuple[str, ...], discovery: Discovery, progress: Progress) -> Comparison:
         result, unpaired = self._result, set(range(len(self._store)))

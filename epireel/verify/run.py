@@ -103,6 +103,11 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
     _check_catalog(storage, snapshot, report)
     if is_whole:
         _check_tags(storage, snapshot, report)
+        for path in layout.newest_records(retention.orphans(snapshot, kept)).values():
+            report.problems.append(
+                f"An episode's record is lost. {storage.where(layout.in_history(path))} is an earlier one. Restore the "
+                "record from a copy, or convert the episode again."
+            )
     if unused:
         report.notices.append(
             f"No episode uses {_first_few(sorted(unused), 3)}. Such files are from a conversion that is running or was "

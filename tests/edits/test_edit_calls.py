@@ -88,5 +88,4 @@ def test_edits_of_rows_never_move_to_other_moments(tmp_path, kind):
     assert len(converted(folder, path, overwrite=True)[0]) == 50
     epireel.prune(path)
     assert "pruned" in command("label", path, "--undo", status=2)
-    converted(path, copy := tmp_path / "copy")  # it has the edits, but not the calls
-    assert "other" in command("label", copy, "--undo", "--episodes", "*", status=2)
+    assert "other" in command("label", path, "--undo", "--episodes", "*", status=2)

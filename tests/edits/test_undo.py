@@ -138,3 +138,29 @@ def test_an_undo_keeps_what_a_later_merge_has_brought_unnoticed(small, tmp_path)
     undo(small), undo(small)
     converted(small, copy)
     assert column(small, "task") == column(copy, "task") == ["theirs"] * 3
+
+
+@pytest.mark.parametrize("kind", ["check", "convert"])
+def test_a_selection_reaches_past_a_call_whose_earlier_files_are_pruned(small, kind):
+    epireel.label(small, episodes="lab/[ab]", fields={"operator": "A"})
+    CALLS[kind](small), epireel.prune(small)
+    masks = column(small, "bad_intervals"), column(small, "arrays")
+    undo(small, status=2), undo(small, "--episodes", "*")
+    assert column(small, "fields") == ["{}"] * 3 and (column(small, "bad_intervals"), column(small, "arrays")) == masks
+
+
+def test_an_edit_is_undone_though_its_earlier_table_is_damaged(small):
+    before = seen(small)
+    CALLS["label"](small)
+    next(small.glob("history/tables/*")).write_bytes(b"damaged")
+    undo(small)
+    assert seen(small) == before
+
+
+def test_it_is_refused_where_an_episode_or_an_entry_of_the_log_cannot_be_read(small, tmp_path):
+    epireel.label(small, task="pour")
+    damaged = shutil.copytree(small, tmp_path / "damaged")
+    (damaged / column(damaged, "record")[0]).write_text("damaged"), (damaged / "episodes.parquet").unlink()
+    assert "lab_a" in undo(damaged, status=1)
+    add(small, "lab/d", seed=7), (small / "history/calls/5.json").unlink()
+    assert "not in the log" in undo(small, status=2) and column(small, "task")[:3] == ["pour"] * 3

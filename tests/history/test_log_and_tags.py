@@ -12,7 +12,7 @@ import pytest
 
 import epireel
 from support.commands import command, converted, files_of
-from support.edits import IDS, add, column, double
+from support.edits import IDS, add, column, double, small_store
 from support.history import assert_plain_tools_agree, assert_tidy, seen
 from support.lerobot_cases import linked_rows
 from support.recordings import karma_episode
@@ -127,8 +127,9 @@ def test_a_tag_is_not_moved_by_accident(small):
     assert epireel.tag(first, "as-opened") == epireel.tag(small, "same", at="run") == first.version
     assert epireel.tag(small, "run", move=True) == epireel.open(small).version
     assert command("tag", small).split()[::2] == ["as-opened", "same", "run"]
-    with pytest.raises(epireel.UsageError, match="selection"):
-        epireel.tag(first[:1], "part")
+    for part in (first[:1], first[0]):
+        with pytest.raises(epireel.UsageError, match="selection"):
+            epireel.tag(part, "part")
 
 
 @pytest.mark.parametrize("name", ["", "../up", "a/b", ".hidden", "é", "x" * 101, "3-0123456789", "a\n"])
@@ -276,3 +277,41 @@ def test_reading_the_history_writes_nothing(small):
     for arguments in (["log"], ["tag"], ["diff", "run"], ["info"], ["info", "--at", "run"]):
         command(arguments[0], small, *arguments[1:])
     assert {path: os.stat(path).st_mtime_ns for path in small.rglob("*")} == before
+
+
+def test_tagging_an_expired_version_saves_it(small, monkeypatch):
+    opened, expected = epireel.open(small), seen(small)
+    shift(small)
+    monkeypatch.setattr(time, "time", lambda: time.time_ns() / 1e9 + 8 * DAY)
+    epireel.tag(opened, "run"), epireel.label(small, task="later")
+    assert seen(small, "run") == expected
+
+
+def test_a_version_that_was_pruned_in_part_is_not_tagged(small):
+    opened = epireel.open(small)
+    shift(small), shutil.rmtree(small / opened.catalog["arrays"][0].as_py() / "front")
+    assert "pruned" in command("tag", small, "run", "--at", opened.version, status=1)
+
+
+def test_an_earlier_version_never_makes_the_originals_safe_to_delete(tmp_path):
+    version = converted(karma_episode(tmp_path / "in"), path := tmp_path / "store").version
+    assert "are safe to delete" in command("verify", path, "--against", tmp_path / "in")
+    assert "not safe to delete" in command("verify", path, "--against", tmp_path / "in", "--at", version)
+
+
+def test_the_files_of_an_episode_whose_record_is_lost_are_not_pruned(small):
+    epireel.label(small, task="pour")
+    for path in (small / "episodes.parquet", small / column(small, "record")[0]):
+        path.unlink()
+    epireel.prune(small)
+    assert list(small.glob("arrays.zarr/lab_a*")) and "record is lost" in command("verify", small, status=1)
+
+
+def test_stores_without_a_log_differ_in_their_versions(small, tmp_path):
+    other = small_store(tmp_path / "other")
+    for path in (small, other):
+        shutil.rmtree(path / "history"), (path / "episodes.parquet").unlink()
+    assert (
+        column(small, "record") == column(other, "record")
+        and epireel.open(small).version != epireel.open(other).version
+    )

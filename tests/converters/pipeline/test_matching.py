@@ -35,15 +35,15 @@ def test_duplicates_are_united_after_a_run_that_ended_early(tmp_path, monkeypatc
     converted(dataset(tmp_path / "first", lengths=[4]), path := tmp_path / "store")
     again, commit = dataset(tmp_path / "second", lengths=[4, 5]), Transaction.commit
 
-    def end_early(writing, fields):
+    def end_early(writing, fields, **more):
         if fields["id"].endswith("1"):
             raise SystemExit if is_killed else KeyboardInterrupt
-        commit(writing, fields)
+        commit(writing, fields, **more)
 
     with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
         patch.setattr(Transaction, "commit", end_early)
         if is_killed:
-            patch.setattr(Transaction, "finish", lambda writing: None)
+            patch.setattr(Transaction, "finish", lambda *_: None)
         converted(again, path)
     converted(again, path)
     assert column(path, "recording") == [*["lerobot/first/episode_000000"] * 2, "lerobot/second/episode_000001"]

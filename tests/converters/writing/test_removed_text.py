@@ -21,6 +21,7 @@ from support import lerobot_datasets as lerobot
 from support import planting as plant
 from support import recordings as made
 from support.commands import command, converted, files_of
+from support.history import seen
 
 SECRET, SAFE = b"SECRET", "The originals are safe to delete"
 TASKS = ["wipe the table", "zz SECRET patient Jones", "fold the towel", "stack the cups"]
@@ -242,3 +243,44 @@ def test_a_dataset_with_the_very_same_list_of_tasks_keeps_it(tmp_path):
         lerobot.dataset(tmp_path / "in" / name, lengths=lengths, features={lerobot.CAMERA: None})
     epireel.remove(converted(tmp_path / "in", tmp_path / "store")[1])
     assert SAFE in command("verify", tmp_path / "store", "--against", tmp_path / "in/other")
+
+
+def ordered(root, order):
+    """Episode k is recording `order[k]`, with its task, values and pictures."""
+
+    def rows(episode, length):
+        values = pa.array([[100 * order[episode] + row, row * row] for row in range(length)], pa.list_(pa.float32()))
+        return {"task_index": np.full(length, episode), "observation.state": values, "action": values}
+
+    shutil.rmtree(root, ignore_errors=True)
+    lerobot.dataset(root, "v2.1", (12,) * len(order), rows, lambda episode, n: lerobot.clip_of(order[episode], n))
+    entries = [{"episode_index": k, "tasks": [TASKS[each]], "length": 12} for k, each in enumerate(order)]
+    lerobot.write_lines(root / "meta/episodes.jsonl", entries)
+    lerobot.write_lines(root / "meta/tasks.jsonl", [{"task_index": k, "task": TASKS[n]} for k, n in enumerate(order)])
+    return root
+
+
+@pytest.mark.parametrize("has_digests", [True, False])
+@pytest.mark.parametrize(("order", "profile"), [((1, 2, 0), "exact"), ((0, 3, 2, 1), "raw")])
+def test_a_renumbered_recording_leaves_every_version_and_takes_no_other(
+    tmp_path, monkeypatch, order, profile, has_digests
+):
+    with monkeypatch.context() as earlier:
+        if not has_digests:
+            earlier.setattr("epireel.converters.pipeline.job.motion_digests", lambda *_: {"content_digest": None})
+        converted(ordered(tmp_path / "set", (0, 1, 2)), store := tmp_path / "store")
+    before = seen(store, epireel.tag(store, "run"))
+    converted(ordered(tmp_path / "set", order), store, overwrite=True, profile=profile)
+    assert "too: run." in command("remove", store, "--where", "task=*SECRET*", "--yes")
+    assert SECRET not in everything_in(store) and "Note" not in command("verify", store, "--deep")
+    assert seen(store, "run") == {name: each for name, each in before.items() if not name.endswith("1")}
+    command("label", store, "--undo", "--episodes", "*1", status=2)
+
+
+def test_a_removal_is_cut_out_of_the_side_files_of_earlier_versions(tmp_path):
+    converted(dataset(tmp_path / "set", "v3.0"), store := tmp_path / "store")
+    epireel.tag(store, "run"), epireel.label(store, outcome="success")
+    opened = epireel.open(store, at="run")
+    epireel.remove(store, episodes="*1"), epireel.label(store, undo=True, episodes="*")
+    assert SECRET not in everything_in(store) and "Note" not in command("verify", store)
+    assert opened[0].side_files["LICENSE"] == b"MIT" and TASKS[0].encode() in opened[0].side_files["README.md"]
