@@ -122,10 +122,14 @@ def _version_in_log(storage: Storage, digest: int, running: Call | None) -> str 
 
 def catch_up(storage: Storage, snapshot: Snapshot) -> Snapshot:
     """The snapshot with its catalog brought up to its list of records."""
-    listed = layout.newest_records([*snapshot.catalog["record"].to_pylist(), *snapshot.removed.values()])
+    known = [*snapshot.catalog["record"].to_pylist(), *snapshot.removed.values()]
+    new = layout.newest_records(set(snapshot.record_paths).difference(known))
+    if not new and not snapshot.removed:
+        return replace(snapshot, unreadable={})
+    listed = layout.newest_records(known)
     rows, outdated, unreadable = [], [], {}
     removed = {key: path for key, path in snapshot.removed.items() if listed[key] == path}
-    for key, path in layout.newest_records(snapshot.record_paths).items():
+    for key, path in new.items():
         # A row whose record is lost stays, so that reading it raises and no episode disappears silently.
         if key in listed and layout.record_number(listed[key]) >= layout.record_number(path):
             continue
@@ -186,11 +190,11 @@ def read_removal(storage: Storage, path: str) -> Removal:
 
 def _list_records(storage: Storage, marker: Marker | None) -> list[str]:
     try:
-        paths = [path for path in storage.names(layout.RECORDS) if layout.split_record_path(path)]
+        paths = storage.names(layout.RECORDS)
     except StoreError as error:
         state = "a catalog that is unfinished or damaged" if marker else f"no readable {layout.MARKER}"
         raise StoreError(f"{storage.name} has {state}, and its records cannot be used instead. {error}") from None
-    if marker is None and not paths:
+    if marker is None and not layout.newest_records(paths):
         raise NotAStoreError(
             f"{storage.name} is not an epireel store: it has no readable {layout.MARKER}. Make one with: "
             "epireel convert SRC --out STORE"
