@@ -18,7 +18,15 @@ os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_ENDPOINT"] = "no-hub:"  # no address at all, until a test starts its own stand-in
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
 
-_SLOWEST_FILES = {"test_install", "test_ray_executor", "test_s3", "test_report", "test_viewer_app", "test_replay"}
+_SLOWEST_FILES = {
+    "test_install",
+    "test_ray_executor",
+    "test_s3",
+    "test_report",
+    "test_viewer_app",
+    "test_replay",
+    "test_whole_calls",
+}
 
 
 def pytest_collection_modifyitems(items):

@@ -1,12 +1,13 @@
 """Kills, interrupts, full disks and concurrent writers lose nothing."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -15,36 +16,8 @@ import epireel
 from epireel.converters.ph2d.sample import write_metadata
 from epireel.schema.storage import open_storage
 from support.commands import EPIREEL, converted
-from support.history import assert_tidy
+from support.history import assert_tidy, is_killed
 from support.recordings import karma_episode, number_of, ph2d_file
-
-# Forks once for each point, and the child kills itself at its nth change to the disk.
-KILLER = """
-import os, shutil, signal, sys
-import epireel
-os.fsync = lambda descriptor: None  # a kill cannot show its effect, and it takes most of the time
-source, before, work = sys.argv[1:]
-def act(store):
-    epireel.convert(source, store, overwrite=True, workers=1, progress=False)
-    epireel.label(store, episodes="*_0", bad=(1, 2), reason="mark")
-act(f"{work}-warm-up")
-for point in range(1, 1000):
-    if os.path.exists(before):
-        shutil.copytree(before, f"{work}/{point}")
-    if not (child := os.fork()):
-        left = [point]
-        def hook(event, arguments):
-            writes = event == "open" and "w" in str(arguments[1])
-            if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
-                left[0] -= 1
-                left[0] or os.kill(os.getpid(), signal.SIGKILL)
-        sys.addaudithook(hook)
-        act(f"{work}/{point}")
-        os._exit(0)
-    if not (status := os.waitpid(child, 0)[1]):
-        break
-    assert status == signal.SIGKILL, status
-"""
 
 
 def lengths(path):
@@ -86,14 +59,12 @@ def finish(source, store, was_there):
 def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, was_there):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     source, before = overwrite
-    (work := tmp_path / "work").mkdir()
-    subprocess.run(
-        [sys.executable, "-B", "-c", KILLER, source, before if was_there else tmp_path / "none", work], check=True
-    )
-    stores = list(work.iterdir())
-    assert len(stores) > 60
-    for store in stores:
+    for point in itertools.count(1):
+        store = shutil.copytree(before, tmp_path / str(point)) if was_there else tmp_path / str(point)
+        if not is_killed(point, partial(converted, source, store, overwrite=True)):
+            break
         finish(source, store, was_there)
+    assert point > 60
 
 
 @pytest.mark.heavy
