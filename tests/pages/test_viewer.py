@@ -150,8 +150,8 @@ def test_two_tabs_keep_each_others_edits_and_hear_of_them(viewer, path):
 def test_a_page_from_before_a_shift_gets_no_picture_of_after_it_and_cannot_shift_again(viewer, path):
     seen = seen_of(viewer, GRASP)
     epireel.shift(path, "image_left", 3, episodes=GRASP, progress=False)
-    assert edit(viewer, GRASP, "shift", seen, streams=["image_left"], frames=3).status == 409
     assert ask_for_pictures(viewer, GRASP, [("image_left", 20, False)], seen).status == 409
+    assert edit(viewer, GRASP, "shift", seen, streams=["image_left"], frames=3).status == 409
     assert edit(viewer, GRASP, "label", seen, bad=[1, 2], reason="blur").status == 409
     assert number_of(pictures(viewer, GRASP, ("image_left", 20, False))) == [23]
 

@@ -202,10 +202,9 @@ class _Viewer:
         """A form with a part for each tile: its picture, or why there is none."""
         page, arrays = request.match_info["page"], request.query.get("arrays")
         tiles, episode = _TILES.decode(request.query.get("tiles", "")), self._store.last.episode(page)
-        found = await asyncio.gather(*(asyncio.to_thread(self._picture, episode, tile) for tile in tiles))
-        if any(isinstance(each, str) for each in found):  # the files of before a shift may have been pruned
-            episode = (await asyncio.to_thread(self._store.current)).episode(page)
-        if episode.row["arrays"] != arrays:
+        decoding = asyncio.gather(*(asyncio.to_thread(self._picture, episode, tile) for tile in tiles))
+        found, now = await asyncio.gather(decoding, asyncio.to_thread(self._store.current))
+        if {episode.row["arrays"], now.episode(page).row["arrays"]} != {arrays}:
             raise editing.ConflictError("The episode was shifted or replaced since this page was loaded.")
         form = MultipartWriter("form-data")
         for each in found:

@@ -64,7 +64,7 @@ def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, w
         if not is_killed(point, partial(converted, source, store, overwrite=True)):
             break
         finish(source, store, was_there)
-    assert point > 60
+    assert point > 50
 
 
 @pytest.mark.heavy

@@ -125,7 +125,7 @@ def test_a_store_is_written_labelled_and_read(recordings, server):
     epireel.label("gs://lab/store", bad=(0, 2), reason="blur")
     episode = epireel.open("gs://lab/store")[0]
     assert number_of(episode["image_left"][5:8]) == [5, 6, 7] and episode["bad"].sum() == 2
-    command("verify", "gs://lab/store")
+    command("verify", "gs://lab/store"), epireel.prune("gs://lab/store")
     assert len([name for name in server.objects if "/tables/" in name or "/records/" in name or "lease" in name]) == 4
 
 
