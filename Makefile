@@ -20,9 +20,12 @@ help:
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
 	@echo 'make test [PINS=lerobot|openpi|lowest|newest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1]'
 
-$(VENV)/.base: pyproject.toml $(PIN_FILE)
+$(VENV)/.empty: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.base: $(VENV)/.empty
 	$(INSTALL) -e .
 	@touch $@
 
@@ -30,9 +33,9 @@ build/lowest.txt: pyproject.toml
 	@mkdir -p build
 	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | grep -v setuptools | sed 's/"//; s/>=/==/' | sort -u > $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.gcs $(VENV)/.hub $(VENV)/.ray: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.lint $(VENV)/.s3 $(VENV)/.gcs $(VENV)/.hub $(VENV)/.ray: $(VENV)/.%: $(VENV)/.empty
 	$(INSTALL) -e '.[$*]'
-	@touch $@
+	@touch $@ $(VENV)/.base
 
 # One torch is pinned for the tests, so that they do not move with its releases.
 $(VENV)/.test-all: $(VENV)/.test

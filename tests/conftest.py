@@ -17,6 +17,8 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "RAY
 os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_ENDPOINT"] = "no-hub:"  # no address at all, until a test starts its own stand-in
 os.environ["no_proxy"] = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
+# Only a power cut could show what a sync does, and it takes much of the time. test_crashes.py checks their order.
+os.fsync = lambda descriptor: None
 
 _SLOWEST_FILES = {
     "test_install",

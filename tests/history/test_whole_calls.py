@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -31,12 +30,6 @@ CALLS = {
     "tag": partial(epireel.tag, name="second"),
 }
 FAULTS = {"kill": is_killed, "full": is_out_of_space, "full once": partial(is_out_of_space, stays_full=False)}
-
-
-@pytest.fixture(autouse=True)
-def _no_syncing(monkeypatch):
-    """A kill cannot show its effect, and it takes most of the time."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +180,8 @@ def test_a_failed_call_gives_its_space_back_and_remove_and_prune_work_on_a_full_
     assert done.stdout == "['remove', 'convert']\n", done.stderr
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(1, 3))])
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(3))
 def test_random_calls_with_faults_against_a_model(tmp_path, seed):
     path = tmp_path / "store"
     assert (

@@ -37,11 +37,6 @@ def clean(tmp_path_factory):
     return root
 
 
-@pytest.fixture(autouse=True)
-def _no_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
 def report(store, source, status=0):
     return command("verify", store, "--against", source, status=status)
 

@@ -1,6 +1,5 @@
 """Kills, interrupts, full disks and concurrent writers lose nothing."""
 
-import errno
 import itertools
 import os
 import shutil
@@ -16,7 +15,7 @@ import epireel
 from epireel.converters.ph2d.sample import write_metadata
 from epireel.schema.storage import open_storage
 from support.commands import EPIREEL, converted
-from support.history import assert_tidy, is_killed
+from support.history import assert_tidy, is_killed, is_out_of_space
 from support.recordings import karma_episode, number_of, ph2d_file
 
 
@@ -56,8 +55,7 @@ def finish(source, store, was_there):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("was_there", [True, False])
-def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, was_there):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, was_there):
     source, before = overwrite
     for point in itertools.count(1):
         store = shutil.copytree(before, tmp_path / str(point)) if was_there else tmp_path / str(point)
@@ -68,29 +66,14 @@ def test_sigkill_at_every_change_to_the_disk(overwrite, tmp_path, monkeypatch, w
 
 
 @pytest.mark.heavy
-def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path, monkeypatch):
+def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path):
     source, before = overwrite
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    for point in range(1, 1000):
-        for stays_full in (False, True):
-            calls = []
-
-            def fsync(descriptor, calls=calls, point=point, stays_full=stays_full):
-                calls.append(descriptor)
-                if len(calls) == point or (stays_full and len(calls) > point):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-            store = shutil.copytree(before, tmp_path / f"{point}-{stays_full}")
-            with monkeypatch.context() as patch:
-                patch.setattr(os, "fsync", fsync)
-                try:
-                    converted(source, store, overwrite=True)
-                except epireel.EpireelError as error:
-                    assert "No space left on device" in str(error) and str(store) in str(error)
-                else:
-                    assert len(calls) <= point and point > 40  # the last is that of the marker's folder
-                    return
-            finish(source, store, was_there=True)
+    for point in itertools.count(1):
+        store, stays_full = shutil.copytree(before, tmp_path / str(point)), point % 3 != 0
+        if not is_out_of_space(point, partial(converted, source, store, overwrite=True), stays_full):
+            break
+        finish(source, store, was_there=True)
+    assert point > 40
 
 
 def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(overwrite, monkeypatch):

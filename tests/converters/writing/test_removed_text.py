@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import pickle
 import shutil
 import zipfile
@@ -26,11 +25,6 @@ from support.history import seen
 SECRET, SAFE = b"SECRET", "The originals are safe to delete"
 TASKS = ["wipe the table", "zz SECRET patient Jones", "fold the towel", "stack the cups"]
 STEPS = ["reach for the cloth", "zz SECRET second step", "smooth it", "lift one"]
-
-
-@pytest.fixture(autouse=True)
-def _no_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def dataset(root, version, count=3):

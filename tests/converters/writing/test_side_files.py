@@ -26,7 +26,6 @@ SAFE, INDEX = "The originals are safe to delete", "ph2d_metadata.json"
 @pytest.fixture
 def pair(tmp_path, monkeypatch):
     """Three PH2D episodes with one index, and their store."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     for number in range(3):
         ph2d_file(tmp_path / "in", number=number, frames=2, size=plant.SIZE)
     write_metadata(tmp_path / "in", {"001-grasp": "human_zed"})

@@ -115,7 +115,6 @@ def test_weights_give_each_source_its_share(store):
 
 @pytest.mark.heavy
 def test_open_files_stay_bounded_over_a_thousand_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)  # only for speed
     first = ph2d_file(tmp_path / "in", frames=2, datasets={"observation.image.right": None})
     for number in range(1, 1000):
         shutil.copyfile(first, first.with_name(f"processed_episode_{number}.hdf5"))
