@@ -289,7 +289,9 @@ def test_idle_ends(tmp_path):
 def test_episodes_are_compared_with_each_other(front, tmp_path):
     episodes = {f"lab/{n}": {"state": wandering(n, 40 if n == 5 else 200 + n), "task": "wave"} for n in range(6)}
     episodes |= {"lab/again": episodes["lab/2"], "lab/other task": {"state": wandering(9, 40), "task": "nod"}}
-    for name, pictures in (("a", front), ("b", front), ("c", front[::-1])):
+    # One file for both, since x264 does not always encode the same frames alike.
+    write(tmp_path / "once", {"film/a": {"streams": {"front": front}}})
+    for name, pictures in (("a", clip := tmp_path / "once-front.mp4"), ("b", clip), ("c", front[::-1])):
         episodes[f"film/{name}"] = {"streams": {"front": pictures}}
     rare = changed(np.zeros(300), 7, 0.1)
     episodes["flat/one"] = {"state": np.c_[wandering(0, 300), np.ones(300), rare], "state_names": list("abcdef")}
