@@ -15,7 +15,20 @@ sys.path.append(str(REPOSITORY / "tests"))  # for its servers, and its loading o
 def main() -> None:
     from support.shared import SHARED
 
-    from . import converting, history, importing, learning, plot, quality, reading, replaying, scale, touch, viewing
+    from . import (
+        converting,
+        history,
+        importing,
+        learning,
+        mapping,
+        plot,
+        quality,
+        reading,
+        replaying,
+        scale,
+        touch,
+        viewing,
+    )
     from .checking import cost, faults, lags
     from .footage import Footage
     from .measure import Bench
@@ -35,6 +48,7 @@ def main() -> None:
 
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
+        *(mapping.mapping, mapping.inspecting),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, history.history, scale.object_store, scale.workers, tactile),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from epireel.edits.labels import label
     from epireel.edits.removal import remove
     from epireel.edits.shifts import ShiftSummary, shift
+    from epireel.export.run import ExportSummary, export
     from epireel.history.differences import diff
     from epireel.history.versions import log, prune, tag, tags
     from epireel.readers.episode import Episode
@@ -42,6 +43,7 @@ __all__ = [
     "ConvertSummary",
     "EpireelError",
     "Episode",
+    "ExportSummary",
     "Normalizer",
     "ReplayError",
     "ReplaySummary",
@@ -59,6 +61,7 @@ __all__ = [
     "check",
     "convert",
     "diff",
+    "export",
     "label",
     "load_stats",
     "log",
@@ -84,6 +87,7 @@ _MODULES = {
     "edits.labels": ("label",),
     "edits.removal": ("remove",),
     "edits.shifts": ("ShiftSummary", "shift"),
+    "export.run": ("ExportSummary", "export"),
     "history.differences": ("diff",),
     "history.versions": ("log", "prune", "tag", "tags"),
     "readers.episode": ("Episode",),
@@ -95,6 +99,10 @@ _MODULES = {
     "readers.training.shuffled": ("Shuffled",),
     "readers.windows.windows": ("Windows",),
 }
+
+# Loading the package `export` binds that name here. Do it now and unbind it, so that the name stays the function's.
+importlib.import_module(".export", __name__)
+globals().pop("export", None)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,34 +3,27 @@
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
-from pathlib import Path
+from itertools import chain
 from typing import Any
-
-import msgspec
 
 from epireel.checks import run
 from epireel.common.progress import Progress
-from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec
+from epireel.common.text import glob_matcher
+from epireel.converters.mapping.parsing import GivenMapping, mapping_of, require_columns
 from epireel.converters.pipeline import sources as source_options
-from epireel.converters.pipeline.discovery import Discovery, FoundRecording, SourceEpisode, discover
+from epireel.converters.pipeline.discovery import Discovery, FoundRecording, discover
 from epireel.converters.pipeline.executors import executor_named
-from epireel.converters.pipeline.planner import run_settings
+from epireel.converters.pipeline.mapped_job import require_rules_to_fit
+from epireel.converters.pipeline.planner import RunSettings, run_settings
 from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
-from epireel.converters.writing.draft import SHARED_FIELDS
-from epireel.converters.writing.edit_log import labels_of
 from epireel.converters.writing.labels import label_flags, label_text
-from epireel.converters.writing.revisions import column_files_of, unshifted_crcs, unshifted_table
-from epireel.converters.writing.side_files import trimmed_for
-from epireel.converters.writing.stored_pictures import StoredPictures
+from epireel.copying import add_store, is_same_store
 from epireel.readers.episode import Episode
 from epireel.readers.filters import equal_to
-from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store, as_store, open_store
-from epireel.schema import columns
-from epireel.schema.errors import EpireelError, StoreError, UsageError
-from epireel.schema.record import Record
+from epireel.schema.conditions import scalar_fields
+from epireel.schema.errors import EpireelError, UsageError, suggest
 from epireel.schema.snapshot import is_store
 from epireel.schema.storage import Location, Storage, open_storage
 
@@ -41,6 +34,12 @@ def convert(
     *,
     profile: str | None = None,
     resize: tuple[int, int] | None = None,
+    mapping: GivenMapping | None = None,
+    state: str | Iterable[str] = (),
+    action: str | Iterable[str] = (),
+    fps: float | None = None,
+    recorded_fps: float | None = None,
+    episodes: str | Iterable[str] = (),
     task: str | None = None,
     outcome: str | None = None,
     id_prefix: str | None = None,
@@ -71,19 +70,26 @@ def convert(
 
     Args:
         src: a folder, a file, or an s3://, gs:// or hf://datasets/ URL; or a store, a selection or an episode, to copy
-            under another profile; or a list of those.
+            under another profile or to map; or a list of those.
         out: the store to make or add to: a folder, s3:// or gs://.
         profile: "exact" (the default) copies the video's packets. "seek" encodes it again for quick random access, with
             some loss, and is the default with `resize`. It keeps depth and tactile streams without loss, but a LeRobot
             dataset does not say which cameras are tactile. "raw" stores plain pixels, for any Zarr reader, at about 90
             times the size.
         resize: (height, width) for every picture. Depth takes the nearest pixel, and known intrinsics are scaled.
+        mapping: a YAML file, or a dict of the same content, that says what the values mean: their names, order, units
+            and rate, and where to cut. docs/guides/mapping.md explains it.
+        state: without `mapping`, one or more keys to join into the state.
+        action: likewise, for the action.
+        fps: put the rows on a grid of this rate. It replaces the rate in `mapping`.
+        recorded_fps: the rate of the recordings that have no clock, and state no rate. It replaces that in `mapping`.
+        episodes: one or more globs of the ids of the only recordings to convert, such as "*/episode_00000[0-4]".
         task: label the episodes with this task.
         outcome: label them with this outcome, such as "success" or "failure".
         id_prefix: put this before each id, to keep recordings of one name apart.
-        overwrite: replace episodes whose files or options have changed. Labels follow their recording, also to another
-            id, and an episode whose labels cannot is not replaced. The task or outcome of an earlier run counts as a
-            label, unless this run gives one too. Removed episodes stay out.
+        overwrite: replace episodes whose files, options or mapping have changed. Labels follow their recording, also
+            to another id, and an episode whose labels cannot is not replaced. The task or outcome of an earlier run
+            counts as a label, unless this run gives one too. Removed episodes stay out.
         keep_labels: with `overwrite`, confirm that each id is still the same recording. Its labels then stay, even if
             its values or pictures differ. Marked rows must still keep their times.
         restore: one or more globs of the ids of removed episodes to bring back, without their labels.
@@ -101,7 +107,8 @@ def convert(
 
     Raises:
         ConvertError: some episodes failed. The rest are converted, and its `summary` says which.
-        UsageError: an argument is wrong, a `src` does not exist, or `out` holds something other than a store.
+        UsageError: an argument or the mapping is wrong, a `src` does not exist, or `out` holds something other than a
+            store. Nothing is written then.
         StoreError: the store cannot be reached or written.
     """
     settings = run_settings(
@@ -113,20 +120,26 @@ def convert(
         keep_labels=keep_labels,
         restore=restore,
         repair=repair,
+        mapping=mapping_of(mapping, state, action, fps, recorded_fps),
+        episodes=episodes,
     )
     execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
     if trim_idle and not check:
         raise UsageError("--trim-idle needs --check.")
     sources: list[Any] = [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
-    discovery = _find_recordings(sources, storage, settings.options.of_sources)
+    discovery, stores = find_recordings(sources, storage, settings.options.of_sources)
     if prefix := label_text("id_prefix", id_prefix):
         discovery.add_prefix(prefix)
+    chosen = _chosen(discovery, settings)
+    if settings.mapping:
+        require_columns(settings.mapping, [name for each in stores for name in scalar_fields(each.catalog)])
+        require_rules_to_fit(settings.mapping, chosen, settings.options, dict(settings.flags), storage)
     summary, tracebacks = run_conversion(discovery, storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
     store = open_store(out) if check and ids else None
-    if store and len(chosen := store.where(equal_to(store.catalog, "id", ids))):
+    if store and len(converted := store.where(equal_to(store.catalog, "id", ids))):
         summary.checked = run.check(
-            chosen,
+            converted,
             mark=True,
             trim_idle=trim_idle,
             workers=workers,
@@ -140,7 +153,10 @@ def convert(
     return summary
 
 
-def _find_recordings(sources: list[Any], out: Storage, of_sources: Mapping[str, Any]) -> Discovery:
+def find_recordings(
+    sources: list[Any], out: Storage | None, of_sources: Mapping[str, Any]
+) -> tuple[Discovery, list[Store]]:
+    """Also gives those of the sources that are stores."""
     if not sources:
         raise UsageError("Give at least one recording or folder to convert.")
     places = [each for each in sources if isinstance(each, str | os.PathLike) and not is_store(open_storage(each))]
@@ -149,88 +165,24 @@ def _find_recordings(sources: list[Any], out: Storage, of_sources: Mapping[str, 
         source_options.warn_of_unused(of_sources, {found.source for found in discovery.recordings})
     if not places and source_options.changed(of_sources):
         raise UsageError("A store is aligned and shifted already. The sources' options apply only to the originals.")
-    for each in sources:
-        if each not in places:
-            for store in as_store(each).by_store():
-                _add_store(discovery, store, out)
-    return discovery
+    stores = [store for each in sources if each not in places for store in as_store(each).by_store()]
+    for store in stores:
+        if out and is_same_store(store.storage, out):
+            raise UsageError(f"{store.storage.name} is both SRC and --out. Convert it into another store.")
+        add_store(discovery, store)
+    return discovery, stores
 
 
-def _add_store(discovery: Discovery, store: Store, out: Storage) -> None:
-    storage = store.storage
-    if storage.name == out.name or (
-        not storage.remote and os.path.realpath(storage.name) == os.path.realpath(out.name)
-    ):
-        raise UsageError(f"{storage.name} is both SRC and --out. Convert it into another store.")
-    if not len(store):
-        discovery.failures[storage.name] = "The selection has no episodes."
-    discovery.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
-    chosen: list[Record] = []
-    trimmed = cache(partial(trimmed_for, storage, chosen))  # first called after this loop, and only if one is copied
-    for episode in store:
-        try:
-            record = episode.record
-        except StoreError as error:
-            discovery.failures[episode.id] = str(error)
-            continue
-        chosen.append(record)
-        recording = Recording(
-            describe=partial(_describe, storage, episode.row),
-            shaped_by={"episode": episode.row["fingerprint"]},
-            source_folder=record.source_folder,
-        )
-        with_log = msgspec.structs.replace(record, labels=labels_of(record))
-        discovery.recordings.append(
-            FoundRecording(
-                id=episode.id,
-                source=record.source,
-                origin=SourcePath(f"{episode.id} of {storage.name}"),
-                prepare=partial(_as_is, recording),
-                source_path=record.source_path,
-                from_store=SourceEpisode(storage, with_log, column_files_of(storage, record), trimmed),
-            )
-        )
-
-
-def _as_is(recording: Recording, options: object) -> Recording:
-    return recording
-
-
-def _describe(storage: Storage, row: dict[str, Any], paths: dict[str, Path]) -> EpisodeSpec:
-    """The episode before any shift. Its shifts come as labels, so that the copy can undo them too."""
-    episode = Episode(OpenStore(storage, {}), row)
-    record = episode.record.as_converted()
-    with episode.explaining_errors():
-        table = unshifted_table(storage, record)
-        crcs = unshifted_crcs(storage, record)
-        pictures = {name: StoredPictures(storage, record, name, crcs.get(name)) for name in record.streams}
-    described = {name: getattr(record, name) for name in SHARED_FIELDS}
-    # What the first conversion recorded about the originals, which `verify --against` needs.
-    origin = record.decisions.get("from_store") or {
-        "options": record.options,
-        "files": msgspec.to_builtins(record.fingerprint.files),
-    }
-    described["decisions"] = record.decisions | {"from_store": origin | {"lineage": record.lineage}}
-    ours = {*columns.COMMON.names, *map(columns.source_index, record.streams)}
-    streams = {}
-    for name, stored in record.streams.items():
-        rows = table[columns.source_index(name)].to_numpy()
-        streams[name] = StreamSpec(pictures[name], rows, record.keys[name].kind, stored.clock)
-    return EpisodeSpec(
-        **described,
-        state_vector=record.state,
-        action_vector=record.action,
-        timestamps_ns=episode.column("timestamp_ns"),
-        state=episode.column("state"),
-        state_valid=episode.column("state_valid"),
-        action=episode.column("action"),
-        action_valid=episode.column("action_valid"),
-        streams=streams,
-        columns={name: table[name] for name in table.column_names if name not in ours},
-        precise_columns=frozenset(name for name, key in record.keys.items() if key.dtype == "float64"),
-        column_spaces={name: key.space for name, key in record.keys.items() if key.space},
-        signals={name: episode.signal(name) for name in record.signals},
-    )
+def _chosen(discovery: Discovery, settings: RunSettings) -> list[FoundRecording]:
+    """An id may still get parent folders, so the run chooses again once it knows."""
+    if not settings.episodes or not discovery.recordings:
+        return discovery.recordings
+    possible = [[found.id_with(parents) for parents in found.possible_parents()] for found in discovery.recordings]
+    for glob in settings.episodes:
+        if not any(map(glob_matcher([glob]), chain(*possible))):
+            ids = [found.id for found in discovery.recordings[:5000]]
+            raise UsageError(f"--episodes {glob!r} matches the id of no recording under SRC. {suggest(glob, ids, 3)}")
+    return [found for found, ids in zip(discovery.recordings, possible, strict=True) if any(map(settings.chooses, ids))]
 
 
 def _show_options_of_sources() -> None:

@@ -1,20 +1,20 @@
 """Choosing episodes, and rows of them, from the catalog alone."""
 
-import re
 import warnings
 from collections.abc import Iterable
-from datetime import date, datetime, timedelta
+from datetime import date
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from epireel.common.text import counted, glob_matcher, normal_name
+from epireel.common.text import counted, normal_name
 from epireel.readers.episode import parse_keys
 from epireel.readers.opened import OpenStore
 from epireel.schema import catalog, spans
 from epireel.schema.catalog import as_text
+from epireel.schema.conditions import parse_date, require_field
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
 from epireel.schema.migrations.records import names_of_space
 from epireel.schema.record import Key
@@ -25,21 +25,7 @@ Part = Literal["train", "test"] | None
 
 _SAME_RATE = 1.1
 """Cameras of the same nominal rate differ by less than this factor, and 25 Hz and 30 Hz differ by more."""
-_DAYS_AGO = {"today": 0, "yesterday": 1}
-_LONGEST_DATE = 60
 _MOST_NAMED = 20
-
-
-def scalar_fields(table: pa.Table | None) -> tuple[str, ...]:
-    """The catalog columns that hold one value for an episode, with the user's own fields."""
-    own = [name for name in table.column_names if name not in catalog.SCHEMA.names] if table is not None else []
-    return (*catalog.SCALAR_FIELDS, *own)
-
-
-def require_field(name: str, table: pa.Table | None = None) -> str:
-    if name not in (known := scalar_fields(table)):
-        raise UnknownKeyError(f"The catalog has no column {name!r} that can be used here. {suggest(str(name), known)}")
-    return name
 
 
 def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
@@ -58,18 +44,6 @@ def equal_to(table: pa.Table, name: str, wanted: Any) -> Array:
     except (pa.ArrowException, TypeError):
         raise UsageError(f"The catalog's {name} holds {column.type} values, so it cannot equal {wanted!r}.") from None
     return np.asarray(found.to_numpy())
-
-
-def matching(table: pa.Table, name: str, globs: Iterable[str]) -> Array:
-    """Whether each value matches one of the globs. Null is `none`, and booleans are `true` and `false`."""
-    globs = [same for glob in globs for same in names_of_space(normal_name(glob))]
-    column = table[require_field(name, table)]
-    if column.type == pa.bool_():
-        globs += [glob.lower() for glob in globs if glob.lower() in ("true", "false", "none")]
-    texts = (
-        str(value).lower() if value is None or isinstance(value, bool) else str(value) for value in column.to_pylist()
-    )
-    return np.array(list(map(glob_matcher(globs), texts)), bool)
 
 
 def satisfying(table: pa.Table, expression: pc.Expression) -> Array:
@@ -159,36 +133,6 @@ def warn_of_mixed_rates(table: pa.Table, chosen: Array, stacklevel: int) -> bool
             stacklevel=stacklevel + 1,
         )
     return are_mixed
-
-
-def parse_date(text: str) -> str:
-    """A date as a user types it, in the catalog's form: 2026-06-02, or 2026-06 for a month, or 2026 for a year."""
-    from dateutil.parser import parse
-
-    text = text.strip()
-    if text.lower() in _DAYS_AGO:
-        return str(date.today() - timedelta(_DAYS_AGO[text.lower()]))
-    wrong = UsageError(f"{text[:_LONGEST_DATE]!r} is not a date. Write it as 2026-06-02.")
-    if len(text) > _LONGEST_DATE or not re.search(r"\d{4}", text):
-        raise wrong
-    spaced = re.sub(r"^(\d{4})[._]?(\d\d)$", r"\1-\2", text).replace("_", "-")
-    # After a leading year comes the month. A date with dots begins with the day. Any other may begin with either.
-    orders = [False] if re.match(r"\d{4}", text) else [True] if re.match(r"\d+\.", text) else [False, True]
-    dates = set()
-    for is_day_first in orders:
-        try:
-            one, other = (
-                parse(spaced, default=default, dayfirst=is_day_first, ignoretz=True)
-                for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
-            )
-        except (ValueError, OverflowError):
-            raise wrong from None
-        if one.year != other.year:
-            raise wrong
-        dates.add(str(one.date())[: 10 if one == other else 7 if one.month == other.month else 4])
-    if len(dates) > 1:
-        raise UsageError(f"{text!r} may be {' or '.join(sorted(dates))}. Write the one that you mean.")
-    return dates.pop()
 
 
 def _as_stored_date(value: Any) -> Any:

@@ -26,6 +26,7 @@ from epireel.readers.windows.spec import Keys, Signals, Transform, WindowSpec
 from epireel.readers.windows.windows import Windows
 from epireel.schema import columns, layout, spans
 from epireel.schema.catalog import SCHEMA, STORE, with_fields
+from epireel.schema.conditions import matching
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
 from epireel.schema.past import snapshot_at
 from epireel.schema.spans import Array
@@ -179,7 +180,7 @@ class Store:
                 wanted = filters.checked_ids(self.catalog, wanted, self.opened.members)
             chosen &= filters.equal_to(self.catalog, name, wanted)
         if episodes is not None:
-            chosen &= filters.matching(self.catalog, "id", as_list(episodes))
+            chosen &= matching(self.catalog, "id", as_list(episodes))
         if names := as_list(has):
             chosen &= filters.having(self.catalog, names)
         if expression is not None:
@@ -205,6 +206,7 @@ class Store:
         signals: Signals = None,
         where: pc.Expression | None = None,
         transform: Transform | None = None,
+        seed: int | None = None,
     ) -> Windows:
         """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
 
@@ -223,6 +225,7 @@ class Store:
             keys: names of streams, columns and catalog fields, or "span" for the text at the first row; or a mapping
                 from a name of yours to a list of keys, of which an episode gives the first that it has. By default, all
                 that the episodes share. "action" adds "action_valid", and invalid actions are NaN. A null text is "".
+                A vector that a mapping shares between robots adds `<key>_mask`, which is false for what one lacks.
             offsets: for a key, its rows counted from the window's first, in place of the window's. A row past
                 the segment's edge, or a skipped one, repeats the nearest good row towards the window's first. Adds
                 `<key>_is_pad`, which is true there.
@@ -240,7 +243,10 @@ class Store:
             where: a pyarrow.compute expression over an episode's table, which a window's first row must meet. Null
                 counts as false. Windows stay `step` apart, so a shorter event can fall between two.
             transform: a function from a sample to what you get in its place. It runs where the sample is read, so in
-                a DataLoader's worker, and must pickle if workers are spawned. It may change the sample's arrays.
+                a DataLoader's worker, and must pickle if workers are spawned. It may change the sample's arrays. If it
+                has a second argument `rng`, it gets a NumPy generator for this window. Under `shuffled`, that depends
+                only on the seed, the epoch and the window, whatever the numbers of workers and ranks.
+            seed: makes `rng` repeatable without `shuffled` too: a window then gets the same numbers at each read.
 
         Returns:
             Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates
@@ -266,6 +272,7 @@ class Store:
             seconds=seconds,
             signals=signals,
             transform=transform,
+            seed=seed,
         )
         windows = Windows(chosen, spec, valid_actions, where)
         if spec.counts_rows:

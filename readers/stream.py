@@ -10,6 +10,7 @@ import numpy as np
 from epireel.common.text import printable
 from epireel.readers.episode import Episode
 from epireel.schema.errors import OutOfRangeError
+from epireel.schema.record import Key
 from epireel.schema.spans import Array
 
 
@@ -75,11 +76,13 @@ class Stream:
         return notebook.stream_html(self._episode, self.name)
 
 
-def each_frame(episode: Episode, name: str, rows: Sequence[int]) -> Generator[Array, None, None]:
-    """Decode these rows in one pass, and give them one at a time."""
+def each_frame(
+    episode: Episode, name: str, rows: Sequence[int], like: Key | None = None
+) -> Generator[Array, None, None]:
+    """Decode these rows in one pass, and give them one at a time, in the size of `like` if that is given."""
     from epireel.readers.cursor import Cursor  # it loads PyAV
 
-    key = episode.key_info[name]
+    key = like or episode.key_info[name]
     with closing(Cursor(episode, name, [[row] for row in rows], is_streaming=True)) as cursor:
         for _ in rows:
             cursor.fill(frame := np.empty((1, *key.shape), key.dtype))

@@ -67,6 +67,8 @@ SCHEMA = pa.schema(
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
 STORE = "store"
 """An extra column in the catalog of several stores that are opened together."""
+DATASET = "dataset"
+"""An extra column that follows from the id. A user's field of this name takes its place."""
 _COPIED_FROM_RECORD = (
     *("id", "source", "embodiment", "is_robot", "sim", "date", "source_folder", "recording", "frames", "fps"),
     *("alignment", "profile", "lossy", "no_action", "requires", "arrays", "table", "content_digest", "content_sketch"),
@@ -104,7 +106,14 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
 
 def field_names(catalog: pa.Table) -> list[str]:
     """The columns that are users' own fields."""
-    return [name for name in catalog.column_names if name != STORE and name not in SCHEMA.names]
+    names = [name for name in catalog.column_names if name != STORE and name not in SCHEMA.names]
+    texts = catalog["fields"].combine_chunks().dictionary.to_pylist()
+    return [name for name in names if name != DATASET or any(DATASET in msgspec.json.decode(text) for text in texts)]
+
+
+def dataset_of(episode_id: str, source: str) -> str:
+    """The id without its last part, and without its source unless nothing else is left."""
+    return episode_id.rpartition("/")[0].removeprefix(f"{source}/")
 
 
 def parse_keys(text: str) -> dict[str, Key]:
@@ -146,7 +155,7 @@ def as_text(value: object) -> str:
 
 
 def with_fields(catalog: pa.Table) -> pa.Table:
-    """Add a column for each name in `fields`. Values of mixed types become text."""
+    """Add a column for each name in `fields`, and `dataset`. Values of mixed types become text."""
     column = catalog["fields"].combine_chunks()
     used = column.indices.unique()
     distinct = [msgspec.json.decode(text) for text in column.dictionary.take(used).to_pylist()]
@@ -154,7 +163,13 @@ def with_fields(catalog: pa.Table) -> pa.Table:
     places = pc.index_in(column.indices, used) if names else None
     for name in names:
         catalog = catalog.append_column(name, _typed([fields.get(name) for fields in distinct]).take(places))
-    return catalog
+    if DATASET in catalog.column_names:
+        return catalog
+    folders = pc.replace_substring_regex(catalog["id"].combine_chunks(), "[^/]*$", "").dictionary_encode()
+    _, firsts = np.unique(folders.indices.to_numpy(), return_index=True)
+    examples = catalog.select(["id", "source"]).take(firsts).to_pylist()
+    datasets = pa.array([dataset_of(row["id"], row["source"]) for row in examples], pa.string())
+    return catalog.append_column(DATASET, datasets.take(folders.indices))
 
 
 def _without_check_marks(segments: list[tuple[int, int]], record: Record) -> list[tuple[int, int]]:

@@ -27,14 +27,26 @@ HISTORY = "history"
 CALLS = f"{HISTORY}/calls"
 TAGS = f"{HISTORY}/tags"
 UNFINISHED_SUFFIX = ".tmp"
+CUT = ":cut"
 
 _RECORD = re.compile(rf"{RECORDS}/(\w+-[0-9a-f]{{16}})\.(\d{{1,18}})\.json", re.ASCII)
 _REVISION = re.compile(r"\w+-([0-9a-f]{8})[0-9a-f]{8}(?=\.|$)", re.ASCII)
+_CUTS = re.compile(rf"({CUT}\d{{3,}})+$", re.ASCII)
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def cut_id(episode_id: str, number: int) -> str:
+    """The id of one of the episodes that a mapping cuts a recording into."""
+    return f"{episode_id}{CUT}{number:03d}"
+
+
+def uncut_id(episode_id: str) -> str:
+    """The id of the whole recording, also where a cut was cut again."""
+    return _CUTS.sub("", episode_id)
 
 
 def record_key(episode_id: str) -> str:

@@ -22,6 +22,7 @@ MCAP_CONTENT_BYTES = 32 << 30  # a whole file, unpacked
 TABLE_BYTES = 4 << 30  # a source's table unpacked, or an array that a user gives
 CHUNK_INDEX_BYTES = 64 << 20
 WIRE_MESSAGE_BYTES = 512 << 20  # a server's reply
+YAML_BYTES, YAML_VALUES = 512 << 10, 100_000  # of a mapping
 CSV_BYTES = 32 << 20
 FIELDS = 200  # of one episode
 FIELD_TEXT = 10_000  # characters

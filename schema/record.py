@@ -27,6 +27,9 @@ DOUBTFUL_PAIRING = "doubtful_pairing"
 LOSSY_SOURCE = "lossy_source"
 """A key of `decisions`. It is true if the recording is an export of a lossy store."""
 
+SOURCE_ROWS = "source_rows"
+"""The signal in which a mapped episode keeps the table that its source gave."""
+
 Value = str | bool | int | float
 
 _START, _STOP = itemgetter(0), itemgetter(1)
@@ -35,6 +38,7 @@ _START, _STOP = itemgetter(0), itemgetter(1)
 class Requirement(StrEnum):
     """The names in a record's `requires`. A reader that does not know one would misread the episode, so it refuses."""
 
+    ABSENT_VALUES = "absent_values"
     CHECK_MARKS = "check_marks"
     DEPTH_TABLE = "depth_table"
     DISMISSED_FINDINGS = "dismissed_findings"
@@ -67,6 +71,8 @@ class Key(Struct, frozen=True, omit_defaults=True):
     dtype: str
     space: str | None = None
     pixel_format: str | None = None
+    absent: tuple[Count, ...] | None = None
+    """For a vector that several robots share, the elements that this episode lacks."""
 
     @property
     def is_picture(self) -> bool:
@@ -297,6 +303,25 @@ class Fingerprint(Struct, frozen=True):
     files: dict[str, FileSum]
 
 
+class Mapped(Struct, frozen=True):
+    """How mappings have made an episode, and what leads back to its source's own description."""
+
+    steps: list[dict[str, Any]]
+    """The rule of each mapping, in order, with what was decided under it."""
+    source: dict[str, Any]
+    """The fields of the record that a mapping may change, as they were before the first."""
+    rows: tuple[Row, Row]
+    """Which of the source's rows the signal `source_rows` has."""
+    same_columns: dict[str, str]
+    """The columns that this signal leaves out, since the table has them: from the source's name to the table's."""
+    streams: dict[str, str]
+    """From each stream's name to the source's."""
+    messages: dict[str, tuple[Count, Count]]
+    """For each signal that was cut, which of the source's messages it has."""
+    cuts: int = 1
+    """How many episodes the last mapping made of its input."""
+
+
 class Description(Struct, frozen=True, kw_only=True):
     """What a converter says about an episode, beside its rows."""
 
@@ -332,6 +357,12 @@ class Description(Struct, frozen=True, kw_only=True):
     features: dict[str, Any] = {}
     original_keys: dict[str, str] = {}
     source_metadata: dict[str, Any] = {}
+    absent: dict[str, list[Count]] = {}
+    mapping: Mapped | None = None
+
+    @property
+    def mapping_steps(self) -> list[dict[str, Any]]:
+        return self.mapping.steps if self.mapping else []
 
 
 class Record(Description, frozen=True, kw_only=True):
@@ -424,6 +455,21 @@ class Record(Description, frozen=True, kw_only=True):
         return [self.fingerprint.content, *self.former_fingerprints, *originals]
 
     @property
+    def source_rows(self) -> tuple[int, int]:
+        """The rows of its recording that it was made from."""
+        return self.mapping.rows if self.mapping else (0, self.frames)
+
+    @property
+    def source_streams(self) -> dict[str, str]:
+        """From each stream's name to its source's."""
+        return self.mapping.streams if self.mapping else {name: name for name in self.streams}
+
+    @property
+    def source_frames(self) -> int:
+        """How many rows its whole recording has."""
+        return int(self.mapping.source["frames"]) if self.mapping else self.frames
+
+    @property
     def lossy(self) -> bool:
         return any(stream.lossy for stream in self.streams.values())
 
@@ -456,6 +502,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     """The records of this id in the history that are another recording, which is still in the store."""
     replaces_a_version: bool = False
     """It stands in the history in place of one of the episode's own records."""
+    superseded: bool = False
+    """Nothing was erased: a new mapping has cut the recording otherwise, and this id is not among its episodes."""
 
 
 def bounds(marked: list[Span]) -> spans.Array:

@@ -71,6 +71,9 @@ def _inconsistency(record: Record) -> str | None:
         return "a table has no checksum"
     if record.streams.keys() != {name for name, key in record.keys.items() if key.is_picture}:
         return "its streams and keys disagree"
+    for name, key in record.keys.items():
+        if key.absent and (len(key.shape) != 1 or max(key.absent) >= key.shape[0]):
+            return f"{name} lacks an element that it cannot have"
     for name, stream in record.streams.items():
         if len(stream.chunks) != -(-record.frames // stream.chunk_rows):
             return f"the chunks of {name} do not cover its rows"

@@ -1,11 +1,13 @@
 """The names of a vector's values, and the name of its space. Episodes are pooled only within one space."""
 
+import math
 import re
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
 
-from epireel.schema.record import Description
+from epireel.schema.record import Description, Key
 
 D = TypeVar("D", bound=Description)
 
@@ -15,6 +17,43 @@ _GENERIC_WORDS = {
     *("observation", "obs", "state", "action", "motor", "dim", "dimension", "value", "val", "feature", "element"),
     *("item", "index", "idx", "data", "col", "column", "unknown"),
 }
+_WHOLE = {
+    "state": re.compile(r"((observations?|obs) )?((robot )?states?|proprio(ception)?|qpos|agent pos)"),
+    "action": re.compile(r"actions?"),
+}
+_STATE_WORDS = re.compile(r"\b(states?|proprio|qpos|joints?|gripper|eef?|tcp|end effector|(cartesian|robot) pos\w*)\b")
+_ACTION_WORDS = re.compile(r"\b(actions?|commands?|cmd|target)\b")
+_NEITHER = re.compile(
+    r"\b(annotation|next|prev|previous|last|env|environment|object|is|valid|mask|index|idx|id|time\w*|stamp|type|seq)\b"
+)
+_NO_POSITION = re.compile(r"\b(q?vel\w*|speed|eff|efforts?|torques?|forces?|currents?|acc\w*|temp\w*)\b")
+
+
+def vector_candidates(part: str, widths: Mapping[str, int]) -> list[str]:
+    """The keys that may hold the "state" or the "action", by their usual spellings. `widths` has those of all vectors.
+
+        keys = vector_candidates("action", {"state": 8, "actions": 7, "reward": 1})
+
+    A vector that names the whole, such as `actions`, goes before those that name parts, such as `action.gripper`. A
+    lone part of one number is no candidate, and a speed or a force is none for the state.
+    """
+    spoken = {key: " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())) for key in widths}
+    whole = [key for key, words in spoken.items() if _WHOLE[part].fullmatch(words)]
+    if any(widths[key] > 1 for key in whole):
+        return whole
+    named = {key: words for key, words in spoken.items() if not _NEITHER.search(words)}
+    parts = [key for key, words in named.items() if _ACTION_WORDS.search(words)]
+    if part == "state":
+        others = {key: words for key, words in named.items() if key not in parts and not _NO_POSITION.search(words)}
+        parts = [key for key, words in others.items() if _STATE_WORDS.search(words)]
+    return list(dict.fromkeys(whole + parts)) if sum(widths[key] for key in parts) > 1 else whole
+
+
+def column_widths(description: Description, keys: Mapping[str, Key]) -> dict[str, int]:
+    """Those of an episode's own columns that have a number or a vector a row, by the source's names for them."""
+    ours = ("state", "state_valid", "action", "action_valid")
+    vectors = {name: key for name, key in keys.items() if name not in ours and len(key.shape) < 2}
+    return {description.original_keys.get(name, name): math.prod(key.shape) for name, key in vectors.items()}
 
 
 def declared_names(names: Any, width: int) -> list[str] | None:

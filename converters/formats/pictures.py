@@ -71,8 +71,8 @@ class Pictures(ABC):
         """The frame that each row shows unless the source says otherwise: its own, or the nearest if that is lost."""
         return np.arange(self.count)
 
-    def copy(self, rows: Array) -> Chunks | None:
-        """Chunks of the source's own packets, or None if it has none."""
+    def copy(self, rows: Array, kept: range | None = None) -> Chunks | None:
+        """Chunks of the source's own packets, or None if it has none. They hold the `kept` frames, or else all."""
         return None
 
 
@@ -150,14 +150,15 @@ class ImageFrames(Pictures):
     def decode(self, frames: Array) -> Iterator[Picture]:
         return (decode_image(self._read(number), self.coding) for number in frames.tolist())
 
-    def copy(self, rows: Array) -> Chunks:
-        length = rows_per_chunk(len(rows), self._bytes)
-        return Chunks(length, self._chunks(split_rows(rows, length)))
+    def copy(self, rows: Array, kept: range | None = None) -> Chunks:
+        good = self._good[slice(*self._good.searchsorted([kept.start, kept.stop]))] if kept else self._good
+        length = rows_per_chunk(len(rows), self._bytes * len(good) / len(self._good))
+        return Chunks(length, self._chunks(split_rows(rows, length), good))
 
-    def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
-        needed = [np.searchsorted(self._good, [part.min(), part.max() + 1]).tolist() for part in parts]
-        for part, (first, stop) in zip(parts, remux.covering_ranges(needed, len(self._good)), strict=True):
-            frames, order, file = self._good[first:stop], np.arange(stop - first), io.BytesIO()
+    def _chunks(self, parts: list[Array], good: Array) -> Iterator[Chunk]:
+        needed = [np.searchsorted(good, [part.min(), part.max() + 1]).tolist() for part in parts]
+        for part, (first, stop) in zip(parts, remux.covering_ranges(needed, len(good)), strict=True):
+            frames, order, file = good[first:stop], np.arange(stop - first), io.BytesIO()
             images = map(self._read, frames.tolist())
             remux.mux(file, self.coding, self._rate, images, order, np.ones(len(order), bool))
             yield remux.to_chunk(file.getvalue(), self.coding, frames, order, part)

@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -126,17 +126,19 @@ class VideoFile(Pictures):
         self.anomalies = anomalies + lost_packet_anomalies(self._frames[self._is_damaged])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
-        times, wanted = self._times[self._packets_of_frames()[: frames[-1] + 1]], set(frames.tolist())
+        packet_of, wanted = self._packets_of_frames(), set(frames.tolist())
         with self._opened() as (_, stream):
-            decoded = decode_in_order(stream, self.coding, times, set(self._times[self._is_damaged].tolist()))
+            first = int(frames[0]) if self._seek(stream, int(packet_of[frames[0]])) else 0
+            times, damaged = self._times[packet_of[first : frames[-1] + 1]], self._times[self._is_damaged]
+            decoded = decode_in_order(stream, self.coding, times, set(damaged.tolist()), first)
             try:
-                yield from (frame for number, frame in enumerate(decoded) if number in wanted)
+                yield from (frame for number, frame in enumerate(decoded, first) if number in wanted)
             except UndecodableError as error:
                 raise SourceError(f"{self.path} {error}.") from None
 
-    def copy(self, rows: Array) -> Chunks:
-        length = rows_per_chunk(len(rows), self._bytes)
-        return Chunks(length, self._chunks(split_rows(rows, length)))
+    def copy(self, rows: Array, kept: range | None = None) -> Chunks:
+        length = rows_per_chunk(len(rows), self._bytes * (len(kept) / self.count if kept else 1))
+        return Chunks(length, self._chunks(split_rows(rows, length), kept))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -209,12 +211,28 @@ class VideoFile(Pictures):
             self._times, self._keys = self._times[:whole], self._keys[:whole]
         self.notes.append(f"{self.name} is cut off. Its first {len(self._times)} frames were salvaged.")
 
-    def _chunks(self, parts: list[Array]) -> Iterator[Chunk]:
+    def _chunks(self, parts: list[Array], kept: range | None) -> Iterator[Chunk]:
         packet_of = self._packets_of_frames()
         with self._opened() as (container, stream):
-            video = remux.Video(stream, self.rate, self.coding, self._frames, self._order, self._starts)
+            whole = remux.Video(stream, self.rate, self.coding, self._frames, self._order, self._starts)
+            video, needed = whole.only(kept)
+            has_skipped = self._seek(stream, needed.start)
             packets = _with_parameter_sets(stream) if self.coding.parameters_vary else container.demux(stream)
-            yield from remux.cut(video, packets, [packet_of[part] for part in parts])
+            if has_skipped:
+                packets = dropwhile(lambda packet: packet.pts != self._times[needed.start], packets)
+            else:
+                packets = islice(packets, needed.start, None)
+            yield from remux.cut(video, packets, [packet_of[part] - needed.start for part in parts])
+
+    def _seek(self, stream: Any, packet: int) -> bool:
+        """Skip most of what is before a packet, if that is safe. Each cut of a long video would else read it all."""
+        earlier = np.flatnonzero(self._keys[: self._starts[packet]])[1:]  # a seek may land one keyframe late
+        if not len(earlier) or self.anomalies or len(np.unique(self._times)) < len(self._times):
+            return False
+        if (self._starts < np.maximum.accumulate(self._starts)).any() or self._times[earlier[-1]] <= 0:  # open GOPs
+            return False
+        stream.container.seek(int(self._times[earlier[-1]]), stream=stream)
+        return True
 
 
 @dataclass

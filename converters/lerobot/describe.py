@@ -25,6 +25,7 @@ from epireel.converters.api import (
     numbers,
     seconds_to_ns,
     spans_where,
+    vector_candidates,
     without_strays,
 )
 from epireel.converters.lerobot.clips import SPARE_FRAMES, SharedVideo
@@ -89,7 +90,8 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
     steady = seconds if times_ns is None else without_strays(times_ns) / 1e9
     paired, not_kept = _pictures(episode, own, paths, steady, notes)
 
-    state, action = (_take_vectors(own, key, notes) for key in (STATE, ACTION))
+    state_key, action_key = _vector_key(own, "state", STATE), _vector_key(own, "action", ACTION)
+    state, action = _take_vectors(own, state_key, "state", notes), _take_vectors(own, action_key, "action", notes)
     # `epireel export` writes this column.
     flags = numbers(own["state_valid"], "bool") if "state_valid" in own else None
     has_flags = state is not None and flags is not None and flags.shape == state.shape and np.isfinite(state).all()
@@ -98,7 +100,7 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         own["task"] = pa.array([run.reason for run in runs for _ in range(run.start, run.stop)])
     subtasks = _add_subtasks(own, paths)
     success = _scalars(own, "next.success")
-    names = {"state": STATE if state is not None else None, "action": ACTION if action is not None else None}
+    names = {"state": state_key if state is not None else None, "action": action_key if action is not None else None}
     names |= {name: key for key, name in info.stream_names.items() if name in paired}
     row_times = {"timestamp_ns": np.round(seconds * 1e9).astype(np.int64)}
     return EpisodeSpec(
@@ -108,9 +110,10 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         streams={name: each.stream for name, each in paired.items()},
         state=state,
         state_valid=flags if has_flags else None,
-        state_vector=None if state is None else vector(info, STATE, state.shape[1], episode.dataset),
+        state_vector=None if state is None else vector(info, "state", state_key, state.shape[1], episode.dataset),
         action=action,
-        action_vector=None if action is None else vector(info, ACTION, action.shape[1], episode.dataset),
+        action_vector=None if action is None else vector(info, "action", action_key, action.shape[1], episode.dataset),
+        absent=_absent(own, {"state": state, "action": action}),
         columns=own,
         precise_columns=[name for name, column in own.items() if _item_type(column.type) == pa.float64()],
         signals={
@@ -165,16 +168,38 @@ def _times_ns(own: dict[str, pa.Array], fps: float, count: int, notes: list[str]
     return None
 
 
-def _take_vectors(own: dict[str, pa.Array], key: str, notes: list[str]) -> NDArray[Any] | None:
-    """Its column stays in `own` unless it is float32, which the store's state and action hold whole."""
+def _vector_key(own: dict[str, pa.Array], part: str, standard: str) -> str:
+    """LeRobot's own key, or else a lone one in another usual spelling."""
+    if standard in own:
+        return standard
+    shapes = {key: values.shape[1:] for key, column in own.items() if (values := numbers(column)) is not None}
+    keys = vector_candidates(part, {key: math.prod(shape) for key, shape in shapes.items() if len(shape) < 2})
+    return keys[0] if len(keys) == 1 else standard
+
+
+def _take_vectors(own: dict[str, pa.Array], key: str, part: str, notes: list[str]) -> NDArray[Any] | None:
+    """Its column stays in `own`, unless it has the standard key and is float32, which the store holds whole."""
     values = numbers(own[key]) if key in own else None
     if values is None or values.ndim > 2 or not values.size:
         cause = f"Its {key} is not one vector a row, and stays a column" if key in own else f"It has no {key}"
-        notes.append(f"{cause}, so the episode has no {key.removeprefix('observation.')}.")
+        notes.append(f"{cause}, so the episode has no {part}.")
         return None
-    if _item_type(own[key].type) == pa.float32():
+    if key not in (STATE, ACTION):
+        notes.append(f"Its {key} is taken as the {part}.")
+    elif _item_type(own[key].type) == pa.float32():
         del own[key]
     return values.reshape(len(values), -1)
+
+
+def _absent(own: dict[str, pa.Array], vectors: dict[str, NDArray[Any] | None]) -> dict[str, list[int]]:
+    """From the masks that `epireel export` writes for the elements that a robot lacks."""
+    absent: dict[str, list[int]] = {}
+    for part, values in vectors.items():
+        mask = numbers(own[key], "bool") if (key := f"mask.{part}") in own else None
+        if mask is not None and values is not None and mask.size == values.size:
+            lacks = ~mask.reshape(values.shape).any(axis=0)
+            absent |= {} if values[:, lacks].any() else {part: np.flatnonzero(lacks).tolist()}
+    return absent
 
 
 def _task_runs(own: dict[str, pa.Array], tasks: dict[int, str], entry: Entry, notes: list[str]) -> list[Span]:

@@ -137,9 +137,8 @@ class Info:
         return np.asarray(np.rint(metres.clip(near, far) * np.float32(1000)), np.uint16)
 
 
-def vector(info: Info, key: str, width: int, dataset: str) -> Vector:
+def vector(info: Info, part: str, key: str, width: int, dataset: str) -> Vector:
     """Datasets share a space only if they name the same robot and values. Names like `motor_0` do not count."""
-    part = "state" if key == STATE else "action"
     declared = declared_names(info.features.get(key, {}).get("names"), width)
     own = declared or [f"{part}_{number}" for number in range(width)]
     names = _with_modality(info, part, key, own)

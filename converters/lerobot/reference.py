@@ -2,7 +2,7 @@
 
 It does not use the parts that conversion cuts out. It takes from `dataset` which files are the episode's, and which
 times the list gives for a shared video. It takes from the record whether the timestamps are the clock, and the streams'
-names. Pictures are in `reference_pictures`.
+names and the keys of the state and the action. Pictures are in `reference_pictures`.
 """
 
 import math
@@ -181,7 +181,7 @@ def _vectors(own: dict[str, list[Any]], key: str, record: dict[str, Any], part: 
     """Takes its column out of `own`, unless the store has that too or float32 would lose digits."""
     if record[part]["space"] is None:
         return [[] for _ in range(count)]
-    width = len(record[part]["names"])
+    width, key = len(record[part]["names"]), record["original_keys"].get(part, key)
     given = [value if isinstance(value, list) else [None] * width if value is None else [value] for value in own[key]]
     rounded: list[list[float]] = as_float32(given)
     is_kept = f"raw_{key}" in record["keys"] or (key != part and key in record["keys"])

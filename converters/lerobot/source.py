@@ -45,8 +45,10 @@ class LeRobot(Source):
       Others have the kind `grey16`. In 12-bit video, no reading gives `depth_min`, not 0. Float images are rounded,
       and kept in the signal `<stream>_originals`.
     - `state` and `action`: from `observation.state` and `action`, named by `meta/modality.json` or `names`. If they
-      are not float32, the columns `observation.state` and `raw_action` keep the exact values. Datasets share a state
-      space only if they name the same `robot_type` and the same values.
+      are not float32, the columns `observation.state` and `raw_action` keep the exact values. Without those keys, a
+      lone one in a usual spelling is taken, such as `state` or `actions`, and stays a column too. If there are several,
+      the summary has the flags that choose. Datasets share a state space only if they name the same `robot_type` and
+      the same values.
     - Columns: every other feature, with `raw_` in front if the store uses that name. `subtask_index` also gives the
       text column `subtask`.
     - Task: from each row's `task_index`. The catalog has the first.

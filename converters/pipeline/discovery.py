@@ -43,6 +43,8 @@ class SourceEpisode:
     column_files: ColumnFiles
     trimmed: Callable[[], Mapping[str, bytes]]
     """By path, those of its archives that mention episodes which are not copied, without their entries."""
+    as_it_reads: Callable[[], Recording]
+    """For a mapping."""
 
     def descends_from(self, *fingerprints: str) -> bool:
         """True if it has, has replaced, or was copied from an episode with one of these fingerprints."""
@@ -74,6 +76,11 @@ class FoundRecording:
     @property
     def is_from_memory(self) -> bool:
         return self.source_path is None and self.from_store is None
+
+    def recording_for(self, options: Options) -> Recording:
+        return (
+            self.from_store.as_it_reads() if self.from_store and options.mapping else self.prepare(options.of_sources)
+        )
 
     def defaults(self, recording: Recording) -> dict[str, str]:
         """For the fields that its EpisodeSpec leaves out."""

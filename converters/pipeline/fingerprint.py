@@ -1,8 +1,8 @@
 """Whether a recording has changed since it was converted.
 
-The fingerprint covers the content of its files and parts, its `shaped_by`, the profile and the size. The stamp is the
-same over the files' sizes, modification times and change times, so it needs no reading. Where stamps differ the content
-decides: a copied or touched recording is hashed once, and its record gets the new stamp.
+The fingerprint covers the content of its files and parts, its `shaped_by`, the profile, the size and the mapping.
+The stamp is the same over the files' sizes, modification times and change times, so it needs no reading. Where stamps
+differ the content decides: a copied or touched recording is hashed once, and its record gets the new stamp.
 """
 
 import hashlib
@@ -10,27 +10,41 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from epireel.converters.api import Part, Recording, SourcePath
+from epireel.converters.api import EpisodeSpec, Part, Recording, SourcePath
 from epireel.converters.writing.spec import Options
 from epireel.schema import jsontext, layout
 from epireel.schema.errors import SourceError
-from epireel.schema.record import FileSum
+from epireel.schema.record import FileSum, Record
 
 _RECENT_S = 10.0
 _WATCH_S = 3.0
 _PIECE_BYTES = 32 << 20
 
 
+@dataclass(frozen=True, kw_only=True)
+class LabelledRecording(Recording):
+    """An episode of a store, for a mapping. New labels give it a new stamp, since they can change the mapped rows."""
+
+    labels: str
+    """A digest of them."""
+    record: Record
+    row: dict[str, Any]
+    as_converted: Callable[[], EpisodeSpec]
+    """`describe` gives the episode as it reads, and this as it was before any shift."""
+
+
 def stamp(recording: Recording, options: Options) -> str:
     versions: dict[str, object] = {name: file.version[1:] for name, file in recording.files.items()}
     for name, part in recording.parts.items():
         versions[name] = [[file.version[1:] for file in part.files], jsontext.strict(part.chosen_by)]
+    if isinstance(recording, LabelledRecording):
+        versions["labels"] = recording.labels
     return _digest(recording, options, versions)
 
 
@@ -71,7 +85,7 @@ def files_of(recording: Recording) -> list[SourcePath]:
 
 
 @contextmanager
-def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, FileSum]]]:
+def on_disk(recording: Recording, hashes: bool = True) -> Iterator[tuple[dict[str, Path], dict[str, FileSum]]]:
     """Remote files are fetched and parts cut out, into temporary files. An error names their originals."""
     paths: dict[str, Path] = {}
     originals: dict[str, str] = {}
@@ -84,7 +98,7 @@ def on_disk(recording: Recording) -> Iterator[tuple[dict[str, Path], dict[str, F
                     originals[str(paths[name])] = str(file)
                     with file.open() as remote, paths[name].open("wb") as copy:
                         shutil.copyfileobj(remote, copy, min(_PIECE_BYTES, file.status().size + 1))
-            sums = {name: _file_sum(path) for name, path in paths.items()}
+            sums = {name: _file_sum(path) for name, path in paths.items() if hashes}
             for name, part in recording.parts.items():
                 paths[name] = _scratch(name, cleanup)
                 originals[str(paths[name])] = f"its part of {', '.join(map(str, part.files))}"
@@ -128,4 +142,5 @@ def _views(recording: Recording) -> list[Recording]:
 
 def _digest(recording: Recording, options: Options, files: object) -> str:
     parts = [files, jsontext.strict(dict(recording.shaped_by)), options.profile, options.resize]
+    parts += [options.mapping] if options.mapping else []
     return layout.checksum(json.dumps(parts, sort_keys=True).encode())[:32]

@@ -67,11 +67,13 @@ class _KnownIds:
         for parents in reversed(possible):
             episode_id = found.id_with(parents)
             is_known = self._writing.holds(episode_id) or self.removals.has(episode_id)
+            is_known = is_known or bool(self.removals.cuts_of(episode_id))
             if is_known and (uses[episode_id] == 1 or self.was_made_from(episode_id, found)):
                 return parents
         return None
 
     def was_made_from(self, episode_id: str, found: FoundRecording) -> bool:
+        episode_id = next(iter(self.removals.cuts_of(episode_id)), episode_id)
         with suppress(EpireelError):
             if not self._writing.holds(episode_id):
                 removal = self.removals.read(episode_id)
@@ -130,7 +132,7 @@ def _distinguishing_depth(choices: list[list[str]]) -> int:
 
 
 def _matches(found: FoundRecording, options: Options, stamp: str, content: str) -> bool:
-    recording = found.prepare(options.of_sources)
+    recording = found.recording_for(options)
     if stamp in fingerprint.possible_stamps(recording, options):
         return True
     with on_disk(recording) as (_, sums):

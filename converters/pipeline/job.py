@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any, TypeVar, assert_never
 
 import msgspec
 import pyarrow as pa
@@ -26,7 +26,7 @@ from epireel.converters.writing.edit_log import IncomingLabels, merge
 from epireel.converters.writing.revisions import unshifted_table, write_labelled
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.writer import write_episode
-from epireel.schema import columns
+from epireel.schema import columns, layout
 from epireel.schema.errors import EpireelError, SourceError
 from epireel.schema.files import read_table
 from epireel.schema.migrations.conversions import NO_MOTION
@@ -34,9 +34,11 @@ from epireel.schema.record import Fingerprint, Labels, Record, Removal
 from epireel.schema.snapshot import read_marker
 from epireel.schema.storage import Storage
 
+T = TypeVar("T")
+
 _RECHECKED_FIELDS = (
     *("state", "action", "findings", "segments", "held_out", "task", "task_spans", "outcome"),
-    *("embodiment", "fps", "clock", "alignment"),
+    *("embodiment", "fps", "clock", "alignment", "absent"),
 )
 
 
@@ -190,17 +192,32 @@ class Job:
     if_changed: IfChanged
     own_parts: Collection[str] = ()
     """The parts whose files no other job of the run uses."""
+    draft: Draft | None = None
+    """What a mapping has made of the recording. It is set in the worker."""
 
     def execute(self) -> Result:
-        try:
+        return self.with_files(partial(carry_out, self))
+
+    def with_files(self, work: Callable[["Files"], T]) -> T | Result:
+        """Do some work on the recording's files, unless they are still being written."""
+
+        def on_files(stamp: str) -> T:
+            with on_disk(self.recording) as (paths, sums):
+                content = fingerprint.content(self.recording, self.options, sums)
+                return work(Files(paths, Fingerprint(content, stamp, sums)))
+
+        def watched() -> T | Result:
             stamp = fingerprint.stamp(self.recording, self.options)
             if self.recording.may_be_growing and fingerprint.is_growing(self.recording, self.options):
                 return Growing(self.id)
-            try:
-                result = _carry_out(self, stamp)
-            except EpireelError as error:  # a file that is still being written looks damaged
-                result = self._failure(str(error), traceback.format_exc())
+            result = self.guarded(partial(on_files, stamp))  # a file that is still being written looks damaged
             return result if fingerprint.stamp(self.recording, self.options) == stamp else Growing(self.id)
+
+        return self.guarded(watched)
+
+    def guarded(self, work: Callable[[], T]) -> T | Result:
+        try:
+            return work()
         except Exception as error:
             cause = str(error) if isinstance(error, EpireelError) else f"{self.origin}: {type(error).__name__}: {error}"
             return self._failure(cause, traceback.format_exc())
@@ -219,59 +236,70 @@ class Job:
 
 
 @dataclass(frozen=True)
-class _Files:
+class Files:
     """The recording's files on this machine's disk, and their fingerprint."""
 
     paths: dict[str, Path]
     fingerprint: Fingerprint
+    archives: list[OwnArchive] = field(default_factory=list)
+    """Its own archive once that is packed, since all cuts have the same."""
 
 
-def _carry_out(job: Job, stamp: str) -> Result:
-    with on_disk(job.recording) as (paths, sums):
-        files = _Files(paths, Fingerprint(fingerprint.content(job.recording, job.options, sums), stamp, sums))
-        match job.decision:
-            case Add():
-                return _add(job, files, _describe(job, files))
-            case Compare(content):
-                return _compare(job, files, content)
-            case Overwrite(stored):
-                return _overwrite(job, files, stored)
-            case Recheck(stored):
-                return _recheck(job, files, stored)
-            case Repair(stored):
-                return _repair(job, files, stored)
-            case CompareRemoved(removal):
-                return _compare_removed(job, files, removal)
-            case IdentifyRemoved(removal):
-                return _identify_removed(job, files, removal)
-            case _:
-                assert_never(job.decision)
+def carry_out(job: Job, files: Files) -> Result:
+    match job.decision:
+        case Add():
+            return _add(job, files, _describe(job, files))
+        case Compare(content):
+            return _compare(job, files, content)
+        case Overwrite(stored):
+            return _overwrite(job, files, stored)
+        case Recheck(stored):
+            return _recheck(job, files, stored)
+        case Repair(stored):
+            return _repair(job, files, stored)
+        case CompareRemoved(removal):
+            return _compare_removed(job, files, removal)
+        case IdentifyRemoved(removal):
+            return _identify_removed(job, files, removal)
+        case _:
+            assert_never(job.decision)
 
 
-def _describe(job: Job, files: _Files) -> Draft:
-    """The only way from a source's description to the writer. A step that applies to all sources belongs here."""
-    spec = job.recording.describe(files.paths)
-    spec = replace(spec, not_kept=[*spec.not_kept, *job.recording.ignored])
-    return make_draft(spec, job.id, job.defaults)
+def draft_of(
+    recording: Recording, paths: dict[str, Path], episode_id: str, defaults: Mapping[str, str], fps: float | None = None
+) -> Draft:
+    """The only way from a source's description to the writer. `fps` stands in if the source has no rate."""
+    spec = recording.describe(paths)
+    needs_a_rate = spec.fps is None and spec.timestamps_ns is None
+    spec = replace(spec, not_kept=[*spec.not_kept, *recording.ignored], fps=fps if needs_a_rate else spec.fps)
+    return replace(make_draft(spec, episode_id, defaults), needs_a_rate=needs_a_rate)
 
 
-def _add(job: Job, files: _Files, draft: Draft) -> Written:
+def _describe(job: Job, files: Files) -> Draft:
+    return job.draft or draft_of(job.recording, files.paths, job.id, job.defaults)
+
+
+def digests_of(draft: Draft) -> dict[str, str]:
+    return dict(draft.digests) or motion_digests(draft.table, draft.keys)
+
+
+def _add(job: Job, files: Files, draft: Draft) -> Written:
     return _with_incoming_labels(job, files, draft, _write(job, files, draft))
 
 
-def _compare(job: Job, files: _Files, content: str) -> Unchanged:
+def _compare(job: Job, files: Files, content: str) -> Unchanged:
     if stamp := _stamp_if_same(job, files, content):
         return Unchanged(job.id, stamp)
-    raise _changed_error(job)
+    raise changed_error(job)
 
 
-def _overwrite(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+def _overwrite(job: Job, files: Files, stored: StoredEpisode) -> Result:
     if stamp := _stamp_if_same(job, files, stored.fingerprint):
         return Unchanged(job.id, stamp)
     return _replace(job, files, stored, _describe(job, files), is_unchanged=False)
 
 
-def _recheck(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+def _recheck(job: Job, files: Files, stored: StoredEpisode) -> Result:
     is_unchanged = _check_for_change(job, files, stored)
     draft, record = _describe(job, files), stored.record
     # An episode that matches only `Recording.formerly` was made without some of its files.
@@ -281,16 +309,16 @@ def _recheck(job: Job, files: _Files, stored: StoredEpisode) -> Result:
     return _replace(job, files, stored, draft, is_unchanged)
 
 
-def _repair(job: Job, files: _Files, stored: StoredEpisode) -> Result:
+def _repair(job: Job, files: Files, stored: StoredEpisode) -> Result:
     is_unchanged = _check_for_change(job, files, stored)
     return _replace(job, files, stored, _describe(job, files), is_unchanged)
 
 
-def _compare_removed(job: Job, files: _Files, removal: Removal) -> Result:
+def _compare_removed(job: Job, files: Files, removal: Removal) -> Result:
     if stamp := _stamp_if_same(job, files, removal.lineage[0]):
         return StillRemoved(job.id, {"stamp": stamp})
     draft = _describe(job, files)
-    digests = motion_digests(draft.table, draft.keys)
+    digests = digests_of(draft)
     if digests and digests["content_digest"] == removal.content_digest:
         return StillRemoved(job.id, {"stamp": files.fingerprint.stamp, **digests})
     if job.if_changed is IfChanged.REFUSE:
@@ -298,28 +326,28 @@ def _compare_removed(job: Job, files: _Files, removal: Removal) -> Result:
     return _add(job, files, draft)
 
 
-def _identify_removed(job: Job, files: _Files, removal: Removal) -> StillRemoved:
+def _identify_removed(job: Job, files: Files, removal: Removal) -> StillRemoved:
     if not (stamp := _stamp_if_same(job, files, removal.lineage[0])):
         return StillRemoved(job.id)
     draft = _describe(job, files)
-    return StillRemoved(job.id, {"stamp": stamp, **(motion_digests(draft.table, draft.keys) or NO_MOTION)})
+    return StillRemoved(job.id, {"stamp": stamp, **(digests_of(draft) or NO_MOTION)})
 
 
-def _stamp_if_same(job: Job, files: _Files, content: str) -> str | None:
+def _stamp_if_same(job: Job, files: Files, content: str) -> str | None:
     """The stamp to remember, if the recording has this fingerprint."""
     view = fingerprint.view_that_made(content, job.recording, job.options, files.fingerprint.files)
     return fingerprint.stamp(view, job.options) if view else None
 
 
-def _check_for_change(job: Job, files: _Files, stored: StoredEpisode) -> bool:
+def _check_for_change(job: Job, files: Files, stored: StoredEpisode) -> bool:
     """True if the recording is unchanged. A changed one is refused, unless the run may overwrite."""
     is_unchanged = _stamp_if_same(job, files, stored.fingerprint) is not None
     if not is_unchanged and job.if_changed is IfChanged.REFUSE:
-        raise _changed_error(job)
+        raise changed_error(job)
     return is_unchanged
 
 
-def _changed_error(job: Job) -> SourceError:
+def changed_error(job: Job) -> SourceError:
     return SourceError(
         "The store already has this id, but from other files or options. Nothing was changed. To keep both, use "
         f"another --out, or --id-prefix. To replace the stored episode and its pictures with {job.origin}, use "
@@ -334,24 +362,24 @@ def removed_id_error(job: Job) -> SourceError:
     )
 
 
-def _write(job: Job, files: _Files, draft: Draft) -> Record:
+def _write(job: Job, files: Files, draft: Draft) -> Record:
     record = write_episode(job.storage, job.run, job.id, draft, job.options, files.fingerprint)
-    digests = motion_digests(draft.table, draft.keys) or Content(job.storage, record).digests()
+    digests = digests_of(draft) or Content(job.storage, record).digests()
     return msgspec.structs.replace(record, **digests)
 
 
-def _with_incoming_labels(job: Job, files: _Files, draft: Draft, record: Record) -> Written:
+def _with_incoming_labels(job: Job, files: Files, draft: Draft, record: Record) -> Written:
     labels, conflicts = merge(Labels(), job.incoming)
     record = write_labelled(job.storage, job.run, record, labels, job.incoming.column_files)
     return Written(job.id, record, _own_archive(job, files), conflicts, _picture_sizes(draft))
 
 
-def _replace(job: Job, files: _Files, stored: StoredEpisode, draft: Draft, is_unchanged: bool) -> Written | Rewritten:
+def _replace(job: Job, files: Files, stored: StoredEpisode, draft: Draft, is_unchanged: bool) -> Written | Rewritten:
     """Write the episode again. It keeps its labels if it is still the same recording."""
     former = _former_fingerprints(job, files, stored.record)
     others = [each for each in former if each != files.fingerprint.content]
     record = msgspec.structs.replace(_write(job, files, draft), former_fingerprints=others)
-    is_unchanged = is_unchanged or bool(former)
+    is_unchanged = (is_unchanged or bool(former)) and _is_same_cut(stored.record, record)
     replacement = replacement_of(stored, record, job, is_unchanged)
     if not replacement.is_same_recording():
         return _with_incoming_labels(job, files, draft, record)
@@ -362,14 +390,22 @@ def _replace(job: Job, files: _Files, stored: StoredEpisode, draft: Draft, is_un
     return Rewritten(job.id, record, _own_archive(job, files), conflicts, replacement.notes)
 
 
+def _is_same_cut(old: Record | None, new: Record) -> bool:
+    """The same files do not make one episode, if a mapping now takes other rows of them."""
+    if old is None or layout.uncut_id(new.id) == new.id:
+        return True
+    (start, stop), (first, last) = old.source_rows, new.source_rows
+    return 2 * (min(stop, last) - max(start, first)) > max(stop, last) - min(start, first)
+
+
 def replacement_of(stored: StoredEpisode, record: Record, job: Job, is_unchanged: bool = False) -> Replacement:
     if stored.record and record.recording == job.defaults["recording"]:
         record = msgspec.structs.replace(record, recording=stored.record.recording)  # it stays on its side of a split
     return Replacement(job.storage, stored, record, job.origin, is_unchanged)
 
 
-def _former_fingerprints(job: Job, files: _Files, stored: Record | None) -> list[str]:
-    """Those of the stored episode, if only its profile or size differs. Copies of it can then still send labels."""
+def _former_fingerprints(job: Job, files: Files, stored: Record | None) -> list[str]:
+    """Those of the stored episode, if only its options differ. Copies of it can then still send labels."""
     if stored is None:
         return []
     content, options = stored.fingerprint.content, Options.from_recorded(stored.options)
@@ -381,8 +417,10 @@ def _picture_sizes(draft: Draft) -> Sizes:
     return {name: stream.pictures.coding.shape[:2] for name, stream in draft.streams.items()}
 
 
-def _own_archive(job: Job, files: _Files) -> OwnArchive:
-    return pack_own_files(job.recording, job.own_parts, files.paths)
+def _own_archive(job: Job, files: Files) -> OwnArchive:
+    if not files.archives:
+        files.archives.append(pack_own_files(job.recording, job.own_parts, files.paths))
+    return files.archives[0]
 
 
 def _missing_fields(job: Job, stored: Record, draft: Draft) -> dict[str, Any]:

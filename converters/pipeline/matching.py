@@ -12,15 +12,16 @@ from functools import cached_property
 from heapq import nsmallest
 from typing import Any
 
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from epireel.converters.writing.content import DIGEST_FIELDS, Content
-from epireel.converters.writing.side_files import readable_removals
+from epireel.converters.writing.side_files import readable_removals, removed_by_users
 from epireel.converters.writing.transaction import Transaction
-from epireel.schema import layout
+from epireel.schema import FORMAT_VERSION, layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.migrations.conversions import ids_without_digests
-from epireel.schema.record import Record, Removal
+from epireel.schema.record import Record, Removal, Requirement
 
 _MOST_COMPARED = 8
 _MOST_PER_WORD = 64
@@ -54,8 +55,10 @@ class Duplicates:
             if not is_repair or layout.record_number(stored(episode_id, "record")) == 1:
                 self._arrivals[episode_id] = len(self._arrivals)
         ids = [each for each in [*others, *converted] if self._writing.holds(each)]
-        if is_repair:
-            for episode_id in ids:
+        cuts = defaultdict(list)
+        for episode_id in ids:
+            cuts[layout.uncut_id(episode_id)].append(episode_id)
+            if is_repair:
                 self.add(episode_id)
         for episode_id in sorted(ids, key=self._rank):
             shared = self._shared_words(episode_id, self._stored_digests(episode_id), stored(episode_id, "frames"))
@@ -65,7 +68,8 @@ class Duplicates:
                 continue
             with suppress(MissingFileError, DamageError):
                 if first := next(self._confirmed(self._writing.read(episode_id)[0], earlier), None):
-                    amend_record(self._writing, episode_id, {"recording": first.recording})
+                    for cut in cuts[layout.uncut_id(episode_id)]:  # no split may part those either
+                        amend_record(self._writing, cut, {"recording": first.recording})
                     yield episode_id, first.id
 
     @cached_property
@@ -120,7 +124,7 @@ class Removals:
     """The episodes that were removed before this transaction began."""
 
     def __init__(self, writing: Transaction) -> None:
-        self._writing, self._paths = writing, writing.before.removed
+        self._writing, self._paths = writing, removed_by_users(writing.storage, writing.before.removed)
 
     def has(self, episode_id: str) -> bool:
         return bool(self._paths) and layout.record_key(episode_id) in self._paths
@@ -133,6 +137,19 @@ class Removals:
     @cached_property
     def readable(self) -> list[Removal]:
         return list(readable_removals(self._writing.storage, self._paths.values()))
+
+    def cuts_of(self, episode_id: str) -> list[str]:
+        """The stored and the removed episodes that a mapping has cut from the recording with this id."""
+        return self._cuts.get(episode_id, [])
+
+    @cached_property
+    def _cuts(self) -> dict[str, list[str]]:
+        ids, cuts = self._writing.before.catalog["id"], defaultdict(list)
+        stored = ids.filter(pc.match_substring(ids, layout.CUT)).to_pylist()
+        for name in [*stored, *(removal.id for removal in self.readable)]:
+            if layout.uncut_id(name) != name:
+                cuts[name.rpartition(layout.CUT)[0]].append(name)
+        return cuts
 
     def of(self, record: Record, is_loose: bool, is_restored: Callable[[str], bool]) -> Removal | None:
         """The removal with the same values and packets. With `is_loose`, it may be encoded again or trimmed."""
@@ -152,6 +169,13 @@ class Removals:
     def amend(self, episode_id: str, fields: Mapping[str, str]) -> None:
         if (removal := self.read(episode_id)) and (amended := replace(removal, **fields)) != removal:
             self._writing.remove(amended)
+
+    def supersede(self, episode_id: str) -> None:
+        """Take an episode out of the store, and erase nothing."""
+        stamp, content = (self._writing.stored(episode_id, name) for name in ("stamp", "fingerprint"))
+        fields: dict[str, Any] = {"id": episode_id, "at": self._writing.call.at, "stamp": stamp, "lineage": [content]}
+        requires = [Requirement.REMOVED.value]
+        self._writing.remove(Removal(format_version=FORMAT_VERSION, requires=requires, superseded=True, **fields))
 
     def make_room_for(self, record: Record) -> None:
         """If another recording takes a removed episode's id, keep the removal under an id that no recording has."""

@@ -3,9 +3,11 @@
 Labels follow their recording. Where they cannot, the episode is not replaced, and fails with what to do. So it fails
 when marked rows, spans or the rows of a derived column get other times, values or pictures, and when a shifted stream
 is paired differently. `--keep-labels` lifts that for values and pictures, as after a correction of units, but never for
-times. A lossy or resized copy never replaces better pictures.
+times. Under a new mapping of the same files, marks and spans keep their times on the new rows. A lossy or resized copy
+never replaces better pictures.
 """
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +16,9 @@ from typing import Self
 import numpy as np
 from msgspec.structs import replace
 
+from epireel.converters.mapping.labels import of_whole_episode, on_new_rows
+from epireel.converters.mapping.resampling import SAME_TIME_NS
+from epireel.converters.mapping.rows import Rows
 from epireel.converters.pipeline.discovery import SourceEpisode
 from epireel.converters.writing import edit_log
 from epireel.converters.writing.content import Content, spread
@@ -23,9 +28,11 @@ from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import spans
 from epireel.schema.errors import SourceError, StoreError
+from epireel.schema.files import read_table
 from epireel.schema.record import LOSSY_SOURCE, Edit, Labels, Record, bounds
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
+from epireel.schema.times import without_strays
 
 _IF_THE_SAME = "If it is the same recording and the labels are still right, add --keep-labels."
 
@@ -99,15 +106,10 @@ class Replacement:
 
     def labelled(self, run: str, incoming: IncomingLabels, keep_labels: bool) -> tuple[Record, list[str]]:
         """The new record with the labels, and the conflicts. With `keep_labels`, values and pictures may differ."""
+        is_remapped = self._follow_the_mapping(incoming.replaces)
         stored, record = self._stored, self._new.record
         labels, conflicts = merge(self._own_labels(), incoming)
-        labels = self._on_new_times(labels, incoming.now)
-        if self._old and self._has_same_files:
-            self._require_shifts_to_hold(self._old, labels)
-            labels = self._with_marks_on_their_frames(self._old, labels, incoming.now)
-        elif self._old and not keep_labels:
-            self._require_shifts_to_hold(self._old, labels)
-            self._require_same_moments(self._old, labels)
+        labels = labels if is_remapped else self._on_new_rows(labels, incoming.now, keep_labels)
         if not self._is_unchanged:
             labels = self._without_check_results(labels, incoming.labels)
         if stored.labels.columns and not (self._old and self._has_same_rows(self._old)):
@@ -117,6 +119,48 @@ class Replacement:
             self.notes.append(f"it keeps its shift ({shifts}). `epireel shift --total 0` removes it.")
         column_files = {**stored.column_files, **incoming.column_files}
         return write_labelled(self._storage, run, record, labels, column_files), conflicts
+
+    def _on_new_rows(self, labels: Labels, now: int, keep_labels: bool) -> Labels:
+        labels = self._on_new_times(labels, now)
+        if self._old and self._has_same_files:
+            self._require_shifts_to_hold(self._old, labels)
+            labels = self._with_marks_on_their_frames(self._old, labels, now)
+        elif self._old and not keep_labels:
+            self._require_shifts_to_hold(self._old, labels)
+            self._require_same_moments(self._old, labels)
+        return labels
+
+    def _follow_the_mapping(self, replaced: frozenset[int]) -> bool:
+        """Under another mapping of the same files, move the stored labels to the new rows. True if that is done.
+
+        It cannot be with a shift of this store's own, or a new recorded rate. The usual checks then decide.
+        """
+        stored, old, new = self._stored, self._old, self._new
+        own = edit_log.without_replaced(stored.labels, replaced)
+        self._stored = dataclasses.replace(stored, labels=own)
+        if not old or not self._has_same_files or own.totals:
+            return False
+        if old.record.mapping_steps == new.record.mapping_steps or _source_rate(old.record) != _source_rate(new.record):
+            return False
+        before, after = (
+            np.maximum.accumulate(without_strays(each.table["timestamp_ns"].to_numpy())) for each in (old, new)
+        )
+        sums = any(
+            part.get("resample") == "sum"
+            for step in new.record.mapping_steps
+            for part in step["rule"].get("action", [])
+        )
+        rows = Rows.at(before, slice(0, len(before)), np.append(after, before[-1] + SAME_TIME_NS + 1), sums)
+        if np.array_equal(before, after):
+            rows = Rows.unchanged(before, slice(0, len(before)))
+        new_names = {own: name for name, own in new.record.source_streams.items()}
+        names = {name: new_names.get(own) for name, own in old.record.source_streams.items()}
+        record = replace(old.record, labels=replace(own, shifts=stored.labels.shifts))
+        table = read_table(self._storage, record, record.table)
+        whole = IncomingLabels(0, {}, of_whole_episode(own))
+        moved = on_new_rows(whole, record, table, rows, new.table["timestamp_ns"], names)
+        self._stored = dataclasses.replace(stored, labels=moved.labels or own, column_files=moved.column_files)
+        return True
 
     def _own_labels(self) -> Labels:
         labels = self._stored.labels
@@ -238,6 +282,10 @@ class Replacement:
         )
         log = [edit for edit in labels.edits if edit not in own]
         return edit_log.with_edits(replace(labels, checked=checked, edits=[]), log)
+
+
+def _source_rate(record: Record) -> float:
+    return float(record.mapping.source["fps"]) if record.mapping else record.fps
 
 
 def is_lossy_copy(source: SourceEpisode, writing: Transaction, episode_id: str) -> bool:

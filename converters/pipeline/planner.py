@@ -11,6 +11,8 @@ from typing import Any
 
 from epireel.common.progress import Progress
 from epireel.common.text import as_list, glob_matcher, normal_name
+from epireel.converters.mapping import rules
+from epireel.converters.mapping.parsing import parse_mapping
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import FoundRecording, SourceEpisode
 from epireel.converters.pipeline.job import (
@@ -25,6 +27,7 @@ from epireel.converters.pipeline.job import (
     Recheck,
     Repair,
 )
+from epireel.converters.pipeline.mapped_job import MappedJob
 from epireel.converters.pipeline.matching import Duplicates, Removals
 from epireel.converters.pipeline.overwrite import StoredEpisode, is_lossy_copy, worse_pictures_error
 from epireel.converters.writing import edit_log
@@ -33,7 +36,7 @@ from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import layout
-from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.errors import SourceError, StoreError, UsageError
 from epireel.schema.files import file_problems
 from epireel.schema.migrations.conversions import needs_digests
 from epireel.schema.migrations.edits import UNTIMED
@@ -52,13 +55,19 @@ class RunSettings:
     repair: bool
     restore: Sequence[str]
     """Globs of the ids of removed episodes that may come back."""
+    mapping: rules.Mapping | None = None
+    episodes: Sequence[str] = ()
+    """Globs of the ids of the only recordings to convert."""
 
     @property
     def overwrite(self) -> bool:
         return self.if_changed is not IfChanged.REFUSE
 
     def restores(self, episode_id: str) -> bool:
-        return glob_matcher(self.restore)(episode_id)
+        return any(map(glob_matcher(self.restore), {episode_id, layout.uncut_id(episode_id)}))
+
+    def chooses(self, episode_id: str) -> bool:
+        return not self.episodes or glob_matcher(self.episodes)(episode_id)
 
 
 def run_settings(
@@ -71,17 +80,22 @@ def run_settings(
     keep_labels: bool,
     restore: str | Iterable[str],
     repair: bool,
+    mapping: rules.Mapping | None = None,
+    episodes: str | Iterable[str] = (),
 ) -> RunSettings:
     """From the arguments of `convert` or `writer`."""
     if keep_labels and not overwrite:
         raise UsageError("--keep-labels needs --overwrite.")
     if_changed = IfChanged.OVERWRITE if overwrite else IfChanged.REFUSE
+    recorded = mapping.recorded() if mapping else None
     return RunSettings(
-        options=Options(profile or ("seek" if resize else "exact"), resize, of_sources),
+        options=Options(profile or ("seek" if resize else "exact"), resize, of_sources, recorded),
         flags=flags,
         if_changed=IfChanged.OVERWRITE_AND_KEEP_LABELS if keep_labels else if_changed,
         repair=repair,
         restore=[normal_name(label_text("restore", glob) or "") for glob in as_list(restore)],
+        mapping=mapping,
+        episodes=[normal_name(label_text("episodes", glob) or "") for glob in as_list(episodes)],
     )
 
 
@@ -105,7 +119,7 @@ class SkipRemoved:
     """The episode was removed, and stays out."""
 
 
-Plan = SkipUnchanged | MergeLabels | SkipRemoved | Job
+Plan = SkipUnchanged | MergeLabels | SkipRemoved | Job | MappedJob
 
 
 class Planner:
@@ -119,8 +133,15 @@ class Planner:
         self.damaged = dict(self._find_damage(progress)) if settings.repair else {}
         """In a repair, the first problem of each damaged episode."""
 
-    def plan(self, found: FoundRecording, now: int) -> Plan:
-        job = self._job(found, now)
+    def plan(self, found: FoundRecording, now: int) -> dict[str, Plan]:
+        """By id. A recording that was cut may have a plan for each of its episodes."""
+        cuts = self.removals.cuts_of(found.id)
+        job = self._job(found, now, [name for name in (found.id, *cuts) if self._writing.holds(name)])
+        if job.options.mapping or cuts:
+            return self._plan_mapped(job, found.from_store, [found.id, *cuts])
+        return {found.id: self._plan_plain(job, found)}
+
+    def _plan_plain(self, job: Job, found: FoundRecording) -> Plan:
         if self._writing.holds(found.id):
             return self._plan_stored(job, found.from_store)
         if self.removals.has(found.id) and not self.settings.restores(found.id):
@@ -128,12 +149,12 @@ class Planner:
         self._require_no_unreadable_record(found.id)
         return job
 
-    def _job(self, found: FoundRecording, now: int) -> Job:
+    def _job(self, found: FoundRecording, now: int, stored: list[str]) -> Job:
         """The job that adds the recording. Other jobs differ only in their decision."""
         options = self.settings.options
-        if self.settings.repair and self._writing.holds(found.id):
-            options = Options.from_recorded(json.loads(self._writing.stored(found.id, "options")))
-        recording = found.prepare(options.of_sources)
+        if self.settings.repair and stored:
+            options = self._options_of(stored[0])
+        recording = found.recording_for(options)
         incoming = IncomingLabels(now, {**found.flags, **self.settings.flags})
         if found.from_store:
             incoming = replace(
@@ -152,6 +173,51 @@ class Planner:
             if_changed=self.settings.if_changed,
         )
 
+    def _options_of(self, episode_id: str) -> Options:
+        return Options.from_recorded(json.loads(self._writing.stored(episode_id, "options")))
+
+    def _plan_mapped(self, job: Job, source: SourceEpisode | None, ids: list[str]) -> dict[str, Plan]:
+        settings, stored = self.settings, [name for name in ids if self._writing.holds(name)]
+        gone = [name for name in ids if name not in stored and self.removals.has(name) and not settings.restores(name)]
+        removals = {name: removal for name in gone if (removal := self.removals.read(name))}
+        if job.id in gone and isinstance(self._plan_removed(job, source), SkipRemoved):
+            return {job.id: SkipRemoved()}
+        for name in ids:
+            if name not in stored:
+                self._require_no_unreadable_record(name)
+        for name in stored:
+            self._require_same_mapping(job, name)
+        first = self._record(stored[0]) if stored and stored != [job.id] else None
+        count = first.mapping.cuts if isinstance(first, Record) and first.mapping else int(stored == [job.id])
+        is_complete = 0 < count == len(stored) + len(removals)
+        stamps = {*(self._writing.stored(name, "stamp") for name in stored), *(r.stamp for r in removals.values())}
+        if (
+            is_complete
+            and not settings.repair
+            and stamps <= set(fingerprint.possible_stamps(job.recording, job.options))
+        ):
+            # The stamp covers the labels of a store in SRC, so those have come already.
+            skip = SkipUnchanged(IncomingLabels(job.incoming.now, job.incoming.flags), job.defaults["source_folder"])
+            return {**dict.fromkeys(removals, SkipRemoved()), **dict.fromkeys(stored, skip)}
+        known: dict[str, Decision] = {name: CompareRemoved(removal) for name, removal in removals.items()}
+        for name in stored:
+            own = replace(job, id=name)
+            is_relabelled = source is not None and name not in self.damaged
+            known[name] = Recheck(self._stored_episode(own)) if is_relabelled else self._decide_stored(own)
+        mapping = settings.mapping
+        if job.options.mapping != settings.options.mapping:  # a repair uses the recorded one
+            mapping = parse_mapping(job.options.mapping) if job.options.mapping else None
+        return {job.id: MappedJob(job, mapping, known, is_complete)}
+
+    def _require_same_mapping(self, job: Job, episode_id: str) -> None:
+        if self.settings.overwrite or (then := self._options_of(episode_id).mapping) == job.options.mapping:
+            return
+        how = "with another" if then and job.options.mapping else "with a" if then else "without a"
+        raise SourceError(
+            f"The store already has this id, but it was converted {how} mapping. Nothing was changed. To map it as "
+            "this run does, use --overwrite. To keep both, use another --out, or --id-prefix."
+        )
+
     def _plan_stored(self, job: Job, source: SourceEpisode | None) -> Plan:
         stamp = self._writing.stored(job.id, "stamp")
         if not self.settings.repair and stamp in fingerprint.possible_stamps(job.recording, job.options):
@@ -160,6 +226,7 @@ class Planner:
             return MergeLabels(replace(job.incoming, is_from_parent=False))
         if source and is_lossy_copy(source, self._writing, job.id):
             raise worse_pictures_error(job.origin, job.id, "it is lossy or resized")
+        self._require_same_mapping(job, job.id)
         return replace(job, decision=self._decide_stored(job))
 
     def _decide_stored(self, job: Job) -> Decision:
@@ -203,6 +270,8 @@ class Planner:
         if isinstance(record, StoreError) or episode_id in self.damaged:
             return False
         if (record.frames, record.fps) != (theirs.frames, theirs.fps) or not source.descends_from(*record.lineage):
+            return False
+        if record.mapping_steps != theirs.mapping_steps:
             return False
         if is_lossy_copy(source, self._writing, episode_id):
             return True

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, assert_never
 
 from epireel.common.progress import Progress
-from epireel.common.text import byte_size, glob_matcher, printable
+from epireel.common.text import byte_size, counted, glob_matcher, printable
 from epireel.converters.formats.parts import clearing_remembered
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, fuller_path
 from epireel.converters.pipeline.executors import Executor
@@ -27,10 +27,11 @@ from epireel.converters.pipeline.job import (
     Unchanged,
     Written,
 )
+from epireel.converters.pipeline.mapped_job import MappedJob, MappedResults
 from epireel.converters.pipeline.matching import amend_record
 from epireel.converters.pipeline.planner import MergeLabels, Planner, RunSettings, SkipRemoved, SkipUnchanged
 from epireel.converters.pipeline.side_files import SideFileWriter, shared_side_files
-from epireel.converters.pipeline.summary import ConvertSummary, Notes
+from epireel.converters.pipeline.summary import ConvertSummary, Notes, choosing_hint
 from epireel.converters.writing.edit_log import IncomingLabels, merge
 from epireel.converters.writing.erasure import erase
 from epireel.converters.writing.labels import new_classes
@@ -56,12 +57,13 @@ def run_conversion(
         return summary, []
     with transaction(storage, progress, create=True) as writing, clearing_remembered():
         recordings = with_unique_ids(discovery.recordings, writing, settings.options, summary.failed)
-        ids = {found.id for found in recordings}
-        _require_restore_to_match(settings, ids)
+        recordings = [found for found in recordings if settings.chooses(found.id)]
         planner = Planner(writing, settings, progress)
+        ids = {name for found in recordings for name in (found.id, *planner.removals.cuts_of(found.id))}
+        _require_restore_to_match(settings, ids)
         for remark, _ in new_classes(writing.before.catalog, "outcome", [settings.flags.get("outcome")]):
             progress.say(f"Note: {printable(remark)}")
-        for episode_id in planner.damaged.keys() - ids:
+        for episode_id in filter(settings.chooses, planner.damaged.keys() - ids):
             summary.failed[episode_id] = f"{planner.damaged[episode_id]}, and no SRC has its recording."
         run = Run(writing, planner, summary, progress)
         run.convert(recordings, execute)
@@ -81,11 +83,12 @@ class Run:
         self._side_files = SideFileWriter(writing, planner.removals, self._notes.add)
         self._found: dict[str, FoundRecording] = {}
         self._jobs: dict[str, Job] = {}
+        self._hints = Counter[str]()
         self.tracebacks: list[str] = []
 
     def convert(self, recordings: list[FoundRecording], execute: Executor) -> None:
         self._found, now = {found.id: found for found in recordings}, time.time_ns()
-        jobs = [job for found in recordings if (job := self._plan(found, now))]
+        jobs = [job for found in recordings for job in self._plan(found, now)]
         try:
             with closing(self._side_files):
                 if jobs:
@@ -95,37 +98,61 @@ class Run:
             raise
         self._unite_duplicates()
         self._notes.count_repeats()
+        self._summary.hints += [hint.replace("{}", counted(count, "episode"), 1) for hint, count in self._hints.items()]
 
-    def _plan(self, found: FoundRecording, now: int) -> Job | None:
+    def _plan(self, found: FoundRecording, now: int) -> list[Job | MappedJob]:
         """A plan that needs no job is carried out at once."""
+        jobs: list[Job | MappedJob] = []
         try:
-            match plan := self._planner.plan(found, now):
-                case Job():
-                    return plan
-                case SkipUnchanged(incoming, source_folder):
-                    self._skip_unchanged(found.id, incoming, source_folder)
-                case MergeLabels(incoming):
-                    self._merge_labels(found, incoming)
-                case SkipRemoved():
-                    self._skip_removed(found.id)
-                case _:
-                    assert_never(plan)
+            for episode_id, plan in self._planner.plan(found, now).items():
+                self._found[episode_id] = found
+                match plan:
+                    case Job() | MappedJob():
+                        jobs.append(plan)
+                    case SkipUnchanged(incoming, source_folder):
+                        self._skip_unchanged(episode_id, incoming, source_folder)
+                    case MergeLabels(incoming):
+                        self._merge_labels(found, incoming)
+                    case SkipRemoved():
+                        self._skip_removed(episode_id)
+                    case _:
+                        assert_never(plan)
         except EpireelError as error:
             self._summary.failed[found.id] = str(error)
-        return None
+        return jobs
 
-    def _execute(self, jobs: list[Job], execute: Executor) -> None:
-        self._announce_raw_size(jobs)
-        self._jobs = {job.id: job for job in jobs}
+    def _execute(self, jobs: list[Job | MappedJob], execute: Executor) -> None:
+        self._announce_raw_size(list(map(_whole, jobs)))
+        self._jobs = {job.id: _whole(job) for job in jobs}
+        mapped, cut_anew = {job.id: job for job in jobs if isinstance(job, MappedJob)}, list[MappedResults]()
         self._writing.begin()
         renumbering = Renumbering(self._writing, self._planner, self._found, self._jobs)
         with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
-            for result in results:
-                is_held_back = isinstance(result, Written) and renumbering.holds_back(result)
-                status = "waiting for the others:" if is_held_back else self._accept(result)
-                self._progress.advance(f"{status} {result.id}")
+            for each in results:
+                own = self._of_episodes(mapped[each.id], each) if isinstance(each, MappedResults) else [each]
+                for result in own:
+                    is_held_back = isinstance(result, Written) and renumbering.holds_back(result)
+                    status = "waiting for the others:" if is_held_back else self._accept(result)
+                self._progress.advance(f"{status} {each.id}" + (f", in {len(own)} cuts" if len(own) > 1 else ""))
+                cut_anew += [each] if isinstance(each, MappedResults) and each.superseded else []
         for result in renumbering.results():
             self._accept(result)
+        for each in cut_anew:
+            self._supersede(each)
+
+    def _of_episodes(self, job: MappedJob, mapped: MappedResults) -> list[Result]:
+        """From here on, each episode is treated as a recording of its own."""
+        for result, incoming in mapped.results:
+            self._jobs[result.id], self._found[result.id] = job.job_of(result.id, incoming), self._found[job.id]
+        return [result for result, _ in mapped.results]
+
+    def _supersede(self, mapped: MappedResults) -> None:
+        """Only once all of the new episodes are there, so that no row is ever missing."""
+        if any(result.id in self._summary.failed for result, _ in mapped.results):
+            return
+        for episode_id in mapped.superseded:
+            self._notes.add(episode_id, "its recording is now cut otherwise, so it stays only in the history.")
+            self._planner.removals.supersede(episode_id)
 
     def _accept(self, result: Result) -> str:
         """Put a result into the store and the summary. Returns the words for the progress line."""
@@ -172,6 +199,8 @@ class Run:
         if record.not_kept:
             self._notes.add(record.id, f"not carried over: {'; '.join(record.not_kept)}.")
         self._report_conflicts(record.id, result.conflicts)
+        if not self._found[record.id].is_from_memory and (hint := choosing_hint(record)):
+            self._hints[hint] += 1
 
     def _keep(self, result: Unchanged | Rechecked) -> None:
         job = self._jobs[result.id]
@@ -267,10 +296,16 @@ def _require_restore_to_match(settings: RunSettings, ids: set[str]) -> None:
             raise UsageError(f"--restore {glob!r} matches the id of no recording under SRC.")
 
 
-def _with_own_parts(jobs: list[Job]) -> list[Job]:
-    users = Counter(str(file) for job in jobs for part in job.recording.parts.values() for file in part.files)
+def _whole(job: Job | MappedJob) -> Job:
+    return job.whole if isinstance(job, MappedJob) else job
 
-    def own(job: Job) -> list[str]:
-        return [name for name, part in job.recording.parts.items() if all(users[str(file)] == 1 for file in part.files)]
 
-    return [replace(job, own_parts=own(job)) for job in jobs]
+def _with_own_parts(jobs: list[Job | MappedJob]) -> list[Job | MappedJob]:
+    parts = (part for job in jobs for part in _whole(job).recording.parts.values())
+    users = Counter(str(file) for part in parts for file in part.files)
+
+    def with_own(job: Job) -> Job:
+        own = [name for name, part in job.recording.parts.items() if all(users[str(file)] == 1 for file in part.files)]
+        return replace(job, own_parts=own)
+
+    return [replace(job, whole=with_own(job.whole)) if isinstance(job, MappedJob) else with_own(job) for job in jobs]

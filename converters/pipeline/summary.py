@@ -1,12 +1,16 @@
 """What a conversion reports: its summary, its error, and the notes that it prints."""
 
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from epireel.common.progress import Progress
-from epireel.common.text import Lines, as_lines, counted, printable
+from epireel.common.text import Lines, as_lines, as_repr, counted, printable
+from epireel.schema import catalog
 from epireel.schema.errors import SourceError
+from epireel.schema.record import Record
+from epireel.schema.spaces import column_widths, vector_candidates
 
 _REPEATS_OF_A_NOTE = 3
 
@@ -26,6 +30,7 @@ class ConvertSummary:
         failed: from an id, or a path, to the cause.
         checked: with `check=True`, the CheckSummary. Otherwise None.
         conflicts: from an id to a sentence for each label that two edits disagreed on.
+        hints: for episodes in which several keys may be the state or the action, the flags that would choose.
     """
 
     store: str
@@ -36,13 +41,33 @@ class ConvertSummary:
     failed: dict[str, str] = field(default_factory=dict)
     checked: Any = None
     conflicts: dict[str, list[str]] = field(default_factory=dict)
+    hints: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         rare = {"relabelled": self.relabelled, "still being recorded, left for the next run": self.waiting}
         rare["with conflicting labels"] = list(self.conflicts)
         counts = [f"{len(self.converted)} converted", f"{len(self.skipped)} skipped"]
         counts += [f"{len(ids)} {what}" for what, ids in rare.items() if ids]
-        return printable(f"{self.store}: {', '.join(counts)}, {len(self.failed)} failed")
+        return as_repr([f"{self.store}: {', '.join(counts)}, {len(self.failed)} failed", *self.hints])
+
+
+def choosing_hint(record: Record) -> str | None:
+    """A sentence with `{}` for a number of episodes, if its columns may hold a state or an action that it lacks."""
+    lacking, flags = [], []
+    for part, vector in {"state": record.state, "action": record.action}.items():
+        if not vector.space and (keys := vector_candidates(part, column_widths(record, record.keys))):
+            lacking.append(f"no {part}")
+            flags += [word for key in keys for word in (f"--{part}", key)]
+    if not lacking or record.mapping:
+        return None
+    return (
+        f"There is {' and '.join(lacking)} in {{}} of {catalog.dataset_of(record.id, record.source)}. To join these "
+        f"columns, or some of them, add: {shlex.join(flags)} --overwrite"
+    )
+
+
+def failure_lines(failed: dict[str, str]) -> list[Lines]:
+    return [Lines(f"  {printable(name)}: {printable(cause)}".replace("\n", "\n    ")) for name, cause in failed.items()]
 
 
 class ConvertError(SourceError):
@@ -55,11 +80,7 @@ class ConvertError(SourceError):
     """
 
     def __init__(self, summary: ConvertSummary) -> None:
-        causes = [
-            Lines(f"  {printable(name)}: {printable(cause)}".replace("\n", "\n    "))
-            for name, cause in summary.failed.items()
-        ]
-        super().__init__(as_lines([repr(summary), *causes]))
+        super().__init__(as_lines([*repr(summary).split("\n"), *failure_lines(summary.failed)]))
         self.summary = summary
 
     def __reduce__(self) -> tuple[type["ConvertError"], tuple[ConvertSummary]]:

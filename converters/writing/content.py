@@ -16,7 +16,7 @@ from epireel.converters.writing.revisions import unshifted_crcs, unshifted_table
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.schema import columns
 from epireel.schema.errors import UndecodableError
-from epireel.schema.record import FileSum, Key, Record
+from epireel.schema.record import SOURCE_ROWS, FileSum, Key, Record
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 from epireel.schema.video.opencv import with_opencv
@@ -66,8 +66,8 @@ class Content:
 
     @cached_property
     def _signals(self) -> dict[str, FileSum]:
-        """Its signals, but for the cameras' clocks."""
-        clocks = {stream.clock for stream in self.record.streams.values()}
+        """Its signals, but for those that may hold only times."""
+        clocks = {SOURCE_ROWS, *(stream.clock for stream in self.record.streams.values())}
         return {name: self.record.files[path] for name, path in self.record.signals.items() if name not in clocks}
 
     def digests(self) -> dict[str, str]:
@@ -87,9 +87,11 @@ class Content:
     def is_recording_of(self, other: "Content") -> bool:
         """They have most of the shorter one's moments in common, so one may be a longer or a trimmed copy."""
         streams = [name for name in self.record.streams if name in other.record.streams]
-        if self.motion.shape[1] != other.motion.shape[1]:
-            return False
         if self.record.id != other.record.id and self._is_of_another_time(other):
+            return False
+        if self.record.mapping_steps != other.record.mapping_steps:  # only their source's own values can be compared
+            return bool(self.record.content_sketch or other.record.content_sketch) and self._digest() == other._digest()
+        if self.motion.shape[1] != other.motion.shape[1]:
             return False
         if not _moves(self.motion) and not _moves(other.motion):
             rows = spread(np.arange(min(self.record.frames, other.record.frames)))
@@ -108,6 +110,9 @@ class Content:
         chosen = spread(np.argsort(rows))
         matches = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
         return not matches or 2 * sum(matches) > len(matches)
+
+    def _digest(self) -> str:
+        return self.record.content_digest or self.digests()["content_digest"]
 
     def _is_of_another_time(self, other: "Content") -> bool:
         """A scripted robot repeats its states, but dates and Unix times tell its runs apart."""

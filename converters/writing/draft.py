@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ import pyarrow as pa
 from epireel.converters.formats.paths import require_rows
 from epireel.converters.formats.pictures import Pictures
 from epireel.converters.formats.times import require_nanoseconds, require_signal_nanoseconds, times_from_rate
-from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
+from epireel.converters.writing.spec import EpisodeSpec, StoredSpec, StreamSpec
 from epireel.schema import columns, jsontext, layout, limits
 from epireel.schema.errors import SourceError
 from epireel.schema.record import PICTURE_KINDS, SIXTEEN_BIT_KINDS, Description, Key, Request, Span, Vector, spans_where
@@ -27,7 +27,7 @@ UNUSUAL_VIDEO = "unusual_video"
 SHARED_FIELDS = [
     name
     for name in Description.__struct_fields__
-    if name not in ("source", "source_folder", "source_path", "state", "action")
+    if name not in ("source", "source_folder", "source_path", "state", "action", "mapping")
 ]
 """The fields that an EpisodeSpec and a Description have in common."""
 
@@ -38,6 +38,8 @@ class StreamDraft:
     rows: Array
     kind: str
     clock: str | None
+    kept: range | None = None
+    """For a cut, the frames that belong to it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,17 @@ class Draft:
     keys: dict[str, Key]
     streams: dict[str, StreamDraft]
     signals: dict[str, pa.Table]
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """For a mapped episode, those of its source's own values, so that it is one recording under any mapping."""
+    shared_files: Mapping[str, str] = field(default_factory=dict)
+    """As in `EpisodeFiles.shared`."""
+    needs_a_rate: bool = False
+    """Its source gave none, so its times are only placeholders."""
+
+    @property
+    def has_no_clock(self) -> bool:
+        """Its rate is at most what a converter or a user has assumed."""
+        return self.description.clock == "frame_rate" and self.description.declared_fps is None
 
 
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
@@ -85,6 +98,9 @@ def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) 
     description = _description(_with_unusual_video(fields, streams))
     description = qualify_spaces(description, episode_id)
     table, keys = _table(common, spec, description, streams, own, stored_names)
+    if isinstance(spec, StoredSpec):
+        description = msgspec.structs.replace(description, mapping=spec.mapping)
+        return Draft(description, table, keys, streams, signals, spec.digests, spec.shared_files)
     return Draft(description, table, keys, streams, signals)
 
 
@@ -219,7 +235,7 @@ def _row_count(parts: list[tuple[str, Any]]) -> int:
 
 def _times(spec: EpisodeSpec, count: int, signals: dict[str, pa.Table]) -> tuple[Array, float, Array]:
     """Each row's time as it was given, the rate, and which of those times are stray."""
-    if "from_store" in spec.decisions and spec.fps:  # a copy keeps its original's times and findings, unchecked
+    if isinstance(spec, StoredSpec) and spec.fps:  # a copy keeps its original's times and findings, unchecked
         return np.asarray(spec.timestamps_ns), spec.fps, np.zeros(count, bool)
     fps = spec.fps
     if fps is not None and (not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
@@ -229,7 +245,7 @@ def _times(spec: EpisodeSpec, count: int, signals: dict[str, pa.Table]) -> tuple
     elif fps:
         times = times_from_rate(count, fps)
     else:
-        raise SourceError("The episode needs fps or timestamps_ns.")
+        raise SourceError("The episode needs fps or timestamps_ns. If its recording has no clock, give --recorded-fps.")
     if times.ndim != 1 or times.dtype.kind not in "iu":
         raise SourceError(f"timestamps_ns must be integer nanoseconds, not {times.dtype} of shape {times.shape}.")
     times = times.astype(np.int64)
@@ -293,6 +309,10 @@ def _table(
     for name in ("state", "state_valid"):
         keys[name] = msgspec.structs.replace(keys[name], space=description.state.space)
     keys["action"] = Key("column", (len(description.action.names),), "float32", description.action.space)
+    for name, absent in description.absent.items():
+        if name not in ("state", "action") or max(absent, default=-1) >= keys[name].shape[0]:
+            raise SourceError(f"absent must name elements of the state or the action, not {absent} of {name}.")
+        keys[name] = msgspec.structs.replace(keys[name], absent=tuple(absent))
     for own_name, name in stored_names.items():
         values = own[own_name]
         table = table.append_column(name, _with_plain_lists(values))

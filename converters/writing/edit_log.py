@@ -31,10 +31,12 @@ ROW_KINDS = ("mark", "unmark", "span", "column")
 """Edits that are about certain rows."""
 NOTE_KINDS = ("retimed", "seen", "input", "imported")
 """What the log notes about other edits. No person made these."""
+ABOUT_ROWS = (*ROW_KINDS, "dismiss", "retimed", "seen", "input")
+"""All edits that a mapping must move to its rows, or drop."""
 _SINGLE_VALUE_KINDS = (*TEXT_LABELS, "excluded", "field", "column")
 
-ColumnFiles = Mapping[str, tuple[Storage, str]]
-"""The files with the values of derived columns, by their digest. Earlier values are kept, for an undo."""
+ColumnFiles = Mapping[str, tuple[Storage, str] | bytes]
+"""The files with the values of derived columns, or their bytes, by digest. Earlier values are kept, for an undo."""
 
 
 def labels_of(record: Record) -> Labels:
@@ -166,11 +168,28 @@ class IncomingLabels:
     column_files: ColumnFiles = field(default_factory=dict)
     is_from_parent: bool = True
     """The episode was copied from SRC, and not SRC from the episode."""
+    replaces: frozenset[int] = frozenset()
+    """Under a mapping, the times of SRC's edits. What an earlier run made of them gives way to `labels`."""
+
+
+def times_of(labels: Labels) -> frozenset[int]:
+    """Those of its edits, its shifts and the checks' marks."""
+    return frozenset(each.at for each in (*labels.edits, *labels.shifts, labels.checked) if each)
+
+
+def without_replaced(own: Labels, times: frozenset[int]) -> Labels:
+    if not times:
+        return own
+    edits = [edit for edit in own.edits if edit.at not in times or edit.kind not in ABOUT_ROWS]
+    shifts = [shift for shift in own.shifts if shift.at not in times]
+    checked = None if own.checked and own.checked.at in times else own.checked
+    return with_edits(replace(own, edits=[], shifts=shifts, checked=checked), edits)
 
 
 def merge(own: Labels, incoming: IncomingLabels) -> tuple[Labels, list[str]]:
     """The merged labels, and a sentence for each conflict."""
-    labels, conflicts = own, []
+    labels = own = without_replaced(own, incoming.replaces)
+    conflicts = []
     if (theirs := incoming.labels) is not None:
         labels = _union(own, theirs, incoming.is_from_parent)
         if incoming.is_from_parent:

@@ -96,9 +96,11 @@ class _FormerRecordings:
                 versions[record.id, record.fingerprint.content][path] = record
         self._by_word = defaultdict[str, list[tuple[Record, list[str]]]](list)
         self._elsewhere = defaultdict[str, list[tuple[str | None, list[str]]]](list)
+        self._by_uncut_id = defaultdict[str, list[tuple[Record, list[str]]]](list)
         self._storage = writing.storage
         for (episode_id, _), records in versions.items():
             record = records[max(records, key=layout.record_number)]
+            self._by_uncut_id[layout.uncut_id(episode_id)].append((record, list(records)))
             digests = _digests_of(Content(writing.storage, record))
             if digests.get("content_digest") in staying:
                 self._elsewhere[episode_id].append((digests["content_digest"], list(records)))
@@ -114,7 +116,11 @@ class _FormerRecordings:
         for record, paths in candidates.values():
             with suppress(StoreError):
                 found += paths if record.id != own and content.is_recording_of(Content(self._storage, record)) else []
-        return found
+        start, stop = content.record.source_rows
+        for record, paths in self._by_uncut_id[layout.uncut_id(own)]:  # as an earlier mapping had cut it
+            first, last = record.source_rows
+            found += paths if record.id != own and first < stop and start < last else []
+        return list(dict.fromkeys(found))
 
     def still_in_the_store(self, episode_id: str, content_digest: str | None) -> list[str]:
         """The records of this id that are another recording, which stays."""

@@ -151,9 +151,9 @@ def _write_derived(files: EpisodeFiles, record: Record, own: ColumnFiles, given:
 def _read_intact(places: ColumnFiles, digest: str) -> bytes | None:
     if digest not in places:
         return None
-    storage, path = places[digest]
+    place = places[digest]
     try:
-        data = storage.get(path)
+        data = place if isinstance(place, bytes) else place[0].get(place[1])
     except (MissingFileError, DamageError):
         return None
     return data if column_digest(data) == digest else None
@@ -200,15 +200,21 @@ def require_shifts_to_fit(record: Record, column_names: Collection[str], totals:
             raise UsageError(f"{record.id} has {record.frames} rows, so a shift of {key} by {frames} would leave none.")
 
 
+def own_reasons(stream: str) -> list[str]:
+    """The reasons of findings that are about this stream alone."""
+    return [f"{DOUBTFUL_PAIRING}:{stream}", *(f"{stream}_{fault}" for fault in _STREAM_FAULTS)]
+
+
 def owning_streams(record: Record, name: str, is_column: bool) -> list[str]:
     """The streams with which a column, or a finding's reason, moves: those with the longest pattern that matches it."""
+    return owners(record.derived, {stream: record.keys[stream].kind for stream in record.streams}, name, is_column)
+
+
+def owners(derived: Mapping[str, list[str]], kinds: Mapping[str, str], name: str, is_column: bool) -> list[str]:
     lengths = {}
-    for stream in record.streams:
-        patterns = list(record.derived.get(stream, []))
-        if record.keys[stream].kind == "tactile":
-            patterns.append(f"{escape(stream)}_*")
-        reasons = [f"{DOUBTFUL_PAIRING}:{stream}", *(f"{stream}_{fault}" for fault in _STREAM_FAULTS)]
-        if name in ([columns.source_index(stream)] if is_column else reasons):
+    for stream, kind in kinds.items():
+        patterns = [*derived.get(stream, []), *([f"{escape(stream)}_*"] if kind == "tactile" else [])]
+        if name in ([columns.source_index(stream)] if is_column else own_reasons(stream)):
             return [stream]
         lengths[stream] = max((len(pattern) for pattern in patterns if fnmatchcase(name, pattern)), default=0)
     longest = max(lengths.values(), default=0)

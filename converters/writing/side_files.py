@@ -118,10 +118,18 @@ def removed_episodes(storage: Storage, paths: Iterable[str]) -> list[AbsentEpiso
     return [AbsentEpisode.of_removal(removal) for removal in readable_removals(storage, paths)]
 
 
-def readable_removals(storage: Storage, paths: Iterable[str]) -> Iterator[Removal]:
+def readable_removals(storage: Storage, paths: Iterable[str], superseded: bool | None = False) -> Iterator[Removal]:
+    """By default those that a user has made. With None, all."""
     for path in paths:
         with suppress(MissingFileError, DamageError):
-            yield read_removal(storage, path)
+            if superseded in (None, (removal := read_removal(storage, path)).superseded):
+                yield removal
+
+
+def removed_by_users(storage: Storage, removed: Mapping[str, str]) -> dict[str, str]:
+    """Of a snapshot's `removed`. One that cannot be read counts as a user's."""
+    others = {layout.record_key(each.id) for each in readable_removals(storage, removed.values(), superseded=True)}
+    return {key: path for key, path in removed.items() if key not in others}
 
 
 def readable_records(storage: Storage, paths: Iterable[str]) -> Iterator[Record]:
@@ -160,7 +168,11 @@ def trimmed(
     for record in staying:
         by_source[record.source].append(record)
     for source, records in by_source.items():
-        if theirs := [each for each in absent_episodes if each.may_be_of(source)]:
+        # A file knows only whole recordings, and its entry is needed while any cut of that one stays.
+        ids = {record.id for record in records}
+        needed = set(map(layout.uncut_id, ids))
+        absent = (each for each in absent_episodes if each.id in ids or layout.uncut_id(each.id) not in needed)
+        if theirs := [each for each in absent if each.may_be_of(source)]:
             changed |= _shared_without(storage, records, theirs, read)
             folders = {each.id.rpartition("/")[0] for each in theirs}
             for record in (record for record in records if record.id.rpartition("/")[0] in folders):
@@ -181,7 +193,7 @@ def _shared_without(
     if not users:
         return {}
     absent = Absent(
-        names=Names(each.id for each in absent_episodes),
+        names=Names(layout.uncut_id(each.id) for each in absent_episodes),
         texts={text for each in absent_episodes for text in each.texts},
         digests={digest for each in absent_episodes for digest in each.digests},
         staying_folders=Names(record.id for record in staying).folders,
@@ -190,7 +202,8 @@ def _shared_without(
     indexes = {}
     for path, by_id in users.items():
         records = list(by_id.values())
-        names, rows = Names(record.id for record in records), sum(record.frames for record in records)
+        rows_by_id = {layout.uncut_id(record.id): record.source_frames for record in records}
+        names, rows = Names(rows_by_id), sum(rows_by_id.values())
         values_of = cache(partial(_column_values, storage, records))
         indexes[path] = [IndexFile(name, data, names, rows, values_of) for name, data in read(path).items()]
     # One file may link a text to an episode, and another may have that text without the episode's name.
@@ -213,7 +226,7 @@ def _without_shared_footers(record: Record, read: Callable[[str], dict[str, byte
         files = read(path) if wrappers else {}
         for name in files.keys() & wrappers:
             footer = entries.parquet_footer(files[name])
-            if footer and footer.num_rows > record.frames and entries.has_episode_column(footer):
+            if footer and footer.num_rows > record.source_frames and entries.has_episode_column(footer):
                 files[name] = entries.emptied_wrapper(files[name])
                 changed[path] = files
     return changed

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from epireel.converters.formats.pictures import Pictures
 from epireel.schema import limits
 from epireel.schema.errors import UsageError
-from epireel.schema.record import Request, Span, Vector
+from epireel.schema.record import Mapped, Request, Span, Vector
 
 PROFILES = ("exact", "seek", "raw")
 
@@ -54,6 +54,8 @@ class EpisodeSpec:
         action: (T, M) numbers, stored as float32. A row of NaN has no action.
         action_valid: (T,) flags. By default, the finite rows.
         action_vector: as for the state.
+        absent: for "state" or "action", the numbers of the elements that this robot lacks. They must be 0. Windows then
+            have a mask for that vector, and statistics leave them out.
         columns: further values for each row, as NumPy or Arrow arrays. A name that is taken gets `raw_` in front.
         precise_columns: columns to read as float64, such as times. Others are stored exactly, and read as float32.
         column_spaces: for a column, the space in which its values have their meaning.
@@ -91,6 +93,7 @@ class EpisodeSpec:
     action: ArrayLike | None = None
     action_valid: ArrayLike | None = None
     action_vector: Vector | None = None
+    absent: Mapping[str, Sequence[int]] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
     precise_columns: Collection[str] = ()
     column_spaces: Mapping[str, str] = field(default_factory=dict)
@@ -121,6 +124,15 @@ class EpisodeSpec:
     source_metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class StoredSpec(EpisodeSpec):
+    """An episode of a store, read as a source. See `Draft` for the last two."""
+
+    mapping: Mapped | None = None
+    digests: Mapping[str, str] = field(default_factory=dict)
+    shared_files: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Options:
     """The options that change what is stored. They are part of an episode's fingerprint."""
@@ -129,6 +141,8 @@ class Options:
     resize: tuple[int, int] | None = None
     of_sources: Mapping[str, Any] = field(default_factory=dict)
     """The values of the options that sources declare."""
+    mapping: dict[str, Any] | None = None
+    """In its one spelling, which `Mapping.recorded` gives."""
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:
@@ -139,9 +153,12 @@ class Options:
                 raise UsageError("Resized pictures are not exact. Use --resize with --profile seek or raw.")
 
     def recorded(self) -> dict[str, Any]:
-        return {"profile": self.profile, "resize": self.resize, **self.of_sources}
+        mapping = {"mapping": self.mapping} if self.mapping else {}
+        return {"profile": self.profile, "resize": self.resize, **self.of_sources, **mapping}
 
     @classmethod
     def from_recorded(cls, recorded: dict[str, Any]) -> Self:
         of_sources = dict(recorded)
-        return cls(of_sources.pop("profile", cls.profile), of_sources.pop("resize", None), of_sources)
+        profile, resize = of_sources.pop("profile", cls.profile), of_sources.pop("resize", None)
+        mapping = of_sources.pop("mapping") if isinstance(recorded.get("mapping"), dict) else None
+        return cls(profile, resize, of_sources, mapping)

@@ -1,9 +1,10 @@
-"""A stored stream as pictures to write again: for a copy, with the same rows, or for a shift, with other rows.
+"""A stored stream as pictures to write again: with the same rows for a copy, or with others for a shift or a mapping.
 
 For other rows, the packets of all chunks are joined in decoding order and cut into new chunks. Nothing is encoded, and
 packets that no row shows are kept too.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
@@ -39,7 +40,8 @@ class StoredPictures(Pictures):
         self._indexes = [read_index(storage, record, name, number) for number in range(len(stored.chunks))]
         self.name, self.count, self.lossy = stored.source_file, stored.source_frames, stored.lossy
         self.coding = self._indexes[0].coding
-        self.seeks_fast = record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
+        is_quick = record.profile == "seek" or self.coding.is_depth or stored.codec in (JPEG, PNG)
+        self.seeks_fast = is_quick and stored.codec != BLOSC
 
     @cached_property
     def anomalies(self) -> list[Anomaly]:  # type: ignore[override]
@@ -77,20 +79,37 @@ class StoredPictures(Pictures):
                         raise
                 yield picture
 
-    def copy(self, rows: Array) -> Chunks | None:
-        return None if self._stored.codec == BLOSC else self.chunks(rows)
+    def usual_rows(self) -> Array:
+        """A lossy or raw stream, or a cut, does not have every frame of its source."""
+        return np.asarray(self._frames[nearest(self._frames, np.arange(self.count))])
+
+    def copy(self, rows: Array, kept: range | None = None) -> Chunks:
+        shown = np.concatenate([index.frames[index.rows] for index in self._indexes])
+        if self._crcs is not None or (kept is None and np.array_equal(rows, shown)):
+            return self.chunks(rows)
+        crcs = [self._indexes[number].crcs[packet] for number, packet in map(self._places.__getitem__, rows.tolist())]
+        share = np.diff(self._frames.searchsorted([kept.start, kept.stop]))[0] / len(self._frames) if kept else 1
+        length = min(-(-len(rows) // math.ceil(share * len(self._indexes))), self._stored.chunk_rows)
+        return self._cut_again(rows, np.array(crcs), kept, length)
 
     def chunks(self, rows: Array) -> Chunks:
         """Together they keep every packet, whether a row shows it or not."""
         if self._crcs is None:
             each = (Chunk(self._read(n), self._indexes[n], place) for n, place in enumerate(self._stored.chunks))
             return Chunks(self._stored.chunk_rows, each)
+        return self._cut_again(rows, self._crcs, None, self._stored.chunk_rows)
+
+    def _cut_again(self, rows: Array, crcs: Array, kept: range | None, length: int) -> Chunks:
         if any(index.coding != self.coding for index in self._indexes):
             raise StoreError(
-                f"The chunks of {self._name} of {self._record.id} are coded differently, so it cannot be shifted."
+                f"The chunks of {self._name} of {self._record.id} are coded differently, so its rows cannot change."
             )
-        chunks = self._shards(rows) if self._stored.codec == BLOSC else self._video(rows, self._crcs)
-        return Chunks(self._stored.chunk_rows, chunks)
+        is_raw = self._stored.codec == BLOSC
+        return Chunks(length, self._shards(rows, kept, length) if is_raw else self._video(rows, crcs, kept, length))
+
+    @cached_property
+    def _frames(self) -> Array:
+        return np.array(sorted(self._places))
 
     @cached_property
     def _places(self) -> dict[int, tuple[int, int]]:
@@ -113,29 +132,30 @@ class StoredPictures(Pictures):
         for number, packet in places:
             yield read(number)[self._indexes[number].offsets[packet] : self._indexes[number].ends[packet]]
 
-    def _shards(self, rows: Array) -> Iterator[Chunk]:
-        parts, kept = split_rows(rows, self._stored.chunk_rows), np.array(sorted(self._places))
-        unshown = np.setdiff1d(kept, rows)
+    def _shards(self, rows: Array, kept: range | None, length: int) -> Iterator[Chunk]:
+        parts, unshown = split_rows(rows, length), np.setdiff1d(self._frames, rows)
+        unshown = unshown[(unshown >= kept.start) & (unshown < kept.stop)] if kept else unshown
         # A frame that no row shows goes into the chunk of the row with the nearest frame.
         nearest_rows = np.argsort(rows, kind="stable")[nearest(np.sort(rows), unshown)]
-        chunk_of = nearest_rows // self._stored.chunk_rows
+        chunk_of = nearest_rows // length
         for number, part in enumerate(parts):
             frames = np.concatenate([part, unshown[chunk_of == number]])
             packets = list(self._packets([self._places[frame] for frame in frames.tolist()]))
-            yield raw_shard(packets, frames, len(part), self.coding, self._stored.chunk_rows)
+            yield raw_shard(packets, frames, len(part), self.coding, length)
 
-    def _video(self, rows: Array, row_crcs: Array) -> Iterator[Chunk]:
-        places, frames, crcs, starts, times = self._joined()
+    def _video(self, rows: Array, row_crcs: Array, kept: range | None, length: int) -> Iterator[Chunk]:
+        places, frames, crcs, starts, times = self._joined
         numbers = {pair: n for n, pair in enumerate(zip(frames.tolist(), crcs.tolist(), strict=True))}
         shown = np.array([numbers[pair] for pair in zip(rows.tolist(), row_crcs.tolist(), strict=True)])
         with remux.stream_of(self._read(0)) as stream:
             like = self.coding if self.coding.codec in (JPEG, PNG) else stream
-            video = remux.Video(like, remux.rate_of(stream), self.coding, frames, times, starts)
-            for chunk in remux.cut(video, self._packets(places), split_rows(shown, self._stored.chunk_rows)):
+            video, needed = remux.Video(like, remux.rate_of(stream), self.coding, frames, times, starts).only(kept)
+            for chunk in remux.cut(video, self._packets(places[needed]), split_rows(shown - needed.start, length)):
                 if not np.isin(chunk.index.crcs, crcs).all():
                     raise StoreError(f"The packets of {self._name} of {self._record.id} change when they are remuxed.")
                 yield chunk
 
+    @cached_property
     def _joined(self) -> tuple[list[tuple[int, int]], Array, Array, Array, Array]:
         """Each packet once, in decoding order: its chunk and number there, frame, CRC, decoding start and time.
 

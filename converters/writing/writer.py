@@ -15,7 +15,7 @@ import io
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -68,10 +68,14 @@ class EpisodeFiles:
 
     storage: Storage
     sums: dict[str, FileSum] = field(default_factory=dict)
+    shared: Mapping[str, str] = field(default_factory=dict)
+    """By checksum, files on this machine that were just read intact, and may be linked in place of a copy."""
 
     def put(self, path: str, data: bytes, replace: bool = False) -> str:
-        self.storage.create(path, data, replace=replace)
-        self.sums[path] = FileSum(len(data), layout.checksum(data))
+        checksum = layout.checksum(data)
+        if checksum not in self.shared or not self.storage.link(path, self.shared[checksum]):
+            self.storage.create(path, data, replace=replace)
+        self.sums[path] = FileSum(len(data), checksum)
         return path
 
 
@@ -88,7 +92,7 @@ def write_episode(
     revision = layout.new_revision(episode_id, run)
     arrays, table_path = f"{layout.ARRAYS}/{revision}", f"{layout.TABLES}/{revision}.parquet"
     signals = {name: f"{layout.SIGNALS}/{revision}/{name}.parquet" for name in draft.signals}
-    files, description = EpisodeFiles(storage), _resized(draft.description, options.resize)
+    files, description = EpisodeFiles(storage, shared=draft.shared_files), _resized(draft.description, options.resize)
     try:
         files.put(f"{arrays}/zarr.json", ZARR_GROUP)
         streams = {
@@ -128,6 +132,7 @@ def write_episode(
 def _requirements(description: Description, streams: list[_WrittenStream]) -> list[str]:
     """The features that the episode uses. A reader that lacks one refuses the episode, instead of misreading it."""
     uses = {
+        Requirement.ABSENT_VALUES: any(description.absent.values()),
         Requirement.DEPTH_TABLE: any(stream.coding.depth_table for stream in streams),
         Requirement.GREY16: any(stream.key.kind == "grey16" for stream in streams),
         Requirement.MIRRORED: any(stream.coding.mirrored for stream in streams),
@@ -221,8 +226,8 @@ def _array_metadata(coding: Coding, rows: int, chunk_rows: int, kind: str) -> di
 def _chunks(stream: StreamDraft, options: Options, fps: float) -> Chunks:
     pictures = stream.pictures
     size = None if options.resize == pictures.coding.shape[:2] else options.resize
-    may_copy = size is None and (options.profile == "exact" or (options.profile == "seek" and pictures.seeks_fast))
-    if may_copy and (copied := pictures.copy(stream.rows)):
+    fits = {"exact": True, "seek": pictures.seeks_fast, "raw": pictures.coding.codec == BLOSC}[options.profile]
+    if size is None and fits and (copied := pictures.copy(stream.rows, stream.kept)):
         return copied
     if options.profile == "seek":
         return _seek_chunks(pictures, stream.rows, size, fps, stream.kind == "tactile")

@@ -48,7 +48,7 @@ def check_episode(evidence: Evidence, limits: Limits) -> EpisodeResult:
         not_run=list(_not_run(evidence)),
         fps=evidence.fps,
         curves=list(curves_of(evidence, findings).items()),
-        spreads={key: (series.names, _spread(series, is_good)) for key, series in vectors.items() if series.names},
+        spreads={key: _spread(series, is_good) for key, series in vectors.items() if series.names},
         digest=hashlib.sha256(moving).hexdigest() if moving else "",
         signatures={name: trace["signature"].round().astype(np.uint8) for name, trace in evidence.traces.items()},
     )
@@ -117,8 +117,11 @@ def _checks_needing(what: str) -> list[str]:
     return [name for name, check in CHECKS.items() if check.needs == what]
 
 
-def _spread(series: Series, is_good: Array) -> Array:
+def _spread(series: Series, is_good: Array) -> tuple[list[str], Array]:
     is_kept = series.is_usable & is_good[:, None]
     ordered, counts = np.sort(np.where(is_kept, series.raw, np.nan), axis=0), is_kept.sum(axis=0)
     least, median, greatest = np.take_along_axis(ordered, np.stack([0 * counts, counts // 2, counts - 1]), axis=0)
-    return np.stack([counts, least, median, greatest, (ordered < median).sum(axis=0), (ordered > median).sum(axis=0)])
+    names, places = series.whole or (series.names, list(range(len(series.names))))
+    spread = np.zeros((6, len(names)))
+    spread[:, places] = counts, least, median, greatest, (ordered < median).sum(axis=0), (ordered > median).sum(axis=0)
+    return names, spread

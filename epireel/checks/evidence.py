@@ -29,11 +29,26 @@ _MOSTLY_FLAT, _FLAT = 0.7, 0.9
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """A state or an action."""
+    """A state or an action, without the elements that the robot lacks."""
 
     raw: Array
     is_valid: Array
     names: list[str]
+    whole: tuple[list[str], list[int]] | None = None
+    """For a vector that robots share, all of its names, and the places of these elements among them."""
+
+    @classmethod
+    def of(cls, episode: Episode, key: str, order: list[str]) -> "Series":
+        """If a shared vector has just the elements in `order`, they come in that order."""
+        raw, names, absent = episode.column(key), getattr(episode.record, key).names, episode.key_info[key].absent
+        is_valid = episode.column(f"{key}_valid")
+        is_valid = is_valid if key == "state" else np.broadcast_to(is_valid[:, None], raw.shape)
+        if absent is None:
+            return cls(raw, is_valid, names)
+        places = [place for place in range(len(names)) if place not in absent]
+        if sorted(order) == sorted(names[place] for place in places):
+            places.sort(key=lambda place: order.index(names[place]))
+        return cls(raw[:, places], is_valid[:, places], [names[place] for place in places], (names, places))
 
     @cached_property
     def is_usable(self) -> Array:
@@ -105,8 +120,7 @@ class Evidence:
 
     @classmethod
     def of(cls, episode: Episode, traces: Traces) -> "Evidence":
-        record, action = episode.record, episode.column("action")
-        is_valid = np.broadcast_to(episode.column("action_valid")[:, None], action.shape)
+        record, state = episode.record, Series.of(episode, "state", [])
         forces = [
             name for name, key in episode.key_info.items() if "force" in name.lower() and key.dtype.startswith("float")
         ]
@@ -120,8 +134,8 @@ class Evidence:
             declared_fps=record.declared_fps or fps,
             times_ns=times,
             stray_by_s=np.abs(given / 1e9 - times / 1e9),
-            state=Series(episode.column("state"), episode.column("state_valid"), record.state.names),
-            action=Series(action, is_valid, record.action.names),
+            state=state,
+            action=Series.of(episode, "action", state.names),
             kinds={name: _kind_of(episode, name, traces[name]) for name in record.streams},
             traces=traces,
             is_known_bad=spans.to_mask(bounds(known_bad), episode.frames),

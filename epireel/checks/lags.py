@@ -17,8 +17,8 @@ from epireel.checks.curves import MOTION, REACH, Curve, Pair
 from epireel.checks.episode import EpisodeResult
 from epireel.checks.kinds import Limits
 from epireel.common.text import counted
-from epireel.readers.filters import require_field
 from epireel.readers.store import Store
+from epireel.schema.conditions import require_field
 from epireel.schema.spans import Array
 
 _FEW_EPISODES = 5

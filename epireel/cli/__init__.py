@@ -14,7 +14,7 @@ from epireel.schema import VERSION
 from epireel.schema.errors import EpireelError, UsageError, require_pyarrow
 
 GROUPS: dict[str, list[click.Command]] = {
-    "Bring data in": [converting.convert, converting.sample],
+    "Bring data in": [converting.inspect, converting.convert, converting.sample],
     "Look and check": [inspecting.info, inspecting.check, inspecting.view, inspecting.report, inspecting.verify],
     "Edit": [editing.label, editing.shift, editing.add_column, editing.remove],
     "Keep versions": [history.log, history.tag, history.diff, history.prune],

@@ -1,13 +1,56 @@
-"""The commands that bring data in: convert and sample."""
+"""The commands that bring data in: inspect, convert and sample."""
 
+import json
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from epireel.cli.options import Pair, at_option, executing, selected, selecting
-from epireel.common.text import printable
-from epireel.schema.errors import UsageError
+from epireel.common.text import as_lines, printable
+from epireel.schema import limits
+from epireel.schema.errors import SourceError, UsageError
+
+
+@click.command(epilog="\b\nExamples:\n  epireel inspect recordings\n  epireel inspect recordings --mapping draft.yaml")
+@click.argument("src", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the range of each element.")
+@click.option(
+    "--mapping", metavar="FILE", type=click.Path(path_type=Path), help="Write a draft of a mapping to this new file."
+)
+@click.option(
+    "--recorded-fps",
+    type=click.FloatRange(limits.LOWEST_FPS, limits.HIGHEST_FPS),
+    metavar="RATE",
+    help="The rate of recordings that have no clock.",
+)
+def inspect(src: tuple[str, ...], as_json: bool, mapping: Path | None, recorded_fps: float | None) -> None:
+    """Show what recordings or stores hold: keys, names, rates and ranges, and what differs between them.
+
+    It groups them by shape, and reads only a few of each dataset.
+    """
+    from epireel.converters.pipeline.sources import checked
+    from epireel.converters.pipeline.summary import failure_lines
+    from epireel.converting import find_recordings
+    from epireel.inspection import draft, groups, report
+
+    if mapping and os.path.lexists(mapping := mapping.expanduser()):
+        raise UsageError(f"{mapping} exists, and a draft would replace it. Give --mapping a new file.")
+    discovery, _ = find_recordings(list(src), None, options := checked({}))
+    for notice in discovery.notices:
+        click.echo(f"Note: {printable(notice)}", err=True)
+    found = groups.groups_of(discovery, options, recorded_fps)
+    if as_json or found:
+        click.echo(
+            json.dumps(report.as_json(found, discovery.failures), indent=1) if as_json else report.as_text(found)
+        )
+    if mapping and found:
+        with mapping.open("x", encoding="utf-8") as file:
+            file.write(draft.draft_mapping(found, recorded_fps))
+        click.echo(printable(f"Wrote a draft to {mapping}."), err=True)
+    if discovery.failures:
+        raise SourceError(as_lines(["These cannot be read:", *failure_lines(discovery.failures)]))
 
 
 class _WithOptionsOfSources(click.Command):
@@ -39,6 +82,7 @@ Examples:
   epireel convert recordings_fail/20260602 --out store --outcome failure
   epireel convert React/data PH2D --out s3://lab/store
   epireel convert store --out fast --profile seek --resize 240x320
+  epireel convert arm_a arm_b --out store --mapping robot.yaml
   epireel convert recordings --out store --repair""",
 )
 @click.argument("src", nargs=-1, required=True)
@@ -50,10 +94,19 @@ Examples:
     "[default: exact; seek with --resize]",
 )
 @click.option("--resize", type=Pair("HxW", "xX"), help="Scale every picture, height first.")
+@click.option(
+    "--mapping", metavar="FILE", help="A YAML file that says what the values mean. `epireel inspect` drafts one."
+)
+@click.option(
+    "--state", multiple=True, metavar="KEY", help="Without a file: this key is the state. Repeat it to join keys."
+)
+@click.option("--action", multiple=True, metavar="KEY", help="The same for the action.")
+@click.option("--fps", type=float, metavar="RATE", help="Put the rows on a grid of this rate.")
+@click.option("--recorded-fps", type=float, metavar="RATE", help="The rate of recordings that have no clock.")
 @click.option("--task", help="Label the episodes with this task.")
 @click.option("--outcome", help="Label them with this outcome, such as success or failure.")
 @click.option("--id-prefix", metavar="TEXT", help="Put this before each id, to keep recordings of one name apart.")
-@click.option("--overwrite", is_flag=True, help="Replace episodes whose files or options have changed.")
+@click.option("--overwrite", is_flag=True, help="Replace episodes whose files, options or mapping have changed.")
 @click.option("--keep-labels", is_flag=True, help="With --overwrite: keep the labels although the content has changed.")
 @click.option(
     "--restore", multiple=True, metavar="GLOB", help="Bring back removed episodes with these ids. Repeatable."
@@ -75,12 +128,13 @@ def convert(
     from epireel.schema.snapshot import is_store
     from epireel.schema.storage import open_storage
 
-    is_selected = episodes or where or at is not None
-    if is_selected and not all(is_store(open_storage(each)) for each in src):
-        raise UsageError("--episodes, --where and --at select from a store. For recordings, name their folders as SRC.")
+    are_stores = all(is_store(open_storage(each)) for each in src)
+    if (where or at is not None) and not are_stores:
+        raise UsageError("--where and --at select from a store. For recordings, use --episodes, or name their folders.")
+    is_selected = are_stores and bool(episodes or where or at is not None)
     chosen = [selected(each, episodes, where, at) for each in src] if is_selected else src
     try:
-        summary = convert(chosen, **options)
+        summary = convert(chosen, episodes=() if is_selected else episodes, **options)
     except ConvertError as error:
         if error.summary.checked:
             click.echo(error.summary.checked)

@@ -69,8 +69,9 @@ def assignments(flag: str, form: str, texts: tuple[str, ...]) -> list[tuple[str,
 
 
 def selected(location: str, episodes: tuple[str, ...], where: tuple[str, ...], at: str | None = None) -> "Store":
-    from epireel.readers.conditions import Condition, meeting, parse_condition
+    from epireel.readers.conditions import meeting
     from epireel.readers.store import open_store
+    from epireel.schema.conditions import Condition, parse_condition
 
     conditions = [*map(parse_condition, where), *(Condition("id", "=", glob) for glob in episodes)]
     return meeting(open_store(location, at), conditions)

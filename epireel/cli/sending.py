@@ -1,23 +1,55 @@
 """The commands that send data out: export and replay, with serve to try a replay on."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-import click
-
-from epireel.cli.options import at_option, selected, selecting
-from epireel.schema.errors import UsageError
-
-if TYPE_CHECKING:
-    from epireel.export.rows import Split
 import signal
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
-from epireel.cli.options import assignments
+import click
+
+from epireel.cli.options import F, assignments, at_option, selected, selecting
 from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.text import printable
+from epireel.schema.errors import UsageError
+
+if TYPE_CHECKING:
+    from epireel.readers.store import Store
+    from epireel.readers.training.splits import Split
+
+
+def _splitting(default: str | None) -> Callable[[F], F]:
+    options = [
+        click.option(
+            "--split",
+            type=click.Choice(["train", "validation", "test", "all"]),
+            default=default,
+            help="train or test of the source's own split, if it has one; validation needs --validation.  "
+            f"[default: {default or 'all; train with --validation'}]",
+        ),
+        click.option(
+            "--validation",
+            type=click.FloatRange(0, 1),
+            metavar="SHARE",
+            help="Hold this share of the recordings out of train, as store.split() does.",
+        ),
+        click.option("--seed", type=click.IntRange(0), help="The seed of --validation.  [default: 0]"),
+    ]
+    return lambda command: options[0](options[1](options[2](command)))
+
+
+def _side(store: "Store", split: str, validation: float | None, seed: int | None) -> tuple["Store", "Split", list[str]]:
+    """The side of a split by recording, that of the source's split which goes with it, and the flags of the first."""
+    if validation is None:
+        if split == "validation" or seed is not None:
+            raise UsageError("--split validation and --seed need the share to hold out, such as --validation 0.1.")
+        return store, cast("Split", split), []
+    if split not in ("train", "validation"):
+        raise UsageError(f"--validation goes with --split train or --split validation, not with --split {split}.")
+    if not len(side := store.split(validation, seed=seed or 0)[split == "validation"]):
+        raise UsageError(f"No episode is on the {split} side. Choose another --validation or --seed.")
+    return side, "train", [f"--validation={validation}", f"--seed={seed or 0}", f"--split={split}"]
 
 
 @click.command(
@@ -25,6 +57,7 @@ from epireel.common.text import printable
 Examples:
   epireel export store --where source=karma --lerobot dataset
   epireel export store --lerobot dataset --lerobot-version 2.1
+  epireel export store --lerobot held_out --validation 0.5 --split validation
   epireel export store --lerobot view --link"""
 )
 @click.argument("store")
@@ -43,13 +76,7 @@ Examples:
     is_flag=True,
     help="Write only meta/. LeRobot 0.7 then reads the rows from the store, if epireel is installed beside it.",
 )
-@click.option(
-    "--split",
-    type=click.Choice(["train", "test", "all"]),
-    default="train",
-    show_default=True,
-    help="Which part of the source's own split, if it has one.",
-)
+@_splitting("train")
 @at_option
 @selecting
 def export(
@@ -57,7 +84,9 @@ def export(
     lerobot: Path,
     lerobot_version: str,
     link: bool,
-    split: "Split",
+    split: str,
+    validation: float | None,
+    seed: int | None,
     at: str | None,
     episodes: tuple[str, ...],
     where: tuple[str, ...],
@@ -74,13 +103,9 @@ def export(
     from epireel.common.progress import Progress
     from epireel.export.run import export_lerobot
 
-    if link and lerobot_version == "2.1":
-        raise UsageError(
-            "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
-        )
     flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
-    chosen = selected(store, episodes, where, at)
-    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, split))
+    chosen, side, more = _side(selected(store, episodes, where, at), split, validation, seed)
+    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags + more, side))
 
 
 @click.command(
@@ -114,10 +139,14 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.option("--log", metavar="DIR", help="The log of what was sent.  [default: $XDG_STATE_HOME/epireel/replay]")
 @click.option("--yes", is_flag=True, help="Do not ask if the last replay to this address had another outcome.")
 @click.option("--save", metavar="FILE.parquet", help="Save each request's latency and reply.")
+@_splitting(None)
 @at_option
 @selecting
 def replay(
     store: str,
+    split: str | None,
+    validation: float | None,
+    seed: int | None,
     at: str | None,
     episodes: tuple[str, ...],
     where: tuple[str, ...],
@@ -129,10 +158,13 @@ def replay(
     """Send episodes to a policy server, one connection each. It must speak the prefix server's protocol."""
     from epireel.readers.replay.log import default_folder
     from epireel.readers.replay.run import replay
+    from epireel.readers.training.splits import side_of
 
     names = dict(assignments("--map", "NAME=KEY", renames))
     options["confirm"] = _ask if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-    summary = replay(selected(store, episodes, where, at), map=names, log=log or default_folder(), **options)
+    split = split or ("all" if validation is None else "train")
+    chosen, side, _ = _side(selected(store, episodes, where, at), split, validation, seed)
+    summary = replay(side_of(chosen, side), map=names, log=log or default_folder(), **options)
     if not options["check"]:
         click.echo(summary)
 

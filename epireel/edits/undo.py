@@ -154,6 +154,11 @@ def _target_of(
             f"Nothing was undone. The newest change is {target}, which added {counted(len(new), 'episode')}. Their "
             f"recordings may be gone, so only `epireel remove` deletes them. {_REACH_PAST}"
         )
+    if call.keys(Effect.REMOVED) & keys:
+        raise UsageError(
+            f"Nothing was undone. The newest change is {target}, which cut recordings otherwise. Convert them again "
+            f"with the earlier mapping and --overwrite. {_REACH_PAST}"
+        )
     if unreadable := keys - by_key.keys():
         raise StoreError(f"Nothing was changed, since the record of {min(unreadable)} cannot be read. Repair it first.")
     for change in (each for each in call.changes if each.key in keys):

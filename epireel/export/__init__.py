@@ -18,6 +18,6 @@ The other files each hold one detail:
     side_files.py  the licence, the README and other files of an imported dataset
     link.py        writes, checks and reads a link. `epireel.integrations.lerobot` gives its rows to LeRobot
 
-In this package, an *imported* episode is one that was converted from a LeRobot dataset. It is exported with its
-original keys and values, so that LeRobot reads the export as it read the original.
+In this package, an *imported* episode is one that was converted from a LeRobot dataset without a mapping. It is
+exported with its original keys and values, so that LeRobot reads the export as it read the original.
 """

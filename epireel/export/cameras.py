@@ -228,6 +228,7 @@ class VideoWriter:
         self._episode, self._camera, self._stream, self._joining = episode, camera, camera.name, joining
         self._rate, self._source = Fraction(fps).limit_denominator(1001), episode.chunk_index(camera.name, 0).coding
         self._is_lossless = must_be_lossless(episode, camera.name)
+        self._is_scaled = camera.key.shape != episode.key_info[camera.name].shape
 
     def write(self, path: Path, start: int, stop: int) -> Video:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -237,7 +238,7 @@ class VideoWriter:
             return self._write(path, range(start, stop))
 
     def _write(self, path: Path, rows: range) -> Video:
-        run, source = run_to_copy(self._episode, self._stream, rows.start, rows.stop), self._source
+        run, source = run_to_copy(self._episode, self._stream, rows.start, rows.stop, self._camera.key), self._source
         if isinstance(run, Obstacle):
             coding = self._write_encoded(path, rows)
             form = VideoFormat(coding.codec, coding.pixel_format, is_original=False)
@@ -284,19 +285,22 @@ class VideoWriter:
 
     def _encode(self, file: Any, rows: range) -> tuple[Coding, Array]:
         """Returns the coding, and which packets are keyframes. The codec is H.264 unless it must match the stream's."""
-        source = self._source
-        matching = matching_encoder(self._episode, self._stream) if self._joining.copies or source.is_depth else None
+        source, key = self._source, self._camera.key
+        # Some of LeRobot's decoders ignore a display matrix, so the pixels are rotated.
+        is_from_pixels = self._is_scaled or not source.is_upright
+        must_match = (self._joining.copies or source.is_depth) and not self._is_scaled
+        matching = matching_encoder(self._episode, self._stream) if must_match else None
         if matching:  # depth codes go to the encoder unchanged
             coding, (name, options) = msgspec.structs.replace(source, depth_table=msgspec.UNSET), matching
         else:
-            if not source.is_upright:  # some of LeRobot's decoders ignore a display matrix, so the pixels are rotated
-                source = Coding(BLOSC, source.shape[0], source.shape[1], source.pixel_format)
+            if is_from_pixels:
+                source = Coding(BLOSC, key.shape[0], key.shape[1], source.pixel_format)
             coding = (encoder.lossless_coding if self._is_lossless else encoder.encoded_coding)(source, None)
             name, _, _, lossy, lossless = ENCODERS["h264"]
             options = lossless if lossless and self._is_lossless else lossy
         pictures: Iterator[Picture]
-        if not self._source.is_upright or coding.pixel_format == "gbrp":
-            pictures = each_frame(self._episode, self._stream, rows)
+        if is_from_pixels or coding.pixel_format == "gbrp":
+            pictures = each_frame(self._episode, self._stream, rows, key)
         else:
             # Never closed: the encoder changes the times of these frames, so their decoder must not be reused.
             pictures = map(Cursor(self._episode, self._stream, [list(rows)], is_streaming=True).picture, rows)
@@ -311,7 +315,7 @@ class VideoWriter:
         """
         episode, stream, table = self._episode, self._stream, self._source.depth_table
         to_compare = [row for row in rows if row not in copied] if self._is_lossless else []
-        stored, compared = each_frame(episode, stream, to_compare), set(to_compare)
+        stored, compared = each_frame(episode, stream, to_compare, self._camera.key), set(to_compare)
         histograms, converter, done = self._camera.new_histograms(), PixelConverter(), 0
         with closing(stored), suppress(SourceError):  # reported below, with the row
             video = VideoFile(path, path.name, depth_table=np.frombuffer(table, "<u2") if table else None)
@@ -375,7 +379,7 @@ def sampled_pictures(episode: Episode, camera: Camera, start: int, stop: int) ->
     """For a link. Nothing is written, and the statistics come from evenly spaced rows."""
     count, histograms = -(-(stop - start) // _ROWS_PER_SAMPLE), camera.new_histograms()
     rows = [start + (2 * number + 1) * (stop - start) // (2 * count) for number in range(count)]
-    for pixels in each_frame(episode, camera.name, rows):
+    for pixels in each_frame(episode, camera.name, rows, camera.key):
         _count_pixels(histograms, pixels)
     if camera.form is not Form.VIDEO:
         return Images(histograms, None, are_copied=True)

@@ -3,13 +3,14 @@
 `Dataset` does what all forms share. `Version3` and `Version2` put it into the files of their version of the format.
 
 The statistics are exact, for each episode and for the whole dataset, over the finite values of the exported rows. Those
-of an imported dataset are computed again.
+of an imported dataset are computed again. Elements that a robot lacks do not count.
 """
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,6 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from epireel.common.text import counted
 from epireel.export.cameras import Camera, Declared, Images, Video, VideoFormat
 from epireel.export.features import VECTOR_KEYS
 from epireel.export.plan import Plan
@@ -28,7 +30,7 @@ from epireel.export.rows import Segment, times_of
 from epireel.export.tasks import Tasks, table_of_texts
 from epireel.readers.episode import Episode
 from epireel.readers.training.statistics import blow_up_warning, of_histograms, of_values
-from epireel.schema import columns
+from epireel.schema import columns, spans
 from epireel.schema.record import LOSSY_SOURCE
 from epireel.schema.spans import Array
 
@@ -38,6 +40,7 @@ Stats = dict[str, list[Any]]
 _FILES_PER_FOLDER = 1000
 _DATA_FILE_MB, _VIDEO_FILE_MB = 100, 200
 _EPISODES_PER_ROW_GROUP = 100
+_FAR_DEVIATIONS = 10
 _V3_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _V3_DATA_PATH, _V3_VIDEO_PATH = f"data/{_V3_FILE}.parquet", f"videos/{{video_key}}/{_V3_FILE}.mp4"
 _V2_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
@@ -84,6 +87,7 @@ class Dataset(ABC):
         self._scratch = Path(cleanup.enter_context(TemporaryDirectory(dir=root)))
         self._value_files: dict[str, Path] = {}
         """All values of each numeric feature. Quantiles need every value, and they may not fit in memory."""
+        self._shared_stats = dict(_of_shared_vectors(plan))
 
     @abstractmethod
     def next_video_path(self, key: str) -> Path:
@@ -101,7 +105,7 @@ class Dataset(ABC):
         task_indexes = self.tasks.of_rows(episode, start, stop)
         segment = Segment(episode, start, stop, self.episodes, self.frames, seconds, task_indexes)
         values = self.plan.features.arrow(segment)
-        stats = self._record_values(values)
+        stats = self._record_values(values, episode)
         for key, written in pictures.items():
             stats[key] = _picture_stats(written.histograms, self.plan.features.cameras[key], len(segment))
             self._histograms[key] += written.histograms
@@ -111,7 +115,7 @@ class Dataset(ABC):
         self.write_episode(ExportedEpisode(segment, self.tasks.of_segment(segment), values, pictures, stats))
         self.episodes, self.frames = self.episodes + 1, self.frames + len(segment)
 
-    def _record_values(self, values: dict[str, pa.Array]) -> dict[str, Stats]:
+    def _record_values(self, values: dict[str, pa.Array], episode: Episode) -> dict[str, Stats]:
         """Keeps an episode's numbers for the dataset's statistics, and returns the episode's own."""
         stats = {}
         for key, column in values.items():
@@ -120,6 +124,11 @@ class Dataset(ABC):
                 with self._value_files.setdefault(key, self._scratch / str(len(self._value_files))).open("ab") as file:
                     file.write(numbers.tobytes())
                 stats[key] = _value_stats(numbers)
+        # LeRobot pools the episodes' statistics. It gets the right ones if an absent element has the dataset's own.
+        for key, overall in self._shared_stats.items():
+            for place in episode.key_info[self.plan.features.columns[key].name].absent or ():
+                for name in overall.keys() - {"count"}:
+                    stats[key][name][place] = overall[name][place]
         return stats
 
     def finish(self) -> list[str]:
@@ -129,8 +138,10 @@ class Dataset(ABC):
             key: _value_stats(np.memmap(path, np.float64, "r").reshape(-1, *features.shape_of(key) or ()))
             for key, path in self._value_files.items()
         }
+        stats |= self._shared_stats
         floats = [key for key, column in features.columns.items() if column.declared["dtype"].startswith("float")]
         warnings = [blow_up_warning(key, stats[key]) for key in floats if key in stats]
+        warnings += [_absent_notice(self.plan, key, each) for key, each in self._shared_stats.items()]
         for key, histograms in self._histograms.items():
             stats[key] = _picture_stats(histograms, features.cameras[key], self.frames)
         if features.subtasks.table:
@@ -164,6 +175,42 @@ def _value_stats(values: Array) -> Stats:
     """One value for each position on the last axis, since LeRobot pools the other axes."""
     stats = of_values(values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1))
     return {name: each.tolist() for name, each in stats.items()} | {"count": [len(values)]}
+
+
+def _of_shared_vectors(plan: Plan) -> Iterator[tuple[str, Stats]]:
+    """The statistics of each vector of which an episode lacks some elements, without those. One that all lack has 0."""
+    for key, column in plan.features.columns.items():
+        episodes = (plan.store.episode(number) for number in plan.runs)
+        if (
+            column.name not in VECTOR_KEYS
+            or column.is_mask
+            or not any(e.key_info[column.name].absent for e in episodes)
+        ):
+            continue
+        parts = []
+        for number, pairs in plan.runs.items():
+            episode = plan.store.episode(number)
+            parts.append(episode.column(column.name)[spans.to_mask(pairs, episode.frames)])
+            parts[-1][:, list(episode.key_info[column.name].absent or ())] = np.nan
+        stats = _value_stats(np.concatenate(parts))
+        yield key, {name: np.nan_to_num(values).tolist() for name, values in stats.items()}
+
+
+def _absent_notice(plan: Plan, key: str, stats: Stats) -> str:
+    name = plan.features.columns[key].name
+    lacking = [plan.store.episode(number).key_info[name].absent or () for number in plan.runs]
+    notice = (
+        f"In {counted(sum(map(bool, lacking)), 'episode')}, some elements of `{key}` are 0 because the robot lacks "
+        f"them. `mask.{name}` says which, and the statistics leave them out. LeRobot's policies ignore that mask."
+    )
+    names = getattr(plan.store.episode(0).record, name).names
+    far = [names[n] for n in sorted(set().union(*lacking)) if abs(stats["mean"][n]) > _FAR_DEVIATIONS * stats["std"][n]]
+    if far:
+        notice += (
+            f" They would normalise the 0 of {', '.join(far)} to over {_FAR_DEVIATIONS} deviations: centre those with "
+            "`offset` in the mapping, or leave them out."
+        )
+    return notice
 
 
 def _picture_stats(histograms: Array, camera: Camera, frames: int) -> Stats:

@@ -55,6 +55,8 @@ from epireel.schema.spans import Array
 VECTOR_KEYS = {"state": "observation.state", "action": "action"}
 # LeRobot's policies take every `observation.*` as an input, so the other columns get keys outside it.
 _FIXED_KEYS = VECTOR_KEYS | {"state_valid": "state_valid"}
+MASK_KEYS = {f"mask.{name}": name for name in VECTOR_KEYS}
+"""For a vector that robots share, which elements an episode has. LeRobot would take `action_mask` for an action."""
 _NOT_SHARED = "keys that the episodes do not share in one shape"
 _MOST_AXES = 5
 
@@ -95,12 +97,20 @@ class Column:
     """Of one row as it is written. None if the rows are not numbers of one shape."""
     arrow_type: pa.DataType | None = None
     """The type that an imported column keeps. Others are written as the reader gives them."""
+    is_mask: bool = False
+    """In place of the vector's values, it has which of them the episode has."""
+
+    def _values(self, segment: Segment) -> Array:
+        if not self.is_mask:
+            return segment.episode.column(self.name)[segment.rows]
+        key = segment.episode.key_info[self.name]
+        return np.tile(~np.isin(np.arange(key.shape[0]), key.absent or []), (len(segment), 1))
 
     def arrow(self, segment: Segment) -> pa.Array | pa.ChunkedArray:
         """LeRobot reads a shape of (1,) as a plain number."""
         episode = segment.episode
         if self.arrow_type is None:
-            flat = pa.array(episode.column(self.name)[segment.rows].ravel())
+            flat = pa.array(self._values(segment).ravel())
             return pa.FixedSizeListArray.from_arrays(flat, self.shape[0]) if self.shape else flat
         stored = episode.table[self.name][segment.rows]
         if self.shape == () and episode.key_info[self.name].shape:
@@ -111,7 +121,7 @@ class Column:
     def numpy(self, segment: Segment) -> Array:
         if self.shape is None:
             return np.fromiter(segment.episode.table[self.name][segment.rows].to_pylist(), object)
-        return segment.episode.column(self.name)[segment.rows].reshape(len(segment), *self.shape)
+        return self._values(segment).reshape(len(segment), *self.shape)
 
 
 class Derived(Struct, frozen=True):
@@ -213,6 +223,7 @@ def _add_recorded(features: Features, store: Store) -> None:
     distinct, first = layouts(store.catalog)[0], store.episode(0).record
     value_names = {"state": first.state.names, "state_valid": first.state.names, "action": first.action.names}
     names = dict.fromkeys(name for keys in distinct for name in keys)
+    is_mapped = any(episode.record.mapping for episode in store)
     ignored = {"frame_index", "timestamp_ns", "bad", "action_valid", *map(columns.source_index, names)}
     ignored |= {name for episode in store for name in derived_columns(episode)}  # `_add_derived` adds these
     for name in names:
@@ -220,7 +231,9 @@ def _add_recorded(features: Features, store: Store) -> None:
             continue
         found = [keys[name] for keys in distinct if name in keys]
         key = found[0]
-        if len(found) < len(distinct) or len({(k.kind, k.shape, k.dtype, k.space) for k in found}) > 1:
+        if is_mapped and all(each.is_picture and not each.is_16_bit for each in found):
+            features.cameras[f"observation.images.{name}"] = _mapped_camera(features, store, name)
+        elif len(found) < len(distinct) or len({(k.kind, k.shape, k.dtype, k.space) for k in found}) > 1:
             if name in VECTOR_KEYS:
                 raise UsageError(f"The episodes' {name} vectors differ in length. Select some with --episodes.")
             features.skip(_NOT_SHARED, name)
@@ -233,6 +246,29 @@ def _add_recorded(features: Features, store: Store) -> None:
         else:
             declared = _declaration(key.dtype, key.shape, value_names.get(name))
             features.columns[_FIXED_KEYS.get(name, f"source.{name}")] = Column(name, declared, _written_shape(key))
+            if any(each.absent is not None for each in found):
+                mask = Column(name, declared | {"dtype": "bool"}, _written_shape(key), is_mask=True)
+                features.columns[f"mask.{name}"] = mask
+
+
+def _mapped_camera(features: Features, store: Store, name: str) -> Camera:
+    """A mapping names the cameras that are wanted, so none is left out. Each gets its most common size."""
+    keys = {episode.id: episode.key_info.get(name) for episode in store}
+    if lacking := [episode_id for episode_id, key in keys.items() if key is None or not key.is_picture]:
+        raise UsageError(
+            f"A LeRobot dataset has each camera in every episode, but {name} is missing in "
+            f"{counted(len(lacking), 'episode')}, such as {lacking[0]}. Leave them out with --where or --episodes, or "
+            "map the store into one whose `streams` are those that all have."
+        )
+    found = list(filter(None, keys.values()))
+    ((shape, count),) = Counter(key.shape for key in found).most_common(1)
+    if count < len(found):
+        features.notices.append(
+            f"{name} is scaled to {shape[0]}x{shape[1]} in {counted(len(found) - count, 'episode')}, whatever its "
+            "aspect ratio. To choose the size, export a copy that was made with `convert --resize`."
+        )
+    kind = "tactile" if any(key.kind == "tactile" for key in found) else "rgb"
+    return new_camera(name, Key(kind, shape, found[0].dtype))
 
 
 def _would_be_misread(name: str, key: Key) -> bool:

@@ -28,18 +28,21 @@ from msgspec import Struct
 from epireel.common.text import as_lines, counted
 from epireel.export.cameras import Camera, Declared, Form, ImageWriter
 from epireel.export.dataset import ExportedEpisode, Stats, Version3
-from epireel.export.features import COMPUTED, Column, Derived, Features
+from epireel.export.features import COMPUTED, MASK_KEYS, Column, Derived, Features
 from epireel.export.plan import Plan
-from epireel.export.rows import Clock, Segment, Split, times_of
+from epireel.export.rows import Clock, Segment, times_of
 from epireel.export.tasks import Subtasks
 from epireel.readers import cache
 from epireel.readers.cache import Cache
-from epireel.readers.conditions import meeting, parse_condition
+from epireel.readers.conditions import meeting
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
+from epireel.readers.filters import layouts
 from epireel.readers.store import LeftOutWarning, Store, open_store
+from epireel.readers.training.splits import Split
 from epireel.schema import catalog, jsontext
 from epireel.schema.catalog import with_fields
+from epireel.schema.conditions import parse_condition
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
 from epireel.schema.migrations.saved_files import complete_link
 from epireel.schema.record import Row
@@ -86,8 +89,8 @@ class Link(Struct, frozen=True):
     store: str
     relative: str | None
     """The path from the link to the store, which stays right when both are moved together."""
-    selection: list[str]
-    """The flags that chose its episodes."""
+    selection: list[str] | None
+    """The flags that chose its episodes. None if a program chose some."""
     clock: Clock
     columns: dict[str, tuple[str, tuple[int, ...] | None]]
     """By the dataset's key: the store's name, and the shape of a row unless it is not numbers."""
@@ -102,10 +105,12 @@ class Link(Struct, frozen=True):
     store_version: str | None = None
     at: str | None = None
     """The tag or the version that it reads. With None, it reads the store as it is when the link is opened."""
+    sizes: dict[str, tuple[int, ...]] = {}
+    """The shape of each camera whose pictures are scaled in some episodes."""
 
 
 class LinkWriter(Version3):
-    def __init__(self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: Sequence[str]) -> None:
+    def __init__(self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: list[str] | None) -> None:
         """`out` is where the link will be once it is complete."""
         super().__init__(root, plan, cleanup)
         self._out, self._selection = out, selection
@@ -127,7 +132,7 @@ class LinkWriter(Version3):
         link = Link(
             store=storage.name,
             relative=None if storage.remote else os.path.relpath(os.path.realpath(storage.name), self._out.resolve()),
-            selection=list(self._selection),
+            selection=self._selection,
             clock=plan.clock,
             columns={key: (column.name, column.shape) for key, column in features.columns.items()},
             cameras={key: (camera.name, camera.form) for key, camera in features.cameras.items()},
@@ -138,6 +143,14 @@ class LinkWriter(Version3):
             split=plan.split,
             store_version=plan.store.version,
             at=plan.store.opened.members[0].at,
+            sizes={
+                key: camera.key.shape
+                for key, camera in features.cameras.items()
+                if any(
+                    keys.get(camera.name, camera.key).shape != camera.key.shape
+                    for keys in layouts(plan.store.catalog)[0]
+                )
+            },
         )
         self.write_json(LINK_FILE, msgspec.to_builtins(link))
 
@@ -233,7 +246,7 @@ def _changes(link: Link, store: Store) -> list[str]:
 
 
 def _no_longer_chosen(link: Link, store: Store, episodes: list[LinkedEpisode]) -> list[str]:
-    flags = [flag for flag in link.selection if flag.startswith(_WHERE)]
+    flags = [flag for flag in link.selection or () if flag.startswith(_WHERE)]
     if not flags or not episodes:
         return []
     conditions, ids = [parse_condition(flag.removeprefix(_WHERE)) for flag in flags], [each.id for each in episodes]
@@ -261,10 +274,13 @@ def _on_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> l
 
 
 def _command_for(link: Link, root: Path, store: str) -> str:
+    remove = shlex.join(["rm", "-r", str(root / "meta")])
+    if link.selection is None:
+        return f"{remove}  # and then call epireel.export with the same selection"
     split = [] if link.split == "train" else [f"--split={link.split}"]
     at = [] if link.at is None else [f"--at={link.at}"]
     export = ["epireel", "export", store, *link.selection, *split, *at, "--lerobot", str(root), "--link"]
-    return f"{shlex.join(['rm', '-r', str(root / 'meta')])} && {shlex.join(export)}"
+    return f"{remove} && {shlex.join(export)}"
 
 
 class LinkedRows:
@@ -282,7 +298,10 @@ class LinkedRows:
             raise StoreError(f"{root / LINK_FILE} does not match meta/episodes. Make the link again.")
         self.bounds = np.cumsum([0, *lengths])
         self._cache = Cache(_CACHE_BYTES)
-        columns = {key: Column(name, {}, shape) for key, (name, shape) in self.link.columns.items()}
+        columns = {
+            key: Column(name, {}, shape, is_mask=MASK_KEYS.get(key) == name)
+            for key, (name, shape) in self.link.columns.items()
+        }
         # A link that was made before a computed feature was added does not declare it, or has a column of that name.
         computed = {key: features[key] for key in COMPUTED if key in features and key not in columns}
         self._features = Features(computed, columns, self.link.derived, self.link.subtasks)
@@ -322,7 +341,7 @@ class LinkedRows:
     def pixels(self, episode: int, key: str, requests: list[list[int]]) -> list[Array]:
         """An array of pictures for each request. Requests that are sorted by row share their decoding."""
         stored, name, start = self._stored(episode), self.link.cameras[key][0], self._segments[episode].start
-        shape, dtype = stored.key_info[name].shape, stored.key_info[name].dtype
+        shape, dtype = self.link.sizes.get(key, stored.key_info[name].shape), stored.key_info[name].dtype
         pictures = [cache.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
         with closing(Cursor(stored, name, [[start + row for row in rows] for rows in requests])) as cursor:
             for out in pictures:

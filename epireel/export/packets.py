@@ -24,6 +24,7 @@ from epireel.export.rows import Runs, is_imported
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema.files import read_file
+from epireel.schema.record import Key
 from epireel.schema.spans import Array
 from epireel.schema.video import remux
 from epireel.schema.video.bitstream import NAL_CODECS, nal_type, nal_units
@@ -84,6 +85,7 @@ class Obstacle(StrEnum):
     OPEN_GOPS = "its GOPs depend on each other"
     UNEVEN_ROWS = "its rows repeat or skip frames"
     CUT_GOP = "it is cut inside a GOP"
+    SCALED = "it was scaled to the size that most episodes have"
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,11 @@ class Joining:
     """How many frames a packet is decoded before it is shown. The decoding times of joined files must not overlap."""
 
 
-def joining_of(store: Store, runs: Runs, stream: str) -> Joining:
+def joining_of(store: Store, runs: Runs, stream: str, like: Key) -> Joining:
     copies, encodes, delay = False, False, 0
     for number, pairs in runs.items():
         for start, stop in pairs:
-            run = run_to_copy(store.episode(number), stream, start, stop)
+            run = run_to_copy(store.episode(number), stream, start, stop, like)
             encodes |= isinstance(run, Obstacle) or len(run.rows) < stop - start
             if isinstance(run, PacketRun):
                 copies, delay = True, max(delay, int((np.arange(len(run.order)) - run.order).max()))
@@ -130,7 +132,10 @@ def keeps_its_codec(episode: Episode, stream: str, runs: list[tuple[int, int]]) 
     )
 
 
-def run_to_copy(episode: Episode, stream: str, start: int, stop: int) -> PacketRun | Obstacle:
+def run_to_copy(episode: Episode, stream: str, start: int, stop: int, like: Key | None = None) -> PacketRun | Obstacle:
+    """`like` has the size that the pictures must have."""
+    if like and like.shape != episode.key_info[stream].shape:
+        return Obstacle.SCALED
     run = _find_run(episode, stream, start, stop)
     if isinstance(run, PacketRun) and len(run.rows) < stop - start and not matching_encoder(episode, stream):
         return Obstacle.CUT_GOP
@@ -234,7 +239,9 @@ def _copyable_count(episode: Episode, stream: str, places: Array, rows: Array, k
 
 def _ends_its_file(episode: Episode, stream: str, place: Array) -> bool:
     """Whether the source had nothing after this packet. In version 3.0, the next episode may follow."""
-    version = episode.record.source_metadata.get("info", {}).get("codebase_version") if is_imported(episode) else None
+    version = (
+        episode.record.source_metadata.get("info", {}).get("codebase_version") if episode.record.features else None
+    )
     is_last = (
         episode.chunk_index(stream, int(place[0])).frames[place[1]] == episode.record.streams[stream].source_frames - 1
     )

@@ -21,17 +21,16 @@ from epireel.export.rows import (
     TIMESTAMP,
     Clock,
     Runs,
-    Split,
     choose_rows,
     is_imported,
     original_numbers,
-    side_of,
     times_of,
 )
 from epireel.export.tasks import ANNOTATION, MOST_TASKS
 from epireel.readers.filters import has_key
 from epireel.readers.store import Store
 from epireel.readers.training.pooling import require_poolable
+from epireel.readers.training.splits import Split, side_of
 from epireel.schema import limits
 from epireel.schema.errors import UsageError
 from epireel.schema.migrations.records import same_space
@@ -95,8 +94,11 @@ def make_plan(selection: Store, split: Split, is_version_2: bool) -> Plan:
     for name in VECTOR_KEYS:
         require_poolable(store, name)
     _require_one(store, [is_imported(episode) for episode in store], "set of keys (imported from LeRobot, or not)")
+    if is_imported(store.episode(0)):
+        own_keys = [tuple(map(episode.record.original_keys.get, VECTOR_KEYS)) for episode in store]
+        _require_one(store, own_keys, "key for its state and one for its action")
     origin = _origin_of(store) if is_imported(store.episode(0)) else None
-    fps = origin.fps if origin else _recorded_rate(store.catalog)
+    fps = origin.fps if origin else _recorded_rate(store)
     rows = choose_rows(store)
     features = choose_features(store, rows.runs, is_version_2)
     clock = Clock(fps, features.computed[TIMESTAMP]["dtype"], must_be_even=bool(features.videos) or is_version_2)
@@ -138,8 +140,10 @@ def _origin_of(store: Store) -> Origin:
     return Origin(fps, info, modality, tasks if tasks_agree else {}, sorted(left_out))
 
 
-def _recorded_rate(catalog: pa.Table) -> float:
-    _require_near(rates := catalog["fps"].to_pylist(), _RATE_SPREAD)
+def _recorded_rate(store: Store) -> float:
+    _require_near(rates := store.catalog["fps"].to_pylist(), _RATE_SPREAD)
+    if len(set(rates)) == 1 and any("fps" in step["rule"] for step in store.episode(0).record.mapping_steps):
+        return int(rates[0]) if rates[0].is_integer() else float(rates[0])  # the rows lie on exactly this grid
     return _rounded_rate(median(rates), _USUAL_RATES)
 
 
@@ -195,7 +199,8 @@ def _require_near(rates: list[float], spread: float) -> None:
 
 def _mixed_error(what: str, choices: list[tuple[int, str, str]]) -> UsageError:
     lines = [f"  {counted(count, 'episode')}{detail}: {flags}" for count, detail, flags in choices]
-    heading = f"A LeRobot dataset has one {what}, but these episodes have several. Select one group:"
+    heading = f"A LeRobot dataset has one {what}, but these episodes have several."
+    heading += " Unify them with a mapping (see `epireel inspect`), or select one group:"
     return UsageError(as_lines([heading, *lines]))
 
 

@@ -1,13 +1,13 @@
 """Which rows of a selection are exported, and their times.
 
 Each run of usable rows becomes one episode of the dataset, however short it is. A row that is left out splits its
-segment, so that no NaN in the state and no invented action reaches training. Rows are never resampled.
+segment, so that no NaN in the state and no invented action reaches training. Only a mapping resamples rows.
 """
 
 import json
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -16,15 +16,12 @@ from epireel.common.text import counted
 from epireel.readers.episode import Episode
 from epireel.readers.filters import has_key
 from epireel.readers.store import Store
-from epireel.readers.training.splits import source_split
 from epireel.schema import columns, spans
 from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array, finite_rows
 
 Runs = dict[int, list[tuple[int, int]]]
 """The start and stop of each run of exported rows, by the episode's number in the selection."""
-Split = Literal["train", "test", "all"]
-"""The side of the source's own split that is exported."""
 
 TIMESTAMP = "timestamp"
 _TOLERANCE_S = 1e-4
@@ -62,18 +59,6 @@ class ChosenRows:
     left_out: list[str] = field(default_factory=list)
 
 
-def side_of(store: Store, split: Split) -> Store:
-    """The episodes that have rows on that side of the split, with their other rows withheld."""
-    has_split = store.catalog["held_out"].null_count < len(store)
-    if split == "all" or (split == "train" and not has_split):
-        return store
-    if has_split and len(side := source_split(store)[split == "test"]):
-        return side
-    if split == "test":
-        raise UsageError("The selection has no test rows in the source's split. Leave out `--split test`.")
-    raise UsageError("The selection has only test rows in the source's split. `--split test` exports them.")
-
-
 def choose_rows(store: Store) -> ChosenRows:
     chosen, dropped = ChosenRows(), Counter[str]()
     for number, episode in enumerate(store):
@@ -84,7 +69,8 @@ def choose_rows(store: Store) -> ChosenRows:
             usable &= passes
         if runs := [run for start, stop in listed for run in spans.as_pairs(start + spans.runs(usable[start:stop]))]:
             chosen.runs[number] = runs
-        chosen.with_placeholders += int((~episode.column("state_valid")[usable].all(axis=1)).sum())
+        is_valid = np.delete(episode.column("state_valid")[usable], episode.key_info["state"].absent or [], axis=1)
+        chosen.with_placeholders += int((~is_valid.all(axis=1)).sum())
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items() if count)
     if not chosen.runs:
         advice = " Choose the other side with `--split`." if dropped[_OTHER_SIDE] else ""
@@ -141,8 +127,8 @@ def times_of(episode: Episode, start: int, stop: int, clock: Clock) -> Times:
 
 
 def is_imported(episode: Episode) -> bool:
-    """Whether it was converted from a LeRobot dataset."""
-    return bool(episode.record.features)
+    """Whether it was converted from a LeRobot dataset, and no mapping has changed what that declared."""
+    return bool(episode.record.features) and not episode.record.mapping
 
 
 def original_numbers(episode: Episode, key: str) -> Array | None:

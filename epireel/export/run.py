@@ -5,10 +5,10 @@ import re
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from epireel.common.machine import usable_cores
@@ -19,18 +19,34 @@ from epireel.export.dataset import Dataset, Version2, Version3
 from epireel.export.link import LinkWriter
 from epireel.export.packets import Obstacle, joining_of
 from epireel.export.plan import Plan, make_plan
-from epireel.export.rows import Split
 from epireel.export.side_files import copy_side_files
-from epireel.readers.store import Store
+from epireel.readers.episode import Episode
+from epireel.readers.store import Store, as_store
+from epireel.readers.training.splits import Split
 from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.storage import Location
 
 _NOTES_FILE = "meta/epireel.txt"
 _STORE_FILE = "meta/epireel-store.json"
 _HOW_TO_TRAIN = "Run lerobot-train with --dataset.discover_packages_path=epireel.integrations.lerobot."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ExportSummary:
+    """What `export` wrote. Print it to read it.
+
+        print(epireel.export(store, "dataset"))
+
+    Attributes:
+        out: the dataset's folder.
+        is_link: whether it is only a link.
+        episodes: how many the dataset has. Each clean segment of the store is one.
+        frames: how many rows it has.
+        fps: its rate.
+        notices: sentences on what a trainer should know, such as video that was encoded again.
+        left_out: what the store has, and the dataset does not.
+    """
+
     out: Path
     is_link: bool
     episodes: int
@@ -44,10 +60,55 @@ class ExportSummary:
         lines = [*(f"Note: {notice}" for notice in self.notices), "Left out:", *(f"  {x}" for x in self.left_out)]
         return as_lines(lines)
 
-    def __str__(self) -> str:
+    def __dir__(self) -> list[str]:
+        return [each.name for each in fields(ExportSummary)]
+
+    def __repr__(self) -> str:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.frames, 'frame')} at {self.fps} fps"
         done = f"Linked {size}, in {self.out}. {_HOW_TO_TRAIN}" if self.is_link else f"Wrote {size}, to {self.out}."
         return f"{printable(done)}\n{self.notes()}"
+
+
+def export(
+    store: Store | Episode | Location,
+    path: str | os.PathLike[str],
+    *,
+    version: str = "3.0",
+    link: bool = False,
+    split: Split | None = None,
+    progress: bool = True,
+) -> ExportSummary:
+    """Write a selection as a LeRobot dataset, as `epireel export` does.
+
+        epireel.export(store.select(source="karma"), "dataset")
+
+    Args:
+        store: a store, a selection such as one side of `Store.split`, an episode, or a store's path.
+        path: a new or empty folder on this machine. The dataset appears only when it is complete.
+        version: "3.0", or "2.1" for openpi and GR00T.
+        link: write only meta/. LeRobot 0.7 then reads the rows from the store.
+        split: "train", "test" or "all" of the source's own split, if it has one. By default "train", or the side that
+            `Store.source_split` gave.
+        progress: print progress to stderr.
+
+    Returns:
+        An ExportSummary.
+
+    Raises:
+        UsageError: an argument is wrong, or the episodes do not fit one dataset. Nothing is written then.
+    """
+    chosen = as_store(store)
+    if str(version) not in ("3.0", "2.1"):
+        raise UsageError(f'version must be "3.0" or "2.1", not {version!r}.')
+    if split not in ((None, chosen.part) if chosen.part else (None, "train", "test", "all")):
+        known = f"{chosen.part!r} for this side of a split" if chosen.part else '"train", "test" or "all"'
+        raise UsageError(f"split must be {known}, not {split!r}.")
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path must be a folder, not a {type(path).__name__}.")
+    flags: list[str] | None = [] if link and len(chosen) == len(chosen.opened.members[0].whole_catalog()) else None
+    return export_lerobot(
+        chosen, Path(path), Progress(progress), str(version), link, flags, split or chosen.part or "train"
+    )
 
 
 def export_lerobot(
@@ -56,10 +117,14 @@ def export_lerobot(
     progress: Progress,
     version: str,
     link: bool,
-    selection: Sequence[str],
+    selection: list[str] | None,
     split: Split = "train",
 ) -> ExportSummary:
     """`selection` has the flags that chose the episodes. A link keeps them, to check them and to repeat the command."""
+    if link and version == "2.1":
+        raise UsageError(
+            "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
+        )
     out = out.expanduser()
     _require_empty_folder(out)
     plan = make_plan(store, split, is_version_2=version == "2.1")
@@ -86,7 +151,7 @@ def _add_segments(plan: Plan, dataset: Dataset, link: bool, threads: Executor, p
     """Each camera of a segment is written on its own thread."""
     encodings, cameras = _Encodings(), plan.features.cameras
     as_video = {} if link else plan.features.videos
-    joinings = {key: joining_of(plan.store, plan.runs, camera.name) for key, camera in as_video.items()}
+    joinings = {key: joining_of(plan.store, plan.runs, each.name, each.key) for key, each in as_video.items()}
     with progress.counting("Exporting", sum(map(len, plan.runs.values())), "segment"):
         for number, pairs in plan.runs.items():
             episode = plan.store.episode(number)

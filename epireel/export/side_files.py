@@ -1,7 +1,8 @@
 """The other files of an imported dataset: its licence, its README, and what an export does not write in meta/.
 
 A licence, notice or README is always copied, and so are settings such as a calibration. Any other file may describe
-episodes or rows, so it is copied only if the whole dataset is exported unchanged.
+episodes or rows, so it is copied only if the whole dataset is exported unchanged. After a mapping, only the licence,
+notice and README are still true.
 
 A file keeps its path if all exported episodes have it, with the same content. Otherwise it goes to
 meta/sources/<dataset>/, so that one dataset's licence is not mistaken for another's.
@@ -44,16 +45,17 @@ class _File(NamedTuple):
 
 def copy_side_files(plan: Plan, root: Path) -> list[str]:
     """Returns what was left out."""
-    if not plan.origin:
+    imported = [number for number in plan.runs if plan.store.episode(number).record.features]
+    if not imported:
         return []
-    store = plan.store.where(np.isin(np.arange(len(plan.store)), list(plan.runs)))
+    store = plan.store.where(np.isin(np.arange(len(plan.store)), imported))
     datasets, stale = _files_of(store), set[str]()
-    is_whole = _is_whole_dataset(store, plan)
+    is_whole = bool(plan.origin) and _is_whole_dataset(store, plan)
     for (name, content), folders in datasets.items():
         if _WRITTEN_BY_EXPORT.fullmatch(name) or (name in _SUBTASKS and plan.features.subtasks.table):
             continue
-        is_shared = len(folders) == len(store)
-        is_current = _LICENCE_OR_README.fullmatch(name) or (is_whole and is_shared) or _is_setting(name, content)
+        is_shared, is_setting = len(folders) == len(plan.runs), bool(plan.origin) and _is_setting(name, content)
+        is_current = _LICENCE_OR_README.fullmatch(name) or (is_whole and is_shared) or is_setting
         if not content or not is_current:
             stale.add(name)
         elif is_shared:

@@ -59,7 +59,7 @@ def log(store: Store | Location, *, limit: int | None = None) -> list[dict[str, 
     storage = storage_of(store)
     now, most = take_snapshot(storage), None if limit is None else whole_number("limit", limit)
     ids = {layout.key_of(row["record"]): row["id"] for row in now.catalog.select(["id", "record"]).to_pylist()}
-    ids |= {layout.record_key(each.id): each.id for each in readable_removals(storage, now.removed.values())}
+    ids |= {layout.record_key(each.id): each.id for each in readable_removals(storage, now.removed.values(), None)}
     names = defaultdict(list)
     for each in readable_tags(storage):
         names[each.version].append(each.name)

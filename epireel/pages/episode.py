@@ -140,7 +140,8 @@ def _rows_before_shift(episode: Episode, stream: str, shift: _TactileShift, rows
 def _offsets_ms(episode: Episode, stream: str) -> Array:
     """The timestamp of each row's frame minus the row's time. NaN for a frame without a timestamp."""
     times, clock, frames = episode.steady_times(), episode.record.streams[stream].clock, _source_frames(episode, stream)
-    stamps = times if clock is None else episode.signal(clock)["timestamp_ns"].to_numpy()
+    of_rows = times[:0] if episode.record.mapping else times  # a mapping's rows are not those of the frames
+    stamps = of_rows if clock is None else episode.signal(clock)["timestamp_ns"].to_numpy()
     offsets, stamped = np.full(episode.frames, np.nan), frames < len(stamps)
     offsets[stamped] = (stamps[frames[stamped]] - times[stamped]) / 1e6
     return offsets

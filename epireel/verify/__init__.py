@@ -16,6 +16,7 @@ Verify shares the following code with what it checks, and cannot find a fault in
 - The JSON parser for metadata and index files, `slug`, and the rule for stray timestamps, whose rows are bad anyway.
 - The checks for damage inside a video packet, and before PyAV 18 also the conversion from YUV to RGB.
 - The rule for which columns move when `epireel shift` moves a stream.
+- A mapping's arithmetic. `mapped` compares the source's own values, which stay in the store, and every picture.
 - The split of a container file into its payload and the wrapper that the store keeps.
 
 It also takes the record's decisions as given, such as a tactile shift. Each source's `reference` module names them. Of

@@ -97,11 +97,12 @@ class Coverage:
         self.advice: set[str] = set()
         """How to add the listed side files and wrappers to the store."""
 
-    def of_episode(
-        self, episode: Episode, recording: Recording, paths: dict[str, Path], reference: PlainEpisode, advice: str
+    def of_recording(
+        self, cuts: list[Episode], recording: Recording, paths: dict[str, Path], reference: PlainEpisode, advice: str
     ) -> list[str]:
-        """What the store lacks of its own files. Those that it may share are noted for `of_shared`."""
-        packets, not_kept, without_wrapper = _packets_of(episode), list[str](), list[str]()
+        """What the store lacks of a recording's own files. Those that it may share are noted for `of_shared`."""
+        episode, packets = cuts[0], [keys for cut in cuts for keys in _packets_of(cut)]
+        not_kept, without_wrapper = list[str](), list[str]()
         for each in side_files_of(recording):
             compared = None if each.key is None else reference.compared.get(each.key)
             names = None if compared is None else set(compared)
@@ -184,8 +185,9 @@ def _lacking_images(
 ) -> Iterator[str]:
     """An image file may hold more than its pixels, such as a comment."""
     record = episode.record
+    names = {original: name for name, original in record.source_streams.items()}
     for name, stream in reference.streams.items():
-        if (stored := record.streams.get(name)) is None:
+        if (stored := record.streams.get(names.get(name, ""))) is None:
             continue
         if stream.encoded:
             is_decoded = stored.codec == BLOSC and not stored.lossy

@@ -22,11 +22,14 @@ from epireel.common.progress import Progress
 from epireel.common.text import counted
 from epireel.converters.api import Original, PlainEpisode, Recording, SourcePath, installed_sources
 from epireel.converters.formats.parts import clearing_remembered
+from epireel.converters.mapping.source_rows import as_unmapped
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording
 from epireel.converters.pipeline.fingerprint import on_disk
+from epireel.converters.pipeline.job import draft_of
 from epireel.converters.pipeline.side_files import side_files_of
 from epireel.converters.pipeline.sources import of_source
+from epireel.converters.writing.side_files import readable_removals, removed_by_users
 from epireel.converters.writing.spec import Options
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
@@ -35,7 +38,8 @@ from epireel.schema.errors import EpireelError, SourceError, StoreError
 from epireel.schema.past import snapshot_at
 from epireel.schema.record import FileSum, Record, to_fields
 from epireel.verify.files import Coverage, Walk, identity
-from epireel.verify.pictures import TOLERANCE, compare_stream
+from epireel.verify.mapped import compare_mapped, compare_mapped_rows
+from epireel.verify.pictures import TOLERANCE, Compared, compare_stream
 from epireel.verify.values import compare_values, shifted
 
 _REPAIR = "`epireel convert SRC --out STORE --repair`"
@@ -130,16 +134,24 @@ class Originals:
         self._by_source: dict[str, list[Original]] = defaultdict(list)
         self._sources = {name: source() for name, source in installed_sources().items()}
         self._known_files: dict[str, SourcePath] = {}
-        self._coverage = Coverage()
-        self._removed = snapshot_at(store.storage, self._result.at).removed
+        self._coverage, self._mapped_from_a_store = Coverage(), 0
+        removed = removed_by_users(store.storage, snapshot_at(store.storage, self._result.at).removed)
+        wholes = (layout.uncut_id(each.id) for each in readable_removals(store.storage, removed.values()))
+        self._removed = {*removed, *map(layout.record_key, wholes)}
+        self._cuts: dict[str, list[int]] = defaultdict(list)
+        """By the id of a whole recording, the numbers of its episodes. Only a mapping makes several."""
+        for number, episode_id in enumerate(store.catalog["id"].to_pylist()):
+            self._cuts[layout.uncut_id(episode_id)].append(number)
 
     def compare(self, sources: tuple[str, ...], discovery: Discovery, progress: Progress) -> Comparison:
         result, unpaired = self._result, set(range(len(self._store)))
         result.problems += [failure.replace("\n", " ") for failure in discovery.failures.values()]
         with progress.counting("Comparing", len(discovery.recordings), "recording"), clearing_remembered():
-            for found, numbers in _pairs(self._store, discovery.recordings, self._removed):
-                for number in numbers:
-                    self._try_to_compare(found, number)
+            cuts = {numbers[0]: numbers for numbers in self._cuts.values()}
+            for found, firsts in _pairs(self._store, cuts, discovery.recordings, self._removed):
+                numbers = [number for first in firsts for number in cuts[first]]
+                for first in firsts:
+                    self._try_to_compare(found, cuts[first])
                 if numbers:
                     self._compare_path(found, numbers)
                 else:
@@ -151,6 +163,11 @@ class Originals:
             example = self._store.catalog["id"][min(unpaired)].as_py()
             result.notices.append(f"SRC has no original for {counted(len(unpaired), 'episode')}, such as {example}.")
         result.notices += sorted(self._coverage.advice)
+        if self._mapped_from_a_store:
+            result.notices.append(
+                f"For {counted(self._mapped_from_a_store, 'episode')} mapped from another store, the source's own "
+                "values and every picture were compared, but the mapped rows were not computed again."
+            )
         if result.lossy:
             result.notices.append(TOLERANCE)
         for source, count in result.without_reference.items():
@@ -162,17 +179,20 @@ class Originals:
             result.problems.append("Nothing was compared. Give --against the folder that was converted.")
         return result
 
-    def _try_to_compare(self, found: FoundRecording, number: int) -> None:
-        episode, problems = self._store.episode(number), self._result.problems
+    def _try_to_compare(self, found: FoundRecording, numbers: list[int]) -> None:
+        episodes, problems = list(map(self._store.episode, numbers)), self._result.problems
+        episode, is_intact = episodes[0], self._damaged.isdisjoint(numbers)
         try:
             original = _original_of(found, episode.record)
             self._add_known_files(original.recording)
             self._by_source[found.source].append(original)
-            if number not in self._damaged:
+            if is_intact:
                 with on_disk(original.recording) as (paths, sums):
-                    self._compare(found, episode, original, paths, sums)
+                    self._compare(
+                        found, sorted(episodes, key=lambda each: each.record.source_rows), original, paths, sums
+                    )
         except StoreError as error:
-            if number not in self._damaged:
+            if is_intact:
                 problems.append(str(error))
         except Exception as error:  # a reference reading checks no input, and one recording must not stop the rest
             cause = str(error) if isinstance(error, SourceError) else f"{type(error).__name__}: {error}"
@@ -183,52 +203,54 @@ class Originals:
     def _compare(
         self,
         found: FoundRecording,
-        episode: Episode,
+        cuts: list[Episode],
         original: Original,
         paths: dict[str, Path],
         sums: dict[str, FileSum],
     ) -> None:
-        result, record, recording = self._result, episode.record, original.recording
+        result, record, recording = self._result, cuts[0].record, original.recording
+        name = layout.uncut_id(record.id)
         converted = _converted_files(record)
-        changed = [name for name, now in sums.items() if now != converted.get(name)]
-        names = ", ".join(recording.files[name].name if name in recording.files else name for name in changed)
+        changed = [key for key, now in sums.items() if now != converted.get(key)]
+        names = ", ".join(recording.files[key].name if key in recording.files else key for key in changed)
         advice = _advice_for(recording, record, sums)
         if changed:  # the reference reading has no limits of its own, so the converter checks them first
             recording.describe(paths)
         reference = self._sources[found.source].read_plainly(original, paths)
         if reference is None:
             differences = [f"the bytes of {names}"] if changed else []
-            result.without_reference[found.source] += 1
+            result.without_reference[found.source] += len(cuts)
         else:
-            differences = self._differences(episode, reference, found)
-            for item in self._coverage.of_episode(episode, recording, paths, reference, advice.on_side_files):
+            compared = compare_mapped(cuts, reference) if record.mapping else _compare_plain(cuts[0], reference)
+            differences = compared.differences or self._of_mapped_rows(found, cuts, recording, paths)
+            result.not_kept += [f"{found.origin}: {item}" for item in (*reference.unheld, *compared.not_kept)]
+            for item in self._coverage.of_recording(cuts, recording, paths, reference, advice.on_side_files):
                 # A recording that is one file is named only once.
                 result.not_kept.append(f"{found.origin}: {item.removeprefix(f'{found.origin.name}: ')}")
-            result.episodes += 1
-            result.rows += episode.frames
-            result.lossy += record.lossy
+            result.episodes += len(cuts)
+            result.rows += sum(each.frames for each in cuts)
+            result.lossy += sum(each.record.lossy for each in cuts)
         if differences:
             listed = "; ".join(differences)
-            result.problems.append(f"{episode.id} differs from {found.origin}: {listed}. {advice.on_difference}")
+            result.problems.append(f"{name} differs from {found.origin}: {listed}. {advice.on_difference}")
         elif changed:
-            result.notices.append(f"{episode.id}: the bytes of {names} have changed, but all values match.")
+            result.notices.append(f"{name}: the bytes of {names} have changed, but all values match.")
         elif advice is _IF_CHANGED:
             result.notices.append(
-                f"{episode.id} was converted with another index or calibration than SRC has now. {_OVERWRITE_INDEX}"
+                f"{name} was converted with another index or calibration than SRC has now. {_OVERWRITE_INDEX}"
             )
 
-    def _differences(self, episode: Episode, reference: PlainEpisode, found: FoundRecording) -> list[str]:
-        if (rows := len(reference.common["timestamp_ns"])) != episode.frames:
-            return [f"{rows} rows in the original, {episode.frames} in the store"]
-        not_kept, served = list(reference.unheld), shifted(reference, episode.record)
-        differences = compare_values(episode, reference, served)
-        for name, stream in served.streams.items():
-            if name in episode.record.streams:  # otherwise its column of source frames has been reported
-                result = compare_stream(episode, name, stream)
-                differences += result.differences
-                not_kept += result.not_kept
-        self._result.not_kept += [f"{found.origin}: {item}" for item in dict.fromkeys(not_kept)]
-        return differences
+    def _of_mapped_rows(
+        self, found: FoundRecording, cuts: list[Episode], recording: Recording, paths: dict[str, Path]
+    ) -> list[str]:
+        if not (record := cuts[0].record).mapping:
+            return []
+        if "from_store" in record.decisions:  # that store's marks and shifts have shaped them
+            self._mapped_from_a_store += len(cuts)
+            return []
+        rate = record.mapping_steps[0]["rule"].get("recorded_fps")
+        draft = draft_of(recording, paths, layout.uncut_id(record.id), found.defaults(recording), rate)
+        return list(compare_mapped_rows(cuts, draft))
 
     def _compare_path(self, found: FoundRecording, numbers: list[int]) -> None:
         with suppress(StoreError):  # an unreadable record has been reported
@@ -278,6 +300,19 @@ class Originals:
         result.sources_with_store = [source for source, walk in walks.items() if walk.has_store]
 
 
+def _compare_plain(episode: Episode, reference: PlainEpisode) -> Compared:
+    if (rows := len(reference.common["timestamp_ns"])) != episode.frames:
+        return Compared([f"{rows} rows in the original, {episode.frames} in the store"], [])
+    served = shifted(reference, episode.record)
+    differences, not_kept = compare_values(episode, reference, served), []
+    for name, stream in served.streams.items():
+        if name in episode.record.streams:  # otherwise its column of source frames has been reported
+            result = compare_stream([(episode, stream.rows)], name, stream.frames())
+            differences += result.differences
+            not_kept += result.not_kept
+    return Compared(differences, not_kept)
+
+
 def _advice_for(recording: Recording, record: Record, sums: dict[str, FileSum]) -> _Advice:
     """It depends on whether the recording has changed since the conversion."""
     if "from_store" in record.decisions:
@@ -290,15 +325,16 @@ def _advice_for(recording: Recording, record: Record, sums: dict[str, FileSum]) 
 
 
 def _pairs(
-    store: Store, recordings: list[FoundRecording], removed: Collection[str]
+    store: Store, firsts: Collection[int], recordings: list[FoundRecording], removed: Collection[str]
 ) -> Iterator[tuple[FoundRecording, list[int]]]:
-    """Each recording with the numbers of its episodes. An id may have any prefix, so several may fit."""
+    """Each recording with those of `firsts` that are its episodes. An id may have any prefix, so several may fit."""
     numbers, lengthened = defaultdict(list), defaultdict(list)
     for number, row in enumerate(store.catalog.select(["id", "source"]).to_pylist()):
-        for match in re.finditer(re.escape(f"{row['source']}/"), row["id"]):
-            numbers[row["id"][match.start() :]].append(number)
+        whole_id = layout.uncut_id(row["id"]) if number in firsts else ""
+        for match in re.finditer(re.escape(f"{row['source']}/"), whole_id):
+            numbers[whole_id[match.start() :]].append(number)
             # If two recordings had one name, their ids also have the folders that they were in.
-            parts = row["id"][match.end() :].split("/")
+            parts = whole_id[match.end() :].split("/")
             for start in range(1, len(parts)):
                 lengthened["/".join([row["source"], *parts[start:]])].append(number)
     id_counts = Counter(found.id for found in recordings)
@@ -328,7 +364,9 @@ def _unchanged_share(store: Store, number: int, found: FoundRecording) -> float:
 
 def _original_of(found: FoundRecording, record: Record) -> Original:
     options = record.decisions.get("from_store", {}).get("options", record.options)
-    return Original(found.origin, found.prepare(options), to_fields(record), of_source(found.source, options))
+    return Original(
+        found.origin, found.prepare(options), as_unmapped(to_fields(record)), of_source(found.source, options)
+    )
 
 
 def _converted_files(record: Record) -> dict[str, FileSum]:

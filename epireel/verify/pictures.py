@@ -8,7 +8,7 @@ stream is compared within a tolerance. That catches a wrong frame where the scen
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -17,7 +17,6 @@ import cv2
 import numpy as np
 
 from epireel.common.text import counted
-from epireel.converters.formats.reference import PlainStream
 from epireel.readers.cursor import PIECE_BYTES
 from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
@@ -39,7 +38,7 @@ _LACKS_SETS = "was stored without the parameter sets that its frames need to be 
 
 
 @dataclass(frozen=True)
-class StreamResult:
+class Compared:
     differences: list[str]
     not_kept: list[str]
 
@@ -74,23 +73,39 @@ def decode_all(episode: Episode, stream: str) -> tuple[int, list[str]]:
     return decoded, problems
 
 
-def compare_stream(episode: Episode, name: str, reference: PlainStream) -> StreamResult:
-    if _lacks_parameter_sets(episode, name):
-        return StreamResult([f"{name} {_LACKS_SETS}"], [])
-    stored, source = episode.record.streams[name], _SourceFrames(reference.frames())
+def compare_stream(
+    shown: Sequence[tuple[Episode, Sequence[int]]], name: str, frames: Iterator[Array | None]
+) -> Compared:
+    """`shown` has one episode, or the cuts of one in their order, each with the frame that each row should show."""
+    source, kept, differences = _SourceFrames(frames), set[int](), []
+    for episode, rows in shown:
+        if _lacks_parameter_sets(episode, name):
+            return Compared([f"{name} {_LACKS_SETS}"], [])
+        title = f"in {episode.id}, " if len(shown) > 1 else ""
+        differences += [title + each for each in _wrong_pixels(episode, name, rows, source, kept)]
+    source.finish()
+    stored = shown[0][0].record.streams[name]
+    if len(source.exists) != stored.source_frames:
+        differences.append(f"{stored.source_file} has {len(source.exists)} frames, but had {stored.source_frames}")
+    dropped = np.array([exists and frame not in kept for frame, exists in enumerate(source.exists)], bool)
+    item = f"{stored.source_file}: {counted(int(dropped.sum()), 'frame')} that no row shows ({ranges(dropped)})"
+    return Compared(differences, [item] if dropped.any() else [])
+
+
+def _wrong_pixels(
+    episode: Episode, name: str, rows: Sequence[int], source: "_SourceFrames", kept: set[int]
+) -> Iterator[str]:
+    """Adds the frames that the episode has to `kept`."""
     # Rows come through the reader that training uses. A row of -1 is a frame that no row shows.
-    shown = (
-        (reference.rows[row], row, pixels)
-        for row, pixels in enumerate(each_frame(episode, name, range(episode.frames)))
-    )
-    others = ((frame, -1, pixels) for frame, pixels in _unshown_frames(episode, name, set(reference.rows)))
-    wrong_rows, wrong_others, kept = np.zeros(episode.frames, bool), [], set()
+    shown = ((rows[row], row, pixels) for row, pixels in enumerate(each_frame(episode, name, range(episode.frames))))
+    others = ((frame, -1, pixels) for frame, pixels in _unshown_frames(episode, name, set(rows)))
+    wrong_rows, wrong_others = np.zeros(episode.frames, bool), []
     for frame, row, pixels in heapq.merge(shown, others, key=lambda item: item[0]):
         original, neighbours = source.around(frame)
         kept.add(frame)
         if original is None:
             fits = False
-        elif not stored.lossy:
+        elif not episode.record.streams[name].lossy:
             fits = np.array_equal(pixels, original)
         elif pixels.ndim == 2:
             fits = _is_resized_depth(pixels, original, "from_store" in episode.record.decisions)
@@ -100,18 +115,11 @@ def compare_stream(episode: Episode, name: str, reference: PlainStream) -> Strea
             wrong_rows[row] = True
         elif not fits:
             wrong_others.append(frame)
-    source.finish()
-    differences = []
     if wrong_rows.any():
-        differences.append(f"the pixels of {name} in {_rows_text(wrong_rows)}")
+        yield f"the pixels of {name} in {_rows_text(wrong_rows)}"
     if wrong_others:
         frames = counted(len(wrong_others), "frame")
-        differences.append(f"the pixels of {name} in {frames} that no row shows, from frame {wrong_others[0]}")
-    if len(source.exists) != stored.source_frames:
-        differences.append(f"{stored.source_file} has {len(source.exists)} frames, but had {stored.source_frames}")
-    dropped = np.array([exists and frame not in kept for frame, exists in enumerate(source.exists)], bool)
-    item = f"{stored.source_file}: {counted(int(dropped.sum()), 'frame')} that no row shows ({_ranges(dropped)})"
-    return StreamResult(differences, [item] if dropped.any() else [])
+        yield f"the pixels of {name} in {frames} that no row shows, from frame {wrong_others[0]}"
 
 
 class _SourceFrames:
@@ -205,10 +213,10 @@ def _feed(episode: Episode, stream: str, chunk: int) -> PacketFeed:
 
 
 def _rows_text(mask: Array) -> str:
-    return f"{counted(int(mask.sum()), 'row')} ({_ranges(mask)})"
+    return f"{counted(int(mask.sum()), 'row')} ({ranges(mask)})"
 
 
-def _ranges(mask: Array, most: int = 5) -> str:
+def ranges(mask: Array, most: int = 5) -> str:
     """Its true runs, half-open as `epireel label --bad` takes them."""
     found = runs(mask).tolist()
     return ", ".join(f"{start}:{stop}" for start, stop in found[:most]) + (", ..." if len(found) > most else "")

@@ -5,11 +5,12 @@ the reference reading, and the table from before the shift is compared too.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from epireel.common.text import counted
@@ -19,26 +20,25 @@ from epireel.readers.episode import Episode
 from epireel.schema import columns, spans
 from epireel.schema.columns import SPAN
 from epireel.schema.jsontext import strict
-from epireel.schema.record import Record, bounds, to_fields
+from epireel.schema.record import Record, Span, bounds, to_fields
 
 _BATCH_ROWS = 2048
-_MASK = ("bad", "bad_reasons")
+MASK = ("bad", "bad_reasons")
 
 
 def compare_values(episode: Episode, reference: PlainEpisode, served: PlainEpisode) -> list[str]:
     """The differences, in words. `served` is `reference` after any shift."""
     table = episode.table.drop_columns([*json.loads(episode.row["derived"]), *([SPAN] if episode.spans else [])])
-    differences = _compare_table("", table, _expected_columns(episode, served))
+    ids = {"episode": [episode.id] * episode.frames}
+    differences = compare_table("", table, ids | expected_columns(served))
     if episode.record.unshifted:
         before = unshifted_table(episode.storage, episode.record)
-        differences += _compare_table("before its shift, ", before, _expected_columns(episode, reference))
-    differences += _unmatched("the signal", episode.record.signals, reference.signals)
+        differences += compare_table("before its shift, ", before, ids | expected_columns(reference))
+    differences += unmatched("the signal", episode.record.signals, reference.signals)
     for name in episode.record.signals:
         if name in reference.signals:
-            differences += _compare_rows(f"the signal {name}: ", episode.signal(name), reference.signals[name])
-    kept = episode.record.source_metadata
-    wrong = [key for key, value in strict(reference.metadata).items() if key not in kept or kept[key] != value]
-    return differences + [f"the metadata's {key}" for key in wrong] + _compare_record(episode, reference)
+            differences += compare_rows(f"the signal {name}: ", episode.signal(name), reference.signals[name])
+    return differences + compare_described(to_fields(episode.record.as_converted()), reference)
 
 
 def shifted(reference: PlainEpisode, record: Record) -> PlainEpisode:
@@ -59,48 +59,47 @@ def _moved(values: Sequence[Any], frames: int | None) -> Sequence[Any]:
     return [values[min(max(row + frames, 0), len(values) - 1)] for row in range(len(values))] if frames else values
 
 
-def _compare_table(title: str, table: pa.Table, expected: dict[str, Sequence[Any]]) -> list[str]:
-    table = table.drop_columns(list(_MASK))
+def compare_table(title: str, table: pa.Table, expected: Mapping[str, Sequence[Any]]) -> list[str]:
+    table = table.drop_columns([name for name in MASK if name in table.column_names])
     shared = [name for name in table.column_names if name in expected]
     rows = (dict(zip(shared, values, strict=False)) for values in zip_longest(*(expected[name] for name in shared)))
-    return _unmatched(f"{title}the column", table.column_names, expected) + _compare_rows(
+    return unmatched(f"{title}the column", table.column_names, expected) + compare_rows(
         title, table.select(shared), rows
     )
 
 
-def _compare_record(episode: Episode, reference: PlainEpisode) -> list[str]:
-    record = episode.record.as_converted()
-    fields, differences = to_fields(record), []
+def compare_described(fields: dict[str, Any], reference: PlainEpisode) -> list[str]:
+    """`fields` are those of the record."""
+    kept, findings = fields["source_metadata"], msgspec.convert(fields["findings"], list[Span])
+    wrong = [key for key, value in strict(reference.metadata).items() if key not in kept or kept[key] != value]
+    differences = [f"the metadata's {key}" for key in wrong]
     for name, expected in strict(reference.described).items():
         # Of a nested field, only the members that the source names.
         stored = {key: fields[name].get(key) for key in expected} if isinstance(expected, dict) else fields[name]
         if stored != expected:
             differences.append(f"the record's {name}{_contrast(stored, expected)}")
     for reason, rows in reference.bad.items():
-        marked = spans.to_mask(bounds([span for span in record.findings if span.reason == reason]), episode.frames)
+        marked = spans.to_mask(bounds([span for span in findings if span.reason == reason]), fields["frames"])
         if missed := [row for row in rows if not marked[row]]:
             differences.append(f"{counted(len(missed), 'row')} should be bad for {reason}, first row {missed[0]}")
     return differences
 
 
-def _unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> list[str]:
+def unmatched(kind: str, stored: Iterable[str], original: Iterable[str]) -> list[str]:
     ours, theirs = set(stored), set(original)
     lacking = [f"{kind} {name} is not in the store" for name in sorted(theirs - ours)]
     return lacking + [f"{kind} {name} is not in the original" for name in sorted(ours - theirs)]
 
 
-def _expected_columns(episode: Episode, reference: PlainEpisode) -> dict[str, Sequence[Any]]:
-    expected: dict[str, Sequence[Any]] = {
-        "episode": [episode.id] * episode.frames,
-        "frame_index": range(episode.frames),
-    }
+def expected_columns(reference: PlainEpisode) -> dict[str, Sequence[Any]]:
+    expected: dict[str, Sequence[Any]] = {"frame_index": range(len(reference.common["timestamp_ns"]))}
     expected |= reference.common | {
         columns.source_index(name): stream.rows for name, stream in reference.streams.items()
     }
     expected["action"] = [
         None if row is None or all(value != value for value in row) else row for row in expected["action"]
     ]
-    taken = {*expected, *_MASK, *reference.streams}
+    taken = {"episode", *expected, *MASK, *reference.streams}
     for own_name, values in reference.own.items():
         name = own_name
         if name in taken:
@@ -110,7 +109,7 @@ def _expected_columns(episode: Episode, reference: PlainEpisode) -> dict[str, Se
     return expected
 
 
-def _compare_rows(title: str, table: pa.Table, expected: Iterable[dict[str, Any]]) -> list[str]:
+def compare_rows(title: str, table: pa.Table, expected: Iterable[dict[str, Any]]) -> list[str]:
     """A line for each column that differs, with its first case."""
     counts: dict[str, int] = {}
     firsts: dict[str, str] = {}

@@ -15,7 +15,6 @@ import numpy as np
 
 from epireel.common.text import as_lines, byte_size, counted
 from epireel.readers.episode import Episode
-from epireel.readers.filters import scalar_fields
 from epireel.readers.replay.wire import pack
 from epireel.readers.store import Store
 from epireel.readers.training.pooling import valid_values
@@ -25,6 +24,7 @@ from epireel.readers.windows.spec import ALWAYS, Output, WindowSpec
 from epireel.readers.windows.windows import Windows
 from epireel.schema import jsontext, spans
 from epireel.schema.columns import SPAN
+from epireel.schema.conditions import scalar_fields
 from epireel.schema.errors import UsageError, suggest
 from epireel.schema.record import bounds
 from epireel.schema.spans import Array
@@ -89,13 +89,15 @@ class EpisodePlan:
 
     def requests(self) -> Generator[dict[str, Any], None, None]:
         pictures = {output.name for output in self.spec.pictures if not output.key.is_16_bit}
+        masks = {output.masks.get("mask") for output in self.spec.outputs}
         with closing(self.reader()) as reader:
             for row in self.rows.tolist():
                 (sample,) = reader.take(1)
                 request = {}
                 for name, key in self.names.items():
                     value = np.moveaxis(sample[key], -1, -3) if key in pictures else sample[key]
-                    request[name] = value if self.has_time_axis or not isinstance(value, np.ndarray) else value[0]
+                    has_rows = isinstance(value, np.ndarray) and key not in masks
+                    request[name] = value[0] if has_rows and not self.has_time_axis else value
                 yield {"task": task, **request} if (task := self.task_at(row)) else request
 
 
@@ -178,11 +180,15 @@ def _request_keys(episode: Episode, defaults: Mapping[str, str], choices: Choice
 
 
 def _known_keys(store: Store, episode: Episode) -> list[str]:
-    return [*episode.key_info, *ALWAYS, SPAN, *scalar_fields(store.catalog)]
+    masks = [f"{name}_mask" for name, key in episode.key_info.items() if key.absent is not None]
+    return [*episode.key_info, *masks, *ALWAYS, SPAN, *scalar_fields(store.catalog)]
 
 
 def _spec_for(store: Store, number: int, keys: list[str], length: int, stride: int = 1) -> WindowSpec:
-    row = store.catalog.slice(number, 1)
+    row, own = store.catalog.slice(number, 1), store.episode(number).key_info
+    keys = [
+        name.removesuffix("_mask") if name not in own and name.removesuffix("_mask") in own else name for name in keys
+    ]
     return WindowSpec.checked(row, length, stride, 1, "window", False, keys)
 
 

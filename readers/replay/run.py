@@ -297,8 +297,9 @@ class _Sender:
             return
         if episode.column("action_valid")[row]:
             errors = np.abs(actions[0] - episode.column("action")[row])
-            for name, error in zip(episode.record.action.names, errors.tolist(), strict=True):
-                self._errors[name].append(error)
+            for place, name in enumerate(episode.record.action.names):
+                if place not in (episode.key_info["action"].absent or ()):
+                    self._errors[name].append(float(errors[place]))
 
     def _save(self, plan: EpisodePlan, row: int, connection: Connection, **result: Any) -> None:
         if self._file:

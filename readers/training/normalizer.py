@@ -23,8 +23,9 @@ class Normalizer:
 
     Call it with a sample or a batch, of NumPy arrays or torch tensors. It gives a new one, in which the keys that it
     knows are float32, or float64 if they were. Made from the statistics of one key, it takes an array in place of a
-    sample. Elements that never vary are only shifted. NaN stays NaN, and the zeros of `pad_to` and `optional` stay
-    zeros. Where the statistics are relative to the state, it first subtracts the sample's state. It can be pickled.
+    sample. Elements that never vary are only shifted. NaN stays NaN. The zeros of `pad_to` and `optional`, and of
+    elements that a robot lacks, stay zeros. Where the statistics are relative to the state, it first subtracts the
+    sample's state. It can be pickled.
 
     Args:
         stats: for each key of a sample, its statistics; or those of one key.
@@ -96,9 +97,9 @@ class Normalizer:
         result = dict(sample)
         # The inverse needs the state in its own units first.
         for key in sorted(keys, key=lambda key: any(each.pairs for each in self._scalings[key].values())):
-            values, parts = _floats(sample[key]), []
+            values, mask, parts = _floats(sample[key]), sample.get(f"{key}_mask"), []
             for scaling, rows in self._groups(key, sample):
-                if (mask := sample.get(f"{key}_mask")) is not None and mask[rows][..., scaling.width :].any():
+                if mask is not None and mask[rows][..., scaling.width :].any():
                     raise UsageError(f"This {key} has more than the {scaling.width} elements of its statistics.")
                 own = values[rows]
                 origin = self._origin(key, scaling, result if is_inverse else sample, rows, own.shape)
@@ -106,6 +107,9 @@ class Normalizer:
             result[key] = parts[0][1] if len(parts) == 1 else _joined(values, parts)
             if (present := sample.get(f"{key}_present")) is not None:
                 result[key][present == 0] = 0
+            is_vector = all(each.can_be_padded for each in self._scalings[key].values())
+            if mask is not None and is_vector and (len(np.shape(mask)) < values.ndim or key in ("state", "action")):
+                result[key] = _masked(result[key], mask)
         return result["values"] if self._takes_arrays else result
 
     def _groups(self, key: str, sample: Mapping[str, Any]) -> list[tuple["_Scaling", Any]]:
@@ -222,6 +226,13 @@ def _like(values: Any, other: Any) -> Any:
     if _is_tensor(values):
         return other.to(values) if _is_tensor(other) else values.new_tensor(other)
     return np.asarray(other, values.dtype)
+
+
+def _masked(values: Any, mask: Any) -> Any:
+    """0 where the mask is false. It has no time axis, and may be wider than a policy's output."""
+    lacks = _like(values, mask)[..., : values.shape[-1]] == 0
+    lacks = lacks[..., None, :] if lacks.ndim < values.ndim else lacks
+    return values.masked_fill(lacks, 0) if _is_tensor(values) else np.where(lacks, values.dtype.type(0), values)
 
 
 def _joined(values: Any, parts: list[tuple[Any, Any]]) -> Any:

@@ -19,10 +19,11 @@ import pyarrow as pa
 
 from epireel.common.text import byte_size, counted
 from epireel.readers.cursor import PIECE_BYTES
-from epireel.readers.filters import layouts, require_field
+from epireel.readers.filters import layouts
 from epireel.readers.windows.spec import FIELD, Output, WindowSpec
 from epireel.readers.windows.windows import Windows
 from epireel.schema import spans
+from epireel.schema.conditions import require_field
 from epireel.schema.errors import UsageError
 from epireel.schema.record import Key
 from epireel.schema.spans import Array

@@ -64,19 +64,19 @@ def datasets_of(catalog: pa.Table) -> dict[str, list[int]]:
 
 
 def valid_values(episode: Episode, name: str) -> Array:
-    """A column, with NaN in place of what is not valid."""
+    """A column, with NaN in place of what is not valid, and of the elements that the episode lacks."""
     values = episode.column(name).copy()
     if name in ("state", "action"):
         values[~episode.column(f"{name}_valid")] = np.nan
+        values[:, list(episode.key_info[name].absent or ())] = np.nan
     return values
 
 
 def names_in_source(episode: Episode, name: str) -> list[str] | None:
     """What an imported dataset itself calls the elements of a vector, unless those are placeholders."""
-    feature, shape = (
-        episode.record.features.get(episode.record.original_keys.get(name, name)),
-        episode.key_info[name].shape,
-    )
+    record, shape = episode.record, episode.key_info[name].shape
+    is_remade = record.mapping is not None and name in ("state", "action")
+    feature = record.features.get(record.original_keys.get(name, "" if is_remade else name))
     names = declared_names(feature.get("names"), shape[0]) if isinstance(feature, dict) and len(shape) == 1 else None
     return names if names and not are_placeholders(names) else None
 
@@ -196,5 +196,5 @@ def _advice(dataset: str) -> str:
     pattern = f"{glob.escape(dataset)}/*"
     return (
         f"Choose those that agree, as with select(episodes={pattern!r}) or --episodes {shlex.quote(pattern)}. "
-        'Statistics also take by="source_folder".'
+        'Statistics also take by="dataset". A mapping can give them one order and unit: see `epireel inspect`.'
     )

@@ -161,7 +161,8 @@ class Shuffled:
         done = order.worker_counts(current.start, workers, batch_size)[worker] + current.taken
         budget = plan_budget(self._windows, self._memory, workers, self._epochs.whole_batch)
         threads = spare_threads() if self._threads is None else self._threads
-        return mix(self._windows, mine, budget, seed, done, threads, self._epochs.whole_batch)
+        windows = self._windows.in_epoch(self._seed, current.epoch)
+        return mix(windows, mine, budget, seed, done, threads, self._epochs.whole_batch)
 
     def _counted(self, current: Pass, items: Iterator[tuple[Any, int]]) -> Iterator[dict[str, Any]]:
         for item, windows in items:

@@ -3,18 +3,21 @@
 import hashlib
 import numbers
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from epireel.readers.filters import require_field
 from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.readers.training.pooling import datasets_of
 from epireel.schema import catalog
+from epireel.schema.conditions import require_field
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
+
+Split = Literal["train", "test", "all"]
+"""A side of the source's own split."""
 
 _MOST_NAMED = 5
 
@@ -86,3 +89,15 @@ def source_split(store: Store) -> tuple[Store, Store]:
     is_whole = rows[:, 1] - rows[:, 0] == table["frames"].to_numpy()[episodes]
     every = np.arange(len(table))
     return store.where(~np.isin(every, episodes[is_whole]), "train"), store.where(np.isin(every, episodes), "test")
+
+
+def side_of(store: Store, split: Split) -> Store:
+    """The episodes that have rows on that side of the source's split, with their other rows withheld."""
+    has_split = store.catalog["held_out"].null_count < len(store)
+    if split in ("all", store.part) or (split == "train" and not has_split):
+        return store
+    if has_split and len(side := source_split(store)[split == "test"]):
+        return side
+    if split == "test":
+        raise UsageError("The selection has no test rows in the source's split. Leave out `--split test`.")
+    raise UsageError("The selection has only test rows in the source's split. `--split test` takes them.")

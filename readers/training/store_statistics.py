@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from epireel.readers.episode import Episode
-from epireel.readers.filters import equal_to, has_key, layouts, require_field, warn_of_mixed_rates
+from epireel.readers.filters import equal_to, has_key, layouts, warn_of_mixed_rates
 from epireel.readers.store import Dims, Store
 from epireel.readers.stream import each_frame
 from epireel.readers.training.pooling import names_in_source, require_poolable, valid_values
@@ -30,6 +30,7 @@ from epireel.readers.training.statistics import (
 from epireel.readers.windows.rows import Offsets
 from epireel.readers.windows.spec import FIELD, ClashError, Layouts, Output, WindowSpec, with_offsets
 from epireel.readers.windows.windows import Windows
+from epireel.schema.conditions import require_field
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from epireel.schema.record import Key, Vector
 from epireel.schema.spaces import are_placeholders
@@ -197,7 +198,16 @@ def _pairs(store: Store, name: str, base: str, dims: Dims) -> list[list[int]]:
         return []  # there is no action, so nothing counts
     if not has_key(episode.key_info, base):
         raise UsageError(f"{episode.id} has no {base}, so its {name} cannot be made relative.")
-    return _paired(_elements(episode, name), _elements(episode, base), dims)
+    pairs = _paired(own := _elements(episode, name), _elements(episode, base), dims)
+    distinct, which = layouts(store.catalog)
+    for number, keys in enumerate(distinct):
+        for mine, other in pairs if has_key(keys, name) else ():
+            if other in (keys[base].absent or ()) and mine not in (keys[name].absent or ()):
+                example = store.catalog["id"][int(np.argmax(which == number))]
+                raise UsageError(
+                    f"{example} has {own.names[mine]} in its {name}, and not in its {base}. {_DIMS_ADVICE}"
+                )
+    return pairs
 
 
 def _elements(episode: Episode, name: str) -> _Elements:

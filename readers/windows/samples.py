@@ -160,7 +160,6 @@ class _Plan:
         key, source, masks = output.key, self.sources[output.name], output.masks
         column = source if key.kind == "column" else None
         starts_blank = key.kind == "column" and (column is None or output.width is not None)
-        filled = keys[column].shape[0] if column and output.width else 0
         return _Entry(
             output.name,
             line,
@@ -170,8 +169,15 @@ class _Plan:
             masks.get("is_pad"),
             masks.get("seconds"),
             (masks["present"], source is not None) if "present" in masks else None,
-            (masks["mask"], np.arange(key.shape[0]) < filled) if "mask" in masks else None,
+            (masks["mask"], _mask(key.shape[0], keys[column] if column else None)) if "mask" in masks else None,
         )
+
+
+def _mask(width: int, key: Key | None) -> Array:
+    """Which elements of a sample's vector the episode has."""
+    mask = np.arange(width) < (key.shape[0] if key else 0)
+    mask[list(key.absent or ()) if key else []] = False
+    return mask
 
 
 class _WindowValues:

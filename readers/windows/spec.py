@@ -1,23 +1,27 @@
 """A request for windows, and what a sample holds. It is checked once against the catalog, before anything is read."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import EllipsisType
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from epireel.common.text import as_list
-from epireel.readers.filters import bad_reasons, has_key, layouts, scalar_fields
+from epireel.readers.filters import bad_reasons, has_key, layouts
 from epireel.schema import limits
 from epireel.schema.columns import SPAN
+from epireel.schema.conditions import scalar_fields
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest, whole_number
 from epireel.schema.record import Key
 
-Transform = Callable[[dict[str, Any]], Any]
+Transform = Callable[..., Any]
 Keys = str | Iterable[str] | Mapping[str, str | Sequence[str]] | None
 Signals = str | Iterable[str] | Mapping[str, EllipsisType | Sequence[float]] | None
 SkipBad = bool | frozenset[str]
@@ -47,13 +51,16 @@ class Output:
     companion: bool = False
     """It uses the masks of another output, and has none of its own."""
     offsets_ns: tuple[int, ...] | None = None
+    is_shared: bool = False
+    """It is a vector that robots share, so an episode may lack some of its elements."""
 
     def chosen(self, keys: dict[str, Key]) -> str | None:
         return next((name for name in self.choices if (has_key(keys, name) if self.optional else name in keys)), None)
 
     @property
     def masks(self) -> dict[str, str]:
-        has = {"is_pad": self.offsets, "seconds": self.offsets_ns, "present": self.optional, "mask": self.width}
+        has = {"is_pad": self.offsets, "seconds": self.offsets_ns, "present": self.optional}
+        has["mask"] = bool(self.width or self.is_shared)
         return {} if self.companion else {kind: f"{self.name}_{kind}" for kind, is_wanted in has.items() if is_wanted}
 
 
@@ -109,6 +116,7 @@ class WindowSpec:
     transform: Transform | None = None
     signals: tuple[Signal, ...] = ()
     """Their sizes and outputs, and the rows that seconds reach, are filled in when the index scans the tables."""
+    seed: int | None = None
 
     @classmethod
     def checked(
@@ -129,6 +137,7 @@ class WindowSpec:
         seconds: Mapping[str, Iterable[float]] | None = None,
         signals: Signals = None,
         transform: Transform | None = None,
+        seed: int | None = None,
     ) -> Self:
         if mode not in ("segment", "window"):
             raise UsageError(f'mode must be "segment" or "window", not {mode!r}.')
@@ -148,7 +157,17 @@ class WindowSpec:
         optional = [name for name in optional if name not in {signal.name for signal in asked}]
         outputs, left_out = _resolve_outputs(table, keys, offsets or {}, seconds or {}, optional, pad_to or {}, size)
         skipped, has_keys = _checked_skip_bad(table, skip_bad), keys is not None
-        return cls(length, stride, step, mode, skipped, bool(fast_color), outputs, left_out, has_keys, transform, asked)
+        spec = cls(length, stride, step, mode, skipped, bool(fast_color), outputs, left_out, has_keys, transform, asked)
+        if seed is not None and not spec.takes_rng:
+            raise UsageError("seed is for a transform that takes a generator, as in `def augment(sample, rng)`.")
+        return spec if seed is None else replace(spec, seed=whole_number("seed", seed, 0))
+
+    @cached_property
+    def takes_rng(self) -> bool:
+        with suppress(ValueError, KeyError):  # a built-in function may have no signature
+            parameters = inspect.signature(self.transform).parameters if self.transform else {}
+            return parameters["rng"].default is inspect.Parameter.empty and next(iter(parameters)) != "rng"
+        return False
 
     @cached_property
     def rows(self) -> tuple[int, ...]:
@@ -225,8 +244,9 @@ class Layouts:
             found = spaced or found
         if len(found) > 1:
             raise self._clash(output, found)
-        any_key = next(keys[name] for keys in self.distinct for name in output.choices if name in keys)
-        return replace(output, key=next(iter(found)) if found else self._in_sample(output, any_key))
+        own = [keys[name] for keys in self.distinct for name in output.choices if name in keys]
+        key = next(iter(found)) if found else self._in_sample(output, own[0])
+        return replace(output, key=key, is_shared=any(each.absent is not None for each in own))
 
     def _field(self, output: Output) -> Output:
         name = output.choices[0]
@@ -247,7 +267,7 @@ class Layouts:
         if key.is_picture:
             kind = key.kind if key.is_16_bit else "rgb"
             return Key(kind, (*(self._size or key.shape[:2]), *key.shape[2:]), key.dtype)
-        return key
+        return msgspec.structs.replace(key, absent=None)
 
     def _clash(self, output: Output, found: dict[Key, int]) -> UsageError:
         held = "; ".join(
@@ -256,8 +276,9 @@ class Layouts:
         )
         way = "give size=(H, W)" if next(iter(found)).is_picture else f"give pad_to={{{output.name!r}: WIDTH}}"
         column = f"{output.choices[0]}_space" if output.choices[0] in ("state", "action") else "source"
+        unify = " A mapping can give them one layout." if column != "source" else ""
         difference = f"{output.name} differs between episodes: {held}."
-        return ClashError(f"{difference} Use store.select({column}=...), or {way}.", difference, column)
+        return ClashError(f"{difference} Use store.select({column}=...), or {way}.{unify}", difference, column)
 
     def _example(self, layout: int) -> str:
         return str(self._table["id"][int(np.argmax(self._which == layout))].as_py())
@@ -296,6 +317,8 @@ def _resolve_outputs(
     _add_companions(wanted, {*offsets, *seconds, *optional, *pad_to})
     outputs, left_out = [], []
     for name, output in wanted.items():
+        if output.choices == (name,) and name not in known.names and _is_mask_of(name, wanted, known):
+            continue  # it comes with its vector
         try:
             outputs.append(known.resolve(output))
         except UsageError:
@@ -304,6 +327,11 @@ def _resolve_outputs(
             left_out.append(name)
     require_distinct_names(outputs)
     return tuple(outputs), tuple(left_out)
+
+
+def _is_mask_of(name: str, wanted: dict[str, Output], known: Layouts) -> bool:
+    vector = wanted.get(name.removesuffix("_mask")) if name.endswith("_mask") else None
+    return vector is not None and name in known.resolve(vector).masks.values()
 
 
 def require_distinct_names(outputs: list[Output]) -> None:

@@ -4,8 +4,10 @@ A method that needs a tool imports it inside the method, since the tools import 
 too, so that counting windows does not load PyAV.
 """
 
+import copy
 import operator
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
@@ -43,6 +45,7 @@ class Windows:
         self.spec, self.index = scan_tables(store, spec, index, valid_actions, where)
         self._previous: int | None = None
         self._has_warned = False
+        self._seeds = None if spec.seed is None else [spec.seed]
 
     def __len__(self) -> int:
         return len(self.index)
@@ -230,4 +233,15 @@ class Windows:
 
     def transformed(self, sample: dict[str, Any]) -> Any:
         """The sample after the user's transform."""
-        return sample if self.spec.transform is None else self.spec.transform(sample)
+        if self.spec.transform is None:
+            return sample
+        if not self.spec.takes_rng:
+            return self.spec.transform(sample)
+        seeds = self._seeds and [*self._seeds, zlib.crc32(sample["episode"].encode()), sample["frame_start"]]
+        return self.spec.transform(sample, rng=np.random.default_rng(seeds))
+
+    def in_epoch(self, seed: int, epoch: int) -> "Windows":
+        """The same windows, whose transform gets the random numbers of this epoch of a shuffle."""
+        seeded = copy.copy(self)
+        seeded._seeds = [self.spec.seed or 0, seed, epoch]
+        return seeded

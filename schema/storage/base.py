@@ -60,6 +60,10 @@ class Storage(ABC):
     def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
         """Be the only writer. The context gives a check that raises once the lock has been lost."""
 
+    def link(self, path: str, file: str) -> bool:
+        """Like `create`, but share the bytes of a file on this machine. False if that cannot be done."""
+        return False
+
     def require_writable(self) -> None:
         """Raise if this kind of storage is read-only. This sends no request."""
         return

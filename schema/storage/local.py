@@ -60,6 +60,19 @@ class LocalStorage(Storage):
                 os.unlink(unfinished)
             raise self._error("write", path, error) from error
 
+    def link(self, path: str, file: str) -> bool:
+        folder = os.path.dirname(self.where(path))
+        try:
+            _make_folder(folder)
+            os.link(os.path.realpath(file), self.where(path))
+        except OSError:  # as across file systems
+            return False
+        try:
+            _sync_folder(folder)
+        except OSError as error:
+            raise self._error("write", path, error) from error
+        return True
+
     def names(self, folder: str) -> list[str]:
         try:
             return [f"{folder}/{name}" if folder else name for name in os.listdir(self.where(folder))]

@@ -201,15 +201,15 @@ def _other_format(frame: av.VideoFrame, coding: Coding) -> str | None:
 
 
 def decode_in_order(
-    stream: Any, coding: Coding, times: Array, damaged: Collection[int] = ()
+    stream: Any, coding: Coding, times: Array, damaged: Collection[int] = (), first: int = 0
 ) -> Iterator[av.VideoFrame]:
-    """The frames of a file's stream, which must be those with these presentation times.
+    """The frames of a file's stream, which must be those with these presentation times, from frame `first` on.
 
     `damaged` are the times of frames whose rows are bad already. If one does not decode, a neighbour replaces it.
     """
-    numbers: dict[Any, int] = {time: number for number, time in enumerate(times.tolist())}
+    numbers: dict[Any, int] = {time: number for number, time in enumerate(times.tolist(), first)}
     frames, last, ahead = _intact_frames(stream, coding, set(numbers), damaged), None, None
-    for number, time in enumerate(times.tolist()):
+    for number, time in enumerate(times.tolist(), first):
         with suppress(UndecodableError):
             ahead = ahead or next(frames, None)
             while ahead and ahead.pts in damaged and (time not in damaged or numbers[ahead.pts] < number):

@@ -151,6 +151,15 @@ class Video(NamedTuple):
     times: Array
     starts: Array
 
+    def only(self, kept: range | None) -> tuple["Video", slice]:
+        """The packets that these frames need, and which they are. Other frames among them are hidden."""
+        if kept is None:
+            return self, slice(0, len(self.frames))
+        is_kept = (self.frames >= kept.start) & (self.frames < kept.stop)
+        needed = slice(int(self.starts[is_kept].min()), int(np.flatnonzero(is_kept)[-1]) + 1)
+        frames, starts = np.where(is_kept, self.frames, HIDDEN)[needed], (self.starts[needed] - needed.start).clip(0)
+        return Video(self.like, self.rate, self.coding, frames, self.times[needed], starts), needed
+
 
 def cut(video: Video, packets: Iterator[Any], parts: list[Array]) -> Iterator[Chunk]:
     """Make a chunk for each part. A part has, for each of its rows, the number of the packet that the row shows."""

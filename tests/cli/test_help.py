@@ -25,5 +25,5 @@ def test_commands_are_listed_by_task_and_each_once():
     sections = {
         title: re.findall(r"(?m)^  (\w\S*)", body) for title, body in re.findall(r"(?m)^(\w.*):\n((?: .*\n)+)", listing)
     }
-    assert sections["Bring data in"] == ["convert", "sample"] and "label" in sections["Edit"]
+    assert sections["Bring data in"] == ["inspect", "convert", "sample"] and "label" in sections["Edit"]
     assert sorted(name for names in sections.values() for name in names) == sorted(cli.commands)

@@ -17,11 +17,11 @@ import epireel
 from epireel.converters.formats import mcap
 from epireel.edits.request import parse_range
 from epireel.export.link import LINK_FILE, read_link
-from epireel.readers.conditions import meeting, parse_condition
-from epireel.readers.filters import parse_date
+from epireel.readers.conditions import meeting
 from epireel.readers.replay import wire
 from epireel.readers.store import as_store
 from epireel.schema import catalog, jsontext, layout
+from epireel.schema.conditions import parse_condition, parse_date
 from epireel.schema.record_file import decode_fields, encode_record, parse_record
 from epireel.schema.video.chunk import PacketFeed, box_size, decode_index, packet_ranges
 from epireel.schema.video.decoder import Decoder

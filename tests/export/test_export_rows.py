@@ -59,7 +59,7 @@ def opened(view):
 
 def test_a_side_without_episodes_is_refused(with_a_split, tmp_path):
     call = ["export", with_a_split, "--lerobot", tmp_path / "out"]
-    assert "`--split test` exports them" in command(*call, "--episodes", "lab/b", status=2)
+    assert "`--split test` takes them" in command(*call, "--episodes", "lab/b", status=2)
     assert "Leave out `--split test`" in command(*call, "--episodes", "lab/a", "--split", "test", status=2)
 
 

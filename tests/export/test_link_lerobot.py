@@ -26,9 +26,14 @@ from support.lerobot_cases import (
 )
 from support.lerobot_write_plainly import CODECS, FRONT, RANGE, every_kind, write_dataset
 from support.manual import example
+from support.mapped import saved
 from support.shared import shared
 
 pytestmark = NEEDS_LEROBOT
+_SMALL = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
+_SMALL |= {"chunk_size": 8, "n_action_steps": 8, "pretrained_backbone_weights": "null", "device": "cpu"}
+SMALL_ACT = [f"--policy.{name}={value}" for name, value in _SMALL.items()]
+SMALL_ACT += ["--steps=4", "--log_freq=1", "--batch_size=4", "--num_workers=1", "--trackio.enable=false"]
 
 
 def compared_items(root, output, how="alone"):
@@ -69,11 +74,7 @@ def test_the_manuals_commands_train_act_until_the_store_changes(tmp_path):
     store = converted(tmp_path / "src", tmp_path / "store")
     link, train = map(shlex.split, example("lerobot-train --").replace("\\\n", "").splitlines())
     assert in_lerobot(tmp_path, "-m", *link).returncode == 0
-    small = {"dim_model": 32, "dim_feedforward": 64, "n_heads": 2, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
-    small |= {"chunk_size": 8, "n_action_steps": 8, "pretrained_backbone_weights": "null", "device": "cpu"}
-    flags = [f"--policy.{name}={value}" for name, value in small.items()]
-    flags += ["--steps=4", "--log_freq=1", "--batch_size=4", "--num_workers=1", "--dataset.eval_split=0.5"]
-    flags += ["--trackio.enable=false"]
+    flags = [*SMALL_ACT, "--dataset.eval_split=0.5"]
     assert train[0] == "lerobot-train"
     call = ["-m", "lerobot.scripts.lerobot_train", *train[1:], *flags]
     done = in_lerobot(tmp_path, *call, "--output_dir=first")
@@ -89,6 +90,20 @@ def test_the_manuals_commands_train_act_until_the_store_changes(tmp_path):
     epireel.label(store[:1], bad=(20, 22), reason="hand")
     done = in_lerobot(tmp_path, *call, "--output_dir=second")
     assert done.returncode and "episode_0 has different bad rows" in done.stderr
+
+
+def test_four_robots_train_act_through_one_mapping_on_its_link_and_on_its_export(tmp_path):
+    sources = [shared(f"real/{name}") for name in ("g1-v3.0", "cr5-v2.1", "gr00t-v2.0")]
+    command("sample", tmp_path / "samples", "--source", "karma")
+    converted([*sources, tmp_path / "samples"], tmp_path / "store", mapping=saved(tmp_path, example("GR1ArmsOnly")))
+    assert compared_items(tmp_path, command("export", tmp_path / "store", "--lerobot", tmp_path / "dataset")) == 360
+    _, train = map(shlex.split, example("lerobot-train --").replace("\\\n", "").splitlines())
+    for root in ("view", "dataset"):
+        flags = [*train[1:], *SMALL_ACT, f"--dataset.root={root}", f"--output_dir={root}_run"]
+        done = in_lerobot(tmp_path, "-m", "lerobot.scripts.lerobot_train", *flags)
+        assert done.returncode == 0, done.stderr[-4000:]
+        losses = [float(loss) for loss in re.findall(r" loss:(\S+)", done.stderr + done.stdout)]
+        assert len(losses) == 4 and max(losses) < 1000
 
 
 def loaded_from(scratch, *datasets):

@@ -9,7 +9,6 @@ import pytest
 
 import epireel
 from epireel.common.progress import Progress
-from epireel.export.run import export_lerobot
 from epireel.pages.report import write_report
 from epireel.readers.store import as_store
 from epireel.verify.run import verify
@@ -95,7 +94,7 @@ def test_tools_that_read_take_them(store, halves, tmp_path):
     page = write_report(as_store(both[2:4]), tmp_path / "report", Progress(False))
     assert "even + odd" in page.read_text()
     for name, each in (("ours", both), ("whole", store)):
-        export_lerobot(as_store(each[:2]), tmp_path / name, Progress(False), "3.0", False, ())
+        epireel.export(each[:2], tmp_path / name, progress=False)
     assert files_of(tmp_path / "ours" / "data") == files_of(tmp_path / "whole" / "data") != {}
 
 

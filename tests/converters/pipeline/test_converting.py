@@ -100,7 +100,7 @@ def test_a_selection_is_a_source_and_a_lossy_store_stays_lossy(store_path, tmp_p
     copy = converted(epireel.open(tmp_path / "a")[0], tmp_path / "b")
     assert copy.catalog.select(["profile", "lossy"]).to_pylist() == [{"profile": "seek", "lossy": True}]
     assert "originals" in command("convert", store_path, "--out", tmp_path / "c", "--align", "index", status=2)
-    assert "select from a store" in command("convert", tmp_path, "--out", tmp_path / "c", "--episodes", "*", status=2)
+    assert "select from a store" in command("convert", tmp_path, "--out", tmp_path / "c", "--where", "a=b", status=2)
     assert "--out" in command("convert", tmp_path / "a", "--out", tmp_path / "a", status=2)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ import epireel
 from support.commands import command
 from support.edits import add, bad_rows, column
 from support.history import seen
+from support.recordings import number_of
 from support.shared import REPOSITORY
 
 GOLDEN = REPOSITORY / "tests/golden/v1.2"
@@ -55,3 +57,14 @@ def test_its_recordings_are_skipped_and_its_calls_are_undone_and_redone(path):
         epireel.label(path, undo=True)
     assert facts(epireel.open(path))["lab/b"] == (None, 1, 0) and not bad_rows(path, "lab/b")
     assert "permanent" in command("label", path, "--undo", status=2)
+
+
+def test_a_mapped_store_reads_is_vouched_for_and_is_still_skipped(tmp_path):
+    folder = shutil.copytree(GOLDEN / "mapped", tmp_path / "mapped")
+    store = epireel.open(folder / "store")
+    assert [number_of(episode["view"][:]) for episode in store] == [[2, 4, 6, 8], [12, 14, 16]]
+    sample = store.windows(3, keys="state")[-1]
+    assert sample["state"].tolist() == [[0, 24], [0, 28], [0, 32]] and sample["state_mask"].tolist() == [False, True]
+    assert "No problems" in command("verify", store.name, "--deep", "--against", folder / "cubes")
+    mapping = runpy.run_path(GOLDEN.with_name("make_v1_2_mapped.py"))["MAPPING"]
+    assert len(epireel.convert(folder / "cubes", store.name, mapping=mapping, progress=False).skipped) == 2
