@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -13,7 +14,7 @@ from epireel.converters.mapping.parsing import GivenMapping, mapping_of, require
 from epireel.converters.pipeline import sources as source_options
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, discover
 from epireel.converters.pipeline.executors import executor_named
-from epireel.converters.pipeline.mapped_job import require_rules_to_fit
+from epireel.converters.pipeline.mapped_job import try_rules
 from epireel.converters.pipeline.planner import RunSettings, run_settings
 from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
@@ -133,7 +134,8 @@ def convert(
     chosen = _chosen(discovery, settings)
     if settings.mapping:
         require_columns(settings.mapping, [name for each in stores for name in scalar_fields(each.catalog)])
-        require_rules_to_fit(settings.mapping, chosen, settings.options, dict(settings.flags), storage)
+        tried = try_rules(settings.mapping, chosen, settings.options, dict(settings.flags), storage)
+        settings = replace(settings, tried=tried)
     summary, tracebacks = run_conversion(discovery, storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
     store = open_store(out) if check and ids else None

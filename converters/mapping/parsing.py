@@ -31,6 +31,13 @@ _RATES = dict.fromkeys(("hz", "fps"), 1.0)
 _SECONDS = {"ms": 1e-3, **dict.fromkeys(("s", "sec", "second", "seconds"), 1.0), "min": 60.0, "h": 3600.0}
 _PLAIN_TAG = "tag:yaml.org,2002:"
 _PLAIN_TYPES = ("str", "int", "float", "bool", "null", "timestamp", "seq", "map", "value")
+_HINTS = {
+    "character '\\t'": "Indent with spaces, not tabs.",
+    "character '`'": "Take out the lines of ``` around it.",
+    "scanning an alias": "Put a glob in quotes.",
+    "undefined alias": "Put a glob in quotes.",
+    "\u00a0": "The file has no-break spaces, as from a web page. Replace them with ordinary ones.",
+}
 _DEEPEST = 8
 WHERE_COLUMNS = (
     *("id", "source", catalog.DATASET, "task", "outcome", "embodiment", "is_robot", "sim", "date", "source_folder"),
@@ -99,8 +106,8 @@ class _Parser:
         except yaml.MarkedYAMLError as error:
             mark, begun = error.problem_mark, error.context_mark
             context = f" {error.context}, from line {begun.line + 1}" if error.context and begun else ""
-            hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-            hint += " Put a glob in quotes." if "alias" in f"{error.context} {error.problem}" else ""
+            seen = f"{error.context} {error.problem} {mark.buffer if mark else ''}"
+            hint = next((f" {advice}" for sign, advice in _HINTS.items() if sign in seen), "")
             line = f", line {mark.line + 1}" if mark else ""
             raise UsageError(f"{self._name}{line} is not valid YAML: {error.problem}{context}.{hint}") from None
         except yaml.YAMLError as error:

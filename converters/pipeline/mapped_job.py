@@ -77,6 +77,18 @@ class MappedResults:
 
 
 @dataclass(frozen=True)
+class Tried:
+    """A recording that was described to try the rules, so that a job in this process need not read it again."""
+
+    id: str
+    stamp: str
+    draft: Draft
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # its pictures may not pickle, so a worker describes it itself
+
+
+@dataclass(frozen=True)
 class MappedJob:
     """It is pickled and sent to a worker."""
 
@@ -88,6 +100,7 @@ class MappedJob:
     """For each stored or removed episode of the recording, what its id calls for."""
     is_complete: bool = False
     """They are all that their mapping gave."""
+    tried: Tried | None = None
 
     @property
     def id(self) -> str:
@@ -119,8 +132,11 @@ class MappedJob:
             return MappedResults(
                 self.id, [(carry_out(self.job_of(name, incoming), files), incoming) for name in self.known]
             )
-        rate = self.mapping.recorded_fps if self.mapping else None
-        draft = draft_of(whole.recording, files.paths, self.id, whole.defaults, rate)
+        if self.tried and (self.tried.id, self.tried.stamp) == (self.id, files.fingerprint.stamp):
+            draft = self.tried.draft
+        else:
+            rate = self.mapping.recorded_fps if self.mapping else None
+            draft = draft_of(whole.recording, files.paths, self.id, whole.defaults, rate)
         if (removal := self._removal(self.id)) and (self.id not in changed or _is_of(removal, draft)):
             return MappedResults(self.id, [(StillRemoved(self.id, {"stamp": files.fingerprint.stamp}), whole.incoming)])
         jobs = {job.id: job for job in self._jobs(draft)}
@@ -224,41 +240,37 @@ def mapper_of(
         raise RuleError(f"{place}: in {episode_id}, {error.args[0]}", number) from None
 
 
-def require_rules_to_fit(
+def try_rules(
     mapping: Mapping, recordings: list[FoundRecording], options: Options, flags: dict[str, str], out: Storage
-) -> None:
+) -> Tried | None:
     """Try the rules on a few recordings, so that a wrong name stops the run before anything is written.
 
     A rule that fits one episode is no mistake. Those that it does not fit then fail alone.
     """
     if _has_used(out, mapping):
-        return
+        return None
     errors: dict[int, RuleError | None] = {}
-    settled: set[str] = set()
+    settled, last = set[str](), None
     with clearing_remembered():
         for found in islice((each for each in _in_turns(recordings) if _dataset(each) not in settled), _MOST_TRIED):
             try:
                 recording = found.recording_for(options)
+                stamp = fingerprint.stamp(recording, options)
                 with on_disk(recording, hashes=False) as (paths, _):
-                    number = _tried(mapping, found, recording, paths, flags)
+                    draft = draft_of(recording, paths, found.id, found.defaults(recording), mapping.recorded_fps)
+                    in_use = mapper_of(mapping, recording, found.id, draft, flags)
                 settled.add(_dataset(found))
-                errors |= {} if number is None else {number: None}
+                errors |= {in_use.number: None} if in_use else {}
+                last = Tried(found.id, stamp, draft) if all(map(Path.exists, paths.values())) else None
             except RuleError as error:
                 errors.setdefault(error.rule, error)
             except Exception:  # its own job reports that
                 continue
             if len(errors) == len(mapping.rules) and not any(errors.values()):
-                return
+                break
     if mistakes := [error for _, error in sorted(errors.items()) if error]:
         raise UsageError(f"{mistakes[0].args[0]} Nothing was converted.")
-
-
-def _tried(
-    mapping: Mapping, found: FoundRecording, recording: Recording, paths: dict[str, Path], flags: dict[str, str]
-) -> int | None:
-    draft = draft_of(recording, paths, found.id, found.defaults(recording), mapping.recorded_fps)
-    in_use = mapper_of(mapping, recording, found.id, draft, flags)
-    return in_use.number if in_use else None
+    return last
 
 
 def _dataset(found: FoundRecording) -> str:

@@ -27,7 +27,7 @@ from epireel.converters.pipeline.job import (
     Recheck,
     Repair,
 )
-from epireel.converters.pipeline.mapped_job import MappedJob
+from epireel.converters.pipeline.mapped_job import MappedJob, Tried
 from epireel.converters.pipeline.matching import Duplicates, Removals
 from epireel.converters.pipeline.overwrite import StoredEpisode, is_lossy_copy, worse_pictures_error
 from epireel.converters.writing import edit_log
@@ -58,6 +58,7 @@ class RunSettings:
     mapping: rules.Mapping | None = None
     episodes: Sequence[str] = ()
     """Globs of the ids of the only recordings to convert."""
+    tried: Tried | None = None
 
     @property
     def overwrite(self) -> bool:
@@ -207,7 +208,7 @@ class Planner:
         mapping = settings.mapping
         if job.options.mapping != settings.options.mapping:  # a repair uses the recorded one
             mapping = parse_mapping(job.options.mapping) if job.options.mapping else None
-        return {job.id: MappedJob(job, mapping, known, is_complete)}
+        return {job.id: MappedJob(job, mapping, known, is_complete, settings.tried)}
 
     def _require_same_mapping(self, job: Job, episode_id: str) -> None:
         if self.settings.overwrite or (then := self._options_of(episode_id).mapping) == job.options.mapping:

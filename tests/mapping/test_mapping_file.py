@@ -56,6 +56,8 @@ def test_names_that_yaml_takes_for_other_things_stay_names(tmp_path):
         ("fps: 10", "fps: 0", 1, "fps must"),
         ("fps: 10", "fps: 10\nfps: 20", 2, "twice"),
         ("    streams: {top: cam0}", "\tstreams: {top: cam0}", 4, "tabs"),
+        ("fps: 10", "fps:\u00a010", 2, "no-break"),
+        ("{embodiment: in_radians}", "{id: */b}", 10, "glob quotes"),
         ("{top: cam0}", "{state: cam0}", 4, "Reserved"),
         ("fps: 10", "fps: !!python/object/apply:os.mkdir [ran]", 1, "only plain values"),
     ],
