@@ -51,28 +51,29 @@ def add_store(discovery: Discovery, store: Store) -> None:
                 id=episode.id,
                 source=record.source,
                 origin=SourcePath(f"{episode.id} of {storage.name}"),
-                prepare=partial(_as_converted, storage, episode.row),
+                prepare=partial(_as_converted, storage, episode.row, record.mapped_digest),
                 source_path=record.source_path,
                 from_store=SourceEpisode(storage, with_log, column_files_of(storage, record), trimmed, as_it_reads),
             )
         )
 
 
-def _as_converted(storage: Storage, row: dict[str, Any], options: object) -> Recording:
+def _as_converted(storage: Storage, row: dict[str, Any], mapped_digest: str | None, options: object) -> Recording:
     """For a copy. Its shifts come as labels, so that the copy can undo them too."""
     describe = partial(_describe, storage, row, False)
-    return Recording(describe=describe, shaped_by={"episode": row["fingerprint"]}, source_folder=row["source_folder"])
+    shaped_by = {"episode": row["fingerprint"]} | ({"rows": mapped_digest} if mapped_digest else {})
+    return Recording(describe=describe, shaped_by=shaped_by, source_folder=row["source_folder"])
 
 
 def _labelled(storage: Storage, row: dict[str, Any], record: Record) -> LabelledRecording:
     """For a mapping."""
-    copy = _as_converted(storage, row, None)
+    copy, rows = _as_converted(storage, row, None, None), [record.mapped_digest] if record.mapped_digest else []
     return LabelledRecording(
         describe=partial(_describe, storage, row, True),
         as_converted=partial(copy.describe, {}),
         shaped_by=copy.shaped_by,
         source_folder=copy.source_folder,
-        labels=layout.checksum(msgspec.json.encode([record.labels, record.findings, record.recording])),
+        labels=layout.checksum(msgspec.json.encode([record.labels, record.findings, record.recording, *rows])),
         record=record,
         row=row,
     )

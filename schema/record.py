@@ -320,6 +320,8 @@ class Mapped(Struct, frozen=True):
     """For each signal that was cut, which of the source's messages it has."""
     cuts: int = 1
     """How many episodes the last mapping made of its input."""
+    digest: str | None = None
+    """Of the rows, if the input was a store. Its labels can change them, while the fingerprint stays."""
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -460,6 +462,10 @@ class Record(Description, frozen=True, kw_only=True):
         return self.mapping.rows if self.mapping else (0, self.frames)
 
     @property
+    def mapped_digest(self) -> str | None:
+        return self.mapping.digest if self.mapping else None
+
+    @property
     def source_streams(self) -> dict[str, str]:
         """From each stream's name to its source's."""
         return self.mapping.streams if self.mapping else {name: name for name in self.streams}
@@ -502,6 +508,8 @@ class Removal(Struct, frozen=True, kw_only=True):
     """The records of this id in the history that are another recording, which is still in the store."""
     replaces_a_version: bool = False
     """It stands in the history in place of one of the episode's own records."""
+    source_rows: tuple[Row, Row] | None = None
+    """For a cut, the rows of its recording that it had."""
     superseded: bool = False
     """Nothing was erased: a new mapping has cut the recording otherwise, and this id is not among its episodes."""
 

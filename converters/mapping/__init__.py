@@ -11,7 +11,7 @@ The other files each hold one part of that step:
     keys.py         the keys that an episode offers, as `epireel inspect` prints them
     cuts.py         which rows become an episode
     rows.py         the new rows, and where intervals of the old ones lie on them
-    vectors.py      the state and the action, with `units.py` and `resampling.py`
+    vectors.py      the state and the action, with `units.py`, `resampling.py` and `origins.py`
     source_rows.py  the source's own values, which stay in the store
     labels.py       a stored episode's labels on the new rows
 """

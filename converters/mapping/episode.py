@@ -195,7 +195,7 @@ class EpisodeMapper:
                 inside = np.flatnonzero((times >= period[0]) & (times < period[1]))
                 first = int(inside[0]) if len(inside) else int((times < period[0]).sum())
                 is_held = first > 0 and (not len(inside) or times[first] > period[0] + SAME_TIME_NS)
-                messages[name] = first - is_held, int(inside[-1]) + 1 if len(inside) else first
+                messages[name] = first - int(is_held), int(inside[-1]) + 1 if len(inside) else first
                 table = table[slice(*messages[name])]
             signals |= {} if name in left_out else {name: table}
         return signals, messages
@@ -220,6 +220,7 @@ class EpisodeMapper:
             streams=streams,
             messages=before.messages | moved,
             cuts=len(self._cuts),
+            digest=layout.checksum(columns.encode_table(table))[:16] if self._stored else None,
         )
 
     @cached_property
@@ -422,7 +423,7 @@ def _at_rows(column: Column, rows: Rows) -> pa.ChunkedArray:
     """The nearest value. A signal gives null where it has none near."""
     if not column.signal:
         is_slice = np.array_equal(rows.nearest, np.arange(rows.old.start, rows.old.stop))
-        return column.values[rows.old] if is_slice else column.values.take(rows.nearest)
+        return column.values[rows.old] if is_slice else rows.values_of(column.values)
     if not len(column.times):
         return pa.chunked_array([pa.nulls(len(rows), column.values.type)])
     places = Places.of(rows.times, column.times, is_signal=True)

@@ -59,9 +59,7 @@ def on_new_rows(
             edits += [Edit(edit.at, "dismiss", each.check, each.key, (each.start, each.stop)) for each in dismissed]
     for name, edit in edit_log.columns_of(labels).items():
         if name in labels.columns:
-            data = columns.encode_table(
-                pa.table({"timestamp_ns": times, columns.VALUES: table[name].take(rows.nearest)})
-            )
+            data = columns.encode_table(pa.table({"timestamp_ns": times, columns.VALUES: rows.values_of(table[name])}))
             files[digest := column_digest(data)], new = data, names.get(name) or name
             inputs = filter(None, (names.get(key, key) for key in sorted(edit_log.inputs_of(labels, edit))))
             edits += [Edit(edit.at, "column", new, digest), *(Edit(edit.at, "input", new, key) for key in inputs)]

@@ -154,19 +154,23 @@ def turn_of(samples: Samples, element: int) -> float | None:
     for turn in (2 * np.pi, 360.0) if len(steps) > 2 else ():
         slack, is_leap = 1e-3 * turn, steps > _NEARLY_A_TURN * turn
         fits = any(low - slack <= values.min() and values.max() <= low + turn + slack for low in (0, -turn / 2))
-        if (
-            fits
-            and is_leap.any()
-            and (is_leap | (steps < turn / 4)).all()
-            and np.median(steps[~is_leap].tolist() or [0])
-        ):
+        if fits and is_leap.any() and (is_leap | (steps < turn / 4)).all() and steps[~is_leap].any():
             return turn
     return None
 
 
-def is_quaternion(samples: Samples, first: int, is_named_so: bool) -> bool:
-    """Four elements of length 1 that are named as one, or whose sign flips, so that a line would pass through 0."""
-    values = samples.values[samples.valid[:, first : first + 4].all(axis=1), first : first + 4]
-    if values.shape[1] < 4 or len(values) < 2 or not np.allclose(np.linalg.norm(values, axis=1), 1, atol=0.01):
-        return False
-    return is_named_so or bool(((values[1:] * values[:-1]).sum(axis=1) < -0.8).any())
+def quaternions(samples: Samples, is_named_so: list[bool]) -> list[int]:
+    """The first of each four elements that have length 1, and are named as a quaternion or flip their sign.
+
+    A line would pass through 0 there. Where two such fours overlap, the names decide, and then the length.
+    """
+    candidates, firsts = [], list[int]()
+    for first in range(len(is_named_so) - 3):
+        four = slice(first, first + 4)
+        if len(values := samples.values[samples.valid[:, four].all(axis=1), four]) > 1:
+            error, is_named = np.abs(np.linalg.norm(values, axis=1) - 1).max(), all(is_named_so[four])
+            if error <= 0.01 and (is_named or ((values[1:] * values[:-1]).sum(axis=1) < -0.8).any()):
+                candidates.append((not is_named, error, first))
+    for *_, first in sorted(candidates):
+        firsts += [first] if all(abs(first - other) >= 4 for other in firsts) else []
+    return firsts

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from epireel.converters.formats.paths import require_rows
 from epireel.converters.formats.times import times_from_rate
 from epireel.converters.mapping.resampling import SAME_TIME_NS, Places
-from epireel.schema import spans
+from epireel.schema import columns, spans
 from epireel.schema.record import Span, bounds, spans_where
 from epireel.schema.spans import Array
 from epireel.schema.times import usual_step
@@ -65,6 +66,17 @@ class Rows:
     @property
     def times(self) -> Array:
         return self.edges[:-1]
+
+    def values_of(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        """The nearest. An event, such as a reward or a flag among zeros, goes to the row in whose period it lies."""
+        taken, key = self.nearest.copy(), columns.key_of(column)
+        if key and np.prod(key.shape) == 1:
+            sizes = np.abs(np.nan_to_num(columns.to_numpy(column, key.shape, "float64").ravel()))
+            events = spans.runs(sizes[self.old] > 0) + self.old.start
+            for start, stop in events[np.equal(*self.nearest.searchsorted(events.T))].tolist():  # no row shows these
+                row, peak = self.during(start, stop)[0][0], start + int(sizes[start:stop].argmax())
+                taken[row] = taken[row] if sizes[taken[row]] else peak
+        return column.take(taken)
 
     def touching(self, start: int, stop: int) -> list[Pair]:
         """The rows that depend on these old ones. Those that fall between two rows count for the earlier."""

@@ -52,5 +52,10 @@ def factor(old: str, new: str) -> float | None:
     return 1.0 if old == new else next((each[old] / each[new] for each in _SIZES if {old, new} <= each.keys()), None)
 
 
+def is_usual(unit: str) -> bool:
+    """False for one such as `deg` or `mm`, which values of no stated unit are not taken to be in."""
+    return all(sizes.get(unit, 1) == 1 for sizes in _SIZES)
+
+
 def full_turn(unit: str) -> float | None:
     return factor("turn", unit)

@@ -11,16 +11,16 @@ import numpy as np
 
 from epireel.converters.mapping import units
 from epireel.converters.mapping.keys import Keys, Numbers
-from epireel.converters.mapping.resampling import Resampled, Samples, is_quaternion, resample, turn_of
+from epireel.converters.mapping.origins import sampled_from, units_of
+from epireel.converters.mapping.resampling import Resampled, Samples, quaternions, resample, turn_of
 from epireel.converters.mapping.rows import Rows
 from epireel.converters.mapping.rules import VECTORS, MisfitError, Part, Rule, digest
 from epireel.schema.errors import suggest
 from epireel.schema.record import Vector
 from epireel.schema.spaces import are_placeholders
-from epireel.schema.spans import Array, finite_rows, nearest
+from epireel.schema.spans import Array, finite_rows
 
 _QUATERNION = re.compile(r"quat|(^|[_.])q[wxyz]$|orientation[_.][wxyz]$", re.IGNORECASE)
-_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,8 @@ class _PartMaker:
             raise MisfitError(f"slerp takes quaternions of 4 values, not {len(chosen)} values.", *path, "resample")
         self.names = part.names or [numbers.names[each] for each in chosen]
         self.absent = numbers.absent[chosen]
-        declared = [numbers.units[each] for each in chosen]
+        known = units_of(keys, numbers)
+        declared = [known[each] for each in chosen]
         wanted = [layout.units[layout.names.index(name)] if layout else part.unit or "" for name in self.names]
         self._old_units = [part.from_unit or old or new for old, new in zip(declared, wanted, strict=True)]
         self._factors = np.array(list(map(self._factor, self.names, declared, wanted))) * part.scale
@@ -149,6 +150,9 @@ class _PartMaker:
         given, is_scaled = self.part.from_unit, self.part.scale != 1
         if given and declared in units.KNOWN and declared != given:
             raise MisfitError(f"the source has {name} in {declared}, not in {given}.", *self._path, "from_unit")
+        if self.part.names and not (wanted or is_scaled) and not units.is_usual(declared):
+            message = f"the source has {name} in {declared}, and another robot may not. Give the layout's `unit`."
+            raise MisfitError(message, *self._path, "as")
         if given or not wanted or declared not in units.KNOWN:
             return units.factor(given or wanted, wanted) or 1.0
         if (factor := units.factor(declared, wanted)) is None and not is_scaled:
@@ -163,7 +167,7 @@ class _PartMaker:
             return []
         origins: list[tuple[str, Samples] | None] = [None] * len(self._chosen)
         if self._numbers.column.signal is None and self._numbers.column.name in VECTORS and method != "sum":
-            origins = _sampled_from(self._keys, samples)
+            origins = sampled_from(self._keys, samples)
         if method == "slerp" and len({each and each[0] for each in origins}) > 1:
             origins = [None] * len(origins)
         runs: list[_Run] = []
@@ -183,10 +187,10 @@ class _PartMaker:
         if given and given != "angle":
             yield _Run(elements, samples, given, 0, signal)
             return
-        plain = []
+        plain, names = [], [self._numbers.names[self._chosen[each]] for each in elements]
+        firsts = [] if given else quaternions(samples, [bool(_QUATERNION.search(name)) for name in names])
         while place < len(elements):
-            names = [self._numbers.names[self._chosen[each]] for each in elements[place : place + 4]]
-            if not given and is_quaternion(samples, place, all(map(_QUATERNION.search, names))):
+            if place in firsts:
                 own, method, turn = list(range(place, place + 4)), "slerp", None
             else:
                 turn = self._turn(elements[place], samples, place) if given else turn_of(samples, place)
@@ -238,34 +242,3 @@ class _PartMaker:
 def _of_rows(samples: Samples, old: slice) -> Samples:
     times = np.maximum.accumulate(samples.times[old])
     return Samples(times, samples.values[old], samples.valid[old], samples.is_bad[old], False)
-
-
-def _sampled_from(keys: Keys, rows: Samples) -> list[tuple[str, Samples] | None]:
-    """For each element, the signal that the source took it from, with its samples there.
-
-    No source has to say so. A signal counts if its nearest message, or its last one, is exactly the element in every
-    good row. An element that never moves proves nothing, and goes with its neighbour.
-    """
-    usable, wanted = rows.valid & ~rows.is_bad[:, None], rows.values.astype(np.float32)
-    moving = [e for e in range(wanted.shape[1]) if len(seen := wanted[usable[:, e], e]) and seen.min() < seen.max()]
-    origins: list[tuple[str, Samples] | None] = [None] * wanted.shape[1]
-    for key, column in keys.columns.items():
-        if not column.signal or not len(column.times) or all(origins[element] for element in moving):
-            continue
-        if (numbers := keys.numbers_if_any(key)) is None:
-            continue
-        with np.errstate(over="ignore"):
-            offered = numbers.samples.values.astype(np.float32)
-        for messages in (nearest(column.times, rows.times), column.times.searchsorted(rows.times, "right") - 1):
-            for element in (each for each in moving if not origins[each]):
-                good = np.flatnonzero(usable[:, element])
-                few = good[:: -(-len(good) // _PROBES)]
-                for place in np.flatnonzero((offered[messages[few]] == wanted[few, element, None]).all(axis=0)):
-                    if not origins[element] and np.array_equal(offered[messages[good], place], wanted[good, element]):
-                        origins[element] = column.signal, numbers.samples.elements([int(place)])
-    for element in range(len(origins)):
-        beside = [each for each in moving if each < element][-1:] or [each for each in moving if each > element][:1]
-        if element not in moving and usable[:, element].any() and beside and (origin := origins[beside[0]]):
-            constant = np.full_like(origin[1].values, rows.values[usable[:, element], element][0])
-            origins[element] = origin[0], replace(origin[1], values=constant)
-    return origins

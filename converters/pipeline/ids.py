@@ -223,6 +223,7 @@ class Renumbering:
         # A call of Writer.add gives the task and the outcome anew, even where it leaves them out.
         edits = stored.edits_to_keep(edit_log.TEXT_LABELS if is_from_memory else job.incoming.flags)
         edits -= set(job.incoming.labels.edits if job.incoming.labels else ())
+        edits = {edit for edit in edits if edit.at not in job.incoming.replaces}
         self._require_labels_to_have_moved(job, stored, edits, former)
         if is_from_memory:
             ended = sorted(edit.kind for edit in stored.edits_to_keep(job.incoming.flags) - edits if edit.by_convert)

@@ -379,7 +379,7 @@ def _replace(job: Job, files: Files, stored: StoredEpisode, draft: Draft, is_unc
     former = _former_fingerprints(job, files, stored.record)
     others = [each for each in former if each != files.fingerprint.content]
     record = msgspec.structs.replace(_write(job, files, draft), former_fingerprints=others)
-    is_unchanged = (is_unchanged or bool(former)) and _is_same_cut(stored.record, record)
+    is_unchanged = (is_unchanged or bool(former)) and is_same_cut(stored.record, record.source_rows)
     replacement = replacement_of(stored, record, job, is_unchanged)
     if not replacement.is_same_recording():
         return _with_incoming_labels(job, files, draft, record)
@@ -390,11 +390,11 @@ def _replace(job: Job, files: Files, stored: StoredEpisode, draft: Draft, is_unc
     return Rewritten(job.id, record, _own_archive(job, files), conflicts, replacement.notes)
 
 
-def _is_same_cut(old: Record | None, new: Record) -> bool:
+def is_same_cut(old: Record | None, rows: tuple[int, int]) -> bool:
     """The same files do not make one episode, if a mapping now takes other rows of them."""
-    if old is None or layout.uncut_id(new.id) == new.id:
+    if old is None or layout.uncut_id(old.id) == old.id:
         return True
-    (start, stop), (first, last) = old.source_rows, new.source_rows
+    (start, stop), (first, last) = old.source_rows, rows
     return 2 * (min(stop, last) - max(start, first)) > max(stop, last) - min(start, first)
 
 

@@ -43,6 +43,7 @@ from epireel.converters.pipeline.job import (
     changed_error,
     digests_of,
     draft_of,
+    is_same_cut,
 )
 from epireel.converters.pipeline.overwrite import StoredEpisode
 from epireel.converters.writing import edit_log
@@ -140,11 +141,13 @@ class MappedJob:
         if (removal := self._removal(self.id)) and (self.id not in changed or _is_of(removal, draft)):
             return MappedResults(self.id, [(StillRemoved(self.id, {"stamp": files.fingerprint.stamp}), whole.incoming)])
         jobs = {job.id: job for job in self._jobs(draft)}
-        for name in changed:
-            self._require_to_stay_removed(name, jobs)
+        cuts = {name: _source_rows(job.draft) for name, job in jobs.items() if job.draft}
+        for name in self.known:
+            if removal := self._removal(name):
+                self._require_to_stay_removed(removal, jobs, cuts, name in changed)
+            else:
+                self._require_no_labels(name, cuts.get(name))
         superseded = [name for name in self.known if name not in jobs and not self._removal(name)]
-        for name in superseded:
-            self._require_no_labels(name)
         results = [(job.guarded(partial(carry_out, job, files)), job.incoming) for job in jobs.values()]
         return MappedResults(self.id, results, superseded)
 
@@ -168,23 +171,42 @@ class MappedJob:
         decision = self.known.get(episode_id)
         return decision.removal if isinstance(decision, CompareRemoved) else None
 
-    def _require_to_stay_removed(self, episode_id: str, jobs: dict[str, Job]) -> None:
-        """Under other cuts, its rows would come back as part of another episode."""
+    def _require_to_stay_removed(
+        self, removal: Removal, jobs: dict[str, Job], cuts: dict[str, tuple[int, int]], is_changed: bool
+    ) -> None:
+        """Under other cuts, its rows would come back as part of another episode, or others would stay out for it.
+
+        A store in SRC is cut otherwise when its labels change, although it counts as unchanged.
+        """
+        episode_id, rows = removal.id, removal.source_rows
         draft = jobs[episode_id].draft if episode_id in jobs else None
-        if not (removal := self._removal(episode_id)) or (draft and _is_of(removal, draft)):
-            return
-        if not draft or episode_id != self.id:
+        if is_changed or not rows:
+            stays_out = bool(draft and (episode_id == self.id or _is_of(removal, draft)))
+        elif draft:
+            stays_out = cuts[episode_id] == rows
+        else:
+            stays_out = all(stop <= rows[0] or rows[1] <= start for start, stop in cuts.values())
+        if not stays_out:
             raise SourceError(
                 f"{episode_id} was removed from the store, and {self.whole.origin} is now cut otherwise, so its rows "
                 f"may come back. Nothing was changed. To allow that, add --restore {shlex.quote(episode_id)}."
             )
 
-    def _require_no_labels(self, episode_id: str) -> None:
+    def _require_no_labels(self, episode_id: str, rows: tuple[int, int] | None) -> None:
+        """For all cuts before any is written, since old cuts beside new ones would have some rows twice.
+
+        `rows` are those of the recording that now get this id. If only its ends move, labels of the whole cut stay.
+        """
         stored, incoming = _stored(self.known[episode_id]), self.whole.incoming
+        if stored is None or (
+            rows and (episode_id == self.id or not stored.record or rows == stored.record.source_rows)
+        ):
+            return
         theirs = edit_log.times_of(incoming.labels) if incoming.labels else frozenset()
-        if edits := [
-            edit for edit in (stored.edits_to_keep(incoming.flags) if stored else ()) if edit.at not in theirs
-        ]:
+        edits = [edit for edit in stored.edits_to_keep(incoming.flags) if edit.at not in theirs]
+        if rows and is_same_cut(stored.record, rows):
+            edits = [edit for edit in edits if edit.kind in (*edit_log.ROW_KINDS, "shift")]
+        if edits:
             raise SourceError(
                 f"{episode_id} has labels ({', '.join(sorted({edit.kind for edit in edits}))}), and the recording is "
                 "now cut otherwise, so nothing was changed. To keep them, map this store into a new one: give it as "
@@ -205,6 +227,10 @@ def _is_unchanged(decision: Decision, job: Job, files: Files) -> bool:
         case _:
             content = stored.fingerprint if (stored := _stored(decision)) else ""
     return fingerprint.view_that_made(content, job.recording, job.options, files.fingerprint.files) is not None
+
+
+def _source_rows(draft: Draft) -> tuple[int, int]:
+    return draft.description.mapping.rows if draft.description.mapping else (0, len(draft.table))
 
 
 def _is_of(removal: Removal, draft: Draft) -> bool:

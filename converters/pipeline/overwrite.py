@@ -133,12 +133,13 @@ class Replacement:
     def _follow_the_mapping(self, replaced: frozenset[int]) -> bool:
         """Under another mapping of the same files, move the stored labels to the new rows. True if that is done.
 
-        It cannot be with a shift of this store's own, or a new recorded rate. The usual checks then decide.
+        It cannot be with this store's own shift, another cut, or a new recorded rate. The usual checks then decide.
         """
         stored, old, new = self._stored, self._old, self._new
         own = edit_log.without_replaced(stored.labels, replaced)
+        own = _without_restated(own, stored.record, new.record)
         self._stored = dataclasses.replace(stored, labels=own)
-        if not old or not self._has_same_files or own.totals:
+        if not old or not self._has_same_files or own.totals or old.record.source_rows != new.record.source_rows:
             return False
         if old.record.mapping_steps == new.record.mapping_steps or _source_rate(old.record) != _source_rate(new.record):
             return False
@@ -153,6 +154,10 @@ class Replacement:
         rows = Rows.at(before, slice(0, len(before)), np.append(after, before[-1] + SAME_TIME_NS + 1), sums)
         if np.array_equal(before, after):
             rows = Rows.unchanged(before, slice(0, len(before)))
+        elif not sums and any("fps" in step["rule"] for step in old.record.mapping_steps):
+            # The new rows are made from the source's, so a marked row reaches back by only one of those.
+            reached = before.searchsorted(after + round(1e9 / _source_rate(old.record)) - SAME_TIME_NS) - 1
+            rows = dataclasses.replace(rows, last=reached.clip(rows.before, rows.last))
         new_names = {own: name for name, own in new.record.source_streams.items()}
         names = {name: new_names.get(own) for name, own in old.record.source_streams.items()}
         record = replace(old.record, labels=replace(own, shifts=stored.labels.shifts))
@@ -233,7 +238,8 @@ class Replacement:
                 then, now = (each.table.select([key])[: len(rows)].to_pydict() for each in (old, new))
                 is_same = repr(then) == repr(now)
             elif self._has_same_files:
-                is_same = np.array_equal(old.frames(key)[rows], new.frames(key)[rows])
+                is_same = old.record.source_streams[key] == new.record.source_streams.get(key)
+                is_same &= np.array_equal(old.frames(key)[rows], new.frames(key)[rows])
             else:
                 is_same = old.has_frames_of(new, key, rows)
             if not is_same or not (self._is_unchanged or old.has_motion_of(new, rows)):
@@ -282,6 +288,17 @@ class Replacement:
         )
         log = [edit for edit in labels.edits if edit not in own]
         return edit_log.with_edits(replace(labels, checked=checked, edits=[]), log)
+
+
+def _without_restated(labels: Labels, old: Record | None, new: Record) -> Labels:
+    """A task or an outcome that a rule newly gives ends that of an earlier run's flag."""
+    steps = (each.mapping_steps if each else [] for each in (old, new))
+    then, now = (dict(each[-1]["rule"] if each else {}) for each in steps)
+    if not (names := [name for name in edit_log.TEXT_LABELS if now.get(name) not in (None, then.get(name))]):
+        return labels
+    edits = [edit for edit in labels.edits if not (edit.by_convert and edit.kind in names)]
+    flags = {name: text for name, text in labels.from_convert.items() if name not in names}
+    return edit_log.with_edits(replace(labels, edits=[], from_convert=flags), edits)
 
 
 def _source_rate(record: Record) -> float:

@@ -272,7 +272,7 @@ class Planner:
             return False
         if (record.frames, record.fps) != (theirs.frames, theirs.fps) or not source.descends_from(*record.lineage):
             return False
-        if record.mapping_steps != theirs.mapping_steps:
+        if (record.mapping_steps, record.mapped_digest) != (theirs.mapping_steps, theirs.mapped_digest):
             return False
         if is_lossy_copy(source, self._writing, episode_id):
             return True

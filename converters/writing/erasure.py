@@ -151,6 +151,7 @@ def _record_removal(writing: Transaction, episode_id: str, formers: _FormerRecor
     with suppress(StoreError):
         record = writing.read(episode_id)[0]
         removal = replace(removal, lineage=record.lineage, texts=sorted(map(digest, AbsentEpisode.of(record).texts)))
+        removal = replace(removal, source_rows=record.mapping.rows if record.mapping else None)
         content = Content(storage, record)
         digests = _digests_of(content)
         removal = replace(removal, **digests, also=formers.under_other_ids(content, digests))

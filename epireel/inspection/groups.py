@@ -145,7 +145,7 @@ def _kind_of(found: FoundRecording, options: Mapping[str, Any]) -> Hashable:
 
 
 def _read(found: FoundRecording, options: Mapping[str, Any], recorded_fps: float | None) -> Group:
-    recording = found.prepare(options)
+    recording = found.from_store.as_it_reads() if found.from_store else found.prepare(options)
     with on_disk(recording, hashes=False) as (paths, _):
         draft = draft_of(recording, paths, found.id, found.defaults(recording), recorded_fps or _STAND_IN_FPS)
     keys, described = Keys(draft), draft.description

@@ -194,3 +194,42 @@ def test_a_value_that_is_not_finite_spreads_to_no_good_row():
     assert [row for row, why in enumerate(made["why"]) if why] == [9, 10, 11]
     (made,) = mapped({"fps": 20, "state": [{"from": "state", "take": [0]}]}, fps=10, state=state)
     assert not any(made["why"]) and made["state"][:, 0].tolist() == [row / 2 for row in range(23)]
+
+
+def test_a_position_beside_a_quaternion_is_not_taken_for_a_part_of_it():
+    angle = np.pi + 0.1 * (np.arange(60) / 30 - 0.95)
+    turned = np.stack([np.sin(angle / 2), 0 * angle, 0 * angle, np.cos(angle / 2)], axis=1)
+    state = np.hstack([np.full((60, 1), 0.1), turned * np.sign(turned[:, 3:])])
+    (made,) = mapped({"fps": 20}, fps=30, state=state)
+    assert made["state"][:, 0] == pytest.approx(0.1)
+    assert np.linalg.norm(made["state"][:, 1:], axis=1) == pytest.approx(1, abs=1e-6)
+
+
+def test_an_angle_wraps_even_if_it_mostly_rests():
+    yaw = np.append(np.full(50, 3.0), 3 + 0.02 * np.arange(1, 41))
+    (made,) = mapped({"fps": 25}, fps=30, state=((yaw + np.pi) % (2 * np.pi) - np.pi)[:, None])
+    assert made["state"][:, 0] % (2 * np.pi) == pytest.approx(np.interp(np.arange(75) * 1.2, range(90), yaw), abs=1e-5)
+
+
+def test_a_signal_that_is_sent_on_a_change_does_not_turn_steps_into_ramps():
+    rows, changes, grip = np.arange(300) * SECOND // 30, np.array([0, 3, 6, 9]) * SECOND, np.array([1.0, 0, 1, 0])
+    state, signals = grip[np.arange(300) // 90, None], {"events": {"timestamp_ns": changes, "grip": grip}}
+    (made,) = mapped({"fps": 10}, timestamps_ns=rows, state=state, signals=signals)
+    assert made["state"].tolist() == state[::3].tolist() and not any(made["why"])
+
+
+def test_an_element_that_moves_only_in_bad_rows_keeps_its_values():
+    times = np.arange(400) * SECOND // 200
+    joints = {"timestamp_ns": times, "q": np.sin(times / SECOND), "grip": 1.0 * (np.arange(400) // 100 != 2)}
+    state = np.stack([joints["q"], joints["grip"]], axis=1)[::10]
+    spec = {"timestamps_ns": times[::10], "state": state, "signals": {"arm": joints}}
+    (made,) = mapped({"fps": 10}, findings=[Span(19, 31, "hand")], **spec)
+    assert made["state"][:, 1].tolist() == state[::2, 1].tolist()
+
+
+def test_rewards_and_flags_of_one_row_outlast_a_lower_rate():
+    own = {"reward": np.zeros(20), "done": np.arange(20) == 19, "step": np.arange(20)}
+    own["reward"][[4, 5, 12]] = 1, -3, 2
+    (made,) = mapped({"fps": 10}, fps=30, columns=own)
+    assert made["reward"].tolist() == [0, -3, 0, 0, 2, 0, 0] and made["done"].tolist() == [False] * 6 + [True]
+    assert made["step"].tolist() == list(range(0, 20, 3))
