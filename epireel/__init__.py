@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from epireel.checks.summary import CheckSummary
     from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
     from epireel.converters.pipeline.writer import Writer, writer
+    from epireel.converters.recording.episode import LiveEpisode
+    from epireel.converters.recording.recorder import Recorder, recorder
     from epireel.converting import convert
     from epireel.edits.columns import add_column
     from epireel.edits.labels import label
@@ -44,7 +46,9 @@ __all__ = [
     "EpireelError",
     "Episode",
     "ExportSummary",
+    "LiveEpisode",
     "Normalizer",
+    "Recorder",
     "ReplayError",
     "ReplaySummary",
     "ServerError",
@@ -67,6 +71,7 @@ __all__ = [
     "log",
     "open",
     "prune",
+    "recorder",
     "remove",
     "replay",
     "save_stats",
@@ -82,6 +87,8 @@ _MODULES = {
     "checks.summary": ("CheckSummary",),
     "converters.pipeline.summary": ("ConvertError", "ConvertSummary"),
     "converters.pipeline.writer": ("Writer", "writer"),
+    "converters.recording.episode": ("LiveEpisode",),
+    "converters.recording.recorder": ("Recorder", "recorder"),
     "converting": ("convert",),
     "edits.columns": ("add_column",),
     "edits.labels": ("label",),

@@ -1,7 +1,7 @@
 """`epireel.writer`: episodes from memory. Each becomes a recording, and takes the same path as in `convert`."""
 
 import hashlib
-import json
+import math
 import numbers
 import os
 import tempfile
@@ -19,22 +19,30 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from epireel.common.progress import Progress
-from epireel.common.text import as_list, normal_name, printable
+from epireel.common.text import as_list, printable
 from epireel.converters.api import EpisodeSpec, Recording, SourcePath, StreamSpec, VideoFile, hash_values
-from epireel.converters.formats.paths import locate, require_picture_size, require_rows
-from epireel.converters.formats.pictures import Pictures, PixelFrames
+from epireel.converters.formats.paths import locate, require_rows
+from epireel.converters.formats.pictures import ImageFrames, Pictures, PixelFrames
 from epireel.converters.pipeline.discovery import FoundRecording
 from epireel.converters.pipeline.executors import run_in_processes
 from epireel.converters.pipeline.planner import Planner, RunSettings, run_settings
 from epireel.converters.pipeline.run import Run
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
+from epireel.converters.recording.commit import commit_abandoned
+from epireel.converters.writing.arguments import (
+    checked_frame,
+    checked_id,
+    named_vector,
+    precise_columns,
+    require_mappings,
+    require_small,
+)
 from epireel.converters.writing.draft import as_column, as_signal, as_vectors, is_timed
 from epireel.converters.writing.labels import label_flags
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema import jsontext, limits
 from epireel.schema.errors import SourceError, UsageError
-from epireel.schema.record import Vector
 from epireel.schema.spans import Array
 from epireel.schema.storage import Location, Storage, open_storage
 from epireel.schema.times import without_strays
@@ -60,7 +68,8 @@ def writer(
 
     The block holds the store's lock, so another writer, `convert` or `label` waits until it ends. Each `add` commits
     one episode, whole or not at all, and what was committed stays, whatever ends the block. After a kill, the same
-    script skips what was added, and adds the rest.
+    script skips what was added, and adds the rest. The block first commits what a killed recorder has left.
+    For a control loop, use `epireel.recorder`.
 
     Args:
         out: the store to make or add to: a folder, s3:// or gs://.
@@ -111,6 +120,7 @@ class Writer:
     def __enter__(self) -> Self:
         if self._open:
             raise UsageError("This writer is open already.")
+        commit_abandoned(self._storage, self._progress)
         with ExitStack() as exits:
             writing = exits.enter_context(transaction(self._storage, self._progress, create=True))
             self._open = writing, Planner(writing, self._settings, self._progress)
@@ -128,7 +138,7 @@ class Writer:
         *,
         fps: float | None = None,
         timestamps_ns: ArrayLike | None = None,
-        streams: Mapping[str, Location | ArrayLike | Iterable[ArrayLike]] | None = None,
+        streams: Mapping[str, Location | ArrayLike | Iterable[ArrayLike | bytes]] | None = None,
         state: ArrayLike | None = None,
         action: ArrayLike | None = None,
         columns: Mapping[str, Any] | None = None,
@@ -154,8 +164,9 @@ class Writer:
             fps: rows a second. Give this or `timestamps_ns`.
             timestamps_ns: each row's time, as integer nanoseconds. A row with a stray one, such as 0, is bad.
             streams: by name, an MP4 or Matroska file, an array, or an iterator of frames. A frame is uint8 RGB of
-                (H, W, 3), or uint16 depth in millimetres of (H, W). An iterator's frames wait, compressed, in a file
-                under $TMPDIR. Several iterators are read in step, so they may share one source.
+                (H, W, 3), uint16 depth in millimetres of (H, W), or the bytes of a JPEG or PNG, which are copied. If a
+                later image is broken, its row is bad. An iterator's frames wait, compressed, in a file under $TMPDIR.
+                Several iterators are read in step, so they may share one source.
             state: (T, N) numbers, stored as float32. A row with a masked or non-finite value is bad.
             action: (T, M) numbers, stored as float32. A row with NaN has no valid action.
             columns: further values for each row, as arrays or lists. They keep their type.
@@ -178,20 +189,16 @@ class Writer:
                 content and `overwrite` is off. The store is as it was, and the writer can go on.
             UsageError: an argument is wrong, or the `with` block has ended.
         """
-        if not isinstance(id, str) or len(parts := id.split("/")) < 2 or not all(map(str.strip, parts)):
-            raise UsageError(f'An id is "source/name", such as "lab/run_007", not {id!r}.')
-        for name, value in {"streams": streams, "columns": columns, "signals": signals, "metadata": metadata}.items():
-            if value is not None and not (hasattr(value, "items") and all(isinstance(key, str) for key in value)):
-                raise UsageError(f"{name} must be a mapping from names.")
-        id, flags = normal_name(id), label_flags(task, outcome)
+        id, flags = checked_id(id), label_flags(task, outcome)
+        require_mappings(streams=streams, columns=columns, signals=signals, metadata=metadata)
         source = id.partition("/")[0]
         spec = EpisodeSpec(
             fps=fps,
             timestamps_ns=timestamps_ns,
             state=state,
-            state_vector=_named_vector(source, "state", state_names),
+            state_vector=named_vector(source, "state", state_names),
             action=action,
-            action_vector=_named_vector(source, "action", action_names),
+            action_vector=named_vector(source, "action", action_names),
             columns={} if columns is None else columns,
             signals=signals or {},
             embodiment=embodiment,
@@ -218,22 +225,12 @@ class Writer:
         return printable(f"<Writer of {self._storage.name}, {'open' if self._open else 'closed'}>")
 
 
-def _named_vector(source: str, part: str, names: Sequence[str] | None) -> Vector | None:
-    """Episodes of a source are pooled only where they name the same values. The draft adds the robot."""
-    if names is None:
-        return None
-    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
-        raise UsageError(f"{part}_names must be a list of names, not {names!r}.")
-    digest = hashlib.sha256(json.dumps(list(names)).encode()).hexdigest()[:6]
-    return Vector(f"{source}/{part}-{len(names)}-{digest}", list(names))
-
-
 @contextmanager
 def _as_recording(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collection[str]) -> Iterator[Recording]:
     """`spec` has all but the streams."""
     if unknown := [name for name in tactile if name not in streams]:
         raise UsageError(f"tactile names {unknown[0]!r}, which is not in streams.")
-    _require_small(spec.source_metadata)
+    require_small(spec.source_metadata)
     spec = replace(
         spec,
         state=as_vectors("state", limits.bounded("state", spec.state)),
@@ -243,13 +240,13 @@ def _as_recording(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collec
     )
     if untimed := [name for name, table in spec.signals.items() if not is_timed(table)]:
         raise SourceError(f"The signal {untimed[0]} needs a timestamp_ns, of integer nanoseconds.")
-    spec = replace(spec, precise_columns=[name for name, values in spec.columns.items() if _is_float64(values.type)])
+    spec = replace(spec, precise_columns=precise_columns(spec.columns))
     if spec.timestamps_ns is not None:
         spec = _with_checked_times(spec, _column("timestamps_ns", spec.timestamps_ns))
     files = {name: _video(name, given) for name, given in streams.items() if isinstance(given, str | os.PathLike)}
     frames = {name: given for name, given in streams.items() if name not in files}
     with ExitStack() as cleanup:
-        arrays = {name: given for name, given in frames.items() if isinstance(given, np.ndarray)}
+        arrays = {name: given for name, given in frames.items() if isinstance(given, np.ndarray) and given.ndim > 2}
         spools = {
             name: _Spool(name, None if name in arrays else cleanup.enter_context(tempfile.TemporaryFile()))
             for name in frames
@@ -260,7 +257,7 @@ def _as_recording(spec: EpisodeSpec, streams: Mapping[str, Any], tactile: Collec
             if isinstance(each, Sized)
         ]
         _fill(spools, frames, max(lengths, default=limits.ROWS))
-        pictures: dict[str, Pictures] = {name: spool.pictures(arrays.get(name)) for name, spool in spools.items()}
+        pictures = {name: spool.pictures(arrays.get(name), spec.fps) for name, spool in spools.items()}
 
         def describe(paths: dict[str, Path]) -> EpisodeSpec:
             videos = {name: VideoFile(paths[name], file.name) for name, file in files.items()}
@@ -286,22 +283,6 @@ def _signal(name: str, table: Any) -> pa.Table:
     return as_signal(name, limits.bounded(f"The signal {name}", table))
 
 
-def _require_small(value: Any, depth: int = 1, room: int = limits.JSON_BYTES) -> int:
-    """Metadata goes into the record, as JSON. Returns the room that is left, at a byte or two for each value."""
-    if depth > limits.JSON_DEPTH:
-        raise UsageError(f"metadata nests deeper than the limit of {limits.JSON_DEPTH} levels.")
-    room -= len(value) if isinstance(value, str | bytes) else 2 * (value.size if isinstance(value, np.ndarray) else 1)
-    if room < 0:
-        raise UsageError(f"metadata is over the limit of {limits.JSON_BYTES >> 20} MiB for JSON.")
-    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
-        room = _require_small(item, depth + 1, room)
-    return room
-
-
-def _is_float64(kind: pa.DataType) -> bool:
-    return _is_float64(kind.value_type) if hasattr(kind, "value_type") else bool(kind == pa.float64())
-
-
 def _with_checked_times(spec: EpisodeSpec, given: pa.Array | pa.ChunkedArray) -> EpisodeSpec:
     if not pa.types.is_integer(given.type) or given.null_count:
         raise SourceError(f"timestamps_ns must be integer nanoseconds, one a row, not {given.type}.")
@@ -322,7 +303,7 @@ def _video(name: str, path: str | os.PathLike[str]) -> SourcePath:
 
 def _fill(spools: dict[str, "_Spool"], frames: dict[str, Any], most: int) -> None:
     """Reads in step, since iterators that share one source would otherwise pile up each other's frames."""
-    if wrong := [name for name, given in frames.items() if not isinstance(given, Iterable)]:
+    if wrong := [name for name, given in frames.items() if isinstance(given, bytes) or not isinstance(given, Iterable)]:
         raise UsageError(f"The stream {wrong[0]} must be a video file, an array or an iterator of frames.")
     for name, given in frames.items():
         if isinstance(given, np.ndarray) and given.ndim and len(given) > limits.ROWS:
@@ -366,41 +347,47 @@ class _Spool:
 
     def __init__(self, name: str, file: IO[bytes] | None) -> None:
         self._name, self._file, self._ends = name, file, [0]
+        self._form: str | None = None
         self._shape: tuple[int, ...] = ()
+        """Empty for JPEGs and PNGs."""
         self._digest, self.count = hashlib.sha256(), 0
 
     def add(self, picture: Any) -> None:
         from numcodecs import blosc
 
-        frame = np.asarray(picture)
-        is_picture = (frame.dtype.str, frame.ndim, frame.shape[2:]) in (("|u1", 3, (3,)), ("<u2", 2, ()))
-        if not is_picture or frame.shape != (self._shape or frame.shape):
-            wanted = self._shape or "uint8 RGB of (H, W, 3), or uint16 depth of (H, W)"
-            raise SourceError(
-                f"Frame {self.count} of {self._name} is {frame.dtype} {frame.shape}, and must be {wanted}."
-            )
-        require_picture_size(frame.shape[0], frame.shape[1], self._name)
-        self._shape, self.count, frame = frame.shape, self.count + 1, np.ascontiguousarray(frame)
-        self._digest.update(frame.data)
+        frame, self._form = checked_frame(self._name, self.count, picture, self._form)
+        self.count += 1
+        if isinstance(frame, bytes):
+            self._digest.update(len(frame).to_bytes(8) + frame)
+        else:
+            self._shape, frame = frame.shape, np.ascontiguousarray(frame)
+            self._digest.update(frame.data)
         if self._file:
-            self._ends.append(self._ends[-1] + self._file.write(blosc.compress(frame, b"lz4", 1, blosc.SHUFFLE)))
+            packed = frame if isinstance(frame, bytes) else blosc.compress(frame, b"lz4", 1, blosc.SHUFFLE)
+            self._ends.append(self._ends[-1] + self._file.write(packed))
 
     @property
     def content(self) -> list[Any]:
         return [self.count, *self._shape, self._digest.hexdigest()]
 
-    def pictures(self, in_memory: Array | None) -> PixelFrames:
+    def pictures(self, in_memory: Array | None, fps: Any) -> Pictures:
         if not self.count:
             raise SourceError(f"{self._name} holds no frames. An iterator can be used only once.")
+        if not self._shape:
+            rate = float(fps) if isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf else 30
+            return ImageFrames(self._name, self.count, self._read, rate)
         return PixelFrames(
-            self._name, (self.count, *self._shape), self._read if in_memory is None else in_memory.__getitem__
+            self._name, (self.count, *self._shape), self._pixels if in_memory is None else in_memory.__getitem__
         )
 
-    def _read(self, number: int) -> Array:
-        from numcodecs import blosc
-
+    def _read(self, number: int) -> bytes:
         assert self._file
         self._file.seek(self._ends[number])
+        return self._file.read(self._ends[number + 1] - self._ends[number])
+
+    def _pixels(self, number: int) -> Array:
+        from numcodecs import blosc
+
         frame = np.empty(self._shape, np.uint8 if len(self._shape) == 3 else np.uint16)
-        blosc.decompress(self._file.read(self._ends[number + 1] - self._ends[number]), frame)
+        blosc.decompress(self._read(number), frame)
         return frame

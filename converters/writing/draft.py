@@ -145,7 +145,7 @@ def _description(fields: dict[str, Any]) -> Description:
         raise SourceError(f"The episode's description is invalid: {error}.") from None
 
 
-def _require_name(name: str) -> None:
+def require_name(name: str) -> None:
     if (
         not isinstance(name, str)
         or "/" in name
@@ -160,7 +160,7 @@ def _require_name(name: str) -> None:
 
 
 def _stream(name: str, spec: StreamSpec) -> StreamDraft:
-    _require_name(name)
+    require_name(name)
     pictures = spec.pictures
     rows = pictures.usual_rows() if spec.rows is None else np.asarray(spec.rows)
     kind = spec.kind or ("depth" if pictures.coding.is_depth else "rgb")
@@ -199,7 +199,7 @@ def _unmasked(values: Any) -> Any:
 
 
 def as_signal(name: str, table: Any) -> pa.Table:
-    _require_name(name)
+    require_name(name)
     if not isinstance(table, pa.Table) and hasattr(table, "items"):
         parts = {str(key): as_column(f"{key} of the signal {name}", values) for key, values in table.items()}
         if len(set(map(len, parts.values()))) > 1:

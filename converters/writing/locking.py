@@ -5,6 +5,7 @@ Readers take no lock. A second writer waits. On a network file system, the lock 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from epireel.common.progress import Progress
 from epireel.converters.writing.erasure import erase, still_to_remove
@@ -15,22 +16,33 @@ from epireel.schema.history import Kind
 from epireel.schema.snapshot import read_marker, take_snapshot
 from epireel.schema.storage import Storage
 
-_BEFORE_THE_MARKER = (layout.LOCK, layout.LEASES, layout.MARKER + layout.UNFINISHED_SUFFIX, "lost+found")
+_BEFORE_THE_MARKER = (
+    layout.LOCK,
+    layout.LEASES,
+    layout.RECORDING,
+    layout.MARKER + layout.UNFINISHED_SUFFIX,
+    "lost+found",
+)
 
 
 @contextmanager
 def transaction(
-    storage: Storage, progress: Progress, create: bool = False, frees_space: bool = False, prunes: bool = True
+    storage: Storage,
+    progress: Progress,
+    create: bool = False,
+    frees_space: bool = False,
+    prunes: bool = True,
+    on_wait: Callable[[], None] | None = None,
 ) -> Iterator[Transaction]:
     """With `create`, an empty folder becomes a store. A call that `frees_space` works on a full disk. Unless
-    `prunes` is off, expired files are deleted first."""
+    `prunes` is off, expired files are deleted first. `on_wait` replaces the notice that another run has the lock."""
     storage.require_writable()
     if read_marker(storage) is None:
         if create:
             _require_store_or_empty(storage)
         else:
             take_snapshot(storage)  # raises if this is no store, before the lock leaves a file there
-    with storage.lock(lambda: progress.say(f"Waiting for another run that is writing to {storage.name}")) as check:
+    with storage.lock(on_wait or partial(say_waiting, storage, progress)) as check:
         writing = _tidied(storage, check, frees_space, progress)
         if prunes and not frees_space:
             writing.prune_expired()
@@ -45,6 +57,10 @@ def transaction(
                     _end(writing, progress, stopped=True)
             raise
         _end(writing, progress)
+
+
+def say_waiting(storage: Storage, progress: Progress) -> None:
+    progress.say(f"Waiting for another run that is writing to {storage.name}")
 
 
 def _tidied(storage: Storage, check_lock: Callable[[], None], frees_space: bool, progress: Progress) -> Transaction:

@@ -13,6 +13,7 @@ distance is invented. A resized tactile stream holds exactly what a read at that
 
 import io
 import json
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -178,7 +179,7 @@ def _scaled(value: Any, names: list[str], height: int, width: int) -> Any:
 
 
 def _write_stream(files: EpisodeFiles, path: str, stream: StreamDraft, options: Options, fps: float) -> _WrittenStream:
-    pictures, chunks = stream.pictures, _chunks(stream, options, fps)
+    pictures, chunks = stream.pictures, stream_chunks(stream, options, fps)
     about = StoredStream("", chunks.lossy or pictures.lossy, 1, [], [], pictures.name, pictures.count, stream.clock)
     stored, coding = write_chunks(files, path, chunks, stream.kind, len(stream.rows), about)
     key = Key(stream.kind, coding.shape, coding.dtype, pixel_format=coding.pixel_format)
@@ -223,7 +224,8 @@ def _array_metadata(coding: Coding, rows: int, chunk_rows: int, kind: str) -> di
     }
 
 
-def _chunks(stream: StreamDraft, options: Options, fps: float) -> Chunks:
+def stream_chunks(stream: StreamDraft, options: Options, fps: float) -> Chunks:
+    """The stream as its profile stores it."""
     pictures = stream.pictures
     size = None if options.resize == pictures.coding.shape[:2] else options.resize
     fits = {"exact": True, "seek": pictures.seeks_fast, "raw": pictures.coding.codec == BLOSC}[options.profile]
@@ -258,7 +260,7 @@ def _raw_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None) -
     height, width = size or source.shape[:2]
     coding = Coding(BLOSC, height, width, "gray16le" if source.is_depth else "rgb24")
     pixels = np.empty(coding.shape, coding.dtype)
-    length = max(1, min(_SHARD_ROWS, len(rows), _MOST_SHARD_BYTES // pixels.nbytes))
+    length = shard_rows(coding, len(rows))
 
     def chunks() -> Iterator[Chunk]:
         from numcodecs import blosc
@@ -272,6 +274,11 @@ def _raw_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None) -
             yield raw_shard([packed[frame] for frame in part.tolist()], part, len(part), coding, length)
 
     return Chunks(length, chunks(), lossy=coding.shape != source.shape)
+
+
+def shard_rows(coding: Coding, rows: int) -> int:
+    frame_bytes = math.prod(coding.shape) * np.dtype(coding.dtype).itemsize
+    return max(1, min(_SHARD_ROWS, rows, _MOST_SHARD_BYTES // frame_bytes))
 
 
 def _raw_codecs(coding: Coding) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 
+import cv2
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -18,6 +19,7 @@ from support.servers import prefix_server
 
 FRAMES = np.stack([numbered(number) for number in range(8)])
 STATE = np.arange(16.0).reshape(8, 2)
+JPEG, SMALL_JPEG = (cv2.imencode(".jpg", FRAMES[0, :height])[1].tobytes() for height in (48, 24))
 
 
 @pytest.fixture
@@ -95,6 +97,20 @@ def test_no_digit_mask_or_disorder_is_lost_in_silence(out):
     ).converted
 
 
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_a_cameras_own_images_are_copied_and_a_broken_one_costs_its_row(out, suffix):
+    encoded = [cv2.imencode(suffix, frame[..., ::-1])[1] for frame in FRAMES]
+    images = [each.tobytes() for each in encoded]
+    given = [encoded[0], bytearray(images[1]), memoryview(images[2]), images[3][:-40], b"", *images[5:]]
+    add(out, streams={"front": iter(given)}, opened={"profile": "seek"})
+    episode, good = epireel.open(out)[0], [0, 1, 2, 5, 6, 7]
+    (chunk,) = out.glob("arrays.zarr/*/front/c.*")
+    assert all(images[row] in chunk.read_bytes() for row in good) and np.flatnonzero(episode["bad"]).tolist() == [3, 4]
+    for row in good:
+        assert np.array_equal(episode["front"][row], cv2.imdecode(encoded[row], cv2.IMREAD_COLOR)[..., ::-1])
+    assert add(out, streams={"front": given}, opened={"profile": "seek"}).skipped
+
+
 def test_seek_encodes_arrays(out):
     add(out, opened={"profile": "seek"})
     episode = epireel.open(out)[0]
@@ -168,6 +184,10 @@ WRONG = [
     (epireel.SourceError, "float64", {"streams": {"front": FRAMES / 255}}),
     (epireel.SourceError, "3, 48, 64", {"streams": {"front": FRAMES.transpose(0, 3, 1, 2)}}),
     (epireel.SourceError, "Frame 1 .*24, 64, 3", {"streams": {"front": [FRAMES[0], FRAMES[1, :24]]}}),
+    (epireel.SourceError, "Frame 0 .*no JPEG", {"streams": {"front": [FRAMES[0].tobytes()] * 8}}),
+    (epireel.SourceError, "Frame 1 .*JPEG of 24x64.*48x64", {"streams": {"front": [JPEG, SMALL_JPEG]}}),
+    (epireel.SourceError, "Frame 1 .*uint8.*must be a JPEG", {"streams": {"front": [JPEG, FRAMES[1]]}}),
+    (epireel.UsageError, "front must be a video", {"streams": {"front": JPEG}}),
     (epireel.SourceError, "no frames", {"streams": {"front": iter(())}}),
     (epireel.UsageError, "nowhere.mp4", {"streams": {"front": "nowhere.mp4"}}),
     (epireel.SourceError, r"\.\./x", {"streams": {"../x": FRAMES}}),
