@@ -105,8 +105,9 @@ class Frame(Struct, frozen=True, array_like=True):
     """Its channels are in the order BGR."""
 
 
-def block(data: bytes | memoryview) -> list[bytes | memoryview]:
-    return [_BLOCK.pack(len(data), zlib.crc32(data)), data]
+def block(data: bytes | memoryview, suffix: str = "") -> list[bytes | memoryview]:
+    """For a file with that suffix."""
+    return [_BLOCK.pack(len(data), _checksum(data, suffix)), data]
 
 
 def blocks(path: Path) -> Iterator[memoryview]:
@@ -118,9 +119,15 @@ def blocks(path: Path) -> Iterator[memoryview]:
     while start + _BLOCK.size <= len(data):
         size, crc = _BLOCK.unpack_from(data, start)
         own = data[start + _BLOCK.size : (start := start + _BLOCK.size + size)]
-        if not 0 < size == len(own) or zlib.crc32(own) != crc:
+        if not 0 < size == len(own) or _checksum(own, path.suffix) != crc:
             return
         yield own
+
+
+def _checksum(data: bytes | memoryview, suffix: str) -> int:
+    """Of frames, only a few bytes of each page. That finds what a power cut has left unwritten, and keeps the GIL."""
+    step = min(len(data) // 4096 + 1, 1024) if suffix == FRAMES else 1
+    return zlib.crc32(bytes(data[::step]))
 
 
 @contextmanager

@@ -1,16 +1,19 @@
 """From the control loop to an episode's folder. The loop only copies, and a thread of its own writes.
 
 Nothing is compressed or synced here, so the thread needs little of the GIL, and keeps up when the encoder does not.
-If even the disk falls behind, the loop waits. That bounds both the memory and what a kill can lose.
+If even the disk falls behind, or is filling up with frames for the encoder, the loop waits. That bounds the memory, and
+what a kill can lose.
 """
 
 import os
+import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -24,11 +27,19 @@ from epireel.schema.spans import Array
 _MOST_WAITING_S = 0.5
 _MOST_WAITING_BYTES = 128 << 20
 _POLL_S = 0.05
+_ENCODER_PATIENCE_S = 10
 _MOST_SEGMENT_BYTES = 128 << 20
 _MOST_PIECES = 512
 """Of one `writev`."""
 _GOP = 3
 _encode = partial(msgspec.msgpack.encode, enc_hook=str)  # for subclasses of str, such as NumPy's
+
+
+def stay_in_background() -> None:
+    """This thread and its children still get their share of the cores, but take none from the loop on waking."""
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class _Waiting(NamedTuple):
@@ -52,6 +63,8 @@ class Journal:
         self._rows = self._first_row = self._segment_bytes = 0
         self._bytes_put = self._bytes_written = 0
         self._segment: int | None = None
+        self._unencoded = deque[tuple[Path, int]]()
+        """The complete segments that the encoder may not have had yet, with their sizes."""
         self.error: StoreError | None = None
         """Once it is set, nothing more is written."""
         self.has_raised = False
@@ -117,6 +130,7 @@ class Journal:
         return memoryview(buffer if buffer and len(buffer) >= size else bytearray(size + size // 8))[:size]
 
     def _run(self) -> None:
+        stay_in_background()
         try:
             with explaining_errors(self._folder.path), ExitStack() as files:
                 values = os.open(self._folder.values, os.O_WRONLY | os.O_APPEND)
@@ -130,7 +144,7 @@ class Journal:
                         with suppress(Empty):
                             self._bell.get(timeout=_POLL_S)
                     if self._has_waited and not has_said:
-                        self._say("rows come faster than the disk takes them, so `add` has to wait. None is dropped.")
+                        self._say("rows come faster than they can be stored, so `add` has to wait. None is dropped.")
                         has_said = True
         except Exception as error:
             kind = type(error) if isinstance(error, StoreError) else StoreError
@@ -156,7 +170,7 @@ class Journal:
             if self._segment is None:
                 path = self._folder.segment(self._first_row, FRAMES)
                 self._segment = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            _write(self._segment, [piece for each in frames for piece in block(each)])
+            _write(self._segment, [piece for each in frames for piece in block(each, FRAMES)])
         _write(values, [piece for each in taken for piece in block(_encode(each.entry))])
         self._rows = rows
         self._bytes_written += sum(map(len, frames))
@@ -164,7 +178,22 @@ class Journal:
         for _ in taken:
             self._waiting.popleft()
         if is_full:
+            self._unencoded.append((self._folder.segment(self._first_row, FRAMES), self._segment_bytes))
             self._end_segment()
+            self._wait_for_room()
+
+    def _wait_for_room(self) -> None:
+        """Keep to the encoder's pace once its frames take half of the space that was free. It may be stuck, though."""
+        while self._unencoded and not self._unencoded[0][0].exists():
+            self._unencoded.popleft()
+        backlog = sum(size for _, size in self._unencoded)
+        if len(self._unencoded) > 1 and backlog > shutil.disk_usage(self._folder.path).free:
+            deadline = time.monotonic() + _ENCODER_PATIENCE_S
+            while self._unencoded[0][0].exists() and not self._is_closing:
+                if time.monotonic() > deadline:
+                    self._unencoded.clear()
+                    return
+                time.sleep(_POLL_S)
 
     def _end_segment(self) -> None:
         if self._segment is not None:

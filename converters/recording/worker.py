@@ -23,6 +23,7 @@ from epireel.common.machine import become_worker, usable_cores
 from epireel.common.progress import Progress
 from epireel.converters.recording.commit import commit, commit_abandoned
 from epireel.converters.recording.folder import Folder
+from epireel.converters.recording.journal import stay_in_background
 from epireel.converters.recording.segments import encode_segment
 from epireel.converters.writing.locking import say_waiting, transaction
 from epireel.schema.errors import EpireelError, StoreError
@@ -237,9 +238,7 @@ class _Service(Progress):
 
 def serve(store: str, parent: int, answers: int) -> None:
     become_worker(parent)
-    if hasattr(os, "SCHED_BATCH"):  # it gets its share of the cores, but never takes one from the loop when it wakes
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    stay_in_background()
     service = _Service(open_storage(store), os.fdopen(answers, "wb"))
     with suppress(EOFError, pickle.UnpicklingError):
         while True:

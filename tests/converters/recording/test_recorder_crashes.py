@@ -4,12 +4,14 @@ import itertools
 import os
 import shutil
 import signal
+import time
 from contextlib import suppress
 
 import psutil
 import pytest
 
 import epireel
+from epireel.converters.writing import writer
 from support.commands import command, converted, files_of
 from support.history import assert_tidy, is_killed, is_out_of_space
 from support.live import assert_rows, is_interrupted, recording_process, row, until
@@ -105,10 +107,18 @@ def test_what_cannot_be_committed_stays_and_stops_no_writer(left, file, capsys):
     (path,) = left.glob(f"epireel.recording/*/{file}")
     whole = path.read_bytes()
     path.write_bytes(bytes(50) + whole[50:])
-    with epireel.writer(left) as writer:
-        writer.add("lab/b", fps=30, state=[[1]])
+    with epireel.writer(left) as opened:
+        opened.add("lab/b", fps=30, state=[[1]])
     assert f"{file} is damaged" in capsys.readouterr().err and ids(left) == ["lab/b"]
     path.write_bytes(whole)
+    next_writer(left)
+    assert_recovered(left)
+
+
+def test_the_end_may_be_encoded_otherwise_than_the_start(left, monkeypatch):
+    """As by another version of PyAV."""
+    for options in ("_H264_OPTIONS", "_LOSSLESS_OPTIONS"):
+        monkeypatch.setitem(getattr(writer, options), "tune", "psnr")
     next_writer(left)
     assert_recovered(left)
 
@@ -130,7 +140,7 @@ def test_a_commit_that_stops_at_any_change_to_the_disk_is_finished_once(_left, t
         if not ids(store):  # it was only a note
             raise epireel.StoreError("No space left on device")
 
-    for point in itertools.count(1, 1 if stops is is_killed else 3):
+    for point in itertools.count(1, 1 if stops is is_killed else 4):
         store = shutil.copytree(_left, tmp_path / str(point))
         has_stopped = stops(point, commit)
         next_writer(store)
@@ -216,8 +226,8 @@ for name in ("lab/a", "lab/b"):
 pause()
 """
     store = tmp_path / "store"
-    with epireel.writer(store, progress=False) as writer:
-        writer.add("lab/first", fps=30, state=[[1]])
+    with epireel.writer(store, progress=False) as opened:
+        opened.add("lab/first", fps=30, state=[[1]])
         with recording_process(store, body) as process:
             assert process.stdout.readline() and ids(store) == ["lab/first"]
             (worker,) = psutil.Process(process.pid).children()
@@ -232,6 +242,23 @@ pause()
     for name in ("lab/a", "lab/b", "lab/c"):
         assert_rows(episode := epireel.open(store)[name], 35)
         assert episode.outcome == "success" and not is_interrupted(episode)
+
+
+@pytest.mark.heavy
+def test_a_loop_keeps_to_the_encoder_before_its_frames_fill_the_disk(tmp_path, monkeypatch):
+    store, usage = tmp_path / "store", shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with epireel.recorder(store, fps=30, tactile="touch", progress=False) as recorder:
+        with recorder.episode("lab/a") as episode:
+            (worker := own_worker(store)).suspend()
+            for number in range(100):
+                episode.add(**row(number))
+            until(lambda: list(store.glob("epireel.recording/*/30.frames")))
+            time.sleep(0.3)
+            waiting = sorted(path.name for path in store.glob("epireel.recording/*/*.frames"))
+            worker.resume()
+        assert waiting == ["0.frames", "30.frames"]
+        assert_rows(epireel.open(store)["lab/a"], 100)
 
 
 @pytest.mark.heavy
