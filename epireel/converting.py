@@ -18,6 +18,7 @@ from epireel.converters.pipeline.mapped_job import try_rules
 from epireel.converters.pipeline.planner import RunSettings, run_settings
 from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
+from epireel.converters.recording.commit import commit_abandoned
 from epireel.converters.writing.labels import label_flags, label_text
 from epireel.copying import add_store, is_same_store
 from epireel.readers.episode import Episode
@@ -136,6 +137,7 @@ def convert(
         require_columns(settings.mapping, [name for each in stores for name in scalar_fields(each.catalog)])
         tried = try_rules(settings.mapping, chosen, settings.options, dict(settings.flags), storage)
         settings = replace(settings, tried=tried)
+    commit_abandoned(storage, Progress(progress))
     summary, tracebacks = run_conversion(discovery, storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
     store = open_store(out) if check and ids else None
