@@ -1,0 +1,106 @@
+"""The features that are pictures. JPEGs and 8-bit PNGs are copied, and the rest is stored without loss."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec, limits
+from epireel.converters.rlds.example import Blobs
+from epireel.converters.rlds.features import Feature, Values
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
+_PNG_FORMAT = slice(24, 26)
+"""Where its header has the bits of a sample, and the kind of colour."""
+_GREY_16, _RGBA_8, _WITH_ALPHA = b"\x10\x00", b"\x08\x06", (4, 6)
+_DEPTH_NAME = re.compile(r"depth|distance", re.IGNORECASE)
+_LEAST_SIDE = 16  # of a tensor that counts as a picture
+_MOST_MILLIMETRES = 65535
+
+
+@dataclass(frozen=True)
+class Stream:
+    spec: StreamSpec
+    note: str | None = None
+    """The rest of a sentence that starts with its name."""
+    originals: pa.Array | None = None
+    """Each step's bytes, if the stream does not have all that is in them."""
+    scale: int | None = None
+    """What its values were multiplied by, if they were rounded to millimetres."""
+
+
+def stream_of(feature: Feature, values: Values) -> Stream | None:
+    """None if it is not pictures."""
+    if isinstance(values, list):
+        return _of_images(feature, values)
+    if not isinstance(values, np.ndarray) or values.ndim not in (3, 4) or min(values.shape[1:3]) < _LEAST_SIDE:
+        return None
+    if values.dtype == np.uint8 and values.shape[3:] == (3,):
+        return Stream(StreamSpec(PixelFrames(feature.name, values.shape, values.__getitem__)))
+    is_depth = values.dtype == np.uint16 or (values.dtype != bool and _DEPTH_NAME.search(feature.name))
+    if values.shape[3:] not in ((), (1,)) or not is_depth:
+        return None
+    frames = values.reshape(values.shape[:3])
+    if frames.dtype.kind != "f" and frames.min() >= 0 and frames.max() <= _MOST_MILLIMETRES:
+        return _of_16_bits(feature, frames.shape, lambda row: frames[row].astype(np.uint16))
+    return _rounded(feature, frames.__getitem__, [frame.tobytes() for frame in frames], f"{frames.dtype} values")
+
+
+def _of_images(feature: Feature, images: Blobs) -> Stream | None:
+    """The content decides, since some datasets declare their images as text."""
+    first = next((bytes(image[:32]) for image in images if image[:3] == _JPEG or image[:4] == _PNG), None)
+    if first is None:
+        return None
+    png = first[_PNG_FORMAT] if first.startswith(_PNG) else b""
+    if png == _GREY_16:
+        shape = (len(images), *_decoded(feature, images, 0, _GREY_16).shape)
+        return _of_16_bits(feature, shape, lambda row: _decoded(feature, images, row, _GREY_16))
+    if png == _RGBA_8 and feature.dtype == "float32":  # each float's four bytes are one pixel
+
+        def floats(row: int) -> NDArray[Any]:
+            return _decoded(feature, images, row, _RGBA_8).take([2, 1, 0, 3], axis=2).view("<f4")[..., 0]
+
+        return _rounded(feature, floats, images, "PNGs, whose pixels are float32 values")
+    if png[:1] == b"\x10":
+        return None
+    has_alpha = len(png) == 2 and png[1] in _WITH_ALPHA
+    note = "is read without its alpha channel, which stays in the stored PNGs." if has_alpha else None
+    return Stream(StreamSpec(ImageFrames(feature.name, len(images), lambda row: bytes(images[row]))), note)
+
+
+def _decoded(feature: Feature, images: Blobs, row: int, png_format: bytes) -> NDArray[Any]:
+    import cv2
+
+    image = images[row]
+    if image[:4] == _PNG and image[_PNG_FORMAT] == png_format:
+        if max(int.from_bytes(image[16:20]), int.from_bytes(image[20:24])) > limits.PICTURE_SIDE:
+            raise SourceError(f"An image of {feature.key} is over the limit of {limits.PICTURE_SIDE} pixels a side.")
+        if (pixels := cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_UNCHANGED)) is not None:
+            return np.asarray(pixels)
+    raise SourceError(f"The image of {feature.key} in step {row} does not decode as the others do.")
+
+
+def _of_16_bits(feature: Feature, shape: tuple[int, ...], read: Callable[[int], NDArray[Any]]) -> Stream:
+    kind = "depth" if _DEPTH_NAME.search(feature.name) else "grey16"
+    return Stream(StreamSpec(PixelFrames(feature.name, shape, read), kind=kind))
+
+
+def _rounded(feature: Feature, read: Callable[[int], NDArray[Any]], originals: list[Any], what: str) -> Stream:
+    """Depth that 16 bits cannot hold. No dataset states its unit: floats are metres, unless they are too large."""
+    readings = (frame[np.isfinite(frame) & (frame > 0)] for frame in map(read, range(len(originals))))
+    usual = next((float(np.median(each)) for each in readings if len(each)), 0.0)
+    scale = 1000 if read(0).dtype.kind == "f" and usual * 1000 <= _MOST_MILLIMETRES else 1
+
+    def millimetres(row: int) -> NDArray[np.uint16]:
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = np.rint(read(row).astype(np.float64) * scale)
+        return np.where((values >= 0) & (values <= _MOST_MILLIMETRES), values, 0).astype(np.uint16)
+
+    spec = _of_16_bits(feature, (len(originals), *read(0).shape), millimetres).spec
+    unit = "metres" if scale > 1 else "millimetres"
+    note = f"is taken as {unit}, and rounded to millimetres of 16 bits. A signal keeps the original {what}."
+    return Stream(spec, note, pa.array(originals, pa.binary()), scale)
