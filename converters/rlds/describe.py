@@ -39,27 +39,11 @@ class Episode:
     features: tuple[Feature, ...]
 
 
-def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
-    path = paths[RECORD]
-    try:
-        decoder = Decoder(parse_example(path.read_bytes()))
-    except ValueError as error:
-        raise SourceError(f"The record in {path} is not a tf.train.Example: {error}.") from None
-    try:
-        steps, others = decoder.steps(episode.features), decoder.of_episode(episode.features)
-    except ValueError as error:
-        raise SourceError(f"The record in {path} does not fit features.json: {error}.") from None
-    try:
-        return _describe(episode, steps, {each: as_arrow(value) for each, value in others.items()}, decoder.unread)
-    except SourceError as error:
-        raise SourceError(f"The record in {path}: {error}") from None
-
-
-def _describe(
-    episode: Episode, steps: dict[Feature, Values], others: dict[Feature, pa.Array], unread: list[str]
-) -> EpisodeSpec:
+def describe(episode: Episode, where: str, paths: dict[str, Path]) -> EpisodeSpec:
+    """`where` names the record and its shard, for messages."""
+    steps, others, unread = _read(paths[RECORD], episode.features, where)
     rows = np.arange(len(next(iter(steps.values()))))
-    pictures = {feature.name: stream for feature, values in steps.items() if (stream := stream_of(feature, values))}
+    pictures = {each.name: stream for each, values in steps.items() if (stream := stream_of(each, values, where))}
     names = _stream_names(list(pictures))
     streams = {name: pictures[key] for name, key in names.items()}
     own = {feature.name: values for feature, values in steps.items() if feature.name not in pictures}
@@ -70,7 +54,7 @@ def _describe(
         if feature.encoding == "image" and feature.name in own
     ]
     tasks = _tasks(own, others, len(rows))
-    is_last = own.get(_IS_LAST)
+    is_last = own.get(_IS_LAST, [])
     has_flags = isinstance(is_last, np.ndarray) and is_last.size == len(rows)
     vectors = {part: values for part, key in _VECTORS.items() if (values := _take_vectors(own, key)) is not None}
     spaces = {part: _vector(episode.dataset, part, values) for part, values in vectors.items()}
@@ -108,6 +92,20 @@ def _describe(
         not_kept=[f"{key}, of which features.json gives no known kind" for key in unread] + _lost_images(streams),
         source_metadata=strict_json(metadata),
     )
+
+
+def _read(
+    path: Path, features: tuple[Feature, ...], where: str
+) -> tuple[dict[Feature, Values], dict[Feature, pa.Array], list[str]]:
+    """The features of the steps, the others, and the keys that belong to none."""
+    try:
+        decoder = Decoder(parse_example(path.read_bytes()))
+    except ValueError as error:
+        raise SourceError(f"{where} is not a tf.train.Example: {error}.") from None
+    try:
+        return decoder.steps(features), decoder.of_episode(features), decoder.unread
+    except ValueError as error:
+        raise SourceError(f"{where} does not fit features.json: {error}.") from None
 
 
 def _stream_names(keys: list[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from epireel.converters.api import SourceError, limits
 from epireel.converters.rlds.example import Blobs, Flat
 
 STEPS = "steps"
-Values = NDArray[Any] | Blobs | pa.Array
+Values: TypeAlias = NDArray[Any] | Blobs | pa.Array
 """A value for each step: numbers of one shape, one string of bytes, or else nested lists."""
 
 _TEXT = "string"
@@ -144,15 +144,15 @@ class Decoder:
             raise ValueError("it has no steps")
         return {feature: found[feature] for feature in own}
 
-    def of_episode(self, features: tuple[Feature, ...]) -> dict[Feature, Values]:
+    def of_episode(self, features: tuple[Feature, ...]) -> dict[Feature, pa.Array]:
         """The other features, each as one row."""
-        found = dict[Feature, Values]()
+        found = {}
         for feature in features:
             if feature.is_of_steps or self._is_left_out(feature):
                 continue
-            found[feature] = values = self._values(feature, None if feature.depth else 1)
+            found[feature] = values = as_arrow(self._values(feature, None if feature.depth else 1))
             if feature.depth:
-                found[feature] = _in_lists(as_arrow(values), np.array([len(values)]))
+                found[feature] = _in_lists(values, np.array([len(values)]))
             elif len(values) != 1:
                 raise ValueError(f"{feature.key} has {len(values):,} values in place of one")
         return found

@@ -46,7 +46,7 @@ class Rlds(Source):
       They are rounded, and their bytes are kept in the signal `<stream>_originals`.
     - `state` and `action`: from `observation/state` and `action`, where those are vectors. If they are not float32, the
       columns `observation/state` and `raw_action` keep the exact values. A step with `is_last` has no valid action,
-      under a mapping too.
+      under a mapping too. Its numbers stay in the signal `source_rows`.
     - Columns: every other feature of a step, by its key, such as `action/world_vector`. `--state` and `--action` join
       them. Floats have 32 bits whatever their declared type, unless their encoding is `bytes` or `zlib`.
     - Task: the first that is not empty of `language_instruction`, `natural_language_instruction`, `instruction`,
@@ -59,14 +59,15 @@ class Rlds(Source):
 
     A row is marked bad for these reasons:
 
-    - `<stream>_lost`: its image is empty, broken or of another size. The row shows the nearest good one.
+    - `<stream>_lost`: its JPEG or 8-bit PNG is empty, broken or of another size. The row shows the nearest good one.
     - `invalid`: the episode has RLDS's flag of that name.
     - `state_not_finite`: a value is NaN or infinite.
 
-    Each record's checksum is checked. A record that is damaged, or does not fit `features.json`, fails alone. Data that
-    the file does not describe is listed in the record's `not_kept`. ArrayRecord and Riegeli shards are refused.
+    Each record's checksum is checked. A record fails alone if it is damaged, does not fit `features.json`, or has a
+    broken depth image. Data that the file does not describe is listed in the record's `not_kept`. ArrayRecord, Riegeli
+    and gzipped shards are refused.
 
-    This source is tested with real Bridge data, and with other kinds of feature from generated datasets only.
+    This source is tested with real Bridge data, and with generated values for the features of other datasets.
     """
 
     looks_for = "a dataset's folder, with features.json and <name>-<split>.tfrecord-* shards"
@@ -167,5 +168,5 @@ def _prepare(
         parts={RECORD: Part((shard.file,), partial(shard.cut, number), {"record": number, "of": shard.count})},
         side_files=side_files,
         shaped_by={"features": features, "split": episode.split},
-        describe=partial(describe, episode),
+        describe=partial(describe, episode, f"Record {number} of {shard.file}"),
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec, limits
+from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec
 from epireel.converters.rlds.example import Blobs
 from epireel.converters.rlds.features import Feature, Values
 
@@ -33,10 +33,21 @@ class Stream:
     """What its values were multiplied by, if they were rounded to millimetres."""
 
 
-def stream_of(feature: Feature, values: Values) -> Stream | None:
+class _BrokenImageError(SourceError):
+    """Its message names the record."""
+
+
+def stream_of(feature: Feature, values: Values, where: str) -> Stream | None:
     """None if it is not pictures."""
-    if isinstance(values, list):
-        return _of_images(feature, values)
+    try:
+        return _of_images(feature, values, where) if isinstance(values, list) else _of_tensors(feature, values)
+    except _BrokenImageError:
+        raise
+    except SourceError as error:
+        raise SourceError(f"{where}: {error}") from None
+
+
+def _of_tensors(feature: Feature, values: Values) -> Stream | None:
     if not isinstance(values, np.ndarray) or values.ndim not in (3, 4) or min(values.shape[1:3]) < _LEAST_SIDE:
         return None
     if values.dtype == np.uint8 and values.shape[3:] == (3,):
@@ -47,24 +58,37 @@ def stream_of(feature: Feature, values: Values) -> Stream | None:
     frames = values.reshape(values.shape[:3])
     if frames.dtype.kind != "f" and frames.min() >= 0 and frames.max() <= _MOST_MILLIMETRES:
         return _of_16_bits(feature, frames.shape, lambda row: frames[row].astype(np.uint16))
-    return _rounded(feature, frames.__getitem__, [frame.tobytes() for frame in frames], f"{frames.dtype} values")
+    originals = [frame.tobytes() for frame in frames]
+    return _rounded(feature, frames.shape, frames.__getitem__, originals, f"{frames.dtype} values")
 
 
-def _of_images(feature: Feature, images: Blobs) -> Stream | None:
+def _of_images(feature: Feature, images: Blobs, where: str) -> Stream | None:
     """The content decides, since some datasets declare their images as text."""
     first = next((bytes(image[:32]) for image in images if image[:3] == _JPEG or image[:4] == _PNG), None)
     if first is None:
         return None
     png = first[_PNG_FORMAT] if first.startswith(_PNG) else b""
+    height, width = int.from_bytes(first[20:24]), int.from_bytes(first[16:20])
+
+    def pixels(row: int) -> NDArray[Any]:
+        import cv2
+
+        is_alike = images[row][: _PNG_FORMAT.stop] == first[: _PNG_FORMAT.stop]
+        decoded = cv2.imdecode(np.frombuffer(images[row], np.uint8), cv2.IMREAD_UNCHANGED) if is_alike else None
+        if decoded is None:
+            raise _BrokenImageError(
+                f"{where}: the image of {feature.name} in step {row} is broken or unlike the others."
+            )
+        return np.asarray(decoded)
+
     if png == _GREY_16:
-        shape = (len(images), *_decoded(feature, images, 0, _GREY_16).shape)
-        return _of_16_bits(feature, shape, lambda row: _decoded(feature, images, row, _GREY_16))
+        return _of_16_bits(feature, (len(images), height, width), pixels)
     if png == _RGBA_8 and feature.dtype == "float32":  # each float's four bytes are one pixel
 
         def floats(row: int) -> NDArray[Any]:
-            return _decoded(feature, images, row, _RGBA_8).take([2, 1, 0, 3], axis=2).view("<f4")[..., 0]
+            return pixels(row).take([2, 1, 0, 3], axis=2).view("<f4")[..., 0]
 
-        return _rounded(feature, floats, images, "PNGs, whose pixels are float32 values")
+        return _rounded(feature, (len(images), height, width), floats, images, "PNGs, whose pixels are float32 values")
     if png[:1] == b"\x10":
         return None
     has_alpha = len(png) == 2 and png[1] in _WITH_ALPHA
@@ -72,35 +96,25 @@ def _of_images(feature: Feature, images: Blobs) -> Stream | None:
     return Stream(StreamSpec(ImageFrames(feature.name, len(images), lambda row: bytes(images[row]))), note)
 
 
-def _decoded(feature: Feature, images: Blobs, row: int, png_format: bytes) -> NDArray[Any]:
-    import cv2
-
-    image = images[row]
-    if image[:4] == _PNG and image[_PNG_FORMAT] == png_format:
-        if max(int.from_bytes(image[16:20]), int.from_bytes(image[20:24])) > limits.PICTURE_SIDE:
-            raise SourceError(f"An image of {feature.key} is over the limit of {limits.PICTURE_SIDE} pixels a side.")
-        if (pixels := cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_UNCHANGED)) is not None:
-            return np.asarray(pixels)
-    raise SourceError(f"The image of {feature.key} in step {row} does not decode as the others do.")
-
-
 def _of_16_bits(feature: Feature, shape: tuple[int, ...], read: Callable[[int], NDArray[Any]]) -> Stream:
     kind = "depth" if _DEPTH_NAME.search(feature.name) else "grey16"
     return Stream(StreamSpec(PixelFrames(feature.name, shape, read), kind=kind))
 
 
-def _rounded(feature: Feature, read: Callable[[int], NDArray[Any]], originals: list[Any], what: str) -> Stream:
+def _rounded(
+    feature: Feature, shape: tuple[int, ...], read: Callable[[int], NDArray[Any]], originals: list[Any], what: str
+) -> Stream:
     """Depth that 16 bits cannot hold. No dataset states its unit: floats are metres, unless they are too large."""
-    readings = (frame[np.isfinite(frame) & (frame > 0)] for frame in map(read, range(len(originals))))
-    usual = next((float(np.median(each)) for each in readings if len(each)), 0.0)
-    scale = 1000 if read(0).dtype.kind == "f" and usual * 1000 <= _MOST_MILLIMETRES else 1
 
     def millimetres(row: int) -> NDArray[np.uint16]:
         with np.errstate(invalid="ignore", over="ignore"):
             values = np.rint(read(row).astype(np.float64) * scale)
         return np.where((values >= 0) & (values <= _MOST_MILLIMETRES), values, 0).astype(np.uint16)
 
-    spec = _of_16_bits(feature, (len(originals), *read(0).shape), millimetres).spec
+    spec = _of_16_bits(feature, shape, millimetres).spec  # it checks the size, before any is decoded
+    readings = (frame[np.isfinite(frame) & (frame > 0)] for frame in map(read, range(len(originals))))
+    usual = next((float(np.median(each.astype(np.float64))) for each in readings if len(each)), 0.0)
+    scale = 1000 if feature.dtype.startswith("float") and usual * 1000 <= _MOST_MILLIMETRES else 1
     unit = "metres" if scale > 1 else "millimetres"
     note = f"is taken as {unit}, and rounded to millimetres of 16 bits. A signal keeps the original {what}."
     return Stream(spec, note, pa.array(originals, pa.binary()), scale)
