@@ -60,7 +60,7 @@ def describe(episode: Episode, where: str, paths: dict[str, Path]) -> EpisodeSpe
     spaces = {part: _vector(episode.dataset, part, values) for part, values in vectors.items()}
     action_valid = None
     if "action" in vectors and has_flags:
-        action_valid = np.isfinite(vectors["action"]).all(axis=1) & (np.ravel(is_last) == 0)
+        action_valid = np.isfinite(vectors["action"]).all(axis=1) & (np.asarray(is_last).ravel() == 0)
 
     large = {feature.key: value for feature, value in others.items() if not _fits_a_record(value)}
     metadata = _nested({each: value[0].as_py() for each, value in others.items() if each.key not in large})

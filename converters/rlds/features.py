@@ -28,6 +28,7 @@ _DTYPES = {
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "bool", _TEXT),
 }
+_UNREAD_DTYPES = {"bfloat16", "complex64", "complex128"}
 _KINDS_OF_CLASSES = {"dataset": "sequence", "scalar": "tensor", "bboxfeature": "boundingbox", "labeledimage": "image"}
 _TENSORS = {"tensor", "audio", "boundingbox"}
 _KINDS = {"featuresdict", "sequence", "image", "video", "text", "classlabel", "jsonfeature", *_TENSORS}
@@ -76,6 +77,11 @@ def _leaves(node: Any, path: tuple[str, ...], depth: int) -> Iterator[Feature]:
         yield from _leaves(content.get("feature"), path, depth + 1)
     elif not path:
         return
+    elif (
+        kind in ("tensor", "image")
+        and str(content.get("dtype", "uint8" if kind == "image" else None)) not in _DTYPES | _UNREAD_DTYPES
+    ):
+        raise ValueError(f"{name} has the dtype {content.get('dtype')!r:.40}")
     elif kind in ("image", "video"):
         yield Feature(path, depth + (kind == "video"), str(content.get("dtype", "uint8")), encoding="image")
     elif kind in ("text", "classlabel"):

@@ -52,7 +52,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     file = original.recording.side_files["features.json"]
     leaves = remembered("rlds features", file.version, lambda: list(_leaves(read_json_object(file), (), 0)))
     lists = _lists(data)
-    steps, metadata, large, dtypes = dict[str, Any](), dict[str, Any](), {}, {}
+    steps, metadata, large, dtypes = dict[str, Any](), dict[str, Any](), dict[str, Any](), {}
     for leaf in sorted(leaves, key=lambda leaf: -1 in leaf.shape):
         key = "/".join(leaf.path)
         if not any(each == key or each.startswith((f"{key}/value", f"{key}/ragged_")) for each in lists):

@@ -21,7 +21,7 @@ Steps = Mapping[str, Any]
 
 def write_samples(folder: Path, seconds: float, size: tuple[int, int]) -> None:
     times = np.arange(0, seconds, 1 / _FPS)
-    poses = np.array([[0.35, 0.1 * scene.lift(t), 0.2 * scene.lift(t), scene.pressure(t)] for t in times], np.float32)
+    poses = np.array([[0.35 - 0.05 * up, 0.1 * up, 0.2 * up, up] for up in map(scene.lift, times)], np.float32)
 
     def episode(cube: int) -> Steps:
         pictures = (scene.view(t, size, cube=cube)[..., ::-1] for t in times)
@@ -36,7 +36,7 @@ def write_samples(folder: Path, seconds: float, size: tuple[int, int]) -> None:
         }
 
     splits = {"train": [[episode(0), episode(1)]], "val": [[episode(2)]]}
-    write_dataset(folder / "rlds" / "press_cube" / "1.0.0", "press_cube", splits)
+    write_dataset(folder / "rlds" / "press_cube" / "0.1.0", "press_cube", splits)
 
 
 def write_dataset(folder: Path, name: str, splits: Mapping[str, list[list[Steps]]]) -> None:

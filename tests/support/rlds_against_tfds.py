@@ -53,7 +53,8 @@ def drawn(kinds, feature, draw):
     if isinstance(feature, kinds.Sequence):
         count = STEPS if isinstance(feature, kinds.Dataset) else draw.integers(1, 4)
         return [drawn(kinds, feature.feature, draw) for _ in range(count)]
-    shape, dtype = [n or draw.integers(1, 5) for n in feature.shape], np.dtype(feature.np_dtype)
+    is_image, dtype = isinstance(feature, kinds.Image), np.dtype(feature.np_dtype)
+    shape = [n or (16 if is_image else draw.integers(1, 5)) for n in feature.shape]  # a stream has one size
     if dtype.kind in "OUS":
         return np.array([f"wörd {n}" for n in draw.integers(99, size=shape).flat], object).reshape(shape)[()]
     if dtype.kind in "iu" and not isinstance(feature, kinds.ClassLabel):

@@ -149,6 +149,8 @@ def test_other_folders_are_left_alone_or_refused_with_the_cause(tmp_path):
     other.rename(shard)
     (folder / "features.json").write_text(json.dumps(rlds.group(label=rlds.tensor("int64"))))
     assert "No recording at or under" in refusal(folder, tmp_path / "store")
+    (folder / "features.json").write_text(json.dumps(FEATURES).replace("float32", "Float32"))
+    assert "steps/action has the dtype 'Float32'" in refusal(folder, tmp_path / "store")
     (folder / "features.json").unlink()
     assert "lacks features.json" in refusal(folder, tmp_path / "store")
 
