@@ -20,7 +20,7 @@ from .measure import EPIREEL, Bench, Usage, one_core, run, size_of
 
 _FORGE = Path(os.environ.get("EPIREEL_FORGE", Path(__file__).parents[1] / ".venv-forge")) / "bin" / "forge"
 # As LIBERO is published: two cameras of 256x256, in JPEGs of TensorFlow's default quality.
-_SHARDS, _EPISODES, _STEPS, _SIDE, _QUALITY, _FPS = 2, 8, 150, 256, 95, 10
+_SHARDS, _EPISODES, _STEPS, _SIDE, _QUALITY, _FPS = 2, 12, 150, 256, 95, 10
 
 
 def rlds(bench: Bench) -> None:

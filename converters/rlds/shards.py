@@ -41,15 +41,8 @@ class Shard:
         """Write the data of one record, if its checksum is right."""
         index = remembered("rlds shard", self.file.version, lambda: _Index(self.file))
         with self.file.open() as opened, out.open("wb") as copy:
-            start, length = index.place(opened, number, self.count)
-            opened.seek(start)
-            crc = 0
-            for done in range(0, length, _PIECE_BYTES):
-                piece = opened.read(min(_PIECE_BYTES, length - done))
-                crc = google_crc32c.extend(crc, piece)
-                hash_of(piece)
-                copy.write(piece)
-            if opened.read(4) != _masked(crc).to_bytes(4, "little"):
+            place = index.place(opened, number, self.count)
+            if not _is_intact(opened, place, hash_of, copy.write):
                 raise SourceError(f"Record {number} of {self.file} is damaged: its checksum is wrong. Copy it again.")
             # Further records have no id, and must not be passed over in silence.
             if number == self.count - 1 and _length_in(opened.read(_HEADER.size)) is not None:
@@ -73,6 +66,18 @@ def framed(data: bytes) -> bytes:
     return b"".join(part + _masked(google_crc32c.value(part)).to_bytes(4, "little") for part in (length, data))
 
 
+def _is_intact(opened: IO[bytes], place: _Place, *readers: Callable[[bytes], object]) -> bool:
+    """Whether the data has the checksum that follows it. The readers get it piece by piece."""
+    opened.seek(place.start)
+    crc = 0
+    for done in range(0, place.length, _PIECE_BYTES):
+        piece = opened.read(min(_PIECE_BYTES, place.length - done))
+        crc = google_crc32c.extend(crc, piece)
+        for reader in readers:
+            reader(piece)
+    return opened.read(4) == _masked(crc).to_bytes(4, "little")
+
+
 def _masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -92,8 +97,9 @@ class _Index:
         require_file(file)
         self._file, self._size, self._next = file, file.status().size, 0
         self._places: list[_Place | None] = []
-        """None for a damaged stretch, which may have held any number of records."""
+        """None for a stretch without an intact header."""
         self._gaps: list[int] = []
+        """Those of the stretches that may have held any number of records."""
 
     def count(self, opened: IO[bytes]) -> int:
         while self._next < self._size:
@@ -103,30 +109,22 @@ class _Index:
     def place(self, opened: IO[bytes], number: int, expected: int) -> _Place:
         while len(self._places) <= number and self._next < self._size:
             self._step(opened)
-        is_past_damage = bool(self._gaps) and number >= self._gaps[0]
-        place = self._past_damage(opened, number, expected) if is_past_damage else self._before_damage(number, expected)
+        found: int | None = number
+        if self._gaps and number >= self._gaps[0]:
+            # Only the records after the last gap have a certain number, which is counted from the file's end.
+            from_end = number - expected + self.count(opened)
+            found = from_end if from_end > self._gaps[-1] and self._next == self._size else None
+        elif number >= len(self._places):
+            raise SourceError(
+                f"{self._file} ends before record {number} of the {expected:,} that are listed. It may be cut off."
+            )
+        if found is None or (place := self._places[found]) is None:
+            raise SourceError(f"Record {number} of {self._file} is lost, since the file is damaged. Copy it again.")
         if place.start + place.length + 4 > self._size:
             raise SourceError(f"{self._file} is cut off in record {number}. Copy it again.")
         if place.length > _MOST_BYTES:
             raise SourceError(f"Record {number} of {self._file} is over the limit of {_MOST_BYTES >> 30} GiB.")
         return place
-
-    def _before_damage(self, number: int, expected: int) -> _Place:
-        if number < len(self._places) and (place := self._places[number]):
-            return place
-        raise SourceError(
-            f"{self._file} ends before record {number}, though dataset_info.json lists {expected:,}. It may be cut off."
-        )
-
-    def _past_damage(self, opened: IO[bytes], number: int, expected: int) -> _Place:
-        """A record gets its number only where that is certain."""
-        swallowed = expected - self.count(opened)
-        if not swallowed and (place := self._places[number]):
-            return place
-        is_whole = self._next == self._size  # then the records after the last damage are counted from the end
-        if swallowed > 0 and is_whole and number - swallowed > self._gaps[-1]:
-            return self._before_damage(number - swallowed, expected)
-        raise SourceError(f"Record {number} of {self._file} is lost, since the file is damaged there. Copy it again.")
 
     def _step(self, opened: IO[bytes]) -> None:
         opened.seek(self._next)
@@ -136,8 +134,10 @@ class _Index:
             return
         if not self._next and header.startswith(_GZIP):
             raise SourceError(f"{self._file} is compressed with gzip. Unpack it under the same name.")
-        self._next = self._next_header(opened, self._next + 1)
-        self._gaps.append(len(self._places))
+        start, self._next = self._next, self._next_header(opened, self._next + 1)
+        whole = _Place(start + _HEADER.size, self._next - start - FRAMING_BYTES)
+        if whole.length < 0 or not _is_intact(opened, whole):
+            self._gaps.append(len(self._places))
         self._places.append(None)
 
     def _next_header(self, opened: IO[bytes], start: int) -> int:
