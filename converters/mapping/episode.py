@@ -68,6 +68,8 @@ class EpisodeMapper:
         self._tactile = {self._new_stream(name, "tactile", place) for place, name in enumerate(rule.tactile)}
         self._columns = self._choose_columns()
         dataset = episode_id.rpartition("/")[0]
+        if split := self._old.decisions.get("split"):  # the splits of a dataset share their spaces
+            dataset = dataset.removesuffix(f"/{split}")
         self._vectors = {name: VectorMaker(keys, rule, name, mapping.layouts.get(name), dataset) for name in VECTORS}
         self._decided = {name: each.decisions for name, each in self._vectors.items() if each.decisions}
         self._cuts = cut_rows(keys, rule.cut)

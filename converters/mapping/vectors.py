@@ -108,7 +108,8 @@ class VectorMaker:
 class _PartMaker:
     def __init__(self, keys: Keys, part: Part, path: tuple[str, int], layout: Vector | None, has_grid: bool) -> None:
         self.part, self._keys, self._path, self._has_grid = part, keys, path, has_grid
-        self._numbers = numbers = keys.numbers(part.key, *path, "from")
+        numbers = keys.numbers(part.key, *path, "from")
+        self._numbers = numbers = _as_action(keys, numbers) if path[0] == "action" else numbers
         self._chosen = chosen = list(self._take(numbers))
         if part.names and len(part.names) != len(chosen):
             raise MisfitError(f"{part.key} has {len(chosen)} values, and as has {len(part.names)} names.", *path, "as")
@@ -233,6 +234,15 @@ class _PartMaker:
         with np.errstate(over="ignore", invalid="ignore"):
             scaled: Array = values * self._factors[elements]
         return scaled + self.part.offset if self.part.offset else scaled
+
+
+def _as_action(keys: Keys, numbers: Numbers) -> Numbers:
+    """A source may name a flag for the rows whose action means nothing, whichever columns it is made of."""
+    flag = keys.draft.description.decisions.get("no_action_where")
+    if numbers.column.signal or not isinstance(flag, str) or not keys.has(flag):
+        return numbers
+    is_meant = ~keys.numbers(flag).samples.values.any(axis=1, keepdims=True)
+    return replace(numbers, samples=replace(numbers.samples, valid=numbers.samples.valid & is_meant))
 
 
 def _of_rows(samples: Samples, old: slice) -> Samples:

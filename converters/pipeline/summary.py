@@ -58,7 +58,7 @@ def choosing_hint(record: Record) -> str | None:
         if not vector.space and (keys := vector_candidates(part, column_widths(record, record.keys))):
             lacking.append(f"no {part}")
             flags += [word for key in keys for word in (f"--{part}", key)]
-    if not lacking or record.mapping:
+    if not lacking or any(step["rule"].keys() - {"recorded_fps"} for step in record.mapping_steps):
         return None
     return (
         f"There is {' and '.join(lacking)} in {{}} of {catalog.dataset_of(record.id, record.source)}. To join these "

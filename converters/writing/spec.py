@@ -77,7 +77,8 @@ class EpisodeSpec:
             x and y, the width and the height. A resized store has them scaled.
         features: for a recording that came as a LeRobot dataset, its features as declared. Export gives them back.
         original_keys: the source's own name for `state`, `action` and each stream, where it had another.
-        decisions: what was decided, as JSON values.
+        decisions: what was decided, as JSON values. A mapping reads two: "no_action_where" names a column of flags for
+            the rows that have no valid action, and "split" the id's last folder, if that is not part of the dataset.
         notes: sentences for the user, which are printed and kept.
         not_kept: what the store does not keep of the recording, in words.
         source_metadata: the recording's own metadata, as JSON values.
