@@ -1,6 +1,7 @@
 """The pictures of one stream, as a source holds them: the base class, plain pixels, and JPEG or PNG images."""
 
 import io
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ PNG_START = b"\x89PNG\r\n\x1a\n"
 
 _PNG_END = b"IEND\xaeB`\x82"
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # but for those that belong in a scan
 _MOST_ROWS = 4096
 _AIMED_BYTES = 48 << 20
 
@@ -104,7 +107,7 @@ class PixelFrames(Pictures):
 
 
 class ImageFrames(Pictures):
-    """One JPEG or 8-bit PNG a frame, copied as it is. Each is decoded once, to check it.
+    """One JPEG or 8-bit PNG a frame, copied as it is. Each is checked to decode.
 
         ImageFrames("cam_high", len(dataset), lambda row: dataset[row].tobytes(), channels="bgr")
 
@@ -131,10 +134,12 @@ class ImageFrames(Pictures):
         self.name, self.count, self._padded = name, count, read
         self._rate = Fraction(min(max(fps, 1e-3), 1e6)).limit_denominator(1001)  # within what an MP4 can state
         kinds: list[_ImageKind | None] = []
-        self._bytes = 0
+        self._bytes, before = 0, None
         for image in map(self._read, range(count)):
             self._bytes += len(image)
-            kinds.append(_kind_of(image, name))
+            headers = _headers_of_one_scan(image)
+            kinds.append(kinds[-1] if headers and headers == before and kinds[-1] else _kind_of(image, name))
+            before = headers
         if not any(kinds):
             raise SourceError(f"{name} has no JPEG or PNG that decodes.")
         ((usual, _),) = Counter(kind for kind in kinds if kind).most_common(1)
@@ -178,6 +183,15 @@ class _ImageKind(NamedTuple):
     codec: str
     height: int
     width: int
+
+
+def _headers_of_one_scan(image: bytes) -> bytes | None:
+    """All that decides whether such a JPEG decodes, since libjpeg only warns of faults within a scan."""
+    if not image.startswith(_JPEG_START) or not image.endswith(_JPEG_END) or (scan := image.find(_JPEG_SCAN)) < 0:
+        return None
+    start = scan + 2 + int.from_bytes(image[scan + 2 : scan + 4])
+    marker = _JPEG_MARKER.search(image, start)
+    return image[:start] if marker and start < marker.start() == len(image) - 2 else None
 
 
 def _kind_of(image: bytes, where: str) -> _ImageKind | None:
