@@ -48,6 +48,7 @@ class Requirement(StrEnum):
     MOVED_MARKS = "moved_marks"
     PARAMETER_SETS = "parameter_sets"
     PNG = "png"
+    PNG16 = "png16"
     REMOVED = "removed"
     TASK_SPANS = "task_spans"
 

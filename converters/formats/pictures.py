@@ -118,6 +118,7 @@ class ImageFrames(Pictures):
             cut off or broken, its row is marked bad and shows the nearest good image.
         fps: for players of the stored chunks.
         channels: "bgr" where RGB arrays were given to OpenCV's encoder, which swaps red and blue.
+        is_16_bit: they are grey PNGs of 16 bits, such as depth in millimetres.
     """
 
     seeks_fast = True
@@ -129,6 +130,7 @@ class ImageFrames(Pictures):
         read: Callable[[int], bytes],
         fps: float = 30,
         channels: Literal["rgb", "bgr"] = "rgb",
+        is_16_bit: bool = False,
     ) -> None:
         require_rows(count, name)
         self.name, self.count, self._padded = name, count, read
@@ -138,12 +140,14 @@ class ImageFrames(Pictures):
         for image in map(self._read, range(count)):
             self._bytes += len(image)
             headers = _headers_of_one_scan(image)
-            kinds.append(kinds[-1] if headers and headers == before and kinds[-1] else _kind_of(image, name))
+            is_alike = headers and headers == before and kinds[-1]
+            kinds.append(kinds[-1] if is_alike else _kind_of(image, name, is_16_bit))
             before = headers
         if not any(kinds):
             raise SourceError(f"{name} has no JPEG or PNG that decodes.")
         ((usual, _),) = Counter(kind for kind in kinds if kind).most_common(1)
-        self.coding = Coding(*usual, "yuvj420p" if usual.codec == JPEG else "rgb24", channels=channels)
+        pixel_format = "gray16le" if is_16_bit else "yuvj420p" if usual.codec == JPEG else "rgb24"
+        self.coding = Coding(*usual, pixel_format, channels=channels)
         self._good = np.flatnonzero([kind == usual for kind in kinds])
 
     def _read(self, number: int) -> bytes:
@@ -194,13 +198,14 @@ def _headers_of_one_scan(image: bytes) -> bytes | None:
     return image[:start] if marker and start < marker.start() == len(image) - 2 else None
 
 
-def _kind_of(image: bytes, where: str) -> _ImageKind | None:
-    """None unless it is a complete JPEG or 8-bit PNG that decodes."""
+def _kind_of(image: bytes, where: str, is_16_bit: bool) -> _ImageKind | None:
+    """None unless it is a complete JPEG or PNG of those bits that decodes."""
+    has_the_bits = image[24:26] == b"\x10\0" if is_16_bit else image[24:25] <= b"\x08"
     # OpenCV fills the rest of a JPEG that ends early with grey, so the end marker must be there.
-    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END):
+    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END) and not is_16_bit:
         header = jpeg_frame_header(memoryview(image))
         kind = _ImageKind(JPEG, int.from_bytes(header[5:7]), int.from_bytes(header[7:9]))
-    elif image.startswith(PNG_START) and image.endswith(_PNG_END) and image[24:25] <= b"\x08":
+    elif image.startswith(PNG_START) and image.endswith(_PNG_END) and has_the_bits:
         kind = _ImageKind(PNG, int.from_bytes(image[20:24]), int.from_bytes(image[16:20]))
     else:
         return None
@@ -208,7 +213,7 @@ def _kind_of(image: bytes, where: str) -> _ImageKind | None:
         return None
     require_picture_size(kind.height, kind.width, where)  # before a huge picture is decoded
     try:
-        decode_image(image, Coding(*kind, "rgb24"))
+        decode_image(image, Coding(*kind, "gray16le" if is_16_bit else "rgb24"))
     except DamageError:
         return None
     return kind

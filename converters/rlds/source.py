@@ -39,9 +39,9 @@ class Rlds(Source):
     shards can be added later, and a notice says how many are absent. SRC may be one shard. Of several versions of a
     dataset, the newest is read. RLDS states no rate, so give `--recorded-fps`.
 
-    - Streams: `observation/image` becomes `image`. JPEGs and 8-bit PNGs are copied. `uint8` tensors of (H, W, 3) are
+    - Streams: `observation/image` becomes `image`. JPEGs and PNGs are copied. `uint8` tensors of (H, W, 3) are
       stored without loss, from 16 pixels a side.
-    - Depth, in millimetres: 16-bit PNGs and (H, W) tensors with `depth` or `distance` in the key, stored without loss.
+    - Depth, in millimetres: 16-bit PNGs and (H, W) tensors with `depth` or `distance` in the key.
       Other 16-bit pictures have the kind `grey16`. Floats are taken as metres, or as millimetres if most are over 65.
       They are rounded, and their bytes are kept in the signal `<stream>_originals`.
     - `state` and `action`: from `observation/state` and `action`, where those are vectors. If they are not float32, the
@@ -59,12 +59,12 @@ class Rlds(Source):
 
     A row is marked bad for these reasons:
 
-    - `<stream>_lost`: its JPEG or 8-bit PNG is empty, broken or of another size. The row shows the nearest good one.
+    - `<stream>_lost`: its JPEG or PNG is empty, broken or of another size. The row shows the nearest good one.
     - `invalid`: the episode has RLDS's flag of that name.
     - `state_not_finite`: a value is NaN or infinite.
 
     Each record's checksum is checked. A record fails alone if it is damaged, does not fit `features.json`, or has a
-    broken depth image. Data that the file does not describe is listed in the record's `not_kept`. ArrayRecord, Riegeli
+    broken float image. Data that the file does not describe is listed in the record's `not_kept`. ArrayRecord, Riegeli
     and gzipped shards are refused.
 
     This source is tested with real Bridge data, and with generated values for the features of other datasets.

@@ -1,4 +1,4 @@
-"""The features that are pictures. JPEGs and 8-bit PNGs are copied, and the rest is stored without loss."""
+"""The features that are pictures. JPEGs and PNGs are copied, and the rest is stored without loss."""
 
 import re
 from collections.abc import Callable
@@ -68,37 +68,38 @@ def _of_images(feature: Feature, images: Blobs, where: str) -> Stream | None:
     if first is None:
         return None
     png = first[_PNG_FORMAT] if first.startswith(_PNG) else b""
-    height, width = int.from_bytes(first[20:24]), int.from_bytes(first[16:20])
-
-    def pixels(row: int) -> NDArray[Any]:
-        import cv2
-
-        is_alike = images[row][: _PNG_FORMAT.stop] == first[: _PNG_FORMAT.stop]
-        decoded = cv2.imdecode(np.frombuffer(images[row], np.uint8), cv2.IMREAD_UNCHANGED) if is_alike else None
-        if decoded is None:
-            raise _BrokenImageError(
-                f"{where}: the image of {feature.name} in step {row} is broken or unlike the others."
-            )
-        return np.asarray(decoded)
-
-    if png == _GREY_16:
-        return _of_16_bits(feature, (len(images), height, width), pixels)
-    if png == _RGBA_8 and feature.dtype == "float32":  # each float's four bytes are one pixel
-
-        def floats(row: int) -> NDArray[Any]:
-            return pixels(row).take([2, 1, 0, 3], axis=2).view("<f4")[..., 0]
-
-        return _rounded(feature, (len(images), height, width), floats, images, "PNGs, whose pixels are float32 values")
-    if png[:1] == b"\x10":
+    if png == _RGBA_8 and feature.dtype == "float32":
+        return _of_float_images(feature, images, first, where)
+    is_16_bit = png == _GREY_16
+    if png[:1] == b"\x10" and not is_16_bit:
         return None
+    frames = ImageFrames(feature.name, len(images), lambda row: bytes(images[row]), is_16_bit=is_16_bit)
     has_alpha = len(png) == 2 and png[1] in _WITH_ALPHA
     note = "is read without its alpha channel, which stays in the stored PNGs." if has_alpha else None
-    return Stream(StreamSpec(ImageFrames(feature.name, len(images), lambda row: bytes(images[row]))), note)
+    return Stream(StreamSpec(frames, kind=_kind_of_16_bits(feature) if is_16_bit else None), note)
+
+
+def _of_float_images(feature: Feature, images: Blobs, first: bytes, where: str) -> Stream:
+    """PNGs in which each pixel is the four bytes of a float. `first` is the start of one."""
+    import cv2
+
+    def floats(row: int) -> NDArray[Any]:
+        is_alike = images[row][: _PNG_FORMAT.stop] == first[: _PNG_FORMAT.stop]
+        pixels = cv2.imdecode(np.frombuffer(images[row], np.uint8), cv2.IMREAD_UNCHANGED) if is_alike else None
+        if pixels is None:
+            raise _BrokenImageError(f"{where}: in step {row}, {feature.name} is broken or unlike the other images.")
+        return np.asarray(pixels).take([2, 1, 0, 3], axis=2).view("<f4")[..., 0]
+
+    shape = (len(images), int.from_bytes(first[20:24]), int.from_bytes(first[16:20]))
+    return _rounded(feature, shape, floats, images, "PNGs, whose pixels are float32 values")
+
+
+def _kind_of_16_bits(feature: Feature) -> str:
+    return "depth" if _DEPTH_NAME.search(feature.name) else "grey16"
 
 
 def _of_16_bits(feature: Feature, shape: tuple[int, ...], read: Callable[[int], NDArray[Any]]) -> Stream:
-    kind = "depth" if _DEPTH_NAME.search(feature.name) else "grey16"
-    return Stream(StreamSpec(PixelFrames(feature.name, shape, read), kind=kind))
+    return Stream(StreamSpec(PixelFrames(feature.name, shape, read), kind=_kind_of_16_bits(feature)))
 
 
 def _rounded(

@@ -139,6 +139,7 @@ def _requirements(description: Description, streams: list[_WrittenStream]) -> li
         # Such a reader would decode the next video with the parameter sets that this one left in its decoder.
         Requirement.PARAMETER_SETS: any(stream.coding.parameters_vary for stream in streams),
         Requirement.PNG: any(stream.coding.codec == PNG for stream in streams),
+        Requirement.PNG16: any(stream.coding.codec == PNG and stream.coding.is_depth for stream in streams),
         Requirement.TASK_SPANS: bool(description.task_spans),
     }
     return [name.value for name, is_used in uses.items() if is_used]

@@ -357,11 +357,12 @@ def _open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
 
 
 def decode_image(data: Any, coding: Coding) -> Array:
-    pixels = with_opencv(lambda cv2: cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))
-    if pixels is None or pixels.shape != coding.shape:
+    packed = np.frombuffer(data, np.uint8)
+    pixels = with_opencv(lambda cv2: cv2.imdecode(packed, cv2.IMREAD_ANYDEPTH if coding.is_depth else cv2.IMREAD_COLOR))
+    if pixels is None or (pixels.shape, pixels.dtype) != (coding.shape, coding.dtype):
         raise DamageError("an image does not decode")
     # OpenCV reverses the channels, which undoes a swap inside the file.
-    return np.asarray(pixels if coding.channels == "bgr" else pixels[..., ::-1])
+    return np.asarray(pixels if coding.is_depth or coding.channels == "bgr" else pixels[..., ::-1])
 
 
 def _decode_blosc(data: memoryview, coding: Coding) -> Array:

@@ -141,6 +141,8 @@ def test_pictures_of_every_kind_become_streams(tmp_path):
     for name in ("depth", "labels", "whole_depth", "float_depth", "metres_depth", "mm_depth"):
         assert np.array_equal(episode[name][:], DEPTH)
         assert episode.metadata["keys"][name]["kind"] == ("grey16" if name == "labels" else "depth")
+    chunk = (tmp_path / "store" / episode.metadata["arrays"] / "depth" / "c.0.0.0").read_bytes()
+    assert b"".join(map(encoded, DEPTH)) in chunk and "png16" in episode.metadata["requires"]
     assert episode.signals["float_depth_originals"]["bytes"].to_pylist() == floats
     assert b"".join(episode.signals["metres_depth_originals"]["bytes"].to_pylist()) == METRES.tobytes()
     assert episode.table["observation/deep"].to_pylist() == deep
