@@ -1,6 +1,7 @@
 """The pictures of one stream, as a source holds them: the base class, plain pixels, and JPEG or PNG images."""
 
 import io
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ PNG_START = b"\x89PNG\r\n\x1a\n"
 
 _PNG_END = b"IEND\xaeB`\x82"
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # but for those that belong in a scan
 _MOST_ROWS = 4096
 _AIMED_BYTES = 48 << 20
 
@@ -104,7 +107,7 @@ class PixelFrames(Pictures):
 
 
 class ImageFrames(Pictures):
-    """One JPEG or 8-bit PNG a frame, copied as it is. Each is decoded once, to check it.
+    """One JPEG or 8-bit PNG a frame, copied as it is. Each is checked to decode.
 
         ImageFrames("cam_high", len(dataset), lambda row: dataset[row].tobytes(), channels="bgr")
 
@@ -115,6 +118,7 @@ class ImageFrames(Pictures):
             cut off or broken, its row is marked bad and shows the nearest good image.
         fps: for players of the stored chunks.
         channels: "bgr" where RGB arrays were given to OpenCV's encoder, which swaps red and blue.
+        is_16_bit: they are grey PNGs of 16 bits, such as depth in millimetres.
     """
 
     seeks_fast = True
@@ -126,19 +130,24 @@ class ImageFrames(Pictures):
         read: Callable[[int], bytes],
         fps: float = 30,
         channels: Literal["rgb", "bgr"] = "rgb",
+        is_16_bit: bool = False,
     ) -> None:
         require_rows(count, name)
         self.name, self.count, self._padded = name, count, read
         self._rate = Fraction(min(max(fps, 1e-3), 1e6)).limit_denominator(1001)  # within what an MP4 can state
         kinds: list[_ImageKind | None] = []
-        self._bytes = 0
+        self._bytes, before = 0, None
         for image in map(self._read, range(count)):
             self._bytes += len(image)
-            kinds.append(_kind_of(image, name))
+            headers = _headers_of_one_scan(image)
+            is_alike = headers and headers == before and kinds[-1]
+            kinds.append(kinds[-1] if is_alike else _kind_of(image, name, is_16_bit))
+            before = headers
         if not any(kinds):
             raise SourceError(f"{name} has no JPEG or PNG that decodes.")
         ((usual, _),) = Counter(kind for kind in kinds if kind).most_common(1)
-        self.coding = Coding(*usual, "yuvj420p" if usual.codec == JPEG else "rgb24", channels=channels)
+        pixel_format = "gray16le" if is_16_bit else "yuvj420p" if usual.codec == JPEG else "rgb24"
+        self.coding = Coding(*usual, pixel_format, channels=channels)
         self._good = np.flatnonzero([kind == usual for kind in kinds])
 
     def _read(self, number: int) -> bytes:
@@ -180,13 +189,23 @@ class _ImageKind(NamedTuple):
     width: int
 
 
-def _kind_of(image: bytes, where: str) -> _ImageKind | None:
-    """None unless it is a complete JPEG or 8-bit PNG that decodes."""
+def _headers_of_one_scan(image: bytes) -> bytes | None:
+    """All that decides whether such a JPEG decodes, since libjpeg only warns of faults within a scan."""
+    if not image.startswith(_JPEG_START) or not image.endswith(_JPEG_END) or (scan := image.find(_JPEG_SCAN)) < 0:
+        return None
+    start = scan + 2 + int.from_bytes(image[scan + 2 : scan + 4])
+    marker = _JPEG_MARKER.search(image, start)
+    return image[:start] if marker and start < marker.start() == len(image) - 2 else None
+
+
+def _kind_of(image: bytes, where: str, is_16_bit: bool) -> _ImageKind | None:
+    """None unless it is a complete JPEG or PNG of those bits that decodes."""
+    has_the_bits = image[24:26] == b"\x10\0" if is_16_bit else image[24:25] <= b"\x08"
     # OpenCV fills the rest of a JPEG that ends early with grey, so the end marker must be there.
-    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END):
+    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END) and not is_16_bit:
         header = jpeg_frame_header(memoryview(image))
         kind = _ImageKind(JPEG, int.from_bytes(header[5:7]), int.from_bytes(header[7:9]))
-    elif image.startswith(PNG_START) and image.endswith(_PNG_END) and image[24:25] <= b"\x08":
+    elif image.startswith(PNG_START) and image.endswith(_PNG_END) and has_the_bits:
         kind = _ImageKind(PNG, int.from_bytes(image[20:24]), int.from_bytes(image[16:20]))
     else:
         return None
@@ -194,7 +213,7 @@ def _kind_of(image: bytes, where: str) -> _ImageKind | None:
         return None
     require_picture_size(kind.height, kind.width, where)  # before a huge picture is decoded
     try:
-        decode_image(image, Coding(*kind, "rgb24"))
+        decode_image(image, Coding(*kind, "gray16le" if is_16_bit else "rgb24"))
     except DamageError:
         return None
     return kind
