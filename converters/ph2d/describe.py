@@ -3,8 +3,6 @@
 h5py is imported inside functions, since every command that lists the sources imports this module.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,9 @@ from epireel.converters.api import (
     Span,
     StreamSpec,
     Vector,
+    hdf5,
     limits,
-    require_file,
     spans_where,
-    strict_json,
 )
 
 METADATA = "ph2d_metadata.json"
@@ -35,30 +32,22 @@ STATE, ACTION = "observation.state", "action"
 _ALOHA = "sim_aloha"
 _SLOTS = 128
 _POINTS = ("palm", "thumb", "index", "middle", "ring", "little")
-_BLOCK_BYTES = 8 << 20
-_WIDEST_COLUMN = 4096
 
 
 def describe(location: SourcePath, metadata: dict[str, Any] | None, paths: dict[str, Path]) -> EpisodeSpec:
     """`metadata` is the episode's share of the metadata file, if there is one."""
-    import h5py
-
-    require_file(path := paths[FILE])
-    try:
-        # The file closes with its last dataset, which the streams hold until they are written.
-        return _describe(location, metadata, path, h5py.File(path, "r", locking=False))
-    except (OSError, KeyError, RuntimeError) as error:
-        raise SourceError(f"{path} is not a readable HDF5 file: {error}") from None
+    with hdf5.explaining_errors(path := paths[FILE]):
+        return _describe(location, metadata, path, hdf5.open_file(path))
 
 
 def _describe(location: SourcePath, metadata: dict[str, Any] | None, path: Path, file: Any) -> EpisodeSpec:
-    datasets = {name: file[name] for name in file if _is_own_dataset(file, name)}
+    datasets = {name: each for name in file if (each := hdf5.dataset(file, name)) is not None}
     cameras = {stream: datasets[name] for stream, name in CAMERAS.items() if name in datasets}
     if not cameras:
         raise SourceError(f"{path} has neither {' nor '.join(CAMERAS.values())}.")
     known = {name: datasets[name] for name in (*CAMERAS.values(), STATE, ACTION) if name in datasets}
     rows = _row_count(known, path)
-    attributes = strict_json(dict(file.attrs))
+    attributes = hdf5.attributes(file)
     embodiment, is_robot, notes = _embodiment(attributes, metadata)
     fps = 50.0 if embodiment == _ALOHA else 30.0
 
@@ -89,7 +78,7 @@ def _describe(location: SourcePath, metadata: dict[str, Any] | None, path: Path,
     state_vector = _vector(embodiment, state.shape[1])
     action_vector = _vector(embodiment, (state if action is None else action).shape[1])
 
-    extra = {name: each for name, each in datasets.items() if name not in known and _fits_a_column(each, rows)}
+    extra = {name: each for name, each in datasets.items() if name not in known and hdf5.fits_a_column(each, rows)}
     if sum(each.nbytes for each in extra.values()) > limits.TABLE_BYTES:
         raise SourceError(f"{path}: its other datasets are over the limit of {limits.TABLE_BYTES >> 30} GiB in all.")
     are_duplicates = len(cameras) == 2 and _are_equal(cameras["image_left"], cameras["image_right"], path)
@@ -145,54 +134,24 @@ def _embodiment(
     return own or listed, None if kind is None else "human" not in kind, notes
 
 
-def _is_own_dataset(file: Any, name: str) -> bool:
-    """Links and external storage would read other files than the one that was given."""
-    import h5py
-
-    if not isinstance(file.get(name, getlink=True), h5py.HardLink | h5py.SoftLink):
-        return False
-    dataset = file.get(name)
-    return (
-        isinstance(dataset, h5py.Dataset) and dataset.file == file and not dataset.is_virtual and not dataset.external
-    )
-
-
 def _text(value: object) -> str | None:
     return value if isinstance(value, str) and value else None
-
-
-def _fits_a_column(dataset: Any, rows: int) -> bool:
-    is_small = 0 < (dataset.size or 0) <= rows * _WIDEST_COLUMN and dataset.nbytes <= limits.TABLE_BYTES
-    return bool(is_small and dataset.shape[:1] == (rows,) and dataset.dtype.kind in "fiub")
 
 
 def _vectors(dataset: Any, path: Path) -> NDArray[Any] | None:
     if dataset is None:
         return None
-    if dataset.ndim != 2 or not _fits_a_column(dataset, len(dataset)):
+    if dataset.ndim != 2 or not hdf5.fits_a_column(dataset, len(dataset)):
         raise SourceError(f"{path}: {dataset.name[1:]} is {dataset.dtype} {dataset.shape}, not one vector a row.")
     with np.errstate(over="ignore"):
         return np.asarray(dataset[()], np.float32)
 
 
-def _row_reader(dataset: Any, path: Path) -> Callable[[int], NDArray[Any]]:
-    """Reads in blocks, since h5py is slow row by row and a whole dataset may be large."""
-    length = max(1, _BLOCK_BYTES * len(dataset) // max(dataset.nbytes, 1)) if dataset.ndim > 1 else 64
-
-    @lru_cache(1)
-    def block(number: int) -> NDArray[Any]:
-        try:
-            return np.asarray(dataset[number * length : (number + 1) * length])
-        except OSError as error:
-            raise SourceError(f"{dataset.name[1:]} of {path} cannot be read: {error}") from None
-
-    return lambda row: np.asarray(block(row // length)[row % length])
-
-
 def _stream(dataset: Any, path: Path, fps: float) -> StreamSpec:
     import h5py
 
-    name, rows, read = dataset.name[1:], len(dataset), _row_reader(dataset, path)
+    name, rows = dataset.name[1:], len(dataset)
+    read = hdf5.row_reader(dataset, f"{name} of {path}")
     if dataset.dtype == np.uint8 and dataset.ndim == 4 and dataset.shape[1] == 3:
         height, width = dataset.shape[2:]
         pixels = PixelFrames(name, (rows, height, width, 3), lambda row: read(row).transpose(1, 2, 0))
@@ -206,7 +165,7 @@ def _stream(dataset: Any, path: Path, fps: float) -> StreamSpec:
 
 
 def _are_equal(left: Any, right: Any, path: Path) -> bool:
-    reads = _row_reader(left, path), _row_reader(right, path)
+    reads = [hdf5.row_reader(each, f"{each.name[1:]} of {path}") for each in (left, right)]
     return all(
         reads[0](row).tobytes().rstrip(b"\0") == reads[1](row).tobytes().rstrip(b"\0") for row in range(len(left))
     )

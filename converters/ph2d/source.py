@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,12 @@ from epireel.converters.api import (
     Source,
     SourceError,
     SourcePath,
+    hdf5,
     read_json_object,
 )
 from epireel.converters.ph2d.describe import FILE, METADATA, describe
+
+_FILE_PREFIX = "processed_episode_"
 
 
 class PH2D(Source):
@@ -62,8 +66,11 @@ class PH2D(Source):
             if absent := [name for name in listed if name not in folder.folders]:
                 yield f"{folder.path / METADATA} lists folders that are not there: {', '.join(absent)}."
         files = [location for name, location in folder.files.items() if name.lower().endswith(".hdf5")]
-        for location in sorted(files, key=lambda location: (len(location.name), location.name)):
-            if location.name.startswith("processed_episode_") or _may_be_episode(location, folder.partial):
+        found = {each: _is_episode(each) for each in sorted(files, key=lambda each: (len(each.name), each.name))}
+        # An unreadable file is claimed if it is among episodes, so that it is reported.
+        takes_unreadable = None in found.values() and (any(found.values()) or _is_in_dataset(folder.path))
+        for location, is_episode in found.items():
+            if is_episode or (is_episode is None and takes_unreadable):
                 name = f"{folder.path.name}/{location.name[: -len('.hdf5')]}"
                 yield Candidate(name, location, partial(self._prepare, location))
 
@@ -108,12 +115,18 @@ class PH2D(Source):
         )
 
 
-def _may_be_episode(file: SourcePath, is_src: bool) -> bool:
-    """An unreadable file is claimed if it is likely to be an episode, so that it is reported."""
-    import h5py
+def _is_episode(file: SourcePath) -> bool | None:
+    """None if it cannot be read."""
+    if file.name.startswith(_FILE_PREFIX):
+        return True
+    with suppress(SourceError), hdf5.opened(file) as content:
+        return any(str(name).startswith("observation.") for name in content)
+    return None
 
-    try:
-        with file.open() as opened, h5py.File(opened, "r") as content:
-            return any(name.startswith("observation.") for name in content)
-    except (OSError, ValueError):
-        return is_src or "episode" in file.name
+
+def _is_in_dataset(folder: SourcePath) -> bool:
+    with suppress(SourceError):  # a folder above SRC may be closed to us
+        if any(name.startswith(_FILE_PREFIX) for name in folder.listing().files):
+            return True
+        return METADATA in map(str.lower, folder.parent.listing().files)
+    return False
