@@ -16,7 +16,6 @@ from mcap.writer import Writer
 import epireel
 from epireel.converters import api
 from epireel.converters.karma.sample import ENCODER
-from epireel.converters.ph2d.sample import padded_jpegs
 from support.commands import EPIREEL, command, converted, python
 from support.recordings import number_of, numbered, ph2d_file
 from support.shared import REPOSITORY
@@ -25,13 +24,13 @@ FRAMES = np.stack([numbered(number) for number in range(6)])
 QPOS = np.arange(6 * 14).reshape(6, 14) / 8
 
 
-def aloha_file(path, pictures=FRAMES):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
-        file.attrs["sim"] = False
-        file["observations/images/cam_high"], file["observations/qpos"], file["action"] = pictures, QPOS, QPOS + 1
-        file["observations/qvel"], file["calibration"] = -QPOS, np.eye(4)
-    return path
+def arm_log(folder, frames=FRAMES):
+    (folder / "front").mkdir(parents=True, exist_ok=True)
+    rows = [f"{row / 25},{pan},{pan + 1},{lift},{lift + 1},{row}" for row, (pan, lift) in enumerate(QPOS[:, :2])]
+    (folder / "arm_log.csv").write_text("\n".join(["time_s,pan.pos,pan.target,lift.pos,lift.target,force", *rows]))
+    for row, frame in enumerate(frames):
+        cv2.imwrite(str(folder / f"front/{row}.jpg"), frame[..., ::-1])
+    return folder
 
 
 def register(site, package, entries):
@@ -50,32 +49,31 @@ def run(site, *arguments, status=0):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("how", ["registered", "installed by pip"])
-def test_the_aloha_example_as_a_package_of_its_own(tmp_path, how):
-    site = tmp_path / "site"
+def test_the_example_as_a_package_of_its_own(tmp_path, how):
+    site, example = tmp_path / "site", REPOSITORY / "examples/arm_log"
     if how == "registered":
-        register(shutil.copytree(REPOSITORY / "examples/aloha", site), "epireel_aloha", "aloha = epireel_aloha:Aloha")
+        register(shutil.copytree(example, site), "epireel_arm_log", "arm_log = epireel_arm_log:ArmLog")
     else:
-        package = shutil.copytree(REPOSITORY / "examples/aloha", tmp_path / "package")
+        package = shutil.copytree(example, tmp_path / "package")
         subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, package], check=True)
-    source, out, jpegs = tmp_path / "in", tmp_path / "store", padded_jpegs(FRAMES)
-    jpegs[4] = 0
-    aloha_file(source / "cups/episode_0.hdf5")
-    aloha_file(source / "cups/episode_1.hdf5", jpegs)
+    source, out = tmp_path / "in", tmp_path / "store"
+    arm_log(source / "cups/run_0")
+    (arm_log(source / "cups/run_1") / "front/4.jpg").unlink()
     ph2d_file(source, frames=3)
-    assert "--aloha-fps" in run(site, "convert", "--help")
-    output = run(site, "convert", source, "--out", out, "--aloha-fps", 25, "--workers", 2)
-    assert "3 converted" in output and "not carried over: calibration" in output and "ALOHA file" not in output
-    raw, compressed = epireel.open(out).select(source="aloha")  # this process has no plug-in, and needs none
-    assert raw.id == "aloha/cups/episode_0" and raw.metadata["fps"] == 25 and raw["qvel"].shape == (6, 14)
-    assert np.array_equal(raw["cam_high"][:], FRAMES) and np.array_equal(raw["state"], QPOS)
-    assert np.array_equal(compressed["cam_high"][3], cv2.imdecode(jpegs[3], cv2.IMREAD_COLOR))
-    assert compressed["bad"].tolist() == [row == 4 for row in range(6)]
+    assert "--arm-log-unit" in run(site, "convert", "--help")
+    assert "3 converted" in run(site, "convert", source, "--out", out, "--arm-log-unit", "deg", "--workers", 2)
+    whole, gapped = epireel.open(out).select(source="arm_log")  # this process has no plug-in, and needs none
+    assert whole.id == "arm_log/cups/run_0" and whole.metadata["fps"] == pytest.approx(25)
+    assert whole.metadata["state"]["units"] == ["deg", "deg"] and whole["force"].tolist() == list(range(6))
+    assert np.array_equal(whole["state"], QPOS[:, :2]) and np.array_equal(whole["action"], QPOS[:, :2] + 1)
+    assert np.array_equal(whole["front"][3], cv2.imread(str(source / "cups/run_0/front/3.jpg"))[..., ::-1])
+    assert gapped["bad"].tolist() == [row == 4 for row in range(6)]
     output = run(site, "verify", out, "--against", source)
-    assert "2 episodes of aloha" in output and "not safe to delete" in output
-    aloha_file(source / "cups/episode_0.hdf5", FRAMES[::-1])
-    assert "the bytes of episode_0.hdf5" in run(site, "verify", out, "--against", source, status=1)
-    code = "import epireel, sys; print(epireel.convert(*sys.argv[1:], aloha_fps=25, overwrite=True).converted)"
-    assert python(code, source, out, env=os.environ | {"PYTHONPATH": str(site)}) == "['aloha/cups/episode_0']\n"
+    assert "2 episodes of arm_log" in output and "not safe to delete" in output
+    arm_log(source / "cups/run_0", FRAMES[::-1])
+    assert "the bytes of 0.jpg" in run(site, "verify", out, "--against", source, status=1)
+    code = "import epireel, sys; print(epireel.convert(*sys.argv[1:], arm_log_unit='deg', overwrite=True).converted)"
+    assert python(code, source, out, env=os.environ | {"PYTHONPATH": str(site)}) == "['arm_log/cups/run_0']\n"
 
 
 def test_the_source_in_the_guide_works(tmp_path, monkeypatch):
@@ -215,7 +213,6 @@ def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
 
 
 def test_layouts_that_no_source_takes_are_named(tmp_path):
-    aloha = aloha_file(tmp_path / "in/aloha/episode_0.hdf5")
     (bag := tmp_path / "in/bags/episode_3").mkdir(parents=True)
     with (bag / "left_arm_0.mcap").open("wb") as file:
         (writer := Writer(file)).start(profile="ros2")
@@ -225,8 +222,6 @@ def test_layouts_that_no_source_takes_are_named(tmp_path):
     for name in ("left-joint_pos.npy", "top_camera_frame_mappings.json", "top_camera-images-rgb.mp4"):
         (xdof / name).write_text("x")
     seen = {
-        aloha: "is an ALOHA file",
-        aloha.parent: "is an ALOHA file",
         bag: "is a ROS 2 bag",
         bag / "left_arm_0.mcap": "is a ROS 2 bag",
         xdof: "has the XDOF layout",
@@ -236,4 +231,4 @@ def test_layouts_that_no_source_takes_are_named(tmp_path):
         assert words in output and "docs/guides/importing.md" in output and "lerobot: a dataset's own folder" in output
     ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", tmp_path / "in", "--out", tmp_path / "store")
-    assert "1 converted" in output and "is an ALOHA file" in output and "is a ROS 2 bag" in output
+    assert "1 converted" in output and "is a ROS 2 bag" in output
