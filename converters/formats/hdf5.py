@@ -4,9 +4,14 @@
         is_aloha = hdf5.dataset(content, "observations/qpos") is not None
 
 An external link, a virtual dataset and external storage all name other files. None of them is followed here, not even
-by way of a soft link. h5py is imported inside functions, since every command that lists the sources imports this.
+by way of a soft link.
+
+To open a file, it has `opened`, `open_file` and `explaining_errors`. To look around: `member`, `dataset`, `group`,
+`walk`, `attributes`, `contents` and `Contents`. To read: `read`, `row_reader`, `is_written`, `fits_a_column` and
+`WIDEST_COLUMN`. For a file of many episodes: `group_part` and `read_part`.
 """
 
+# h5py is imported inside functions, since every command that lists the sources imports this module.
 import json
 import math
 import posixpath
