@@ -31,7 +31,7 @@ Second, register the class in your pyproject.toml, and install the package. The 
     [project.entry-points."epireel.sources"]
     lab = "epireel_lab:Lab"
 
-`epireel convert` now takes those folders. examples/aloha is a complete plug-in. A built-in source is added in the same
+`epireel convert` now takes those folders. examples/arm_log is a complete plug-in. A built-in source is added the same
 way: as a package under converters/, with an entry in epireel's own pyproject.toml, and then `pip install -e .` again.
 No other code changes. converters/ph2d is the smallest to copy from.
 
@@ -51,7 +51,7 @@ from pathlib import Path
 from typing import Any
 
 from epireel.common.text import slug
-from epireel.converters.formats import scene
+from epireel.converters.formats import hdf5, scene
 from epireel.converters.formats.json_files import read_json_object, read_json_objects
 from epireel.converters.formats.mcap import McapFile, Topic
 from epireel.converters.formats.parquet import ParquetFile, numbers
@@ -87,7 +87,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "EpisodeSpec", "StreamSpec", "Vector", "Span", "Request",
     # Reading files
     "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
-    "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
+    "read_json_object", "read_json_objects", "read_times", "require_file", "limits", "hdf5",
     # Files that episodes share
     "Part", "video_part", "VideoExtent", "video_extent", "hash_values", "remembered",
     # Making rows
@@ -209,8 +209,8 @@ class Original:
 class Source:
     """One layout of recordings. An instance lives for one run, so it may keep index files that it has read.
 
-        class Aloha(Source):
-            looks_for = "episode_*.hdf5 files with /observations/qpos"
+        class Lab(Source):
+            looks_for = "folders with joints.npy and front.mp4"
 
             def find(self, folder): ...
 
@@ -221,6 +221,7 @@ class Source:
         looks_for: what it takes, in a few words, for the message when nothing is found.
         options: its Options.
         is_sampled_unasked: `epireel sample` writes its samples even when --source is not given.
+        is_fallback: it takes any file of some container format, so it is shown only what no other source has taken.
         revisions: the tags or branches at which its datasets are read, best first, if SRC is on the Hub or in its cache
             and names no revision.
     """
@@ -228,6 +229,7 @@ class Source:
     looks_for = ""
     options: tuple[Option, ...] = ()
     is_sampled_unasked = False
+    is_fallback = False
     revisions: tuple[str, ...] = ()
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:

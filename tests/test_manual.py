@@ -37,7 +37,7 @@ STORE_BY_WORDS = {
 STORE_BY_PAGE = {"replay": "failures", "api": "failures"}
 MAKES_THE_STORE = re.compile(r'^epireel convert (?!store)\S+ --out store|epireel\.convert\(\[?"recordings|writer[(.]')
 # These run until they are stopped, or need a bucket, the Hub, a cluster or a plug-in. Their own tests run them.
-ONLY_PARSED = re.compile(r"^(view|serve) |s3://|gs://|hf://|--aloha")
+ONLY_PARSED = re.compile(r"^(view|serve) |s3://|gs://|hf://|--arm-log")
 # test_tutorial.py runs the tutorial. The commands' page has only the examples of --help.
 RUN_HERE = [name for name, path in PAGES.items() if name not in ("tutorial", "commands") and blocks(path.read_text())]
 
@@ -152,7 +152,7 @@ def prepared(folder, files, page, code):
 def run_command(arguments, uri):
     name, line = arguments[0], " ".join(arguments)
     if ONLY_PARSED.search(line):
-        cli.commands[name].make_context(name, arguments[1:], ignore_unknown_options="--aloha" in line)
+        cli.commands[name].make_context(name, arguments[1:], ignore_unknown_options="--arm-log" in line)
     elif ">" in arguments:
         Path(arguments[-1]).write_text(command(*arguments[:-2]))
     elif name == "replay":

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import msgpack
 import numpy as np
@@ -98,6 +98,8 @@ def packet_key(data: Any) -> int:
 class Container(ABC):
     file: BinaryIO
     size: int
+    is_shared_by_name: ClassVar[bool] = False
+    """Episodes that share such a file have whole datasets of their own, and not some rows of each column."""
 
     @abstractmethod
     def is_recognised(self) -> bool:
@@ -339,6 +341,8 @@ class _Parquet(Container):
 class _Hdf5(Container):
     """The payload is the values of the datasets. Their filters, and the padding of edge chunks, are not kept."""
 
+    is_shared_by_name = True
+
     def is_recognised(self) -> bool:
         # A user block of 512 bytes, or of that doubled any number of times, may come first.
         starts = [0, *(1 << power for power in range(9, min(self.size.bit_length(), 27)))]
@@ -360,7 +364,7 @@ class _Hdf5(Container):
         import h5py
 
         with h5py.File(self.file, "r") as content:
-            compared = [content[name] for name in stored.names]  # a dataset may have several names
+            compared = {content[name] for name in stored.names}  # a dataset may have several names
             for name, dataset in self._datasets(content):
                 if dataset not in compared and self._ranges(dataset, content.userblock_size):
                     yield name

@@ -152,7 +152,14 @@ def _search(
             unrecognized.look_at(folder, [])
             continue
         revisions.drop_other_snapshots(folder)
-        here = [found for name, source in sources.items() for found in _find(name, source, folder, discovery)]
+        here: list[FoundRecording] = []
+        for name, source in sorted(sources.items(), key=lambda pair: pair[1].is_fallback):
+            if not source.is_fallback:
+                here += _find(name, source, folder, discovery)
+            elif str(folder.path) not in discovery.failures and all(each.origin != folder.path for each in here):
+                taken = {each.origin for each in here}
+                left = {key: file for key, file in folder.files.items() if file not in taken}
+                here += _find(name, source, replace(folder, files=left), discovery)
         recordings += [(found, _path_of(found.origin, folder, walked)) for found in here]
         unrecognized.look_at(folder, [found.origin for found in here])
     if recordings or len(discovery.failures) > failed_before:

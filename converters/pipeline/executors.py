@@ -96,7 +96,7 @@ def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None,
                 waiting.appendleft(job)
     finally:
         for pool in pools:  # no worker may write once the sweep begins
-            pool.shutdown(kill_workers=True)
+            pool.shutdown(kill_workers=bool(running))  # a killed worker leaks the semaphore of Blosc's lock
         # loky leaves these behind. One that is still freeing its semaphores at exit is reported as a leak.
         for thread in set(threading.enumerate()) - threads_before:
             if thread.name == "QueueFeederThread":

@@ -11,7 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from epireel.converters.api import Recording
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import FoundRecording
 from epireel.converters.pipeline.fingerprint import on_disk
@@ -37,6 +40,7 @@ from epireel.converters.writing import edit_log
 from epireel.converters.writing.spec import Options
 from epireel.converters.writing.transaction import Transaction
 from epireel.schema.errors import EpireelError, SourceError
+from epireel.schema.migrations.conversions import id_from_plug_in, shaped_by_of_plug_in
 from epireel.schema.record import Edit, Record, Removal
 
 
@@ -54,6 +58,28 @@ def with_unique_ids(
     order = {(found.origin.key, found.source): number for number, found in enumerate(recordings)}
     unique = [sharing[0] for sharing in by_id.values() if len(sharing) == 1]
     return sorted(unique, key=lambda found: order[found.origin.key, found.source])
+
+
+def former_ids(recordings: list[FoundRecording], writing: Transaction) -> dict[str, str]:
+    """For the recordings that a plug-in converted before their source was built in, the ids that they have."""
+    removals, former = Removals(writing), {}
+    for found in recordings:
+        name = id_from_plug_in(found.source, found.origin.parent.name, found.origin.name)
+        if name is None or writing.holds(found.id):
+            continue
+        then = replace(found, id=found.prefix + name, source=name.partition("/")[0], prepare=partial(_as_then, found))
+        wholes = map(then.id_with, then.possible_parents())
+        for episode_id in filter(writing.holds, (each for one in wholes for each in (one, *removals.cuts_of(one)))):
+            stamp, content, options = (writing.stored(episode_id, key) for key in ("stamp", "fingerprint", "options"))
+            with suppress(EpireelError):
+                if _matches(then, Options.from_recorded(json.loads(options)), stamp, content):
+                    former[found.id] = episode_id
+                    break
+    return former
+
+
+def _as_then(found: FoundRecording, options: Mapping[str, Any]) -> Recording:
+    return replace(found.prepare(options), shaped_by=shaped_by_of_plug_in(options))
 
 
 class _KnownIds:

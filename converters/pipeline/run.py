@@ -14,7 +14,7 @@ from epireel.converters.formats.parts import clearing_remembered
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, fuller_path
 from epireel.converters.pipeline.executors import Executor
 from epireel.converters.pipeline.fingerprint import files_of
-from epireel.converters.pipeline.ids import Renumbering, with_unique_ids
+from epireel.converters.pipeline.ids import Renumbering, former_ids, with_unique_ids
 from epireel.converters.pipeline.job import (
     Failed,
     Growing,
@@ -58,6 +58,13 @@ def run_conversion(
     with transaction(storage, progress, create=True) as writing, clearing_remembered():
         recordings = with_unique_ids(discovery.recordings, writing, settings.options, summary.failed)
         recordings = [found for found in recordings if settings.chooses(found.id)]
+        if former := former_ids(recordings, writing):
+            recordings = [found for found in recordings if found.id not in former]
+            summary.skipped += former.values()
+            progress.say(
+                f"Note: a plug-in has converted {counted(len(former), 'recording')} already, such as "
+                f"{printable(min(former.values()))}. Those stay as they are."
+            )
         planner = Planner(writing, settings, progress)
         ids = {name for found in recordings for name in (found.id, *planner.removals.cuts_of(found.id))}
         _require_restore_to_match(settings, ids)

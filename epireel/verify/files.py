@@ -85,6 +85,7 @@ class _Use:
     packets: list[Array] = field(default_factory=list)
     names: set[str] | None = None
     """What every one of them has compared, or None if one has not read the file."""
+    names_of_any: set[str] = field(default_factory=set)
 
 
 class Coverage:
@@ -110,6 +111,7 @@ class Coverage:
             if each.key not in recording.files:
                 use = self._shared.setdefault((identity(each.file), each.is_whole), use)
                 use.names = None if use.names is None or names is None else use.names & names
+            use.names_of_any |= names or set()
             use.digests.add(self._digest(episode, each.name))
             use.packets += [] if each.is_whole else packets
             if each.key in recording.files:
@@ -165,7 +167,8 @@ class Coverage:
             with file.open() as opened:
                 if (container := container_of(opened, size)) is None:
                     return [""] if size and use.names is None else []
-                payload = list(container.not_stored(Stored(use.names or (), use.packets)))
+                names = use.names_of_any if container.is_shared_by_name and use.names is not None else use.names
+                payload = list(container.not_stored(Stored(names or (), use.packets)))
                 return payload if is_kept else [_WRAPPER, *payload]
         except Exception as error:  # each format's library has its own
             return [f"parts that could not be checked ({type(error).__name__}: {error})"]

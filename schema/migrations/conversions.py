@@ -39,6 +39,16 @@ def ids_without_digests(catalog: pa.Table) -> dict[int, list[str]]:
     return ids
 
 
+def id_from_plug_in(source: str, folder: str, file: str) -> str | None:
+    """The id that the example plug-in of earlier releases gave to this file, if a built-in source now takes it."""
+    return f"aloha/{folder}/{file.removesuffix('.hdf5')}" if source == "hdf5" and file.endswith(".hdf5") else None
+
+
+def shaped_by_of_plug_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What that plug-in added to the fingerprint. Its option has had two names."""
+    return {"fps": options.get("aloha_fps", options.get("fps"))}
+
+
 def with_earlier_inputs(source: str, recording: _Recording) -> _Recording:
     """The recording, with `formerly` set if an earlier release of that source read less of it.
 
