@@ -152,6 +152,7 @@ class Recording:
             to it changes the episode.
         shaped_by: whatever else decides the result, as JSON values: options, and its entries in shared index files.
         may_be_growing: it looks unfinished, so it is watched for a moment, and left for the next run if it changes.
+        lacks_a_rate: it is known to have neither a clock nor a rate, so without `--recorded-fps` it fails unread.
         ignored: the names of files that belong to it and are not read.
         formerly: the same recording as an earlier version of the source saw it, if that read fewer files or cut its
             parts differently. An episode made that way still counts as unchanged, and --repair brings it up to date.
@@ -164,6 +165,7 @@ class Recording:
     side_files: Mapping[str, SourcePath] = field(default_factory=dict)
     shaped_by: Mapping[str, Any] = field(default_factory=dict)
     may_be_growing: bool = False
+    lacks_a_rate: bool = False
     ignored: tuple[str, ...] = ()
     formerly: "Recording | None" = None
     source_folder: str | None = None

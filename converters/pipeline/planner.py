@@ -148,6 +148,8 @@ class Planner:
         if self.removals.has(found.id) and not self.settings.restores(found.id):
             return self._plan_removed(job, found.from_store)
         self._require_no_unreadable_record(found.id)
+        if job.recording.lacks_a_rate:
+            raise SourceError("Its recording states no rate. Give the rate that it was made at, with --recorded-fps.")
         return job
 
     def _job(self, found: FoundRecording, now: int, stored: list[str]) -> Job:

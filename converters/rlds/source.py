@@ -167,6 +167,7 @@ def _prepare(
     return Recording(
         parts={RECORD: Part((shard.file,), partial(shard.cut, number), {"record": number, "of": shard.count})},
         side_files=side_files,
+        lacks_a_rate=True,
         shaped_by={"features": features, "split": episode.split},
         describe=partial(describe, episode, f"Record {number} of {shard.file}"),
     )
