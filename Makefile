@@ -18,7 +18,7 @@ help:
 	@echo 'make demo                                   samples -> store -> windows -> replay'
 	@echo 'make convert SRC=... [OUT=store] [ARGS=]    convert recordings'
 	@echo 'make replay [STORE=store] [URI=] [ARGS=]    stream a store to the prefix server'
-	@echo 'make test [PINS=lerobot|openpi|lowest|newest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1]'
+	@echo 'make test [PINS=lerobot|openpi|lowest|newest] | test-all | test-lerobot | lint | format | docs | bench [ARGS=] [LEROBOT=1] [FORGE=1]'
 
 $(VENV)/.empty: pyproject.toml $(PIN_FILE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "epireel needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -74,6 +74,12 @@ which-python312:
 	.venv-lerobot-v2/bin/python -m pip install --quiet --no-warn-conflicts --no-deps lerobot==0.3.2
 	@touch $@
 
+# The peer of the benchmark of bags.
+.venv-forge/.ready:
+	$(PYTHON312) -m venv .venv-forge
+	.venv-forge/bin/python -m pip install --quiet 'forge-robotics[mcap,lerobot,video]==0.2.0' opencv-python-headless pillow
+	@touch $@
+
 # The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.
 tools: build/tools/bin/weed
 build/tools/bin/weed:
@@ -117,7 +123,7 @@ format: $(VENV)/.lint
 docs: $(VENV)/.base
 	$(BIN)/python docs/make_reference.py
 
-bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready)
+bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready) $(if $(FORGE),.venv-forge/.ready)
 	$(if $(LEROBOT),$(INSTALL) lerobot-doctor==0.2.0)
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -53,7 +53,7 @@ from typing import Any
 from epireel.common.text import slug
 from epireel.converters.formats import scene
 from epireel.converters.formats.json_files import read_json_object, read_json_objects
-from epireel.converters.formats.mcap import McapFile, Topic
+from epireel.converters.formats.mcap import McapFile, Topic, json_column
 from epireel.converters.formats.parquet import ParquetFile, numbers
 from epireel.converters.formats.parts import Part, VideoExtent, hash_values, remembered, video_extent, video_part
 from epireel.converters.formats.paths import Folder, SourcePath, require_file
@@ -70,6 +70,7 @@ from epireel.converters.formats.reference import (
 )
 from epireel.converters.formats.times import read_times, seconds_to_ns
 from epireel.converters.formats.video_file import VideoFile
+from epireel.converters.formats.video_packets import VideoPackets
 from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.schema import limits
 from epireel.schema.errors import SourceError
@@ -86,8 +87,8 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "Source", "Option", "Candidate", "Recording", "Folder", "SourcePath", "SourceError",
     "EpisodeSpec", "StreamSpec", "Vector", "Span", "Request",
     # Reading files
-    "VideoFile", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
-    "read_json_object", "read_json_objects", "read_times", "require_file", "limits",
+    "VideoFile", "VideoPackets", "ImageFrames", "PixelFrames", "ParquetFile", "McapFile", "Topic",
+    "read_json_object", "read_json_objects", "read_times", "require_file", "limits", "json_column",
     # Files that episodes share
     "Part", "video_part", "VideoExtent", "video_extent", "hash_values", "remembered",
     # Making rows
@@ -113,6 +114,7 @@ class Option:
         Option("align", "time", "How cameras are paired with rows.", choices=("time", "index"))
 
     Records keep its value, so never pass a secret this way. If it changes the episode, put it in `Recording.shaped_by`.
+    Sources that declare equal options share one flag.
 
     Args:
         name: in lower case, with `_` where the flag has `-`.
@@ -273,7 +275,8 @@ def installed_sources() -> dict[str, type[Source]]:
                 raise ValueError("its name is taken, or is not one word")
             if not issubclass(source := entry.load(), Source):
                 raise TypeError("it is not a subclass of Source")
-            taken = _OWN_OPTIONS | {option.name for other in sources.values() for option in other.options}
+            others = [option for other in sources.values() for option in other.options]
+            taken = _OWN_OPTIONS | {option.name for option in others if option not in source.options}
             if wrong := [
                 each.name for each in source.options if each.name in taken or not re.fullmatch(r"[a-z]\w*", each.name)
             ]:

@@ -9,9 +9,10 @@ import struct
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -32,6 +33,7 @@ MESSAGE_HEADER = struct.Struct("<HIQQ")
 """The channel, the sequence number, the log time and the publish time."""
 
 _CHUNK_HEADER = struct.Struct("<QQQI")
+_PLAIN_CHUNK_HEADER_BYTES = _CHUNK_HEADER.size + 4 + 8  # with the empty name of a compression, and a length
 _BATCH_BYTES = 4 << 20
 _EXACT_FLOATS = 2.0**53
 _SHALLOW_BYTES = 512  # too short to nest deep enough to harm a parser
@@ -63,16 +65,35 @@ class Topic:
 
 
 class McapFile:
-    """An MCAP file of JSON messages. Any problem with the file is a SourceError that names it.
+    """An MCAP file. Any problem with the file is a SourceError that names it.
 
         topics, skipped = McapFile(paths["left.mcap"]).topics(lambda topic: topic.endswith("/joint_state"))
 
-    `is_finished` says whether it has its footer. Without one, as after a killed recorder, its complete
-    records are read.
+    `topics` parses JSON messages. For any encoding there are `messages` and `payload_at`. `is_finished` says whether it
+    has its footer. Without one, as after a killed recorder, its complete records are read.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self.is_finished = path, _is_finished(path)
+        self._records_at = lru_cache(2)(partial(_records_at, path))
+
+    def messages(self) -> Iterator[tuple["Channel", int, int, int, bytes, tuple[int, int, int]]]:
+        """In file order: the channel, log time, publish time, sequence number and payload, and the payload's place.
+
+        A channel has `topic`, `encoding` and `schema`, which has `name`, `encoding` and `data`. Only one chunk is held
+        at a time, so the file may be of any size.
+        """
+        with _explaining_errors(self._path):
+            yield from _messages(_blocks(self._path), limits.BAG_RECORDS)
+
+    def payload_at(self, place: tuple[int, int, int]) -> bytes:
+        """A message's payload again. It is quick for messages that follow each other."""
+        chunk, start, stop = place
+        with _explaining_errors(self._path):
+            if chunk:
+                return self._records_at(chunk)[start:stop]
+            with self._path.open("rb", buffering=0) as file:
+                return read_content(file, start, stop)
 
     def topics(self, is_wanted: Callable[[str], bool]) -> tuple[list[Topic], set[tuple[str, str]]]:
         """The wanted topics, and the topic and encoding of each channel whose messages were skipped."""
@@ -86,9 +107,26 @@ class McapFile:
             raise SourceError(f"{self._path} has a message that is not a valid JSON object: {error}.") from None
 
 
+class Schema(NamedTuple):
+    name: str = ""
+    encoding: str = ""
+    data: bytes = b""
+
+
 class Channel(NamedTuple):
     topic: str
     encoding: str
+    schema: Schema = Schema()
+
+
+class _Block(NamedTuple):
+    """A run of records, and where it is."""
+
+    records: bytes
+    chunk: int
+    """The offset of its chunk's record if that is compressed, and else 0."""
+    offset: int
+    """That of the records in the file if they are not compressed, and else 0."""
 
 
 class Chunk(NamedTuple):
@@ -111,29 +149,63 @@ def profile_of(start: bytes) -> str:
 
 
 def messages(path: Path) -> Iterator[tuple[Channel, int, bytes]]:
-    """Channel, log time and payload, in file order."""
-    channels: dict[int, Channel] = {}
-    count = content = 0
-    try:
+    """Channel, log time and payload, in file order, within the limits for a file that is parsed whole."""
+    content = 0
+
+    def counted_blocks() -> Iterator[_Block]:
+        nonlocal content
         for block in _blocks(path):
-            content += len(block)
-            for opcode, start, stop in records_in(block):
-                count += 1
-                if count > limits.ROWS:
-                    raise OverLimitError
-                if opcode == MESSAGE:
-                    channel, _, time, _ = MESSAGE_HEADER.unpack_from(block, start)
-                    if stop - start > limits.MCAP_MESSAGE_BYTES or content > limits.MCAP_CONTENT_BYTES:
-                        raise OverLimitError
-                    yield channels[channel], time, block[start + MESSAGE_HEADER.size : stop]
-                elif opcode == CHANNEL:
-                    number, described = read_channel(block[start:stop])
-                    channels[number] = described
+            if (content := content + len(block.records)) > limits.MCAP_CONTENT_BYTES:
+                raise OverLimitError
+            yield block
+
+    most = (
+        f"{limits.ROWS:,} messages, {limits.MCAP_MESSAGE_BYTES >> 20} MiB a message, "
+        f"{limits.MCAP_CHUNK_BYTES >> 20} MiB a chunk or {limits.MCAP_CONTENT_BYTES >> 30} GiB in all"
+    )
+    with _explaining_errors(path, most):
+        for channel, time, _, _, payload, _ in _messages(counted_blocks(), limits.ROWS):
+            if len(payload) + MESSAGE_HEADER.size > limits.MCAP_MESSAGE_BYTES:
+                raise OverLimitError
+            yield channel, time, payload
+
+
+def _messages(
+    blocks: Iterable[_Block], most_records: int
+) -> Iterator[tuple[Channel, int, int, int, bytes, tuple[int, int, int]]]:
+    schemas: dict[int, Schema] = {}
+    channels: dict[int, Channel] = {}
+    count = 0
+    for block, chunk, offset in blocks:
+        for opcode, start, stop in records_in(block):
+            if (count := count + 1) > most_records:
+                raise OverLimitError
+            if opcode == MESSAGE:
+                number, sequence, logged, published = MESSAGE_HEADER.unpack_from(block, start)
+                if (start := start + MESSAGE_HEADER.size) > stop:
+                    raise ValueError("a message is shorter than its header")
+                place = (chunk, offset + start, offset + stop)
+                yield channels[number], logged, published, sequence, block[start:stop], place
+            elif opcode == CHANNEL:
+                number, channel = read_channel(content := block[start:stop])
+                schema = schemas.get(int.from_bytes(content[2:4], "little"), Schema())
+                channels[number] = Channel(channel.topic, channel.encoding, schema)
+            elif opcode == SCHEMA:
+                name, after = read_text(content := block[start:stop], 2)
+                encoding, after = read_text(content, after)
+                data = content[after + 4 :][: int.from_bytes(content[after : after + 4], "little")]
+                schemas[int.from_bytes(content[:2], "little")] = Schema(name, encoding, data)
+            elif not opcode:
+                raise ValueError("a chunk holds a record of no kind")
+
+
+@contextmanager
+def _explaining_errors(path: Path, most: str = "") -> Iterator[None]:
+    try:
+        yield
     except OverLimitError:
-        raise SourceError(
-            f"{path} is over a limit: {limits.ROWS:,} messages, {limits.MCAP_MESSAGE_BYTES >> 20} MiB a message, "
-            f"{limits.MCAP_CHUNK_BYTES >> 20} MiB a chunk or {limits.MCAP_CONTENT_BYTES >> 30} GiB in all."
-        ) from None
+        most = most or f"{limits.BAG_RECORDS:,} messages, or {limits.MCAP_CHUNK_BYTES >> 20} MiB a chunk"
+        raise SourceError(f"{path} is over a limit: {most}.") from None
     except KeyError:
         raise SourceError(f"{path} is damaged: a message belongs to no channel.") from None
     except (struct.error, ValueError) as error:
@@ -226,19 +298,29 @@ def _is_finished(path: Path) -> bool:
         return file.read() == MAGIC
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    """Runs of records: those of each chunk, and each channel or message that is outside a chunk."""
+def _blocks(path: Path) -> Iterator[_Block]:
+    """Those of each chunk, and each schema, channel or message that is outside a chunk."""
     is_finished, size = _is_finished(path), path.stat().st_size
     with path.open("rb") as file:
         for opcode, start, stop in file_records(file, size):
             if opcode == CHUNK:
-                yield read_chunk(read_content(file, start, stop)).records
-            elif opcode in (CHANNEL, MESSAGE):
-                yield read_content(file, start - RECORD_HEADER.size, stop)
+                chunk = read_chunk(read_content(file, start, stop))
+                if chunk.compression:
+                    yield _Block(chunk.records, start - RECORD_HEADER.size, 0)
+                else:
+                    yield _Block(chunk.records, 0, start + _PLAIN_CHUNK_HEADER_BYTES)
+            elif opcode in (SCHEMA, CHANNEL, MESSAGE):
+                yield _Block(read_content(file, start - RECORD_HEADER.size, stop), 0, start - RECORD_HEADER.size)
             elif opcode == FOOTER and stop + len(MAGIC) >= size:
                 return
     if is_finished:
         raise ValueError("its records do not lead to its footer")
+
+
+def _records_at(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        _, length = RECORD_HEADER.unpack(read_content(file, offset, start := offset + RECORD_HEADER.size))
+        return read_chunk(read_content(file, start, start + length)).records
 
 
 def _decompress(data: bytes, compression: str, most_bytes: int) -> bytes:
@@ -276,7 +358,7 @@ def _read_topics(
             current = channel
             pending = by_topic[channel.topic] if channel.encoding == "json" and is_wanted(channel.topic) else None
             if pending is None:
-                skipped.add(channel)
+                skipped.add(channel[:2])
         if pending:
             pending.times.append(time)
             pending.payloads.append(payload)
@@ -339,11 +421,14 @@ def _parse_one_by_one(payloads: list[bytes]) -> pa.Table:
     if not all(isinstance(message, dict) for message in parsed):
         raise ValueError("it is another kind of value")
     keys = dict.fromkeys(key for message in parsed for key in message)
-    return pa.table({jsontext.strict(key): _column([message.get(key) for message in parsed]) for key in keys})
+    return pa.table({jsontext.strict(key): json_column([message.get(key) for message in parsed]) for key in keys})
 
 
-def _column(values: list[Any]) -> pa.Array:
-    """Single numbers among lists become lists. Values that still have no common type are kept as JSON text."""
+def json_column(values: list[Any]) -> pa.Array:
+    """JSON values as a column. Numbers among lists become lists, and values with no common type become JSON text.
+
+    speeds = json_column([message.get("speed") for message in messages])
+    """
     has_lists = any(isinstance(value, list) for value in values)
     widened = [[value] if has_lists and isinstance(value, int | float) else value for value in values]
     with suppress(pa.ArrowException, OverflowError, UnicodeError):

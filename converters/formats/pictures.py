@@ -85,15 +85,23 @@ class PixelFrames(Pictures):
         name: the file, or the dataset in it.
         shape: (T, H, W, 3) for uint8 RGB, or (T, H, W) for uint16 depth in millimetres.
         read: gives the frame with a given number. A frame of another shape or type is a SourceError.
+        lost: the numbers of frames that cannot be read. Their rows are marked bad, and show the nearest good frame.
     """
 
-    def __init__(self, name: str, shape: tuple[int, ...], read: Callable[[int], Array]) -> None:
+    def __init__(
+        self, name: str, shape: tuple[int, ...], read: Callable[[int], Array], lost: Sequence[int] = ()
+    ) -> None:
         if len(shape) < 3 or shape[3:] not in ((), (3,)):
             raise SourceError(f"{name} has shape {shape}, which is neither (T, H, W, 3) nor depth of (T, H, W).")
         require_rows(shape[0], name)
         require_picture_size(shape[1], shape[2], name)
         self.name, self.count, self._read = name, shape[0], read
         self.coding = Coding(BLOSC, shape[1], shape[2], "rgb24" if shape[3:] else "gray16le")
+        self._good = np.delete(np.arange(self.count), list(lost))
+        require_rows(len(self._good), name)
+
+    def usual_rows(self) -> Array:
+        return np.asarray(self._good[spans.nearest(self._good, np.arange(self.count))])
 
     def decode(self, frames: Array) -> Iterator[Picture]:
         shape, dtype = self.coding.shape, self.coding.dtype

@@ -4,6 +4,7 @@ A reference reading repeats the work of conversion with other code, so that a fa
 `epireel.verify` says what the two still share.
 """
 
+import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +63,8 @@ class PlainEpisode:
         bad: for a reason, the rows that must be marked with it.
         compared: for each of the recording's files and parts, the MCAP topics, HDF5 datasets or Parquet columns whose
             every value is in this reading. Verify lists the others. Videos and side files need no entry. For a file of
-            any other format, an entry means that all of it was compared, and without one it is listed.
+            any other format, an entry means that all of it was compared, and without one it is listed. Name
+            "Message.publish_time" and "Message.sequence" beside an MCAP file's topics if the reading has those too.
         unheld: anything else that the store lacks of these files, in words. Verify lists it.
     """
 
@@ -97,7 +99,9 @@ class SharedFile:
 class PlainVideo:
     """The reference decode of a video. It has `count`, `rate`, `seconds`, `unheld` (its other tracks) and `frames()`.
 
-    video = PlainVideo(paths["top.mp4"], "top.mp4")
+        video = PlainVideo(paths["top.mp4"], "top.mp4")
+
+    `PlainVideo.bare_frames(codec, pieces)` decodes a stream that has no container.
     """
 
     def __init__(self, path: Path, name: str, most_frames: int | None = None) -> None:
@@ -129,6 +133,17 @@ class PlainVideo:
                     raise SourceError(f"{self._path} does not decode at frame {number}")
                 frame, upright = shown
                 yield upright(frame.to_ndarray() if frame.format.name == "gray16le" else to_rgb(frame))
+
+    @staticmethod
+    def bare_frames(codec: str, pieces: Iterable[bytes]) -> Iterator[Array]:
+        """The RGB frames of an "h264" or "hevc" stream without a container, which comes in pieces of any size."""
+        with tempfile.TemporaryFile() as file:
+            file.writelines(pieces)
+            file.seek(0)
+            with open_input(file, {}, codec) as container:
+                to_rgb = rgb_converter()
+                for frame, _ in PlainVideo.decoded(container.streams.video[0], container.demux(video=0)):
+                    yield to_rgb(frame)
 
     @staticmethod
     def decoded(stream: Any, packets: Iterable[Any]) -> Iterator[tuple[av.VideoFrame, Callable[[Array], Array]]]:

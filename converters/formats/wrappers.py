@@ -307,13 +307,13 @@ class _McapAudit:
         if topic not in self._stored_topics:
             self.not_stored.add(f"the topic {topic}")
             return
-        if published != logged:
+        if published != logged and "Message.publish_time" not in self._stored_topics:
             self.not_stored.add(f"the publish times of {topic}")
         # Sequence numbers that just count hold no information. A gap in them does: it shows a lost message.
         usual = {"none": 0, "from 0": count, "from 1": count + 1, "all from 0": total, "all from 1": total + 1}
         fitting = {name for name in self._numberings.get(channel, usual) if usual[name] == sequence}
         self._numberings[channel] = fitting
-        if not fitting:
+        if not fitting and "Message.sequence" not in self._stored_topics:
             self.not_stored.add(f"the sequence numbers of {topic}")
 
 

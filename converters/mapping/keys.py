@@ -1,9 +1,11 @@
 """The keys that an episode offers to a mapping, under the names that `epireel inspect` prints.
 
 A key is a stream, the state, the action, a column, or `<signal>/<column>`. The source's own name for it works too.
+A signal's columns that start alike, such as `pose.position.x`, `.y` and `.z`, are also one key: `pose.position`.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -35,6 +37,8 @@ class Column:
     values: pa.ChunkedArray
     times: Array
     signal: str | None = None
+    names: list[str] | None = None
+    """Those of its elements, where a signal gives them. An element is then null in a message that is not about it."""
 
     @property
     def is_text(self) -> bool:
@@ -54,6 +58,21 @@ class Numbers:
     units: list[str]
     absent: Array
     """For each element, whether the episode lacks it."""
+
+    def by_sender(self, chosen: list[int]) -> Iterator[tuple[list[int], Samples]]:
+        """Places among `chosen`, with the messages that have those elements. An arm and its gripper may take turns."""
+        samples = self.samples.elements(chosen)
+        if self.column.names is None:
+            yield list(range(len(chosen))), samples
+            return
+        lists = self.column.values.combine_chunks()
+        is_sent = np.zeros(self.samples.values.shape, bool)
+        has_list = lists.is_valid().to_numpy(zero_copy_only=False)
+        is_sent[has_list] = lists.flatten().is_valid().to_numpy(zero_copy_only=False).reshape(-1, len(self.names))
+        for _, group in groupby(range(len(chosen)), lambda place: is_sent[:, chosen[place]].tobytes()):
+            places = list(group)
+            own, sent = samples.elements(places), is_sent[:, chosen[places[0]]]
+            yield places, Samples(own.times[sent], own.values[sent], own.valid[sent], own.is_bad[sent], True)
 
 
 class Keys:
@@ -85,8 +104,10 @@ class Keys:
                 table = table.filter(table[_TIME].is_valid()) if table[_TIME].null_count else table
                 table = table if (np.diff(table[_TIME].to_numpy()) >= 0).all() else table.sort_by(_TIME)
                 times = table[_TIME].to_numpy().astype(np.int64)
-                for name, values in _leaves(table.drop_columns(_TIME)).items():
-                    found.setdefault(f"{original.get(signal, signal)}/{name}", Column(name, values, times, signal))
+                leaves = _flattened(table.drop_columns(_TIME))
+                for field, values in zip(leaves.schema, leaves.columns, strict=True):
+                    column = Column(field.name, values, times, signal, _element_names(field))
+                    found.setdefault(f"{original.get(signal, signal)}/{field.name}", column)
         return found
 
     @cached_property
@@ -105,16 +126,33 @@ class Keys:
         return name
 
     def has(self, key: str) -> bool:
-        return key in self._aliases
+        return key in self._aliases or len(self._members(key)) > 1
+
+    def _members(self, key: str) -> dict[str, Column]:
+        """The single numbers of a signal whose keys continue this one, by the rest of their keys."""
+        start = f"{key}."
+        found = {name: self.columns[own] for name, own in self._aliases.items() if name.startswith(start)}
+        return {
+            name.removeprefix(start): column
+            for name, column in found.items()
+            if column.signal and column.name != name.removeprefix(start) and _is_number(column.values.type)
+        }
+
+    def _joined(self, key: str) -> Column:
+        first, *_ = (members := self._members(key)).values()
+        values = np.stack([columns.to_numpy(each.values, (), "float64") for each in members.values()], axis=1)
+        name = first.name.removesuffix(f".{next(iter(members))}")
+        return Column(name, pa.chunked_array([columns.from_numpy(values)]), first.times, first.signal, list(members))
 
     def column(self, key: str, *path: str | int) -> Column:
         if not self.has(key):
             raise MisfitError(f"there is no key {key!r}. {suggest(key, self.columns)}", *path)
-        return self.columns[self._aliases[key]]
+        return self.columns[self._aliases[key]] if key in self._aliases else self._joined(key)
 
     def numbers(self, key: str, *path: str | int) -> Numbers:
         column = self.column(key, *path)
-        if (numbers := self.numbers_if_any(self._aliases[key])) is None:
+        numbers = self.numbers_if_any(self._aliases[key]) if key in self._aliases else self._as_numbers(key, column)
+        if numbers is None:
             raise MisfitError(f"{key} is not numbers of one shape, but {column.values.type}.", *path)
         return numbers
 
@@ -134,6 +172,7 @@ class Keys:
         original = description.original_keys.get(key, None if key in VECTORS else key)
         feature: Any = description.features.get(original or "")
         declared = declared_names(feature.get("names"), width) if isinstance(feature, dict) else None
+        declared = declared or declared_names(column.names, width)
         stem = (original or key).lstrip("/")
         names, units = declared or ([stem] if width == 1 else [f"{stem}_{n}" for n in range(width)]), [""] * width
         if key in VECTORS:
@@ -170,8 +209,17 @@ def runs_of_text(column: Column) -> list[Span]:
     return runs
 
 
-def _leaves(table: pa.Table) -> dict[str, pa.ChunkedArray]:
-    """Its columns, with a struct's members as `pose.position.x`."""
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+
+
+def _element_names(field: pa.Field) -> list[str] | None:
+    names = (field.metadata or {}).get(b"element_names")
+    return json.loads(names) if names and columns.is_list(field.type) else None
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    """With a struct's members as `pose.position.x`."""
     while any(pa.types.is_struct(field.type) and field.type.num_fields for field in table.schema):
         table = table.flatten()
-    return dict(zip(table.column_names, table.columns, strict=True))
+    return table

@@ -10,8 +10,13 @@ from epireel.schema.errors import UsageError, suggest
 
 
 def declared() -> dict[str, tuple[str, Option]]:
-    """By name, each option with its source's name."""
-    return {option.name: (name, option) for name, source in installed_sources().items() for option in source.options}
+    """By name, each option with the names of its sources, in words."""
+    options = [option for source in installed_sources().values() for option in source.options]
+    return {option.name: (" and ".join(_sources_with(option)), option) for option in options}
+
+
+def _sources_with(option: Option) -> list[str]:
+    return [name for name, source in installed_sources().items() if option in source.options]
 
 
 def flag_of(name: str) -> str:
@@ -39,15 +44,16 @@ def _value(option: Option, value: Any) -> Any:
         raise UsageError(f"{option.name} ({flag_of(option.name)}) cannot be {value!r}: {error}.") from None
 
 
-def changed(values: Mapping[str, Any]) -> dict[str, str]:
-    """The options that are not at their default, each with its source's name."""
-    return {name: source for name, (source, option) in declared().items() if values[name] != option.default}
+def changed(values: Mapping[str, Any]) -> list[Option]:
+    """The options that are not at their default."""
+    return [option for name, (_, option) in declared().items() if values[name] != option.default]
 
 
 def warn_of_unused(values: Mapping[str, Any], sources: Collection[str]) -> None:
-    for name, source in changed(values).items():
-        if source not in sources:
-            message = f"{flag_of(name)} has no effect: it is for {source} recordings, and this run has none."
+    for option in changed(values):
+        if set(users := _sources_with(option)).isdisjoint(sources):
+            whose = " and ".join(users)
+            message = f"{flag_of(option.name)} has no effect: it is for {whose} recordings, and this run has none."
             warnings.warn(message, stacklevel=4)
 
 

@@ -18,12 +18,13 @@ import av
 import msgspec
 import numpy as np
 
+from epireel.schema import limits
 from epireel.schema.errors import SourceError
 from epireel.schema.record import IndexPlace
 from epireel.schema.spans import Array
 from epireel.schema.video.chunk import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
 from epireel.schema.video.decoder import make_packet
-from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4_muxer, packet_places
+from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4_muxer, open_input, packet_places
 
 _TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
 """The cosine and sine of each rotation."""
@@ -80,6 +81,15 @@ def mux(
             packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
             packet.is_keyframe, packet.stream = is_key, stream
             container.mux_one(packet)
+
+
+def mux_bare(path: str, codec: str, keyframe: bytes, rate: Fraction, packets: Iterable[bytes], keys: Array) -> None:
+    """Write H.264 or HEVC packets that have start codes. `keyframe` is the first, and has the parameter sets."""
+    options = {"max_pixels": str(limits.PICTURE_SIDE**2)}
+    with open_input(io.BytesIO(keyframe), options, codec) as bare:
+        if not bare.streams.video[0].codec_context.width:
+            raise SourceError("its first keyframe does not decode")
+        mux(path, bare.streams.video[0], rate, packets, np.arange(len(keys)), keys)
 
 
 def _add_copied_stream(container: Any, like: Any) -> Any:

@@ -1,0 +1,138 @@
+"""The streams of a bag's picture topics, and which frame of each goes with which row."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from epireel.converters.api import (
+    ImageFrames,
+    PixelFrames,
+    SourceError,
+    Span,
+    VideoPackets,
+    nearest,
+    spans_where,
+)
+from epireel.converters.ros import images
+from epireel.converters.ros.images import Array, Form
+from epireel.converters.ros.topics import Bag, Topic
+
+_LEAST_REACH_NS = 50_000_000
+_MOST_MISSED = 600  # frames of another camera
+
+
+@dataclass
+class Camera:
+    topic: Topic
+    form: Form
+    pictures: ImageFrames | PixelFrames | VideoPackets
+    times: Array
+    """Of every picture that was sent, in order. The next two have an entry for each."""
+    frames: Array
+    """Its frame, or if it is lost the nearest."""
+    is_lost: Array
+    clock: pa.Table
+    """A row for each frame."""
+    bit_planes: list[PixelFrames] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        if not self.form.is_16_bit_grey:
+            return "rgb"
+        return "grey16" if self.form.encoding == "mono16" and "depth" not in self.topic.topic.lower() else "depth"
+
+    def pair(self, name: str, rows_ns: Array, gives_rows: bool) -> tuple[Array, list[Span]]:
+        """Each row's frame, and the bad rows."""
+        sent = np.arange(len(rows_ns)) if gives_rows else nearest(self.times, rows_ns)
+        is_far = np.abs(self.times[sent] - rows_ns) > reach_of(self.times)
+        return self.frames[sent], spans_where(is_far, f"{name}_gap") + spans_where(self.is_lost[sent], f"{name}_lost")
+
+
+def reach_of(times: Array) -> int:
+    """How far from a row the nearest of these times may be: two of their usual steps."""
+    return max(2 * _usual_step(times), _LEAST_REACH_NS)
+
+
+def _usual_step(times: Array) -> int:
+    steps = np.sort(np.diff(np.unique(times)))
+    return int(steps[(len(steps) - 1) // 2]) if len(steps) else 0
+
+
+def usual_form(topic: Topic) -> Form | None:
+    """That of most of its pictures. Without one that a store can hold, the topic is left out."""
+    form = next((form for form, _ in Counter(topic.forms).most_common() if form), None)
+    if form is None:
+        topic.leave_out("has only pictures that are empty, broken or over the limit in size")
+    elif form.packing == "unknown":
+        topic.leave_out(f"has pictures in {form.encoding!r}, which epireel does not read")
+    return None if topic.left_out else form
+
+
+def open_camera(bag: Bag, topic: Topic, form: Form) -> Camera:
+    read, times = bag.reader(topic), topic.times[topic.order]
+    fps = 1e9 / (_usual_step(times) or 1e9)
+    if form.packing in ("h264", "hevc"):
+        return _video(topic, form, read, fps)
+    order, decoder = topic.order.tolist(), topic.decoder
+    lost = {frame for frame, number in enumerate(order) if topic.forms[number] != form}
+    planes = []
+    pictures: ImageFrames | PixelFrames
+    if form.packing == "image":
+
+        def image(frame: int) -> bytes:
+            return b"" if frame in lost else images.image_of(decoder.data_of(read(order[frame])))
+
+        pictures = ImageFrames(topic.topic, len(order), image, fps, "bgr" if form.encoding == "bgr" else "rgb")
+    else:
+
+        def samples(frame: int) -> Array:
+            try:
+                return images.samples_of(form, decoder, read(order[frame]))
+            except ValueError as error:
+                raise SourceError(f"{bag.where} is damaged at picture {frame} of {topic.topic}: {error}.") from None
+
+        def picture(frame: int) -> Array:
+            return images.picture_of(form.encoding, samples(frame))
+
+        def plane(number: int, frame: int) -> Array:
+            return images.bit_planes(samples(frame))[..., number]
+
+        shape = (len(order), form.height, form.width, *(() if form.is_16_bit_grey else (3,)))
+        pictures = PixelFrames(topic.topic, shape, picture, sorted(lost))
+        for number in range(images.plane_count(form.encoding, topic.has_alpha)):
+            shape = (len(order), images.rows_of(form), form.width)
+            planes.append(PixelFrames(topic.topic, shape, partial(plane, number), sorted(lost)))
+    frames = pictures.usual_rows()
+    return Camera(topic, form, pictures, times, frames, frames != np.arange(len(frames)), topic.signal(), planes)
+
+
+def _video(topic: Topic, form: Form, read: Callable[[int], Any], fps: float) -> Camera:
+    """Packets are decoded in the order in which they arrived. The frames that come out take the times in order."""
+    arrival = np.argsort(topic.logged, kind="stable")
+    codec: Literal["h264", "hevc"] = "h264" if form.packing == "h264" else "hevc"
+    video = VideoPackets(
+        topic.topic, codec, len(arrival), lambda number: bytes(topic.decoder.data_of(read(arrival[number]))), fps
+    )
+    is_frame, is_skipped = np.zeros((2, len(arrival)), bool)
+    is_frame[arrival[video.messages]], is_skipped[arrival[video.skipped]] = True, True
+    if video.count != len(video.messages):
+        raise SourceError(f"{topic.topic} has {len(video.messages)} packets, and {video.count} frames.")
+    sent = topic.order[(is_frame | is_skipped)[topic.order]]
+    frames = (np.cumsum(is_frame[sent]) - 1).clip(0)
+    return Camera(topic, form, video, topic.times[sent], frames, is_skipped[sent], topic.signal(is_frame))
+
+
+def first_camera(cameras: list[Camera]) -> Camera:
+    """The first by its topic's name. Depth comes after the others, and so does a camera that is silent for long."""
+
+    def is_silent(camera: Camera) -> bool:
+        # Its rows would leave out that time, and the others' frames in it would all go into one chunk.
+        missed = max(int(np.bincount(camera.times.searchsorted(other.times)).max()) for other in cameras)
+        return missed > _MOST_MISSED or 10 * len(camera.times) < max(len(other.times) for other in cameras)
+
+    return min(cameras, key=lambda camera: (is_silent(camera), camera.kind != "rgb"))
