@@ -166,10 +166,12 @@ class ImageFrames(Pictures):
     def _chunks(self, parts: list[Array], good: Array) -> Iterator[Chunk]:
         needed = [np.searchsorted(good, [part.min(), part.max() + 1]).tolist() for part in parts]
         for part, (first, stop) in zip(parts, remux.covering_ranges(needed, len(good)), strict=True):
-            frames, order, file = good[first:stop], np.arange(stop - first), io.BytesIO()
-            images = map(self._read, frames.tolist())
-            remux.mux(file, self.coding, self._rate, images, order, np.ones(len(order), bool))
-            yield remux.to_chunk(file.getvalue(), self.coding, frames, order, part)
+            yield self._chunk(good[first:stop], part)
+
+    def _chunk(self, frames: Array, rows: Array) -> Chunk:
+        order, file = np.arange(len(frames)), io.BytesIO()
+        remux.mux(file, self.coding, self._rate, map(self._read, frames.tolist()), order, np.ones(len(order), bool))
+        return remux.to_chunk(file.getvalue(), self.coding, frames, order, rows)
 
 
 def rows_per_chunk(rows: int, total_bytes: float) -> int:
