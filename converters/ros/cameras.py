@@ -1,5 +1,6 @@
 """The streams of a bag's picture topics, and which frame of each goes with which row."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,12 +40,15 @@ class Camera:
     clock: pa.Table
     """A row for each frame."""
     bit_planes: list[PixelFrames] = field(default_factory=list)
+    unit_m: float | None = None
+    """For depth that is not in millimetres, the metres of one step."""
 
     @property
     def kind(self) -> str:
         if not self.form.is_16_bit_grey:
             return "rgb"
-        return "grey16" if self.form.encoding == "mono16" and "depth" not in self.topic.topic.lower() else "depth"
+        is_distance = self.form.encoding != "mono16" or "depth" in self.topic.topic.lower()
+        return "depth" if is_distance and self.unit_m is None else "grey16"
 
     def pair(self, name: str, rows_ns: Array, gives_rows: bool) -> tuple[Array, list[Span]]:
         """Each row's frame, and the bad rows."""
@@ -108,7 +112,7 @@ def open_camera(bag: Bag, topic: Topic, form: Form) -> Camera:
             shape = (len(order), images.rows_of(form), form.width)
             planes.append(PixelFrames(topic.topic, shape, partial(plane, number), sorted(lost)))
     frames = pictures.usual_rows()
-    return Camera(topic, form, pictures, times, frames, frames != np.arange(len(frames)), topic.signal(), planes)
+    return Camera(topic, form, pictures, times, frames, frames != np.arange(len(frames)), topic.take_signal(), planes)
 
 
 def _video(topic: Topic, form: Form, read: Callable[[int], Any], fps: float) -> Camera:
@@ -124,7 +128,16 @@ def _video(topic: Topic, form: Form, read: Callable[[int], Any], fps: float) -> 
         raise SourceError(f"{topic.topic} has {len(video.messages)} packets, and {video.count} frames.")
     sent = topic.order[(is_frame | is_skipped)[topic.order]]
     frames = (np.cumsum(is_frame[sent]) - 1).clip(0)
-    return Camera(topic, form, video, topic.times[sent], frames, is_skipped[sent], topic.signal(is_frame))
+    return Camera(topic, form, video, topic.times[sent], frames, is_skipped[sent], topic.take_signal(is_frame))
+
+
+def set_depth_units(cameras: list[Camera], signals: dict[Topic, pa.Table]) -> None:
+    """RealSense's recorder states them in each picture, or in a topic. Some of its cameras have finer steps."""
+    stated = [table["data"] for topic, table in signals.items() if re.search("/option/Depth.Units/value$", topic.topic)]
+    for camera in (camera for camera in cameras if camera.kind == "depth"):
+        own = [camera.clock["depth_units"]] if "depth_units" in camera.clock.column_names else []
+        units = (unit for column in own + stated for unit in column.to_pylist() if unit)
+        camera.unit_m = next((unit for unit in units if abs(unit - 0.001) > 1e-7), None)
 
 
 def first_camera(cameras: list[Camera]) -> Camera:

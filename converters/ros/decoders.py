@@ -22,6 +22,7 @@ from epireel.converters.ros.storage import Connection
 _SEPARATOR = "=" * 80
 _CONSTANT = re.compile(r"\S+\s+\w+\s*=")
 _PLACEHOLDER = "structure_needs_at_least_one_member"
+_DEPTH_UNITS = "uint8[] data\nfloat32 depth_units"
 _MOST_FIELDS, _DEEPEST = 5000, 16
 # Bags without definitions are from Humble or before. A few standard types changed between the releases.
 _RELEASES = {"ros1": ("ros1_noetic",), "cdr": ("ros2_humble", "ros2_jazzy", "ros2_foxy", "ros2_dashing")}
@@ -68,13 +69,27 @@ def decoder_for(connection: Connection, first: bytes) -> Decoder:
             raise UndecodableError(f"is encoded as {encoding!r}, and epireel reads ros1, cdr, protobuf and json")
         # An empty definition is a true one for a message without fields.
         if definition.strip() or (encoding == "ros1" and not first):
-            return _ros_decoder(name, encoding, connection.definition_encoding, definition.decode(errors="replace"))
+            text = definition.decode(errors="replace")
+            decoder = _ros_decoder(name, encoding, connection.definition_encoding, text)
+            if (name, encoding) == ("sensor_msgs/msg/Image", "ros1") and not _fits(decoder, first):
+                # RealSense's recorder appends a field that its definition lacks.
+                longer = _ros_decoder(name, encoding, "", re.sub(r"(?m)^uint8\[\] data\b", _DEPTH_UNITS, text, count=1))
+                return longer if _fits(longer, first) else decoder
+            return decoder
         return _standard_decoder(name, encoding, first)
     except UndecodableError:
         raise
     except Exception as error:  # each library has its own
         cause = str(error).partition("\n")[0].rstrip(":.")[:100]
         raise UndecodableError(f"has a definition of {name} that cannot be used ({cause})") from None
+
+
+def _fits(decoder: Decoder, payload: bytes) -> bool:
+    try:
+        decoder.decode(payload)
+    except Exception:
+        return False
+    return True
 
 
 def _standard_decoder(name: str, encoding: str, first: bytes) -> Decoder:
@@ -84,12 +99,8 @@ def _standard_decoder(name: str, encoding: str, first: bytes) -> Decoder:
     for release in _RELEASES[encoding]:
         if name in (store := get_typestore(Stores(release))).fielddefs:
             text, _ = store.generate_msgdef(name, ros_version=1 if encoding == "ros1" else 2)
-            decoder = _ros_decoder(name, encoding, "", text)
-            try:
-                decoder.decode(first)
+            if _fits(decoder := _ros_decoder(name, encoding, "", text), first):
                 break
-            except Exception:
-                continue
     if decoder is None:
         raise UndecodableError(f"needs the definition of {name}, which is neither in the bag nor a standard one")
     return decoder

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from epireel.converters.api import EpisodeSpec, SourceError, Span, StreamSpec, limits, slug, spans_where
-from epireel.converters.ros.cameras import Camera, first_camera, open_camera, usual_form
+from epireel.converters.ros.cameras import Camera, first_camera, open_camera, set_depth_units, usual_form
 from epireel.converters.ros.images import Array
 from epireel.converters.ros.joints import JOINT_STATE, Positions, by_name
 from epireel.converters.ros.storage import open_file
@@ -56,7 +56,8 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
         raise SourceError(" ".join([f"{bag.where} has {cause}.", *bag.faults]))
 
     names = _Names(kept)
-    signals = {topic: by_name(topic.signal()) for topic in kept if not topic.is_camera}
+    signals = {topic: by_name(topic.take_signal()) for topic in kept if not topic.is_camera}
+    set_depth_units(cameras, signals)
     joints = [topic for topic in signals if topic.type == JOINT_STATE]
     positions = Positions.of(signals[joints[0]]) if len(joints) == 1 else None
     if cameras:
@@ -237,6 +238,8 @@ def _notes(
     for camera in cameras:
         if count := int(camera.is_lost.sum()):
             yield f"{count:,} of the pictures of {camera.topic.topic} {_loss(camera)}. Their rows are bad."
+        if camera.unit_m:
+            yield f"{camera.topic.topic} is in steps of {camera.unit_m * 1000:.4g} mm, so its kind is grey16."
 
 
 def _loss(camera: Camera) -> str:

@@ -11,6 +11,7 @@ from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from epireel.converters.api import Span, Vector, limits, nearest, spans_where
 from epireel.converters.ros.cameras import reach_of
@@ -28,14 +29,13 @@ def by_name(signal: pa.Table) -> pa.Table:
     key = next((key for key in _NAMES if key in signal.column_names and _is_list_of(signal[key], "string")), None)
     if key is None:
         return signal
-    labels = signal[key].combine_chunks()
-    encoded, counts = labels.flatten().fill_null("").dictionary_encode(), _lengths(labels)
-    found = encoded.dictionary.to_pylist()
+    labels, counts = pc.list_flatten(signal[key]).fill_null(""), _lengths(signal[key])
+    found = labels.unique().to_pylist()
     if not 0 < len(found) <= _MOST_NAMES or 8 * len(found) * len(signal) > limits.TABLE_BYTES // 4:
         return signal
     names = sorted(found, key=_natural)
-    places = np.array([names.index(name) for name in found])[encoded.indices.to_numpy()]
-    owners = np.repeat(np.arange(len(signal)), counts)
+    places = pc.index_in(labels, pa.array(names)).to_numpy()
+    owners = np.repeat(np.arange(len(signal), dtype=np.int32), counts)
     is_sent = np.zeros((len(signal), len(names)), bool)
     is_sent[owners, places] = True
     is_usable = (counts > 0) & (is_sent.sum(axis=1) == counts)  # no name comes twice
@@ -78,8 +78,8 @@ def _is_list_of(column: pa.Array | pa.ChunkedArray, *kinds: str) -> bool:
     return pa.types.is_list(column.type) and str(column.type.value_type).partition("<")[0] in kinds
 
 
-def _lengths(lists: pa.Array) -> Array:
-    return np.asarray(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
+def _lengths(lists: pa.Array | pa.ChunkedArray) -> Array:
+    return np.asarray(pc.list_value_length(lists).fill_null(0).to_numpy(), np.int64)
 
 
 def _natural(name: str) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from contextlib import closing
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import zstandard
@@ -33,7 +33,8 @@ _STANDARD = (Stores.ROS2_HUMBLE, Stores.ROS2_JAZZY, Stores.ROS2_FOXY, Stores.ROS
 _Values = dict[str, Any]
 
 
-class _Raw(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Raw:
     topic: str
     type: str
     encoding: str
@@ -57,7 +58,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     def messages_of(wanted: str | None) -> Iterator[tuple[str, _Raw, _Values]]:
         for raw in (raw for key in files for raw in _messages(paths[key], paths.get(f"{key}-wal"))):
             topics.add(raw.topic)
-            if (name := names.get(_identity(*raw[:3]))) is None:
+            if (name := names.get(_identity(raw.topic, raw.type, raw.encoding))) is None:
                 left_out.add(f"the topic {raw.topic}")
             elif wanted in (None, name):
                 yield name, raw, _values(raw)
@@ -67,7 +68,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         if name in plain:
             plain[name].look_at(values, raw.logged)
             values.pop("data", None)
-        lists.setdefault(name, []).append((raw._replace(data=b""), values))
+        lists.setdefault(name, []).append((dataclasses.replace(raw, data=b""), values))
     rows = {name: _rows(each, record["decisions"]["clock"]) for name, each in lists.items()}
     orders = {
         name: sorted(range(len(own)), key=lambda n: (own[n]["timestamp_ns"], own[n]["log_time_ns"]))
@@ -145,8 +146,8 @@ def _messages(path: Path, log: Path | None) -> Iterator[_Raw]:
             with (path := copy).open("rb") as unpacked:
                 start = unpacked.read(4)
         for raw in _ros1(path) if start == b"#ROS" else _sqlite(path, bool(log)) if start == b"SQLi" else _mcap(path):
-            is_packed = raw.data[:4] == _ZSTD
-            yield raw._replace(data=zstandard.ZstdDecompressor().stream_reader(raw.data).read()) if is_packed else raw
+            data = zstandard.ZstdDecompressor().stream_reader(raw.data).read() if raw.data[:4] == _ZSTD else raw.data
+            yield dataclasses.replace(raw, data=data)
 
 
 def _ros1(path: Path) -> Iterator[_Raw]:
@@ -194,7 +195,7 @@ def _values(raw: _Raw) -> _Values:
     for decode in others:
         try:
             return _dotted(decode(raw.data))
-        except Exception:  # a standard type of another release
+        except Exception:  # it fits another version of its type
             continue
     return _dotted(last(raw.data))
 
@@ -213,6 +214,8 @@ def _decoders(name: str, encoding: str, language: str, definition: bytes) -> lis
     texts = [definition.decode(errors="replace")]
     if not definition.strip() and (stores := [store for store in standard if name in store.types]):
         texts = [store.generate_msgdef(name, ros_version=1 if is_ros1 else 2)[0] for store in stores]
+    if is_ros1 and name == "sensor_msgs/msg/Image":  # as RealSense's recorder writes it
+        texts.append(texts[0].replace("\nuint8[] data", "\nuint8[] data\nfloat32 depth_units", 1))
 
     def decoder(text: str) -> Callable[[bytes], _Values]:
         types, store = dict(standard[0].fielddefs), get_typestore(Stores.EMPTY)

@@ -36,7 +36,7 @@ _STALL_NS = 5 * 10**9
 
 
 class Topic:
-    """The messages of one topic and type. They are in the bag's order, until `sort` is called."""
+    """The messages of one topic and type. Its arrays have an entry for each, in the bag's order."""
 
     def __init__(self, connection: Connection, first: bytes) -> None:
         self.topic, self.type = connection.topic, type_name(connection.type)
@@ -116,14 +116,14 @@ class Topic:
         except UndecodableError as error:
             self.leave_out(str(error))
             return
-        self.logged, published, sequence, connection = np.array(self._numbers).reshape(-1, 4).T
-        self.places = np.array(self._places).reshape(-1, 4)
+        self.logged, published, sequence, connection = map(np.array, np.asarray(self._numbers).reshape(-1, 4).T)
+        self.places, self._numbers = np.array(self._places).reshape(-1, 4), array("q")
         further = {"log_time_ns": self.logged}
         further |= {"publish_time_ns": published} if (published != self.logged).any() else {}
         further |= {"sequence_number": sequence} if sequence.any() else {}
         further |= {"connection_number": connection} if connection.any() else {}
         for name, values in further.items():
-            put(self.columns, name, pa.chunked_array([np.ascontiguousarray(values)]))
+            put(self.columns, name, pa.chunked_array([values]))
 
     @cached_property
     def stamps(self) -> Array | None:
@@ -151,9 +151,10 @@ class Topic:
         """The messages by their times."""
         return np.lexsort((self.logged, self.times))
 
-    def signal(self, chosen: Array | None = None) -> pa.Table:
-        """In the order of time. `chosen` is a mask of the messages."""
-        order, columns = self.order if chosen is None else self.order[chosen[self.order]], dict(self.columns)
+    def take_signal(self, chosen: Array | None = None) -> pa.Table:
+        """In the order of time. `chosen` is a mask of the messages. The topic lets go of its columns."""
+        order = self.order if chosen is None else self.order[chosen[self.order]]
+        columns, self.columns = self.columns, {}
         put(columns, "timestamp_ns", pa.chunked_array([self.times]))
         table = pa.table({"timestamp_ns": columns.pop("timestamp_ns")} | columns)
         return table if np.array_equal(order, np.arange(len(self.times))) else table.take(order)

@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import cv2
 import numpy as np
+import pytest
 from mcap.writer import Writer as McapWriter
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
@@ -20,6 +21,10 @@ SIZE = (48, 64)
 KINDS = ("bag", "bag-bz2", "bag-lz4", "db3", "db3-file", "db3-message", "mcap", "mcap-storage", "mcap-file")
 VIDEO = "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format"
 PACKET = "std_msgs/Header header\nint32 width\nint32 height\nstring encoding\nuint64 pts\nuint8 flags\nuint8[] data"
+
+
+def kinds(*names, light):
+    return [pytest.param(name, marks=[] if name in light else [pytest.mark.heavy]) for name in names]
 
 
 def store_with(**definitions):

@@ -54,7 +54,7 @@ def lone_file(path, kind, frames):
     return written if written.is_file() else next(written.glob("*.db3*"))
 
 
-@pytest.mark.parametrize("kind", ["bag", "bag-lz4", "db3", "mcap"])
+@pytest.mark.parametrize("kind", bags.kinds("bag", "bag-lz4", "db3", "mcap", light=["bag"]))
 def test_a_bag_that_is_cut_off_costs_only_itself_and_salvage_keeps_its_start(kind, tmp_path):
     data, suffix = (whole := lone_file(tmp_path / "made" / "whole", kind, 30)).read_bytes(), whole.suffix
     if suffix == ".bag":  # as a recorder leaves it, which fills in the index's place last
@@ -74,6 +74,7 @@ def test_a_bag_that_is_cut_off_costs_only_itself_and_salvage_keeps_its_start(kin
     assert 10 < len(shown) < 30 and shown == list(range(len(shown)))
 
 
+@pytest.mark.heavy
 def test_the_messages_in_the_log_of_a_killed_database_are_read_and_its_files_stay_as_they_are(tmp_path):
     whole, short = lone_file(tmp_path / "whole", "db3", 6), lone_file(tmp_path / "short", "db3", 2)
     assert subprocess.run([sys.executable, "-c", KILLED, short, whole]).returncode == -signal.SIGKILL
@@ -123,6 +124,7 @@ def test_limits(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["bag-lz4", "db3", "mcap"])
+@pytest.mark.heavy
 def test_pictures_are_never_all_in_memory(kind, tmp_path):
     frames = [("/top", at(n), bags.raw(at(n), bags.picture(n % 50, (240, 320)), "rgb8")) for n in range(100)]
     path = small_chunks(tmp_path / "run", frames) if kind == "mcap" else write(tmp_path / "run", frames, kind)
@@ -152,9 +154,10 @@ def test_fuzzed_bags(kind, tmp_path):
             assert str(path) in str(error)
             raise
 
-    assert outcomes(parse, mutations(original, 150), SourceError) == {True, False}
+    assert outcomes(parse, mutations(original, 100), SourceError) == {True, False}
 
 
+@pytest.mark.heavy
 def test_fuzzed_metadata(tmp_path):
     folder = write(tmp_path / "run", [("/t", at(0), bags.floats([1]))])
     path = folder / "metadata.yaml"

@@ -8,8 +8,10 @@ import cv2
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, timestamp_pb2
+from rosbags import rosbag1
+from rosbags.typesys import Stores, get_typestore
 
-from epireel.converters.ros.sample import header, message
+from epireel.converters.ros.sample import STORE, header, message
 from support import bags
 from support.bags import assert_vouched, at, compressed, jpeg, numbers_in, picture, raw, write
 from support.commands import command, converted, refusal
@@ -242,4 +244,15 @@ def test_foxgloves_messages(encoding, tmp_path):
     )
     assert episode["state"].ravel().tolist() == [0.5, 1.5, 2.5, 3.5]
     assert episode.metadata["calibration"]["cameras"]["CameraCalibration"]["intrinsics"]["fy"] == 51
+    assert_vouched(tmp_path / "store", source)
+
+
+@pytest.mark.parametrize(("unit", "kind"), [(0.001, "depth"), (0.0001, "grey16")])
+def test_realsense_appends_its_unit_to_each_picture(unit, kind, tmp_path):
+    ros1, name = get_typestore(Stores.ROS1_NOETIC), "sensor_msgs/msg/Image"
+    data = bytes(STORE.cdr_to_ros1(STORE.serialize_cdr(raw(at(0), DEPTH, "mono16"), name), name))
+    with rosbag1.Writer(source := tmp_path / "run.bag") as writer:
+        writer.write(writer.add_connection("/Depth_0/data", name, typestore=ros1), 1, data + struct.pack("<f", unit))
+    (episode,) = converted(source, tmp_path / "store")
+    assert np.array_equal(episode["Depth_0_data"][0], DEPTH) and episode.record.keys["Depth_0_data"].kind == kind
     assert_vouched(tmp_path / "store", source)

@@ -14,7 +14,9 @@ from epireel.converters.ros.sample import START_NS, STORE, camera_info, header, 
 from support import bags
 from support import recordings as made
 from support.bags import MS, assert_vouched, at, floats, numbers_in, session, write
-from support.commands import command, converted, refusal
+from support.commands import command, converted, python, refusal
+from support.hub import REPOSITORY, hub_serving
+from support.network import NO_WAITS
 
 
 def only(source, tmp_path, **options):
@@ -23,7 +25,7 @@ def only(source, tmp_path, **options):
 
 
 @pytest.mark.pins
-@pytest.mark.parametrize("kind", bags.KINDS)
+@pytest.mark.parametrize("kind", bags.kinds(*bags.KINDS, light=("bag-lz4", "db3", "mcap")))
 def test_every_container_gives_the_same_episode(kind, tmp_path):
     source = write(tmp_path / "src" / "run", session(), kind)
     episode = only(source, tmp_path)
@@ -53,7 +55,7 @@ def split_bag(folder, kind):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["db3", "mcap"])
+@pytest.mark.parametrize("kind", bags.kinds("db3", "mcap", light=["mcap"]))
 def test_a_split_bag_is_one_episode_and_a_lone_file_of_it_another(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("epireel.converters.pipeline.fingerprint._RECENT_S", 0)
     folder = split_bag(tmp_path / "src" / "run", kind)
@@ -162,6 +164,7 @@ def test_positions_without_names_keep_their_order_and_those_with_too_few_are_set
     assert_vouched(tmp_path / "store", tmp_path / "src")
 
 
+@pytest.mark.heavy
 def test_commands_that_pause_give_no_valid_action(tmp_path):
     def target(n):
         names, values = (["a", "b"], [n, -n]) if n % 2 else (["b", "a"], [-n, n])
@@ -251,6 +254,7 @@ def test_topics_whose_names_would_clash_get_names_of_their_own(tmp_path):
     assert {"A_b", "a_b_2", "a_b_3", "raw_state"} < set(episode.signals) and episode["state"].tolist() == [[1]]
 
 
+@pytest.mark.heavy
 def test_json_messages_may_nest_and_change_their_keys_and_types(tmp_path):
     values = [{"tool": {"x": n}, "mode": n} for n in range(1100)] + [{"tool": {"x": 0.5, "y": 1}, "mode": "idle"}]
     messages = [("robot", at(n), json.dumps(value).encode()) for n, value in enumerate(values)]
@@ -260,6 +264,7 @@ def test_json_messages_may_nest_and_change_their_keys_and_types(tmp_path):
     assert_vouched(tmp_path / "store", source)
 
 
+@pytest.mark.heavy
 def test_the_sample_is_inspected_and_its_draft_converts(tmp_path):
     command("sample", tmp_path / "src", "--source", "ros")
     output = command("inspect", tmp_path / "src", "--mapping", tmp_path / "draft.yaml")
@@ -273,3 +278,15 @@ def test_verify_notices_a_changed_value(tmp_path):
     with closing(sqlite3.connect(folder / "run.db3")) as database, database:
         database.execute("UPDATE messages SET data = ? WHERE timestamp = ?", (changed, at(11)))
     assert "joint_states: position in 1 row" in command("verify", tmp_path / "store", "--against", folder, status=1)
+
+
+@pytest.mark.heavy
+def test_bags_at_a_url_are_mapped_by_workers_and_then_skipped(tmp_path):
+    split_bag(tmp_path / "src" / "split", "db3")
+    write(tmp_path / "src" / "lone", session(), "bag-lz4")
+    code = f"{NO_WAITS}\nimport epireel, sys\nfor _ in 'ab': print(epireel.convert(*sys.argv[1:], fps=5, workers=2))"
+    with hub_serving(tmp_path / "src") as hub:
+        output = python(code, f"hf://datasets/{REPOSITORY}", tmp_path / "store", env=hub.environment(tmp_path / "home"))
+    assert "2 converted" in output and "2 skipped" in output
+    shown = [numbers_in(episode["top_compressed"][:]) for episode in epireel.open(tmp_path / "store")]
+    assert shown == [[0, 2, 4, 6, 8], [0, 2, 4, 6, 8, 10]]

@@ -38,7 +38,7 @@ def pixels_of(message):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.heavy] if n == "rosbag2_test" else []) for n in NAMES]
+    "name", [pytest.param(n, marks=[pytest.mark.heavy] if "encodings" not in n else []) for n in NAMES]
 )
 def test_a_real_bag_equals_a_plain_reading(name, tmp_path):
     (episode,) = converted(source := shared(f"real/bags/{name}"), tmp_path / "store")
@@ -65,9 +65,10 @@ def test_a_real_bag_equals_a_plain_reading(name, tmp_path):
 def test_stamps_ten_years_from_the_log_are_taken_and_the_calibration_is_there(tmp_path):
     (episode,) = converted(shared("real/bags/tiny_svo.bag"), tmp_path / "store")
     assert episode["timestamp_ns"][0] == 1363639135_456904576 and episode.metadata["date"] == "2023-10-12"
-    assert episode.metadata["calibration"]["cameras"]["/camera/camera_info"]["width"] == 752
+    assert episode.metadata["calibration"]["cameras"]["/camera/camera_info"]["intrinsics"]["width"] == 752
 
 
+@pytest.mark.heavy
 def test_other_mcap_files_convert_or_say_why_not(tmp_path):
     sources = [shared(f"formats/{name}.mcap") for name in ("example", "talker")]
     mouse, talker = converted(sources, tmp_path / "store")
