@@ -21,7 +21,7 @@ from epireel.converters.api import (
 )
 from epireel.converters.ros import images
 from epireel.converters.ros.images import Array, Form
-from epireel.converters.ros.topics import Bag, Topic
+from epireel.converters.ros.topics import SALVAGE, Bag, Topic
 
 _LEAST_REACH_NS = 50_000_000
 _MOST_MISSED = 600  # frames of another camera
@@ -77,7 +77,7 @@ def usual_form(topic: Topic) -> Form | None:
     return None if topic.left_out else form
 
 
-def open_camera(bag: Bag, topic: Topic, form: Form) -> Camera:
+def open_camera(bag: Bag, topic: Topic, form: Form, salvage: bool) -> Camera:
     read, times = bag.reader(topic), topic.times[topic.order]
     fps = 1e9 / (_usual_step(times) or 1e9)
     if form.packing in ("h264", "hevc"):
@@ -98,7 +98,15 @@ def open_camera(bag: Bag, topic: Topic, form: Form) -> Camera:
             try:
                 return images.samples_of(form, decoder, read(order[frame]))
             except ValueError as error:
-                raise SourceError(f"{bag.where} is damaged at picture {frame} of {topic.topic}: {error}.") from None
+                cause = f"{bag.where} is damaged at picture {frame} of {topic.topic}: {error}."
+                raise SourceError(f"{cause} {SALVAGE}") from None
+
+        # Damage shows only in decoding, which is too slow to do twice without need.
+        for frame in sorted({*range(len(order))} - lost) if salvage and form.packing != "raw" else ():
+            try:
+                samples(frame)
+            except SourceError:
+                lost.add(frame)
 
         def picture(frame: int) -> Array:
             return images.picture_of(form.encoding, samples(frame))

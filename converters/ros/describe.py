@@ -46,7 +46,7 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
     clock, cameras = set_times([topic for topic in bag.topics if not topic.left_out]), list[Camera]()
     for topic, form in forms.items():
         try:
-            cameras += [open_camera(bag, topic, form)] if form else []
+            cameras += [open_camera(bag, topic, form, salvage)] if form else []
         except SourceError as error:
             bag.tolerate(f"{bag.where}: {error}", salvage)
             topic.leave_out("has no picture that can be read")
@@ -171,7 +171,7 @@ def _steps_back(leader: Topic, rows_ns: Array) -> list[Span]:
 
 def _calibration(signals: dict[Topic, pa.Table]) -> tuple[dict[str, Any], list[str]]:
     """Also gives the topics whose calibration changes. Every message stays in its signal."""
-    cameras, transforms, changing = {}, {}, []
+    cameras, transforms, changing = {}, dict[str, Any](), []
     for topic, table in signals.items():
         if topic.type.endswith(_CALIBRATION_TYPES):
             table = table.rename_columns([name.lower() for name in table.column_names])

@@ -11,6 +11,7 @@ import sqlite3
 import struct
 import tempfile
 import weakref
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -23,6 +24,7 @@ SQLITE_START = b"SQLite format 3\0"
 _ROS1_START, _MCAP_START, _ZSTD_START = b"#ROSBAG V2.0\n", b"\x89MCAP", b"\x28\xb5\x2f\xfd"
 _MESSAGE, _BAG_HEADER, _INDEX, _CHUNK, _CHUNK_INFO, _CONNECTION = (bytes([op]) for op in range(2, 8))
 _TIME = struct.Struct("<II")
+_CHECKED_BYTES = 64  # the start of a message, with its stamp, tells it from others
 _MOST_BYTES = limits.MCAP_CHUNK_BYTES
 
 Place = tuple[int, int, int]
@@ -174,13 +176,21 @@ class _Sqlite:
             ):
                 if topic not in connections or type(logged) is not int or type(data) is not bytes:
                     raise sqlite3.DataError(f"message {row} lacks a topic, a time or data")
-                yield connections[topic], logged, logged, 0, _unpacked(data), (row, 0, 0)
+                yield (
+                    connections[topic],
+                    logged,
+                    logged,
+                    0,
+                    _unpacked(data),
+                    (row, zlib.crc32(data[:_CHECKED_BYTES]), 0),
+                )
 
     def payload_at(self, place: Place) -> bytes:
         with self._explaining_errors():
-            return _unpacked(
-                self._database.execute("SELECT data FROM messages WHERE rowid = ?", place[:1]).fetchone()[0]
-            )
+            row = self._database.execute("SELECT data FROM messages WHERE rowid = ?", place[:1]).fetchone()
+            if row is None or type(row[0]) is not bytes or zlib.crc32(row[0][:_CHECKED_BYTES]) != place[1]:
+                raise sqlite3.DataError(f"its index does not lead to message {place[0]}")
+            return _unpacked(row[0])
 
     def _tables(self) -> set[str]:
         """Without views, which could compute rows without end."""

@@ -19,6 +19,7 @@ from epireel.converters.ros.decoders import Decoder, UndecodableError, decoder_f
 from epireel.converters.ros.images import Array, Form
 from epireel.converters.ros.storage import BagFile, Connection, Place
 
+SALVAGE = "Use --salvage to convert what can be read."
 _BATCH_MESSAGES, _BATCH_BYTES = 1024, 1 << 20
 _NOT_FOR_TABLES = re.compile(
     r".*[./](PointCloud2?|CompressedPointCloud2?|OccupancyGrid|Grid|GridMap|VoxelGrid|Octomap|SceneUpdate|VelodyneScan)"
@@ -188,7 +189,7 @@ class Bag:
 
     def tolerate(self, fault: str, salvage: bool) -> None:
         if not salvage:
-            raise SourceError(f"{fault} Use --salvage to convert what can be read.")
+            raise SourceError(f"{fault} {SALVAGE}")
         self.faults.append(fault)
 
     def read(self, salvage: bool) -> None:

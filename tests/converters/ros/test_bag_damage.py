@@ -206,3 +206,12 @@ def test_fuzzed_video():
         VideoPackets("/video", "h264", len(parts), parts.__getitem__)
 
     assert outcomes(parse, mutations(b"CUT".join(packets[3:]), 200), SourceError) == {True, False}
+
+
+def test_depth_that_does_not_decode_is_refused_and_with_salvage_spoils_its_row(tmp_path):
+    whole = bytes(12) + np.uint32([4, 4]).tobytes() + bags.rvl(np.arange(1, 17, dtype=np.uint16))
+    sent = [bags.compressed(at(n), whole[: -4 if n == 1 else None], "16UC1; compressedDepth rvl") for n in range(3)]
+    source = write(tmp_path / "run", [("/depth", at(n), each) for n, each in enumerate(sent)])
+    assert f"{source} is damaged at picture 1 of /depth" in refusal(source, tmp_path / "store")
+    assert converted(source, tmp_path / "store", salvage=True)[0]["bad"].tolist() == [False, True, False]
+    assert "No problems" in command("verify", tmp_path / "store", "--against", source)

@@ -147,6 +147,9 @@ def test_two_publishers_on_one_topic_are_told_apart_by_name(tmp_path):
     moments = np.arange(1, 78) / 40
     np.testing.assert_allclose(mapped["state"][1:78], np.stack([moments, moments - 0.003], axis=1), atol=1e-6)
     assert not mapped["bad"][:78].any() and mapped["bad"][82:].all()
+    (slower,) = converted(source, tmp_path / "slower", fps=24)
+    np.testing.assert_allclose(slower["state"][:48, 2], np.arange(48) / 24, atol=1e-6)
+    assert slower["state_valid"][:48].all()
 
 
 def test_positions_without_names_keep_their_order_and_those_with_too_few_are_set_aside(tmp_path):
