@@ -16,6 +16,7 @@ def main() -> None:
     from support.shared import SHARED
 
     from . import (
+        bags,
         converting,
         history,
         importing,
@@ -48,7 +49,7 @@ def main() -> None:
 
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
-        *(mapping.mapping, mapping.inspecting),
+        *(mapping.mapping, mapping.inspecting, bags.bags),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, history.history, scale.object_store, scale.workers, tactile),

@@ -130,7 +130,7 @@ def test_no_code_outside_its_package_names_a_source():
         naming |= {
             module
             for source in set(SOURCES) - {"lerobot"}
-            if source in code.lower() and not within(module, f"converters.{source}")
+            if re.search(rf"(?<![a-z]){source}(?![a-z])", code.lower()) and not within(module, f"converters.{source}")
         }
     assert {module for module in naming if not within(module, "schema.migrations")} == {"epireel.compat"}
 
@@ -174,7 +174,7 @@ def test_every_public_name_has_an_example_and_explains_its_arguments():
             ("epireel.converters.", "epireel.schema.", "epireel.common.")
         )
         arguments = inspect.signature(value).parameters.keys() - {"self"} if is_called else ()
-        lacking += [f"{name}: {each}" for each in arguments if not re.search(rf"(?m)^ +{each}( \(\w+\))?: ", text)]
+        lacking += [f"{name}: {each}" for each in arguments if not re.search(rf"(?m)^ +{each}( \([\w ]+\))?: ", text)]
         if not re.search(r"\n\n *(try:|class |with |for |[\w.]+(\(|\[|, | = ))", text):
             lacking.append(f"{name}: an example")
     assert not lacking

@@ -31,7 +31,9 @@ def sampled_from(keys: Keys, rows: Samples) -> list[tuple[str, Samples] | None]:
         missing = [element for element in moving if not origins[element]]
         if missing and column.signal and (numbers := keys.numbers_if_any(key)):
             for element, place in _equal_elements(rows, missing, numbers.samples):
-                if not origins[element] and _is_steady(numbers.samples, rows, element):
+                ((_, own),) = numbers.by_sender([place])
+                is_in_all = len(own.times) == len(column.times)  # a signal's elements are resampled together
+                if not origins[element] and is_in_all and _is_steady(numbers.samples, rows, element):
                     origins[element] = column.signal, numbers.samples.elements([place])
     for element in still:
         beside = [each for each in moving if each < element][-1:] or [each for each in moving if each > element][:1]

@@ -165,6 +165,9 @@ class _PartMaker:
         samples, method = self._numbers.samples.elements(self._chosen), self.part.resample
         if not samples.is_signal and not self._has_grid:
             return []
+        if samples.is_signal:
+            senders = self._numbers.by_sender(self._chosen)
+            return [run for elements, own in senders for run in self._by_method(elements, own, None)]
         origins: list[tuple[str, Samples] | None] = [None] * len(self._chosen)
         if self._numbers.column.signal is None and self._numbers.column.name in VECTORS and method != "sum":
             origins = sampled_from(self._keys, samples)

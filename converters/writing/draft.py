@@ -250,9 +250,10 @@ def _times(spec: EpisodeSpec, count: int, signals: dict[str, pa.Table]) -> tuple
         raise SourceError(f"timestamps_ns must be integer nanoseconds, not {times.dtype} of shape {times.shape}.")
     times = times.astype(np.int64)
     steady, stated = without_strays(times), fps or spec.declared_fps
-    require_nanoseconds(steady, stated, bool(spec.streams))
+    if not spec.trusts_times:
+        require_nanoseconds(steady, stated, bool(spec.streams))
     for name, table in signals.items():
-        if is_timed(table):
+        if is_timed(table) and not spec.trusts_times:
             require_signal_nanoseconds(name, table["timestamp_ns"].drop_null().to_numpy(), steady)
     if not (rate := fps or measured_rate(steady) or stated):
         raise SourceError("The timestamps span no time, so the episode needs fps too.")

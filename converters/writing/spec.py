@@ -46,6 +46,8 @@ class EpisodeSpec:
         fps: rows a second. By default it is measured from `timestamps_ns`.
         declared_fps: the rate that the recording claims, for `epireel check` to compare. By default, `fps`.
         timestamps_ns: each row's time, as integers. By default they follow from `fps`, from 0.
+        trusts_times: the format fixes the unit of its times, so the checks for a wrong unit are left out. They could
+            mistake a burst of messages for one.
         streams: by name, of ASCII letters, digits, `_`, `.` and `-`.
         state: (T, N) numbers, stored as float32.
         state_valid: (T, N) flags. By default the finite values are valid, and a row with another is bad.
@@ -60,6 +62,7 @@ class EpisodeSpec:
         precise_columns: columns to read as float64, such as times. Others are stored exactly, and read as float32.
         column_spaces: for a column, the space in which its values have their meaning.
         signals: data with a rate of its own: by name, an Arrow table or a mapping of arrays, with `timestamp_ns`.
+            A field of lists may name its elements for a mapping, as a JSON list under `element_names` in its metadata.
         findings: bad rows, with their reasons.
         segments: the (start, stop) pairs that a window must stay inside. By default, the runs of good rows.
         held_out: the source's own split, with the reasons "test" and "guard".
@@ -86,6 +89,7 @@ class EpisodeSpec:
     fps: float | None = None
     declared_fps: float | None = None
     timestamps_ns: ArrayLike | None = None
+    trusts_times: bool = False
     streams: Mapping[str, StreamSpec] = field(default_factory=dict)
     state: ArrayLike | None = None
     state_valid: ArrayLike | None = None

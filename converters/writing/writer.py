@@ -2,7 +2,7 @@
 
 The profile decides how pictures are stored:
 
-- `exact` copies the source's own packets, all of them. A source without packets is stored as in `raw`.
+- `exact` copies the source's own packets, all of them. Without packets, all its frames are stored as in `raw`.
 - `seek` encodes H.264 with a keyframe every 3 frames, in the source's chroma format. It is lossy, except for tactile
   streams and depth. Depth, JPEG and PNG are copied, since each of their frames can be decoded alone.
 - `raw` stores Zarr shards with one frame a chunk, using only Zarr's core codecs, so that any Zarr reader can read it.
@@ -29,7 +29,17 @@ from epireel.converters.writing.draft import Draft, StreamDraft
 from epireel.converters.writing.spec import Options
 from epireel.schema import FORMAT_VERSION, VERSION, columns, layout, spans
 from epireel.schema.errors import SourceError, StoreError
-from epireel.schema.record import Description, FileSum, Fingerprint, Key, Labels, Record, Requirement, StoredStream
+from epireel.schema.record import (
+    Description,
+    FileSum,
+    Fingerprint,
+    IndexPlace,
+    Key,
+    Labels,
+    Record,
+    Requirement,
+    StoredStream,
+)
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
 from epireel.schema.video import CODEC_NAME, remux
@@ -189,13 +199,14 @@ def write_chunks(
     files: EpisodeFiles, path: str, chunks: Chunks, kind: str, rows: int, about: StoredStream
 ) -> tuple[StoredStream, Coding]:
     """Write one Zarr array. Gives `about`, with the fields that describe its chunks filled in."""
-    places, gop_of_row, longest_gop = [], [], 0
-    for number, chunk in enumerate(chunks.each):
+    places, gop_of_row, longest_gop = list[IndexPlace](), [], 0
+    for chunk in chunks.each:
         index = chunk.index
-        files.put(layout.chunk_path(path, number, 1 + len(index.coding.shape)), chunk.data)
+        files.put(layout.chunk_path(path, len(places), 1 + len(index.coding.shape)), chunk.data)
         places.append(chunk.place)
         gop_of_row.append(index.frames[index.starts[index.rows]])
         longest_gop = max(longest_gop, index.longest_gop)
+        del chunk  # or two would be in memory while the next is made
     coding = index.coding
     files.put(f"{path}/zarr.json", json.dumps(_array_metadata(coding, rows, chunks.rows, kind)).encode())
     keyframes = []
@@ -231,7 +242,9 @@ def _chunks(stream: StreamDraft, options: Options, fps: float) -> Chunks:
         return copied
     if options.profile == "seek":
         return _seek_chunks(pictures, stream.rows, size, fps, stream.kind == "tactile")
-    return _raw_chunks(pictures, stream.rows, size)
+    kept = np.unique(pictures.usual_rows()) if options.profile == "exact" else stream.rows
+    kept = kept[(kept >= stream.kept.start) & (kept < stream.kept.stop)] if stream.kept else kept
+    return _raw_chunks(pictures, stream.rows, size, np.setdiff1d(kept, stream.rows))
 
 
 def _seek_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None, fps: float, is_tactile: bool) -> Chunks:
@@ -253,7 +266,8 @@ def _seek_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None, 
     return Chunks(length, chunks(), lossy=not is_lossless or coding.shape != pictures.coding.shape)
 
 
-def _raw_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None) -> Chunks:
+def _raw_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None, unshown: Array) -> Chunks:
+    """`unshown` are frames to keep although no row shows them."""
     source = pictures.coding
     height, width = size or source.shape[:2]
     coding = Coding(BLOSC, height, width, "gray16le" if source.is_depth else "rgb24")
@@ -263,13 +277,15 @@ def _raw_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None) -
     def chunks() -> Iterator[Chunk]:
         from numcodecs import blosc
 
-        converter = PixelConverter()
-        for part, frames, decoded in _pictures_by_chunk(pictures, split_rows(rows, length)):
+        converter, parts = PixelConverter(), split_rows(rows, length)
+        others = np.split(unshown, unshown.searchsorted(np.maximum.accumulate([part.min() for part in parts])[1:]))
+        held = [np.concatenate(pair) for pair in zip(parts, others, strict=True)]
+        for shown, (part, frames, decoded) in zip(parts, _pictures_by_chunk(pictures, held), strict=True):
             packed = {}
             for frame, picture in zip(frames.tolist(), decoded, strict=True):
                 converter.convert(picture, source, pixels)
                 packed[frame] = _with_crc32c(blosc.compress(pixels, _COMPRESSOR.encode(), _LEVEL, blosc.SHUFFLE))
-            yield raw_shard([packed[frame] for frame in part.tolist()], part, len(part), coding, length)
+            yield raw_shard([packed[frame] for frame in part.tolist()], part, len(shown), coding, length)
 
     return Chunks(length, chunks(), lossy=coding.shape != source.shape)
 
