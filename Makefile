@@ -74,10 +74,10 @@ which-python312:
 	.venv-lerobot-v2/bin/python -m pip install --quiet --no-warn-conflicts --no-deps lerobot==0.3.2
 	@touch $@
 
-# The peer of the benchmark of bags.
+# The peer of the benchmarks of bags and RLDS. It brings TensorFlow, which failed under Python 3.12.
 .venv-forge/.ready:
-	$(PYTHON312) -m venv .venv-forge
-	.venv-forge/bin/python -m pip install --quiet 'forge-robotics[mcap,lerobot,video]==0.2.0' opencv-python-headless pillow
+	$(PYTHON) -m venv .venv-forge
+	.venv-forge/bin/python -m pip install --quiet 'forge-robotics[mcap,rlds,lerobot,video]==0.2.0' opencv-python-headless pillow pandas importlib_resources
 	@touch $@
 
 # The S3 server of the heavy tests and the benchmark, and rclone to copy a store with.

@@ -1,12 +1,6 @@
-"""The time and size of converting RLDS shards, beside Forge.
-
-Forge needs TensorFlow, so it has an environment of its own, at .venv-forge or $EPIREEL_FORGE:
-
-    python -m venv .venv-forge && .venv-forge/bin/pip install "forge-robotics[rlds,video]" pyarrow pandas pillow
-"""
+"""The time and size of converting RLDS shards, beside Forge."""
 
 import json
-import os
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +12,7 @@ from epireel.converters.rlds.sample import Steps, write_dataset
 from .footage import Footage
 from .measure import EPIREEL, Bench, Usage, one_core, run, size_of
 
-_FORGE = Path(os.environ.get("EPIREEL_FORGE", Path(__file__).parents[1] / ".venv-forge")) / "bin" / "forge"
+_FORGE = Path(__file__).parents[1] / ".venv-forge" / "bin" / "forge"
 # As LIBERO is published: two cameras of 256x256, in JPEGs of TensorFlow's default quality.
 _SHARDS, _EPISODES, _STEPS, _SIDE, _QUALITY, _FPS = 2, 12, 150, 256, 95, 10
 
@@ -36,7 +30,7 @@ def rlds(bench: Bench) -> None:
     bench.tell(f"store / source size, {name}", ours / size, f"{ours / 1e6:.1f} of {size / 1e6:.1f} MB", most=1.05)
     bench.tell(f"convert, CPU s, {name}", times["ours"], f"{again.cpu:.2f} s for a second run")
     if theirs is None:
-        print("Forge is not installed, so its row is left out. See benchmarks/rlds.py.")
+        print("Forge is not installed, so its row is left out. Use: make bench FORGE=1")
         return
     detail = f"{theirs.cpu:.1f} s, {times['ours']:.2f} s; Forge encodes lossy H.264, in {theirs.peak_mb:.0f} MB"
     bench.tell(f"Forge / convert, CPU, {name}", theirs.cpu / times["ours"], detail, least=10)

@@ -114,7 +114,7 @@ def test_no_module_reads_anothers_private_names():
 
 
 def test_no_code_outside_its_package_names_a_source():
-    """Docstrings and the examples under --help may. LeRobot is left out, since it is a format to export to as well."""
+    """Docstrings and the examples under --help may. LeRobot and HDF5 are left out, since those name file formats too."""
     naming = set()
     for module, tree in TREES.items():
         prose = {
@@ -129,7 +129,7 @@ def test_no_code_outside_its_package_names_a_source():
         code = " ".join(word for word in words if isinstance(word, str) and not word.startswith("\b"))
         naming |= {
             module
-            for source in set(SOURCES) - {"lerobot"}
+            for source in set(SOURCES) - {"lerobot", "hdf5"}
             if re.search(rf"(?<![a-z]){source}(?![a-z])", code.lower()) and not within(module, f"converters.{source}")
         }
     assert {module for module in naming if not within(module, "schema.migrations")} == {"epireel.compat"}

@@ -143,11 +143,6 @@ class OverLimitError(ValueError):
     pass
 
 
-def profile_of(start: bytes) -> str:
-    """The profile in the header at the start of a file, such as `ros2`."""
-    return read_text(start, len(MAGIC) + RECORD_HEADER.size)[0] if start.startswith(MAGIC) else ""
-
-
 def messages(path: Path) -> Iterator[tuple[Channel, int, bytes]]:
     """Channel, log time and payload, in file order, within the limits for a file that is parsed whole."""
     content = 0

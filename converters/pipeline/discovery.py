@@ -161,7 +161,8 @@ def _search(
                 left = {key: file for key, file in folder.files.items() if file not in taken}
                 here += _find(name, source, replace(folder, files=left), discovery)
         recordings += [(found, _path_of(found.origin, folder, walked)) for found in here]
-        unrecognized.look_at(folder, [found.origin for found in here])
+        if str(folder.path) not in discovery.failures:
+            unrecognized.look_at(folder, [found.origin for found in here])
     if recordings or len(discovery.failures) > failed_before:
         discovery.failures |= unrecognized.refused
         discovery.notices += unrecognized.notices()

@@ -11,14 +11,12 @@ from typing import IO, NamedTuple
 
 from epireel.common.text import as_lines
 from epireel.converters.api import Candidate, Source
-from epireel.converters.formats.mcap import MAGIC, profile_of
 from epireel.converters.formats.paths import LFS_POINTER, Folder, SourcePath
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError
 
 _XDOF_FILE = re.compile(r"\w+-joint_pos\.npy|.*_frame_mappings\.json|write_complete\.flag|camera_\w+-timestamp\.npy")
 _OTHER_LAYOUTS = "For another layout, use epireel.writer or a source plug-in: see docs/guides/importing.md."
-_HEAD_BYTES = 1 << 16
 _MOST_POINTER_BYTES = 1024
 _MOST_OPENED_IN_A_FOLDER, _MOST_OPENED = 8, 200
 _FOLDERS_ABOVE = 4
@@ -30,48 +28,9 @@ class _Kind(NamedTuple):
     """What to do, if there is a better way than a plug-in."""
 
 
-_ROS_1, _ROS_2 = _Kind("a ROS 1 bag"), _Kind("a ROS 2 bag")
 _UNPACK = "Unpack it, and give the folder."
 _POINTER = _Kind("a Git LFS pointer, not the data", "Run `git lfs pull`.")
 _STORE = _Kind("an epireel store", "To copy its episodes, give the store's own folder as SRC.")
-_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_HDF5_LAYOUTS = {
-    "observations/qpos": "an ALOHA file, for which examples/aloha is a plug-in",
-    "observation/robot_state": "a DROID trajectory in HDF5",
-    "data/demo_": "an HDF5 file in the layout of robomimic, robosuite, LIBERO and Isaac Lab",
-}
-
-
-def _mcap(file: IO[bytes]) -> _Kind | None:
-    if not (head := file.read(_HEAD_BYTES)).startswith(MAGIC):
-        return None
-    return {"ros1": _ROS_1, "ros2": _ROS_2}.get(profile_of(head), _Kind("an MCAP file"))
-
-
-def _sqlite(file: IO[bytes]) -> _Kind | None:
-    head = file.read(_HEAD_BYTES)
-    return _ROS_2 if head.startswith(b"SQLite format 3") and b"serialization_format" in head else None
-
-
-def _hdf5(file: IO[bytes]) -> _Kind | None:
-    import h5py
-
-    has_signature = file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC
-    try:
-        content = h5py.File(file, "r")
-    except OSError:
-        return (
-            _Kind("an HDF5 file that does not open", "It may be truncated, or still being written.")
-            if has_signature
-            else None
-        )
-    with content:
-        for path, what in _HDF5_LAYOUTS.items():
-            above, _, start = path.partition("/")
-            is_own = isinstance(content.get(above, getlink=True), h5py.HardLink)  # no link to another file is followed
-            if is_own and isinstance(group := content[above], h5py.Group) and any(n.startswith(start) for n in group):
-                return _Kind(what)
-    return _Kind("an HDF5 file of a layout that epireel does not know")
 
 
 def _tar(file: IO[bytes]) -> _Kind:
@@ -88,13 +47,9 @@ def _starting(magic: bytes, kind: _Kind) -> Callable[[IO[bytes]], _Kind | None]:
 
 # By the end of a file's name: what it is, or how to tell. With None it is data, but of no particular format.
 _FILES: dict[str, _Kind | Callable[[IO[bytes]], _Kind | None] | None] = {
-    r"bag": _starting(b"#ROSBAG", _ROS_1),
-    r"bag\.active": _starting(b"#ROSBAG", _Kind("a ROS 1 bag that its recorder has not closed")),
-    r"db3": _sqlite,
-    r"(db3|mcap)\.zstd": _Kind("a ROS 2 bag, compressed"),
-    r"mcap": _mcap,
-    r"hdf5?|h5": _hdf5,
-    r"tfrecords?([-.].*)?": _Kind("a TFRecord file, as RLDS datasets have"),
+    r"tfrecords?([-.].*)?": _Kind(
+        "a TFRecord file", "Its dataset's features.json and dataset_info.json must lie beside it."
+    ),
     r"rrd": _starting(b"RRF", _Kind("a Rerun recording")),
     r"lance": _Kind("a file of a Lance dataset"),
     r"zarr\.zip": _Kind("a Zarr store in a zip archive, such as a replay buffer"),
@@ -102,7 +57,7 @@ _FILES: dict[str, _Kind | Callable[[IO[bytes]], _Kind | None] | None] = {
     r"tar": _tar,
     r"tgz|tar\.\w+(\.\w+)?": _Kind("a tar archive", _UNPACK),
     r"7z|rar": _Kind("an archive", _UNPACK),
-    r"mp4|mkv|npy|parquet": None,
+    r"mp4|mkv|npy|parquet|bag|db3|mcap|hdf5?|h5": None,
 }
 _ENDINGS = {ending: re.compile(rf"\.({ending})$", re.IGNORECASE) for ending in _FILES}
 
@@ -128,10 +83,8 @@ def _kind_of_folder(folder: Folder) -> _Kind | None:
     name, files, folders = folder.path.name, folder.files, folder.folders
     if layout.MARKER in files:
         return _STORE
-    if "metadata.yaml" in files and (parts := sum(bool(re.search(r"\.(mcap|db3)(\.zstd)?$", each)) for each in files)):
-        return _ROS_2 if parts == 1 else _Kind("a ROS 2 bag, split over several files")
     if {"dataset_info.json", "features.json"} <= files.keys():
-        return _Kind("an RLDS dataset, or another of TensorFlow Datasets in TFRecord files")
+        return _Kind("a dataset of TensorFlow Datasets that has no steps")
     with suppress(EpireelError):
         if {"data", "meta"} <= folders.keys() and "episode_ends" in folders["meta"].listing().folders:
             return _Kind("a Zarr replay buffer, as Diffusion Policy and UMI write")

@@ -11,7 +11,6 @@ import cv2
 import h5py
 import numpy as np
 import pytest
-from mcap.writer import Writer
 
 import epireel
 from epireel.converters import api
@@ -213,17 +212,12 @@ def test_an_option_that_no_recording_uses_gets_a_warning(tmp_path):
 
 
 def test_layouts_that_no_source_takes_are_named(tmp_path):
-    (bag := tmp_path / "in/bags/episode_3").mkdir(parents=True)
-    with (bag / "left_arm_0.mcap").open("wb") as file:
-        (writer := Writer(file)).start(profile="ros2")
-        writer.finish()
-    (bag / "metadata.yaml").write_text("rosbag2_bagfile_information: {}")
+    (lance := tmp_path / "in/runs.lance").mkdir(parents=True)
     (xdof := tmp_path / "xdof/episode_9").mkdir(parents=True)
     for name in ("left-joint_pos.npy", "top_camera_frame_mappings.json", "top_camera-images-rgb.mp4"):
         (xdof / name).write_text("x")
     seen = {
-        bag: "is a ROS 2 bag",
-        bag / "left_arm_0.mcap": "is a ROS 2 bag",
+        lance: "is a Lance dataset",
         xdof: "has the XDOF layout",
     }
     for source, words in seen.items():
@@ -231,4 +225,4 @@ def test_layouts_that_no_source_takes_are_named(tmp_path):
         assert words in output and "docs/guides/importing.md" in output and "lerobot: a dataset's own folder" in output
     ph2d_file(tmp_path / "in", frames=3)
     output = command("convert", tmp_path / "in", "--out", tmp_path / "store")
-    assert "1 converted" in output and "is a ROS 2 bag" in output
+    assert "1 converted" in output and "is a Lance dataset" in output

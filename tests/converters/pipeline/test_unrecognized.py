@@ -8,32 +8,14 @@ import tarfile
 import zipfile
 from contextlib import closing
 
-import h5py
 import pytest
-from mcap.writer import Writer
 
 import epireel
 from support.commands import refusal
 from support.lerobot_datasets import dataset, video_path
 from support.recordings import ph2d_file
-from support.shared import SHARED
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
-
-
-def hdf5(*names):
-    def write(path):
-        with h5py.File(path, "w") as file:
-            for name in names:
-                file[name] = [1]
-
-    return write
-
-
-def mcap(profile):
-    (writer := Writer(file := io.BytesIO())).start(profile=profile)
-    writer.finish()
-    return file.getvalue()
 
 
 def sqlite(table):
@@ -56,24 +38,10 @@ def zipped(path):
         archive.writestr("meta/info.json", "{}")
 
 
-TOPICS = sqlite("topics(id INTEGER PRIMARY KEY, name TEXT, type TEXT, serialization_format TEXT)")
 SEEN = [
-    ({"a.bag": b"#ROSBAG V2.0\n"}, "a.bag is a ROS 1 bag."),
-    ({"A.BAG": b"#ROSBAG V2.0\n"}, "A.BAG is a ROS 1 bag."),
-    ({"a.bag.active": b"#ROSBAG V2.0\n"}, "a.bag.active is a ROS 1 bag that its recorder has not closed"),
-    ({"a.mcap": mcap("ros1")}, "a.mcap is a ROS 1 bag"),
-    ({"a.mcap": mcap("")}, "a.mcap is an MCAP file"),
-    ({"a.db3": TOPICS}, "a.db3 is a ROS 2 bag"),
-    ({"b/metadata.yaml": b"x", "b/b_0.db3": TOPICS, "b/b_1.db3": TOPICS}, "b is a ROS 2 bag, split"),
-    ({"b/metadata.yaml": b"x", "b/b_0.mcap.zstd": b"x"}, "b is a ROS 2 bag."),
-    ({"d/1.0.0/features.json": b"{}", "d/1.0.0/dataset_info.json": b"{}"}, "1.0.0 is an RLDS dataset"),
+    ({"d/1.0.0/features.json": b"{}", "d/1.0.0/dataset_info.json": b"{}"}, "1.0.0 is a dataset of TensorFlow Datasets"),
     ({"d-train.tfrecord-00003-of-01024": b"x"}, "01024 is a TFRecord file"),
     ({"a.tfrecords.gz": b"x"}, "gz is a TFRecord file"),
-    ({"a.h5": hdf5("observations/qpos")}, "a.h5 is an ALOHA file"),
-    ({"a.hdf5": hdf5("data/demo_12/actions")}, "a.hdf5 is an HDF5 file in the layout of robomimic"),
-    ({"a.h5": hdf5("observation/robot_state/joint_positions")}, "a.h5 is a DROID trajectory"),
-    ({"a.h5": hdf5("data", "observations/images")}, "a.h5 is an HDF5 file of a layout that"),
-    ({"a.hdf5": b"\x89HDF\r\n\x1a\n"}, "a.hdf5 is an HDF5 file that does not open"),
     ({"meta/info.json": b'{"fps": 30}'}, "info.json, which does not describe a LeRobot dataset"),
     ({"b/data/action/0.0": b"x", "b/meta/episode_ends/0": b"x"}, "b is a Zarr replay buffer"),
     ({"b/zarr.json": b"{}", "b/c/zarr.json": b"{}"}, "b is a Zarr store"),
@@ -86,9 +54,9 @@ SEEN = [
     ({"a.rrd": b"RRF2\0"}, "a.rrd is a Rerun recording"),
     *(({name: POINTER}, f"{name} is a Git LFS pointer") for name in ("a.mp4", "a.zip", "a.h5", "a.tfrecord")),
     # Only the name fits.
-    *(({name: b"something else"}, f"with {name}") for name in ("a.bag", "a.mcap", "a.h5", "a.tar", "a.rrd")),
+    *(({name: b"something else"}, f"with {name}") for name in ("a.h5", "a.tar", "a.rrd")),
     ({"a.db3": sqlite("songs(title TEXT)")}, "with a.db3"),
-    ({"a.bag": os.mkfifo, "b.zip": lambda path: path.symlink_to("nowhere")}, "with a.bag, b.zip"),
+    ({"a.rrd": os.mkfifo, "b.zip": lambda path: path.symlink_to("nowhere")}, "with a.rrd, b.zip"),
 ]
 
 
@@ -133,19 +101,8 @@ def test_a_store_is_named_only_where_there_is_nothing_else(tmp_path, capsys):
     assert "more.zip is a zip archive" in said and "my store" not in said
 
 
-@pytest.mark.skipif(not (SHARED / "real").is_dir(), reason="the shared folder's real data is not here")
-@pytest.mark.parametrize(
-    ("path", "words"),
-    [
-        ("real/bags/tiny_svo.bag", "a ROS 1 bag"),
-        ("real/bags/soccer_goal_12.mcap", "a ROS 2 bag"),
-        ("real/bags/rosbag2_test/rosbag2_test_0.db3", "a ROS 2 bag"),
-        ("real/rlds", "an RLDS dataset"),
-        ("real/hdf5/droid", "a DROID trajectory"),
-        ("real/hdf5/robosuite", "robosuite"),
-        ("formats/example.mcap", "an MCAP file"),
-    ],
-)
-def test_real_files_are_named(tmp_path, path, words):
-    (line,) = seen_in(SHARED / path, tmp_path)
-    assert words in line.partition(" is ")[2]
+@pytest.mark.parametrize("name", ["a.bag", "A.BAG", "a.bag.active", "a.mcap", "a.db3", "episode_0.hdf5"])
+@pytest.mark.parametrize(("content", "words"), [(b"something else", ""), (POINTER, "git lfs pull"), (os.mkfifo, "")])
+def test_a_file_that_has_only_the_name_of_a_recording_fails_by_that_name(tmp_path, name, content, words):
+    said = refusal(write(tmp_path / "in", {name: content}), tmp_path / "out")
+    assert name in said and words in said
