@@ -114,7 +114,7 @@ def test_no_module_reads_anothers_private_names():
 
 
 def test_no_code_outside_its_package_names_a_source():
-    """Docstrings and the examples under --help may. LeRobot and HDF5 are left out, since those name file formats too."""
+    """Docstrings and the examples under --help may. LeRobot and HDF5 are left out, since they are formats too."""
     naming = set()
     for module, tree in TREES.items():
         prose = {
