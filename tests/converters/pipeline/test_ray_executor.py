@@ -69,6 +69,18 @@ def test_workers_write_to_s3_themselves(cluster, port, recordings, store, monkey
     assert content(epireel.open("s3://lab/by-ray")) == content(store)
 
 
+def test_workers_read_bags_rlds_and_hdf5_from_s3(cluster, port, tmp_path):
+    for name in ("ros", "rlds", "hdf5"):
+        command("sample", tmp_path / "in", "--source", name)
+    objectstore.client(port).put(str(tmp_path / "in"), "s3://lab/in", recursive=True)
+    call = ["s3://lab/in", "--out", tmp_path / "ray", "--recorded-fps", "10"]
+    output = start(cluster, *call).communicate()[0]
+    local = converted(tmp_path / "in", tmp_path / "local", recorded_fps=10)
+    assert set(local.catalog["source"].to_pylist()) == {"ros", "rlds", "hdf5"}
+    assert content(epireel.open(tmp_path / "ray")) == content(local), output
+    assert f"{len(local)} skipped" in start(cluster, *call).communicate()[0]
+
+
 def test_a_killed_workers_episode_is_retried_and_committed_once(cluster, tmp_path):
     first = karma_episode(tmp_path / "in", "episode_0", seconds=20, size=(144, 192))
     for number in range(1, 6):
