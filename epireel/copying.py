@@ -10,6 +10,7 @@ import msgspec
 from epireel.converters.api import Recording, SourcePath, StreamSpec
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, SourceEpisode
 from epireel.converters.pipeline.fingerprint import LabelledRecording
+from epireel.converters.recording.commit import uncommitted
 from epireel.converters.writing.content import DIGEST_FIELDS
 from epireel.converters.writing.draft import SHARED_FIELDS
 from epireel.converters.writing.edit_log import labels_of
@@ -35,6 +36,7 @@ def add_store(discovery: Discovery, store: Store) -> None:
     if not len(store):
         discovery.failures[storage.name] = "The selection has no episodes."
     discovery.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
+    discovery.notices += uncommitted(storage)
     chosen: list[Record] = []
     trimmed = cache(partial(trimmed_for, storage, chosen))  # first called after this loop, and only if one is copied
     for episode in store:

@@ -24,7 +24,8 @@ _WHOLE = {
 _STATE_WORDS = re.compile(r"\b(states?|proprio|qpos|joints?|gripper|eef?|tcp|end effector|(cartesian|robot) pos\w*)\b")
 _ACTION_WORDS = re.compile(r"\b(actions?|commands?|cmd|target)\b")
 _NEITHER = re.compile(
-    r"\b(annotation|next|prev|previous|last|env|environment|object|is|valid|mask|index|idx|id|time\w*|stamp|type|seq)\b"
+    r"\b(annotation|next|prev|previous|last|env|environment|object|is|valid|mask|index|idx|id|time\w*|stamp|type|seq"
+    r"|layout|number)\b"
 )
 _NO_POSITION = re.compile(r"\b(q?vel\w*|speed|eff|efforts?|torques?|forces?|currents?|acc\w*|temp\w*)\b")
 

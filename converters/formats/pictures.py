@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from epireel.schema.spans import Array
 from epireel.schema.video import remux
 from epireel.schema.video.bitstream import jpeg_frame_header
 from epireel.schema.video.chunk import BLOSC, JPEG, PNG, Coding
-from epireel.schema.video.decoder import Picture, decode_image
+from epireel.schema.video.decoder import Picture, decode_image, is_whole_jpeg
 from epireel.schema.video.remux import Chunk
 
 PNG_START = b"\x89PNG\r\n\x1a\n"
@@ -157,6 +157,15 @@ class ImageFrames(Pictures):
         pixel_format = "gray16le" if is_16_bit else "yuvj420p" if usual.codec == JPEG else "rgb24"
         self.coding = Coding(*usual, pixel_format, channels=channels)
         self._good = np.flatnonzero([kind == usual for kind in kinds])
+
+    def without_torn(self) -> Self:
+        """For a camera's own JPEGs, of which a lost USB packet leaves both ends. It costs half a decode each.
+
+        If all fail, the camera more likely has a habit that only the strict decoder minds.
+        """
+        if self.coding.codec == JPEG and any(are_whole := [is_whole_jpeg(self._read(n)) for n in self._good.tolist()]):
+            self._good = self._good[are_whole]
+        return self
 
     def _read(self, number: int) -> bytes:
         return self._padded(number).rstrip(b"\0")

@@ -35,7 +35,8 @@ class VideoPackets(VideoFile):
 
     Attributes:
         messages: for each frame, in decoding order, the number of the message in which it begins.
-        skipped: the same for the frames that cannot be decoded, since their keyframe came before the first message.
+        is_key: likewise, whether it is a keyframe.
+        skipped: the numbers of the messages with frames that cannot be decoded, since their keyframe came earlier.
 
     Args:
         name: what the record calls it.
@@ -52,13 +53,13 @@ class VideoPackets(VideoFile):
         self.messages = [frame.message for frame in frames]
         folder = tempfile.mkdtemp(prefix="epireel-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        path, keys = Path(folder, "video.mp4"), np.array([frame.is_key for frame in frames])
+        path, self.is_key = Path(folder, "video.mp4"), np.array([frame.is_key for frame in frames])
         packets = (b"".join(map(read, frame.pieces)) for frame in frames)
         rate = Fraction(min(max(fps, 1e-2), 1e4)).limit_denominator(100)
         try:
             with explaining_errors(path):
                 first = next(packets)
-                remux.mux_bare(str(path), codec, first, rate, chain([first], packets), keys)
+                remux.mux_bare(str(path), codec, first, rate, chain([first], packets), self.is_key)
             super().__init__(path, name)
         except SourceError as error:
             cause = str(error).replace(str(path), "it").rstrip(".")

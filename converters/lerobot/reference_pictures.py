@@ -23,6 +23,8 @@ from epireel.converters.api import (
     rgb_converter,
 )
 
+_AS_CODED = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+
 
 def paired(
     frames_s: list[float], lead_s: float, rows_s: list[float], fps: float
@@ -193,7 +195,7 @@ def _picture(data: bytes, unit: Any) -> NDArray[Any] | None:
     if image is None:
         return None
     if image.dtype == np.uint8:
-        return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))[..., ::-1]
+        return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), _AS_CODED))[..., ::-1]
     scale = 1000 if unit == "m" or (unit is None and image.dtype.kind == "f") else 1
     millimetres = np.nan_to_num(np.rint(image.astype(np.float64) * scale), posinf=-1)
     return np.where((millimetres < 0) | (millimetres > 65535), 0, millimetres).astype(np.uint16)

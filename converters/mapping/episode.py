@@ -12,7 +12,7 @@ import pyarrow as pa
 from epireel.common.text import counted, plain_text
 from epireel.converters.mapping import source_rows
 from epireel.converters.mapping.cuts import cut_rows
-from epireel.converters.mapping.keys import NOT_FINITE, Column, Keys, runs_of_text
+from epireel.converters.mapping.keys import NOT_FINITE, STATE_GAP, Column, Keys, runs_of_text
 from epireel.converters.mapping.parsing import WHERE_COLUMNS
 from epireel.converters.mapping.resampling import SAME_TIME_NS, Places
 from epireel.converters.mapping.rows import Rows
@@ -302,15 +302,20 @@ class EpisodeMapper:
         for new, old in self._streams.items():
             for before, after in zip(own_reasons(old), own_reasons(new), strict=True):
                 reasons[before].append(after)
+        maker = self._vectors["state"]
         renamed = [
             Span(span.start, span.stop, reason)
             for span in self._old.findings
             for reason in reasons.get(span.reason, [span.reason])
-            if span.reason != NOT_FINITE or self._vectors["state"].is_the_sources  # it may be in another element
+            if span.reason not in (NOT_FINITE, STATE_GAP) or maker.is_the_sources  # it may be in another element
         ]
         findings = rows.bad(renamed + (self._steps_back(rows.old) if self._rule.fps else []))
-        findings += spans_where(~rows.is_covered, "gap") + spans_where(~state.has_sample & rows.is_covered, "state_gap")
-        if not self._vectors["state"].is_the_sources or self._rule.fps:
+        lacks = ~state.has_sample
+        if not maker.is_the_sources:
+            gaps = rows.bad(span for span in self._old.findings if span.reason == STATE_GAP)
+            lacks |= spans.to_mask(bounds(gaps), len(rows)) & ~np.delete(state.valid, maker.absent or [], 1).all(axis=1)
+        findings += spans_where(~rows.is_covered, "gap") + spans_where(lacks & rows.is_covered, STATE_GAP)
+        if not maker.is_the_sources or self._rule.fps:
             is_known = spans.to_mask(bounds([span for span in findings if span.reason == NOT_FINITE]), len(rows))
             findings += spans_where(~state.is_finite & ~is_known, NOT_FINITE)
         return findings

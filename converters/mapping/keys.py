@@ -24,7 +24,7 @@ from epireel.schema.spaces import declared_names
 from epireel.schema.spans import Array
 from epireel.schema.times import without_strays
 
-NOT_FINITE = "state_not_finite"
+NOT_FINITE, STATE_GAP = "state_not_finite", "state_gap"
 _TIME = "timestamp_ns"
 
 
@@ -87,8 +87,9 @@ class Keys:
 
     @cached_property
     def is_bad(self) -> Array:
-        """But for a doubtful pairing, which is about pictures alone, and for NaN, which spoils only its element."""
-        findings = [s for s in self.draft.description.findings if not doubted_stream(s) and s.reason != NOT_FINITE]
+        """But for a doubtful pairing, which is about pictures alone, and for what spoils only some elements."""
+        findings = [s for s in self.draft.description.findings if s.reason not in (NOT_FINITE, STATE_GAP)]
+        findings = [s for s in findings if not doubted_stream(s)]
         return spans.to_mask(bounds([*findings, *self._marks]), len(self.draft.table))
 
     @cached_property

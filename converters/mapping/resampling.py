@@ -15,7 +15,7 @@ _GAP_STEPS = 2.5
 _SIGNAL_REACH_NS = 50_000_000
 """A fast signal may stall for twice this, and begin or end this far from a row."""
 _HOLD_NS = 1_000_000_000
-"""How long the last message of a signal counts."""
+"""How long the last message of a signal counts, unless its messages are usually further apart."""
 _NEARLY_A_TURN = 0.9
 
 
@@ -54,6 +54,8 @@ class Places:
         gap, reach = longest_step(times, is_signal), max(step, _SIGNAL_REACH_NS if is_signal else 0) + SAME_TIME_NS
         found = times.searchsorted(wanted + SAME_TIME_NS, side="right") - 1
         before = found.clip(0)
+        if is_signal and step > _HOLD_NS:  # it is sent when its value changes, so there is nothing between two
+            return cls(before, before, before, np.zeros(len(wanted)), found >= 0, found >= 0)
         since = wanted - times[before]
         after = np.where(since <= SAME_TIME_NS, before, np.minimum(before + 1, last))
         length = times[after] - times[before]

@@ -131,7 +131,9 @@ class _PartMaker:
 
     def _take(self, numbers: Numbers) -> Iterator[int]:
         width, key = len(numbers.names), self.part.key
-        for place, wanted in enumerate(self.part.take or range(width)):
+        # Its own names in another order must not land on each other's values.
+        is_reordered = sorted(self.part.names or ()) == sorted(numbers.names) and len(set(numbers.names)) == width
+        for place, wanted in enumerate(self.part.take or (self.part.names if is_reordered else None) or range(width)):
             path = (*self._path, "take", place)
             if isinstance(wanted, int):
                 if not -width <= wanted < width:

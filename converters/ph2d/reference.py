@@ -31,6 +31,7 @@ from epireel.converters.ph2d.describe import FILE, METADATA
 
 _CAMERAS = {f"image_{side}": f"observation.image.{side}" for side in ("left", "right")}
 _STATE, _ACTION = "observation.state", "action"
+_AS_CODED = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
 
 
 def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
@@ -131,4 +132,4 @@ def _pictures(path: Path, key: str) -> Iterator[NDArray[Any] | None]:
             jpeg = row.tobytes().rstrip(b"\0")
             is_whole = jpeg[:2] == b"\xff\xd8" and jpeg[-2:] == b"\xff\xd9"
             # OpenCV's BGR order undoes the producer's swap, so this is RGB.
-            yield cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR) if is_whole else None
+            yield cv2.imdecode(np.frombuffer(jpeg, np.uint8), _AS_CODED) if is_whole else None

@@ -375,7 +375,7 @@ class _Spool:
             raise SourceError(f"{self._name} holds no frames. An iterator can be used only once.")
         if not self._shape:
             rate = float(fps) if isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf else 30
-            return ImageFrames(self._name, self.count, self._read, rate)
+            return ImageFrames(self._name, self.count, self._read, rate).without_torn()
         return PixelFrames(
             self._name, (self.count, *self._shape), self._pixels if in_memory is None else in_memory.__getitem__
         )

@@ -11,6 +11,7 @@ from functools import partial
 import pyarrow.compute as pc
 
 from epireel.common.progress import Progress
+from epireel.common.text import counted
 from epireel.converters.api import EpisodeSpec, Recording, SourcePath
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import FoundRecording
@@ -47,6 +48,19 @@ def commit_abandoned(storage: Storage, progress: Progress, waits: Callable[[bool
                 progress.say(f"Committed {episode_id}, which a recorder had left.")
         except EpireelError as error:
             progress.say(f"Note: {error}")
+
+
+def uncommitted(storage: Storage) -> list[str]:
+    """Sentences for a command that only reads the store, and so does not see those episodes."""
+    are_owned, notices = [folder.is_owned() for folder in Folder.all_of(storage) if folder.exists()], []
+    if live := sum(are_owned):
+        notices.append(f"A recorder is at work on {counted(live, 'episode')}, which {storage.name} does not have yet.")
+    if left := len(are_owned) - live:
+        notices.append(
+            f"A recorder has left {counted(left, 'episode')} in {storage.where(layout.RECORDING)}, which the store "
+            "does not have yet. The next recorder, writer or convert into that store commits what was left."
+        )
+    return notices
 
 
 def commit(folder: Folder, progress: Progress, waits: Callable[[bool], None], is_abandoned: bool = False) -> str | None:

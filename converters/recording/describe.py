@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,9 +46,20 @@ class _Column:
         else:
             self._runs.append((value, bytearray(value.data)))
 
-    def whole(self) -> Array | list[str]:
+    def whole(self) -> Array | list[Any]:
         runs = [np.frombuffer(data, first.dtype).reshape(-1, *first.shape) for first, data in self._runs]
-        return np.concatenate(runs) if runs else self._texts
+        if not runs:
+            return self._texts
+        whole = np.concatenate(runs)
+        if whole.dtype.kind != "f" or not any(run.dtype.kind in "iu" and np.abs(run).max() > 2**53 for run in runs):
+            return whole
+        # One NaN among times in nanoseconds would round them all.
+        exact = np.concatenate([run.astype(object) for run in runs])
+        is_known = np.isfinite(whole)
+        if (whole[is_known] % 1).any() or np.abs(whole[is_known]).max() >= 2**63:
+            return whole
+        exact[is_known], exact[~is_known] = list(map(int, exact[is_known])), None
+        return list(exact.tolist())
 
 
 class _Table:
@@ -59,7 +71,7 @@ class _Table:
         for name, value in values.items():
             self._columns[name].add(value)
 
-    def whole(self) -> dict[str, Array | list[str]]:
+    def whole(self) -> dict[str, Array | list[Any]]:
         return {name: column.whole() for name, column in self._columns.items()}
 
     def columns(self) -> dict[str, pa.Array]:

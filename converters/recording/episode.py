@@ -16,13 +16,14 @@ from epireel.converters.recording.describe import RECORDED_TIME
 from epireel.converters.recording.folder import End, Folder, Header, Label, Message, Row, Value
 from epireel.converters.recording.journal import Journal
 from epireel.converters.writing.arguments import checked_frame, require_mappings
-from epireel.converters.writing.draft import as_vectors, require_name
+from epireel.converters.writing.draft import as_vectors, require_name, require_stream_names
 from epireel.converters.writing.labels import label_text
 from epireel.schema import limits
 from epireel.schema.errors import SourceError, UsageError
 from epireel.schema.spans import Array
 
 _OTHER_CLOCK_NS = 24 * 3600 * 10**9
+_SAME_CLOCK_NS = 10 * 10**9
 _UNIT_ROWS, _UNIT_FACTOR = 5, 100
 """After this many rows, times that are this much closer than both fps and the real clock say are in another unit."""
 
@@ -121,7 +122,8 @@ class LiveEpisode:
             if timestamp_ns is not None:
                 forms["timestamp_ns"] = ""
             at = self._checked_time(where, track, forms, timestamp_ns, now)
-            if track.count == _UNIT_ROWS:
+            # Times near a clock of this machine are nanoseconds, even if the first rows come in a burst.
+            if track.count == _UNIT_ROWS and min(abs(at - now), abs(at - now + self._clock_start)) > _SAME_CLOCK_NS:
                 self._check_unit(at - track.first_time, now - track.began)
             self._journal.put(Row(at, timestamp_ns is not None, vectors, own), frames)
             self._count(track, forms, at, now)
@@ -229,8 +231,8 @@ class LiveEpisode:
                 raise SourceError(f"The {part} has {width} values, and {len(names)} names.")
 
     def _check_streams(self, frames: Mapping[str, Array | bytes]) -> None:
+        require_stream_names(frames)
         for name, frame in frames.items():
-            require_name(name)
             if isinstance(frame, bytes):  # if the first does not decode, perhaps none will
                 ImageFrames(f"Frame 0 of {name}", 1, [frame].__getitem__)
         for name in self._header.tactile:

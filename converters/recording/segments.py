@@ -90,6 +90,7 @@ def _chunks_of(name: str, frames: list[tuple[Frame, memoryview]], header: Header
     else:
         with suppress(SourceError):
             pictures = ImageFrames(name, len(frames), lambda number: bytes(frames[number][1]), header.fps)
+            pictures = pictures.without_torn()
     if pictures is None:
         return None
     return stream_chunks(StreamDraft(pictures, pictures.usual_rows(), kind, None), Options(header.profile), header.fps)

@@ -22,7 +22,7 @@ from typing import IO
 from epireel.common.machine import become_worker, usable_cores
 from epireel.common.progress import Progress
 from epireel.converters.recording.commit import commit, commit_abandoned
-from epireel.converters.recording.folder import Folder
+from epireel.converters.recording.folder import FRAMES, Folder
 from epireel.converters.recording.journal import stay_in_background
 from epireel.converters.recording.segments import encode_segment
 from epireel.converters.writing.locking import say_waiting, transaction
@@ -196,7 +196,7 @@ class _Service(Progress):
             return
         running = self._encoding[job.folder] = [each for each in self._encoding[job.folder] if not each.done()]
         running.append(self._encoders.submit(self._encode, folder, job.first_row))
-        if len(running) > _BEHIND_SEGMENTS:
+        if len(running) > _BEHIND_SEGMENTS and folder.segment(job.first_row, FRAMES).exists():
             self._warn("the encoder is behind. No frame is dropped: they wait on disk, at their full size.")
 
     def _answer(self, answer: _Done | str | bool) -> None:

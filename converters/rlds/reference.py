@@ -36,6 +36,7 @@ from epireel.converters.api import (
 _PART, _LARGE = "episode.pb", "episode_metadata"
 _OLDER_KINDS = {"dataset": "sequence", "scalar": "tensor", "labeledimage": "image", "bboxfeature": "boundingbox"}
 _LEAVES = ("tensor", "audio", "boundingbox", "classlabel", "text", "image", "video")
+_AS_CODED = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
 
 
 class _Leaf(NamedTuple):
@@ -289,7 +290,7 @@ def _decoded(image: bytes, dtype: str) -> NDArray[Any] | None:
     if not image.rstrip(b"\0").endswith((b"\xff\xd9", b"IEND\xaeB`\x82")):
         return None
     is_deep = image.startswith(b"\x89PNG") and (image[24] == 16 or (dtype == "float32" and image[25] == 6))
-    pixels = cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_UNCHANGED if is_deep else cv2.IMREAD_COLOR)
+    pixels = cv2.imdecode(np.frombuffer(image, np.uint8), cv2.IMREAD_UNCHANGED if is_deep else _AS_CODED)
     if pixels is None or pixels.ndim == 2:
         return None if pixels is None else np.asarray(pixels)
     if is_deep:

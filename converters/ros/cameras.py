@@ -16,6 +16,7 @@ from epireel.converters.api import (
     SourceError,
     Span,
     VideoPackets,
+    doubtful_pairing,
     nearest,
     spans_where,
 )
@@ -24,6 +25,7 @@ from epireel.converters.ros.images import Array, Form
 from epireel.converters.ros.topics import SALVAGE, Bag, Topic
 
 _LEAST_REACH_NS = 50_000_000
+_LEAST_HOLE_STEPS = 2.5
 _MOST_MISSED = 600  # frames of another camera
 
 
@@ -54,7 +56,19 @@ class Camera:
         """Each row's frame, and the bad rows."""
         sent = np.arange(len(rows_ns)) if gives_rows else nearest(self.times, rows_ns)
         is_far = np.abs(self.times[sent] - rows_ns) > reach_of(self.times)
-        return self.frames[sent], spans_where(is_far, f"{name}_gap") + spans_where(self.is_lost[sent], f"{name}_lost")
+        bad = spans_where(is_far, f"{name}_gap") + spans_where(self.is_lost[sent], f"{name}_lost")
+        return self.frames[sent], bad + doubtful_pairing(name, self._lack_a_keyframe()[self.frames[sent]] & ~is_far)
+
+    def _lack_a_keyframe(self) -> Array:
+        """The frames after a hole in the times that had room for one. If a whole GOP is lost, no packet shows it."""
+        is_doubted = np.zeros(self.pictures.count, bool)
+        if not isinstance(self.pictures, VideoPackets) or len(keys := np.flatnonzero(self.pictures.is_key)) < 2:
+            return is_doubted
+        times = self.times[~self.is_lost]
+        steps = np.diff(times) / max(_usual_step(times), 1)
+        for first in np.flatnonzero(steps > max(np.median(np.diff(keys)), _LEAST_HOLE_STEPS)) + 1:
+            is_doubted[first : np.append(keys, len(times))[keys.searchsorted(first)]] = True
+        return is_doubted
 
 
 def reach_of(times: Array) -> int:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from epireel.converters.api import EpisodeSpec, SourceError, Span, StreamSpec, limits, slug, spans_where
+from epireel.converters.api import EpisodeSpec, SourceError, Span, StreamSpec, limits, nearest, slug, spans_where
 from epireel.converters.ros.cameras import Camera, first_camera, open_camera, set_depth_units, usual_form
 from epireel.converters.ros.images import Array
-from epireel.converters.ros.joints import JOINT_STATE, Positions, by_name
+from epireel.converters.ros.joints import JOINT_STATE, Positions, by_name, longer_trajectories
 from epireel.converters.ros.storage import open_file
 from epireel.converters.ros.topics import Bag, Topic, set_times
 
@@ -26,6 +26,7 @@ _CALIBRATION_TYPES = ("CameraInfo", "CameraCalibration")
 _INTRINSICS = ("fx", "fy", "cx", "cy", "width", "height")
 _UNIX_TIME_FROM_NS = 10**18
 _STEP_BACK_NS = 10**9
+_FAR_NS, _MOST_UNSHOWN = 500_000_000, 0.02
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Listing:
     faults: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     custom_data: Any = None
+    rows_from: str = ""
 
 
 def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> EpisodeSpec:
@@ -60,21 +62,24 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
     set_depth_units(cameras, signals)
     joints = [topic for topic in signals if topic.type == JOINT_STATE]
     positions = Positions.of(signals[joints[0]]) if len(joints) == 1 else None
-    if cameras:
+    if listing.rows_from:
+        leader, times = _named_leader(listing, kept, cameras)
+    elif cameras:
         leader, times = (camera := first_camera(cameras)).topic, camera.times
     elif positions:
         leader, times = joints[0], positions.row_times
     else:
         times = np.unique((leader := max(kept, key=lambda topic: len(topic.times))).times)
     state, state_valid, findings = positions.at(times) if positions else (None, None, [])
-    streams, clocks = {}, {}
+    streams, clocks, derived = {}, {}, dict[str, list[str]]()
     for camera in cameras:
         name = names[camera.topic]
         rows, bad = camera.pair(name, times, camera.topic is leader)
         clocks[own := names.free(f"{name}_timestamps")] = camera.clock
         streams[name], findings = StreamSpec(camera.pictures, rows, camera.kind, own), findings + bad
         for number, plane in enumerate(camera.bit_planes):
-            streams[names.free(f"{name}_bits{number}")] = StreamSpec(plane, rows, "grey16", own)
+            streams[bits := names.free(f"{name}_bits{number}")] = StreamSpec(plane, rows, "grey16", own)
+            derived.setdefault(name, []).append(bits)
     stepped_back = _steps_back(leader, times)
     calibration, changing = _calibration(signals)
     notes = [*listing.notes, *(f"Salvaged. {fault}" for fault in bag.faults)]
@@ -82,6 +87,7 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
     notes += (
         [f"The log's clock steps back in {leader.topic}. The rows that then overlap are bad."] if stepped_back else []
     )
+    notes += [] if listing.rows_from else _unshown(leader, times, cameras)
     if (has_rate := times[0] < times[-1]) and (len(times) - 1) * 1e9 / (times[-1] - times[0]) > limits.HIGHEST_FPS:
         raise SourceError(
             f"{bag.where} has over {limits.HIGHEST_FPS:,} messages a second in {leader.topic}, the limit."
@@ -100,6 +106,7 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
         findings=findings + stepped_back,
         date=datetime.fromtimestamp(began // 10**9, UTC).date().isoformat() if began > _UNIX_TIME_FROM_NS else None,
         alignment="time",
+        derived=derived,
         calibration=calibration,
         intrinsics=_INTRINSICS if "cameras" in calibration else (),
         original_keys=names.topics | ({"state": f"{joints[0].topic}/position"} if positions else {}),
@@ -109,6 +116,25 @@ def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Episode
         source_metadata={"topics": [_about(topic, names, bag) for topic in bag.topics]}
         | ({"custom_data": listing.custom_data} if listing.custom_data else {}),
     )
+
+
+def _named_leader(listing: Listing, kept: list[Topic], cameras: list[Camera]) -> tuple[Topic, Array]:
+    if not (leader := next((each for each in kept if each.topic.strip("/") == listing.rows_from.strip("/")), None)):
+        known = ", ".join(each.topic for each in [*(camera.topic for camera in cameras), *kept][:8])
+        raise SourceError(f"{listing.where} has no topic {listing.rows_from} for --rows-from. It has {known}.")
+    return leader, next((camera.times for camera in cameras if camera.topic is leader), np.unique(leader.times))
+
+
+def _unshown(leader: Topic, rows_ns: Array, cameras: list[Camera]) -> list[str]:
+    """For the camera that runs longest where there are no rows."""
+    shares = {
+        each.topic.topic: float((np.abs(rows_ns[nearest(rows_ns, each.times)] - each.times) > _FAR_NS).mean())
+        for each in cameras
+    }
+    topic = max(shares, key=shares.__getitem__, default="")
+    if shares.get(topic, 0) <= _MOST_UNSHOWN or len(rows_ns) < 2:
+        return []
+    return [f"{leader.topic} gives the rows, and is silent for {shares[topic]:.0%} of {topic}. See --rows-from."]
 
 
 def _read(listing: Listing, salvage: bool, paths: dict[str, Path]) -> Bag:
@@ -232,6 +258,8 @@ def _notes(
         for name in (name for name in table.column_names if name.endswith("_unnamed")):
             count = len(table) - table[name].null_count
             yield f"In {count:,} messages of {topic.topic}, the values do not match the names. They are in {name}."
+        if count := longer_trajectories(table):
+            yield f"{count:,} messages of {topic.topic} have several points, so they give no valid `positions`."
     yield from (
         f"{topic} changes. The calibration has its first message, and its signal has all." for topic in changing
     )

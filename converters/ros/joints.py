@@ -1,7 +1,7 @@
 """Values that a message labels with names, as a `JointState` does, and the state that is made of them.
 
 A publisher orders its joints as it likes, and two may share a topic. So each list is put into one order, that of the
-sorted names, with null for a joint that a message is not about.
+sorted names, with null for a joint that a message is not about. The names get that order too.
 """
 
 import json
@@ -21,6 +21,10 @@ JOINT_STATE = "sensor_msgs/msg/JointState"
 _NAMES = ("name", "joint_names", "names")
 _ELEMENT_NAMES = b"element_names"
 _MOST_NAMES = 1024
+_FLOATS, _INTEGERS = (
+    ("double", "float"),
+    ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))),
+)
 _TARGETS = ("positions", "velocities", "accelerations", "effort")
 
 
@@ -39,14 +43,17 @@ def by_name(signal: pa.Table) -> pa.Table:
     is_sent = np.zeros((len(signal), len(names)), bool)
     is_sent[owners, places] = True
     is_usable = (counts > 0) & (is_sent.sum(axis=1) == counts)  # no name comes twice
+    own, ordered_columns = signal.column_names, []
     signal = _with_single_points(signal)
     for number, field in enumerate(signal.schema):
-        if not _is_list_of(signal[number], "double", "float"):
+        if not _is_list_of(signal[number], *_FLOATS, *_INTEGERS):
             continue
         lists = signal[number].combine_chunks()
         fits = is_usable & ((lengths := _lengths(lists)) == counts)
-        if not fits.any():
+        is_odd = ~fits & (lengths > 0)
+        if not fits.any() or (is_odd.any() and _is_list_of(lists, *_INTEGERS)):  # those may be a list of their own
             continue
+        ordered_columns.append(field.name)
         items, taken = lists.flatten().to_numpy(zero_copy_only=False), fits[owners]
         values = np.zeros(is_sent.shape, items.dtype)
         values[owners[taken], places[taken]] = items[np.repeat(fits, lengths)]
@@ -54,24 +61,44 @@ def by_name(signal: pa.Table) -> pa.Table:
         items = pa.array(values[fits].ravel(), mask=~is_sent[fits].ravel())
         ordered = pa.ListArray.from_arrays(offsets, items, mask=pa.array(~fits))
         signal = signal.set_column(number, field.with_metadata({_ELEMENT_NAMES: json.dumps(names)}), ordered)
-        if (is_odd := ~fits & (lengths > 0)).any():
+        if is_odd.any():
             odd = lists.take(pa.array(np.arange(len(lists)), mask=~is_odd))
             signal = signal.append_column(f"{field.name}_unnamed", odd)
-    return signal
+    if not ordered_columns:
+        return signal
+    in_order = pa.repeat(pa.scalar(names, signal[key].type), len(signal))
+    if set(ordered_columns).isdisjoint(own):  # a trajectory's names still go with its points
+        return signal.append_column(f"{key}_in_order", in_order)
+    if (counts == len(names)).all() and np.array_equal(places, np.tile(np.arange(len(names)), len(signal))):
+        return signal
+    return signal.append_column(f"{key}_as_sent", signal[key]).set_column(own.index(key), key, in_order)
 
 
 def _with_single_points(signal: pa.Table) -> pa.Table:
-    """A `JointTrajectory` of one point is a command. Its lists become columns, as those of a `JointState` are."""
+    """A `JointTrajectory` of one point is a command. Its lists become columns, as those of a `JointState` are.
+
+    One of several points gives NaN, so that the command before it does not count on.
+    """
     if "points" not in signal.column_names or not _is_list_of(signal["points"], "struct"):
         return signal
     points = signal["points"].combine_chunks()
     lengths = _lengths(points)
-    single = points.flatten().take(pa.array(np.cumsum(lengths) - lengths, mask=lengths != 1))
+    single = points.flatten().take(pa.array(np.cumsum(lengths) - lengths, mask=lengths == 0))
     for field, values in zip(single.type, single.flatten(), strict=True):
         is_wanted = field.name in _TARGETS and field.name not in signal.column_names and _is_list_of(values, "double")
         if is_wanted and _lengths(values).any():
-            signal = signal.append_column(field.name, values)
+            sizes = _lengths(values)
+            items = np.where(np.repeat(lengths > 1, sizes), np.nan, values.flatten().to_numpy(zero_copy_only=False))
+            offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
+            signal = signal.append_column(field.name, pa.ListArray.from_arrays(offsets, items, mask=values.is_null()))
     return signal
+
+
+def longer_trajectories(signal: pa.Table) -> int:
+    is_trajectory = "positions" in signal.column_names and "points" in signal.column_names
+    return (
+        int((_lengths(signal["points"]) > 1).sum()) if is_trajectory and _is_list_of(signal["points"], "struct") else 0
+    )
 
 
 def _is_list_of(column: pa.Array | pa.ChunkedArray, *kinds: str) -> bool:

@@ -84,7 +84,8 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
     if (leader := record["decisions"]["rows"]) in sent:
         times = sent_times[leader]
     else:
-        times = sorted(set(max(tracks, key=lambda track: len(track[0]))[0] if tracks else _times(signals[leader])))
+        is_by_joint = tracks and not original.options.get("rows_from")
+        times = sorted(set(max(tracks, key=lambda track: len(track[0]))[0] if is_by_joint else _times(signals[leader])))
     streams, bad, unheld = dict[str, PlainStream](), dict[str, Any](), sorted(left_out)
     for name, each in sent.items():
         camera, own = plain[name], sent_times[name]
@@ -302,7 +303,7 @@ def _rows(messages: list[tuple[_Raw, _Values]], clock: dict[str, Any]) -> list[_
 
 
 def _order_by_name(rows: list[_Values]) -> list[str] | None:
-    """Puts the lists of floats into the order of the sorted names. Gives those, if the positions are among them."""
+    """Puts the lists of numbers into the order of the sorted names. Gives those, if the positions are among them."""
     keys = [key for key in ("name", "joint_names", "names") if any(_is_list_of(str, row.get(key)) for row in rows)]
     everyone = {name for row in rows for name in row.get(keys[0]) or ()} if keys else set()
     if not 0 < len(everyone) <= 1024:
@@ -311,10 +312,12 @@ def _order_by_name(rows: list[_Values]) -> list[str] | None:
         everyone,
         key=lambda name: ([part.zfill(20) if part.isdigit() else part for part in re.findall(r"[0-9]+|.", name)], name),
     )
+    own = {column for row in rows for column in row}
     for row in rows:
-        if _is_list_of(dict, points := row.get("points", [])) and len(points) == 1:
+        if _is_list_of(dict, points := row.get("points", [])):
             targets = ("positions", "velocities", "accelerations", "effort")
-            row |= {key: points[0][key] for key in targets if points[0].get(key) and key not in row}
+            first = {key: points[0][key] for key in targets if points[0].get(key) and key not in row}
+            row |= {key: values if len(points) == 1 else [np.nan] * len(values) for key, values in first.items()}
 
     def fits(row: _Values, column: str) -> bool:
         labels = row.get(keys[0]) or ()
@@ -323,11 +326,23 @@ def _order_by_name(rows: list[_Values]) -> list[str] | None:
     columns = {
         column for row in rows for column, value in row.items() if _is_list_of(float, value) and fits(row, column)
     }
+    columns |= {
+        column
+        for column in own
+        if any(_is_list_of(int, row.get(column)) for row in rows)
+        and all(fits(row, column) for row in rows if row.get(column))
+    }
     for row, column in ((row, column) for row in rows for column in columns):
         if fits(row, column):
             row[column] = list(map(dict(zip(row[keys[0]], row[column], strict=True)).get, names))
         else:
             row[f"{column}_unnamed"], row[column] = row.get(column) or None, None
+    is_in_order = all(row.get(keys[0]) == names for row in rows)
+    for row in rows if columns else ():
+        if not columns & own:
+            row[f"{keys[0]}_in_order"] = names
+        elif not is_in_order:
+            row |= {f"{keys[0]}_as_sent": row.get(keys[0]), keys[0]: names}
     return names if "position" in columns else None
 
 

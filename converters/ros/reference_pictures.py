@@ -34,6 +34,7 @@ _BAYER = {
 _YUV = dict.fromkeys(("yuv422", "uyvy"), cv2.COLOR_YUV2RGB_UYVY)
 _YUV |= dict.fromkeys(("yuv422_yuy2", "yuyv", "yuy2"), cv2.COLOR_YUV2RGB_YUY2)
 _YUV |= {"nv12": cv2.COLOR_YUV2RGB_NV12, "nv21": cv2.COLOR_YUV2RGB_NV21}
+_AS_CODED = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
 
 
 class PlainCamera:
@@ -170,7 +171,7 @@ def _decode(values: _Values, always: bool = False) -> tuple[NDArray[Any] | None,
     if data.startswith(_PNG) and data[24:26] == b"\x10\0":
         return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED), []
     is_whole = b"IEND" in data if data.startswith(_PNG) else b"\xff\xd9" in data
-    if not is_whole or (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)) is None:
+    if not is_whole or (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), _AS_CODED)) is None:
         return None, []
     before, mark, after = text.partition("compressed")
     was_given_rgb = mark and ";" in before and (after.strip() or before).startswith("rgb")

@@ -27,6 +27,7 @@ from epireel.converters.ros.storage import SQLITE_START
 _METADATA = "metadata.yaml"
 _ROS2_ENDING = r"\.(?:db3|mcap)(?:\.zstd)?"
 _FILE = re.compile(rf"(.+?)(\.bag(?:\.active)?|{_ROS2_ENDING})", re.IGNORECASE | re.DOTALL)
+_PART = re.compile(r"(.*)(\d{4}(?:-\d\d){5})_(\d{1,9})\.bag(?:\.active)?")
 # karma and XDOF record an MCAP file for each node, beside these. A damaged folder may have only the MCAP files left.
 _BESIDE_NODES = re.compile(
     r"(?i)session_meta\.json|.*-images-rgb.*\.mp4|.*-timestamp\.npy|write_complete\.flag|\w+-joint_pos\.npy"
@@ -41,11 +42,12 @@ class Ros(Source):
     """ROS 1 and 2 bags, and other MCAP files, such as Foxglove's with protobuf or JSON messages. No ROS is needed.
 
     It finds `.bag`, `.db3` and `.mcap` files, also compressed ones. A folder with `metadata.yaml` is one bag, however
-    many files it has. So are the files `<folder>_0`, `<folder>_1` and so on without it. Any other file is a bag of its
-    own. Ids are `ros/<bag>`. A bag is one episode, unless a mapping cuts it.
+    many files it has. So are the files `<folder>_0`, `<folder>_1` and so on without it, and those of `rosbag record
+    --split` that end in a date and a number. Any other file is a bag of its own.
+    Ids are `ros/<bag>`. A bag is one episode, unless a mapping cuts it.
 
     - Rows: the times of the first camera by name, passing over depth and a camera that is silent for long. With no
-      camera, those of the state, or of the busiest topic.
+      camera, those of the state, or of the busiest topic. `--rows-from` names another.
     - Times: the headers' stamps, if those of all measurements agree with the log's times up to one offset, within
       0.25 s. Otherwise the log's. The record's `decisions` say which.
     - Streams: `Image`, `CompressedImage`, `RawImage`, `CompressedVideo` and `FFMPEGPacket` topics. A row shows the
@@ -53,7 +55,8 @@ class Ros(Source):
       Where a picture lacks some of a message's bits, as with float depth and YUV, the streams `<stream>_bits0` and
       so on have all of them.
     - Signals: every other topic, and `<stream>_timestamps`. Values that have names, as in a `JointState`, are in the
-      order of the sorted names, with null for a joint that a message lacks.
+      order of the sorted names, with null for a joint that a message lacks. `name` has that order too, and
+      `name_as_sent` the message's own.
     - `state`: if there is one `JointState` topic, each joint's nearest position. The action needs a mapping.
     - Calibration: `CameraInfo` topics and `/tf_static`.
     - Not kept, and listed: point clouds, maps, other large messages, other video codecs, and types whose definition is
@@ -65,6 +68,7 @@ class Ros(Source):
     - `<stream>_gap`, `state_gap`: the nearest frame or position is over two of its periods away, and over 50 ms.
     - `<stream>_lost`: the picture is empty or broken, is of another size, or comes before the first keyframe.
     - `<stream>_damaged`: the frame depends on a lost packet.
+    - `doubtful_pairing:<stream>`: the video goes on without a keyframe after a hole in which one may have been lost.
     - `state_not_finite`: a position is NaN or infinite.
     - `step_back`: the log's clock stepped back, so two moments have this time.
 
@@ -72,7 +76,10 @@ class Ros(Source):
     """
 
     looks_for = "ROS 1 and 2 bags, and other MCAP files: *.bag, *.db3 and *.mcap"
-    options = (Option("salvage", False, "Convert what a crashed recorder left."),)
+    options = (
+        Option("salvage", False, "Convert what a crashed recorder left."),
+        Option("rows_from", "", "The topic whose times make the rows, in place of the first camera.", metavar="TOPIC"),
+    )
 
     def __init__(self) -> None:
         self._surroundings = cache(_surroundings)  # since SRC may name each of a folder's files
@@ -91,6 +98,11 @@ class Ros(Source):
             names, listing = found
             files = {name: file for name, file in files.items() if name not in names}
             yield Candidate(folder.path.name, folder.path, partial(_prepare, folder, names, listing))
+        for names in _ros1_parts(files):
+            first, *_ = [files.pop(name) for name in names]
+            yield Candidate(
+                names[0].removesuffix(".bag"), first, partial(_prepare, beside, names, Listing(str(first), ()))
+            )
         for name, file in files.items():
             if (match := _FILE.fullmatch(name)) and not _is_another_database(file):
                 own = match[1] if stems[match[1]] < 2 else name  # as where a bag lies beside its conversion to MCAP
@@ -141,6 +153,17 @@ def _head(file: SourcePath) -> bytes:
             with file.open() as opened:
                 return bytes(opened.read(_HEAD_BYTES))
     return b""
+
+
+def _ros1_parts(files: Iterable[str]) -> list[list[str]]:
+    """The files of each bag that `rosbag record --split` has named. Without a date, they could be bags of their own."""
+    runs: list[list[str]] = []
+    before = None
+    for prefix, _, number, name in sorted((m[1], m[2], int(m[3]), m[0]) for m in map(_PART.fullmatch, files) if m):
+        runs += [] if before == (prefix, number - 1) else [[]]
+        runs[-1].append(name)
+        before = prefix, number
+    return [names for names in runs if len(names) > 1]
 
 
 def _split_bag(folder: Folder, files: dict[str, SourcePath]) -> tuple[list[str], Listing] | None:
@@ -203,7 +226,7 @@ def _read_metadata(file: SourcePath) -> dict[str, Any] | None:
 
 def _prepare(folder: Folder, names: list[str], listing: Listing, options: Mapping[str, Any]) -> Recording:
     """Files are known by their numbers, so that a bag may be renamed."""
-    files, keys = {}, []
+    files, keys, rows_from = {}, [], options["rows_from"]
     for number, name in enumerate(names):
         match = _FILE.fullmatch(name)
         assert match
@@ -216,6 +239,7 @@ def _prepare(folder: Folder, names: list[str], listing: Listing, options: Mappin
     return Recording(
         files=files | side_files,
         side_files=side_files,
-        describe=partial(describe, replace(listing, files=tuple(keys)), options["salvage"]),
-        may_be_growing=names[0].endswith(".active") or (is_folder and not side_files),
+        describe=partial(describe, replace(listing, files=tuple(keys), rows_from=rows_from), options["salvage"]),
+        shaped_by={"rows_from": rows_from} if rows_from else {},
+        may_be_growing=names[-1].endswith(".active") or (is_folder and not side_files),
     )

@@ -29,11 +29,14 @@ _LARGE_BYTES, _MOST_LARGE_BYTES = 32 << 10, 8 << 20
 """A topic of any other type is left out too, once its large messages add up to this."""
 _STAMPS = [(f"{name}.{s}", f"{name}.{ns}") for name in ("header.stamp", "timestamp") for s, ns in (
     ("sec", "nanosec"), ("sec", "nsec"), ("seconds", "nanos"))]  # fmt: skip
-_NO_MEASUREMENT = re.compile(r".*[./](Log|DiagnosticArray|CameraInfo|CameraCalibration|Marker|FrameTransform)")
+_NO_MEASUREMENT = re.compile(
+    r".*[./](Log|DiagnosticArray|CameraInfo|CameraCalibration|Marker|FrameTransform|\w*JointTrajectory|JointJog)"
+)
 _LATENCY_NS = 250_000_000
 """Stamps on one clock may differ from the log's times by this much, in how long their messages took to arrive."""
 _STALL_NS = 5 * 10**9
 """A recorder that stalls may log a few messages this late."""
+_MOST_OVERTAKEN = 2
 
 
 class Topic:
@@ -144,6 +147,8 @@ class Topic:
         usual = int(np.partition(delays, middle := (len(delays) - 1) // 2)[middle])
         late, distinct = delays - usual, len(np.unique(stamps))
         is_steady = late.min() >= -_LATENCY_NS and late.max() <= _STALL_NS and (late <= _LATENCY_NS).mean() >= 0.9
+        # A stall keeps the stamps in order. A second publisher on another clock does not, however seldom it sends.
+        is_steady &= (np.diff(stamps[np.argsort(self.logged, kind="stable")]) < -_LATENCY_NS).sum() <= _MOST_OVERTAKEN
         advances = distinct >= (0.9 * len(stamps) if self.is_camera else min(len(stamps), 2))
         return usual if is_steady and advances and (stamps.all() or abs(usual) <= _LATENCY_NS) else None
 

@@ -24,6 +24,8 @@ from epireel.schema.times import measured_rate, without_strays
 UNUSUAL_VIDEO = "unusual_video"
 """The decision that lists, for each stream, what is unusual about its video. `--repair` compares it."""
 
+_LONGEST_NAME = 200
+
 SHARED_FIELDS = [
     name
     for name in Description.__struct_fields__
@@ -65,6 +67,7 @@ class Draft:
 
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:
     """`defaults` has the `source` and the `source_folder`, and the `recording` for a spec that names none."""
+    require_stream_names(spec.streams)
     streams = {name: _stream(name, stream) for name, stream in spec.streams.items()}
     own = {name: as_column(f"The column {name}", values) for name, values in spec.columns.items()}
     signals = {name: as_signal(name, table) for name, table in spec.signals.items()}
@@ -145,22 +148,29 @@ def _description(fields: dict[str, Any]) -> Description:
         raise SourceError(f"The episode's description is invalid: {error}.") from None
 
 
+def require_stream_names(names: Collection[str]) -> None:
+    for name in names:
+        require_name(name)
+        if (column := columns.source_index(name)) in names:
+            raise SourceError(f"{column!r} cannot be the name of a stream, since {name} needs it for a column.")
+
+
 def require_name(name: str) -> None:
     if (
         not isinstance(name, str)
         or "/" in name
+        or len(name) > _LONGEST_NAME
         or not layout.stays_inside(name)
         or name == "zarr.json"
         or name in columns.COMMON.names
     ):
         raise SourceError(
-            f"{name!r} cannot be the name of a stream or a signal. Use only ASCII letters, digits, _, . and -. "
-            f"These names are reserved: {', '.join(columns.COMMON.names)}."
+            f"{name!r} cannot be the name of a stream or a signal. Use up to {_LONGEST_NAME} ASCII letters, digits, "
+            f"_, . and -. These names are reserved: {', '.join(columns.COMMON.names)}."
         )
 
 
 def _stream(name: str, spec: StreamSpec) -> StreamDraft:
-    require_name(name)
     pictures = spec.pictures
     rows = pictures.usual_rows() if spec.rows is None else np.asarray(spec.rows)
     kind = spec.kind or ("depth" if pictures.coding.is_depth else "rgb")

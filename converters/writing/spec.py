@@ -74,7 +74,8 @@ class EpisodeSpec:
         request: what replay sends. By default, the state and every stream except depth, under their own names.
         plots: panels to draw beside state and action: a title, and its columns of one number a row.
         derived: for a stream, globs of the columns and of the findings' reasons that `epireel shift` moves with it.
-            Of several globs that fit, the longest counts. A tactile stream has `<stream>_*` by itself.
+            Of several globs that fit, the longest counts. A tactile stream has `<stream>_*` by itself. Another
+            stream moves with it if its whole name is here.
         calibration: JSON values.
         intrinsics: the keys under which `calibration` has, at any depth, the focal lengths in x and y, the centre in
             x and y, the width and the height. A resized store has them scaled.

@@ -13,46 +13,6 @@ from epireel.schema import limits
 from epireel.schema.errors import SourceError, UsageError
 
 
-@click.command(epilog="\b\nExamples:\n  epireel inspect recordings\n  epireel inspect recordings --mapping draft.yaml")
-@click.argument("src", nargs=-1, required=True)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the range of each element.")
-@click.option(
-    "--mapping", metavar="FILE", type=click.Path(path_type=Path), help="Write a draft of a mapping to this new file."
-)
-@click.option(
-    "--recorded-fps",
-    type=click.FloatRange(limits.LOWEST_FPS, limits.HIGHEST_FPS),
-    metavar="RATE",
-    help="The rate of recordings that have no clock.",
-)
-def inspect(src: tuple[str, ...], as_json: bool, mapping: Path | None, recorded_fps: float | None) -> None:
-    """Show what recordings or stores hold: keys, names, rates and ranges, and what differs between them.
-
-    It groups them by shape, and reads only a few of each dataset.
-    """
-    from epireel.converters.pipeline.sources import checked
-    from epireel.converters.pipeline.summary import failure_lines
-    from epireel.converting import find_recordings
-    from epireel.inspection import draft, groups, report
-
-    if mapping and os.path.lexists(mapping := mapping.expanduser()):
-        raise UsageError(f"{mapping} exists, and a draft would replace it. Give --mapping a new file.")
-    discovery, _ = find_recordings(list(src), None, options := checked({}))
-    for notice in discovery.notices:
-        click.echo(f"Note: {printable(notice)}", err=True)
-    found = groups.groups_of(discovery, options, recorded_fps)
-    if as_json or found:
-        click.echo(
-            json.dumps(report.as_json(found, discovery.failures), indent=1) if as_json else report.as_text(found)
-        )
-    if mapping and found:
-        with mapping.open("x", encoding="utf-8") as file:
-            file.write(draft.draft_mapping(found, recorded_fps))
-        click.echo(printable(f"Wrote a draft to {mapping}."), err=True)
-    if discovery.failures:
-        raise SourceError(as_lines(["These cannot be read:", *failure_lines(discovery.failures)]))
-
-
 class _WithOptionsOfSources(click.Command):
     """The sources are loaded only once this command is used, so that the others start quickly."""
 
@@ -73,6 +33,51 @@ class _WithOptionsOfSources(click.Command):
                 )
                 self.params.append(click.Option([flag_of(name), name], help=f"({source}) {option.help}", **settings))
         return super().get_params(ctx)
+
+
+@click.command(
+    cls=_WithOptionsOfSources,
+    epilog="\b\nExamples:\n  epireel inspect recordings\n  epireel inspect recordings --mapping draft.yaml",
+)
+@click.argument("src", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the range of each element.")
+@click.option(
+    "--mapping", metavar="FILE", type=click.Path(path_type=Path), help="Write a draft of a mapping to this new file."
+)
+@click.option(
+    "--recorded-fps",
+    type=click.FloatRange(limits.LOWEST_FPS, limits.HIGHEST_FPS),
+    metavar="RATE",
+    help="The rate of recordings that have no clock.",
+)
+def inspect(
+    src: tuple[str, ...], as_json: bool, mapping: Path | None, recorded_fps: float | None, **given: Any
+) -> None:
+    """Show what recordings or stores hold: keys, names, rates and ranges, and what differs between them.
+
+    It groups them by shape, and reads only a few of each dataset.
+    """
+    from epireel.converters.pipeline.sources import checked
+    from epireel.converters.pipeline.summary import failure_lines
+    from epireel.converting import find_recordings
+    from epireel.inspection import draft, groups, report
+
+    if mapping and os.path.lexists(mapping := mapping.expanduser()):
+        raise UsageError(f"{mapping} exists, and a draft would replace it. Give --mapping a new file.")
+    discovery, _ = find_recordings(list(src), None, options := checked(given))
+    for notice in discovery.notices:
+        click.echo(f"Note: {printable(notice)}", err=True)
+    found = groups.groups_of(discovery, options, recorded_fps)
+    if as_json or found:
+        click.echo(
+            json.dumps(report.as_json(found, discovery.failures), indent=1) if as_json else report.as_text(found)
+        )
+    if mapping and found:
+        with mapping.open("x", encoding="utf-8") as file:
+            file.write(draft.draft_mapping(found, recorded_fps))
+        click.echo(printable(f"Wrote a draft to {mapping}."), err=True)
+    if discovery.failures:
+        raise SourceError(as_lines(["These cannot be read:", *failure_lines(discovery.failures)]))
 
 
 @click.command(

@@ -6,6 +6,7 @@ from typing import Any
 
 from epireel.common.progress import Progress
 from epireel.common.text import as_list, glob_matcher, normal_name
+from epireel.converters.recording.commit import commit_abandoned
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.side_files import readable_removals
 from epireel.converters.writing.transaction import Transaction
@@ -63,6 +64,7 @@ def remove_chosen(storage: Storage, rows: Sequence[Mapping[str, Any]], progress:
             if not _is_unchanged(writing, row):
                 raise UsageError(f"{row['id']} has changed since it was chosen, so nothing was removed. Try again.")
         writing.plan(Kind.REMOVE, time.time_ns(), {row["id"]: Effect.REMOVED for row in rows})
+    commit_abandoned(storage, progress)  # a recorder that was killed in its commit has left a copy
 
 
 def finish_killed_removal(storage: Storage, globs: str | Iterable[str] | None) -> list[str]:

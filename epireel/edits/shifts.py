@@ -120,8 +120,9 @@ def shift(
         labels, before = record.labels, record.labels.totals
         for key in names:
             _require_shiftable(record, key)
-        totals = {key: amount + (before.get(key, 0) if total is None else 0) for key in names}
-        if all(before.get(key, 0) == totals[key] for key in names):
+        keys = [*names, *(each for key in names for each in record.derived.get(key, ()) if each in record.streams)]
+        totals = {key: amount + (before.get(key, 0) if total is None else 0) for key in keys}
+        if all(before.get(key, 0) == totals[key] for key in keys):
             return labels
         labels = edit_log.with_edits(replace(labels, shifts=[*labels.shifts, Shift(at, totals, reason)]), [])
         require_shifts_to_fit(record, record.keys, labels.totals)

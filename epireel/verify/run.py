@@ -14,7 +14,7 @@ import pyarrow as pa
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted
 from epireel.converters.pipeline.discovery import discover
-from epireel.converters.recording.folder import Folder
+from epireel.converters.recording.commit import uncommitted
 from epireel.converters.writing import retention
 from epireel.converters.writing.side_files import readable_records, removed_episodes, trimmed
 from epireel.readers.episode import Episode
@@ -102,7 +102,7 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
         advice = f". {_RESTORE}" if isinstance(fault, DamageError) else ""
         (report.problems if is_whole else report.notices).append(f"An episode cannot be read: {fault}{advice}")
     _check_catalog(storage, snapshot, report)
-    _note_recordings(storage, report)
+    report.notices += uncommitted(storage)
     if is_whole:
         _check_tags(storage, snapshot, report)
         for path in layout.newest_records(retention.orphans(snapshot, kept)).values():
@@ -114,17 +114,6 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
         report.notices.append(
             f"No episode uses {_first_few(sorted(unused), 3)}. Such files are from a conversion that is running or was "
             "stopped, or from an episode whose record is lost."
-        )
-
-
-def _note_recordings(storage: Storage, report: Report) -> None:
-    are_owned = [folder.is_owned() for folder in Folder.all_of(storage) if folder.exists()]
-    if live := sum(are_owned):
-        report.notices.append(f"A recorder is at work on {counted(live, 'episode')}, which verify did not check.")
-    if left := len(are_owned) - live:
-        report.notices.append(
-            f"A recorder has left {counted(left, 'episode')} in {storage.where(layout.RECORDING)}, for the next "
-            "recorder, writer or convert to commit."
         )
 
 

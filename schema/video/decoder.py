@@ -358,11 +358,26 @@ def _open_context(coding: Coding, options: dict[str, str]) -> VideoCodecContext:
 
 def decode_image(data: Any, coding: Coding) -> Array:
     packed = np.frombuffer(data, np.uint8)
-    pixels = with_opencv(lambda cv2: cv2.imdecode(packed, cv2.IMREAD_ANYDEPTH if coding.is_depth else cv2.IMREAD_COLOR))
+
+    def decode(cv2: Any) -> Any:  # as coded, since Pillow and TensorFlow ignore EXIF too
+        mode = cv2.IMREAD_ANYDEPTH if coding.is_depth else cv2.IMREAD_COLOR
+        return cv2.imdecode(packed, mode | cv2.IMREAD_IGNORE_ORIENTATION)
+
+    pixels = with_opencv(decode)
     if pixels is None or (pixels.shape, pixels.dtype) != (coding.shape, coding.dtype):
         raise DamageError("an image does not decode")
     # OpenCV reverses the channels, which undoes a swap inside the file.
     return np.asarray(pixels if coding.is_depth or coding.channels == "bgr" else pixels[..., ::-1])
+
+
+def is_whole_jpeg(data: bytes) -> bool:
+    """By FFmpeg, at an eighth of the size. OpenCV fills in what is missing, and only prints a warning."""
+    context = av.CodecContext.create("mjpeg", "r")
+    context.options, context.thread_count = {"err_detect": "explode+bitstream+buffer", "lowres": "3"}, 1
+    try:
+        return bool(context.decode(av.Packet(data)))
+    except av.FFmpegError:
+        return False
 
 
 def _decode_blosc(data: memoryview, coding: Coding) -> Array:

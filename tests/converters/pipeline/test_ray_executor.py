@@ -71,7 +71,7 @@ def test_workers_write_to_s3_themselves(cluster, port, recordings, store, monkey
 
 def test_workers_read_bags_rlds_and_hdf5_from_s3(cluster, port, tmp_path):
     for name in ("ros", "rlds", "hdf5"):
-        command("sample", tmp_path / "in", "--source", name)
+        command("sample", tmp_path / "in" / name, "--source", name)
     objectstore.client(port).put(str(tmp_path / "in"), "s3://lab/in", recursive=True)
     call = ["s3://lab/in", "--out", tmp_path / "ray", "--recorded-fps", "10"]
     output = start(cluster, *call).communicate()[0]

@@ -334,3 +334,39 @@ def test_a_folder_with_other_files_is_refused_at_the_start(tmp_path):
     with pytest.raises(epireel.UsageError, match="not an epireel store"), epireel.recorder(tmp_path, fps=30):
         pytest.fail("it has started")
     assert os.listdir(tmp_path) == ["thesis.tex"]
+
+
+@pytest.mark.pins
+def test_a_torn_jpeg_is_bad_and_exif_turns_none(recorder, out, name, tmp_path):
+    pixels = cv2.resize(np.random.default_rng(0).integers(256, size=(24, 32, 3), dtype="u1"), (160, 120))
+    good = cv2.imencode(".jpg", pixels)[1].tobytes()
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0"
+    turned = good[:2] + b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif + good[2:]
+    images = [good, good[: len(good) // 3] + good[-2:], good, good[:2000] + good[5072:], turned]
+    with recorder.episode(name) as episode:
+        for image in images:
+            episode.add(streams={"usb": image})
+    with epireel.writer(tmp_path / "store", progress=False) as writer:
+        writer.add("lab/a", fps=30, streams={"usb": images})
+    assert cv2.imdecode(np.frombuffer(turned, "u1"), cv2.IMREAD_COLOR).shape == (160, 120, 3)
+    until(lambda: name in epireel.open(out).catalog["id"].to_pylist())
+    for stored in (epireel.open(out)[name], epireel.open(tmp_path / "store")[0]):
+        assert np.flatnonzero(stored["bad"]).tolist() == [1, 3]
+        assert np.array_equal(stored["usb"][4], cv2.imdecode(np.frombuffer(good, "u1"), cv2.IMREAD_COLOR)[..., ::-1])
+
+
+def test_a_burst_at_the_start_is_taken_and_a_nan_rounds_no_integer(recorder, out, name):
+    now, values = time.time_ns(), [START_NS + 1, float("nan"), 0, *[np.uint64(START_NS + 3)] * 9]
+    times = [now + (50_000 * number if number < 6 else STEP_NS * number) for number in range(12)]
+    with recorder.episode(name) as episode:
+        for at, value in zip(times, values, strict=True):
+            episode.add(columns={"hardware_ns": value}, timestamp_ns=at)
+            time.sleep(0.008)
+    until(lambda: name in epireel.open(out).catalog["id"].to_pylist())
+    assert epireel.open(out)[name].table["hardware_ns"].to_pylist() == [START_NS + 1, None, 0, *[START_NS + 3] * 9]
+
+
+@pytest.mark.parametrize("names", [["front", "front_source_index"], ["f" * 300]])
+def test_a_name_that_no_commit_could_store_is_refused_at_once(names, recorder, name):
+    with recorder.episode(name) as episode, pytest.raises(epireel.SourceError, match="cannot be the name of a stream"):
+        episode.add(streams=dict.fromkeys(names, numbered(0)))

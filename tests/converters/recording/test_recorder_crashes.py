@@ -275,3 +275,12 @@ def test_a_worker_that_falls_behind_and_then_dies_loses_nothing(tmp_path):
             episode.add(**row(100))
         assert_rows(epireel.open(store)["lab/a"], 101)
     assert not is_interrupted(epireel.open(store)[0])
+
+
+def test_a_copy_says_what_it_lacks_and_a_removal_erases_what_a_killed_commit_left(left, tmp_path):
+    shutil.copytree(left / "epireel.recording", tmp_path / "kept")
+    next_writer(left)
+    shutil.copytree(tmp_path / "kept", left / "epireel.recording")
+    assert "has left 1 episode" in command("convert", left, "--out", tmp_path / "copy")
+    epireel.remove(left, episodes="lab/a")
+    assert not ids(left) and not any(b"open the jar" in data for data in files_of(left).values())
