@@ -57,7 +57,7 @@ from epireel.converters.formats.mcap import McapFile, Topic, json_column
 from epireel.converters.formats.parquet import ParquetFile, numbers
 from epireel.converters.formats.parts import Part, VideoExtent, hash_values, remembered, video_extent, video_part
 from epireel.converters.formats.paths import Folder, SourcePath, require_file
-from epireel.converters.formats.pictures import ImageFrames, PixelFrames
+from epireel.converters.formats.pictures import ImageFrames, PixelFrames, millimetres_in_unit
 from epireel.converters.formats.reference import (
     PlainEpisode,
     PlainStream,
@@ -93,7 +93,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "Part", "video_part", "VideoExtent", "video_extent", "hash_values", "remembered",
     # Making rows
     "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "stray_times", "strict_json",
-    "without_strays", "are_placeholders", "declared_names", "vector_candidates",
+    "without_strays", "are_placeholders", "declared_names", "vector_candidates", "millimetres_in_unit",
     # Optional: the reference reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
     "rgb_converter", "Encoder", "scene",

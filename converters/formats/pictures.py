@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +29,7 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # but for those that belong in a scan
 _MOST_ROWS = 4096
+_DEPTH_FRAMES = 32
 _AIMED_BYTES = 48 << 20
 
 
@@ -190,6 +192,21 @@ class ImageFrames(Pictures):
         order, file = np.arange(len(frames)), io.BytesIO()
         remux.mux(file, self.coding, self._rate, map(self._read, frames.tolist()), order, np.ones(len(order), bool))
         return remux.to_chunk(file.getvalue(), self.coding, frames, order, rows)
+
+
+def millimetres_in_unit(read: Callable[[int], Array], count: int) -> int:
+    """For float depth of no stated unit: 1000 for metres, or 1 if most readings would then be too far for 16 bits.
+
+        scale = millimetres_in_unit(lambda row: dataset[row], len(dataset))
+
+    Args:
+        read: gives the frame with a given number.
+        count: how many there are. Up to 32 that have readings decide, from all over the episode.
+    """
+    spread = sorted(range(count), key=lambda row: row % -(-count // _DEPTH_FRAMES))
+    readings = (frame[np.isfinite(frame) & (frame > 0)] for frame in map(read, spread))
+    usual = [np.median(each.astype(np.float64)) for each in islice(filter(len, readings), _DEPTH_FRAMES)]
+    return 1 if usual and np.median(usual) * 1000 >= 1 << 16 else 1000
 
 
 def rows_per_chunk(rows: int, total_bytes: float) -> int:

@@ -45,12 +45,12 @@ _LONGEST_UNIX_STEP_NS = 1.5e9
 _LONGEST_UNNAMED_STEP_S = 0.5
 
 
-def describe(paths: dict[str, Path]) -> EpisodeSpec:
+def describe(channels: str, paths: dict[str, Path]) -> EpisodeSpec:
     """`paths` has a whole file or a group's part, and for DROID the videos too."""
     path = paths.get(PART) or paths[FILE]
     with hdf5.explaining_errors(path):
         found = hdf5.read_part(path) if PART in paths else hdf5.contents(hdf5.open_file(path), path)
-        episode = _Episode(found, path, PART in paths)
+        episode = _Episode(found, path, PART in paths, channels)
         spec = episode.spec()
     return droid.completed(spec, episode.rows, paths) if episode.layout.name == "droid" else spec
 
@@ -68,14 +68,16 @@ class _Roles:
 
 
 class _Episode:
-    def __init__(self, found: hdf5.Contents, file: Path, is_group: bool) -> None:
+    def __init__(self, found: hdf5.Contents, file: Path, is_group: bool, channels: str) -> None:
         self._found, self._datasets, self._file = found, found.datasets, file
         self._lengths = {path: each.shape[0] for path, each in self._datasets.items() if each.shape and each.size}
         forms = {path: pictures.form_of(path, self._datasets[path], self._where(path)) for path in self._lengths}
         self._forms = {path: form for path, form in forms.items() if form}
         known = self._known_layout(is_group)
         self.rows = self._row_count(known)
+        self._short = [] if known else self._with_actions_of(self.rows - 1)
         self.layout = known or layouts.unknown(found, self._widths())
+        self._is_swapped = self.layout.is_swapped if channels == "usual" else channels == "bgr"
         self._notes: list[str] = []
         self._lost = [f"{path}: a link to another file, or to nothing" for path in found.not_followed]
 
@@ -97,6 +99,8 @@ class _Episode:
         constants = {path: strict_json(self._read(path)) for path in roles.constants}
         texts = {path: each.unique().to_pylist() for path, each in columns.items() if isinstance(each, pa.Array)}
         labels = layouts.usual_labels(texts | constants | self._found.attributes)
+        if not labels["task"]:
+            labels |= layouts.changing_task({path: columns[path].to_pylist() for path in texts})
         labels |= {name: value for name, value in layout.labels.items() if value is not None}
         context = self._found.context
         is_held_out = any(mask in HELD_OUT_MASKS for mask in context.get("masks", ()))
@@ -121,12 +125,13 @@ class _Episode:
                 "clock": clock,
                 "pictures": {name: path for path, name in names.items()},
                 "millimetres_in_unit": {
-                    path: pictures.millimetres_in_unit(self._datasets[path], self._where(path))
+                    path: pictures.depth_scale(self._datasets[path], self._where(path))
                     for path in names
                     if self._forms[path] == "float depth"
                 },
                 "signals": signal_sources,
                 "left_out": list(roles.left_out),
+                "one_row_short": self._short,
             },
             notes=self._notes,
             not_kept=[*(f"{path}: {why}" for path, why in roles.left_out.items()), *self._lost],
@@ -172,9 +177,10 @@ class _Episode:
                 raise SourceError(f"{self._file} has datasets of different lengths: {own}.")
             rows = own[needed[0]]
         else:
-            counts = Counter(n for path, n in lengths.items() if path in self._forms and n > 1)
-            counts = counts or Counter(n for n in lengths.values() if n > 1)
-            rows = max(counts, key=lambda length: (counts[length], length), default=0)
+            pictured = Counter(n for path, n in lengths.items() if path in self._forms and n > 1)
+            counts = Counter(n for n in lengths.values() if n > 1)
+            rows = max(counts, key=lambda length: (pictured[length], counts[length], length), default=0)
+            rows += bool(not pictured and counts[rows + 1] and self._with_actions_of(rows))
         if not rows:
             links = " Links to other files are not followed." if self._found.not_followed else ""
             raise SourceError(f"{self._file} holds no rows.{links}")
@@ -182,9 +188,23 @@ class _Episode:
             raise SourceError(f"{self._file} has {rows:,} rows, over the limit of {limits.ROWS:,}.")
         return int(rows)
 
+    def _with_actions_of(self, length: int) -> list[str]:
+        """The arrays of this length, if the actions are among them. After the last observation, there may be none."""
+        own = [path for path in self._lengths if path not in self._forms and _has_numbers(self._datasets[path], length)]
+        return own if length > 1 and any(posixpath.basename(path) in ("action", "actions") for path in own) else []
+
+    def _is_column(self, path: str) -> bool:
+        return path in self._short or _has_numbers(self._datasets[path], self.rows)
+
     def _widths(self) -> dict[str, int]:
         vectors = {path: each for path, each in self._datasets.items() if path not in self._forms and each.ndim <= 2}
-        return {path: each.size // self.rows for path, each in vectors.items() if _has_numbers(each, self.rows)}
+        return {path: math.prod(each.shape[1:]) for path, each in vectors.items() if self._is_column(path)}
+
+    def _has_own_clock(self, path: str) -> bool:
+        """It is then a signal, however short."""
+        folder, length = posixpath.dirname(path), self._lengths.get(path, 0)
+        times = (each for each in self._lengths if _TIME.fullmatch(posixpath.basename(each)))
+        return length > 1 and any(posixpath.dirname(each) == folder and self._lengths[each] == length for each in times)
 
     def _roles(self) -> _Roles:
         roles = _Roles()
@@ -197,9 +217,9 @@ class _Episode:
                     roles.left_out[path] = reasons[0]
                 else:
                     roles.streams.append(path)
-            elif self._is_by_camera(path) or _has_numbers(dataset, self.rows) or _has_texts(dataset, self.rows):
+            elif self._is_by_camera(path) or self._is_column(path) or _has_texts(dataset, self.rows):
                 roles.columns.append(path)
-            elif _is_constant(dataset):
+            elif _is_constant(dataset) and (_is_text(dataset) or not self._has_own_clock(path)):
                 roles.constants.append(path)
             elif length and length <= limits.ROWS and _has_numbers(dataset, length) and hdf5.is_written(dataset):
                 roles.signals.append(path)
@@ -219,7 +239,7 @@ class _Episode:
         vectors = [path for each in self._vectors().values() for path in each.paths]
         for path in vectors:
             dataset = self._datasets[path]
-            if dataset.ndim > 2 or not _has_numbers(dataset, self.rows):
+            if dataset.ndim > 2 or not self._is_column(path):
                 raise SourceError(f"{self._where(path)} is {dataset.dtype} {dataset.shape}, not one vector a row.")
         for path in roles.streams:
             if (dataset := self._datasets[path]).ndim > 2 and max(dataset.shape[1:]) > limits.PICTURE_SIDE:
@@ -235,6 +255,8 @@ class _Episode:
         if values.dtype.kind in "SO":
             return pa.array(strict_json(values), pa.string())
         values = values.astype(np.float32) if values.dtype.itemsize == 2 and values.dtype.kind == "f" else values
+        if path in self._short:
+            values = np.concatenate([values, np.full((1, *values.shape[1:]), np.nan, np.float32)])
         return values.T if self._is_by_camera(path) else values
 
     def _joined(self, joined: Joined, columns: Mapping[str, Any]) -> tuple[NDArray[Any] | None, Vector | None]:
@@ -252,20 +274,21 @@ class _Episode:
         elif form == "colour" and dataset.shape[3] == 4:
             self._lost.append(f"{path}: its fourth channel")
         try:
-            return pictures.stream(path, dataset, form, self.layout.is_swapped, self._where(path))
+            return pictures.stream(path, dataset, form, self._is_swapped, self._where(path))
         except SourceError as error:
             raise SourceError(str(error) if str(self._file) in str(error) else f"{self._file}: {error}") from None
 
     def _clock_among(self, paths: Iterable[str], length: int) -> tuple[str, int] | None:
-        """The one dataset of times that is nearest to the top, if its name or its values leave no doubt of the unit."""
+        """The first dataset of times from the top whose name or values leave no doubt of the unit."""
         named = [path for path in paths if _TIME.fullmatch(posixpath.basename(path))]
         named = [path for path in named if self._datasets[path].shape in ((length,), (length, 1))]
-        top = [path for path in named if path.count("/") == min(each.count("/") for each in named)]
-        if len(top) != 1 or length < 2 or self._datasets[top[0]].dtype.kind not in "fiu":
-            return None
-        if unit := _unit_of(posixpath.basename(top[0]), self._read(top[0]).ravel()):
-            return top[0], unit
-        self._notes.append(f"{top[0]} is not used as a clock: its unit is unknown, or its times do not advance.")
+        named = [path for path in named if length > 1 and self._datasets[path].dtype.kind in "fiu"]
+        top = sorted(path for path in named if path.count("/") == min(each.count("/") for each in named))
+        for path in top:
+            if unit := _unit_of(posixpath.basename(path), self._read(path).ravel()):
+                self._notes += [f"Of the clocks {', '.join(top)}, it takes {path}."] if len(top) > 1 else []
+                return path, unit
+            self._notes.append(f"{path} is not used as a clock: its unit is unknown, or its times do not advance.")
         return None
 
     def _times(self, path: str, unit_ns: int) -> NDArray[np.int64]:

@@ -101,7 +101,8 @@ def completed(spec: EpisodeSpec, rows: int, paths: Mapping[str, Path]) -> Episod
         findings=findings,
         notes=notes,
         not_kept=not_kept,
-        decisions={**spec.decisions, "videos": {name: file for file, name in videos.items()}},
+        decisions={**spec.decisions, "videos": {name: file for file, name in videos.items()}}
+        | ({} if action_valid is None else {"no_action_where": _SKIPPED}),
     )
 
 

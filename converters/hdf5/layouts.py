@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
-from epireel.converters.api import Vector, hdf5, limits, vector_candidates
+from epireel.converters.api import Span, Vector, hdf5, limits, vector_candidates
 
 QPOS = "observations/qpos"
 
@@ -88,8 +89,7 @@ def robomimic(found: hdf5.Contents) -> Layout:
     environment = text(arguments.get("env_name")) or text(settings.get("env_name")) or text(attributes.get("env"))
     robots = settings.get("robots")
     robot = text("+".join(map(str, robots)) if isinstance(robots, list) else robots)
-    controller = _object(settings.get("controller_configs"))
-    control = "/absolute" if controller.get("control_delta") is False else ""
+    controller = _controller(_object(settings.get("controller_configs")))
 
     def fits(path: str) -> bool:
         return path in datasets and (datasets[path].shape or ())[:1] == (datasets["actions"].shape or ())[:1]
@@ -111,7 +111,7 @@ def robomimic(found: hdf5.Contents) -> Layout:
         name="robomimic",
         state=Joined(state, vector),
         action=Joined(["actions"]),
-        setup=f"{robot}/{controller['type']}{control}" if robot and "type" in controller else environment,
+        setup=f"{robot}/{controller}" if robot and controller else environment,
         fps=_stated_rate(attributes | settings) or _simulated_rate(_object(arguments.get("sim_args"))),
         left_out=left_out,
         labels={
@@ -122,6 +122,17 @@ def robomimic(found: hdf5.Contents) -> Layout:
             "date": date(attributes.get("date"), "%m-%d-%Y"),
         },
     )
+
+
+def _controller(settings: Mapping[str, Any]) -> str | None:
+    """From robosuite 1.5 on, each part of the body has its own."""
+    if "type" not in settings:
+        return None
+    is_absolute = settings.get("control_delta") is False or settings.get("input_type") == "absolute"
+    parts = _object(settings.get("body_parts"))
+    parts = _object(parts.get("arms")) | parts
+    own = [_controller({**_object(parts[name]), "body_parts": None}) for name in sorted(parts)]
+    return "/".join([str(settings["type"]), *(["absolute"] if is_absolute else []), *filter(None, own)])
 
 
 def unknown(found: hdf5.Contents, widths: Mapping[str, int]) -> Layout:
@@ -138,10 +149,21 @@ def unknown(found: hdf5.Contents, widths: Mapping[str, int]) -> Layout:
 def usual_labels(values: Mapping[str, Any]) -> dict[str, Any]:
     """The task and the outcome, where attributes or datasets have them under their usual names."""
     success = values.get("success")
+    success = success[0] if isinstance(success, list) and len(success) == 1 else success
     return {
         "task": next(filter(None, (text(values.get(name)) for name in _TASKS)), None),
         "outcome": ("success" if success else "failure") if success in (0, 1) else None,
     }
+
+
+def changing_task(columns: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Where a text for each row has the instruction, and it changes."""
+    spans, start = [], 0
+    for each, rows in groupby(next((columns[name] for name in _TASKS if name in columns), ())):
+        stop = start + len(list(rows))
+        spans += [Span(start, stop, task)] if (task := text(each)) else []
+        start = stop
+    return {"task": spans[0].reason, "task_spans": spans if len(spans) > 1 else ()} if spans else {}
 
 
 def text(value: object) -> str | None:

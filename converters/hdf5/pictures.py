@@ -7,7 +7,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec, hdf5, limits, slug
+from epireel.converters.api import (
+    ImageFrames,
+    PixelFrames,
+    SourceError,
+    StreamSpec,
+    hdf5,
+    limits,
+    millimetres_in_unit,
+    slug,
+)
 
 Form = Literal["encoded", "colour", "planes", "grey", "16-bit", "float depth"]
 Reader = Callable[[int], NDArray[Any]]
@@ -20,7 +29,6 @@ _DEPTH = re.compile(r"depth|distance_to", re.IGNORECASE)
 _GENERAL_FOLDERS = re.compile(r"obs|observations?|images?|rgb_images|cameras?|data", re.IGNORECASE)
 _DEPTH_FOLDERS = re.compile(r"(images?_)?depths?(_images?)?", re.IGNORECASE)
 _RESERVED = ("episode", "frame_index", "timestamp_ns", "state", "state_valid", "action", "action_valid", "bad")
-_FARTHEST_METRES = 100
 
 
 def form_of(path: str, dataset: Any, where: str) -> Form | None:
@@ -94,7 +102,7 @@ def stream(path: str, dataset: Any, form: Form, is_swapped: bool, where: str) ->
         return StreamSpec(ImageFrames(path, count, lambda row: read(row).tobytes(), channels=channels))
     size = dataset.shape[2:] if form == "planes" else dataset.shape[1:3]
     if form in ("16-bit", "float depth"):
-        scale = millimetres_in_unit(dataset, where) if form == "float depth" else None
+        scale = depth_scale(dataset, where) if form == "float depth" else None
         frames = PixelFrames(path, (count, *size), lambda row: _as_uint16(read(row).reshape(size), scale))
         return StreamSpec(frames, kind=kind)
     as_rgb: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
@@ -105,11 +113,8 @@ def stream(path: str, dataset: Any, form: Form, is_swapped: bool, where: str) ->
     return StreamSpec(PixelFrames(path, (count, *size, 3), lambda row: as_rgb[form](read(row))))
 
 
-def millimetres_in_unit(dataset: Any, where: str) -> int:
-    """Float depth is in metres, unless its middle frame would then show a scene that is too far for a robot."""
-    frame = hdf5.read(dataset, where, slice(len(dataset) // 2, len(dataset) // 2 + 1))
-    readings = frame[np.isfinite(frame) & (frame > 0)]
-    return 1 if readings.size and np.median(readings) > _FARTHEST_METRES else 1000
+def depth_scale(dataset: Any, where: str) -> int:
+    return millimetres_in_unit(hdf5.row_reader(dataset, where), len(dataset))
 
 
 def _as_uint16(frame: NDArray[Any], scale: int | None) -> NDArray[Any]:

@@ -68,7 +68,13 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
         attributes = _attributes(top)
         masks = _masks(top) if part else {}
     compared = [*(f"{place.group.rstrip('/')}/{path}" for path in datasets), *(f"/mask/{name}" for name in masks)]
-    streams = {name: _stream(place, path, decided) for name, path in decided["pictures"].items()}
+    channels = original.options.get("jpeg_channels", "usual")
+    is_swapped = channels == "bgr" or (channels, layout) == ("usual", "aloha")
+    for path in decided["one_row_short"]:
+        values[path] = np.insert(
+            values[path].astype(np.result_type(values[path], np.float32)), len(values[path]), np.nan, 0
+        )
+    streams = {name: _stream(place, path, decided, is_swapped) for name, path in decided["pictures"].items()}
     signals = {name: _messages(values, *source) for name, source in decided["signals"].items()}
     constants = {path: values.pop(path) for path in record["source_metadata"]["constants"] if path in values}
     for path, _ in decided["signals"].values():
@@ -103,7 +109,7 @@ def read(original: Original, paths: dict[str, Path]) -> PlainEpisode:
             "timestamp_ns": times,
             "state": states,
             "state_valid": [list(map(math.isfinite, state)) for state in states],
-            "action": actions,
+            "action": [None if action and all(map(math.isnan, action)) else action for action in actions],
             "action_valid": [
                 bool(action) and sent and all(map(math.isfinite, action))
                 for action, sent in zip(actions, is_sent, strict=True)
@@ -156,8 +162,8 @@ def _unheld(path: str, dataset: Any) -> str | None:
     return f"{path}: its fourth channel" if dataset.ndim == 4 and dataset.shape[3] == 4 else None
 
 
-def _stream(place: _Place, path: str, decided: dict[str, Any]) -> PlainStream:
-    frames = partial(_pictures, place, path, decided["layout"] == "aloha", decided["millimetres_in_unit"].get(path))
+def _stream(place: _Place, path: str, decided: dict[str, Any], is_swapped: bool) -> PlainStream:
+    frames = partial(_pictures, place, path, is_swapped, decided["millimetres_in_unit"].get(path))
     shapes = [None if picture is None else picture.shape for picture in frames()]
     if not (usual := Counter(filter(None, shapes)).most_common(1)):
         raise SourceError(f"{path} of {place.file} has no picture that decodes")

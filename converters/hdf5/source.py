@@ -11,6 +11,7 @@ from typing import Any
 from epireel.converters.api import (
     Candidate,
     Folder,
+    Option,
     Original,
     PlainEpisode,
     Recording,
@@ -54,15 +55,16 @@ class Hdf5(Source):
       JSON files are side files. SVO files and `trajectory_im128.h5` are not read.
     - Any other layout: the rows have the length of the pictures, or else of most arrays. A dataset is the state or the
       action only if it alone is named like one. Give the rest its meaning with a mapping. JPEGs are taken as RGB.
+      If the actions are one fewer than the rows, as in ManiSkill, the arrays of that length have NaN in the last row.
 
     The record's `decisions` say which datasets were taken. In every layout:
 
     - Streams: 8-bit colour or grey pixels, 16-bit pixels, and a JPEG or PNG for each row. Float depth is taken as
-      metres, or as millimetres if its median is over 100, and is rounded to millimetres.
+      metres, or as millimetres if most of it is over 65, and is rounded to millimetres.
     - Columns: the other datasets with a text or up to 4,096 numbers for each row, named by their paths. Those of a
       float64 state or action stay too.
-    - A dataset of another length is in `source_metadata["constants"]` if it is small, and else a signal. The rest is
-      listed in the record's `not_kept`. Links to other files are not followed.
+    - A dataset of another length is in `source_metadata["constants"]` if it is small and has no clock beside it,
+      and else a signal. The rest is listed in the record's `not_kept`. Links to other files are not followed.
     - The clock is a dataset such as `timestamp` or `time_ms`, if its name or its values show the unit. Else the rate is
       an attribute such as `fps`. The attributes `language_instruction` or `task`, and `success`, are the labels.
 
@@ -72,11 +74,19 @@ class Hdf5(Source):
     - `doubtful_pairing:<stream>`: a DROID video's length is more than one frame off.
     - `state_not_finite`: a value is NaN or infinite.
 
-    This source has no options.
+    JPEGs and PNGs do not say their order of channels. If red and blue look swapped, give `--jpeg-channels`.
     """
 
     looks_for = "*.hdf5 and *.h5 files with arrays of rows"
     is_fallback = True
+    options = (
+        Option(
+            "jpeg_channels",
+            "usual",
+            "bgr if RGB arrays were given to OpenCV's encoder. The usual is bgr for ALOHA's layout, and else rgb.",
+            choices=("usual", "rgb", "bgr"),
+        ),
+    )
 
     def find(self, folder: Folder) -> Iterable[Candidate | str]:
         for name in sorted(filter(_SUFFIX.search, folder.files), key=_by_number):
@@ -171,12 +181,17 @@ def _prepare_file(file: SourcePath, is_droid: bool, options: Mapping[str, Any]) 
         files={FILE: file, **beside},
         side_files={name: each for name, each in beside.items() if name.endswith(".json")},
         ignored=tuple(ignored),
-        describe=describe,
+        **_described(options),
     )
 
 
 def _prepare_group(file: SourcePath, group: str, options: Mapping[str, Any]) -> Recording:
-    return Recording(parts={PART: hdf5.group_part(file, group, partial(_masks_of, file))}, describe=describe)
+    return Recording(parts={PART: hdf5.group_part(file, group, partial(_masks_of, file))}, **_described(options))
+
+
+def _described(options: Mapping[str, Any]) -> dict[str, Any]:
+    channels = options["jpeg_channels"]
+    return {"describe": partial(describe, channels), "shaped_by": {} if channels == "usual" else {"channels": channels}}
 
 
 def _masks_of(file: SourcePath, content: Any, group: str) -> dict[str, Any]:

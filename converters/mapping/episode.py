@@ -58,6 +58,7 @@ class EpisodeMapper:
         """For an episode of a store, `stored` is its record, and `draft` has its rows as they read."""
         self._rule, self._id, self._stored, self._row = rule, episode_id, stored, row
         draft = draft if stored else source_rows.with_source_rows(draft, draft)
+        self._assumed_fps = None if draft.needs_a_rate or not draft.has_no_clock else draft.description.fps
         if rule.recorded_fps and draft.has_no_clock:
             draft = _at_recorded_rate(draft, rule.recorded_fps)
         self._draft, self._old = draft, draft.description
@@ -395,6 +396,10 @@ class EpisodeMapper:
             notes.append(f"Its shift ({shifts}) is part of the mapped rows, so do not apply it again.")
         if self._rule.recorded_fps and not self._draft.has_no_clock:
             notes.append("It has a rate of its own, so recorded_fps is not used.")
+        elif self._assumed_fps and self._rule.recorded_fps not in (None, self._assumed_fps):
+            notes.append(
+                f"It has no clock, so recorded_fps replaces the usual {self._assumed_fps:g} fps of its source."
+            )
         for vector, decided in self._decided.items():
             for method, what in {"angle": "angles that wrap", "slerp": "quaternions"}.items():
                 if names := [name for name, how in decided.items() if how.get("resample") == method]:

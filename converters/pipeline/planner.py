@@ -31,6 +31,7 @@ from epireel.converters.pipeline.mapped_job import MappedJob, Tried
 from epireel.converters.pipeline.matching import Duplicates, Removals
 from epireel.converters.pipeline.overwrite import StoredEpisode, is_lossy_copy, worse_pictures_error
 from epireel.converters.writing import edit_log
+from epireel.converters.writing.draft import has_no_clock
 from epireel.converters.writing.edit_log import IncomingLabels
 from epireel.converters.writing.labels import label_text
 from epireel.converters.writing.spec import Options
@@ -157,6 +158,8 @@ class Planner:
         options = self.settings.options
         if self.settings.repair and stored:
             options = self._options_of(stored[0])
+        elif stored and self._keeps_its_rate(stored[0]):
+            options = replace(options, mapping=self._options_of(stored[0]).mapping)
         recording = found.recording_for(options)
         incoming = IncomingLabels(now, {**found.flags, **self.settings.flags})
         if found.from_store:
@@ -175,6 +178,18 @@ class Planner:
             decision=Add(),
             if_changed=self.settings.if_changed,
         )
+
+    def _keeps_its_rate(self, episode_id: str) -> bool:
+        """A run may give `--recorded-fps` for other recordings only, or leave it out for those that are stored."""
+        then, now = self._options_of(episode_id).mapping, self.settings.options.mapping
+        if then == now or any(
+            rule.keys() != {"recorded_fps"} for each in (then, now) if each for rule in each["rules"]
+        ):
+            return False
+        if not now and not self.settings.overwrite:
+            return True
+        record = self._record(episode_id)
+        return isinstance(record, Record) and not record.mapping and not has_no_clock(record)
 
     def _options_of(self, episode_id: str) -> Options:
         return Options.from_recorded(json.loads(self._writing.stored(episode_id, "options")))

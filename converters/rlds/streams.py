@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec
+from epireel.converters.api import ImageFrames, PixelFrames, SourceError, StreamSpec, millimetres_in_unit
 from epireel.converters.rlds.example import Blobs
 from epireel.converters.rlds.features import Feature, Values
 
@@ -113,9 +113,7 @@ def _rounded(
         return np.where((values >= 0) & (values <= _MOST_MILLIMETRES), values, 0).astype(np.uint16)
 
     spec = _of_16_bits(feature, shape, millimetres).spec  # it checks the size, before any is decoded
-    readings = (frame[np.isfinite(frame) & (frame > 0)] for frame in map(read, range(len(originals))))
-    usual = next((float(np.median(each.astype(np.float64))) for each in readings if len(each)), 0.0)
-    scale = 1000 if feature.dtype.startswith("float") and usual * 1000 <= _MOST_MILLIMETRES else 1
+    scale = millimetres_in_unit(read, len(originals)) if feature.dtype.startswith("float") else 1
     unit = "metres" if scale > 1 else "millimetres"
     note = f"is taken as {unit}, and rounded to millimetres of 16 bits. A signal keeps the original {what}."
     return Stream(spec, note, pa.array(originals, pa.binary()), scale)

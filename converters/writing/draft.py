@@ -61,8 +61,14 @@ class Draft:
 
     @property
     def has_no_clock(self) -> bool:
-        """Its rate is at most what a converter or a user has assumed."""
-        return self.description.clock == "frame_rate" and self.description.declared_fps is None
+        return has_no_clock(self.description)
+
+
+def has_no_clock(description: Description) -> bool:
+    """Its rate is at most what a converter has assumed. One that a user has given for it counts as its own."""
+    steps = description.mapping.steps if description.mapping else []
+    is_given = any("recorded_fps" in step["rule"] for step in steps)
+    return description.clock == "frame_rate" and description.declared_fps is None and not is_given
 
 
 def make_draft(spec: EpisodeSpec, episode_id: str, defaults: Mapping[str, str]) -> Draft:

@@ -77,7 +77,9 @@ def test_workers_read_bags_rlds_and_hdf5_from_s3(cluster, port, tmp_path):
     output = start(cluster, *call).communicate()[0]
     local = converted(tmp_path / "in", tmp_path / "local", recorded_fps=10)
     assert set(local.catalog["source"].to_pylist()) == {"ros", "rlds", "hdf5"}
-    assert content(epireel.open(tmp_path / "ray")) == content(local), output
+    by_ray = epireel.open(tmp_path / "ray")
+    assert by_ray.catalog["fingerprint"] == local.catalog["fingerprint"], output
+    assert "safe to delete" in command("verify", by_ray.name, "--deep", "--against", tmp_path / "in")
     assert f"{len(local)} skipped" in start(cluster, *call).communicate()[0]
 
 

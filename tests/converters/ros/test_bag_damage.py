@@ -165,7 +165,7 @@ def test_fuzzed_metadata(tmp_path):
     def parse(data):
         path.write_bytes(data)
         (found,) = Ros().find(locate(folder))
-        if faults := found.prepare({"salvage": False}).describe.args[0].faults:
+        if faults := found.prepare({"salvage": False, "rows_from": ""}).describe.args[0].faults:
             raise SourceError(faults[0])
 
     assert outcomes(parse, mutations(path.read_bytes(), 100), SourceError) == {True, False}

@@ -11,7 +11,7 @@ import epireel
 from support.commands import command
 from support.edits import add, bad_rows, column
 from support.history import seen
-from support.recordings import number_of
+from support.recordings import depth_frame, number_of
 from support.shared import REPOSITORY
 
 GOLDEN = REPOSITORY / "tests/golden/v1.2"
@@ -68,3 +68,18 @@ def test_a_mapped_store_reads_is_vouched_for_and_is_still_skipped(tmp_path):
     assert "No problems" in command("verify", store.name, "--deep", "--against", folder / "cubes")
     mapping = runpy.run_path(GOLDEN.with_name("make_v1_2_mapped.py"))["MAPPING"]
     assert len(epireel.convert(folder / "cubes", store.name, mapping=mapping, progress=False).skipped) == 2
+
+
+@pytest.mark.pins
+def test_the_newer_sources_are_still_skipped_and_what_a_recorder_left_is_committed(tmp_path):
+    folder = shutil.copytree(GOLDEN / "ways_in", tmp_path / "ways_in")
+    assert len(epireel.convert(folder / "in", folder / "store", recorded_fps=5, workers=1, progress=False).skipped) == 3
+    arm, live, cubes, bag = epireel.open(folder / "store")
+    assert arm["action"].tolist() == [[10, 11], [12, 13], [14, 15]] and bag["state"][2].tolist() == pytest.approx(
+        [0.2, -0.2]
+    )
+    assert (cubes["depth"][2] == depth_frame(2)).all() and "png16" in cubes.metadata["requires"]
+    assert number_of(live["front"][:]) == live["state"][:, 0].tolist() == list(range(33))
+    assert "No problems" in command(
+        "verify", folder / "store", "--deep", "--where", "source!=lab", "--against", folder / "in"
+    )
