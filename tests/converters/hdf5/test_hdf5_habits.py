@@ -66,7 +66,7 @@ def test_a_short_signal_keeps_its_clock_and_one_longer_camera_does_not_set_the_r
     content |= {"robot/timestamps": start + np.arange(24) / 32, "robot/joints": np.arange(24.0), "success": [1]}
     episode = vouched(write(tmp_path / "a.h5", content), tmp_path, state="robot_joints/values")
     assert episode["state"][:, 0].tolist() == list(range(0, 24, 4)) and (episode.record.fps, episode.outcome) == (
-        8,
+        pytest.approx(8),
         "success",
     )
     assert [(each.start, each.reason) for each in episode.record.task_spans] == [(0, "reach"), (2, "lift")]

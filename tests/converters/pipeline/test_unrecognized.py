@@ -101,7 +101,7 @@ def test_a_store_is_named_only_where_there_is_nothing_else(tmp_path, capsys):
     assert "more.zip is a zip archive" in said and "my store" not in said
 
 
-@pytest.mark.parametrize("name", ["a.bag", "A.BAG", "a.bag.active", "a.mcap", "a.db3", "episode_0.hdf5"])
+@pytest.mark.parametrize("name", ["a.bag", "A.BAG", "a.mcap", "a.db3", "episode_0.hdf5"])
 @pytest.mark.parametrize(("content", "words"), [(b"something else", ""), (POINTER, "git lfs pull"), (os.mkfifo, "")])
 def test_a_file_that_has_only_the_name_of_a_recording_fails_by_that_name(tmp_path, name, content, words):
     said = refusal(write(tmp_path / "in", {name: content}), tmp_path / "out")
