@@ -1,1 +1,1 @@
-"""Adapters for trainers: LeRobot, openpi, Accelerate and Lightning."""
+"""Adapters for trainers: LeRobot and openpi."""

@@ -7,17 +7,16 @@ shared memory.
 import multiprocessing
 import os
 import sys
-import warnings
 import weakref
 from dataclasses import dataclass
 from enum import IntEnum
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from epireel.common.text import counted
 from epireel.readers.cursor import loader_worker
+from epireel.readers.training.ranks import Place, Ranks
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
 
@@ -27,21 +26,12 @@ _POSITION, _BEGUN, _LOADER, _FIRST_PASS = _ROWS = range(4)
 _ALL: "weakref.WeakSet[PassCounter]" = weakref.WeakSet()
 
 
-class Place(NamedTuple):
-    rank: int
-    world_size: int
-
-
-ALONE = Place(0, 1)
-
-
 class SetBy(IntEnum):
     """What set the position."""
 
     NOBODY = 0
     SET_EPOCH = 1
     STATE = 2
-    TRAINER = 3
 
 
 class Position(NamedTuple):
@@ -81,110 +71,41 @@ class Pass:
     """Known only without workers. Workers finish while the loop still runs, at no fixed step."""
 
 
-class Trainers(Protocol):
-    """What the dataset asks about the framework that is calling it, if one is."""
-
-    def get_ready(self) -> None:
-        """The dataset may soon be given to a trainer."""
-
-    def length_is_asked(self, dataset: object, epochs: "Epochs") -> None: ...
-
-    def takes_epoch(self, epochs: "Epochs", epoch: int) -> bool:
-        """Whether this call of set_epoch comes from a trainer, whose hook has then handled it."""
-
-    def shards_batches(self, epochs: "Epochs") -> bool:
-        """Whether the caller splits what it reads among the ranks."""
-
-    def loader_keeps_state(self) -> bool:
-        """Whether a loader is the one that saves or loads the state."""
-
-
-class PrefetchingLoader(Protocol):
-    end_of_dataloader: bool
-
-
 class Epochs:
     """This rank's place, its share of the windows, and its passes."""
 
-    def __init__(
-        self,
-        windows: int,
-        rank: int | None,
-        world_size: int | None,
-        batch_size: int | None,
-        is_batched: bool,
-        trainers: Trainers,
-    ) -> None:
-        self._windows, self.trainers = windows, trainers
-        self._given = Place(
-            0 if rank is None else whole_number("rank", rank, 0),
-            1 if world_size is None else whole_number("world_size", world_size),
-        )
-        if self._given.rank >= self._given.world_size:
-            raise UsageError(f"rank must be below world_size, and is {rank} of {self._given.world_size}.")
-        self._has_rank = rank is not None
-        self.given_world_size = None if rank is None and world_size is None else self._given.world_size
-        self.given_batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self.batch_size = self.given_batch_size
-        if is_batched and batch_size is None:
-            raise UsageError("batched=True needs batch_size.")
-        self.whole_batch = self.given_batch_size if is_batched else None
-        """How many windows make one item, where the items are batches."""
+    def __init__(self, ranks: Ranks, batch_size: int | None) -> None:
+        self._ranks = ranks
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self.passes = PassCounter(Position())
         self.running: Pass | None = None
         """The last pass that was read in this process."""
         self.restored: Pass | None = None
-        """What a loader has loaded, for the next pass."""
-        self.prefetching: PrefetchingLoader | None = None
-        self._trainers_place: Place | None = None
+        """What a loader has loaded into this worker, for the next pass."""
         self._parents_place: tuple[int, Place] | None = None
-        if 0 < windows < self._given.world_size:
-            warnings.warn(self._too_few(self._given.world_size), stacklevel=3)
-
-    def join(self, place: Place, batch_size: int | None) -> None:
-        """Take from a trainer what was not given."""
-        self._trainers_place = place
-        # The batch size affects the order. With a given rank, only the arguments of shuffled() may decide that.
-        if batch_size and not self._has_rank and not self.whole_batch:
-            self.batch_size = batch_size
 
     @property
     def place(self) -> Place:
         """Looked up each time, since the process group may start after the dataset is made."""
         if self._parents_place and self._parents_place[0] == os.getpid() and loader_worker():
             return self._parents_place[1]
-        found = ALONE if self.trainers.shards_batches(self) else self._trainers_place or process_group()
-        if self._has_rank:
-            return self._given
-        if self.given_world_size in (None, found.world_size):
-            return found
-        if min(self._given.world_size, found.world_size) > 1:
-            warnings.warn(
-                f"The process group has {found.world_size} ranks, and world_size is {self._given.world_size}. Without "
-                "rank, each of them reads the share of rank 0.",
-                stacklevel=1,
-            )
-        return self._given
+        return self._ranks.place
 
     @property
     def share(self) -> int:
         """How many windows each rank gets in an epoch."""
-        world_size = self.place.world_size
-        if 0 < self._windows < world_size and not self.given_world_size:
-            raise UsageError(self._too_few(world_size))
-        return self._windows // world_size
-
-    def _too_few(self, world_size: int) -> str:
-        return (
-            f"With {counted(self._windows, 'window')} for {world_size} ranks, no rank gets any. Select more episodes, "
-            "use a smaller step, or give all windows to every rank with world_size=1."
-        )
+        world_size, accelerate = self.place.world_size, sys.modules.get("accelerate.state")
+        if world_size > 1 and accelerate and accelerate.is_initialized():
+            raise UsageError(
+                "Accelerate would share out this rank's share of shuffled() again, and lose windows. Write instead: "
+                "loader = accelerator.prepare(windows.loader(batch_size=...))"
+            )
+        return self._ranks.share(world_size)
 
     def length(self) -> int:
         position = self.passes.position
         is_over = self.passes.since_set > 1 or (self.running and self.running.is_over)
-        # A trainer asks once, and takes the answer for the length of every epoch.
-        is_resuming = position.set_by == SetBy.SET_EPOCH and not is_over and not self._trainers_place
+        is_resuming = position.set_by == SetBy.SET_EPOCH and not is_over
         return max(0, self.share - (position.start if is_resuming else 0))
 
     def move(self, position: Position) -> None:
@@ -219,7 +140,7 @@ class Epochs:
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
         place = self.place if get_spawning_popen() else None
-        return self.__dict__ | {"running": None, "prefetching": None, "_parents_place": place}
+        return self.__dict__ | {"running": None, "_parents_place": place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         place = state["_parents_place"]
@@ -298,11 +219,3 @@ class PassCounter:
 
 # A rank may start its workers without ever having touched the dataset.
 os.register_at_fork(before=lambda: [passes.table() for passes in list(_ALL)])
-
-
-def process_group() -> Place:
-    """This process's place in torch's default group. It never imports torch."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return Place(distributed.get_rank(), distributed.get_world_size())
-    return ALONE

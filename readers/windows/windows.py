@@ -5,6 +5,7 @@ too, so that counting windows does not load PyAV.
 """
 
 import copy
+import importlib.util
 import operator
 import warnings
 import zlib
@@ -17,7 +18,7 @@ import numpy as np
 from epireel.common.text import as_repr, counted
 from epireel.readers.windows.index import build_index, scan_tables
 from epireel.readers.windows.spec import ALWAYS, WindowSpec
-from epireel.schema.errors import OutOfRangeError, UsageError
+from epireel.schema.errors import OutOfRangeError, UsageError, whole_number
 from epireel.schema.spans import Array
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Windows:
                 self._has_warned = True
                 warnings.warn(
                     f"Random access to long GOPs is slow: a window took {extra_decodes} extra decodes. For training, "
-                    "use windows.shuffled(), or convert with --profile seek.",
+                    "use windows.loader() or windows.shuffled(), or convert with --profile seek.",
                     stacklevel=3,
                 )
             self._previous = number
@@ -90,6 +91,62 @@ class Windows:
                 with closing(self.reader(part, is_streaming=True)) as reader:
                     for _ in part:
                         yield self.transformed(reader.take(1)[0])
+
+    def loader(
+        self,
+        batch_size: int,
+        seed: int = 0,
+        *,
+        device: Any = None,
+        memory: int = 2 << 30,
+        rank: int | None = None,
+        world_size: int | None = None,
+        weights: Mapping[Any, float] | Literal["equal"] | None = None,
+        by: str = "source",
+        threads: int | None = None,
+    ) -> Any:
+        """A torch DataLoader of whole batches as tensors, in the block shuffle of `shuffled(batched=True)`.
+
+            loader = windows.loader(batch_size=64, seed=0)
+            for batch in loader: ...
+            print(loader.waiting)
+
+        Give it to `accelerator.prepare` or `trainer.fit` as it is, or iterate over it under DDP. Each pass is the next
+        epoch, but a look at the first batch is no pass. It has these members:
+
+        - `set_epoch(epoch)` chooses the order of every pass until the next call.
+        - `state_dict()` and `load_state_dict(state)` resume at the next batch. The state is the same on every rank. Its
+          `"epoch"` is the one to continue.
+        - `waiting.seconds` is how long the loop has waited for batches in this pass, and `waiting.share` that part of
+          its time.
+
+        Args:
+            batch_size: windows in each of a rank's batches. The last of an epoch may have fewer.
+            seed: with the epoch, it decides the order. It must be the same on every rank.
+            device: where the next batch is copied while the model works. Leave it out under a trainer, which does
+                that. If there is a GPU, batches are in pinned memory.
+            memory: bytes for this rank's buffer. More mixes better.
+            rank: as in `shuffled`. With tensor parallelism, give the rank of data parallelism.
+            world_size: likewise.
+            weights: as in `shuffled`.
+            by: the catalog column for `weights`.
+            threads: how many decode, and run a `transform`. By default, this rank's share of the cores.
+
+        Returns:
+            A DataLoader. Its `dataset` has whole batches as items, so its own `batch_size` is 1.
+
+        Raises:
+            UsageError: an argument is wrong, torch is not installed, or the ranks have opened different versions.
+        """
+        if not importlib.util.find_spec("torch"):
+            raise UsageError("loader() needs torch: pip install torch. shuffled(batched=True) gives NumPy batches.")
+        from epireel.readers.training.batches import Batches
+        from epireel.readers.training.block_shuffle import BlockShuffle
+        from epireel.readers.training.loader import Loader
+        from epireel.readers.training.ranks import Ranks
+
+        shuffle = BlockShuffle(self, seed, memory, weights, by, threads, whole_number("batch_size", batch_size))
+        return Loader(Batches(shuffle, Ranks(self.store, len(self), rank, world_size)), device)
 
     def shuffled(
         self,
@@ -112,8 +169,9 @@ class Windows:
         pixels are those of indexing. Prefer a uniform shuffle from a `seek` store for runs of under two epochs, for a
         loss that needs independent samples, or when few windows fit in `memory`.
 
-        Under DDP, Accelerate and Lightning, each rank gets its own share. To keep the shares equal, fewer than
-        `world_size` windows are left out, other ones in each epoch.
+        It is for plain loops and plain DDP, and needs no torch. For a DataLoader, import torch first. Under a trainer,
+        use `loader`. To keep the ranks' shares equal, fewer than `world_size` windows are left out, other ones in each
+        epoch.
 
         Args:
             seed: with the epoch, it decides the order. It must be the same on every rank.
@@ -138,16 +196,16 @@ class Windows:
         Raises:
             UsageError: an argument is wrong, or `memory` is too small for these windows.
         """
-        from epireel.integrations.trainer_hooks import KnownTrainers
+        from epireel.readers.training.block_shuffle import BlockShuffle
         from epireel.readers.training.epochs import Epochs
-        from epireel.readers.training.order import Shares
+        from epireel.readers.training.ranks import Ranks
         from epireel.readers.training.shuffled import Shuffled
 
-        if weights is None and by != "source":
-            raise UsageError(f'by={by!r} needs weights. For equal shares, give weights="equal".')
-        shares = None if weights is None else Shares.checked(self, weights, by)
-        epochs = Epochs(len(self), rank, world_size, batch_size, batched, KnownTrainers())
-        return Shuffled(self, seed, memory, threads, shares, epochs)
+        epochs = Epochs(Ranks(self.store, len(self), rank, world_size), batch_size)
+        if batched and batch_size is None:
+            raise UsageError("batched=True needs batch_size.")
+        shuffle = BlockShuffle(self, seed, memory, weights, by, threads, epochs.batch_size if batched else None)
+        return Shuffled(shuffle, epochs)
 
     def sample_weights(self, weights: Mapping[Any, float] | Literal["equal"], by: str = "source") -> Array:
         """A weight for each window that gives each source, or each value of another column, its share.
@@ -207,7 +265,7 @@ class Windows:
 
     def __dir__(self) -> list[str]:
         """The members that the manual shows. The others serve epireel's own tools, and may change."""
-        return ["keys", "sample_weights", "show", "shuffled"]
+        return ["keys", "loader", "sample_weights", "show", "shuffled"]
 
     def checked_number(self, number: int) -> int:
         """A window's number, counted from 0."""

@@ -7,14 +7,14 @@ import faulthandler
 import gc
 import json
 import os
+import shutil
 import sys
 import warnings
-from itertools import islice
 from pathlib import Path
 
 import torch
 import torch.distributed as distributed
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import epireel
@@ -40,6 +40,10 @@ def whole_batches(loader_type=DataLoader):
     return loader_type(windows().shuffled(batch_size=BATCH, batched=True), batch_size=None)
 
 
+def loader(**options):
+    return windows().loader(BATCH, **options)
+
+
 def places(batch):
     assert batch["frame_index"][:, 0].tolist() == batch["frame_start"].tolist()
     return list(zip(batch["episode"], batch["frame_start"].tolist(), strict=True))
@@ -56,13 +60,6 @@ def refusal(call):
         return str(error)
 
 
-def warned(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return " ".join(str(each.message) for each in caught)
-
-
 def of_rank_0(value):
     distributed.broadcast_object_list(values := [value])
     return values[0]
@@ -72,49 +69,52 @@ def start_group(folder):
     distributed.init_process_group("gloo", (folder / "group").as_uri(), rank=int(os.environ["RANK"]), world_size=2)
 
 
-class Same(IterableDataset):
-    """A user's own dataset around shuffled()."""
-
-    def __init__(self, shuffled):
-        self.shuffled = shuffled
-
-    def __len__(self):
-        return len(self.shuffled)
-
-    def __iter__(self):
-        return iter(self.shuffled)
-
-
-class Rows(Same):
-    """One without text."""
-
-    def __iter__(self):
-        ids = epireel.open(sys.argv[2]).catalog["id"].to_pylist()
-        return (torch.tensor([ids.index(each["episode"]), each["frame_start"]]) for each in self.shuffled)
-
-
 def ddp(folder):
+    early = loader()
+    yield from shuffled_under_ddp(folder)
+    if distributed.get_rank():
+        next(iter(early))
+    yield "plain", epochs(early)
+    epochs(own := loader(), 1)
+    states = [own.state_dict() for _ in own]
+    for when, state in {"midway": states[STOP - 1], "end": states[-1]}.items():
+        (own := loader()).load_state_dict(state := of_rank_0(state))
+        yield when, epochs(own, EPOCHS - state["epoch"])
+        (own := loader()).load_state_dict(state)
+        yield f"{when}, named", [own.sampler.set_epoch(n) or epochs(own, 1)[0] for n in range(state["epoch"], EPOCHS)]
+    yield "one group", epochs(loader(rank=0, world_size=1), 1)
+
+    if not distributed.get_rank():
+        before = windows_of(epireel.open(shutil.copytree(sys.argv[2], folder / "edited")))
+        len(before.loader(BATCH))
+        epireel.label(folder / "edited", bad=(0, 9), reason="blur")
+    distributed.barrier()
+    own = windows_of(epireel.open(folder / "edited")) if distributed.get_rank() else before
+    yield "edited", [refusal(lambda: own.loader(BATCH)), refusal(own.shuffled)]
+
+
+def shuffled_under_ddp(folder):
     early = windows().shuffled(batch_size=BATCH)
     start_group(folder)
     yield "spawned", epochs(DataLoader(early, BATCH, num_workers=1, multiprocessing_context="spawn"), 1)
     for name, options in LOADERS.items():
         yield name, epochs(DataLoader(windows().shuffled(batch_size=BATCH), BATCH, **options))
-        loader, states = StatefulDataLoader(windows().shuffled(batch_size=BATCH), BATCH, **options), {}
-        epochs(loader, 1)
-        for number, _ in enumerate(loader, 1):
-            states[number] = loader.state_dict()
-        for when, state in {"midway": states[STOP], "last batch": states[number], "end": loader.state_dict()}.items():
-            loader = StatefulDataLoader(windows().shuffled(batch_size=BATCH), BATCH, **options)
-            loader.load_state_dict(of_rank_0(state))
-            yield f"{name}, {when}", epochs(loader, 1 if when == "end" else 2)
-    epochs(loader := DataLoader(shuffled := windows().shuffled(), BATCH), 1)
-    state = [shuffled.state_dict() for _ in loader][STOP - 1]
+        own, states = StatefulDataLoader(windows().shuffled(batch_size=BATCH), BATCH, **options), {}
+        epochs(own, 1)
+        for number, _ in enumerate(own, 1):
+            states[number] = own.state_dict()
+        for when, state in {"midway": states[STOP], "last batch": states[number], "end": own.state_dict()}.items():
+            own = StatefulDataLoader(windows().shuffled(batch_size=BATCH), BATCH, **options)
+            own.load_state_dict(of_rank_0(state))
+            yield f"{name}, {when}", epochs(own, 1 if when == "end" else 2)
+    epochs(own := DataLoader(shuffled := windows().shuffled(), BATCH), 1)
+    state = [shuffled.state_dict() for _ in own][STOP - 1]
     (shuffled := windows().shuffled()).load_state_dict(of_rank_0(state))
     yield "own state", epochs(DataLoader(shuffled, BATCH), 2)
-    first = epochs(loader := whole_batches(StatefulDataLoader), 1)
-    state = [loader.state_dict() for _ in loader][STOP - 1]
-    (loader := whole_batches(StatefulDataLoader)).load_state_dict(of_rank_0(state))
-    yield "batched", first + epochs(loader, 2)
+    first = epochs(own := whole_batches(StatefulDataLoader), 1)
+    state = [own.state_dict() for _ in own][STOP - 1]
+    (own := whole_batches(StatefulDataLoader)).load_state_dict(of_rank_0(state))
+    yield "batched", first + epochs(own, 2)
     yield "all", len(list(windows().shuffled(world_size=1)))
     yield "rank given", len(list(windows().shuffled(rank=0)))
     yield "size given", epochs(DataLoader(windows().shuffled(world_size=2), BATCH), 1)
@@ -126,72 +126,81 @@ def accelerate(folder):
 
     start_group(folder)
 
-    def prepared(dataset=None, batch_size=BATCH, options=None, **configuration):
-        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**configuration))
-        dataset = windows().shuffled() if dataset is None else dataset
-        return accelerator, accelerator.prepare(DataLoader(dataset, batch_size, **options or {}))
+    def prepared(is_stateful=False):
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=is_stateful)
+        )
+        return accelerator, accelerator.prepare(loader())
 
-    for (name, options), dispatches in zip(LOADERS.items(), (None, True, False), strict=True):
-        for is_stateful in (False, True):
-            settings = {"options": options, "dispatch_batches": dispatches, "use_stateful_dataloader": is_stateful}
-            kind = f"{name}, stateful" if is_stateful else name
-            accelerator, loader = prepared(**settings)
-            run = [[] for _ in range(EPOCHS)]
-            for epoch in range(EPOCHS):
-                for batch in loader:
-                    run[epoch].append(places(batch))
-                    if (epoch, len(run[epoch])) == (1, STOP):
-                        accelerator.save_state(folder / kind / "midway")
-                if epoch == 1:
-                    accelerator.save_state(folder / kind / "end")
-                assert len(run[epoch]) == len(loader)
-            yield kind, run
-            for when in ("midway", "end"):
-                accelerator, loader = prepared(**settings)
-                accelerator.wait_for_everyone()
-                accelerator.load_state(folder / kind / when)
-                first = loader if is_stateful or when == "end" else accelerator.skip_first_batches(loader, STOP)
-                yield f"{kind}, {when}", epochs(first, 1) + epochs(loader, when == "midway")
-    for dispatches in (True, False):
-        yield f"dispatch_batches={dispatches}", epochs(prepared(dispatch_batches=dispatches)[1])
-    yield "split_batches", epochs(prepared(batch_size=2 * BATCH, split_batches=True)[1])
-    accelerator, loader = prepared(whole_batches().dataset, None, use_stateful_dataloader=True)
-    first = epochs(loader, 1)
-    for _ in islice(loader, STOP):
-        accelerator.save_state(folder / "batched")
-    accelerator, loader = prepared(whole_batches().dataset, None, use_stateful_dataloader=True)
-    accelerator.wait_for_everyone()
-    accelerator.load_state(folder / "batched")
-    yield "batched", first + epochs(loader, 2)
-    yield "unprepared", epochs(DataLoader(windows().shuffled(), BATCH))
-    yield "rank given", epochs(prepared(windows().shuffled(rank=distributed.get_rank(), world_size=2))[1])
+    accelerator, own = prepared()
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), 1)
+    own = loader()
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, EPOCHS * len(own.dataset))
+    model, optimizer, own, schedule = accelerator.prepare(model, optimizer, own, schedule)
+    if accelerator.process_index:
+        next(iter(own))
+    run, rates = [[] for _ in range(EPOCHS)], []
+    for epoch in range(EPOCHS):
+        for batch in own:
+            run[epoch].append(places(batch))
+            rates.append(schedule.get_last_lr()[0])
+            accelerator.backward(model(batch["frame_start"][:, None] / 1000).mean())
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+    yield "plain", run
+    yield "rates", [*rates, schedule.get_last_lr()[0]]
+    yield "gathered", sum(len(accelerator.gather_for_metrics(batch["frame_start"])) for batch in own)
 
-    (shuffled := windows().shuffled()).set_epoch(1, start=STOP * BATCH)
-    loader = prepared(shuffled)[1]
-    yield "start", [len(loader), epochs(loader, 2)]
-    loader = prepared(options=LOADERS["workers"], use_stateful_dataloader=True)[1]
-    loader.set_epoch(1)
-    yield "named epoch", epochs(loader, 2)
-    accelerator, loader = prepared(shuffled := windows().shuffled())
-    yield "gathered", sum(len(accelerator.gather_for_metrics(batch["frame_start"])) for batch in loader)
-    yield "state at the end", shuffled.state_dict()["epoch"]
-    yield "state midway", [refusal(shuffled.state_dict) for _ in loader][STOP]
+    accelerator, own = prepared()
+    own.set_epoch(1)
+    run = epochs(accelerator.skip_first_batches(own, STOP), 1)
+    own.set_epoch(2)
+    yield "midway, named", run + epochs(own, 1)
+    accelerator, own = prepared(is_stateful=True)
+    epochs(own, 1)
+    for number, _ in enumerate(own, 1):
+        if number == STOP:
+            accelerator.save_state(folder / "midway")
+    accelerator.save_state(folder / "end")
+    for when in ("midway", "end"):
+        accelerator, own = prepared(is_stateful=True)
+        accelerator.wait_for_everyone()
+        accelerator.load_state(folder / when)
+        yield when, epochs(own, 2 if when == "midway" else 1)
+    yield "shuffled", refusal(lambda: len(accelerator.prepare(DataLoader(windows().shuffled(), BATCH))))
+    yield "map-style", epochs(Accelerator(cpu=True).prepare(DataLoader(windows(), BATCH, shuffle=True)), 2)
+    yield from tensor_parallel()
+    yield from trainer_of_transformers(folder)
 
-    ids = epireel.open(sys.argv[2]).catalog["id"].to_pylist()
-    for dispatches in (True, False):
-        loader = prepared(Rows(windows().shuffled()), dispatch_batches=dispatches)[1]
-        run = [[[(ids[number], row) for number, row in batch.tolist()] for batch in loader] for _ in range(2)]
-        assert len(run[0]) == len(loader)
-        yield f"wrapped, {dispatches}", run
-    halved = Rows(windows().shuffled(rank=distributed.get_rank(), world_size=2))
-    yield "shared twice", refusal(lambda: list(prepared(halved, dispatch_batches=False)[1]))
-    yield "text", refusal(lambda: list(prepared(windows().shuffled(world_size=1))[1]))
-    dispatched = prepared(windows().shuffled(world_size=1), use_stateful_dataloader=True)[1]
-    yield "dispatched state", refusal(lambda: list(dispatched))
-    accelerator, loader = prepared()
-    yield "skipping", warned(lambda: list(accelerator.skip_first_batches(loader, STOP)))
-    accelerator = Accelerator(cpu=True)
-    yield "map-style", epochs(accelerator.prepare(DataLoader(windows(), BATCH, shuffle=True)), 2)
+
+def tensor_parallel():
+    from accelerate.data_loader import prepare_data_loader
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    yield "one group", epochs(prepare_data_loader(loader(), torch_device_mesh=mesh), 1)
+
+
+def trainer_of_transformers(folder):
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, **batch):
+            run.append(places(batch))
+            return {"loss": super().forward(batch["frame_start"][:, None] / 1000).mean()}
+
+    class OwnTrainer(Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(self.train_dataset.loader(self.args.per_device_train_batch_size))
+
+    steps = len(loader()) + STOP
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "ddp_backend": "gloo"}
+    options = {"per_device_train_batch_size": BATCH, "num_train_epochs": EPOCHS, "save_steps": steps}
+    for name, checkpoint in {"transformers": None, "transformers, midway": f"{folder}/hf/checkpoint-{steps}"}.items():
+        run = []
+        OwnTrainer(Model(1, 1), TrainingArguments(folder / "hf", **quiet, **options), train_dataset=windows()).train(
+            checkpoint
+        )
+        yield name, run
 
 
 def lightning(folder):
@@ -203,66 +212,63 @@ def lightning(folder):
             super().__init__()
             self.layer, self.run, self.estimates = torch.nn.Linear(1, 1), {}, estimates
 
+        def on_save_checkpoint(self, checkpoint):
+            if hasattr(own := self.trainer.train_dataloader, "state_dict"):
+                checkpoint["data"] = own.state_dict()
+
+        def on_load_checkpoint(self, checkpoint):
+            if self.estimates:  # Lightning then loads no loader's state itself
+                self.estimates.load_state_dict(checkpoint["data"])
+
         def training_step(self, batch):
+            batch = batch.get("second", batch)
             self.run.setdefault(self.current_epoch, []).append(places(batch))
             return self.layer(batch["frame_start"][:, None] / 1000).mean()
 
         def validation_step(self, batch):
             pass
 
+        def predict_step(self, batch):
+            return places(batch)
+
         def configure_optimizers(self):
-            assert not self.estimates or self.trainer.estimated_stepping_batches
+            assert not self.estimates or self.trainer.estimated_stepping_batches == EPOCHS * batches
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def fit(loader, saves=None, resumes=None, estimates=False, validation=None, **options):
+    def trainer_with(**options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **quiet, **options)
+
+    def fit(own, saves=None, resumes=None, estimates=False, validation=None, **options):
         callbacks = [
             ModelCheckpoint(folder / saves, name, auto_insert_metric_name=False, save_top_k=-1, **when)
             for name, when in ([("{step}", {"every_n_train_steps": 1}), ("end {epoch}", {})] if saves else [])
         ]
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        options = {"max_epochs": EPOCHS, "callbacks": callbacks, "enable_checkpointing": bool(saves)} | options
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **quiet, **options)
-        trainer.fit(model := Model(estimates), loader, validation, ckpt_path=resumes and folder / f"{resumes}.ckpt")
+        trainer = trainer_with(
+            **{"max_epochs": EPOCHS, "callbacks": callbacks, "enable_checkpointing": bool(saves)} | options
+        )
+        trainer.fit(
+            model := Model(estimates and own), own, validation, ckpt_path=resumes and folder / f"{resumes}.ckpt"
+        )
         trainer.save_checkpoint(folder / "last.ckpt")
         return list(model.run.values())
 
-    for name, options in LOADERS.items():
-        for kind, loader_type in {name: DataLoader, f"{name}, stateful": StatefulDataLoader}.items():
-
-            def loader(loader_type=loader_type, options=options):
-                return loader_type(windows().shuffled(), BATCH, **options)
-
-            yield kind, (run := fit(loader(), saves=kind))
-            midway, batches = f"{kind}/{len(run[0]) + STOP}", len(run[0])
-            yield f"{kind}, midway", fit(loader(), resumes=midway)
-            yield f"{kind}, last batch", fit(loader(), resumes=f"{kind}/{2 * batches}")
-            yield f"{kind}, end", fit(loader(), resumes=f"{kind}/end 1")
-            if name != "workers":
-                continue
-            steps = {"max_epochs": -1, "max_steps": EPOCHS * batches}
-            yield f"{kind}, end, by steps", fit(loader(), resumes=f"{kind}/end 1", **steps)
-            yield f"{kind}, midway, estimating", fit(loader(), resumes=midway, estimates=True)
-            fit(loader(), max_steps=batches + STOP)
-            yield f"{kind}, midway, stopped", fit(loader(), resumes="last", **steps)
-
-    def loader(**options):
-        return DataLoader(windows().shuffled(), BATCH, **options)
-
-    yield "reloading", fit(loader(**LOADERS["persistent workers"]), reload_dataloaders_every_n_epochs=1)
-    validating = {"validation": loader(), "val_check_interval": STOP}
-    yield "validating", fit(loader(), saves="validating", **validating)
-    yield "validating, midway", fit(loader(), resumes="validating/end 1", **validating)
-    (started := loader()).dataset.set_epoch(1, start=STOP * BATCH)
-    yield "start", fit(started, max_epochs=2)
-    (first, _) = fit(whole_batches(), saves="batched", max_epochs=2)
-    yield "batched", [first, *fit(whole_batches(), resumes=f"batched/{len(first) + STOP}")]
+    yield "plain", (run := fit(loader(), saves="plain"))
+    batches = len(run[0])
+    midway, steps = f"plain/{batches + STOP}", {"max_epochs": -1, "max_steps": EPOCHS * batches}
+    yield "midway", fit(loader(), resumes=midway)
+    yield "midway, estimating", fit(loader(), resumes=midway, estimates=True)
+    yield "end", fit(loader(), resumes="plain/end 1")
+    yield "end, last batch", fit(loader(), resumes=f"plain/{2 * batches}")
+    fit(loader(), max_steps=batches + STOP)
+    yield "midway, stopped", fit(loader(), resumes="last", **steps)
+    yield "several", fit({"first": loader(seed=1), "second": loader()})
+    yield "reloading", fit(loader(), reload_dataloaders_every_n_epochs=1)
+    yield "validating", fit(loader(), validation=loader(), val_check_interval=STOP)
     limited = {"limit_train_batches": 6, "accumulate_grad_batches": 2}
     fit(loader(), saves="limited", **limited)
     yield "limited", fit(loader(), resumes="limited/4", **limited)
-    by_rank = windows().shuffled(rank=distributed.get_rank(), world_size=2)
-    yield "short batches", warned(lambda: fit(DataLoader(by_rank, BATCH, **LOADERS["workers"]), max_steps=1))
-    wrapped = DataLoader(Same(windows().shuffled()), BATCH)
-    yield "wrapped", warned(lambda: fit(wrapped, resumes=f"no workers/{STOP}", max_epochs=1))
+    yield "predicted", [trainer_with().predict(Model(False), loader())]
     yield "map-style", fit(DataLoader(windows(), BATCH, shuffle=True), max_epochs=2)
 
 

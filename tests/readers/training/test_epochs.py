@@ -1,4 +1,4 @@
-"""How shuffled() counts epochs, finds its rank and resumes. test_trainer_hooks.py uses the real trainers."""
+"""How shuffled() counts epochs, finds its rank and resumes. test_trainers.py uses the real trainers."""
 
 import json
 import pickle
@@ -20,8 +20,11 @@ def windows(store_path):
 @pytest.fixture
 def join_group(monkeypatch):
     def join(rank, world_size):
-        answers = {"is_available": True, "is_initialized": True, "get_rank": rank, "get_world_size": world_size}
-        group = SimpleNamespace(**{name: lambda answer=answer: answer for name, answer in answers.items()})
+        agreed = SimpleNamespace(compare_set=lambda key, expected, version: version.encode())
+        world = SimpleNamespace(rank=lambda: rank, size=lambda: world_size, get_group_store=lambda: agreed)
+        group = SimpleNamespace(
+            is_available=lambda: True, is_initialized=lambda: True, group=SimpleNamespace(WORLD=world)
+        )
         monkeypatch.setitem(sys.modules, "torch.distributed", group)
 
     return join

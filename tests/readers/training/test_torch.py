@@ -1,9 +1,12 @@
 """Windows under a real DataLoader."""
 
+import pickle
 import re
+from itertools import islice
 
 import pytest
 
+import epireel
 from support.commands import python
 from support.recordings import number_of
 from support.shared import REPOSITORY
@@ -54,15 +57,49 @@ def test_ranks_get_equal_numbers_of_batches_of_every_default_key(store):
     assert sizes[0] == sizes[1] == sizes[2] and sum(sizes[0]) == len(windows) // 3
 
 
-def test_torch_may_be_imported_after_shuffled(store_path):
+def test_shuffled_needs_no_torch_and_says_what_to_do_if_it_comes_later(store_path):
     code = """
 import sys, epireel
 shuffled = epireel.open(sys.argv[1]).windows(50, keys=["bad"]).shuffled(0)
 assert "torch" not in sys.modules
 from torch.utils.data import DataLoader
-print(len(list(DataLoader(shuffled))) == len(shuffled) > 0)
+try:
+    list(DataLoader(shuffled))
+except epireel.UsageError as error:
+    print(error)
 """
-    assert python(code, store_path).strip() == "True"
+    assert "import torch before" in python(code, store_path)
+
+
+def test_the_loader_gives_every_window_as_tensors_and_any_batch_by_its_number(store):
+    import torch
+
+    windows = store.windows(4, keys=KEYS)
+    loader = windows.loader(8, seed=3, device="cpu")
+    first, second = places(loader), places(loader)
+    assert isinstance(loader, torch.utils.data.DataLoader) and first != second and len(first) == len(loader)
+    assert sorted(sum(first, [])) == sorted((each["episode"], each["frame_start"]) for each in windows)  # noqa: RUF017
+    assert 0 < loader.waiting.share <= 1 and "for data" in repr(loader.waiting)
+    copy = pickle.loads(pickle.dumps(loader))
+    copy.set_epoch(0)
+    assert places(copy.collate_fn([copy.dataset[n]]) for n in (5, 6, 2)) == [first[5], first[6], first[2]]
+    batch = next(iter(windows.loader(8, device="meta")))
+    assert (batch["image"].device.type, batch["image"].dtype, len(batch["task"])) == ("meta", torch.uint8, 8)
+
+
+def test_a_loop_that_ends_its_passes_early_gets_a_new_order_and_a_resume_decodes_only_the_rest(store):
+    windows, seen = store.windows(4, keys=KEYS), []
+    loader = windows.loader(8)
+    assert places(islice(loader, 1)) == places(islice(loader, 3))[:1] != places(islice(loader, 1))
+    counted = store.windows(4, keys=KEYS, transform=lambda sample: seen.append(1) or sample)
+    states = [loader.state_dict() for _ in loader]
+    (resumed := counted.loader(8)).load_state_dict(states[-3])
+    assert len(list(resumed)) == 2 and len(seen) == len(windows) - 8 * (len(loader) - 2)
+    for wrong, words in [(windows.loader(4).state_dict(), "batch_size was 4"), ({}, "not a state")]:
+        with pytest.raises(epireel.UsageError, match=words):
+            resumed.load_state_dict(wrong)
+    with pytest.raises(epireel.UsageError, match="not a device"):
+        windows.loader(8, device="gpu")
 
 
 def test_the_example_trains_on_all_three_sources(store_path):

@@ -1,0 +1,94 @@
+"""Some windows in a block shuffle: what each reader gets in an epoch. `shuffled()` and `loader()` both read this."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from epireel.readers.training import order
+from epireel.readers.training.mixer import mix
+from epireel.readers.training.order import Shares, Weights, plan_budget
+from epireel.readers.training.ranks import Place
+from epireel.readers.windows.windows import Windows
+from epireel.schema.errors import UsageError, whole_number
+from epireel.schema.spans import Array
+
+State = dict[str, Any]
+_MOST_THREADS = 256
+
+
+class BlockShuffle:
+    def __init__(
+        self,
+        windows: Windows,
+        seed: int,
+        memory: int,
+        weights: Weights | None,
+        by: str,
+        threads: int | None,
+        whole_batch: int | None,
+    ) -> None:
+        """`whole_batch` is how many windows make one item, where the items are batches."""
+        if weights is None and by != "source":
+            raise UsageError(f'by={by!r} needs weights. For equal shares, give weights="equal".')
+        self.windows, self.seed, self.whole_batch = windows, whole_number("seed", seed, 0), whole_batch
+        self._shares = None if weights is None else Shares.checked(windows, weights, by)
+        self._memory = whole_number("memory", int(memory) if isinstance(memory, float) else memory)
+        self._threads = None if threads is None else whole_number("threads", threads, 0)
+        if (self._threads or 0) > _MOST_THREADS:
+            raise UsageError(f"threads must be at most {_MOST_THREADS}, not {threads}.")
+        plan_budget(windows, self._memory, 1, whole_batch)
+        self._blocks = order.plan_blocks(windows)
+
+    def read(
+        self, epoch: int, place: Place, counts: list[int], worker: int, done: int, usual_threads: int
+    ) -> Iterator[tuple[Any, int]]:
+        """One worker's items after `done` windows, each with its number of windows. `counts` has each worker's."""
+        share = sum(counts)
+        blocks = self._epoch_blocks(epoch, share * place.world_size)
+        mine = order.slice_blocks(blocks, place.rank * share + sum(counts[:worker]), counts[worker])
+        seed = int(np.random.SeedSequence([self.seed, epoch, place.rank, worker]).generate_state(1)[0])
+        budget = plan_budget(self.windows, self._memory, len(counts), self.whole_batch)
+        threads = min(usual_threads, _MOST_THREADS) if self._threads is None else self._threads
+        return mix(self.windows.in_epoch(self.seed, epoch), mine, budget, seed, done, threads, self.whole_batch)
+
+    def _epoch_blocks(self, epoch: int, used: int) -> Array:
+        """The blocks of all ranks, in this epoch's order."""
+        random, total = np.random.default_rng([self.seed, epoch]), len(self.windows)
+        if self._shares is None:
+            # Other windows are left out in each epoch.
+            first = (int(np.random.default_rng(self.seed).integers(total)) + epoch * (total - used)) % total
+            chosen = order.without_range(self._blocks, first, total - used)
+        else:
+            chosen = self._shares.blocks(self._blocks, used, random)
+        return np.asarray(chosen[random.permutation(len(chosen))])
+
+    @cached_property
+    def settings(self) -> State:
+        """What the order depends on, apart from the ranks and their loaders."""
+        windows, spec = self.windows, self.windows.spec
+        edges = windows.index.locate((self._blocks - [0, 1]).ravel())[:2]
+        rows = [(output.name, *map(int, spec.rows_of(output)), *output.key.shape) for output in spec.outputs]
+        return {
+            "windows": _digest(windows.store.catalog["id"].to_pylist(), rows, self._blocks, *edges),
+            "weights": self._shares and _digest(self._shares.groups, self._shares.shares),
+            "seed": self.seed,
+            "memory": self._memory,
+            "batched": bool(self.whole_batch),
+        }
+
+
+def require_same_settings(state: Mapping[str, Any], here: State) -> None:
+    if differing := [key for key in here if state[key] != here[key]]:
+        changes = ", ".join(f"{key} was {state[key]!r} and is {here[key]!r}" for key in differing)
+        raise UsageError(
+            f"The state was saved with other settings: {changes}. Use the same settings, or start an epoch with "
+            "set_epoch()."
+        )
+
+
+def _digest(*parts: object) -> str:
+    plain = [part.tolist() if isinstance(part, np.ndarray) else part for part in parts]
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:16]

@@ -1,0 +1,101 @@
+"""This process's place among the ranks of a training run, and what they must agree on. It never imports torch."""
+
+import hashlib
+import os
+import sys
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from epireel.common.machine import usable_cores
+from epireel.common.text import counted
+from epireel.readers.cursor import loader_worker
+from epireel.readers.store import Store
+from epireel.schema.errors import UsageError, whole_number
+
+_versions_seen = defaultdict[str, list[str]](list)
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+
+
+ALONE = Place(0, 1)
+
+
+class Ranks:
+    """Who shares some windows: as given, or else torch's default group, which may start later."""
+
+    def __init__(self, store: Store, windows: int, rank: int | None, world_size: int | None) -> None:
+        self._store, self._windows, self._has_rank = store, windows, rank is not None
+        self._given = Place(
+            0 if rank is None else whole_number("rank", rank, 0),
+            1 if world_size is None else whole_number("world_size", world_size),
+        )
+        if self._given.rank >= self._given.world_size:
+            raise UsageError(f"rank must be below world_size, and is {rank} of {self._given.world_size}.")
+        self.given_world_size = None if rank is None and world_size is None else self._given.world_size
+        if 0 < windows < self._given.world_size:
+            warnings.warn(self._too_few(self._given.world_size), stacklevel=4)
+        self._check_version()
+
+    @property
+    def place(self) -> Place:
+        self._check_version()
+        group = _default_group()
+        found = Place(group.rank(), group.size()) if group else ALONE
+        if self._has_rank:
+            return self._given
+        if self.given_world_size in (None, found.world_size):
+            return found
+        if min(self._given.world_size, found.world_size) > 1:
+            warnings.warn(
+                f"The process group has {found.world_size} ranks, and world_size is {self._given.world_size}. Without "
+                "rank, each of them reads the share of rank 0.",
+                stacklevel=1,
+            )
+        return self._given
+
+    def share(self, world_size: int) -> int:
+        """How many windows each rank gets in an epoch."""
+        if 0 < self._windows < world_size and not self.given_world_size:
+            raise UsageError(self._too_few(world_size))
+        return self._windows // world_size
+
+    def _too_few(self, world_size: int) -> str:
+        return (
+            f"With {counted(self._windows, 'window')} for {world_size} ranks, no rank gets any. Select more episodes, "
+            "use a smaller step, or give all windows to every rank with world_size=1."
+        )
+
+    def _check_version(self) -> None:
+        """Through the group's key-value store, so no rank waits for another. The first sets the version.
+
+        A run may open the store again later, so each rank's n-th version is compared with the others' n-th.
+        """
+        if self.given_world_size == 1 or loader_worker() or not (group := _default_group()):
+            return
+        name, version = self._store.name, self._store.version
+        if version not in (seen := _versions_seen[name]):
+            key = f"epireel/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
+            if (agreed := group.get_group_store().compare_set(key, "", version).decode()) != version:
+                raise UsageError(
+                    f"This rank has opened {name} at version {version}, and another at {agreed}, so their windows "
+                    "would overlap. It was edited meanwhile. Start again, or give all ranks one epireel.open(..., at=)."
+                )
+            seen.append(version)
+
+
+def _default_group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    return (
+        distributed.group.WORLD if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
+
+
+def cores_of_rank() -> int:
+    """Its share of the machine, unless it is bound to fewer. torchrun and Accelerate say how many ranks are here."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    neighbours = int(ranks) if ranks.isdecimal() else group.size() if (group := _default_group()) else 1
+    return max(1, min(usable_cores(), (os.cpu_count() or 1) // max(neighbours, 1)))
