@@ -7,6 +7,7 @@ ahead. A request for another costs time, and never gives a wrong window.
 
 import threading
 import time
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -16,12 +17,24 @@ from epireel.readers.training.block_shuffle import BlockShuffle, State, require_
 from epireel.readers.training.ranks import Place, Ranks, cores_of_rank
 from epireel.schema.errors import OutOfRangeError, UsageError, whole_number
 
+_MOST_LOOKED_AT = 2
+"""Accelerate asks for one batch more than its loop has had."""
+
 
 @dataclass(frozen=True)
 class _Saved:
     epoch: int
     batches: int
     follows_a_whole_epoch: bool
+
+
+@dataclass
+class Pass:
+    epoch: int
+    first: int
+    stop: int
+    given: int
+    """How many of this rank's batches of the epoch the loop has had, also before a resume."""
 
 
 class _Reading(NamedTuple):
@@ -58,12 +71,15 @@ class Batches:
     def __init__(self, shuffle: BlockShuffle, ranks: Ranks) -> None:
         assert shuffle.whole_batch
         self._shuffle, self._ranks, self._size = shuffle, ranks, shuffle.whole_batch
-        self._epoch = self._given = 0
-        """The epoch, and how many of this rank's batches the loop has had."""
         self._named: int | None = None
         self._ahead_of_name = 0
-        """A trainer that has resumed may count its epochs from 0 again."""
+        """A trainer's count of epochs may start again after a resume, or stand still after a pass that ended early."""
         self._saved: _Saved | None = None
+        self._last: Pass | None = None
+        """The last that counts, since the epoch was named."""
+        self._open: list[Pass] = []
+        """Those that have given one batch, and may be only a look."""
+        self._is_new = True
         self._readings: dict[Place, _Reading] = {}
         self._lock, self.waiting = threading.Lock(), Waiting()
 
@@ -79,12 +95,26 @@ class Batches:
         """For a trainer that shares the numbers out."""
         if not 0 <= number < len(self):
             raise OutOfRangeError(f"There is no batch {number}: give a whole number below {len(self)}.")
-        self._take_saved()
         own, rank = divmod(number, world_size := self._ranks.place.world_size)
+        if self._saved or not (current := self._last):
+            current = self._next_pass()
+            self._check_start(current, own)
+            current.first = own
+            self._count(current)
         with self.waiting.for_a_batch():
-            batch = self.batch(self._epoch, own, Place(rank, world_size))
-        self._given = own + 1
+            batch = self.batch(current.epoch, own, Place(rank, world_size))
+        current.given = own + 1
         return batch
+
+    def _check_start(self, current: Pass, first: int) -> None:
+        if current.first > 1 and not first:
+            raise UsageError(
+                f"The loaded state is after {current.first} batches, and the trainer begins at the first. In "
+                "Accelerate, resume with use_stateful_dataloader=True, or with set_epoch and skip_first_batches."
+            )
+        if first and self._is_new and not self._saved and not current.epoch:
+            message = "Batches are skipped in epoch 0. To resume another, call set_epoch before skip_first_batches."
+            warnings.warn(message, stacklevel=1)
 
     def batch(self, epoch: int, number: int, place: Place | None = None) -> Any:
         """One of a rank's batches, by default of this one's."""
@@ -103,33 +133,65 @@ class Batches:
                 self._readings[place] = _Reading((epoch, number + 1), items)
             return batch
 
-    def begin_pass(self) -> tuple[int, range]:
-        """The epoch and this rank's numbers. A look at the first batch does not count as a pass."""
-        self.waiting, saved = Waiting(), self._saved
-        if saved and saved.follows_a_whole_epoch and self._named == saved.epoch - 1:
-            return self._named, range(0)  # Lightning goes back into the epoch in which it saved
-        if not self._take_saved():
-            self._epoch += self._named is None and self._given >= min(2, max(self.count, 1))
-            self._given = 0
-        return self._epoch, range(self._given, self.count)
+    @contextmanager
+    def own_pass(self) -> Iterator[Pass]:
+        """For a loop over this rank's batches. It changes nothing before its second, so that a look is no pass."""
+        if (saved := self._saved) and saved.follows_a_whole_epoch and self._named == saved.epoch - 1:
+            self._saved = None  # Lightning goes back into the epoch in which it saved
+            yield Pass(self._named, 0, 0, 0)
+            return
+        self._open.append(current := self._next_pass())
+        self.waiting = Waiting()
+        try:
+            yield current
+            self._count(current)
+        finally:
+            self._open = [each for each in self._open if each is not current]
+            with self._lock:
+                for place, reading in list(self._readings.items()):
+                    if reading.next == (current.epoch, current.given + 1):
+                        del self._readings[place]
 
-    def has_given(self, number: int) -> None:
-        self._given = number + 1
+    def has_given(self, current: Pass, number: int) -> None:
+        current.given = number + 1
+        # A trainer that knows the length does not come back after the last batch.
+        if number > current.first or (self._named is not None and number == current.stop - 1):
+            self._count(current)
 
-    def _take_saved(self) -> bool:
+    def _next_pass(self) -> Pass:
         if saved := self._saved:
-            self._epoch, self._given, self._saved = saved.epoch, saved.batches, None
-            self._ahead_of_name = 0 if self._named is None else saved.epoch - self._named
-        return saved is not None
+            return Pass(saved.epoch, saved.batches, self.count, saved.batches)
+        if self._named is not None:
+            return Pass(max(self._named + self._ahead_of_name, 0), 0, self.count, 0)
+        return Pass(self._last.epoch + 1 if self._last else 0, 0, self.count, 0)
+
+    def _count(self, current: Pass) -> None:
+        if current is not self._last:
+            self._ahead_of_name = 0 if self._named is None else current.epoch - self._named
+            self._saved, self._last, self._open, self._is_new = None, current, [], False
 
     def set_epoch(self, epoch: int) -> None:
-        self._named, self._given, self.waiting = whole_number("epoch", epoch, 0), 0, Waiting()
-        self._epoch = max(self._named + self._ahead_of_name, 0)
+        """As trainers call it, before each pass. A loaded state knows the epoch better than they do."""
+        last, epoch = self._last, whole_number("epoch", epoch, 0)
+        if self._named is None or epoch - self._named not in (0, 1):
+            self._ahead_of_name = 0
+        elif epoch == self._named and last and (last.first or _MOST_LOOKED_AT < last.given < last.stop):
+            self._ahead_of_name += 1  # Accelerate counts only the passes that it has made from end to end
+        self._named, self._last, self._open, self.waiting = epoch, None, [], Waiting()
+
+    def choose_epoch(self, epoch: int) -> None:
+        """As a program calls it. A loaded state holds only if it is of this epoch."""
+        self._named = None
+        self.set_epoch(epoch)
+        self._saved = self._saved if self._saved and self._saved.epoch == epoch else None
 
     def state_dict(self) -> State:
-        is_over = 0 < self.count <= self._given
-        position = self._saved or _Saved(self._epoch + is_over, 0 if is_over else self._given, is_over)
-        return asdict(position) | self._settings
+        begun = [each for each in self._open if each.given > each.first]
+        current = begun[-1] if begun else None if self._saved else self._last
+        current = current or self._next_pass()
+        is_over = 0 < self.count <= current.given
+        position = _Saved(current.epoch + is_over, 0 if is_over else current.given, is_over)
+        return asdict(self._saved if self._saved and not begun else position) | self._settings
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not isinstance(state_dict, Mapping) or not state_dict.keys() >= self.state_dict().keys():
@@ -145,7 +207,7 @@ class Batches:
         return self._shuffle.settings | {"world_size": self._ranks.place.world_size, "batch_size": self._size}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_readings": {}, "_lock": None}
+        return self.__dict__ | {"_readings": {}, "_open": [], "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())

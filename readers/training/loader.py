@@ -55,19 +55,19 @@ class Loader(DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """The pass begins only with the first batch, since Lightning names the epoch after it has called this."""
-        epoch, numbers = self._batches.begin_pass()
         copier = _Copier(self.device, self.pin_memory)
 
-        def made(number: int) -> Any:
+        def made(epoch: int, number: int) -> Any:
             return copier.sent(default_convert(self._batches.batch(epoch, number)))
 
-        with ThreadPoolExecutor(1, "epireel-loader") as pool:
-            coming = [pool.submit(made, number) for number in numbers[:1]]
+        with self._batches.own_pass() as current, ThreadPoolExecutor(1, "epireel-loader") as pool:
+            numbers = range(current.first, current.stop)
+            coming = [pool.submit(made, current.epoch, number) for number in numbers[:1]]
             for number in numbers:
                 with self.waiting.for_a_batch():
                     batch = coming.pop().result()
-                coming += [pool.submit(made, number + 1)] if number + 1 in numbers else []
-                self._batches.has_given(number)
+                coming += [pool.submit(made, current.epoch, number + 1)] if number + 1 in numbers else []
+                self._batches.has_given(current, number)
                 yield copier.received(batch)
 
     @property
@@ -75,7 +75,7 @@ class Loader(DataLoader):  # type: ignore[misc]
         return self._batches.waiting
 
     def set_epoch(self, epoch: int) -> None:
-        self._batches.set_epoch(epoch)
+        self._batches.choose_epoch(epoch)
 
     def state_dict(self) -> State:
         return self._batches.state_dict()

@@ -4,7 +4,9 @@ import hashlib
 import os
 import sys
 import warnings
+import weakref
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from epireel.common.machine import usable_cores
@@ -14,6 +16,7 @@ from epireel.readers.store import Store
 from epireel.schema.errors import UsageError, whole_number
 
 _versions_seen = defaultdict[str, list[str]](list)
+_ALL: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
 
 class Place(NamedTuple):
@@ -38,11 +41,13 @@ class Ranks:
         self.given_world_size = None if rank is None and world_size is None else self._given.world_size
         if 0 < windows < self._given.world_size:
             warnings.warn(self._too_few(self._given.world_size), stacklevel=4)
-        self._check_version()
+        self._disagreement: str | None = None
+        _ALL.add(self)
+        self.check_version()
 
     @property
     def place(self) -> Place:
-        self._check_version()
+        self.check_version()
         group = _default_group()
         found = Place(group.rank(), group.size()) if group else ALONE
         if self._has_rank:
@@ -69,22 +74,38 @@ class Ranks:
             "use a smaller step, or give all windows to every rank with world_size=1."
         )
 
-    def _check_version(self) -> None:
+    def check_version(self) -> None:
         """Through the group's key-value store, so no rank waits for another. The first sets the version.
 
-        A run may open the store again later, so each rank's n-th version is compared with the others' n-th.
+        A store is known by its path, and a copy on another machine by its first id. A run may open it again later, so
+        each rank's n-th version is compared with the others' n-th.
         """
-        if self.given_world_size == 1 or loader_worker() or not (group := _default_group()):
-            return
-        name, version = self._store.name, self._store.version
-        if version not in (seen := _versions_seen[name]):
-            key = f"epireel/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
-            if (agreed := group.get_group_store().compare_set(key, "", version).decode()) != version:
-                raise UsageError(
-                    f"This rank has opened {name} at version {version}, and another at {agreed}, so their windows "
-                    "would overlap. It was edited meanwhile. Start again, or give all ranks one epireel.open(..., at=)."
-                )
-            seen.append(version)
+        group: Any = None if self.given_world_size == 1 or loader_worker() else _default_group()
+        store, version = self._store, self._store.version
+        for name in (store.name, *store.catalog["id"][:1].to_pylist()) if group else ():
+            if not self._disagreement and version not in (seen := _versions_seen[name]):
+                key = f"epireel/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
+                if (agreed := group.get_group_store().compare_set(key, "", version).decode()) == version:
+                    seen.append(version)
+                else:
+                    self._disagreement = (
+                        f"This rank has opened {store.name} at version {version}, and another at {agreed}"
+                    )
+        if self._disagreement:
+            raise UsageError(
+                f"{self._disagreement}, so their windows would overlap. If it was edited meanwhile, start again, or "
+                "give all ranks one epireel.open(..., at=)."
+            )
+
+
+def _check_before_a_fork() -> None:
+    """A DataLoader's worker cannot use the group, and its rank may never touch the dataset. The worker then raises."""
+    for ranks in list(_ALL):
+        with suppress(UsageError):
+            ranks.check_version()
+
+
+os.register_at_fork(before=_check_before_a_fork)
 
 
 def _default_group() -> Any:
@@ -95,7 +116,10 @@ def _default_group() -> Any:
 
 
 def cores_of_rank() -> int:
-    """Its share of the machine, unless it is bound to fewer. torchrun and Accelerate say how many ranks are here."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    neighbours = int(ranks) if ranks.isdecimal() else group.size() if (group := _default_group()) else 1
+    """Its share of the machine, unless it is bound to fewer. Unless torchrun says otherwise, each GPU has one rank."""
+    ranks, neighbours = os.environ.get("LOCAL_WORLD_SIZE", ""), 1
+    if ranks.isdecimal():
+        neighbours = int(ranks)
+    elif group := _default_group():
+        neighbours = min(group.size(), sys.modules["torch"].cuda.device_count() or group.size())
     return max(1, min(usable_cores(), (os.cpu_count() or 1) // max(neighbours, 1)))

@@ -33,7 +33,11 @@ class Shuffled:
     """
 
     def __init__(self, shuffle: BlockShuffle, epochs: Epochs) -> None:
-        self._shuffle, self._epochs = shuffle, epochs
+        self.__setstate__({"_shuffle": shuffle, "_epochs": epochs})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._shuffle: BlockShuffle = state["_shuffle"]
+        self._epochs: Epochs = state["_epochs"]
         if torch_data := sys.modules.get("torch.utils.data"):  # those who need no torch do not wait for its import
             torch_data.IterableDataset.register(Shuffled)
 
@@ -105,6 +109,9 @@ class Shuffled:
             raise UsageError(f"The state's position is past this rank's {epochs.share} windows.")
         if worker:
             epochs.restored = Pass(epoch, start, worker, taken)
+        elif epochs.passes.upcoming[:3] == (epoch - 1, 0, SetBy.SET_EPOCH) and not start + taken:
+            # A StatefulDataLoader loads late. Its loop has named the epoch at whose last batch it saved.
+            epochs.move(Position(epoch - 1, epochs.share, SetBy.STATE))
         else:
             epochs.move(Position(epoch, start + taken, SetBy.STATE, is_single_reader=workers == 1))
 

@@ -114,7 +114,7 @@ class Windows:
         Give it to `accelerator.prepare` or `trainer.fit` as it is, or iterate over it under DDP. Each pass is the next
         epoch, but a look at the first batch is no pass. It has these members:
 
-        - `set_epoch(epoch)` chooses the order of every pass until the next call.
+        - `set_epoch(epoch)` chooses the order of every pass until the next call. It keeps a loaded state of that epoch.
         - `state_dict()` and `load_state_dict(state)` resume at the next batch. The state is the same on every rank. Its
           `"epoch"` is the one to continue.
         - `waiting.seconds` is how long the loop has waited for batches in this pass, and `waiting.share` that part of

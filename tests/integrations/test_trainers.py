@@ -148,7 +148,7 @@ def test_ranks_of_one_tensor_parallel_group_get_the_same_batches(ddp, accelerate
 
 
 def test_a_rank_that_has_opened_another_version_stops(ddp):
-    assert ddp["edited"][0] == [None, None] and all("edited meanwhile" in said for said in ddp["edited"][1])
+    assert ddp["edited"][0] == [None] * 3 and all("edited meanwhile" in said for said in ddp["edited"][1])
 
 
 def test_lightning_may_have_several_loaders_reload_validate_limit_and_predict(lightning, windows):

@@ -85,12 +85,16 @@ def ddp(folder):
     yield "one group", epochs(loader(rank=0, world_size=1), 1)
 
     if not distributed.get_rank():
-        before = windows_of(epireel.open(shutil.copytree(sys.argv[2], folder / "edited")))
+        epireel.label(shutil.copytree(sys.argv[2], folder / "edited"), outcome="failure")
+        before = windows_of(epireel.open(folder / "edited"))
         len(before.loader(BATCH))
         epireel.label(folder / "edited", bad=(0, 9), reason="blur")
     distributed.barrier()
     own = windows_of(epireel.open(folder / "edited")) if distributed.get_rank() else before
-    yield "edited", [refusal(lambda: own.loader(BATCH)), refusal(own.shuffled)]
+    copy = (
+        windows_of(epireel.open(shutil.copytree(folder / "edited", folder / "copy"))) if distributed.get_rank() else own
+    )
+    yield "edited", [refusal(lambda: own.loader(BATCH)), refusal(own.shuffled), refusal(copy.shuffled)]
 
 
 def shuffled_under_ddp(folder):

@@ -2,12 +2,14 @@
 
 import pickle
 import re
+import threading
 from itertools import islice
 
 import pytest
 
 import epireel
 from support.commands import python
+from support.live import until
 from support.recordings import number_of
 from support.shared import REPOSITORY
 
@@ -127,3 +129,74 @@ def test_whole_batches_reach_the_loop_as_tensors(store, workers):
     assert sorted(place for batch in places(batches) for place in batch) == sorted(
         (sample["episode"], sample["frame_start"]) for sample in windows
     )
+
+
+@pytest.fixture
+def small(store):
+    """Its windows, and the batches of their first epochs."""
+    windows = store.windows(1, step=12, keys=KEYS)
+    loader = windows.loader(8)
+    return windows, [starts(loader) for _ in range(4)]
+
+
+def starts(batches):
+    return [list(zip(batch["episode"], batch["frame_start"].tolist(), strict=True)) for batch in batches]
+
+
+def test_a_look_changes_nothing_after_a_resume_or_inside_the_loop_and_keeps_no_buffer(small):
+    windows, epochs = small
+    loader, states = windows.loader(8), []
+    for _ in loader:
+        next(iter(loader))
+        states.append(loader.state_dict())
+    assert [state["batches"] for state in states] == [*range(1, len(loader)), 0] and starts(loader) == epochs[1]
+    for named in (None, 0):
+        (loader := windows.loader(8)).load_state_dict(states[2])
+        next(iter(loader))
+        named is None or loader.set_epoch(named)
+        assert loader.state_dict() == states[2] and starts(loader) == epochs[0][3:]
+    next(iter(loader))
+    until(lambda: not any(each.name.startswith("epireel-mix") for each in threading.enumerate()))
+
+
+def test_a_programs_epoch_wins_over_a_state_and_no_pass_stays_empty(small):
+    windows, epochs = small
+    states = [loader.state_dict() for loader in [windows.loader(8)] for _ in loader]
+    (loader := windows.loader(8)).load_state_dict(states[2])
+    assert [loader.set_epoch(epoch) or starts(loader) for epoch in (1, 2)] == epochs[1:3]
+    (loader := windows.loader(8)).sampler.set_epoch(0)
+    loader.load_state_dict(states[-1])
+    assert [starts(loader), starts(loader)] == [[], epochs[0]]
+
+
+def test_under_accelerate_a_pass_that_was_cut_short_or_skipped_into_is_not_repeated(small):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader, skip_first_batches
+
+    PartialState(cpu=True)
+
+    windows, epochs = small
+    loader = prepare_data_loader(windows.loader(8))
+    assert [starts(islice(loader, 3)) for _ in range(2)] == [each[:3] for each in epochs[:2]]
+    loader = prepare_data_loader(windows.loader(8))
+    with pytest.warns(UserWarning, match="skipped in epoch 0"):
+        assert starts(skip_first_batches(loader, 3)) == epochs[0][3:]
+    assert [starts(loader), starts(loader)] == epochs[1:3]
+    (loader := windows.loader(8)).load_state_dict(loader.state_dict() | {"batches": 3})
+    with pytest.raises(epireel.UsageError, match="after 3 batches"):
+        list(prepare_data_loader(loader))
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_shuffled_resumes_at_a_last_batch_in_a_loop_that_names_epochs_and_can_be_unpickled(store, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    windows = store.windows(50, keys=["frame_index"])
+    loader = StatefulDataLoader(windows.shuffled(), 4)
+    state, second = [loader.state_dict() for _ in loader][-1], starts(loader)
+    (loader := StatefulDataLoader(shuffled := windows.shuffled(), 4)).load_state_dict(state)
+    assert [shuffled.set_epoch(epoch) or starts(loader) for epoch in (0, 1)] == [[], second]
+    (tmp_path / "saved").write_bytes(pickle.dumps(shuffled))
+    code = "import pickle, sys, torch.utils.data as data\n"
+    code += "print(len(list(data.DataLoader(pickle.load(open(sys.argv[1], 'rb'))))))"
+    assert int(python(code, tmp_path / "saved")) == len(windows)
