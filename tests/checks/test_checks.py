@@ -331,7 +331,7 @@ def test_the_samples_are_sound(tmp_path):
 
 @pytest.mark.heavy
 def test_the_real_datasets_are_sound(tmp_path):
-    summary = epireel.check(converted(shared("real"), tmp_path / "store"))
+    summary = epireel.check(converted(sorted(shared("real").glob("*-v?.?")), tmp_path / "store"))
     assert summary.ok and not any(summary.findings["spoils"].to_pylist()), summary
     lags = {(row["group"], row["key"]): row for row in summary.lags.to_pylist()}
     assert 6.5 <= lags["lerobot/g1-v2.1", "state"]["frames"] <= 9.5 and not lags["lerobot/g1-v2.1", "state"]["wrong"]
