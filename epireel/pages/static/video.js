@@ -4,6 +4,7 @@
 const pictures = (() => {
   const MOST_OPEN = 2;
   const LONGEST_WAIT_MS = 15000;
+  const FIRST_FRAME_MS = 2000;
   const opened = new Map();
   const fault = (name, cause) => new Error(`The video ${name} ${cause}. Reload the page, or write the report again.`);
 
@@ -27,6 +28,10 @@ const pictures = (() => {
 
   // On a busy machine, "seeked" can come while the video still draws the frame from before the seek.
   async function frameArrived(video, name, start, tolerance) {
+    // A video that has just opened may not have reported its first frame yet. Some browsers never do.
+    if (video.requestVideoFrameCallback && video.frameTime === undefined && !video.onFrame) {
+      await new Promise((resolve) => setTimeout((video.onFrame = resolve), FIRST_FRAME_MS));
+    }
     let since = performance.now();
     while (Math.abs(video.frameTime - start) > tolerance) {
       if (document.hidden) since = performance.now(); // a hidden tab reports no frames
