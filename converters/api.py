@@ -75,7 +75,7 @@ from epireel.converters.writing.spec import EpisodeSpec, StreamSpec
 from epireel.schema import limits
 from epireel.schema.errors import SourceError
 from epireel.schema.jsontext import strict as strict_json
-from epireel.schema.record import Request, Span, Vector, doubtful_pairing, spans_where
+from epireel.schema.record import Request, Span, Vector, doubtful_pairing, spans_where, text_spans
 from epireel.schema.spaces import are_placeholders, declared_names, vector_candidates
 from epireel.schema.spans import nearest
 from epireel.schema.times import stray_times, without_strays
@@ -93,7 +93,7 @@ __all__ = [  # noqa: RUF022 (by purpose)
     "Part", "video_part", "VideoExtent", "video_extent", "hash_values", "remembered",
     # Making rows
     "doubtful_pairing", "nearest", "numbers", "seconds_to_ns", "slug", "spans_where", "stray_times", "strict_json",
-    "without_strays", "are_placeholders", "declared_names", "vector_candidates", "millimetres_in_unit",
+    "without_strays", "are_placeholders", "declared_names", "vector_candidates", "millimetres_in_unit", "text_spans",
     # Optional: the reference reading for verify, and samples
     "Original", "PlainEpisode", "PlainStream", "PlainVideo", "SharedFile", "as_float32", "closest", "python_values",
     "rgb_converter", "Encoder", "scene",

@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
+from itertools import groupby
 from operator import itemgetter
 from typing import Annotated, Any
 
@@ -532,6 +533,19 @@ def spans_where(mask: spans.Array, reason: str) -> list[Span]:
     findings = spans_where(force > 40, "overload")
     """
     return [Span(start, stop, reason) for start, stop in spans.runs(mask).tolist()]
+
+
+def text_spans(texts: Iterable[str | None]) -> list[Span]:
+    """A Span for each run of rows with one text. Rows that have none are in no Span.
+
+    tasks = text_spans(["reach", "reach", "", "lift"])
+    """
+    runs, start = [], 0
+    for text, rows in groupby(texts):
+        stop = start + len(list(rows))
+        runs += [Span(start, stop, text)] if text else []
+        start = stop
+    return runs
 
 
 def doubtful_pairing(stream: str, mask: spans.Array) -> list[Span]:

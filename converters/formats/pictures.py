@@ -25,7 +25,7 @@ from epireel.schema.video.remux import Chunk
 PNG_START = b"\x89PNG\r\n\x1a\n"
 
 _PNG_END = b"IEND\xaeB`\x82"
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_SCAN = b"\xff\xda"
 _JPEG_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]")  # but for those that belong in a scan
 _MOST_ROWS = 4096
@@ -227,22 +227,31 @@ class _ImageKind(NamedTuple):
 
 def _headers_of_one_scan(image: bytes) -> bytes | None:
     """All that decides whether such a JPEG decodes, since libjpeg only warns of faults within a scan."""
-    if not image.startswith(_JPEG_START) or not image.endswith(_JPEG_END) or (scan := image.find(_JPEG_SCAN)) < 0:
+    if not image.startswith(JPEG_START) or not image.endswith(JPEG_END) or (scan := image.find(_JPEG_SCAN)) < 0:
         return None
     start = scan + 2 + int.from_bytes(image[scan + 2 : scan + 4])
     marker = _JPEG_MARKER.search(image, start)
     return image[:start] if marker and start < marker.start() == len(image) - 2 else None
 
 
+def jpeg_size(image: bytes) -> tuple[int, int]:
+    """The height and width in its header, or zeros."""
+    header = jpeg_frame_header(memoryview(image))
+    return int.from_bytes(header[5:7]), int.from_bytes(header[7:9])
+
+
+def png_size(image: bytes) -> tuple[int, int]:
+    return int.from_bytes(image[20:24]), int.from_bytes(image[16:20])
+
+
 def _kind_of(image: bytes, where: str, is_16_bit: bool) -> _ImageKind | None:
     """None unless it is a complete JPEG or PNG of those bits that decodes."""
     has_the_bits = image[24:26] == b"\x10\0" if is_16_bit else image[24:25] <= b"\x08"
     # OpenCV fills the rest of a JPEG that ends early with grey, so the end marker must be there.
-    if image.startswith(_JPEG_START) and image.endswith(_JPEG_END) and not is_16_bit:
-        header = jpeg_frame_header(memoryview(image))
-        kind = _ImageKind(JPEG, int.from_bytes(header[5:7]), int.from_bytes(header[7:9]))
+    if image.startswith(JPEG_START) and image.endswith(JPEG_END) and not is_16_bit:
+        kind = _ImageKind(JPEG, *jpeg_size(image))
     elif image.startswith(PNG_START) and image.endswith(_PNG_END) and has_the_bits:
-        kind = _ImageKind(PNG, int.from_bytes(image[20:24]), int.from_bytes(image[16:20]))
+        kind = _ImageKind(PNG, *png_size(image))
     else:
         return None
     if not kind.height or not kind.width:

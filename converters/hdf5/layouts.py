@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import groupby
 from typing import Any
 
-from epireel.converters.api import Span, Vector, hdf5, limits, vector_candidates
+from epireel.converters.api import Span, Vector, hdf5, limits, text_spans, vector_candidates
 
 QPOS = "observations/qpos"
 
@@ -158,11 +157,8 @@ def usual_labels(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def changing_task(columns: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Where a text for each row has the instruction, and it changes."""
-    spans, start = [], 0
-    for each, rows in groupby(next((columns[name] for name in _TASKS if name in columns), ())):
-        stop = start + len(list(rows))
-        spans += [Span(start, stop, task)] if (task := text(each)) else []
-        start = stop
+    runs = text_spans(next((columns[name] for name in _TASKS if name in columns), ()))
+    spans = [Span(run.start, run.stop, task) for run in runs if (task := text(run.reason))]
     return {"task": spans[0].reason, "task_spans": spans if len(spans) > 1 else ()} if spans else {}
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from epireel.converters.mapping.keys import Keys, runs_of_text
+from epireel.converters.mapping.keys import Keys
 from epireel.converters.mapping.resampling import SAME_TIME_NS
 from epireel.converters.mapping.rules import Cut, MisfitError
+from epireel.schema.record import text_spans
 from epireel.schema.spans import Array
 
 _SUBTASK = "subtask"
@@ -73,7 +74,7 @@ def _spans(keys: Keys) -> Array:
     """For each row the number of its span, or -1. They are the user's, or else the source's subtasks or tasks."""
     numbers, given = np.full(len(keys.steady_times), -1), keys.spans
     if not given and (column := keys.columns.get(_SUBTASK)) and column.is_text:
-        given = runs_of_text(column)
+        given = text_spans(column.values.to_pylist())
     for number, span in enumerate(given or keys.draft.description.task_spans):
         numbers[span.start : span.stop] = number
     return numbers

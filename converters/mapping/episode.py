@@ -12,7 +12,7 @@ import pyarrow as pa
 from epireel.common.text import counted, plain_text
 from epireel.converters.mapping import source_rows
 from epireel.converters.mapping.cuts import cut_rows
-from epireel.converters.mapping.keys import NOT_FINITE, STATE_GAP, Column, Keys, runs_of_text
+from epireel.converters.mapping.keys import NOT_FINITE, STATE_GAP, Column, Keys
 from epireel.converters.mapping.parsing import WHERE_COLUMNS
 from epireel.converters.mapping.resampling import SAME_TIME_NS, Places
 from epireel.converters.mapping.rows import Rows
@@ -23,7 +23,18 @@ from epireel.converters.writing.draft import UNUSUAL_VIDEO, Draft, StreamDraft, 
 from epireel.converters.writing.revisions import own_reasons, owners
 from epireel.schema import catalog, columns, layout, spans
 from epireel.schema.errors import suggest
-from epireel.schema.record import SOURCE_ROWS, Description, Key, Mapped, Record, Request, Span, bounds, spans_where
+from epireel.schema.record import (
+    SOURCE_ROWS,
+    Description,
+    Key,
+    Mapped,
+    Record,
+    Request,
+    Span,
+    bounds,
+    spans_where,
+    text_spans,
+)
 from epireel.schema.spaces import qualify_spaces
 from epireel.schema.spans import Array, nearest
 from epireel.schema.times import measured_rate
@@ -330,7 +341,7 @@ class EpisodeMapper:
         """The task and the outcome."""
         task, outcome = self._texts["task"], self._texts["outcome"]
         if isinstance(task, Column):
-            tasks = runs_of_text(_held(task, rows, period))
+            tasks = text_spans(_held(task, rows, period).values.to_pylist())
             tasks = [Span(span.start, span.stop, plain_text(span.reason)) for span in tasks]
         else:
             tasks = [] if task else rows.texts(self._old.task_spans)

@@ -200,16 +200,6 @@ class Keys:
         return np.asarray(absent | (is_zero & np.isin(description.action.names, list(lacking))))
 
 
-def runs_of_text(column: Column) -> list[Span]:
-    """Without the rows that have none."""
-    runs, start = [], 0
-    for text, rows in groupby(column.values.to_pylist()):
-        stop = start + len(list(rows))
-        runs += [Span(start, stop, text)] if text else []
-        start = stop
-    return runs
-
-
 def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
 

@@ -1,7 +1,6 @@
 """An RLDS episode: a row for each step. Features outside the steps are its metadata."""
 
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from epireel.converters.api import EpisodeSpec, SourceError, Span, Vector, slug, strict_json
+from epireel.converters.api import EpisodeSpec, SourceError, Span, Vector, slug, strict_json, text_spans
 from epireel.converters.rlds.example import parse_example
 from epireel.converters.rlds.features import Decoder, Feature, Values, as_arrow
 from epireel.converters.rlds.streams import Stream, stream_of
@@ -146,12 +145,8 @@ def _tasks(own: dict[str, Values], others: dict[Feature, pa.Array], count: int) 
     found = [*own.items(), *((feature.key, value) for feature, value in others.items())]
     for spelling in _INSTRUCTIONS:
         for texts in (_texts(values) for key, values in found if key.rpartition("/")[2] == spelling):
-            runs, start = [], 0
-            for text, steps in groupby(texts * count if len(texts) == 1 else texts):
-                stop = start + len(list(steps))
-                runs += [Span(start, stop, text)] if text.strip() else []
-                start = stop
-            if runs:
+            every = text_spans(texts * count if len(texts) == 1 else texts)
+            if runs := [run for run in every if run.reason.strip()]:
                 return runs
     return []
 

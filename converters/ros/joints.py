@@ -37,7 +37,7 @@ def by_name(signal: pa.Table) -> pa.Table:
     found = labels.unique().to_pylist()
     if not 0 < len(found) <= _MOST_NAMES or 8 * len(found) * len(signal) > limits.TABLE_BYTES // 4:
         return signal
-    names = sorted(found, key=_natural)
+    names = sorted(found, key=natural)
     places = pc.index_in(labels, pa.array(names)).to_numpy()
     owners = np.repeat(np.arange(len(signal), dtype=np.int32), counts)
     is_sent = np.zeros((len(signal), len(names)), bool)
@@ -109,7 +109,7 @@ def _lengths(lists: pa.Array | pa.ChunkedArray) -> Array:
     return np.asarray(pc.list_value_length(lists).fill_null(0).to_numpy(), np.int64)
 
 
-def _natural(name: str) -> tuple[str, str]:
+def natural(name: str) -> tuple[str, str]:
     """So that joint10 comes after joint9."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 

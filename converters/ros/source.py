@@ -22,6 +22,7 @@ from epireel.converters.api import (
     limits,
 )
 from epireel.converters.ros.describe import WRITE_AHEAD_LOG, Listing, describe
+from epireel.converters.ros.joints import natural
 from epireel.converters.ros.storage import SQLITE_START
 
 _METADATA = "metadata.yaml"
@@ -169,7 +170,7 @@ def _ros1_parts(files: Iterable[str]) -> list[list[str]]:
 def _split_bag(folder: Folder, files: dict[str, SourcePath]) -> tuple[list[str], Listing] | None:
     """The names of its files, if the folder is a ROS 2 bag."""
     where, ours = str(folder.path), [name for name in files if re.search(f"{_ROS2_ENDING}$", name)]
-    ours.sort(key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name))
+    ours.sort(key=lambda name: natural(name)[0])
     if not ours:
         return None
     if _METADATA not in folder.files:

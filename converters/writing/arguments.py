@@ -10,14 +10,11 @@ import pyarrow as pa
 
 from epireel.common.text import normal_name
 from epireel.converters.formats.paths import require_picture_size
-from epireel.converters.formats.pictures import PNG_START
+from epireel.converters.formats.pictures import JPEG_END, JPEG_START, PNG_START, jpeg_size, png_size
 from epireel.schema import limits
 from epireel.schema.errors import SourceError, UsageError
 from epireel.schema.record import Vector
 from epireel.schema.spans import Array
-from epireel.schema.video.bitstream import jpeg_frame_header
-
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
 def checked_id(given: Any) -> str:
@@ -106,13 +103,12 @@ def _pixels_or_image(picture: Any) -> Array | bytes:
             return pixels
         image = pixels.tobytes()
     # A USB camera hands over its whole buffer, which goes on after the image.
-    end = image.rfind(_JPEG_END) if image.startswith(_JPEG_START) else -1
-    return image[: end + len(_JPEG_END)] if end > 0 else image
+    end = image.rfind(JPEG_END) if image.startswith(JPEG_START) else -1
+    return image[: end + len(JPEG_END)] if end > 0 else image
 
 
 def _image_header(image: bytes) -> tuple[str, tuple[int, ...]]:
     """Its codec, and its height and width. Those are 0 if they cannot be read."""
     if image.startswith(PNG_START) and image[24:25] <= b"\x08":
-        return "PNG", (int.from_bytes(image[20:24]), int.from_bytes(image[16:20]))
-    header = jpeg_frame_header(memoryview(image)) if image.startswith(_JPEG_START) else b""
-    return "JPEG", (int.from_bytes(header[5:7]), int.from_bytes(header[7:9]))
+        return "PNG", png_size(image)
+    return "JPEG", jpeg_size(image) if image.startswith(JPEG_START) else (0, 0)

@@ -8,10 +8,10 @@ ahead. A request for another costs time, and never gives a wrong window.
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
 from epireel.readers.training.ranks import Place, Ranks, cores_of_rank
@@ -40,7 +40,7 @@ class Pass:
 class _Reading(NamedTuple):
     next: tuple[int, int]
     """The epoch, and the number within the rank's batches."""
-    items: Generator[tuple[Any, int], None, None]
+    items: Iterator[tuple[Any, int]]
 
 
 class Waiting:
@@ -126,8 +126,7 @@ class Batches:
             else:
                 del reading  # its buffer goes before the next is filled
                 share, cores = self._ranks.share(place.world_size), cores_of_rank()
-                read = self._shuffle.read(epoch, place, [share], 0, number * self._size, cores if cores > 1 else 0)
-                items = cast(Generator[tuple[Any, int], None, None], read)
+                items = self._shuffle.read(epoch, place, [share], 0, number * self._size, cores if cores > 1 else 0)
             batch = next(items)[0]
             if number + 1 < self.count:
                 self._readings[place] = _Reading((epoch, number + 1), items)
