@@ -1,10 +1,12 @@
 """The reader's use of memory: a cache of bounded size, and a pool of large arrays. Both are safe across threads."""
 
 import math
+import mmap
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -16,7 +18,10 @@ from epireel.schema.spans import Array
 T = TypeVar("T")
 
 _SMALL_BYTES = 1 << 16
-_ALIGNMENT = 64
+_SPARE_BYTES = 64
+_SLAB_BYTES = 32 << 20
+_Piece = tuple[Any, int]
+"""A buffer, and where in it the piece starts."""
 _ALL: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 
 
@@ -73,32 +78,59 @@ class Recycler:
     frame. There is no lock: an array may be freed on any thread, at any moment, and each step here is atomic.
     """
 
-    def __init__(self, most_idle_bytes: float = math.inf, slab_bytes: int = 0) -> None:
-        """Slabs get huge pages, which are cheap to touch, but one live array keeps its whole slab."""
-        self._most_idle_bytes, self._slab_bytes = most_idle_bytes, slab_bytes
-        self._idle: dict[int, list[memoryview]] = {}
+    def __init__(self, most_idle_bytes: float = math.inf) -> None:
+        self._most_idle_bytes = most_idle_bytes
+        self._idle: dict[int, list[_Piece]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         count = math.prod(shape)
         if count < _SMALL_BYTES:
             return np.empty(shape, dtype)
         # With room to spare, since FFmpeg reads a little past the end of a plane.
-        size = (count * np.dtype(dtype).itemsize // _ALIGNMENT + 2) * _ALIGNMENT
+        size = ((count * np.dtype(dtype).itemsize + _SPARE_BYTES) // mmap.PAGESIZE + 1) * mmap.PAGESIZE
         try:
-            memory = self._idle[size].pop()
+            piece = self._idle[size].pop()
         except (KeyError, IndexError):
-            memory, *spare = (row.data for row in np.empty((max(1, self._slab_bytes // size), size), np.uint8))
-            self._idle.setdefault(size, []).extend(spare)
+            piece = self._new(size)
         # Every view, and every tensor made from one, keeps this array alive.
-        flat = np.frombuffer(memory, dtype, count)
-        weakref.finalize(flat, self._release, memory)
+        flat = np.frombuffer(piece[0], dtype, count, piece[1])
+        weakref.finalize(flat, self._release, piece, size)
         return flat.reshape(shape)
 
-    def _release(self, memory: memoryview) -> None:
-        if sum(size * len(idle) for size, idle in self._idle.copy().items()) > self._most_idle_bytes - len(memory):
+    def _new(self, size: int) -> _Piece:
+        return np.empty(size, np.uint8).data, 0
+
+    def _release(self, piece: _Piece, size: int) -> None:
+        if sum(each * len(idle) for each, idle in self._idle.copy().items()) > self._most_idle_bytes - size:
             self._idle = {}
-        if len(memory) <= self._most_idle_bytes:
-            self._idle.setdefault(len(memory), []).append(memory)
+        if size <= self._most_idle_bytes:
+            self._idle.setdefault(size, []).append(piece)
+
+
+class Slabs(Recycler):
+    """The many frames of one pass, in huge pages, which are cheap to touch. Once closed, it keeps only live arrays."""
+
+    _is_closed = False
+
+    def _new(self, size: int) -> _Piece:
+        slab = mmap.mmap(-1, max(1, _SLAB_BYTES // size) * size, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only some systems have them
+            slab.madvise(mmap.MADV_HUGEPAGE)
+        self._idle.setdefault(size, []).extend((slab, start) for start in reversed(range(size, len(slab), size)))
+        return slab, 0
+
+    def _release(self, piece: _Piece, size: int) -> None:
+        if self._is_closed:
+            piece[0].madvise(mmap.MADV_DONTNEED, piece[1], size)
+        else:
+            self._idle.setdefault(size, []).append(piece)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for size, idle in self._idle.copy().items():
+            with suppress(IndexError):  # one at a time, since a thread may still be taking some
+                while True:
+                    self._release(idle.pop(), size)
 
 
 for_samples = Recycler(most_idle_bytes=512 << 20)

@@ -8,10 +8,10 @@ import os
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from epireel.common.machine import usable_cores
 from epireel.readers.episode import Episode
 from epireel.schema.errors import StoreError
 from epireel.schema.spans import Array
-from epireel.schema.video.chunk import ChunkIndex, Coding, PacketFeed, packet_ranges
+from epireel.schema.video.chunk import ChunkIndex, Coding, Fetch, PacketFeed, packet_ranges
 from epireel.schema.video.decoder import Decoder, Picture
 from epireel.schema.video.pixels import PixelConverter
 
@@ -31,6 +31,21 @@ PIECE_BYTES = 1 << 19
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
 _CHEAP_GOP = 4
+
+
+class Packets(NamedTuple):
+    """Where one chunk is read from."""
+
+    chunk: ChunkIndex
+    fetch: Fetch
+    explained: Callable[[StoreError], StoreError]
+    is_remote: bool
+
+
+class StandIn(Protocol):
+    """Other chunks for the same rows, as in a seek copy."""
+
+    def packets(self, episode: Episode, stream: str, number: int) -> Packets | None: ...
 
 
 class Cursor:
@@ -46,18 +61,18 @@ class Cursor:
         requests: list[list[int]],
         fast_color: bool = False,
         is_streaming: bool = False,
+        stand_in: StandIn | None = None,
     ) -> None:
         self._episode, self.stream, self._requests, self._fast_color = episode, stream, requests, fast_color
-        self._is_streaming = is_streaming
-        self._record = episode.record
-        self._chunk_rows = self._record.streams[stream].chunk_rows
+        self._is_streaming, self._stand_in = is_streaming, stand_in
+        self._chunk_rows = episode.record.streams[stream].chunk_rows
         self._last_use = {row: number for number, rows in enumerate(requests) for row in rows}
         self._rows = sorted(self._last_use)
         self.is_sequential = self._rows == [row for rows in requests for row in rows]
         """Each row is asked for once, and in order, so none is ever held."""
         self._served = self._decoded = 0
         self._held: dict[int, Any] = {}
-        self._chunk, self._path = -1, ""
+        self._chunk = -1
         self._decoder: Decoder | None = None
         self._may_flush = False
         self.extra_decodes = 0
@@ -70,15 +85,19 @@ class Cursor:
     def fetch_start(self) -> None:
         """Also fetch the first packets."""
         self.find_start()
-        with self._episode.explaining_errors(self._path):
+        try:
             self._feed.start()
+        except StoreError as error:
+            raise self._explained(error) from None
 
     def verify(self) -> None:
         """Check every packet that the pass will decode, without decoding any."""
         for number in sorted({row // self._chunk_rows for row in self._rows}):
             self._open_chunk(number)
-            with self._episode.explaining_errors(self._path):
+            try:
                 self._feed.verify()
+            except StoreError as error:
+                raise self._explained(error) from None
         self._chunk = -1
 
     def fill(self, out: Array) -> None:
@@ -108,19 +127,23 @@ class Cursor:
                 self._held.pop(row, None)
         self._served += 1
 
-    def keep(self, make: Callable[[Picture, Coding], T]) -> list[T]:
-        """Serve the next request with what `make` gives for each row. A row that comes again is not made again."""
-        rows, held = self._requests[self._served], self._held
-        last = max(rows)
-        while self._decoded < len(self._rows) and (row := self._rows[self._decoded]) <= last:
-            held[row] = make(self.picture(row), self.index.coding)
-            self._decoded += 1
-        kept = [held[row] for row in rows]
-        for row in rows:
-            if self._last_use[row] == self._served:
-                held.pop(row, None)
-        self._served += 1
-        return kept
+    def keep(self, make: Callable[[Picture, Coding], T], count: int) -> Iterator[list[T]]:
+        """Serve the next requests with what `make` gives for each row. A row that comes again is not made again."""
+        held = self._held
+        for rows in self._requests[self._served : self._served + count]:
+            if self.is_sequential:
+                kept = [make(self.picture(row), self.index.coding) for row in rows]
+            else:
+                last = max(rows)
+                while self._decoded < len(self._rows) and (row := self._rows[self._decoded]) <= last:
+                    held[row] = make(self.picture(row), self.index.coding)
+                    self._decoded += 1
+                kept = [held[row] for row in rows]
+                for row in rows:
+                    if self._last_use[row] == self._served:
+                        held.pop(row, None)
+            self._served += 1
+            yield kept
 
     def picture(self, row: int) -> Picture:
         """The frame of one of the requested rows, as its decoder gives it."""
@@ -137,7 +160,7 @@ class Cursor:
         try:
             return self._decoder.picture(self.index, packet, self._feed, self._may_flush and row == self._rows[-1])
         except StoreError as error:
-            raise self._episode.explained(error, self._path) from None
+            raise self._explained(error) from None
 
     def close(self) -> None:
         if self._decoder is not None:
@@ -148,20 +171,25 @@ class Cursor:
         convert(self.picture(row), self.index.coding, out, self._fast_color)
 
     def _open_chunk(self, number: int) -> None:
-        storage, first = self._episode.storage, number * self._chunk_rows
-        self.index: ChunkIndex = self._episode.chunk_index(self.stream, number)
+        episode, stream, first = self._episode, self.stream, number * self._chunk_rows
+        packets = self._stand_in and self._stand_in.packets(episode, stream, number)
+        self.index, fetch, self._explained, is_remote = packets or _stored_packets(episode, stream, number)
         # A long pass has no use for another decoder, and each one holds its frames.
         if not (self._is_streaming and self._decoder and self._decoder.coding == self.index.coding):
             self.close()
-        self._chunk, self._path = number, self._record.chunk_path(self.stream, number)
+        self._chunk = number
         wanted = [self.index.rows.item(row - first) for row in self._rows if first <= row < first + self._chunk_rows]
-        ranges, fetch = packet_ranges(self.index, wanted), partial(storage.get, self._path)
+        ranges = packet_ranges(self.index, wanted)
         if self._is_streaming:
-            self._feed = PacketFeed(
-                self.index, ranges, fetch, PIECE_BYTES, machine.fetching if storage.remote else None
-            )
+            self._feed = PacketFeed(self.index, ranges, fetch, PIECE_BYTES, machine.fetching if is_remote else None)
         else:
             self._feed = PacketFeed(self.index, ranges, fetch)
+
+
+def _stored_packets(episode: Episode, stream: str, number: int) -> Packets:
+    storage, path = episode.storage, episode.record.chunk_path(stream, number)
+    explained = partial(episode.explained, path=path)
+    return Packets(episode.chunk_index(stream, number), partial(storage.get, path), explained, storage.remote)
 
 
 class _ProcessState:

@@ -10,6 +10,7 @@ import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, overload
 
@@ -24,7 +25,7 @@ from epireel.readers.filters import Part, warn_of_mixed_rates
 from epireel.readers.opened import OpenStore, OpenStores, join_catalogs, open_catalog
 from epireel.readers.windows.spec import Keys, Signals, Transform, WindowSpec
 from epireel.readers.windows.windows import Windows
-from epireel.schema import columns, layout, spans
+from epireel.schema import columns, layout, limits, spans
 from epireel.schema.catalog import SCHEMA, STORE, with_fields
 from epireel.schema.conditions import matching
 from epireel.schema.errors import OutOfRangeError, UnknownKeyError, UsageError, suggest
@@ -207,6 +208,7 @@ class Store:
         where: pc.Expression | None = None,
         transform: Transform | None = None,
         seed: int | None = None,
+        seek_copy: Location | None = None,
     ) -> Windows:
         """Windows of `length` rows, as a map-style dataset. Nothing is decoded until one is read.
 
@@ -247,6 +249,9 @@ class Store:
                 has a second argument `rng`, it gets a NumPy generator for this window. Under `shuffled`, that depends
                 only on the seed, the epoch and the window, whatever the numbers of workers and ranks.
             seed: makes `rng` repeatable without `shuffled` too: a window then gets the same numbers at each read.
+            seek_copy: a folder, for quick random access. Video with long GOPs is encoded into it once, as the `seek`
+                profile does, and is then read from there. So pictures have some loss, except depth and tactile ones.
+                With `size`, the copy has that size. Rows and labels still come from the store.
 
         Returns:
             Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates
@@ -275,6 +280,12 @@ class Store:
             seed=seed,
         )
         windows = Windows(chosen, spec, valid_actions, where)
+        if seek_copy is not None:
+            from epireel.seek_copy import SeekCopy
+
+            copy = SeekCopy(seek_copy, None if size is None else limits.picture_size("size", size))
+            copy.complete(windows.streams_read())
+            windows.spec = replace(windows.spec, seek_copy=copy)
         if spec.counts_rows:
             warn_of_mixed_rates(chosen.catalog, np.diff(windows.episode_bounds()) > 0, stacklevel=2)
         return windows

@@ -11,7 +11,6 @@ A resize scales every picture, and the intrinsics in the calibration. Depth is r
 distance is invented. A resized tactile stream holds exactly what a read at that size gives.
 """
 
-import io
 import json
 import math
 import zlib
@@ -19,7 +18,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import msgspec
@@ -43,10 +41,10 @@ from epireel.schema.record import (
 )
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
-from epireel.schema.video import CODEC_NAME, remux
+from epireel.schema.video import CODEC_NAME
 from epireel.schema.video.chunk import BLOSC, PNG, ChunkIndex, Coding
 from epireel.schema.video.decoder import Picture
-from epireel.schema.video.encoder import encoded_coding, lossless_coding, lossless_x264, write_video
+from epireel.schema.video.encoder import encoded_coding, lossless_coding, seek_chunk
 from epireel.schema.video.pixels import PixelConverter, millimetres
 from epireel.schema.video.remux import Chunk
 
@@ -54,17 +52,6 @@ ZARR_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}\n'
 
 _SHORT_GOP = 32
 """A record lists a stream's keyframes only if some GOP is longer than this."""
-
-# Tuned for the cost of one random frame at a given size and PSNR. A fixed quantiser without psychovisual tricks keeps
-# the most of each pixel, finer chroma is a cheap gain in RGB, and fewer partitions decode faster.
-_H264_OPTIONS = {
-    "preset": "veryfast",
-    "tune": "fastdecode",
-    "x264-params": "keyint=3:bframes=0:scenecut=0:qp=26:ipratio=1.1:chroma-qp-offset=-4:psy=0:partitions=none:8x8dct=0",
-}
-# In a tactile stream, contact differs from the gel at rest by only a few levels. A quantiser fine enough to keep 0.9 of
-# the mask of a firm contact saves only about a tenth of the bytes, and still blurs a light contact.
-_LOSSLESS_OPTIONS = lossless_x264(3)
 
 _SHARD_ROWS = 64
 _MOST_SHARD_BYTES = 128 << 20
@@ -255,16 +242,12 @@ def _seek_chunks(pictures: Pictures, rows: Array, size: tuple[int, int] | None, 
     is_lossless = is_tactile or coding.is_depth
     bytes_per_pixel = 0.8 if is_lossless else 0.04
     length = rows_per_chunk(len(rows), len(rows) * coding.height * coding.width * bytes_per_pixel)
-    rate = Fraction(max(1, round(fps)))
 
     def chunks() -> Iterator[Chunk]:
         for part, frames, decoded in _pictures_by_chunk(pictures, split_rows(rows, length)):
-            file = io.BytesIO()
             if coding.is_depth:
                 decoded = (millimetres(picture, pictures.coding) for picture in decoded)
-            keys = write_video(file, decoded, coding, rate, _LOSSLESS_OPTIONS if is_tactile else _H264_OPTIONS)
-            starts = remux.decoding_starts(np.arange(len(keys)), keys)
-            yield remux.to_chunk(file.getvalue(), coding, frames, starts, part)
+            yield seek_chunk(decoded, frames, part, coding, fps, is_tactile)
 
     return Chunks(length, chunks(), lossy=not is_lossless or coding.shape != pictures.coding.shape)
 

@@ -2,15 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from epireel.readers.training import order
-from epireel.readers.training.mixer import mix
+from epireel.readers.training.buffer import Buffer, Mixing, ahead, pool_of
+from epireel.readers.training.collating import Batch
 from epireel.readers.training.order import Shares, Weights, plan_budget
+from epireel.readers.training.processes import filled_batches, processes_for
 from epireel.readers.training.ranks import Place
+from epireel.readers.windows.samples import empty_pictures
 from epireel.readers.windows.windows import Windows
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
@@ -52,7 +57,13 @@ class BlockShuffle:
         seed = int(np.random.SeedSequence([self.seed, epoch, place.rank, worker]).generate_state(1)[0])
         budget = plan_budget(self.windows, self._memory, len(counts), self.whole_batch)
         threads = min(usual_threads, _MOST_THREADS) if self._threads is None else self._threads
-        return mix(self.windows.in_epoch(self.seed, epoch), mine, budget, seed, done, threads, self.whole_batch)
+        mixing = Mixing(self.windows.in_epoch(self.seed, epoch), mine, budget, seed, done)
+        threads = threads if self.windows.spec.pictures else 0
+        if not self.whole_batch:
+            return _samples(mixing, threads)
+        if processes := processes_for(mixing, threads):
+            return _batches_of_processes(mixing, self.whole_batch, processes, threads)
+        return _batches(mixing, self.whole_batch, threads)
 
     def _epoch_blocks(self, epoch: int, used: int) -> Array:
         """The blocks of all ranks, in this epoch's order."""
@@ -78,6 +89,32 @@ class BlockShuffle:
             "memory": self._memory,
             "batched": bool(self.whole_batch),
         }
+
+
+def _samples(mixing: Mixing, threads: int) -> Iterator[tuple[Any, int]]:
+    windows = mixing.windows
+    with closing(Buffer(mixing, threads, is_batched=False)) as buffer:
+        yield from ((windows.transformed(window.sample(windows.spec, {})), 1) for window in buffer)
+
+
+def _batches(mixing: Mixing, size: int, threads: int) -> Iterator[tuple[Any, int]]:
+    spec, transform = mixing.windows.spec, mixing.windows.transformed
+    with closing(Buffer(mixing, threads, is_batched=True)) as buffer:
+        batches = (
+            Batch(spec, pending, empty_pictures(spec, len(pending)), transform, buffer.pool, threads)
+            for pending in iter(lambda: buffer.take(size), [])
+        )
+        yield from ((batch.stacked(), batch.size) for batch in ahead(batches, min(threads, 1)))
+
+
+def _batches_of_processes(mixing: Mixing, size: int, processes: int, threads: int) -> Iterator[tuple[Any, int]]:
+    spec, transform = mixing.windows.spec, mixing.windows.transformed
+    transforming = threads if spec.transform else 0
+    with pool_of(transforming) as pool, closing(filled_batches(mixing, size, processes, threads)) as filled:
+        batches = starmap(
+            lambda pending, pictures: Batch(spec, pending, pictures, transform, pool, transforming), filled
+        )
+        yield from ((batch.stacked(), batch.size) for batch in batches)
 
 
 def require_same_settings(state: Mapping[str, Any], here: State) -> None:

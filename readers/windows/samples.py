@@ -72,7 +72,9 @@ class SampleReader:
         self._values = _WindowValues(episode, spec, starts, edges)
         self.rows = self._values.rows
         self.cursors = {
-            output.name: Cursor(episode, stream, self.rows[output.name].tolist(), spec.fast_color, is_streaming)
+            output.name: Cursor(
+                episode, stream, self.rows[output.name].tolist(), spec.fast_color, is_streaming, spec.seek_copy
+            )
             for output in spec.pictures
             if (stream := self._values.sources[output.name])
         }

@@ -117,6 +117,7 @@ class WindowSpec:
     signals: tuple[Signal, ...] = ()
     """Their sizes and outputs, and the rows that seconds reach, are filled in when the index scans the tables."""
     seed: int | None = None
+    seek_copy: Any = None
 
     @classmethod
     def checked(

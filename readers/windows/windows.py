@@ -22,6 +22,7 @@ from epireel.schema.errors import OutOfRangeError, UsageError, whole_number
 from epireel.schema.spans import Array
 
 if TYPE_CHECKING:
+    from epireel.readers.episode import Episode
     from epireel.readers.store import Store
     from epireel.readers.training.shuffled import Shuffled
     from epireel.readers.windows.samples import SampleReader
@@ -36,8 +37,8 @@ class Windows:
         sample = windows[0]
 
     Each item maps its keys to arrays with a leading time axis, and has `episode` and `frame_start`. Iterating goes in
-    order, and decodes each frame once. Indexing at random is slow with long GOPs, and warns once: use `shuffled`, or a
-    store with the `seek` profile. It can be pickled, and is safe across threads and fork. A number out of range raises
+    order, and decodes each frame once. Indexing at random is slow with long GOPs, and warns once: use `loader`, or
+    `seek_copy`. It can be pickled, and is safe across threads and fork. A number out of range raises
     UsageError, which is then an IndexError too, and a damaged file raises StoreError.
     """
 
@@ -77,7 +78,8 @@ class Windows:
                 self._has_warned = True
                 warnings.warn(
                     f"Random access to long GOPs is slow: a window took {extra_decodes} extra decodes. For training, "
-                    "use windows.loader() or windows.shuffled(), or convert with --profile seek.",
+                    "use windows.loader(batch_size=...), which is exact. For a uniform shuffle, give windows() the "
+                    'argument seek_copy="FOLDER", where it keeps the video encoded again, with some loss.',
                     stacklevel=3,
                 )
             self._previous = number
@@ -281,6 +283,11 @@ class Windows:
         """The numbers of one episode's windows."""
         first, stop = self.index.before[self.index.episodes.searchsorted([episode, episode + 1])]
         return np.arange(first, stop)
+
+    def streams_read(self) -> Iterator[tuple["Episode", set[str]]]:
+        """Each episode that has windows, with the streams that they take pictures from."""
+        for episode in map(self.store.episode, np.unique(self.index.episodes).tolist()):
+            yield episode, {name for output in self.spec.pictures if (name := output.chosen(episode.key_info))}
 
     def reader(self, numbers: Array, is_streaming: bool = False) -> "SampleReader":
         """A reader of these windows, which must be of one episode."""

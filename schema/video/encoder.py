@@ -1,5 +1,6 @@
 """All encoding: pictures to video, for the `seek` profile, exports, previews and sample recordings."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,7 +17,7 @@ from epireel.schema.spans import Array
 from epireel.schema.video.chunk import BLOSC, JPEG, Coding
 from epireel.schema.video.decoder import COLOUR_TAGS, Picture
 from epireel.schema.video.pixels import millimetres, resize_nearest
-from epireel.schema.video.remux import open_mp4, tag_rotation
+from epireel.schema.video.remux import Chunk, decoding_starts, open_mp4, tag_rotation, to_chunk
 from epireel.schema.video.versions import BT601, FULL_RANGE, LIMITED_RANGE, Scaler, add_encoder
 
 _FFV1_OPTIONS = {"level": "3", "g": "1"}
@@ -55,6 +56,27 @@ def lossless_x264(gop: int) -> dict[str, str]:
     """x264's options for lossless video that is quick to decode, with a keyframe every `gop` frames."""
     parameters = f"keyint={gop}:bframes=0:scenecut=0:qp=0:partitions=none:8x8dct=0"
     return {"preset": "veryfast", "tune": "fastdecode", "x264-params": parameters}
+
+
+# Tuned for the cost of one random frame at a given size and PSNR. A fixed quantiser without psychovisual tricks keeps
+# the most of each pixel, finer chroma is a cheap gain in RGB, and fewer partitions decode faster.
+_H264_OPTIONS = {
+    "preset": "veryfast",
+    "tune": "fastdecode",
+    "x264-params": "keyint=3:bframes=0:scenecut=0:qp=26:ipratio=1.1:chroma-qp-offset=-4:psy=0:partitions=none:8x8dct=0",
+}
+# In a tactile stream, contact differs from the gel at rest by only a few levels. A quantiser fine enough to keep 0.9 of
+# the mask of a firm contact saves only about a tenth of the bytes, and still blurs a light contact.
+_LOSSLESS_OPTIONS = lossless_x264(3)
+
+
+def seek_chunk(
+    pictures: Iterable[Picture], frames: Array, rows: Array, coding: Coding, fps: float, is_tactile: bool
+) -> Chunk:
+    """A chunk of the `seek` profile. `frames` has each picture's number, and `rows` the number that each row shows."""
+    options = _LOSSLESS_OPTIONS if is_tactile else _H264_OPTIONS
+    keys = write_video(file := io.BytesIO(), pictures, coding, Fraction(max(1, round(fps))), options)
+    return to_chunk(file.getvalue(), coding, frames, decoding_starts(np.arange(len(keys)), keys), rows)
 
 
 def encoded_coding(source: Coding, size: tuple[int, int] | None) -> Coding:

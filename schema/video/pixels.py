@@ -6,7 +6,7 @@ so that no distance is made up.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import av
 import numpy as np
@@ -142,35 +142,47 @@ def fits_planes(pixel_format: str | None, height: int, width: int) -> bool:
     return pixel_format in _FORMATS_420 and not height % 2 and not width % 2
 
 
-class Planes(NamedTuple):
+class Planes:
     """A 4:2:0 frame copied out of its decoder. It waits in half the bytes of RGB, and is converted at its own size.
 
     Keeping the frame itself would make each decoder's pool of buffers grow, and that never shrinks.
     """
 
-    values: Array
-    pixel_format: str
-    colorspace: int
-    color_range: int
+    __slots__ = ("_home", "_lines", "coding", "frame")
 
-    @classmethod
-    def of(cls, picture: Picture, empty: Callable[[tuple[int, ...], str], Array]) -> Self | None:
+    def __init__(self, frame: av.VideoFrame, lines: list[Array], coding: Coding, home: list[Any]) -> None:
+        self.frame, self._lines, self.coding, self._home = frame, lines, coding, home
+
+    def __del__(self) -> None:
+        self._home.append((self.frame, self._lines))
+
+
+class PlanesPool:
+    """Reuses the frames of Planes that are gone, since making one costs a third as much as filling it."""
+
+    def __init__(self, empty: Callable[[tuple[int, ...], str], Array]) -> None:
+        self._empty, self._idle = empty, dict[tuple[str, int, int], list[Any]]()
+
+    def copy(self, picture: Picture, coding: Coding) -> Planes | None:
         """None for a frame whose copy would not convert to the same pixels."""
         if not isinstance(picture, av.VideoFrame) or picture.interlaced_frame:
             return None
-        if not fits_planes(pixel_format := picture.format.name, picture.height, picture.width):
+        pixel_format, height, width = kind = picture.format.name, picture.height, picture.width
+        if not fits_planes(*kind):
             return None
-        values = empty((picture.height * 3 // 2, picture.width), "uint8")
-        planes: tuple[Any, ...] = picture.planes
-        offset = 0
-        for plane in planes:
-            shape = plane.height, plane.width
-            lines: Array = np.ndarray(shape, np.uint8, plane, strides=(plane.line_size, 1))
-            np.ndarray(shape, np.uint8, values, offset)[...] = lines
-            offset += shape[0] * shape[1]
-        return cls(values, pixel_format, picture.colorspace, picture.color_range)
+        try:
+            frame, lines = (home := self._idle.setdefault(kind, [])).pop()
+        except IndexError:
+            frame = frame_of_420(self._empty((height * 3 // 2, width), "uint8"), pixel_format)
+            lines = [_lines_of(plane, (plane.height, plane.width)) for plane in frame.planes]
+        for own, plane in zip(lines, picture.planes, strict=True):
+            own[...] = _lines_of(plane, own.shape)
+        frame.colorspace, frame.color_range = picture.colorspace, picture.color_range
+        return Planes(frame, lines, coding, home)
 
-    def frame(self) -> av.VideoFrame:
-        frame = frame_of_420(self.values, self.pixel_format)
-        frame.colorspace, frame.color_range = self.colorspace, self.color_range
-        return frame
+    def clear(self) -> None:
+        self._idle = {}
+
+
+def _lines_of(plane: Any, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, np.uint8, plane, 0, (plane.line_size, 1))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import epireel
-from epireel.converters.writing import writer
+from epireel.schema.video import encoder
 from support.commands import command, converted, files_of
 from support.history import assert_tidy, is_killed, is_out_of_space
 from support.live import assert_rows, is_interrupted, recording_process, row, until
@@ -118,7 +118,7 @@ def test_what_cannot_be_committed_stays_and_stops_no_writer(left, file, capsys):
 def test_the_end_may_be_encoded_otherwise_than_the_start(left, monkeypatch):
     """As by another version of PyAV."""
     for options in ("_H264_OPTIONS", "_LOSSLESS_OPTIONS"):
-        monkeypatch.setitem(getattr(writer, options), "tune", "psnr")
+        monkeypatch.setitem(getattr(encoder, options), "tune", "psnr")
     next_writer(left)
     assert_recovered(left)
 
