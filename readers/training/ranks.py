@@ -42,6 +42,7 @@ class Ranks:
         if 0 < windows < self._given.world_size:
             warnings.warn(self._too_few(self._given.world_size), stacklevel=4)
         self._disagreement: str | None = None
+        self._has_compared_version = False
         _ALL.add(self)
         self.check_version()
 
@@ -80,22 +81,31 @@ class Ranks:
         A store is known by its path, and a copy on another machine by its first id. A run may open it again later, so
         each rank's n-th version is compared with the others' n-th.
         """
-        group: Any = None if self.given_world_size == 1 or loader_worker() else _default_group()
-        store, version = self._store, self._store.version
-        for name in (store.name, *store.catalog["id"][:1].to_pylist()) if group else ():
-            if not self._disagreement and version not in (seen := _versions_seen[name]):
-                key = f"epireel/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
-                if (agreed := group.get_group_store().compare_set(key, "", version).decode()) == version:
-                    seen.append(version)
-                else:
-                    self._disagreement = (
-                        f"This rank has opened {store.name} at version {version}, and another at {agreed}"
-                    )
+        if not self._has_compared_version and self._has_others:
+            store, version = self._store, self._store.version
+            for name in (store.name, *store.catalog["id"][:1].to_pylist()):
+                if not self._disagreement and version not in (seen := _versions_seen[name]):
+                    key = f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
+                    if (agreed := _first_said(key, version)) == version:
+                        seen.append(version)
+                    else:
+                        self._disagreement = (
+                            f"This rank has opened {store.name} at version {version}, and another at {agreed}, so "
+                            "their windows would overlap. If it was edited meanwhile, start again, or give all ranks "
+                            "one epireel.open(..., at=)."
+                        )
+            self._has_compared_version = True
         if self._disagreement:
-            raise UsageError(
-                f"{self._disagreement}, so their windows would overlap. If it was edited meanwhile, start again, or "
-                "give all ranks one epireel.open(..., at=)."
-            )
+            raise UsageError(self._disagreement)
+
+    @property
+    def _has_others(self) -> bool:
+        """Whether there are ranks that this process can ask. A DataLoader's worker cannot use the group."""
+        return self.given_world_size != 1 and not loader_worker() and _default_group() is not None
+
+
+def _first_said(key: str, value: str) -> str:
+    return str(_default_group().get_group_store().compare_set(f"epireel/{key}", "", value).decode())
 
 
 def _check_before_a_fork() -> None:
