@@ -7,14 +7,13 @@ ahead. A request for another costs time, and never gives a wrong window.
 
 import threading
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
-from epireel.readers.training.ranks import Place, Ranks, cores_of_rank
+from epireel.readers.training.ranks import Place, Ranks, cores_of_rank, prepared_loader
 from epireel.schema.errors import OutOfRangeError, UsageError, whole_number
 
 _MOST_LOOKED_AT = 2
@@ -80,6 +79,9 @@ class Batches:
         self._open: list[Pass] = []
         """Those that have given one batch, and may be only a look."""
         self._is_new = True
+        """No loop has had more than a look."""
+        self._is_chosen = False
+        """The program has named the epoch. Accelerate then names it again, and otherwise begins a resumed run at 0."""
         self._readings: dict[Place, _Reading] = {}
         self._lock, self.waiting = threading.Lock(), Waiting()
 
@@ -104,17 +106,27 @@ class Batches:
         with self.waiting.for_a_batch():
             batch = self.batch(current.epoch, own, Place(rank, world_size))
         current.given = own + 1
+        self._is_new &= own < _MOST_LOOKED_AT
         return batch
 
     def _check_start(self, current: Pass, first: int) -> None:
+        given, processes = self._ranks.given_world_size, getattr(prepared_loader(self), "total_batch_size", None)
+        if given and processes and given != processes:
+            raise UsageError(
+                f"The loader has world_size={given}, and Accelerate shares it out among {processes}, so windows would "
+                "be lost or repeated. Leave out rank and world_size: loader = "
+                "accelerator.prepare(windows.loader(batch_size=...)). Or keep them, and do not prepare the loader."
+            )
         if current.first > 1 and not first:
             raise UsageError(
                 f"The loaded state is after {current.first} batches, and the trainer begins at the first. In "
                 "Accelerate, resume with use_stateful_dataloader=True, or with set_epoch and skip_first_batches."
             )
-        if first and self._is_new and not self._saved and not current.epoch:
-            message = "Batches are skipped in epoch 0. To resume another, call set_epoch before skip_first_batches."
-            warnings.warn(message, stacklevel=1)
+        if first and self._is_new and not (self._saved or current.epoch or self._is_chosen):
+            raise UsageError(
+                "Batches are skipped, and nothing says of which epoch: Accelerate's checkpoint does not hold it. Begin "
+                "each epoch, before skip_first_batches, with: loader.set_epoch(epoch)"
+            )
 
     def batch(self, epoch: int, number: int, place: Place | None = None) -> Any:
         """One of a rank's batches, by default of this one's."""
@@ -167,7 +179,7 @@ class Batches:
     def _count(self, current: Pass) -> None:
         if current is not self._last:
             self._ahead_of_name = 0 if self._named is None else current.epoch - self._named
-            self._saved, self._last, self._open, self._is_new = None, current, [], False
+            self._saved, self._last, self._open = None, current, []
 
     def set_epoch(self, epoch: int) -> None:
         """As trainers call it, before each pass. A loaded state knows the epoch better than they do."""
@@ -176,12 +188,14 @@ class Batches:
             self._ahead_of_name = 0
         elif epoch == self._named and last and (last.first or _MOST_LOOKED_AT < last.given < last.stop):
             self._ahead_of_name += 1  # Accelerate counts only the passes that it has made from end to end
+        self._is_chosen = epoch == self._named and not last
         self._named, self._last, self._open, self.waiting = epoch, None, [], Waiting()
 
     def choose_epoch(self, epoch: int) -> None:
         """As a program calls it. A loaded state holds only if it is of this epoch."""
         self._named = None
         self.set_epoch(epoch)
+        self._is_chosen = True
         self._saved = self._saved if self._saved and self._saved.epoch == epoch else None
 
     def state_dict(self) -> State:

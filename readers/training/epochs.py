@@ -20,6 +20,11 @@ from epireel.readers.training.ranks import Place, Ranks
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
 
+NOT_FOR_ACCELERATE = (
+    "Accelerate cannot resume shuffled(), and with several processes it would lose windows. Write instead: loader = "
+    "accelerator.prepare(windows.loader(batch_size=...)). For the Trainer of transformers, return that from "
+    "get_train_dataloader."
+)
 _MOST_WORKERS = 1024
 # The rows of the table. The first holds the position, and the number of the pass that begins there.
 _POSITION, _BEGUN, _LOADER, _FIRST_PASS = _ROWS = range(4)
@@ -96,10 +101,7 @@ class Epochs:
         """How many windows each rank gets in an epoch."""
         world_size, accelerate = self.place.world_size, sys.modules.get("accelerate.state")
         if world_size > 1 and accelerate and accelerate.is_initialized():
-            raise UsageError(
-                "Accelerate would share out this rank's share of shuffled() again, and lose windows. Write instead: "
-                "loader = accelerator.prepare(windows.loader(batch_size=...))"
-            )
+            raise UsageError(NOT_FOR_ACCELERATE)
         return self._ranks.share(world_size)
 
     def length(self) -> int:

@@ -125,6 +125,14 @@ def _default_group() -> Any:
     )
 
 
+def prepared_loader(dataset: object) -> Any:
+    """The loader that Accelerate is running, if it is of this dataset or of Accelerate's share of it. Or else None."""
+    accelerate = sys.modules.get("accelerate.state")
+    if (loader := accelerate and accelerate.GradientState().active_dataloader) is None:
+        return None
+    return loader if getattr(loader.dataset, "dataset", loader.dataset) is dataset else None
+
+
 def cores_of_rank() -> int:
     """Its share of the machine, unless it is bound to fewer. Unless torchrun says otherwise, each GPU has one rank."""
     ranks, neighbours = os.environ.get("LOCAL_WORLD_SIZE", ""), 1

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from epireel.readers.cursor import loader_worker, spare_threads
 from epireel.readers.training import order
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
-from epireel.readers.training.epochs import Epochs, Pass, Position, SetBy, Worker
+from epireel.readers.training.epochs import NOT_FOR_ACCELERATE, Epochs, Pass, Position, SetBy, Worker
+from epireel.readers.training.ranks import prepared_loader
 from epireel.schema.errors import UsageError, whole_number
 
 _POSITION_KEYS = ("epoch", "start", "taken", "workers")
@@ -54,6 +55,8 @@ class Shuffled:
         Raises:
             UsageError: `start` is not whole batches, or is past this rank's windows.
         """
+        if prepared_loader(self) is not None:  # it names the epoch as it begins each pass
+            raise UsageError(NOT_FOR_ACCELERATE)
         epochs, epoch, start = self._epochs, whole_number("epoch", epoch, 0), whole_number("start", start, 0)
         if start > (share := epochs.share) or (start % (epochs.batch_size or 1) and start != share):
             raise UsageError(f"start must be whole batches, and at most this rank's {share} windows, not {start}.")
