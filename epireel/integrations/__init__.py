@@ -1,1 +1,1 @@
-"""Adapters for trainers: LeRobot and openpi."""
+"""Adapters for trainers: LeRobot, Lightning and openpi."""

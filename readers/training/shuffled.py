@@ -175,6 +175,10 @@ class Shuffled:
         return f"<Shuffled: {count:,} windows, {place}, rank {rank} of {world_size}>"
 
 
+def has_loaded_a_state(shuffled: Shuffled) -> bool:
+    return shuffled._epochs.passes.position.set_by == SetBy.STATE
+
+
 def _end(passes: list[Pass]) -> None:
     for each in passes:
         each.is_over = True
