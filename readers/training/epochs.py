@@ -27,8 +27,13 @@ NOT_FOR_ACCELERATE = (
 )
 _MOST_WORKERS = 1024
 # The rows of the table. The first holds the position, and the number of the pass that begins there.
-_POSITION, _BEGUN, _LOADER, _FIRST_PASS = _ROWS = range(4)
-_ALL: "weakref.WeakSet[PassCounter]" = weakref.WeakSet()
+_POSITION, _BEGUN, _LOADER, _FIRST_PASS, _ENDS = _ROWS = range(5)
+# The last row holds three numbers of passes, or 0: the one that is not yet half read, the last that was left so, and
+# the last that was read whole.
+_UNDER_HALF, _LEFT, _WHOLE = range(3)
+_MOST_PREFETCHED = 4
+"""Batches that a worker may read for a loop that only looks at one."""
+_ALL: "weakref.WeakSet[Epochs]" = weakref.WeakSet()
 
 
 class SetBy(IntEnum):
@@ -88,6 +93,7 @@ class Epochs:
         self.restored: Pass | None = None
         """What a loader has loaded into this worker, for the next pass."""
         self._parents_place: tuple[int, Place] | None = None
+        _ALL.add(self)
 
     @property
     def place(self) -> Place:
@@ -139,14 +145,38 @@ class Epochs:
         self.running = Pass(position.epoch, position.start, worker, 0, number)
         return self.running
 
+    def note(self, current: Pass, windows: int) -> None:
+        """How far a rank's first reader is in its `windows`, in a run that leaves the counting of epochs to passes."""
+        is_too_short = loader_worker() and windows <= _MOST_PREFETCHED * (self.batch_size or windows)
+        if current.worker.number or is_too_short or self.passes.position.set_by != SetBy.NOBODY:
+            return
+        ends = self.passes.table()[_ENDS]
+        if not current.taken:
+            ends[_LEFT] = ends[_UNDER_HALF] or ends[_LEFT]
+        ends[_UNDER_HALF] = current.number if 2 * current.taken < windows else 0
+        if current.taken == windows:
+            ends[_WHOLE] = current.number
+        if current.taken in (0, windows):
+            self.compare_passes()
+            self._ranks.check_disagreement()
+
+    def compare_passes(self) -> None:
+        """Only the rank's own process can, so with workers it is done when they start."""
+        for column in (_LEFT, _WHOLE):
+            if number := int(self.passes.table()[_ENDS, column]):
+                self._ranks.compare_pass(number - 1, column == _WHOLE)
+
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
+        if get_spawning_popen():
+            self.compare_passes()
         place = self.place if get_spawning_popen() else None
         return self.__dict__ | {"running": None, "_parents_place": place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         place = state["_parents_place"]
         self.__dict__.update(state, _parents_place=place and (os.getpid(), place))
+        _ALL.add(self)
 
 
 class PassCounter:
@@ -160,7 +190,6 @@ class PassCounter:
         self._memory: Any = multiprocessing.RawArray("q", len(_ROWS) * _MOST_WORKERS)
         self._owner = os.getpid()
         self.move(position)
-        _ALL.add(self)
 
     def table(self) -> Array:
         if self._owner != os.getpid() and not loader_worker():
@@ -219,5 +248,5 @@ class PassCounter:
         return PassCounter, (self.upcoming,)
 
 
-# A rank may start its workers without ever having touched the dataset.
-os.register_at_fork(before=lambda: [passes.table() for passes in list(_ALL)])
+# A rank may start its workers without ever having touched the dataset. This also gives it a table of its own.
+os.register_at_fork(before=lambda: [epochs.compare_passes() for epochs in list(_ALL)])

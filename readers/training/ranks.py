@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from epireel.readers.store import Store
 from epireel.schema.errors import UsageError, whole_number
 
 _versions_seen = defaultdict[str, list[str]](list)
+_made = Counter[int]()
 _ALL: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
 
@@ -43,6 +44,9 @@ class Ranks:
             warnings.warn(self._too_few(self._given.world_size), stacklevel=4)
         self._disagreement: str | None = None
         self._has_compared_version = False
+        _made[windows] += self.given_world_size != 1
+        self._name = f"{windows}/{_made[windows]}"
+        """The same on each rank, if they make their datasets in the same order."""
         _ALL.add(self)
         self.check_version()
 
@@ -95,8 +99,20 @@ class Ranks:
                             "one epireel.open(..., at=)."
                         )
             self._has_compared_version = True
+        self.check_disagreement()
+
+    def check_disagreement(self) -> None:
         if self._disagreement:
             raise UsageError(self._disagreement)
+
+    def compare_pass(self, epoch: int, is_whole: bool) -> None:
+        """Say how this rank has left an epoch. If another has left it otherwise, `place` raises from now on."""
+        if self._has_others and _first_said(f"{self._name}/{epoch}", str(is_whole)) != str(is_whole):
+            self._disagreement = (
+                f"One rank has read epoch {epoch} of shuffled(), and another has left it early, as next(iter(loader)) "
+                "does. So their epochs differ, and their windows overlap. Begin each epoch with "
+                "shuffled.set_epoch(epoch), or write: loader = windows.loader(batch_size=...)"
+            )
 
     @property
     def _has_others(self) -> bool:

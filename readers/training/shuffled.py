@@ -154,9 +154,13 @@ class Shuffled:
         return self._shuffle.read(current.epoch, self._epochs.place, counts, worker, done, spare_threads())
 
     def _counted(self, current: Pass) -> Iterator[dict[str, Any]]:
+        epochs = self._epochs
+        first_workers = order.worker_counts(epochs.share, current.worker.workers, epochs.batch_size or 1)[0]
+        epochs.note(current, first_workers)
         for item, windows in self._read(current):
             current.taken += windows
-            self._epochs.running = current
+            epochs.running = current
+            epochs.note(current, first_workers)
             yield item
 
     def _state(self, epoch: int, start: int = 0, taken: int = 0, workers: int = _NO_WORKERS) -> State:
