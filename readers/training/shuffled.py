@@ -4,9 +4,11 @@ A state is a mapping of plain values, so any checkpoint can hold it. It names no
 position in their shares, so each can load the state of any other.
 """
 
+import gc
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
 from epireel.readers.cursor import loader_worker, spare_threads
@@ -36,9 +38,14 @@ class Shuffled:
     def __init__(self, shuffle: BlockShuffle, epochs: Epochs) -> None:
         self.__setstate__({"_shuffle": shuffle, "_epochs": epochs})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_is_out_of_order": _has_unordered_loader(self) if get_spawning_popen() else None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._shuffle: BlockShuffle = state["_shuffle"]
         self._epochs: Epochs = state["_epochs"]
+        self._is_out_of_order: bool | None = state.get("_is_out_of_order")
+        """Whether its loader is. It is found out once for each worker."""
         if torch_data := sys.modules.get("torch.utils.data"):  # those who need no torch do not wait for its import
             torch_data.IterableDataset.register(Shuffled)
 
@@ -76,6 +83,13 @@ class Shuffled:
         """
         epochs, running, passes = self._epochs, self._epochs.running, self._epochs.passes
         if _this_worker() and running:
+            if self._is_out_of_order is None:
+                self._is_out_of_order = _has_unordered_loader(self)
+            if self._is_out_of_order and running.worker.workers > 1:
+                raise UsageError(
+                    "With in_order=False, a StatefulDataLoader does not save which batches the loop has had, so a "
+                    "resume would lose windows. Write instead: StatefulDataLoader(windows.shuffled(...), in_order=True)"
+                )
             # The loader knows which of these states its loop has reached, and when an epoch has ended.
             return self._state(running.epoch, running.start, running.taken, running.worker.workers)
         if running and running.number == passes.latest:
@@ -181,6 +195,15 @@ class Shuffled:
 
 def has_loaded_a_state(shuffled: Shuffled) -> bool:
     return shuffled._epochs.passes.position.set_by == SetBy.STATE
+
+
+def _has_unordered_loader(dataset: Shuffled) -> bool:
+    """torchdata tells a dataset nothing of `in_order`, and its saved state does not show it. Only the loader has it."""
+    if not (torchdata := sys.modules.get("torchdata.stateful_dataloader")):
+        return False
+    holders = gc.get_referrers(dataset)
+    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+    return any(isinstance(each, torchdata.StatefulDataLoader) and not getattr(each, "in_order", 1) for each in holders)
 
 
 def _end(passes: list[Pass]) -> None:
