@@ -197,6 +197,10 @@ def has_loaded_a_state(shuffled: Shuffled) -> bool:
     return shuffled._epochs.passes.position.set_by == SetBy.STATE
 
 
+def world_size_of(shuffled: Shuffled) -> int:
+    return shuffled._epochs.place.world_size
+
+
 def _has_unordered_loader(dataset: Shuffled) -> bool:
     """torchdata tells a dataset nothing of `in_order`, and its saved state does not show it. Only the loader has it."""
     if not (torchdata := sys.modules.get("torchdata.stateful_dataloader")):

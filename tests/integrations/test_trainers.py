@@ -122,7 +122,7 @@ def test_every_window_comes_once_an_epoch_and_in_another_order_each_time(request
         *(("ddp", case) for case in ("midway", "midway, named", "end", "end, named")),
         *(("accelerate", case) for case in ("midway", "midway, named", "end")),
         *(("lightning", case) for case in ("midway", "midway, estimating", "midway, stopped")),
-        *(("lightning", case) for case in ("end", "end, last batch")),
+        *(("lightning", case) for case in ("end", "end, last batch", "end, estimating")),
     ],
 )
 def test_a_checkpoint_resumes_exactly(request, windows, framework, case):
@@ -147,6 +147,11 @@ def test_ranks_of_one_tensor_parallel_group_get_the_same_batches(ddp, accelerate
     assert accelerate["one group"] == [[[batch for pair in zip(first, second, strict=True) for batch in pair]]] * 2
 
 
+def test_lightning_stops_a_tensor_parallel_group_that_would_get_different_batches(lightning, windows):
+    assert all("distributed_sampler_kwargs" in said for rank in lightning["one group, shared"] for said in rank)
+    assert lightning["one group"] == whole_batches(windows, [0], world_size=1) * 2
+
+
 def test_a_rank_that_has_opened_another_version_stops(ddp):
     assert ddp["edited"][0] == [None] * 3 and all("edited meanwhile" in said for said in ddp["edited"][1])
 
@@ -159,6 +164,27 @@ def test_lightning_may_have_several_loaders_reload_validate_limit_and_predict(li
 
 def test_shuffled_is_refused_under_accelerate(accelerate):
     assert all("accelerator.prepare(windows.loader(" in said for said in accelerate["shuffled"])
+
+
+def test_accelerate_skips_batches_only_of_an_epoch_that_was_named(accelerate, windows):
+    assert all("loader.set_epoch(epoch)" in said for said in accelerate["skipped"])
+    assert accelerate["first epoch"] == whole_batches(windows, [0], STOP)
+
+
+def test_a_prepared_loader_must_be_for_accelerates_ranks(accelerate, windows):
+    assert all("Leave out rank and world_size" in said for said in accelerate["for one rank"])
+    assert accelerate["place given"] == whole_batches(windows, [0])
+
+
+def test_lightning_trains_on_shuffled_and_refuses_to_resume_it(lightning, windows):
+    assert lightning["shuffled"] == whole_batches(windows)
+    assert all("trainer.fit(model, windows.loader(" in said for said in lightning["shuffled, resumed"])
+
+
+@pytest.mark.parametrize("loader", ["no workers", "workers"])
+def test_a_look_at_shuffled_on_only_one_rank_stops_the_run(ddp, loader):
+    assert any("shuffled.set_epoch(epoch)" in (said or "") for said in ddp[f"{loader}, one looks"])
+    assert ddp[f"{loader}, both look"] == [None, None]
 
 
 @pytest.mark.parametrize("loader", WORKERS)

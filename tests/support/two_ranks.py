@@ -119,10 +119,24 @@ def shuffled_under_ddp(folder):
     state = [own.state_dict() for _ in own][STOP - 1]
     (own := whole_batches(StatefulDataLoader)).load_state_dict(of_rank_0(state))
     yield "batched", first + epochs(own, 2)
+    for name in ("no workers", "workers"):
+        yield f"{name}, one looks", after_a_look([1], LOADERS[name])
+        yield f"{name}, both look", after_a_look([0, 1], LOADERS[name])
     yield "all", len(list(windows().shuffled(world_size=1)))
     yield "rank given", len(list(windows().shuffled(rank=0)))
     yield "size given", epochs(DataLoader(windows().shuffled(world_size=2), BATCH), 1)
     yield "too few", refusal(lambda: len(epireel.open(sys.argv[2])[:1].windows(290).shuffled()))
+
+
+def after_a_look(ranks, options):
+    shuffled = epireel.open(sys.argv[2]).windows(2, step=4, keys=["frame_index"]).shuffled(batch_size=BATCH)
+    own, said = DataLoader(shuffled, BATCH, **options), None
+    if distributed.get_rank() in ranks:
+        next(iter(own))
+    for _ in range(2):
+        said = said or refusal(lambda: epochs(own, 1))
+        distributed.barrier()
+    return said
 
 
 def accelerate(folder):
@@ -171,6 +185,11 @@ def accelerate(folder):
         accelerator.load_state(folder / when)
         yield when, epochs(own, 2 if when == "midway" else 1)
     yield "shuffled", refusal(lambda: len(accelerator.prepare(DataLoader(windows().shuffled(), BATCH))))
+    yield "skipped", refusal(lambda: epochs(accelerator.skip_first_batches(prepared()[1], STOP), 1))
+    (own := prepared()[1]).set_epoch(0)
+    yield "first epoch", epochs(accelerator.skip_first_batches(own, STOP), 1)
+    yield "for one rank", refusal(lambda: epochs(accelerator.prepare(loader(world_size=1)), 1))
+    yield "place given", epochs(accelerator.prepare(loader(rank=accelerator.process_index, world_size=2)), 1)
     yield "map-style", epochs(Accelerator(cpu=True).prepare(DataLoader(windows(), BATCH, shuffle=True)), 2)
     yield from tensor_parallel()
     yield from trainer_of_transformers(folder)
@@ -210,19 +229,15 @@ def trainer_of_transformers(folder):
 def lightning(folder):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.strategies import ModelParallelStrategy
 
     class Model(lightning.LightningModule):
         def __init__(self, estimates):
             super().__init__()
             self.layer, self.run, self.estimates = torch.nn.Linear(1, 1), {}, estimates
 
-        def on_save_checkpoint(self, checkpoint):
-            if hasattr(own := self.trainer.train_dataloader, "state_dict"):
-                checkpoint["data"] = own.state_dict()
-
-        def on_load_checkpoint(self, checkpoint):
-            if self.estimates:  # Lightning then loads no loader's state itself
-                self.estimates.load_state_dict(checkpoint["data"])
+        def configure_model(self):
+            pass
 
         def training_step(self, batch):
             batch = batch.get("second", batch)
@@ -239,9 +254,9 @@ def lightning(folder):
             assert not self.estimates or self.trainer.estimated_stepping_batches == EPOCHS * batches
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def trainer_with(**options):
+    def trainer_with(strategy="ddp", **options):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **quiet, **options)
+        return lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, **quiet, **options)
 
     def fit(own, saves=None, resumes=None, estimates=False, validation=None, **options):
         callbacks = [
@@ -251,9 +266,7 @@ def lightning(folder):
         trainer = trainer_with(
             **{"max_epochs": EPOCHS, "callbacks": callbacks, "enable_checkpointing": bool(saves)} | options
         )
-        trainer.fit(
-            model := Model(estimates and own), own, validation, ckpt_path=resumes and folder / f"{resumes}.ckpt"
-        )
+        trainer.fit(model := Model(estimates), own, validation, ckpt_path=resumes and folder / f"{resumes}.ckpt")
         trainer.save_checkpoint(folder / "last.ckpt")
         return list(model.run.values())
 
@@ -264,9 +277,12 @@ def lightning(folder):
     yield "midway, estimating", fit(loader(), resumes=midway, estimates=True)
     yield "end", fit(loader(), resumes="plain/end 1")
     yield "end, last batch", fit(loader(), resumes=f"plain/{2 * batches}")
+    yield "end, estimating", fit(loader(), resumes=f"plain/{2 * batches}", estimates=True)
     fit(loader(), max_steps=batches + STOP)
     yield "midway, stopped", fit(loader(), resumes="last", **steps)
     yield "several", fit({"first": loader(seed=1), "second": loader()})
+    yield "shuffled", fit({"first": whole_batches(), "second": whole_batches()})
+    yield "shuffled, resumed", refusal(lambda: fit(whole_batches(), resumes="plain/end 1"))
     yield "reloading", fit(loader(), reload_dataloaders_every_n_epochs=1)
     yield "validating", fit(loader(), validation=loader(), val_check_interval=STOP)
     limited = {"limit_train_batches": 6, "accumulate_grad_batches": 2}
@@ -274,6 +290,14 @@ def lightning(folder):
     yield "limited", fit(loader(), resumes="limited/4", **limited)
     yield "predicted", [trainer_with().predict(Model(False), loader())]
     yield "map-style", fit(DataLoader(windows(), BATCH, shuffle=True), max_epochs=2)
+
+    def in_one_group(own):
+        trainer = trainer_with(ModelParallelStrategy(1, 2), max_epochs=1, enable_checkpointing=False)
+        trainer.fit(model := Model(False), own)
+        return list(model.run.values())
+
+    yield "one group, shared", [refusal(lambda own=own: in_one_group(own)) for own in (loader(), whole_batches())]
+    yield "one group", in_one_group(loader(rank=0, world_size=1))
 
 
 if __name__ == "__main__":

@@ -179,12 +179,40 @@ def test_under_accelerate_a_pass_that_was_cut_short_or_skipped_into_is_not_repea
     loader = prepare_data_loader(windows.loader(8))
     assert [starts(islice(loader, 3)) for _ in range(2)] == [each[:3] for each in epochs[:2]]
     loader = prepare_data_loader(windows.loader(8))
-    with pytest.warns(UserWarning, match="skipped in epoch 0"):
-        assert starts(skip_first_batches(loader, 3)) == epochs[0][3:]
+    for _ in range(2):
+        with pytest.raises(epireel.UsageError, match=r"loader.set_epoch\(epoch\)"):
+            list(skip_first_batches(loader, 3))
+        next(iter(loader))
+    loader.set_epoch(0)
+    assert starts(skip_first_batches(loader, 3)) == epochs[0][3:]
     assert [starts(loader), starts(loader)] == epochs[1:3]
     (loader := windows.loader(8)).load_state_dict(loader.state_dict() | {"batches": 3})
     with pytest.raises(epireel.UsageError, match="after 3 batches"):
         list(prepare_data_loader(loader))
+
+
+@pytest.mark.parametrize("dispatches", [True, False])
+def test_one_process_of_accelerate_refuses_shuffled_only_if_it_is_prepared(small, dispatches):
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+    from torch.utils.data import DataLoader
+
+    PartialState(cpu=True)
+    windows, epochs = small
+    loader = DataLoader(shuffled := windows.shuffled(batch_size=8, batched=True), None)
+    shuffled.set_epoch(1)
+    assert starts(loader) == epochs[1]
+    with pytest.raises(epireel.UsageError, match=r"accelerator.prepare\(windows.loader"):
+        list(prepare_data_loader(loader, "cpu", put_on_device=True, dispatch_batches=dispatches))
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_stateful_loader_that_is_out_of_order_is_refused(store):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    shuffled = store.windows(50, keys=["frame_index"]).shuffled(batch_size=4)
+    with pytest.raises(epireel.UsageError, match="in_order=True"):
+        list(StatefulDataLoader(shuffled, 4, num_workers=2, in_order=False))
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital")
