@@ -183,7 +183,13 @@ class Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """As trainers call it, before each pass. A loaded state knows the epoch better than they do."""
-        last, epoch = self._last, whole_number("epoch", epoch, 0)
+        epoch, begun = whole_number("epoch", epoch, 0), [each for each in self._open if each.given > each.first]
+        if self._saved and begun and self._named == epoch - 1:  # a resumed pass of one batch was no look after all
+            if self._saved.follows_a_whole_epoch:  # with max_steps, Lightning adds that batch to the epoch before
+                self._saved = _Saved(begun[-1].epoch, begun[-1].given, follows_a_whole_epoch=False)
+            else:
+                self._count(begun[-1])
+        last = self._last
         if self._named is None or epoch - self._named not in (0, 1):
             self._ahead_of_name = 0
         elif epoch == self._named and last and (last.first or _MOST_LOOKED_AT < last.given < last.stop):

@@ -130,6 +130,10 @@ def test_a_checkpoint_resumes_exactly(request, windows, framework, case):
     assert request.getfixturevalue(framework)[case] == expected
 
 
+def test_lightnings_epoch_of_one_batch_after_a_resume_with_max_steps_repeats_nothing(lightning, windows):
+    assert lightning["end, by steps"] == [[one[:1], one[1:], two] for one, two in whole_batches(windows, (1, 2))]
+
+
 def test_a_prepared_schedule_ends_at_the_last_step(accelerate, windows):
     steps = sum(map(len, whole_batches(windows)[0]))
     assert accelerate["rates"] == [pytest.approx([1 - step / steps for step in range(steps + 1)])] * 2

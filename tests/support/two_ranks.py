@@ -278,6 +278,7 @@ def lightning(folder):
     yield "end", fit(loader(), resumes="plain/end 1")
     yield "end, last batch", fit(loader(), resumes=f"plain/{2 * batches}")
     yield "end, estimating", fit(loader(), resumes=f"plain/{2 * batches}", estimates=True)
+    yield "end, by steps", fit(loader(), resumes="plain/end 0", **steps)
     fit(loader(), max_steps=batches + STOP)
     yield "midway, stopped", fit(loader(), resumes="last", **steps)
     yield "several", fit({"first": loader(seed=1), "second": loader()})

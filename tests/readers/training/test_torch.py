@@ -169,6 +169,15 @@ def test_a_programs_epoch_wins_over_a_state_and_no_pass_stays_empty(small):
     assert [starts(loader), starts(loader)] == [[], epochs[0]]
 
 
+def test_a_trainer_that_has_one_batch_of_a_limited_epoch_left_goes_on_to_the_next(small):
+    windows, epochs = small
+    (loader := windows.loader(8)).load_state_dict(loader.state_dict() | {"batches": 3})
+    loader.sampler.set_epoch(0)
+    assert starts([next(_held := iter(loader))]) == epochs[0][3:4]
+    loader.sampler.set_epoch(1)
+    assert starts(loader) == epochs[1]
+
+
 def test_under_accelerate_a_pass_that_was_cut_short_or_skipped_into_is_not_repeated(small):
     from accelerate import PartialState
     from accelerate.data_loader import prepare_data_loader, skip_first_batches
