@@ -248,5 +248,10 @@ class PassCounter:
         return PassCounter, (self.upcoming,)
 
 
-# A rank may start its workers without ever having touched the dataset. This also gives it a table of its own.
-os.register_at_fork(before=lambda: [epochs.compare_passes() for epochs in list(_ALL)])
+def _before_a_fork() -> None:
+    """A rank may start its workers without ever having touched the dataset. This also gives it a table of its own."""
+    for epochs in list(_ALL):
+        epochs.compare_passes()
+
+
+os.register_at_fork(before=_before_a_fork)

@@ -170,11 +170,13 @@ class Shuffled:
     def _counted(self, current: Pass) -> Iterator[dict[str, Any]]:
         epochs = self._epochs
         first_workers = order.worker_counts(epochs.share, current.worker.workers, epochs.batch_size or 1)[0]
-        epochs.note(current, first_workers)
+        if is_shared := epochs.place.world_size > 1:
+            epochs.note(current, first_workers)
         for item, windows in self._read(current):
             current.taken += windows
             epochs.running = current
-            epochs.note(current, first_workers)
+            if is_shared:
+                epochs.note(current, first_workers)
             yield item
 
     def _state(self, epoch: int, start: int = 0, taken: int = 0, workers: int = _NO_WORKERS) -> State:
