@@ -20,10 +20,20 @@ from epireel.readers.training.ranks import Place, Ranks
 from epireel.schema.errors import UsageError, whole_number
 from epireel.schema.spans import Array
 
+NOT_FOR_ACCELERATE = (
+    "Accelerate cannot resume shuffled(), and with several processes it would lose windows. Write instead: loader = "
+    "accelerator.prepare(windows.loader(batch_size=...)). For the Trainer of transformers, return that from "
+    "get_train_dataloader."
+)
 _MOST_WORKERS = 1024
 # The rows of the table. The first holds the position, and the number of the pass that begins there.
-_POSITION, _BEGUN, _LOADER, _FIRST_PASS = _ROWS = range(4)
-_ALL: "weakref.WeakSet[PassCounter]" = weakref.WeakSet()
+_POSITION, _BEGUN, _LOADER, _FIRST_PASS, _ENDS = _ROWS = range(5)
+# The last row holds three numbers of passes, or 0: the one that is not yet half read, the last that was left so, and
+# the last that was read whole.
+_UNDER_HALF, _LEFT, _WHOLE = range(3)
+_MOST_PREFETCHED = 4
+"""Batches that a worker may read for a loop that only looks at one."""
+_ALL: "weakref.WeakSet[Epochs]" = weakref.WeakSet()
 
 
 class SetBy(IntEnum):
@@ -83,6 +93,7 @@ class Epochs:
         self.restored: Pass | None = None
         """What a loader has loaded into this worker, for the next pass."""
         self._parents_place: tuple[int, Place] | None = None
+        _ALL.add(self)
 
     @property
     def place(self) -> Place:
@@ -96,10 +107,7 @@ class Epochs:
         """How many windows each rank gets in an epoch."""
         world_size, accelerate = self.place.world_size, sys.modules.get("accelerate.state")
         if world_size > 1 and accelerate and accelerate.is_initialized():
-            raise UsageError(
-                "Accelerate would share out this rank's share of shuffled() again, and lose windows. Write instead: "
-                "loader = accelerator.prepare(windows.loader(batch_size=...))"
-            )
+            raise UsageError(NOT_FOR_ACCELERATE)
         return self._ranks.share(world_size)
 
     def length(self) -> int:
@@ -137,14 +145,38 @@ class Epochs:
         self.running = Pass(position.epoch, position.start, worker, 0, number)
         return self.running
 
+    def note(self, current: Pass, windows: int) -> None:
+        """How far a rank's first reader is in its `windows`, in a run that leaves the counting of epochs to passes."""
+        is_too_short = loader_worker() and windows <= _MOST_PREFETCHED * (self.batch_size or windows)
+        if current.worker.number or is_too_short or self.passes.position.set_by != SetBy.NOBODY:
+            return
+        ends = self.passes.table()[_ENDS]
+        if not current.taken:
+            ends[_LEFT] = ends[_UNDER_HALF] or ends[_LEFT]
+        ends[_UNDER_HALF] = current.number if 2 * current.taken < windows else 0
+        if current.taken == windows:
+            ends[_WHOLE] = current.number
+        if current.taken in (0, windows):
+            self.compare_passes()
+            self._ranks.check_disagreement()
+
+    def compare_passes(self) -> None:
+        """Only the rank's own process can, so with workers it is done when they start."""
+        for column in (_LEFT, _WHOLE):
+            if number := int(self.passes.table()[_ENDS, column]):
+                self._ranks.compare_pass(number - 1, column == _WHOLE)
+
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group to ask.
+        if get_spawning_popen():
+            self.compare_passes()
         place = self.place if get_spawning_popen() else None
         return self.__dict__ | {"running": None, "_parents_place": place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         place = state["_parents_place"]
         self.__dict__.update(state, _parents_place=place and (os.getpid(), place))
+        _ALL.add(self)
 
 
 class PassCounter:
@@ -158,7 +190,6 @@ class PassCounter:
         self._memory: Any = multiprocessing.RawArray("q", len(_ROWS) * _MOST_WORKERS)
         self._owner = os.getpid()
         self.move(position)
-        _ALL.add(self)
 
     def table(self) -> Array:
         if self._owner != os.getpid() and not loader_worker():
@@ -217,5 +248,10 @@ class PassCounter:
         return PassCounter, (self.upcoming,)
 
 
-# A rank may start its workers without ever having touched the dataset.
-os.register_at_fork(before=lambda: [passes.table() for passes in list(_ALL)])
+def _before_a_fork() -> None:
+    """A rank may start its workers without ever having touched the dataset. This also gives it a table of its own."""
+    for epochs in list(_ALL):
+        epochs.compare_passes()
+
+
+os.register_at_fork(before=_before_a_fork)

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from epireel.readers.store import Store
 from epireel.schema.errors import UsageError, whole_number
 
 _versions_seen = defaultdict[str, list[str]](list)
+_made = Counter[int]()
 _ALL: "weakref.WeakSet[Ranks]" = weakref.WeakSet()
 
 
@@ -42,6 +43,10 @@ class Ranks:
         if 0 < windows < self._given.world_size:
             warnings.warn(self._too_few(self._given.world_size), stacklevel=4)
         self._disagreement: str | None = None
+        self._has_compared_version = False
+        _made[windows] += self.given_world_size != 1
+        self._name = f"{windows}/{_made[windows]}"
+        """The same on each rank, if they make their datasets in the same order."""
         _ALL.add(self)
         self.check_version()
 
@@ -80,22 +85,43 @@ class Ranks:
         A store is known by its path, and a copy on another machine by its first id. A run may open it again later, so
         each rank's n-th version is compared with the others' n-th.
         """
-        group: Any = None if self.given_world_size == 1 or loader_worker() else _default_group()
-        store, version = self._store, self._store.version
-        for name in (store.name, *store.catalog["id"][:1].to_pylist()) if group else ():
-            if not self._disagreement and version not in (seen := _versions_seen[name]):
-                key = f"epireel/{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
-                if (agreed := group.get_group_store().compare_set(key, "", version).decode()) == version:
-                    seen.append(version)
-                else:
-                    self._disagreement = (
-                        f"This rank has opened {store.name} at version {version}, and another at {agreed}"
-                    )
+        if not self._has_compared_version and self._has_others:
+            store, version = self._store, self._store.version
+            for name in (store.name, *store.catalog["id"][:1].to_pylist()):
+                if not self._disagreement and version not in (seen := _versions_seen[name]):
+                    key = f"{hashlib.sha256(name.encode(errors='replace')).hexdigest()}/{len(seen)}"
+                    if (agreed := _first_said(key, version)) == version:
+                        seen.append(version)
+                    else:
+                        self._disagreement = (
+                            f"This rank has opened {store.name} at version {version}, and another at {agreed}, so "
+                            "their windows would overlap. If it was edited meanwhile, start again, or give all ranks "
+                            "one epireel.open(..., at=)."
+                        )
+            self._has_compared_version = True
+        self.check_disagreement()
+
+    def check_disagreement(self) -> None:
         if self._disagreement:
-            raise UsageError(
-                f"{self._disagreement}, so their windows would overlap. If it was edited meanwhile, start again, or "
-                "give all ranks one epireel.open(..., at=)."
+            raise UsageError(self._disagreement)
+
+    def compare_pass(self, epoch: int, is_whole: bool) -> None:
+        """Say how this rank has left an epoch. If another has left it otherwise, `place` raises from now on."""
+        if self._has_others and _first_said(f"{self._name}/{epoch}", str(is_whole)) != str(is_whole):
+            self._disagreement = (
+                f"One rank has read epoch {epoch} of shuffled(), and another has left it early, as next(iter(loader)) "
+                "does. So their epochs differ, and their windows overlap. Begin each epoch with "
+                "shuffled.set_epoch(epoch), or write: loader = windows.loader(batch_size=...)"
             )
+
+    @property
+    def _has_others(self) -> bool:
+        """Whether there are ranks that this process can ask. A DataLoader's worker cannot use the group."""
+        return self.given_world_size != 1 and not loader_worker() and _default_group() is not None
+
+
+def _first_said(key: str, value: str) -> str:
+    return str(_default_group().get_group_store().compare_set(f"epireel/{key}", "", value).decode())
 
 
 def _check_before_a_fork() -> None:
@@ -113,6 +139,14 @@ def _default_group() -> Any:
     return (
         distributed.group.WORLD if distributed and distributed.is_available() and distributed.is_initialized() else None
     )
+
+
+def prepared_loader(dataset: object) -> Any:
+    """The loader that Accelerate is running, if it is of this dataset or of Accelerate's share of it. Or else None."""
+    accelerate = sys.modules.get("accelerate.state")
+    if (loader := accelerate and accelerate.GradientState().active_dataloader) is None:
+        return None
+    return loader if getattr(loader.dataset, "dataset", loader.dataset) is dataset else None
 
 
 def cores_of_rank() -> int:

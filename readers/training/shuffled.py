@@ -4,15 +4,18 @@ A state is a mapping of plain values, so any checkpoint can hold it. It names no
 position in their shares, so each can load the state of any other.
 """
 
+import gc
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
 from epireel.readers.cursor import loader_worker, spare_threads
 from epireel.readers.training import order
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
-from epireel.readers.training.epochs import Epochs, Pass, Position, SetBy, Worker
+from epireel.readers.training.epochs import NOT_FOR_ACCELERATE, Epochs, Pass, Position, SetBy, Worker
+from epireel.readers.training.ranks import prepared_loader
 from epireel.schema.errors import UsageError, whole_number
 
 _POSITION_KEYS = ("epoch", "start", "taken", "workers")
@@ -35,9 +38,14 @@ class Shuffled:
     def __init__(self, shuffle: BlockShuffle, epochs: Epochs) -> None:
         self.__setstate__({"_shuffle": shuffle, "_epochs": epochs})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_is_out_of_order": _has_unordered_loader(self) if get_spawning_popen() else None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._shuffle: BlockShuffle = state["_shuffle"]
         self._epochs: Epochs = state["_epochs"]
+        self._is_out_of_order: bool | None = state.get("_is_out_of_order")
+        """Whether its loader is. It is found out once for each worker."""
         if torch_data := sys.modules.get("torch.utils.data"):  # those who need no torch do not wait for its import
             torch_data.IterableDataset.register(Shuffled)
 
@@ -54,6 +62,8 @@ class Shuffled:
         Raises:
             UsageError: `start` is not whole batches, or is past this rank's windows.
         """
+        if prepared_loader(self) is not None:  # it names the epoch as it begins each pass
+            raise UsageError(NOT_FOR_ACCELERATE)
         epochs, epoch, start = self._epochs, whole_number("epoch", epoch, 0), whole_number("start", start, 0)
         if start > (share := epochs.share) or (start % (epochs.batch_size or 1) and start != share):
             raise UsageError(f"start must be whole batches, and at most this rank's {share} windows, not {start}.")
@@ -73,6 +83,13 @@ class Shuffled:
         """
         epochs, running, passes = self._epochs, self._epochs.running, self._epochs.passes
         if _this_worker() and running:
+            if self._is_out_of_order is None:
+                self._is_out_of_order = _has_unordered_loader(self)
+            if self._is_out_of_order and running.worker.workers > 1:
+                raise UsageError(
+                    "With in_order=False, a StatefulDataLoader does not save which batches the loop has had, so a "
+                    "resume would lose windows. Write instead: StatefulDataLoader(windows.shuffled(...), in_order=True)"
+                )
             # The loader knows which of these states its loop has reached, and when an epoch has ended.
             return self._state(running.epoch, running.start, running.taken, running.worker.workers)
         if running and running.number == passes.latest:
@@ -151,9 +168,15 @@ class Shuffled:
         return self._shuffle.read(current.epoch, self._epochs.place, counts, worker, done, spare_threads())
 
     def _counted(self, current: Pass) -> Iterator[dict[str, Any]]:
+        epochs = self._epochs
+        first_workers = order.worker_counts(epochs.share, current.worker.workers, epochs.batch_size or 1)[0]
+        if is_shared := epochs.place.world_size > 1:
+            epochs.note(current, first_workers)
         for item, windows in self._read(current):
             current.taken += windows
-            self._epochs.running = current
+            epochs.running = current
+            if is_shared:
+                epochs.note(current, first_workers)
             yield item
 
     def _state(self, epoch: int, start: int = 0, taken: int = 0, workers: int = _NO_WORKERS) -> State:
@@ -170,6 +193,23 @@ class Shuffled:
         place = f"seed {self._shuffle.seed}, epoch {epochs.passes.upcoming.epoch}"
         count = epochs.length() if len(self._shuffle.windows) >= world_size else 0
         return f"<Shuffled: {count:,} windows, {place}, rank {rank} of {world_size}>"
+
+
+def has_loaded_a_state(shuffled: Shuffled) -> bool:
+    return shuffled._epochs.passes.position.set_by == SetBy.STATE
+
+
+def world_size_of(shuffled: Shuffled) -> int:
+    return shuffled._epochs.place.world_size
+
+
+def _has_unordered_loader(dataset: Shuffled) -> bool:
+    """torchdata tells a dataset nothing of `in_order`, and its saved state does not show it. Only the loader has it."""
+    if not (torchdata := sys.modules.get("torchdata.stateful_dataloader")):
+        return False
+    holders = gc.get_referrers(dataset)
+    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+    return any(isinstance(each, torchdata.StatefulDataLoader) and not getattr(each, "in_order", 1) for each in holders)
 
 
 def _end(passes: list[Pass]) -> None:
