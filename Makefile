@@ -123,7 +123,7 @@ format: $(VENV)/.lint
 docs: $(VENV)/.base
 	$(BIN)/python docs/make_reference.py
 
-bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.ready) $(if $(FORGE),.venv-forge/.ready)
+bench: $(VENV)/.test-all tools $(if $(LEROBOT),.venv-lerobot/.epireel) $(if $(FORGE),.venv-forge/.ready)
 	$(if $(LEROBOT),$(INSTALL) lerobot-doctor==0.2.0)
 	$(BIN)/python -m benchmarks $(ARGS)
 

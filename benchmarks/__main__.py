@@ -39,6 +39,9 @@ def main() -> None:
     def tactile(bench: Bench) -> None:
         touch.contact_masks(bench, options.tactile_video)
 
+    def training(bench: Bench) -> None:
+        reading.training(bench, options.device)
+
     def planted_faults(bench: Bench) -> None:
         faults.faults(bench, int(not options.tuning_half), options.tactile_video)
 
@@ -52,7 +55,8 @@ def main() -> None:
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
         *(mapping.mapping, mapping.inspecting, bags.bags, rlds.rlds, recording.recording),
-        *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
+        *(reading.same_packets, reading.training_copy, reading.seeking, reading.long_gops, reading.shuffling),
+        *(reading.batches, reading.many_threads, training),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, history.history, scale.object_store, scale.workers, tactile),
         *(planted_faults, real_datasets, planted_shifts, cost.cost, viewing.viewer, viewing.report),
@@ -71,6 +75,7 @@ def main() -> None:
     parser.add_argument(
         "--tuning-half", action="store_true", help="plant in the episodes that the checks were tuned on"
     )
+    parser.add_argument("--device", default="cuda", help="for the part `training`")
     parser.add_argument("--only", nargs="*", choices=[part.__name__ for part in parts])
     parser.add_argument("--rounds", type=int, default=3, help="but one that takes over a minute is not repeated")
     parser.add_argument("--keep-stores", action="store_true", help="read the stores of the run before")

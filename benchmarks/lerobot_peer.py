@@ -1,5 +1,6 @@
-"""LeRobot's side, with its best settings. It runs in LeRobot's environment, and does not import epireel."""
+"""LeRobot's side, with its best settings. It runs in LeRobot's environment, and imports epireel only for a link."""
 
+import importlib
 import json
 import sys
 import time
@@ -50,7 +51,7 @@ def repeat(source: str, times: str, out: str) -> None:
 
 def shrink(source: str, episodes: str, side: str, out: str) -> None:
     """Its first episodes, with square pictures, in LeRobot's default encoding."""
-    whole, size = _open(source, 1), (int(side), int(side))
+    whole, size = open_dataset(source, 1), (int(side), int(side))
     cameras = whole.meta.camera_keys
     features = {key: whole.features[key] for key in _VECTORS}
     features |= {key: _video_feature(*size) for key in cameras}
@@ -68,9 +69,11 @@ def shrink(source: str, episodes: str, side: str, out: str) -> None:
     dataset.finalize()
 
 
-def _open(root: str, rows: int, is_streaming: bool = False) -> Any:
-    """Its meta/info.json says whether it is Parquet and MP4, or Lance."""
+def open_dataset(root: str, rows: int, is_streaming: bool = False) -> Any:
+    """Its meta/info.json says whether it is Parquet and MP4, Lance, or a link."""
     info = json.loads(Path(root, "meta/info.json").read_text())
+    if info.get("storage_format") == "epireel":
+        importlib.import_module("epireel.integrations.lerobot")
     keys = [*(key for key, feature in info["features"].items() if feature["dtype"] == "video"), *_VECTORS]
     deltas = {key: [row / info["fps"] for row in range(rows)] for key in keys}
     options = {"delta_timestamps": deltas if rows > 1 else None, "return_uint8": True, "video_backend": "torchcodec"}
@@ -80,7 +83,7 @@ def _open(root: str, rows: int, is_streaming: bool = False) -> Any:
 @cache
 def _warm(root: str, rows: int) -> Any:
     """It has met every episode, so all its decoders are open."""
-    dataset = _open(root, rows)
+    dataset = open_dataset(root, rows)
     for number in np.linspace(0, len(dataset) - 1, 2 * dataset.num_episodes, dtype=int).tolist():
         dataset[number]
     return dataset
@@ -98,7 +101,7 @@ def random(root: str, rows: int, count: int, seed: int) -> float:
 
 def streaming(root: str, rows: int, count: int) -> float:
     """CPU seconds a window, once it is under way."""
-    items = iter(_open(root, rows, is_streaming=True))
+    items = iter(open_dataset(root, rows, is_streaming=True))
     _use_up(items, _BATCH)
     began = time.process_time()
     _use_up(items, count)
@@ -107,7 +110,7 @@ def streaming(root: str, rows: int, count: int) -> float:
 
 def loader(root: str, is_streaming: bool, workers: int, batches: int) -> float:
     """Wall seconds a single row through a DataLoader, once it is under way."""
-    dataset = _open(root, 1, is_streaming)
+    dataset = open_dataset(root, 1, is_streaming)
     context = "spawn" if workers else None  # Lance cannot be forked
     items = iter(DataLoader(dataset, _BATCH, not is_streaming, num_workers=workers, multiprocessing_context=context))
     _use_up(items, 4)
@@ -130,7 +133,7 @@ def serve() -> None:
 
 
 def dump(root: str, every: str, rows: str, out: str) -> None:
-    dataset = _open(root, 1)
+    dataset = open_dataset(root, 1)
     items = (dataset[row] for row in range(0, int(rows), int(every)))
     np.save(out, np.array([[item[key].permute(1, 2, 0).numpy() for key in KEYS.values()] for item in items]))
 

@@ -1,5 +1,6 @@
 """The limit of any reader: PyAV alone, with one decoder thread and one reused reformatter."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import cycle
@@ -26,6 +27,14 @@ def in_order(files: list[Path], reuses_reformatter: bool = True) -> Iterator[Any
                     yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
                 else:
                     yield frame.to_ndarray(format="rgb24")
+
+
+def frames_a_second(files: list[Path], seconds: float = 10) -> float:
+    frames, count, began = in_order(files), 0, time.perf_counter()
+    while (passed := time.perf_counter() - began) < seconds:
+        next(frames)
+        count += 1
+    return count / passed
 
 
 class RandomFrames:

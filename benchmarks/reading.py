@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,8 @@ from typing import Any
 from support.shared import SHARED, load_script
 
 from . import mixing, peers, subjects
-from .measure import Bench, cpu_of, one_core, probe, run
+from .footage import EPISODE_ROWS, EPISODES
+from .measure import EPIREEL, Bench, cpu_of, one_core, probe, run, size_of
 from .subjects import Subject
 
 _MOST_MB = (2 << 30) / 1e6 + 500
@@ -66,7 +68,7 @@ def same_packets(bench: Bench) -> None:
 
 
 def training_copy(bench: Bench) -> None:
-    goals = {1: {"LeRobot": 10, "small LeRobot": 2}, 16: {"LeRobot": 12, "small LeRobot": 2}}
+    goals = {1: {"LeRobot": 12, "small LeRobot": 2}, 16: {"small LeRobot": 2}}
     for subject in (subjects.karma(bench), subjects.real(bench)):
         store, datasets = subject.store("seek", is_small=True), subject.peers() | subject.small_peers()
         _random(subject, "random, seek at 224", store, datasets, goals)
@@ -75,9 +77,33 @@ def training_copy(bench: Bench) -> None:
 def seeking(bench: Bench) -> None:
     karma = subjects.karma(bench)
     _random(karma, "random, seek", karma.store("seek"), karma.peers(), {rows: {"LeRobot": 3} for rows in (1, 2, 16)})
-    with one_core():
-        times = probe("random_windows", karma.store(), 1, 24, "", 0)
-    bench.tell("karma, random, exact, 1 row, ms", 1000 * times["ours"])
+
+
+def long_gops(bench: Bench) -> None:
+    """Random rows from an `exact` store, as it is and through a seek copy, and from LeRobot's own dataset."""
+    karma, copy = subjects.karma(bench), bench.scratch("seek-copy")
+    store, link, count = karma.store(), bench.scratch("link"), _FRAMES_A_ROUND // karma.cameras
+    making = run(*EPIREEL, "export", store, "--lerobot", link, "--link", "--seek-copy", copy)
+    bench.tell(
+        "karma, making a seek copy, ms a row",
+        1000 * making.cpu / (EPISODES * EPISODE_ROWS),
+        f"{making.wall:.0f} s by the clock",
+    )
+    bench.tell("karma, seek copy / store size", size_of(copy) / size_of(store))
+    with one_core(), peers.asking() as ask:
+        sides: _Sides = {
+            "as it is": lambda: probe("random_windows", store, 1, 24, "", next(_seeds))["ours"],
+            "with a seek copy": lambda: probe("random_windows", store, 1, count, "", next(_seeds), copy)["ours"],
+        }
+        if peers.HAS_LEROBOT:
+            sides["a link with a seek copy"] = _seeded(ask, "random", link, 1, count)
+            sides["LeRobot"] = _seeded(ask, "random", karma.lerobot(), 1, count)
+        times = bench.medians(sides)
+    theirs = times.pop("LeRobot", None)
+    for name, ours in times.items():
+        bench.tell(f"karma, random, exact, {name}, ms", 1000 * ours)
+        if theirs:
+            bench.tell(f"karma, random, exact, {name} vs LeRobot", theirs / ours, _ms(ours, theirs), 1)
 
 
 class _Epochs:
@@ -116,26 +142,52 @@ def shuffling(bench: Bench) -> None:
 
 
 def batches(bench: Bench) -> None:
-    """In wall time, as a training loop gets them."""
-    for subject in (subjects.karma(bench), subjects.real(bench)):
-        store, datasets, what = subject.store(), subject.peers(), f"{subject.name}, batches on two cores"
-        epochs = _Epochs(store, 1, "batches")
-
-        def alone(epochs: _Epochs = epochs) -> float:
-            with one_core():
-                return float(epochs()["wall"])
-
-        sides: _Sides = {"one core": alone, "ours": lambda epochs=epochs: epochs()["wall"]}
+    """In wall time on all cores, as a training loop gets them from `loader()`."""
+    cores = len(os.sched_getaffinity(0))
+    for subject, least in ((subjects.karma(bench), 5), (subjects.real(bench), 3.5)):
+        store, datasets, what = subject.store(), subject.peers(), f"{subject.name}, batches on {cores} cores"
+        epochs, small = _Epochs(store, 1, "loader"), _Epochs(subject.store("seek", is_small=True), 1, "loader")
+        sides: _Sides = {
+            "ours": lambda epochs=epochs: epochs()["wall"],
+            "small": lambda small=small: small()["wall"],
+            "bare": partial(probe, "bare_decoders", store, cores),
+        }
         with peers.asking() as ask:
             loaders = {name: (root, False) for name, root in datasets.items()}
             loaders |= {"LeRobot streaming": (datasets["LeRobot"], True)} if datasets else {}
-            for (name, loader), workers in itertools.product(loaders.items(), (0, 2)):
-                sides[f"{name}, {workers} workers"] = partial(ask, "loader", *loader, workers, 20)
+            for (name, loader), workers in itertools.product(loaders.items(), (0, cores)):
+                sides[f"{name}, {workers} workers"] = partial(ask, "loader", *loader, workers, max(20, 4 * workers))
             times = bench.medians(sides)
-        goals = dict.fromkeys(times, 4.0) if subject.name == "karma" else {}
-        _tell_against(bench, what, times, goals | {"one core": 1.8})
+        ours, small_time, bare = times.pop("ours"), times.pop("small"), times.pop("bare")
+        _tell_against(bench, what, {"ours": ours} | times, dict.fromkeys(times, least))
+        bench.tell(f"{what} / as many bare decoders", bare / ours, _ms(ours, bare), 0.8)
+        bench.tell(f"{what}, from a copy at 224, ms", 1000 * small_time)
+        if times:
+            best = min(times.values())
+            bench.tell(f"{what}, from a copy at 224 vs the best", best / small_time, _ms(small_time, best), 15)
         epochs.tell_memory(bench, what)
         mixing.tell(bench, what, store, epochs.last["order"], 64)
+
+
+def many_threads(bench: Bench) -> None:
+    """With 16 threads, processes decode. The work that stays in the loop's process bounds what more cores can give."""
+    karma = subjects.karma(bench)
+    for name, store in {"karma": karma.store(), "karma at 224": karma.store("seek", is_small=True)}.items():
+        used = probe("in_processes", store, 16)
+        detail = f"{_ms(used['own'], used['all'])} a row; {used['processes']} processes, {used['peak']:.0f} MB in all"
+        bench.tell(f"{name}, 16 threads: all CPU time / the loop's process", used["all"] / used["own"], detail, 20)
+
+
+def training(bench: Bench, device: str) -> None:
+    """On the CPU it takes only a few small steps, which shows that it runs."""
+    if not peers.HAS_LEROBOT or not (device == "cpu" or peers.has_gpu()):
+        print("It needs a GPU, and LeRobot's environment: make bench LEROBOT=1")
+        return
+    karma, (size, steps) = subjects.karma(bench), (2, 3) if device == "cpu" else (64, 200)
+    stores = {"epireel": karma.store(), "epireel, from a copy at 224": karma.store("seek", is_small=True)}
+    for name, root in (stores | karma.peers()).items():
+        used = peers.training_loop("epireel" if name in stores else "LeRobot", root, size, steps, device)
+        bench.tell(f"ResNet-18 on {device}, {name}: share waited", used["waiting"], f"{_ms(used['step'])} a step")
 
 
 def collating(bench: Bench) -> None:
@@ -156,14 +208,16 @@ def react(bench: Bench) -> None:
     sides: _Sides = {
         "shuffled": lambda: epochs()["cpu"],
         "random": lambda: probe("random_windows", store, 16, 16, "", next(_seeds))["ours"],
+        "random, seek copy": lambda: probe("random_windows", store, 16, 16, "", next(_seeds), copy)["ours"],
     }
+    probe("random_windows", store, 16, 1, "", 0, copy := bench.footage.root / "stores" / "react-seek-copy")
     if (script := SHARED / "reference" / "react_video_dataset.py").exists():
         loader = load_script(script).ReactVideoDataset(task, tactile_latency=15)
         # Its cost grows in line with the window's place, so the middle one costs what a random one does on average.
         sides["loader"] = lambda: cpu_of(lambda: loader[len(loader) // 2])
     with one_core():
         times = bench.medians(sides)
-    for name, least in (("random", 15), ("shuffled", 50)):
+    for name, least in (("random", 50), ("random, seek copy", 50), ("shuffled", 50)):
         bench.tell(f"React {name}, 16 rows, ms", 1000 * times[name])
         if "loader" in times:
             bench.tell(

@@ -1,7 +1,10 @@
 """Measurements of reading that need a fresh process. Ours and the limit take short turns in it."""
 
+import multiprocessing
+import os
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -31,10 +34,12 @@ def _arrays(path: str, streams: list[str]) -> dict[str, list[Path]]:
     return {row["id"]: [Path(path, row["arrays"], stream) for stream in streams] for row in rows}
 
 
-def random_windows(path: str, rows: str, count: str, with_limit: str, seed: str) -> dict[str, float]:
+def random_windows(
+    path: str, rows: str, count: str, with_limit: str, seed: str, seek_copy: str | None = None
+) -> dict[str, float]:
     """CPU seconds a window, in batches as a DataLoader asks for them, after a warm-up that meets every episode."""
     warnings.simplefilter("ignore")
-    windows, streams = windows_of(path, rows, step=1)
+    windows, streams = windows_of(path, rows, step=1, seek_copy=seek_copy)
     arrays, random = _arrays(path, streams), np.random.default_rng(int(seed))
     bare = limit.RandomFrames([array for each in arrays.values() for array in each]) if with_limit else None
     size = min(max(1, BATCH // int(rows)), int(count))
@@ -61,7 +66,7 @@ def epoch(path: str, rows: str, seed: str, form: str = "samples", with_limit: st
     import psutil
 
     windows, streams = windows_of(path, rows)
-    shuffled = windows.shuffled(int(seed), **({"batch_size": BATCH, "batched": True} if form == "batches" else {}))
+    shuffled = windows.loader(BATCH, int(seed)) if form == "loader" else windows.shuffled(int(seed))
     arrays = _arrays(path, streams).values() if with_limit else ()
     files = [file for each in arrays for array in each for file in limit.chunk_files(array)]
     bare, bare_cpu, bare_wall, turns = limit.in_order(files), 0.0, 0.0, 0
@@ -69,7 +74,7 @@ def epoch(path: str, rows: str, seed: str, form: str = "samples", with_limit: st
     cpu, wall = time.process_time(), time.perf_counter()
     for item in shuffled:
         places = item["episode"], item["frame_start"]
-        order += zip(places[0], places[1].tolist(), strict=True) if form == "batches" else [places]
+        order += zip(places[0], places[1].tolist(), strict=True) if form == "loader" else [places]
         if len(order) * _TURNS > turns * len(windows):
             turns += 1
             memory.append(process.memory_info().rss / 1e6)
@@ -84,6 +89,31 @@ def epoch(path: str, rows: str, seed: str, form: str = "samples", with_limit: st
         "order": order,
         "memory": memory,
     }
+
+
+def bare_decoders(path: str, count: str) -> float:
+    """Wall seconds a row, when that many processes each decode in order and keep nothing."""
+    streams = windows_of(path, "1")[1]
+    files = [file for each in _arrays(path, streams).values() for array in each for file in limit.chunk_files(array)]
+    starts = np.linspace(0, len(files), int(count), endpoint=False, dtype=int)
+    with ProcessPoolExecutor(int(count), multiprocessing.get_context("fork")) as pool:
+        return len(streams) / sum(pool.map(limit.frames_a_second, [files[n:] + files[:n] for n in starts]))
+
+
+def in_processes(path: str, threads: str) -> dict[str, float]:
+    """CPU seconds a row in this process and in all, and the most memory of all, with shared pages counted once."""
+    import psutil
+
+    windows, own = windows_of(path, "1")[0], psutil.Process()
+    batches = windows.shuffled(0, batch_size=BATCH, batched=True, threads=int(threads))
+    began, peak, processes = time.process_time(), 0.0, 0
+    for number, _ in enumerate(batches):
+        if number % 40 == 20:
+            paused, family = time.process_time(), [own, *own.children()]
+            peak, processes = max(peak, sum(each.memory_full_info().pss for each in family) / 1e6), len(family) - 1
+            began += time.process_time() - paused
+    here, theirs = time.process_time() - began, sum(os.times()[2:4])
+    return {"own": here / len(windows), "all": (here + theirs) / len(windows), "peak": peak, "processes": processes}
 
 
 def small_order(path: str, form: str) -> list[tuple[str, int]]:

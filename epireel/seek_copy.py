@@ -20,8 +20,8 @@ import numpy as np
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import counted
-from epireel.readers.cursor import Cursor, Packets
-from epireel.readers.episode import Episode
+from epireel.readers.cursor import Cursor
+from epireel.readers.episode import Episode, Packets
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, StoreError, UndecodableError, UsageError
 from epireel.schema.storage import Location

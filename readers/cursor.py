@@ -10,17 +10,16 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from epireel.common import machine
 from epireel.common.machine import usable_cores
-from epireel.readers.episode import Episode
+from epireel.readers.episode import Episode, Packets
 from epireel.schema.errors import StoreError
 from epireel.schema.spans import Array
-from epireel.schema.video.chunk import ChunkIndex, Coding, Fetch, PacketFeed, packet_ranges
+from epireel.schema.video.chunk import ChunkIndex, Coding, PacketFeed, packet_ranges
 from epireel.schema.video.decoder import Decoder, Picture
 from epireel.schema.video.pixels import PixelConverter
 
@@ -30,16 +29,7 @@ PIECE_BYTES = 1 << 19
 """How much of a chunk a streaming cursor holds. It holds twice this when it prefetches."""
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
-_CHEAP_GOP = 4
-
-
-class Packets(NamedTuple):
-    """Where one chunk is read from."""
-
-    chunk: ChunkIndex
-    fetch: Fetch
-    explained: Callable[[StoreError], StoreError]
-    is_remote: bool
+SHORT_GOP = 4
 
 
 class StandIn(Protocol):
@@ -78,13 +68,9 @@ class Cursor:
         self.extra_decodes = 0
         """How many packets had to be decoded only to reach the first row."""
 
-    def find_start(self) -> None:
-        """Read the index of the first chunk."""
-        self._open_chunk(self._rows[0] // self._chunk_rows)
-
     def fetch_start(self) -> None:
-        """Also fetch the first packets."""
-        self.find_start()
+        """Read the index of the first chunk, and the first packets."""
+        self._open_chunk(self._rows[0] // self._chunk_rows)
         try:
             self._feed.start()
         except StoreError as error:
@@ -152,7 +138,7 @@ class Cursor:
             self._open_chunk(number)
         packet = self.index.rows.item(within)
         if self._decoder is None:
-            self._decoder = _take_decoder(self.index, packet)
+            self._decoder = take_decoder(self.index, packet)
             if row == self._rows[0] and self._decoder.packets_to(self.index, packet) is None:
                 self.extra_decodes = packet - (start := self.index.starts.item(packet))
                 if self.extra_decodes and self.index.coding.reorder_depth and not self._is_streaming:
@@ -164,16 +150,15 @@ class Cursor:
 
     def close(self) -> None:
         if self._decoder is not None:
-            _return_decoder(self._decoder)
+            return_decoder(self._decoder)
             self._decoder = None
 
     def _convert(self, row: int, out: Array) -> None:
         convert(self.picture(row), self.index.coding, out, self._fast_color)
 
     def _open_chunk(self, number: int) -> None:
-        episode, stream, first = self._episode, self.stream, number * self._chunk_rows
-        packets = self._stand_in and self._stand_in.packets(episode, stream, number)
-        self.index, fetch, self._explained, is_remote = packets or _stored_packets(episode, stream, number)
+        first = number * self._chunk_rows
+        self.index, fetch, self._explained, is_remote = packets_of(self._episode, self.stream, number, self._stand_in)
         # A long pass has no use for another decoder, and each one holds its frames.
         if not (self._is_streaming and self._decoder and self._decoder.coding == self.index.coding):
             self.close()
@@ -186,10 +171,8 @@ class Cursor:
             self._feed = PacketFeed(self.index, ranges, fetch)
 
 
-def _stored_packets(episode: Episode, stream: str, number: int) -> Packets:
-    storage, path = episode.storage, episode.record.chunk_path(stream, number)
-    explained = partial(episode.explained, path=path)
-    return Packets(episode.chunk_index(stream, number), partial(storage.get, path), explained, storage.remote)
+def packets_of(episode: Episode, stream: str, number: int, stand_in: StandIn | None) -> Packets:
+    return (stand_in and stand_in.packets(episode, stream, number)) or episode.packets(stream, number)
 
 
 class _ProcessState:
@@ -211,14 +194,14 @@ def _reset() -> None:
 os.register_at_fork(after_in_child=_reset)
 
 
-def _take_decoder(index: ChunkIndex, packet: int) -> Decoder:
+def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
     """An idle decoder that can continue to the packet, else one whose position is cheap to lose, else a new one."""
     with _shared.lock:
         usable = [decoder for decoder in _shared.idle if decoder.coding == index.coding]
         ahead = {decoder: distance for decoder in usable if (distance := decoder.packets_to(index, packet)) is not None}
         if ahead:
             chosen = min(ahead, key=ahead.__getitem__)
-        elif usable and index.longest_gop <= _CHEAP_GOP:
+        elif usable and index.longest_gop <= SHORT_GOP:
             chosen = usable[-1]  # it is still in the CPU's cache
         elif len(usable) >= machine.DECODING_THREADS:
             chosen = usable[0]
@@ -236,7 +219,7 @@ def _is_first_visit(index: ChunkIndex, start: int) -> bool:
     return is_new
 
 
-def _return_decoder(decoder: Decoder) -> None:
+def return_decoder(decoder: Decoder) -> None:
     with _shared.lock:
         idle = _shared.idle
         idle.append(decoder)

@@ -7,8 +7,8 @@ the method, since the tools import this module.
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -25,11 +25,20 @@ from epireel.schema.migrations.records import has_outdated_mask
 from epireel.schema.record import Key, Record, Span, bounds, to_fields
 from epireel.schema.spans import Array
 from epireel.schema.times import without_strays
-from epireel.schema.video.chunk import ChunkIndex
+from epireel.schema.video.chunk import ChunkIndex, Fetch
 
 T = TypeVar("T")
 
 parse_keys = lru_cache(256)(catalog.parse_keys)
+
+
+class Packets(NamedTuple):
+    """Where one chunk is read from."""
+
+    chunk: ChunkIndex
+    fetch: Fetch
+    explained: Callable[[StoreError], StoreError]
+    is_remote: bool
 
 
 class Episode:
@@ -308,11 +317,15 @@ class Episode:
 
     def chunk_index(self, stream: str, number: int) -> ChunkIndex:
         """The index of one chunk of a stream's packets."""
-        return self.cached(
-            ("index", stream, number),
-            lambda: files.read_index(self.storage, self.record, stream, number),
-            lambda index: index.nbytes,
-        )
+        return self.packets(stream, number).chunk
+
+    def packets(self, stream: str, number: int) -> Packets:
+        def load() -> Packets:
+            storage, path = self.storage, self.record.chunk_path(stream, number)
+            index = files.read_index(storage, self.record, stream, number)
+            return Packets(index, partial(storage.get, path), partial(self.explained, path=path), storage.remote)
+
+        return self.cached(("packets", stream, number), load, lambda packets: packets.chunk.nbytes)
 
     def cached(self, key: tuple[Any, ...], load: Callable[[], T], weigh: Callable[[T], int]) -> T:
         """Keep something that is made from the episode's files in the store's cache. `weigh` gives its bytes."""

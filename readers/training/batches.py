@@ -7,6 +7,7 @@ ahead. A request for another costs time, and never gives a wrong window.
 
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -123,10 +124,9 @@ class Batches:
                 "Accelerate, resume with use_stateful_dataloader=True, or with set_epoch and skip_first_batches."
             )
         if first and self._is_new and not (self._saved or current.epoch or self._is_chosen):
-            raise UsageError(
-                "Batches are skipped, and nothing says of which epoch: Accelerate's checkpoint does not hold it. Begin "
-                "each epoch, before skip_first_batches, with: loader.set_epoch(epoch)"
-            )
+            # This is right in epoch 0, and Accelerate's checkpoint does not tell that from another.
+            message = "Batches are skipped in epoch 0. To resume another, call set_epoch before skip_first_batches."
+            warnings.warn(message, stacklevel=1)
 
     def batch(self, epoch: int, number: int, place: Place | None = None) -> Any:
         """One of a rank's batches, by default of this one's."""

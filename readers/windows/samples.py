@@ -1,12 +1,11 @@
-"""Reading windows into samples. Indexing, iterating, shuffling and replay all read through a SampleReader.
+"""Reading windows into samples. Indexing reads whole batches. Iterating, shuffling and replay use a SampleReader.
 
 This is the hot path. What is the same for all windows is planned once, and windows of one episode share their reads and
 decodes.
 """
 
-from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import groupby
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from epireel.readers import cache
 from epireel.readers import cursor as decoders
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
+from epireel.readers.gathering import Request, gather
 from epireel.readers.windows.rows import Offsets
 from epireel.readers.windows.signals import SignalWindows
 from epireel.readers.windows.spec import FIELD, SIGNAL, Output, WindowSpec
@@ -33,32 +33,27 @@ _STEADY_TIMES = ""
 
 def read_windows(windows: Windows, numbers: list[int]) -> tuple[list[Any], int]:
     """The samples of any windows, and the most extra decodes that one of them needed."""
+    spec, places = windows.spec, sorted(range(len(numbers)), key=numbers.__getitem__)
     episodes, starts, edges = windows.index.locate(np.array(sorted(numbers), np.int64))
-    parts, first = [], 0
-    for _, group in groupby(episodes.tolist()):
-        parts.append(slice(first, first := first + len(list(group))))
-    is_remote, pictures = windows.store.is_remote, empty_pictures(windows.spec, len(numbers))
-    fetches_at_once = is_remote and len(parts) > 1
+    parts = list(starmap(slice, pairwise([*np.unique(episodes, return_index=True)[1].tolist(), len(numbers)])))
 
-    def opened(part: slice) -> SampleReader:
-        reader = SampleReader(windows.store.episode(episodes.item(part.start)), windows.spec, starts[part], edges[part])
-        for cursor in reader.cursors.values():
-            if fetches_at_once:
-                cursor.fetch_start()
-            elif not is_remote:
-                cursor.find_start()
-        return reader
+    def opened(part: slice) -> _WindowValues:
+        return _WindowValues(windows.store.episode(episodes.item(part.start)), spec, starts[part], edges[part])
 
-    # Plan everything before decoding, since Python is slow just after a decoder has filled the CPU's cache.
-    readers = list(machine.fetching.map(opened, parts) if fetches_at_once else map(opened, parts))
-    prepared = [
-        reader.prepare(part.stop - part.start, {name: whole[part] for name, whole in pictures.items()})
-        for reader, part in zip(readers, parts, strict=True)
-    ]
-    decoders.run_all([task for _, tasks in prepared for task in tasks])
-    places = sorted(range(len(numbers)), key=numbers.__getitem__)
-    by_place = dict(zip(places, (sample for samples, _ in prepared for sample in samples), strict=True))
-    extra = max((cursor.extra_decodes for reader in readers for cursor in reader.cursors.values()), default=0)
+    fetches_at_once = windows.store.is_remote and len(parts) > 1
+    pictures, samples, requests = empty_pictures(spec, len(numbers)), list[Sample](), list[Request]()
+    for part, values in zip(parts, (machine.fetching.map if fetches_at_once else map)(opened, parts), strict=True):
+        samples += values.take(0, part.stop - part.start)
+        for name, whole in pictures.items():
+            if stream := values.sources[name]:
+                requests.append(Request(values.episode, stream, values.rows[name].tolist(), whole[part]))
+            else:
+                whole[part] = 0
+    for name, whole in pictures.items():
+        for sample, own in zip(samples, whole, strict=True):
+            sample[name] = own
+    extra = gather(requests, len(numbers) > 1, spec.fast_color, spec.seek_copy)
+    by_place = dict(zip(places, samples, strict=True))
     return [windows.transformed(by_place[place]) for place in range(len(numbers))], extra
 
 
@@ -70,6 +65,7 @@ class SampleReader:
     ) -> None:
         self.episode, self._spec, self._count, self._taken = episode, spec, len(starts), 0
         self._values = _WindowValues(episode, spec, starts, edges)
+        self._values.keep_only_rows_in_reach(spec)
         self.rows = self._values.rows
         self.cursors = {
             output.name: Cursor(
@@ -92,20 +88,15 @@ class SampleReader:
         self._taken += count
         return self._values.take(self._taken - count, count)
 
-    def prepare(self, count: int, pictures: Mapping[str, Array]) -> tuple[list[Sample], list[Callable[[], None]]]:
-        """The next windows, and for each stream the task that fills in its part of `pictures`."""
+    def take(self, count: int) -> list[Sample]:
         samples = self.take_values(count)
-        for name, windows in pictures.items():
+        for name, windows in empty_pictures(self._spec, count).items():
             if name not in self.cursors:
                 windows[...] = 0
             for place, sample in enumerate(samples):
                 sample[name] = windows[place]
         is_last = self._taken == self._count
-        return samples, [partial(_fill, cursor, samples, name, is_last) for name, cursor in self.cursors.items()]
-
-    def take(self, count: int) -> list[Sample]:
-        samples, tasks = self.prepare(count, empty_pictures(self._spec, count))
-        decoders.run_all(tasks)
+        decoders.run_all([partial(_fill, cursor, samples, name, is_last) for name, cursor in self.cursors.items()])
         return samples
 
     def close(self) -> None:
@@ -189,7 +180,7 @@ class _WindowValues:
         plan: _Plan | None = spec.plans.get(episode.row["keys"])
         if plan is None:
             plan = spec.plans[episode.row["keys"]] = _Plan(spec, episode.key_info)
-        self._episode, self._entries, self._starts, self.sources = episode, plan.entries, starts.tolist(), plan.sources
+        self.episode, self._entries, self._starts, self.sources = episode, plan.entries, starts.tolist(), plan.sources
         self._lines = [starts[:, None] + plan.own_rows]
         self._padded: list[Array] = []
         for offsets in plan.offsets:
@@ -203,10 +194,11 @@ class _WindowValues:
         self._base, self._columns = 0, episode.columns(plan.columns)
         if plan.needs_times:
             self._columns = self._columns | {_STEADY_TIMES: episode.steady_times()}
-        if len(starts) > 1:
-            # Only the rows in reach are kept: with many readers open, whole tables would outlive their cache.
-            self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
-            self._columns = {name: values[self._base : stop].copy() for name, values in self._columns.items()}
+
+    def keep_only_rows_in_reach(self, spec: WindowSpec) -> None:
+        """With many readers open, whole tables would outlive their cache."""
+        self._base, stop = max(0, min(self._starts) + spec.reach[0]), max(self._starts) + spec.reach[1] + 1
+        self._columns = {name: values[self._base : stop].copy() for name, values in self._columns.items()}
 
     def take(self, first: int, count: int) -> list[Sample]:
         """Each picture's value is None."""
@@ -234,11 +226,11 @@ class _WindowValues:
                 sample[mask[0]] = mask[1].copy()
         for signal in self._signals:
             signal.add(sample, number)
-        sample["episode"], sample["frame_start"] = self._episode.id, start
+        sample["episode"], sample["frame_start"] = self.episode.id, start
         return sample
 
     def _field(self, name: str, start: int) -> Any:
-        episode = self._episode
+        episode = self.episode
         if name == STORE:
             return episode.storage.name
         if name == SPAN:

@@ -94,6 +94,11 @@ def read_vui_siting(bits: Bits) -> int | None:
     return location + 1 if (location := bits.golomb()) <= 5 else SITING_UNSPECIFIED
 
 
+def begins_with_idr(h264_packet: memoryview) -> bool:
+    """Whether its first unit makes a decoder drop all earlier frames."""
+    return len(h264_packet) > 4 and h264_packet[4] & 31 == 5
+
+
 def is_disposable(codec: str, packet: memoryview) -> bool:
     """Whether no other frame is predicted from this packet."""
     if codec in NAL_CODECS:

@@ -208,6 +208,20 @@ def packet_ranges(index: ChunkIndex, wanted: list[int]) -> list[tuple[int, int]]
     return [(ranges[first + 1][0], ranges[last][1]) for first, last in pairwise([-1, *unbridged, len(ranges) - 1])]
 
 
+def checked_packets(index: ChunkIndex, fetch: Fetch, first: int, stop: int) -> list[memoryview]:
+    """A few packets, in one read."""
+    piece = memoryview(fetch(base := index.offsets.item(first), index.ends.item(stop - 1)))
+    return [_checked(index, packet, piece, base) for packet in range(first, stop)]
+
+
+def _checked(index: ChunkIndex, packet: int, piece: memoryview, base: int) -> memoryview:
+    begin, size = index.offsets.item(packet) - base, index.sizes.item(packet)
+    data = piece[begin : begin + size]
+    if len(data) != size or zlib.crc32(data) != index.crcs.item(packet):
+        raise DamageError(f"packet {packet} does not match its checksum")
+    return data
+
+
 class PacketFeed:
     """The packets of some ranges. It holds one piece of bytes at a time, and with `pool` the next one too."""
 
@@ -244,11 +258,7 @@ class PacketFeed:
     def __getitem__(self, packet: int) -> memoryview:
         if not self._first <= packet < self._stop:
             self._load(packet)
-        begin, size = self._index.offsets.item(packet) - self._base, self._index.sizes.item(packet)
-        data = self._data[begin : begin + size]
-        if len(data) != size or zlib.crc32(data) != self._index.crcs.item(packet):
-            raise DamageError(f"packet {packet} does not match its checksum")
-        return data
+        return _checked(self._index, packet, self._data, self._base)
 
     def _load(self, packet: int) -> None:
         number = bisect_right(self._pieces, packet, key=itemgetter(0)) - 1

@@ -21,7 +21,13 @@ from av.video.codeccontext import VideoCodecContext
 from epireel.schema import limits
 from epireel.schema.errors import DamageError, StoreError, UndecodableError
 from epireel.schema.spans import Array
-from epireel.schema.video.bitstream import fails_own_checksum, is_disposable, must_give_a_frame, strict_options
+from epireel.schema.video.bitstream import (
+    begins_with_idr,
+    fails_own_checksum,
+    is_disposable,
+    must_give_a_frame,
+    strict_options,
+)
 from epireel.schema.video.chunk import BLOSC, HIDDEN, JPEG, MOST_REORDERED, PNG, ChunkIndex, Coding, PacketFeed
 from epireel.schema.video.h264 import frames_to_recover, may_be_lost
 from epireel.schema.video.opencv import with_opencv
@@ -88,6 +94,25 @@ class Decoder:
             raise UndecodableError(f"frame {index.frames[packet]} is {other}, unlike the start of its video")
         self._siting.mark(frame)
         return frame
+
+    def plain_frames(self, packets: list["av.Packet[Any]"]) -> Iterator[av.VideoFrame]:
+        """A frame for each packet from a keyframe on, if `is_plain`. It ends early where `picture` is needed."""
+        coding, keyframe = self.coding, memoryview(packets[0])
+        context, self._context, self._index = self._context or _open_context(coding, {}), None, None
+        if self._drained or self._awaited or not (coding.codec == "h264" and begins_with_idr(keyframe)):
+            context.flush_buffers()  # this frees the decoder's tables, so it is left out where the stream resets itself
+        self._drained, self._ready, self._awaited = False, {}, []
+        self._siting.follow(keyframe)
+        for packet in packets:
+            try:
+                (frame,) = context.decode(packet)
+            except (av.FFmpegError, ValueError):
+                return
+            if frame.pts != packet.pts or frame.is_corrupt or _other_format(frame, coding):
+                return
+            self._siting.mark(frame)
+            yield frame
+        self._context = context
 
     def _frame(self, index: ChunkIndex, packet: int, feed: PacketFeed, is_last: bool) -> av.VideoFrame:
         start = index.starts.item(packet)
@@ -174,6 +199,11 @@ class Decoder:
         is_unneeded = is_unneeded or (not is_wanted and is_disposable(self.coding.codec, data))
         self._context.skip_frame = "NONREF" if is_unneeded or is_hidden else "DEFAULT"
         return is_unneeded
+
+
+def is_plain(coding: Coding) -> bool:
+    """Whether each packet should give its frame at once, and needs no check but the decoder's."""
+    return coding.codec in ("h264", "av1") and not (coding.reorder_depth or coding.parameters_vary)
 
 
 def _will_recover(index: ChunkIndex, start: int, keyframe: memoryview) -> bool:

@@ -170,8 +170,7 @@ def test_shuffled_is_refused_under_accelerate(accelerate):
     assert all("accelerator.prepare(windows.loader(" in said for said in accelerate["shuffled"])
 
 
-def test_accelerate_skips_batches_only_of_an_epoch_that_was_named(accelerate, windows):
-    assert all("loader.set_epoch(epoch)" in said for said in accelerate["skipped"])
+def test_accelerate_skips_batches_of_the_first_epoch_without_set_epoch(accelerate, windows):
     assert accelerate["first epoch"] == whole_batches(windows, [0], STOP)
 
 

@@ -188,12 +188,8 @@ def test_under_accelerate_a_pass_that_was_cut_short_or_skipped_into_is_not_repea
     loader = prepare_data_loader(windows.loader(8))
     assert [starts(islice(loader, 3)) for _ in range(2)] == [each[:3] for each in epochs[:2]]
     loader = prepare_data_loader(windows.loader(8))
-    for _ in range(2):
-        with pytest.raises(epireel.UsageError, match=r"loader.set_epoch\(epoch\)"):
-            list(skip_first_batches(loader, 3))
-        next(iter(loader))
-    loader.set_epoch(0)
-    assert starts(skip_first_batches(loader, 3)) == epochs[0][3:]
+    with pytest.warns(UserWarning, match="call set_epoch before"):
+        assert starts(skip_first_batches(loader, 3)) == epochs[0][3:]
     assert [starts(loader), starts(loader)] == epochs[1:3]
     (loader := windows.loader(8)).load_state_dict(loader.state_dict() | {"batches": 3})
     with pytest.raises(epireel.UsageError, match="after 3 batches"):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import time
 from functools import cache
@@ -9,6 +10,7 @@ from itertools import islice
 
 import av
 import numpy as np
+import psutil
 import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
@@ -211,6 +213,18 @@ def test_memory_is_used_again_only_once_its_last_view_has_gone():
     assert (second := recycler.empty((1 << 16,), "uint8")).ctypes.data != address
     del view
     assert recycler.empty((1 << 16,), "uint8").ctypes.data == address != second.ctypes.data
+
+
+@pytest.mark.pins
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take their pages back later")
+def test_a_sample_that_is_kept_does_not_keep_the_buffer_of_its_pass(store):
+    windows = store[:1].windows(1, keys=["camera_top"], size=(480, 640))
+    before = psutil.Process().memory_info().rss
+    kept = [sample for number, sample in enumerate(windows.shuffled(threads=0)) if number % 30 == 0]
+    assert psutil.Process().memory_info().rss - before < len(windows) * kept[0]["camera_top"].nbytes / 3
+    assert [number_of(each["camera_top"]) for each in kept] == [
+        number_of(windows[each["frame_start"]]["camera_top"]) for each in kept
+    ]
 
 
 def test_a_fork_waits_for_the_threads_that_read_ahead(store):
