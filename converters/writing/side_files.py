@@ -138,12 +138,18 @@ def readable_records(storage: Storage, paths: Iterable[str]) -> Iterator[Record]
             yield read_record(storage, path)[0]
 
 
-def trimmed_for(storage: Storage, chosen: Collection[Record]) -> dict[str, bytes]:
-    """As `trimmed`, for a copy or an export of these episodes. The store's other episodes count as absent."""
+def trimmed_for(storage: Storage, chosen: Collection[Record], own_folders: bool = False) -> dict[str, bytes]:
+    """As `trimmed`, for a copy or an export of these episodes. The store's other episodes count as absent.
+
+    With `own_folders`, only those do that came from the same folders, so that no other record is read.
+    """
     if not (sources := {record.source for record in chosen if any(map(side_files.is_shared, record.side_files))}):
         return {}
     snapshot, ids = take_snapshot(storage), {record.id for record in chosen}
-    rows = snapshot.catalog.select(["id", "source", "record"]).to_pylist()
+    rows = snapshot.catalog.select(["id", "source", "record", "source_folder"]).to_pylist()
+    if own_folders:
+        folders = {record.source_folder for record in chosen}
+        rows = [row for row in rows if row["source_folder"] in folders]
     others = {row["id"]: row["record"] for row in rows if row["source"] in sources and row["id"] not in ids}
     absent_episodes = {name: AbsentEpisode(name) for name in others}
     absent_episodes |= {record.id: AbsentEpisode.of(record) for record in readable_records(storage, others.values())}
