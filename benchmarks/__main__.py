@@ -18,6 +18,7 @@ def main() -> None:
     from . import (
         bags,
         converting,
+        exporting,
         history,
         importing,
         learning,
@@ -51,7 +52,7 @@ def main() -> None:
 
     parts = [
         *(converting.startup, converting.copying, converting.against_lerobot, importing.importing),
-        *(mapping.mapping, mapping.inspecting, bags.bags, rlds.rlds, recording.recording),
+        *(mapping.mapping, mapping.inspecting, bags.bags, rlds.rlds, recording.recording, exporting.exporting),
         *(reading.same_packets, reading.training_copy, reading.seeking, reading.shuffling, reading.batches),
         *(reading.collating, reading.react, quality.karma_quality, quality.react_quality, replaying.replay),
         *(learning.learning, scale.many_episodes, history.history, scale.object_store, scale.workers, tactile),

@@ -76,6 +76,12 @@ Examples:
     is_flag=True,
     help="Write only meta/. LeRobot 0.7 then reads the rows from the store, if epireel is installed beside it.",
 )
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in DIR, if it differs.")
+@click.option(
+    "--decode-all",
+    is_flag=True,
+    help="Decode every frame, for exact statistics of pictures, and to find frames that were damaged in the recording.",
+)
 @_splitting("train")
 @at_option
 @selecting
@@ -84,6 +90,8 @@ def export(
     lerobot: Path,
     lerobot_version: str,
     link: bool,
+    overwrite: bool,
+    decode_all: bool,
     split: str,
     validation: float | None,
     seed: int | None,
@@ -96,16 +104,19 @@ def export(
     Bad rows, rows without a valid action and excluded episodes are left out, and listed in meta/epireel.txt. The
     store's version is in meta/epireel-store.json. Video is copied where possible, and keeps its codec and keyframes.
     For quick random reads, or if the trainer cannot decode that codec, export from a store with --profile seek.
+    From 1,000 rows on, the statistics of pictures come from a sample.
 
-    DIR must be new or empty, and on this machine. The dataset appears only when it is complete. A killed export leaves
-    a hidden folder .epireel-export-*, which you can delete.
+    DIR must be on this machine, and new or empty unless it holds an earlier export. That is left alone if nothing has
+    changed. The dataset appears only when it is complete. A killed export leaves a hidden folder .epireel-export-*,
+    which you can delete.
     """
     from epireel.common.progress import Progress
     from epireel.export.run import export_lerobot
 
     flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
     chosen, side, more = _side(selected(store, episodes, where, at), split, validation, seed)
-    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags + more, side))
+    flags += more
+    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, side, overwrite, decode_all))
 
 
 @click.command(

@@ -15,6 +15,9 @@ The other files each hold one detail:
     tasks.py       the tables of tasks and subtasks
     cameras.py     writes a camera as MP4 files or as a column of images
     packets.py     which packets of a video can be copied
+    sampling.py    which pictures the statistics come from
+    packing.py     the shared files of version 3.0
+    folder.py      puts a complete dataset in place, and recognises one that is still current
     side_files.py  the licence, the README and other files of an imported dataset
     link.py        writes, checks and reads a link. `epireel.integrations.lerobot` gives its rows to LeRobot
 

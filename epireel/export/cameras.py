@@ -1,8 +1,9 @@
 """A camera as a feature: whether it is video or images, how it is written, and how meta/info.json declares it.
 
-A video feature has an MP4 file for each segment. Frame i is the segment's row i, and the file holds no other frame.
-Packets are copied where packets.py allows it, and the other frames are encoded. Touch and depth are encoded without
-loss. Every file is decoded once after it is written, for the statistics, and that takes most of an export's time.
+Each segment of a video feature is written as an MP4 file, its clip. Frame i is the segment's row i, and the file holds
+no other frame. Packets are copied where packets.py allows it, and the other frames are encoded. Touch and depth are
+encoded without loss. Encoded frames are decoded again to check them. Copied packets are checked against their
+checksums, and only those are decoded that sampling.py chooses for the statistics.
 
 An image feature is a column of image files, which LeRobot keeps in its tables.
 """
@@ -15,7 +16,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from epireel.export.packets import (
     ENCODERS,
     Joining,
     Obstacle,
+    can_follow_other_packets,
     keeps_its_codec,
     matching_encoder,
     must_be_lossless,
@@ -38,16 +40,16 @@ from epireel.export.packets import (
     read_packets,
     run_to_copy,
 )
+from epireel.export.sampling import Sample, choose_sample, count_pixels
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
 from epireel.readers.stream import each_frame
-from epireel.readers.training.statistics import add_to_histograms
 from epireel.schema.errors import DamageError, EpireelError, SourceError
 from epireel.schema.record import Key
 from epireel.schema.spans import Array
 from epireel.schema.video import encoder, remux
 from epireel.schema.video.bitstream import ParameterSets
-from epireel.schema.video.chunk import BLOSC, JPEG, PNG, Coding
+from epireel.schema.video.chunk import BLOSC, JPEG, MOST_REORDERED, PNG, Coding
 from epireel.schema.video.decoder import Picture
 from epireel.schema.video.pixels import PixelConverter
 
@@ -60,7 +62,6 @@ _HAS_AUDIO = ("has_audio", "video.has_audio")
 _VIDEO_DETAILS = ("height", "width", "channels", "fps", "codec", "pix_fmt")
 _ENCODER_SETTINGS = {f"video.{name}" for name in ("g", "crf", "preset", "fast_decode", "extra_options")}
 _MILLIMETRES_PER_METRE = 1000
-_ROWS_PER_SAMPLE = 30
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
@@ -80,11 +81,31 @@ class VideoFormat:
 
 
 @dataclass(frozen=True)
+class Clip:
+    """A segment's MP4 file. The arrays are as in a PacketRun."""
+
+    path: Path
+    coding: Coding
+    order: Array
+    keys: Array
+    delay: int = 0
+    resets_decoder: bool = True
+    """Whether its first frame makes a decoder forget all earlier ones."""
+
+    def can_follow(self, other: "Clip") -> bool:
+        """Whether it decodes to the same pixels after that one in a shared file."""
+        is_alike = (self.coding, self.delay) == (other.coding, other.delay)
+        return is_alike and self.resets_decoder and not self.coding.colours_vary
+
+
+@dataclass(frozen=True)
 class Video:
     """What was written for one segment of a video feature."""
 
     histograms: Array
     format: VideoFormat
+    clip: Clip | None
+    """None for a link."""
     encoded_frames: int = 0
     is_lossless: bool = False
     """Whether those frames were encoded without loss."""
@@ -221,14 +242,20 @@ class _Piece:
     extradata: bytes
 
 
-class VideoWriter:
-    """Writes the segments of one stream of one episode as MP4 files."""
+def video_rate(fps: float) -> Fraction:
+    return Fraction(fps).limit_denominator(1001)
 
-    def __init__(self, episode: Episode, camera: Camera, fps: float, joining: Joining) -> None:
+
+class VideoWriter:
+    """Writes the segments of one stream of one episode as MP4 files. Several threads may use it at once."""
+
+    def __init__(self, episode: Episode, camera: Camera, fps: float, joining: Joining, step: int) -> None:
+        """`step` is that of the sample for the statistics."""
         self._episode, self._camera, self._stream, self._joining = episode, camera, camera.name, joining
-        self._rate, self._source = Fraction(fps).limit_denominator(1001), episode.chunk_index(camera.name, 0).coding
+        self._rate, self._source, self._step = video_rate(fps), episode.chunk_index(camera.name, 0).coding, step
         self._is_lossless = must_be_lossless(episode, camera.name)
         self._is_scaled = camera.key.shape != episode.key_info[camera.name].shape
+        self._first_chunk = cache(partial(read_chunk, episode, camera.name, 0))
 
     def write(self, path: Path, start: int, stop: int) -> Video:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -238,42 +265,45 @@ class VideoWriter:
             return self._write(path, range(start, stop))
 
     def _write(self, path: Path, rows: range) -> Video:
-        run, source = run_to_copy(self._episode, self._stream, rows.start, rows.stop, self._camera.key), self._source
+        episode, stream, source = self._episode, self._stream, self._source
+        run = run_to_copy(episode, stream, rows.start, rows.stop, self._camera.key)
         if isinstance(run, Obstacle):
-            coding = self._write_encoded(path, rows)
-            form = VideoFormat(coding.codec, coding.pixel_format, is_original=False)
-            return Video(self._read_back(path, rows, range(0)), form, len(rows), self._is_lossless, why_encoded=run)
-        copied = _Piece(read_packets(self._episode, self._stream, run.places), run.order, run.keys, source.extradata)
+            clip = self._write_encoded(path, rows)
+            form = VideoFormat(clip.coding.codec, clip.coding.pixel_format, is_original=False)
+            histograms = self._histograms(path, rows, range(0))
+            return Video(histograms, form, clip, len(rows), self._is_lossless, why_encoded=run)
+        copied = _Piece(read_packets(episode, stream, run.places), run.order, run.keys, source.extradata)
         before, after = (
             [self._encoded(part)[1]] if part else []
             for part in (range(rows.start, run.rows.start), range(run.rows.stop, rows.stop))
         )
-        self._mux(path, self._first_chunk, source.codec, [*before, copied, *after])
-        form = VideoFormat(source.codec, source.pixel_format, not self._episode.record.streams[self._stream].lossy)
-        histograms, encoded = self._read_back(path, rows, run.rows), len(rows) - len(run.rows)
-        return Video(histograms, form, encoded, self._is_lossless, hides_keyframes=run.hides_keyframes)
+        clip = self._mux(path, self._first_chunk(), source, [*before, copied, *after])
+        if not before and not can_follow_other_packets(episode, stream, run.places[0]):
+            clip = replace(clip, resets_decoder=False)
+        form = VideoFormat(source.codec, source.pixel_format, not episode.record.streams[stream].lossy)
+        histograms, encoded = self._histograms(path, rows, run.rows), len(rows) - len(run.rows)
+        return Video(histograms, form, clip, encoded, self._is_lossless, hides_keyframes=run.hides_keyframes)
 
-    @cached_property
-    def _first_chunk(self) -> bytes:
-        return read_chunk(self._episode, self._stream, 0)
-
-    def _write_encoded(self, path: Path, rows: range) -> Coding:
+    def _write_encoded(self, path: Path, rows: range) -> Clip:
         if not self._joining.copies:
-            return self._encode(str(path), rows)[0]
+            coding, keys = self._encode(str(path), rows)
+            coding = msgspec.structs.replace(coding, extradata=remux.extradata_of(str(path)))
+            return Clip(path, coding, np.arange(len(rows)), keys)
         chunk, piece = self._encoded(rows)
-        self._mux(path, chunk.data, chunk.index.coding.codec, [piece])
-        return chunk.index.coding
+        return self._mux(path, chunk.data, chunk.index.coding, [piece])
 
-    def _mux(self, path: Path, like: bytes, codec: str, pieces: list[_Piece]) -> None:
-        # Where two encoders' packets meet, a decoder that seeks must find the parameter sets at the keyframe. They also
-        # meet in LeRobot's merge, which adds the sets itself only for H.264.
-        if len(pieces) > 1 or (self._joining.encodes and codec != "h264"):
-            pieces = [replace(piece, packets=_with_parameter_sets(piece, codec)) for piece in pieces]
+    def _mux(self, path: Path, like: bytes, coding: Coding, pieces: list[_Piece]) -> Clip:
+        # Where two encoders' packets share a file, a decoder that seeks must find the parameter sets at the keyframe.
+        # They also meet in LeRobot's merge, which adds the sets itself only for H.264.
+        joining = self._joining
+        if joining.has_seams or coding.parameters_vary or (joining.encodes and coding.codec != "h264"):
+            pieces = [replace(piece, packets=_with_parameter_sets(piece, coding.codec)) for piece in pieces]
         firsts = np.cumsum([0, *(len(piece.order) for piece in pieces[:-1])])
         order = np.concatenate([first + piece.order for first, piece in zip(firsts, pieces, strict=True)])
         keys, packets = np.concatenate([piece.keys for piece in pieces]), chain(*(piece.packets for piece in pieces))
         with remux.stream_of(like) as stream:
-            remux.mux(str(path), stream, self._rate, packets, order, keys, self._joining.delay)
+            remux.mux(str(path), stream, self._rate, packets, order, keys, joining.delay)
+        return Clip(path, coding, order, keys, joining.delay)
 
     def _encoded(self, rows: range) -> tuple[remux.Chunk, _Piece]:
         coding, keys = self._encode(file := io.BytesIO(), rows)
@@ -308,33 +338,52 @@ class VideoWriter:
         named = msgspec.structs.replace(coding, codec=name)
         return coding, encoder.write_video(file, pictures, named, self._rate, options)
 
-    def _read_back(self, path: Path, rows: range, copied: range) -> Array:
-        """Histograms of every pixel that LeRobot will read from the file.
+    def _histograms(self, path: Path, rows: range, copied: range) -> Array:
+        """Of a sample of the pixels that LeRobot will read from the file."""
+        if self._step == 1 or not copied:
+            checked = [rows]
+        else:  # the encoded frames, and the copied ones that they could disturb
+            head = range(rows.start, copied.start + MOST_REORDERED + 1 if copied.start > rows.start else rows.start)
+            tail = range(copied.stop - 1 if copied.stop < rows.stop else rows.stop, rows.stop)
+            checked = [rows] if head.stop >= tail.start else [part for part in (head, tail) if part]
+        sample = choose_sample(self._episode, self._stream, rows, self._step, copied)
+        left = {row: weight for row, weight in sample.items() if not any(row in part for part in checked)}
+        histograms = _stored_histograms(self._episode, self._camera, left)
+        for part in checked:
+            for row, pixels in self._read_back(path, rows, part, copied, sample):
+                count_pixels(histograms, pixels, sample[row])
+        return histograms
 
-        This also checks that the file decodes, and that frames encoded without loss have exactly the store's pixels.
+    def _read_back(
+        self, path: Path, rows: range, part: range, copied: range, sample: Sample
+    ) -> Iterator[tuple[int, Array]]:
+        """Decodes a part of the file's rows, and gives the pixels of those in the sample.
+
+        This checks that they decode, and that frames encoded without loss have exactly the store's pixels.
         """
         episode, stream, table = self._episode, self._stream, self._source.depth_table
-        to_compare = [row for row in rows if row not in copied] if self._is_lossless else []
+        to_compare = [row for row in part if row not in copied] if self._is_lossless else []
         stored, compared = each_frame(episode, stream, to_compare, self._camera.key), set(to_compare)
-        histograms, converter, done = self._camera.new_histograms(), PixelConverter(), 0
+        converter, row = PixelConverter(), part.start
         with closing(stored), suppress(SourceError):  # reported below, with the row
             video = VideoFile(path, path.name, depth_table=np.frombuffer(table, "<u2") if table else None)
             pixels = np.empty(video.coding.shape, video.coding.dtype)
-            for picture in video.decode(np.arange(len(rows))):
-                converter.convert(picture, video.coding, pixels)
-                if rows[done] in compared and not np.array_equal(pixels, next(stored)):
+            for picture in video.decode(np.arange(part.start, part.stop) - rows.start):
+                if row in compared or row in sample:
+                    converter.convert(picture, video.coding, pixels)
+                if row in compared and not np.array_equal(pixels, next(stored)):
                     raise _InexactError(
-                        f"The lossless encoder changed row {rows[done]} of {stream} of {episode.id}, so nothing was "
+                        f"The lossless encoder changed row {row} of {stream} of {episode.id}, so nothing was "
                         "exported. Try another version of PyAV, or use --link."
                     )
-                _count_pixels(histograms, pixels)
-                done += 1
-        if done < len(rows):
+                if row in sample:
+                    yield row, pixels
+                row += 1
+        if row < part.stop:
             raise DamageError(
-                f"{stream} of {episode.id} does not decode at row {rows[done]}. Find the damaged rows with "
+                f"{stream} of {episode.id} does not decode at row {row}. Find the damaged rows with "
                 "`epireel verify --deep`, and mark them with `epireel label --bad`."
             )
-        return histograms
 
 
 def _with_parameter_sets(piece: _Piece, codec: str) -> Iterator[memoryview]:
@@ -350,11 +399,15 @@ class ImageWriter:
     def __init__(self, episode: Episode, camera: Camera) -> None:
         self._episode, self._camera = episode, camera
 
-    def collect(self, start: int, stop: int) -> Images:
+    def collect(self, start: int, stop: int, step: int) -> Images:
         """The source's files, if the store has them. Otherwise PNGs of the store's pixels."""
+        episode, name, rows = self._episode, self._camera.name, range(start, stop)
         copied, encoded, histograms = self.stored_files(start, stop), [], self._camera.new_histograms()
-        for pixels in each_frame(self._episode, self._camera.name, range(start, stop)):
-            _count_pixels(histograms, pixels)
+        sample = choose_sample(episode, name, rows, step, rows if copied else range(0))
+        decoded = list(sample if copied else rows)
+        for row, pixels in zip(decoded, each_frame(episode, name, decoded), strict=True):
+            if row in sample:
+                count_pixels(histograms, pixels, sample[row])
             if not copied:
                 as_opencv = pixels if pixels.ndim == 2 else np.ascontiguousarray(pixels[..., ::-1])
                 encoded.append(cv2.imencode(".png", as_opencv)[1].tobytes())
@@ -375,21 +428,18 @@ class ImageWriter:
         return self._episode.signal(self._camera.originals)["bytes"]
 
 
-def sampled_pictures(episode: Episode, camera: Camera, start: int, stop: int) -> Video | Images:
-    """For a link. Nothing is written, and the statistics come from evenly spaced rows."""
-    count, histograms = -(-(stop - start) // _ROWS_PER_SAMPLE), camera.new_histograms()
-    rows = [start + (2 * number + 1) * (stop - start) // (2 * count) for number in range(count)]
-    for pixels in each_frame(episode, camera.name, rows, camera.key):
-        _count_pixels(histograms, pixels)
+def sampled_pictures(episode: Episode, camera: Camera, start: int, stop: int, step: int) -> Video | Images:
+    """For a link. Nothing is written."""
+    rows = range(start, stop)
+    histograms = _stored_histograms(episode, camera, choose_sample(episode, camera.name, rows, step, rows))
     if camera.form is not Form.VIDEO:
         return Images(histograms, None, are_copied=True)
     coding, is_original = episode.chunk_index(camera.name, 0).coding, not episode.record.streams[camera.name].lossy
-    return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, is_original))
+    return Video(histograms, VideoFormat(coding.codec, coding.pixel_format, is_original), None)
 
 
-def _count_pixels(histograms: Array, pixels: Array) -> None:
-    if pixels.ndim == 2:
-        add_to_histograms(histograms, pixels)
-        return
-    for channel, counts in enumerate(histograms):
-        counts += cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
+def _stored_histograms(episode: Episode, camera: Camera, sample: Sample) -> Array:
+    histograms = camera.new_histograms()
+    for weight, pixels in zip(sample.values(), each_frame(episode, camera.name, list(sample), camera.key), strict=True):
+        count_pixels(histograms, pixels, weight)
+    return histograms

@@ -2,8 +2,9 @@
 
 `Dataset` does what all forms share. `Version3` and `Version2` put it into the files of their version of the format.
 
-The statistics are exact, for each episode and for the whole dataset, over the finite values of the exported rows. Those
-of an imported dataset are computed again. Elements that a robot lacks do not count.
+The statistics are for each episode and for the whole dataset, over the finite values of the exported rows. They are
+exact, except for pictures that sampling.py samples. Those of an imported dataset are computed again. Elements that a
+robot lacks do not count.
 """
 
 import json
@@ -13,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,8 +25,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from epireel.common.text import counted
-from epireel.export.cameras import Camera, Declared, Images, Video, VideoFormat
+from epireel.export.cameras import Camera, Declared, Images, Video, VideoFormat, video_rate
 from epireel.export.features import VECTOR_KEYS
+from epireel.export.packing import TablePacker, VideoPacker
 from epireel.export.plan import Plan
 from epireel.export.rows import Segment, times_of
 from epireel.export.tasks import Tasks, table_of_texts
@@ -38,11 +41,12 @@ Stats = dict[str, list[Any]]
 """The statistics of one feature, in LeRobot's shapes."""
 
 _FILES_PER_FOLDER = 1000
-_DATA_FILE_MB, _VIDEO_FILE_MB = 100, 200
+_DATA_FILE_BYTES, _VIDEO_FILE_BYTES = 100 << 20, 200 << 20
 _EPISODES_PER_ROW_GROUP = 100
 _FAR_DEVIATIONS = 10
 _V3_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _V3_DATA_PATH, _V3_VIDEO_PATH = f"data/{_V3_FILE}.parquet", f"videos/{{video_key}}/{_V3_FILE}.mp4"
+_V3_EPISODES_PATH = f"meta/episodes/{_V3_FILE}.parquet"
 _V2_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _V2_VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _ONLY_IN_VERSION_3 = ("data_files_size_in_mb", "video_files_size_in_mb", "storage_format")
@@ -89,9 +93,9 @@ class Dataset(ABC):
         """All values of each numeric feature. Quantiles need every value, and they may not fit in memory."""
         self._shared_stats = dict(_of_shared_vectors(plan))
 
-    @abstractmethod
-    def next_video_path(self, key: str) -> Path:
-        """For the episode that is added next."""
+    def clip_path(self, key: str, number: int) -> Path:
+        """Where to write a camera's video for the episode of this number, before that is added."""
+        return self._scratch / f"{list(self.formats).index(key)}-{number}.mp4"
 
     @abstractmethod
     def write_episode(self, exported: ExportedEpisode) -> None: ...
@@ -220,61 +224,61 @@ def _picture_stats(histograms: Array, camera: Camera, frames: int) -> Stats:
 
 
 class Version3(Dataset):
-    """Version 3.0: episodes share their files of rows, and the lists are Parquet."""
+    """Version 3.0: episodes share their files, and the lists are Parquet."""
 
     def __init__(self, root: Path, plan: Plan, cleanup: ExitStack) -> None:
         super().__init__(root, plan, cleanup)
-        self._data_number = self._data_bytes = 0
         self._entries: list[dict[str, Any]] = []
-        self._writers: dict[str, pq.ParquetWriter] = {}
+        self._rows = TablePacker(partial(self._path, _V3_DATA_PATH, ""), _DATA_FILE_BYTES)
+        self._list = TablePacker(partial(self._path, _V3_EPISODES_PATH, ""), _DATA_FILE_BYTES)
+        self._videos = {
+            key: VideoPacker(partial(self._path, _V3_VIDEO_PATH, key), video_rate(plan.fps), _VIDEO_FILE_BYTES)
+            for key in plan.features.videos
+        }
+        for close in [self._rows.close, self._list.close, *(packer.close for packer in self._videos.values())]:
+            cleanup.callback(close)
 
-    def next_video_path(self, key: str) -> Path:
-        return self.root / _V3_VIDEO_PATH.format(video_key=key, **_v3_place(self.episodes))
+    def _path(self, template: str, key: str, number: int) -> Path:
+        return self.root / template.format(video_key=key, **_v3_place(number))
 
     def write_episode(self, exported: ExportedEpisode) -> None:
         first = exported.segment.first_index
         entry = exported.entry() | self.write_rows(exported)
         entry |= {"dataset_from_index": first, "dataset_to_index": first + len(exported.segment)}
         entry |= {f"stats/{key}/{name}": value for key, each in exported.stats.items() for name, value in each.items()}
-        entry |= {f"meta/episodes/{name}": number for name, number in _v3_place(0).items()}
         self._entries.append(entry)
         if len(self._entries) == _EPISODES_PER_ROW_GROUP:
             self._flush_entries()
 
     def write_rows(self, exported: ExportedEpisode) -> dict[str, Any]:
         """Returns where its rows and videos are, for the list of episodes."""
-        if self._data_bytes > _DATA_FILE_MB << 20:
-            self._writers[_V3_DATA_PATH.format(**_v3_place(self._data_number))].close()
-            self._data_number, self._data_bytes = self._data_number + 1, 0
-        place, table = _v3_place(self._data_number), exported.table()
-        self._append(_V3_DATA_PATH.format(**place), table)
-        self._data_bytes += table.nbytes
+        table = exported.table()
+        place = _v3_place(self._rows.file_for(table))
+        self._rows.add(table)
         places: dict[str, Any] = {f"data/{name}": number for name, number in place.items()}
-        times = {"from_timestamp": 0.0, "to_timestamp": len(exported.segment) / self.plan.fps}
-        for key in self.plan.features.videos:
-            places |= {f"videos/{key}/{name}": x for name, x in (_v3_place(exported.segment.number) | times).items()}
+        for key, written in exported.pictures.items():
+            if isinstance(written, Video) and written.clip:
+                number, start, stop = self._videos[key].add(written.clip)
+                own = {**_v3_place(number), "from_timestamp": start, "to_timestamp": stop}
+                places |= {f"videos/{key}/{name}": value for name, value in own.items()}
         return places
 
     def _flush_entries(self) -> None:
         if self._entries:
-            path = f"meta/episodes/{_V3_FILE.format(**_v3_place(0))}.parquet"
-            self._append(path, pa.Table.from_pylist(self._entries))
-            self._entries = []
-
-    def _append(self, path: str, table: pa.Table) -> None:
-        """The first table of a file gives its schema."""
-        if path not in self._writers:
-            (self.root / path).parent.mkdir(parents=True, exist_ok=True)
-            self._writers[path] = self.cleanup.enter_context(pq.ParquetWriter(self.root / path, table.schema))
-        self._writers[path].write_table(table)
+            table, self._entries = pa.Table.from_pylist(self._entries), []
+            for name, number in _v3_place(self._list.file_for(table)).items():
+                table = table.append_column(f"meta/episodes/{name}", pa.array([number] * len(table)))
+            self._list.add(table)
 
     def write_meta(self, info: dict[str, Any], stats: dict[str, Stats]) -> None:
         self._flush_entries()
+        for packer in self._videos.values():
+            packer.finish()
         pq.write_table(table_of_texts("task", self.tasks.texts), self.root / "meta/tasks.parquet")
         info = info | {
             "codebase_version": "v3.0",
-            "data_files_size_in_mb": _DATA_FILE_MB,
-            "video_files_size_in_mb": _VIDEO_FILE_MB,
+            "data_files_size_in_mb": _DATA_FILE_BYTES >> 20,
+            "video_files_size_in_mb": _VIDEO_FILE_BYTES >> 20,
             "data_path": _V3_DATA_PATH,
             "video_path": _V3_VIDEO_PATH if self.plan.features.videos else None,
         }
@@ -291,8 +295,8 @@ def _v3_place(number: int) -> dict[str, int]:
 class Version2(Dataset):
     """Version 2.1, which openpi and GR00T read: each episode has its own files, and the lists are JSON lines."""
 
-    def next_video_path(self, key: str) -> Path:
-        return self.root / _V2_VIDEO_PATH.format(video_key=key, **_v2_place(self.episodes))
+    def clip_path(self, key: str, number: int) -> Path:
+        return self.root / _V2_VIDEO_PATH.format(video_key=key, **_v2_place(number))
 
     def write_episode(self, exported: ExportedEpisode) -> None:
         number, features = exported.segment.number, self.plan.features

@@ -35,6 +35,9 @@ _PIECE_BYTES = 8 << 20
 _IDR = {"h264": (5,), "hevc": (19, 20)}
 """The NAL types of a keyframe after which a decoder needs no earlier frame."""
 _AV1_FRAME_HEADERS = (3, 6)
+_ALMOST_SQUARE = "65535/65534"
+"""FFmpeg silently misreads lossless H.264 that follows lossy H.264, unless it sets its decoder up again between them.
+It does that when the shape of the pixels changes."""
 
 
 _Options = dict[str, str]
@@ -105,24 +108,27 @@ class PacketRun:
 
 @dataclass(frozen=True)
 class Joining:
-    """What all files of a feature must share, because LeRobot's merge joins their packets."""
+    """What all segments of a feature must share, because packing and LeRobot's merge join their packets."""
 
     copies: bool
-    """Whether any file has copied packets. The rest is then encoded in their codec."""
+    """Whether any segment has copied packets. The rest is then encoded in their codec."""
     encodes: bool
+    has_seams: bool
+    """Whether copied and encoded packets meet within a segment."""
     delay: int
     """How many frames a packet is decoded before it is shown. The decoding times of joined files must not overlap."""
 
 
 def joining_of(store: Store, runs: Runs, stream: str, like: Key) -> Joining:
-    copies, encodes, delay = False, False, 0
+    copies, encodes, has_seams, delay = False, False, False, 0
     for number, pairs in runs.items():
         for start, stop in pairs:
             run = run_to_copy(store.episode(number), stream, start, stop, like)
             encodes |= isinstance(run, Obstacle) or len(run.rows) < stop - start
             if isinstance(run, PacketRun):
+                has_seams |= len(run.rows) < stop - start
                 copies, delay = True, max(delay, int((np.arange(len(run.order)) - run.order).max()))
-    return Joining(copies, encodes, delay)
+    return Joining(copies, encodes, has_seams, delay)
 
 
 def keeps_its_codec(episode: Episode, stream: str, runs: list[tuple[int, int]]) -> bool:
@@ -154,6 +160,8 @@ def matching_encoder(episode: Episode, stream: str) -> tuple[str, _Options] | No
         return None
     options = found.lossless if must_be_lossless(episode, stream) else found.lossy
     fits = coding.pixel_format in found.pixel_formats and min(coding.height, coding.width) >= found.smallest_side
+    if options and coding.codec == "h264" and options is found.lossless:
+        options = options | {"x264-params": f"{options['x264-params']}:sar={_ALMOST_SQUARE}"}
     return (found.name, options) if options and fits else None
 
 
@@ -192,7 +200,7 @@ def _find_run(episode: Episode, stream: str, start: int, stop: int) -> PacketRun
     places, frames, keys = _packets_of_chunks(episode, stream, indexes, packets[min(packets)])
     rows = start + frames - wanted[0]
     inside = np.flatnonzero(keys & (rows >= start) & (rows < stop)).tolist()
-    first = next((n for n in inside if rows[n] == start or _can_follow_other_packets(episode, stream, places[n])), None)
+    first = next((n for n in inside if rows[n] == start or can_follow_other_packets(episode, stream, places[n])), None)
     if first is None:
         return Obstacle.OPEN_GOPS if inside else Obstacle.CUT_GOP
     # Frames shown before the first keyframe need an earlier GOP. Their packets can be dropped, except in H.264.
@@ -214,7 +222,7 @@ def _find_run(episode: Episode, stream: str, start: int, stop: int) -> PacketRun
     return PacketRun(places, rows - rows[0], keys & ~unmarked, range(rows[0], rows[0] + count), bool(unmarked.any()))
 
 
-def _can_follow_other_packets(episode: Episode, stream: str, place: Array) -> bool:
+def can_follow_other_packets(episode: Episode, stream: str, place: Array) -> bool:
     """Whether this keyframe can follow another encoder's packets."""
     if (codec := episode.chunk_index(stream, 0).coding.codec) not in NAL_CODECS:
         return True

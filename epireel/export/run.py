@@ -1,33 +1,39 @@
 """Runs an export: makes the plan, adds each segment to the dataset, and says what happened."""
 
+import math
 import os
-import re
-import secrets
-import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted, printable
 from epireel.export.cameras import Images, ImageWriter, Video, VideoWriter, sampled_pictures
 from epireel.export.dataset import Dataset, Version2, Version3
+from epireel.export.folder import Folder, Summary, inputs_of, write_manifest
 from epireel.export.link import LinkWriter
 from epireel.export.packets import Obstacle, joining_of
 from epireel.export.plan import Plan, make_plan
+from epireel.export.sampling import sampling_step
 from epireel.export.side_files import copy_side_files
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, as_store
 from epireel.readers.training.splits import Split
-from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.errors import UsageError
 from epireel.schema.storage import Location
 
 _NOTES_FILE = "meta/epireel.txt"
 _STORE_FILE = "meta/epireel-store.json"
+_LINK_STEP = 30
+_MOST_WAITING_PIXEL_BYTES = 2 << 30
 _HOW_TO_TRAIN = "Run lerobot-train with --dataset.discover_packages_path=epireel.integrations.lerobot."
 
 
@@ -45,6 +51,7 @@ class ExportSummary:
         fps: its rate.
         notices: sentences on what a trainer should know, such as video that was encoded again.
         left_out: what the store has, and the dataset does not.
+        is_unchanged: whether the folder held this very export already, so that nothing was written.
     """
 
     out: Path
@@ -54,6 +61,7 @@ class ExportSummary:
     fps: float
     notices: list[str]
     left_out: list[str]
+    is_unchanged: bool = False
 
     def notes(self) -> str:
         """The part of the summary that is also kept in the dataset."""
@@ -66,6 +74,8 @@ class ExportSummary:
     def __repr__(self) -> str:
         size = f"{counted(self.episodes, 'episode')}, {counted(self.frames, 'frame')} at {self.fps} fps"
         done = f"Linked {size}, in {self.out}. {_HOW_TO_TRAIN}" if self.is_link else f"Wrote {size}, to {self.out}."
+        if self.is_unchanged:
+            done = f"{self.out} is up to date, with {size}. Nothing was written."
         return f"{printable(done)}\n{self.notes()}"
 
 
@@ -76,6 +86,8 @@ def export(
     version: str = "3.0",
     link: bool = False,
     split: Split | None = None,
+    overwrite: bool = False,
+    decode_all: bool = False,
     progress: bool = True,
 ) -> ExportSummary:
     """Write a selection as a LeRobot dataset, as `epireel export` does.
@@ -84,18 +96,23 @@ def export(
 
     Args:
         store: a store, a selection such as one side of `Store.split`, an episode, or a store's path.
-        path: a new or empty folder on this machine. The dataset appears only when it is complete.
+        path: a new or empty folder on this machine. The dataset appears only when it is complete. If the folder holds
+            this very export already, it is left alone.
         version: "3.0", or "2.1" for openpi and GR00T.
         link: write only meta/. LeRobot 0.7 then reads the rows from the store.
         split: "train", "test" or "all" of the source's own split, if it has one. By default "train", or the side that
             `Store.source_split` gave.
+        overwrite: replace an earlier export in the folder, if it differs.
+        decode_all: decode every frame. That makes the statistics of pictures exact, and finds frames that were damaged
+            in the recording. By default, a dataset of 1,000 rows or more is only sampled.
         progress: print progress to stderr.
 
     Returns:
         An ExportSummary.
 
     Raises:
-        UsageError: an argument is wrong, or the episodes do not fit one dataset. Nothing is written then.
+        UsageError: an argument is wrong, the folder holds something else, or the episodes do not fit one dataset.
+            Nothing is written then.
     """
     chosen = as_store(store)
     if str(version) not in ("3.0", "2.1"):
@@ -106,8 +123,9 @@ def export(
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path must be a folder, not a {type(path).__name__}.")
     flags: list[str] | None = [] if link and len(chosen) == len(chosen.opened.members[0].whole_catalog()) else None
+    side = split or chosen.part or "train"
     return export_lerobot(
-        chosen, Path(path), Progress(progress), str(version), link, flags, split or chosen.part or "train"
+        chosen, Path(path), Progress(progress), str(version), link, flags, side, overwrite, decode_all
     )
 
 
@@ -119,59 +137,113 @@ def export_lerobot(
     link: bool,
     selection: list[str] | None,
     split: Split = "train",
+    overwrite: bool = False,
+    decode_all: bool = False,
 ) -> ExportSummary:
     """`selection` has the flags that chose the episodes. A link keeps them, to check them and to repeat the command."""
     if link and version == "2.1":
         raise UsageError(
             "--link cannot go with --lerobot-version 2.1, whose loaders read only their own files. Leave one out."
         )
-    out = out.expanduser()
-    _require_empty_folder(out)
+    if link and overwrite:
+        raise UsageError("--overwrite cannot go with --link. To make a link again, delete its meta/ first.")
+    folder = Folder(out := out.expanduser())
+    inputs = None if link else inputs_of(store, (version, split, decode_all))
+    if inputs and folder.earlier:
+        if not (changes := folder.changes(inputs)):
+            return ExportSummary(out, False, **msgspec.structs.asdict(folder.earlier.summary), is_unchanged=True)
+        if not overwrite:
+            raise UsageError(
+                f"{out} holds an earlier export, but {' and '.join(changes)}. Replace it with --overwrite, or give "
+                "another folder."
+            )
+    folder.entries_to_replace(overwrite)
     plan = make_plan(store, split, is_version_2=version == "2.1")
-    with _staged(out) as root, ExitStack() as cleanup:
-        dataset: Dataset
-        if link:
-            dataset = LinkWriter(root, plan, cleanup, out, selection)
-        else:
-            dataset = (Version2 if version == "2.1" else Version3)(root, plan, cleanup)
-        threads = ThreadPoolExecutor(usable_cores())
-        cleanup.callback(threads.shutdown, cancel_futures=True)
-        encodings = _add_segments(plan, dataset, link, threads, progress)
-        left_out = plan.left_out if link else plan.left_out + copy_side_files(plan, root)
-        notices = plan.notices + dataset.finish()
+    rows = sum(stop - start for pairs in plan.runs.values() for start, stop in pairs)
+    step = 1 if decode_all else _LINK_STEP if link else sampling_step(rows)
+    with folder.staged(overwrite) as root:
+        with ExitStack() as cleanup:
+            dataset: Dataset
+            if link:
+                dataset = LinkWriter(root, plan, cleanup, out, selection)
+            else:
+                dataset = (Version2 if version == "2.1" else Version3)(root, plan, cleanup)
+            threads = ThreadPoolExecutor(usable_cores())
+            cleanup.callback(threads.shutdown, cancel_futures=True)
+            encodings = _add_segments(plan, dataset, _started(plan, dataset, link, step, threads), progress)
+            left_out = plan.left_out if link else plan.left_out + copy_side_files(plan, root)
+            notices = plan.notices + dataset.finish()
         if not link:
-            notices += encodings.notices(dataset)
+            notices += encodings.notices(dataset) + _sampling_notices(plan, step)
         summary = ExportSummary(out, link, dataset.episodes, dataset.frames, plan.fps, notices, left_out)
         dataset.write_json(_STORE_FILE, {"version": store.version, "at": store.opened.members[0].at})
         (root / _NOTES_FILE).write_text(summary.notes() + "\n", encoding="utf-8")
+        if inputs:
+            write_manifest(root, inputs, Summary(dataset.episodes, dataset.frames, plan.fps, notices, left_out))
     return summary
 
 
-def _add_segments(plan: Plan, dataset: Dataset, link: bool, threads: Executor, progress: Progress) -> "_Encodings":
-    """Each camera of a segment is written on its own thread."""
-    encodings, cameras = _Encodings(), plan.features.cameras
-    as_video = {} if link else plan.features.videos
+def _sampling_notices(plan: Plan, step: int) -> list[str]:
+    notice = (
+        f"The statistics of pictures come from a sample, for which about 1 frame in {step} was decoded. With "
+        "--decode-all they are exact, and every frame is checked for damage in the recording."
+    )
+    return [notice] if step > 1 and plan.features.cameras else []
+
+
+class _Started(NamedTuple):
+    """A segment whose cameras are being written."""
+
+    episode: Episode
+    start: int
+    stop: int
+    jobs: dict[str, Future[Video | Images]]
+
+
+def _started(plan: Plan, dataset: Dataset, link: bool, step: int, threads: Executor) -> Iterator[_Started]:
+    """Each camera of a segment is a job for a thread, from when the segment is taken."""
+    cameras, as_video, segments = plan.features.cameras, {} if link else plan.features.videos, 0
     joinings = {key: joining_of(plan.store, plan.runs, each.name, each.key) for key, each in as_video.items()}
+    for number, pairs in plan.runs.items():
+        episode = plan.store.episode(number)
+        videos = {key: VideoWriter(episode, each, plan.fps, joinings[key], step) for key, each in as_video.items()}
+        images = {key: ImageWriter(episode, camera) for key, camera in cameras.items() if key not in videos}
+        for start, stop in pairs:
+            jobs: dict[str, Future[Video | Images]] = {}
+            for key, camera in cameras.items():
+                if link:
+                    jobs[key] = threads.submit(sampled_pictures, episode, camera, start, stop, step)
+                elif key in videos:
+                    jobs[key] = threads.submit(videos[key].write, dataset.clip_path(key, segments), start, stop)
+                else:
+                    jobs[key] = threads.submit(images[key].collect, start, stop, step)
+            yield _Started(episode, start, stop, jobs)
+            segments += 1
+
+
+def _add_segments(plan: Plan, dataset: Dataset, segments: Iterator[_Started], progress: Progress) -> "_Encodings":
+    """They are added in order, so the dataset does not depend on which thread is done first."""
+    encodings = _Encodings()
     with progress.counting("Exporting", sum(map(len, plan.runs.values())), "segment"):
-        for number, pairs in plan.runs.items():
-            episode = plan.store.episode(number)
-            videos = {key: VideoWriter(episode, camera, plan.fps, joinings[key]) for key, camera in as_video.items()}
-            images = {key: ImageWriter(episode, camera) for key, camera in cameras.items() if key not in videos}
-            for start, stop in pairs:
-                jobs: dict[str, Future[Video | Images]] = {}
-                for key, camera in cameras.items():
-                    if link:
-                        jobs[key] = threads.submit(sampled_pictures, episode, camera, start, stop)
-                    elif key in videos:
-                        jobs[key] = threads.submit(videos[key].write, dataset.next_video_path(key), start, stop)
-                    else:
-                        jobs[key] = threads.submit(images[key].collect, start, stop)
-                pictures = {key: job.result() for key, job in jobs.items()}
-                dataset.add(episode, start, stop, pictures)
-                for key, written in pictures.items():
-                    encodings.add(cameras[key].name, written)
-                progress.advance(f"exported rows {start}:{stop} of {episode.id}")
+        waiting = deque(islice(segments, _segments_at_once(plan)))
+        while waiting:
+            episode, start, stop, jobs = waiting.popleft()
+            pictures = {key: job.result() for key, job in jobs.items()}
+            waiting += islice(segments, 1)
+            dataset.add(episode, start, stop, pictures)
+            for key, written in pictures.items():
+                encodings.add(plan.features.cameras[key].name, written)
+            progress.advance(f"exported rows {start}:{stop} of {episode.id}")
     return encodings
+
+
+def _segments_at_once(plan: Plan) -> int:
+    """Enough for all cores. But clips wait on disk, and columns of images wait in memory."""
+    cameras = plan.features.cameras
+    row_bytes = sum(math.prod(each.key.shape) for key, each in cameras.items() if key not in plan.features.videos)
+    longest = max(stop - start for pairs in plan.runs.values() for start, stop in pairs)
+    enough = 1 + math.ceil(2 * usable_cores() / max(len(cameras), 1))
+    return max(1, min(enough, _MOST_WAITING_PIXEL_BYTES // max(row_bytes * longest, 1)))
 
 
 class _Encodings:
@@ -217,36 +289,3 @@ class _Encodings:
                     "LeRobot cannot merge files of different codecs."
                 )
         return notices
-
-
-def _require_empty_folder(out: Path) -> None:
-    if re.match(r"(s3|gs|https?):/", str(out)):
-        raise UsageError(f"{out} is not a folder on this machine. Export to a local folder, and upload that.")
-    if os.path.lexists(out) and not out.is_dir():
-        raise UsageError(f"{out} is not a folder. Give a new or empty folder.")
-    if out.is_dir() and (names := sorted(os.listdir(out))):
-        raise UsageError(f"{out} is not empty: it contains {', '.join(names[:3])}. Give a new or empty folder.")
-
-
-@contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A hidden folder to write in, so that `out` gets a complete dataset or nothing. A killed export leaves it behind.
-
-    If `out` exists, it may be a mount point or someone's working folder, so it is filled and not replaced.
-    """
-    existed = out.is_dir()
-    stage = (out if existed else out.parent) / f".epireel-export-{secrets.token_hex(4)}"
-    try:
-        stage.mkdir(parents=True)
-        yield stage
-        if existed:
-            # meta/ moves last, since a folder without it is not a dataset.
-            for name in sorted(os.listdir(stage), key=lambda name: name == "meta"):
-                (stage / name).rename(out / name)
-        else:
-            stage.rename(out)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        raise EpireelError(f"Cannot write {out}: {cause}. Free some space, or give another folder.") from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)

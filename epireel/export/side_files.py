@@ -11,6 +11,7 @@ meta/sources/<dataset>/, so that one dataset's licence is not mistaken for anoth
 import re
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ def copy_side_files(plan: Plan, root: Path) -> list[str]:
     datasets, stale = _files_of(store), set[str]()
     is_whole = bool(plan.origin) and _is_whole_dataset(store, plan)
     for (name, content), folders in datasets.items():
-        if _WRITTEN_BY_EXPORT.fullmatch(name) or (name in _SUBTASKS and plan.features.subtasks.table):
+        if name in _SUBTASKS and plan.features.subtasks.table:
             continue
         is_shared, is_setting = len(folders) == len(plan.runs), bool(plan.origin) and _is_setting(name, content)
         is_current = _LICENCE_OR_README.fullmatch(name) or (is_whole and is_shared) or is_setting
@@ -76,21 +77,22 @@ def _files_of(store: Store) -> dict[_File, list[str]]:
     """For each file, the dataset's name of each episode that has it. Text about other episodes is removed."""
     datasets = defaultdict[_File, list[str]](list)
     for part in store.by_store():
-        trimmed, read = trimmed_for(part.storage, [episode.record for episode in part]), dict[tuple[str, str], _File]()
+        # It reads the records of a dataset's other episodes, so it waits until a file needs it.
+        trimmed = cache(partial(trimmed_for, part.storage, [episode.record for episode in part], own_folders=True))
+        read = dict[tuple[str, str], _File]()
         for episode in part:
             for path, names in episode.record.side_files.items():
                 for name in filter(_is_candidate, names):
                     if (path, name) not in read:
-                        content = (
-                            files.unpack(trimmed[path], name, path) if path in trimmed else episode.side_file(name)
-                        )
+                        archive = trimmed().get(path)
+                        content = files.unpack(archive, name, path) if archive else episode.side_file(name)
                         read[path, name] = _File(name, content)
                     datasets[read[path, name]].append(episode.row["source_folder"])
     return datasets
 
 
 def _is_candidate(name: str) -> bool:
-    is_needless = name.startswith("meta/episodes/") or is_unsafe_path(name)
+    is_needless = _WRITTEN_BY_EXPORT.fullmatch(name) or is_unsafe_path(name)
     return not is_needless and (name.startswith("meta/") or bool(_LICENCE_OR_README.fullmatch(name)))
 
 

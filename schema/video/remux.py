@@ -28,6 +28,7 @@ from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4
 
 _TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
 """The cosine and sine of each rotation."""
+_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,54 @@ def mux(
         else:
             stream = _add_copied_stream(container, like)
         stream.time_base = tick
-        for number, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True)):
-            packet = make_packet(data, pts)
-            packet.dts, packet.duration, packet.time_base = number - delay, 1, tick
-            packet.is_keyframe, packet.stream = is_key, stream
-            container.mux_one(packet)
+        _write_packets(container, stream, tick, packets, order, keys, -delay)
+
+
+def _write_packets(
+    container: Any, stream: Any, tick: Fraction, packets: Iterable[Any], order: Array, keys: Array, first_dts: int
+) -> None:
+    for dts, (data, pts, is_key) in enumerate(zip(packets, order.tolist(), keys.tolist(), strict=True), first_dts):
+        packet = make_packet(data, pts)
+        packet.dts, packet.duration, packet.time_base = dts, 1, tick
+        packet.is_keyframe, packet.stream = is_key, stream
+        container.mux_one(packet)
+
+
+class Joined:
+    """An MP4 of other MP4 files' packets, one file after the other. They must have one coding and one delay."""
+
+    def __init__(self, path: str, rate: Fraction) -> None:
+        self._path, self._tick, self._frames = path, 1 / rate, 0
+        self._container: Any = None
+
+    def append(self, path: str, order: Array, keys: Array, delay: int) -> None:
+        """The arguments are as `mux` had them for that file. A demuxer would mark keyframes by its own rules."""
+        if self._container is None:
+            with av.open(path, format="mp4") as first:
+                like = first.streams.video[0]
+                self._container = open_mp4(self._path, like.codec_context.name)
+                _add_copied_stream(self._container, like).time_base = self._tick
+        with av.open(path, options={"ignore_editlist": "1", "probesize": "32"}, format="mp4") as container:
+            places = packet_places(container.streams.video[0])
+        with open(path, "rb", buffering=_READ_BYTES) as file:
+
+            def packets() -> Iterator[bytes]:
+                for offset, size in places:
+                    file.seek(offset)
+                    yield file.read(size)
+
+            stream, first_dts = self._container.streams.video[0], self._frames - delay
+            _write_packets(self._container, stream, self._tick, packets(), self._frames + order, keys, first_dts)
+        self._frames += len(order)
+
+    def close(self) -> None:
+        if self._container is not None:
+            self._container.close()
+
+
+def extradata_of(path: str) -> bytes:
+    with av.open(path, options={"probesize": "32"}, format="mp4") as container:
+        return container.streams.video[0].codec_context.extradata or b""
 
 
 def mux_bare(path: str, codec: str, keyframe: bytes, rate: Fraction, packets: Iterable[bytes], keys: Array) -> None:

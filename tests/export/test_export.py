@@ -95,14 +95,14 @@ def test_what_is_left_out_is_listed(case_of):
 
 def test_many_episodes_spread_over_files(case_of, tmp_path, monkeypatch):
     monkeypatch.setattr(dataset, "_FILES_PER_FOLDER", 1)
-    monkeypatch.setattr(dataset, "_DATA_FILE_MB", 0)
+    monkeypatch.setattr(dataset, "_DATA_FILE_BYTES", 0)
     monkeypatch.setattr(dataset, "_EPISODES_PER_ROW_GROUP", 1)
     case = case_of("ph2d")[0]
     command("export", case.dataset.parent / "store", "--lerobot", tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["data", "meta", "videos"]
     assert sorted(os.listdir(tmp_path / "data")) == ["chunk-000", "chunk-001"]
     assert_rows(case, load(tmp_path))
-    assert "is not empty" in command("export", case.dataset.parent / "store", "--lerobot", tmp_path, status=2)
+    assert "is not empty" in command("export", case.dataset.parent / "store", "--lerobot", tmp_path / "data", status=2)
 
 
 @pytest.mark.parametrize("exists", [False, True])

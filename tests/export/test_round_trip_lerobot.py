@@ -8,8 +8,8 @@ import pytest
 import epireel
 from support import recordings as made
 from support.commands import command, converted
-from support.lerobot_cases import NEEDS_LEROBOT, exported, info_of, load, load_with_lerobot, run_in_lerobot
-from support.lerobot_write_plainly import CODECS, FRONT, RANGE, depth_of, read_dataset, write_dataset
+from support.lerobot_cases import NEEDS_LEROBOT, exported, info_of, load, load_with_lerobot, run_in_lerobot, written
+from support.lerobot_write_plainly import CODECS, FRONT, RANGE, SIZE, depth_of, read_dataset, write_dataset, write_video
 from support.shared import shared
 
 pytestmark = NEEDS_LEROBOT
@@ -152,3 +152,22 @@ def test_only_the_episodes_that_lerobot_added_are_converted(resumes, recorded, t
     assert "No problems" in command("verify", tmp_path / "store", "--against", root)
     command("export", tmp_path / "store", "--lerobot", tmp_path / "copy")
     assert compared_items(root, tmp_path / "copy", tmp_path) == 65
+
+
+def test_lerobot_reads_and_edits_shared_files_to_their_end(tmp_path):
+    """At 0.1 fps, so that a file is nearly as long as it may be. The cuts mix copied and encoded frames."""
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        numbered, gel = [made.numbered(n, number, SIZE) for n in range(34)], rng.integers(99, 140, (34, *SIZE, 3), "u1")
+        streams = {name: tmp_path / f"{name}{number}.mp4" for name in ("h264", "av1", "gel")}
+        for name, path in streams.items():
+            write_video(path, CODECS.get(name, CODECS["h264"]), gel if name == "gel" else numbered, 10)
+        state = np.arange(68, dtype=np.float32).reshape(34, 2) + 100 * number
+        written(tmp_path / "store", f"lab/{number}", 34, fps=0.1, streams=streams, tactile="gel", state=state)
+    for rows in ((3, 5), (30, 34)):
+        epireel.label(epireel.open(tmp_path / "store")[1:2], bad=rows, reason="hand")
+    command("export", tmp_path / "store", "--lerobot", copy := tmp_path / "copy")
+    assert len(list(copy.rglob("*.mp4"))) == 2 * len(streams)
+    gel = np.concatenate([episode["gel"][:] for episode in epireel.open(tmp_path / "store")])
+    np.testing.assert_array_equal(load(copy)["observation.images.gel"], np.delete(gel, [37, 38, 64, 65, 66, 67], 0))
+    edited_by_lerobot(copy, tmp_path, {f"observation.images.{name}": 3 for name in streams})

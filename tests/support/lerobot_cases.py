@@ -130,7 +130,7 @@ def pixels_of(frame):
 
 
 def episodes_of(root):
-    return pq.read_table(root / "meta/episodes/chunk-000/file-000.parquet").to_pylist()
+    return [row for path in sorted(root.glob("meta/episodes/*/*.parquet")) for row in pq.read_table(path).to_pylist()]
 
 
 def load(root):
@@ -150,7 +150,7 @@ def load(root):
         assert len(own) == episode["length"]
         for key in [key for key, feature in info["features"].items() if feature["dtype"] == "video"]:
             with av.open(str(path(info["video_path"], f"videos/{key}", video_key=key))) as container:
-                assert container.streams.video[0].average_rate == info["fps"]
+                assert container.streams.video[0].average_rate == pytest.approx(info["fps"], rel=1e-9)
                 times, frames = zip(*((f.time, pixels_of(f)) for f in container.decode()), strict=True)
             for row in own:
                 distances = np.abs(np.array(times) - episode[f"videos/{key}/from_timestamp"] - row["timestamp"])
