@@ -35,9 +35,10 @@ _PIECE_BYTES = 8 << 20
 _IDR = {"h264": (5,), "hevc": (19, 20)}
 """The NAL types of a keyframe after which a decoder needs no earlier frame."""
 _AV1_FRAME_HEADERS = (3, 6)
-_ALMOST_SQUARE = "65535/65534"
+_ALMOST_SQUARE = "4096/4095"
 """FFmpeg silently misreads lossless H.264 that follows lossy H.264, unless it sets its decoder up again between them.
-It does that when the shape of the pixels changes."""
+It does that when the shape of the pixels changes. With numbers over 4096, FFmpeg would round the shape and reconfigure
+x264 at each frame, which is then no longer quite lossless."""
 
 
 _Options = dict[str, str]
@@ -161,7 +162,7 @@ def matching_encoder(episode: Episode, stream: str) -> tuple[str, _Options] | No
     options = found.lossless if must_be_lossless(episode, stream) else found.lossy
     fits = coding.pixel_format in found.pixel_formats and min(coding.height, coding.width) >= found.smallest_side
     if options and coding.codec == "h264" and options is found.lossless:
-        options = options | {"x264-params": f"{options['x264-params']}:sar={_ALMOST_SQUARE}"}
+        options = options | {"aspect": _ALMOST_SQUARE}
     return (found.name, options) if options and fits else None
 
 

@@ -1,6 +1,7 @@
 """Imports, and their exports, against LeRobot's own writer and loader."""
 
 import shutil
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -161,7 +162,7 @@ def test_lerobot_reads_and_edits_shared_files_to_their_end(tmp_path):
         numbered, gel = [made.numbered(n, number, SIZE) for n in range(34)], rng.integers(99, 140, (34, *SIZE, 3), "u1")
         streams = {name: tmp_path / f"{name}{number}.mp4" for name in ("h264", "av1", "gel")}
         for name, path in streams.items():
-            write_video(path, CODECS.get(name, CODECS["h264"]), gel if name == "gel" else numbered, 10)
+            write_video(path, CODECS.get(name, CODECS["h264"]), gel if name == "gel" else numbered, Fraction(1, 10))
         state = np.arange(68, dtype=np.float32).reshape(34, 2) + 100 * number
         written(tmp_path / "store", f"lab/{number}", 34, fps=0.1, streams=streams, tactile="gel", state=state)
     for rows in ((3, 5), (30, 34)):
