@@ -76,6 +76,12 @@ Examples:
     is_flag=True,
     help="Write only meta/. LeRobot 0.7 then reads the rows from the store, if epireel is installed beside it.",
 )
+@click.option(
+    "--seek-copy",
+    metavar="DIR",
+    help="With --link, read video with long GOPs from this folder, where it is encoded once for quick random reads, "
+    "with some loss.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in DIR, if it differs.")
 @click.option(
     "--decode-all",
@@ -90,6 +96,7 @@ def export(
     lerobot: Path,
     lerobot_version: str,
     link: bool,
+    seek_copy: str | None,
     overwrite: bool,
     decode_all: bool,
     split: str,
@@ -116,7 +123,11 @@ def export(
     flags = [f"--episodes={glob}" for glob in episodes] + [f"--where={condition}" for condition in where]
     chosen, side, more = _side(selected(store, episodes, where, at), split, validation, seed)
     flags += more
-    click.echo(export_lerobot(chosen, lerobot, Progress(), lerobot_version, link, flags, side, overwrite, decode_all))
+    click.echo(
+        export_lerobot(
+            chosen, lerobot, Progress(), lerobot_version, link, flags, side, overwrite, decode_all, seek_copy
+        )
+    )
 
 
 @click.command(

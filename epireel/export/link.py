@@ -8,7 +8,8 @@ that makes it again, once one of its own episodes has changed. A link that is al
 that was made at a tag reads that version, so only a removal of one of its episodes ends it.
 
 It gives the values of a full export, with two differences. Where the export would encode frames, the link gives the
-store's pixels. And the statistics of pictures come from a sample of the rows. A link has no side files.
+store's pixels, or those of its seek copy. And the statistics of pictures come from a sample of the rows. A link has no
+side files.
 """
 
 import os
@@ -38,6 +39,7 @@ from epireel.readers.conditions import meeting
 from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
 from epireel.readers.filters import layouts
+from epireel.readers.gathering import Request, gather
 from epireel.readers.store import LeftOutWarning, Store, open_store
 from epireel.readers.training.splits import Split
 from epireel.schema import catalog, jsontext
@@ -49,6 +51,7 @@ from epireel.schema.record import Row
 from epireel.schema.snapshot import NotAStoreError
 from epireel.schema.spans import Array
 from epireel.schema.video.pixels import millimetres
+from epireel.seek_copy import SeekCopy
 
 STORAGE_FORMAT = "epireel"
 LINK_FILE = "meta/epireel-link.json"
@@ -107,13 +110,17 @@ class Link(Struct, frozen=True):
     """The tag or the version that it reads. With None, it reads the store as it is when the link is opened."""
     sizes: dict[str, tuple[int, ...]] = {}
     """The shape of each camera whose pictures are scaled in some episodes."""
+    seek_copy: str | None = None
+    """The folder of the seek copy that its video is read from."""
 
 
 class LinkWriter(Version3):
-    def __init__(self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: list[str] | None) -> None:
+    def __init__(
+        self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: list[str] | None, copy: SeekCopy | None
+    ) -> None:
         """`out` is where the link will be once it is complete."""
         super().__init__(root, plan, cleanup)
-        self._out, self._selection = out, selection
+        self._out, self._selection, self._copy = out, selection, copy
         # Episodes with no usable row are listed too, since a label can give them some.
         self._linked = {
             each.id: LinkedEpisode(each.id, {column: each.row[column] for column in _CHANGES}, [])
@@ -129,7 +136,7 @@ class LinkWriter(Version3):
     def write_meta(self, info: dict[str, Any], stats: dict[str, Stats]) -> None:
         super().write_meta(info | {"storage_format": STORAGE_FORMAT}, stats)
         plan, storage, features = self.plan, self.plan.store.storage, self.plan.features
-        link = Link(
+        self._link = Link(
             store=storage.name,
             relative=None if storage.remote else os.path.relpath(os.path.realpath(storage.name), self._out.resolve()),
             selection=self._selection,
@@ -151,17 +158,31 @@ class LinkWriter(Version3):
                     for keys in layouts(plan.store.catalog)[0]
                 )
             },
+            seek_copy=str(self._copy.folder) if self._copy else None,
         )
-        self.write_json(LINK_FILE, msgspec.to_builtins(link))
+        self.write_json(LINK_FILE, msgspec.to_builtins(self._link))
 
     def finish(self) -> list[str]:
-        streams = [camera.name for camera in self.plan.features.cameras.values()]
-        warning = long_gop_warning(self.plan.store, self.plan.runs, streams)
-        return super().finish() + ([warning] if warning else [])
+        notices, store = super().finish(), self.plan.store
+        if self._copy:
+            _complete(self._copy, self._link, store, self.plan.runs)
+            notices.append(f"Video with long GOPs is read from the seek copy {self._copy.folder}, with some loss.")
+        warning = long_gop_warning(self._link, self._out, store, self.plan.runs)
+        return notices + ([warning] if warning else [])
 
 
-def long_gop_warning(store: Store, numbers: Collection[int], streams: Collection[str]) -> str | None:
-    """A warning if these episodes and streams have long GOPs. The catalog lists keyframes only for those."""
+def _videos(link: Link) -> set[str]:
+    return {name for name, form in link.cameras.values() if form is Form.VIDEO}
+
+
+def _complete(copy: SeekCopy, link: Link, store: Store, numbers: Collection[int]) -> None:
+    episodes = map(store.episode, sorted(numbers))
+    copy.complete((episode, _videos(link) & episode.key_info.keys()) for episode in episodes)
+
+
+def long_gop_warning(link: Link, root: Path, store: Store, numbers: Collection[int]) -> str | None:
+    """A warning if the link reads long GOPs in these episodes. The catalog lists keyframes only for those."""
+    streams = set() if link.seek_copy else _videos(link)
     lengths = [
         np.diff([*each["rows"], row["frames"]]).max()
         for row in store.catalog.select(["frames", "keyframes"]).take(sorted(numbers)).to_pylist()
@@ -170,10 +191,10 @@ def long_gop_warning(store: Store, numbers: Collection[int], streams: Collection
     ]
     if not lengths:
         return None
-    command = shlex.join(["epireel", "convert", store.storage.name, "--out", "fast", "--profile", "seek"])
+    command = _command_for(msgspec.structs.replace(link, seek_copy=f"{root}-seek"), root, store.storage.name)
     return (
         f"The store's video has up to {max(lengths):,} rows between keyframes. LeRobot reads rows at random, so "
-        f"training will be slow. Make a copy with short GOPs, and link that: {command}"
+        f"training will be slow. To read a seek copy instead, which has some loss, make the link again: {command}"
     )
 
 
@@ -276,10 +297,12 @@ def _on_other_side(link: Link, store: Store, episodes: list[LinkedEpisode]) -> l
 def _command_for(link: Link, root: Path, store: str) -> str:
     remove = shlex.join(["rm", "-r", str(root / "meta")])
     if link.selection is None:
-        return f"{remove}  # and then call epireel.export with the same selection"
+        more = f", and seek_copy={link.seek_copy!r}" if link.seek_copy else ""
+        return f"{remove}  # and then call epireel.export with the same selection{more}"
     split = [] if link.split == "train" else [f"--split={link.split}"]
     at = [] if link.at is None else [f"--at={link.at}"]
     export = ["epireel", "export", store, *link.selection, *split, *at, "--lerobot", str(root), "--link"]
+    export += [f"--seek-copy={link.seek_copy}"] if link.seek_copy else []
     return f"{remove} && {shlex.join(export)}"
 
 
@@ -297,7 +320,9 @@ class LinkedRows:
         if [segment.stop - segment.start for segment in self._segments] != lengths:
             raise StoreError(f"{root / LINK_FILE} does not match meta/episodes. Make the link again.")
         self.bounds = np.cumsum([0, *lengths])
-        self._cache = Cache(_CACHE_BYTES)
+        self._cache, self._copy = Cache(_CACHE_BYTES), SeekCopy(self.link.seek_copy) if self.link.seek_copy else None
+        if self._copy:
+            _complete(self._copy, self.link, self.store, set(self.numbers))
         columns = {
             key: Column(name, {}, shape, is_mask=MASK_KEYS.get(key) == name)
             for key, (name, shape) in self.link.columns.items()
@@ -343,9 +368,8 @@ class LinkedRows:
         stored, name, start = self._stored(episode), self.link.cameras[key][0], self._segments[episode].start
         shape, dtype = self.link.sizes.get(key, stored.key_info[name].shape), stored.key_info[name].dtype
         pictures = [cache.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
-        with closing(Cursor(stored, name, [[start + row for row in rows] for rows in requests])) as cursor:
-            for out in pictures:
-                cursor.fill(out)
+        request = Request(stored, name, [[start + row for row in rows] for rows in requests], pictures)
+        gather([request], is_batch=len(requests) > 1, stand_in=self._copy if name in _videos(self.link) else None)
         return pictures
 
     def depth_codes(self, episode: int, key: str, rows: list[int]) -> Array:

@@ -29,6 +29,7 @@ from epireel.readers.store import Store, as_store
 from epireel.readers.training.splits import Split
 from epireel.schema.errors import UsageError
 from epireel.schema.storage import Location
+from epireel.seek_copy import SeekCopy
 
 _NOTES_FILE = "meta/epireel.txt"
 _STORE_FILE = "meta/epireel-store.json"
@@ -85,6 +86,7 @@ def export(
     *,
     version: str = "3.0",
     link: bool = False,
+    seek_copy: str | os.PathLike[str] | None = None,
     split: Split | None = None,
     overwrite: bool = False,
     decode_all: bool = False,
@@ -100,6 +102,7 @@ def export(
             this very export already, it is left alone.
         version: "3.0", or "2.1" for openpi and GR00T.
         link: write only meta/. LeRobot 0.7 then reads the rows from the store.
+        seek_copy: with `link`, a folder for quick random reads, with some loss, as in `Store.windows`.
         split: "train", "test" or "all" of the source's own split, if it has one. By default "train", or the side that
             `Store.source_split` gave.
         overwrite: replace an earlier export in the folder, if it differs.
@@ -125,7 +128,7 @@ def export(
     flags: list[str] | None = [] if link and len(chosen) == len(chosen.opened.members[0].whole_catalog()) else None
     side = split or chosen.part or "train"
     return export_lerobot(
-        chosen, Path(path), Progress(progress), str(version), link, flags, side, overwrite, decode_all
+        chosen, Path(path), Progress(progress), str(version), link, flags, side, overwrite, decode_all, seek_copy
     )
 
 
@@ -139,6 +142,7 @@ def export_lerobot(
     split: Split = "train",
     overwrite: bool = False,
     decode_all: bool = False,
+    seek_copy: Location | None = None,
 ) -> ExportSummary:
     """`selection` has the flags that chose the episodes. A link keeps them, to check them and to repeat the command."""
     if link and version == "2.1":
@@ -147,7 +151,13 @@ def export_lerobot(
         )
     if link and overwrite:
         raise UsageError("--overwrite cannot go with --link. To make a link again, delete its meta/ first.")
-    folder = Folder(out := out.expanduser())
+    if seek_copy is not None and not link:
+        raise UsageError(
+            "--seek-copy needs --link. For a full export with short GOPs, convert with --profile seek first."
+        )
+    folder, copy = Folder(out := out.expanduser()), None if seek_copy is None else SeekCopy(seek_copy)
+    if copy and copy.folder.is_relative_to(out.resolve()):
+        raise UsageError(f"A seek copy outlives its links, so it cannot be in {out}. Give it a folder of its own.")
     inputs = None if link else inputs_of(store, (version, split, decode_all))
     if inputs and folder.earlier:
         if not (changes := folder.changes(inputs)):
@@ -165,7 +175,7 @@ def export_lerobot(
         with ExitStack() as cleanup:
             dataset: Dataset
             if link:
-                dataset = LinkWriter(root, plan, cleanup, out, selection)
+                dataset = LinkWriter(root, plan, cleanup, out, selection, copy)
             else:
                 dataset = (Version2 if version == "2.1" else Version3)(root, plan, cleanup)
             threads = ThreadPoolExecutor(usable_cores())

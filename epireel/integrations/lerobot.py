@@ -88,12 +88,12 @@ class LinkReader(BaseDatasetReader):  # type: ignore[misc]
         self._depth_codings = video_utils.depth_encoder_configs(meta)
         self._image_units = video_utils.image_depth_units(meta)
         self.set_image_transforms(image_transforms)
-        self._warn_of_long_gops()
+        self._warn_of_long_gops(Path(meta.root))
 
-    def _warn_of_long_gops(self) -> None:
-        rows, streams = self._rows, [name for name, _ in self._rows.link.cameras.values()]
+    def _warn_of_long_gops(self, root: Path) -> None:
+        rows = self._rows
         if (store := rows.store.storage.name) not in _warned and (
-            warning := long_gop_warning(rows.store, {rows.numbers[each] for each in self._chosen}, streams)
+            warning := long_gop_warning(rows.link, root, rows.store, {rows.numbers[each] for each in self._chosen})
         ):
             _warn_once(warning, store)
 

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -145,9 +147,19 @@ def test_a_link_from_before_spans_and_derived_columns_opens_and_notices_them(roo
 def test_long_gops_get_one_note_whose_command_mends_them(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     converted(made.karma_episode(tmp_path / "src", seconds=2.0), "store")
-    (seek,) = re.findall(r"epireel (convert .* --profile seek)", command("export", "store", "--lerobot", "a", "--link"))
-    command(*seek.split(), "--workers", 1)
-    assert "seek" not in command("export", "fast", "--lerobot", "b", "--link")
+    converted("store", "seek", profile="seek")
+    (again,) = re.findall(r"rm -r .* --seek-copy=\S*", command("export", "store", "--lerobot", "a", "--link"))
+    shutil.rmtree("a/meta")
+    assert "will be slow" not in command(*shlex.split(again.partition("&& epireel ")[2]))
+    assert "seek" not in command("export", "seek", "--lerobot", "b", "--link")
+    for _ in range(2):
+        assert len(list(tmp_path.glob("a-seek/*/*.mp4"))) == 3
+        shutil.rmtree("a-seek")  # it is made again when the link is opened
+        copied, expected = (linked_rows(tmp_path / name) for name in "ab")
+        for key, requests in product(copied.link.cameras, ([[7]], [[3, 4], [40, 41]])):
+            np.testing.assert_equal(copied.pixels(0, key, requests), expected.pixels(0, key, requests))
+    assert "needs --link" in command("export", "store", "--lerobot", "c", "--seek-copy", "d", status=2)
+    assert "of its own" in command("export", "store", "--lerobot", "c", "--link", "--seek-copy", "c/d", status=2)
 
 
 def test_what_a_link_cannot_be(root):
