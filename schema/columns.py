@@ -48,18 +48,30 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def _whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def unnested(lists: pa.Array) -> tuple[Array, pa.Array]:
+    """The lengths of the lists that are not null, and their items. Arrow's own functions are slow on short columns."""
+    if lists.null_count or not len(lists):
+        return lists.value_lengths().drop_null().to_numpy(), lists.flatten()
+    if pa.types.is_fixed_size_list(lists.type):
+        width = lists.type.list_size
+        return np.full(len(lists), width), lists.values.slice(lists.offset * width, len(lists) * width)
+    offsets = lists.offsets.to_numpy()
+    return offsets[1:] - offsets[:-1], lists.values.slice(offsets.item(0), offsets.item(-1) - offsets.item(0))
 
 
 def key_of(column: pa.Array | pa.ChunkedArray, is_time: bool = False) -> Key | None:
     """How a column reads as an array, or None if it is not numbers of one shape."""
     shape, values, has_gaps = [], _whole(column), column.null_count > 0
     while is_list(values.type):
-        widths = np.unique(values.value_lengths().drop_null().to_numpy())
-        if len(widths) != 1:
+        widths, values = unnested(values)
+        if not len(widths) or (widths != widths[0]).any():
             return None
         shape.append(int(widths[0]))
-        values = values.flatten()
         has_gaps |= values.null_count > 0
     if pa.types.is_floating(values.type):
         dtype = "float64" if is_time else "float32"
@@ -80,7 +92,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, shape: tuple[int, ...], dtype: 
             values = values.cast(pa.float64(), safe=False)
         with np.errstate(over="ignore"):
             return np.array(values.to_numpy(zero_copy_only=False), dtype)
-    items = to_numpy(values.flatten(), shape[1:], dtype).reshape(len(values) - values.null_count, *shape)
+    items = to_numpy(unnested(values)[1], shape[1:], dtype).reshape(len(values) - values.null_count, *shape)
     if not values.null_count:
         return items
     filled = np.full((len(values), *shape), np.nan, dtype)
@@ -119,9 +131,9 @@ def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterable[tuple[str,
         yield from _leaves(kind, path + ".") if pa.types.is_struct(kind) else [(path, kind)]
 
 
-def decode_table(data: bytes) -> pa.Table:
+def decode_table(data: bytes, only: list[str] | None = None) -> pa.Table:
     # Arrow's thread pool is of no use for small tables, and a risk across fork.
-    return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
+    return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(only, use_threads=False)
 
 
 def to_frame(table: pa.Table, library: str) -> Any:

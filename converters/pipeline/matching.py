@@ -17,13 +17,14 @@ from msgspec.structs import replace
 
 from epireel.converters.writing.content import DIGEST_FIELDS, Content
 from epireel.converters.writing.side_files import readable_removals, removed_by_users
-from epireel.converters.writing.transaction import Transaction
+from epireel.converters.writing.transaction import NewRecord, Transaction
 from epireel.schema import FORMAT_VERSION, layout
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.migrations.conversions import ids_without_digests
 from epireel.schema.record import Record, Removal, Requirement
 
 _MOST_COMPARED = 8
+_AMENDED_AT_ONCE = 64
 _MOST_PER_WORD = 64
 """A word that more episodes share tells none apart. Without a limit, finding them would take quadratic time."""
 
@@ -60,17 +61,37 @@ class Duplicates:
             cuts[layout.uncut_id(episode_id)].append(episode_id)
             if is_repair:
                 self.add(episode_id)
-        for episode_id in sorted(ids, key=self._rank):
-            shared = self._shared_words(episode_id, self._stored_digests(episode_id), stored(episode_id, "frames"))
-            rank = self._rank(episode_id)
-            earlier = self._best({other: count for other, count in shared.items() if self._rank(other) < rank})
-            if not earlier or stored(episode_id, "recording") in {stored(each, "recording") for each in earlier}:
-                continue
-            with suppress(MissingFileError, DamageError):
-                if first := next(self._confirmed(self._writing.read(episode_id)[0], earlier), None):
-                    for cut in cuts[layout.uncut_id(episode_id)]:  # no split may part those either
-                        amend_record(self._writing, cut, {"recording": first.recording})
-                    yield episode_id, first.id
+        waiting: dict[str, NewRecord] = {}
+
+        def recording(episode_id: str) -> Any:
+            return waiting[episode_id].record.recording if episode_id in waiting else stored(episode_id, "recording")
+
+        def commit() -> None:
+            group = list(waiting.values())
+            waiting.clear()
+            self._writing.commit_all(group, is_noticed=False)
+
+        try:
+            for episode_id in sorted(ids, key=self._rank):
+                shared = self._shared_words(episode_id, self._stored_digests(episode_id), stored(episode_id, "frames"))
+                rank = self._rank(episode_id)
+                earlier = self._best({other: count for other, count in shared.items() if self._rank(other) < rank})
+                if not earlier or recording(episode_id) in set(map(recording, earlier)):
+                    continue
+                with suppress(MissingFileError, DamageError):
+                    record, fields = self._writing.read(episode_id)
+                    if first := next(self._confirmed(record, earlier, by_checksums=True), None):
+                        name = recording(first.id)
+                        for cut in cuts[layout.uncut_id(episode_id)]:  # no split may part those either
+                            with suppress(StoreError):  # verify reports it
+                                own = fields if cut == episode_id else self._writing.read(cut)[1]
+                                if name != recording(cut):
+                                    waiting[cut] = self._writing.checked(own | {"recording": name})
+                        yield episode_id, first.id
+                if len(waiting) >= _AMENDED_AT_ONCE:
+                    commit()
+        finally:
+            commit()
 
     @cached_property
     def _ids_by_word(self) -> dict[str, set[str]]:
@@ -107,13 +128,16 @@ class Duplicates:
     def _best(self, shared: Mapping[str, int]) -> list[str]:
         return nsmallest(_MOST_COMPARED, shared, key=lambda other: (-shared[other], self._rank(other)))
 
-    def _confirmed(self, record: Record, candidates: list[str]) -> Iterator[Record]:
+    def _confirmed(self, record: Record, candidates: list[str], by_checksums: bool = False) -> Iterator[Record]:
+        """With `by_checksums`, an exact copy counts without a look at its files, which may be damaged."""
         content = Content(self._writing.storage, record)
         for episode_id in candidates:
             try:
                 other = self._writing.read(episode_id)[0]
                 if (pair := frozenset([record.arrays, other.arrays])) not in self._compared:
-                    self._compared[pair] = content.is_recording_of(Content(self._writing.storage, other))
+                    theirs = Content(self._writing.storage, other)
+                    is_copy = by_checksums and content.is_copy_of(theirs)
+                    self._compared[pair] = is_copy or content.is_recording_of(theirs)
             except StoreError:
                 continue
             if self._compared[pair]:

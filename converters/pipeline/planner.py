@@ -167,7 +167,7 @@ class Planner:
                 incoming, labels=found.from_store.record.labels, column_files=found.from_store.column_files
             )
         return Job(
-            storage=self._writing.storage,
+            storage=self._writing.storage.unsynced(),
             run=self._writing.run,
             id=found.id,
             origin=str(found.origin),

@@ -1,12 +1,18 @@
-"""A conversion from start to end: plan each recording, hand out the jobs, and commit their results."""
+"""A conversion from start to end: plan each recording, hand out the jobs, and commit their results.
 
+Written episodes are committed in groups of about a second of work, since a drive syncs many files nearly as fast as
+one. An episode is reported as converted only once its group is durable.
+"""
+
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 from epireel.common.progress import Progress
 from epireel.common.text import byte_size, counted, glob_matcher, printable
@@ -37,13 +43,23 @@ from epireel.converters.writing.erasure import erase
 from epireel.converters.writing.labels import new_classes
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.revisions import relabel
-from epireel.converters.writing.transaction import Transaction
+from epireel.converters.writing.transaction import NewRecord, Transaction
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, UsageError
 from epireel.schema.record import Labels, Record, to_fields
 from epireel.schema.storage import Storage
 
 _RAW_GROWTH = 90
+_GROUP_S = 1.0
+
+
+class _Finished(NamedTuple):
+    """A job whose line of progress waits for a commit."""
+
+    id: str
+    last_episode: str
+    status: str
+    episodes: int
 
 
 def run_conversion(
@@ -91,6 +107,8 @@ class Run:
         self._found: dict[str, FoundRecording] = {}
         self._jobs: dict[str, Job] = {}
         self._hints = Counter[str]()
+        self._group: list[tuple[Written | Rewritten, NewRecord]] = []
+        self._finished: list[_Finished] = []
         self.tracebacks: list[str] = []
 
     def convert(self, recordings: list[FoundRecording], execute: Executor) -> None:
@@ -134,16 +152,22 @@ class Run:
         mapped, cut_anew = {job.id: job for job in jobs if isinstance(job, MappedJob)}, list[MappedResults]()
         self._writing.begin()
         renumbering = Renumbering(self._writing, self._planner, self._found, self._jobs)
-        with closing(execute(jobs)) as results, self._progress.counting("Converting", len(jobs), "episode"):
-            for each in results:
-                own = self._of_episodes(mapped[each.id], each) if isinstance(each, MappedResults) else [each]
-                for result in own:
-                    is_held_back = isinstance(result, Written) and renumbering.holds_back(result)
-                    status = "waiting for the others:" if is_held_back else self._accept(result)
-                self._progress.advance(f"{status} {each.id}" + (f", in {len(own)} cuts" if len(own) > 1 else ""))
-                cut_anew += [each] if isinstance(each, MappedResults) and each.superseded else []
+        with self._progress.counting("Converting", len(jobs), "episode"), closing(execute(jobs)) as results:
+            try:
+                for each in results:
+                    own = self._of_episodes(mapped[each.id], each) if isinstance(each, MappedResults) else [each]
+                    for result in own:
+                        is_held_back = isinstance(result, Written) and renumbering.holds_back(result)
+                        status = "waiting for the others:" if is_held_back else self._accept(result)
+                    self._finished.append(_Finished(each.id, own[-1].id, status, len(own)))
+                    cut_anew += [each] if isinstance(each, MappedResults) and each.superseded else []
+                    if status != "converted" or sum(result.seconds for result, _ in self._group) >= _GROUP_S:
+                        self._commit_group()
+            finally:
+                self._commit_group()
         for result in renumbering.results():
             self._accept(result)
+            self._commit_group()
         for each in cut_anew:
             self._supersede(each)
 
@@ -162,14 +186,14 @@ class Run:
             self._planner.removals.supersede(episode_id)
 
     def _accept(self, result: Result) -> str:
-        """Put a result into the store and the summary. Returns the words for the progress line."""
+        """Put a result into the store and the summary, or into the group. Returns the words for the progress line."""
         try:
             match result:
                 case Written():
-                    self._commit(result, {})
+                    self._add_to_group(result, {})
                     return "converted"
                 case Rewritten():
-                    self._commit(result, self._source_path(result.id))
+                    self._add_to_group(result, self._source_path(result.id))
                     return "converted"
                 case Unchanged() | Rechecked():
                     self._keep(result)
@@ -194,10 +218,38 @@ class Run:
             self._summary.failed[result.id] = str(error)
         return "failed"
 
-    def _commit(self, result: Written | Rewritten, fields: Mapping[str, str]) -> None:
-        record = result.record
+    def _add_to_group(self, result: Written | Rewritten, fields: Mapping[str, str]) -> None:
+        record, writing = result.record, self._writing
         self._planner.removals.make_room_for(record)
-        self._writing.commit({**to_fields(record), **fields, **self._write_side_files(result)})
+        writing.unsynced.update(record.files)
+        self._group.append((result, writing.checked({**to_fields(record), **fields, **self._write_side_files(result)})))
+        if writing.storage.remote:  # nothing is synced there, so waiting would gain nothing
+            self._commit_episodes()
+
+    def _commit_group(self) -> None:
+        self._commit_episodes()
+        finished, self._finished = self._finished, []
+        for each in finished:
+            status = "failed" if each.last_episode in self._summary.failed else each.status
+            self._progress.advance(f"{status} {each.id}" + (f", in {each.episodes} cuts" if each.episodes > 1 else ""))
+
+    def _commit_episodes(self) -> None:
+        """If that fails, all of them do."""
+        if not self._group:
+            return
+        # An episode that is committed but not counted would never be compared with its duplicates.
+        with nullcontext() if self._writing.storage.remote else _delaying_ctrl_c():
+            group, self._group = self._group, []
+            try:
+                self._writing.commit_all([new for _, new in group])
+            except EpireelError as error:
+                self._summary.failed |= {result.id: str(error) for result, _ in group}
+                return
+            for result, _ in group:
+                self._count_as_converted(result)
+
+    def _count_as_converted(self, result: Written | Rewritten) -> None:
+        record = result.record
         self._planner.duplicates.add(record.id)
         self._planner.damaged.pop(record.id, None)
         self._summary.converted.append(record.id)
@@ -295,6 +347,21 @@ class Run:
             most = _RAW_GROWTH * sum(file.status().size for file in files)
             estimate = f": expect up to {byte_size(most)}" if most and not jobs[0].options.resize else ""
             self._progress.say(f"The raw profile takes about {_RAW_GROWTH}x the size of compressed video{estimate}.")
+
+
+@contextmanager
+def _delaying_ctrl_c() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    heard: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if heard:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _require_restore_to_match(settings: RunSettings, ids: set[str]) -> None:

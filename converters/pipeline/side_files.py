@@ -127,7 +127,7 @@ class SideFileWriter:
             self._note(record.id, f"its side files {', '.join(lost)} are lost. They were damaged, and SRC lacks them.")
         if clean != wanted:
             self._waiting[record.id] = complete
-        self._archives.write(clean)
+        self._archives.write(clean, for_commit=True)
         return self._with_earlier_files(clean, before)[0]
 
     def close(self) -> None:

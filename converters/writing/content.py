@@ -16,6 +16,7 @@ from epireel.converters.writing.revisions import unshifted_crcs, unshifted_table
 from epireel.converters.writing.stored_pictures import StoredPictures
 from epireel.schema import columns
 from epireel.schema.errors import UndecodableError
+from epireel.schema.files import read_file
 from epireel.schema.record import SOURCE_ROWS, FileSum, Key, Record
 from epireel.schema.spans import Array
 from epireel.schema.storage import Storage
@@ -27,6 +28,7 @@ _SAMPLES = 5
 _SKETCH_WORDS = 12
 _DISTINCTIVE_ROWS = 10
 _UNIX_FROM_NS = 10**18
+_ONE, _MULTIPLIER, _SHIFT = map(np.uint64, (1, 0x9E3779B97F4A7C15, 29))
 _THUMBNAIL = (24, 32)
 # In levels of a thumbnail. Encoding again stays under these limits. A hand or a gripper that has moved does not.
 _MEAN_DIFFERENCE, _LARGEST_DIFFERENCE = 2.5, 20
@@ -57,6 +59,11 @@ class Content:
     @cached_property
     def table(self) -> pa.Table:
         return unshifted_table(self._storage, self.record)
+
+    @cached_property
+    def _times(self) -> Array:
+        path = self.record.unshifted.table if self.record.unshifted else self.record.table
+        return np.asarray(columns.decode_table(read_file(self._storage, self.record, path), ["timestamp_ns"])[0])
 
     @cached_property
     def motion(self) -> Array:
@@ -111,6 +118,14 @@ class Content:
         matches = [each for name in streams for each in self.looks_like(other, name, rows[chosen], their_rows[chosen])]
         return not matches or 2 * sum(matches) > len(matches)
 
+    def is_copy_of(self, other: "Content") -> bool:
+        """A quick case of `is_recording_of`: by their records, they have the same motion and the same chunks."""
+        own, theirs = self.record, other.record
+        if not own.content_sketch or own.content_digest != theirs.content_digest or own.unshifted or theirs.unshifted:
+            return False
+        is_plain = not own.mapping_steps and not theirs.mapping_steps
+        return is_plain and _chunk_sums(own) == _chunk_sums(theirs) and not self._is_of_another_time(other)
+
     def _digest(self) -> str:
         return self.record.content_digest or self.digests()["content_digest"]
 
@@ -118,7 +133,9 @@ class Content:
         """A scripted robot repeats its states, but dates and Unix times tell its runs apart."""
         if len({self.record.date, other.record.date} - {None}) > 1:
             return True
-        own, theirs = (each.table["timestamp_ns"].to_numpy() for each in (self, other))
+        if (own := self._times).max() <= _UNIX_FROM_NS:
+            return False
+        theirs = other._times
         return bool(_UNIX_FROM_NS < own.max() < theirs.min() or _UNIX_FROM_NS < theirs.max() < own.min())
 
     def _is_distinctive(self, rows: Array, streams: list[str]) -> bool:
@@ -180,6 +197,13 @@ class Content:
         return np.array([small, scaled], np.int32)
 
 
+def _chunk_sums(record: Record) -> dict[str, list[FileSum]]:
+    return {
+        name: [record.files[record.chunk_path(name, number)] for number in range(len(stream.chunks))]
+        for name, stream in record.streams.items()
+    }
+
+
 def _sketch(values: Array) -> str:
     """MinHash: the smallest hashes of the steps from row to row. A piece of a recording has some of the same."""
     hashes = np.zeros(len(values), np.uint64)
@@ -190,8 +214,8 @@ def _sketch(values: Array) -> str:
 
 
 def _mixed(hashes: Array) -> Array:
-    hashes = (hashes + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    return np.asarray(hashes ^ (hashes >> np.uint64(29)))
+    hashes = (hashes + _ONE) * _MULTIPLIER
+    return np.asarray(hashes ^ (hashes >> _SHIFT))
 
 
 def _values(table: pa.Table, keys: dict[str, Key], name: str) -> Array:

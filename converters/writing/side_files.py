@@ -54,11 +54,16 @@ class Archives:
             same.append(self._new(None, data, checksum))
         return next(filter(self.is_intact, same))
 
-    def write(self, paths: Iterable[str]) -> None:
+    def write(self, paths: Iterable[str], for_commit: bool = False) -> None:
+        """With `for_commit`, an episode's own archive is left for the commit of its record to sync."""
         for path in paths:
             if path in self.unwritten:
                 self._writing.begin()
-                self._writing.storage.create(path, self.unwritten[path])
+                storage = self._writing.storage
+                if for_commit and not side_files.is_shared(path):
+                    storage = storage.unsynced()
+                    self._writing.unsynced.add(path)
+                storage.create(path, self.unwritten[path])
                 del self.unwritten[path]
 
     def commit(self, records: Iterable[Record], contents: Mapping[str, bytes]) -> None:

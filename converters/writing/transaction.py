@@ -5,18 +5,19 @@ all along, so that after a kill the next writer knows what to do:
 
 - An edit is atomic. Its last write, the marker, makes it count. Until then readers see the store as it was, and the
   call is taken back if it fails or is killed. So a call that did not return has not happened.
-- A conversion commits each episode with its record. What it has committed stays, and goes into the log.
+- A conversion commits each episode with its record, in groups that share their syncs. What it has committed stays, and
+  goes into the log.
 - A removal counts from its first write, and is finished.
 
 The tests kill a process at every write, and fail every write in turn. A real power cut has not been tried.
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -33,6 +34,7 @@ from epireel.schema.storage import Storage
 REMOTE_GRACE_S = 24 * 3600
 """On an object store, a run that lost its lease may still be alive. Its files are left alone for this long."""
 _PRUNE_EVERY_S = 24 * 3600
+_COPIES_BYTES = 4 << 20
 _README = b"""# An epireel store
 
 Robot recordings as Zarr v3 arrays and Parquet tables. Row i of an episode's table and of each of its arrays is the
@@ -52,6 +54,13 @@ With plain tools (picture chunks need the epireel package installed, unless the 
 `side_files/` has the recordings' small files as they came, in ZIP archives.
 `history/` has the log of changes, the tags, and what earlier versions need.
 """
+
+
+class NewRecord(NamedTuple):
+    """A valid record, and the bytes of its file."""
+
+    record: Record
+    data: bytes
 
 
 class Transaction:
@@ -76,6 +85,8 @@ class Transaction:
         self._numbers = {episode: number for number, episode in enumerate(self.before.catalog["id"].to_pylist())}
         self._rows: dict[str, dict[str, Any]] = {}
         self._archives: set[str] = set()
+        self.unsynced: set[str] = set()
+        """Files that were written through `storage.unsynced()`. The commit of a record that names them syncs them."""
         self._unlogged = [unlogged] if unlogged and unlogged.changes else []
         unfinished = past.unfinished_call(storage, self.before) if self._marker.call and not unlogged else None
         self.is_resumed = self._begun = unfinished is not None
@@ -161,31 +172,52 @@ class Transaction:
 
     def commit(self, fields: dict[str, Any], is_noticed: bool = True) -> None:
         """Make an episode exist, or give it a new record. Its data must be written already."""
-        record = parse_record(fields, f"The new record of {fields['id']}")
-        effect = Effect.ADDED if not self.holds(record.id) else Effect.CHANGED if is_noticed else Effect.NONE
-        self._rows[record.id] = catalog.row_of(record, self._add_record(record.id, fields, effect))
-        self._archives.update(record.side_files)
+        self.commit_all([self.checked(fields)], is_noticed)
+
+    @staticmethod
+    def checked(fields: dict[str, Any]) -> NewRecord:
+        return NewRecord(parse_record(fields, f"The new record of {fields['id']}"), encode_record(fields))
+
+    def commit_all(self, group: Sequence[NewRecord], is_noticed: bool = True) -> None:
+        """Records of different episodes. A kill may leave any of them committed."""
+        records = [new.record for new in group]
+        unsynced = self.unsynced.intersection(path for each in records for path in (*each.files, *each.side_files))
+        self.storage.sync(unsynced)
+        self.unsynced -= unsynced
+        changed = Effect.CHANGED if is_noticed else Effect.NONE
+        paths = self._add_records(
+            [(record.id, data, changed if self.holds(record.id) else Effect.ADDED) for record, data in group]
+        )
+        for record, path in zip(records, paths, strict=True):
+            self._rows[record.id] = catalog.row_of(record, path)
+            self._archives.update(record.side_files)
 
     def remove(self, removal: Removal) -> None:
         """Only its record. `erasure` deletes the episode's files."""
-        self._add_record(removal.id, to_fields(removal), Effect.REMOVED if self.holds(removal.id) else Effect.NONE)
+        effect = Effect.REMOVED if self.holds(removal.id) else Effect.NONE
+        self._add_records([(removal.id, encode_record(to_fields(removal)), effect)])
 
-    def _add_record(self, episode_id: str, fields: dict[str, Any], effect: Effect) -> str:
-        key = layout.record_key(episode_id)
-        current = self._newest.get(key)
-        last = current or self._last_in_history.get(key)
-        path = layout.numbered_record(key, layout.record_number(last) + 1 if last else 1)
+    def _add_records(self, records: Sequence[tuple[str, bytes, Effect]]) -> list[str]:
+        """Each comes with its episode's id. Gives their paths."""
+        if not records:
+            return []
+        contents, former = {}, {}
         self.begin()
-        self._check_lock()
-        self._replaced.setdefault(key, current)
-        self._newest[key], self._effects[path] = path, effect
+        for episode_id, data, effect in records:
+            key = layout.record_key(episode_id)
+            former[key] = current = self._newest.get(key)
+            last = current or self._last_in_history.get(key)
+            path = layout.numbered_record(key, layout.record_number(last) + 1 if last else 1)
+            self._replaced.setdefault(key, current)
+            self._newest[key], self._effects[path], contents[path] = path, effect, data
         try:
-            self.storage.create(path, encode_record(fields))
-        except FullError:  # it certainly does not exist, unless only its folder's sync has failed
-            self.storage.delete(path)
-            self._newest |= {key: current} if current else {}
+            self.storage.create_all(contents, self._check_lock)
+        except FullError:  # they certainly do not exist, unless only their folder's sync has failed
+            for path in contents:
+                self.storage.delete(path)
+            self._newest |= {key: current for key, current in former.items() if current}
             raise
-        return path
+        return list(contents)
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -218,8 +250,7 @@ class Transaction:
             moved = self._replaced_files(after, call)
         for each in (logged := [*self._unlogged, call] if call.changes else self._unlogged):
             self.write(layout.call_path(each.number), history.encode_call(each))
-        for path in moved:
-            self._copy_into_history(path)
+        self._copy_into_history(moved)
         version = logged[-1].version if logged else self.before.logged_version
         checksum = self._write_catalog(replace(after, logged_version=version))
         self.delete(moved)
@@ -295,13 +326,19 @@ class Transaction:
             and layout.slug_of(path) not in damaged
         ]
 
-    def _copy_into_history(self, path: str) -> None:
-        """A copy, since object stores cannot rename. Its time then says when it was replaced."""
-        try:
-            data = files.get_kept(self.storage, path)
-        except MissingFileError:
-            data = b""  # pruning finds the other files of a lost record by this
-        self.write(layout.in_history(path), data)
+    def _copy_into_history(self, paths: Iterable[str]) -> None:
+        """Copies, since object stores cannot rename. Their times then say when they were replaced."""
+        copies, size = {}, 0
+        for path in paths:
+            try:
+                data = files.get_kept(self.storage, path)
+            except MissingFileError:
+                data = b""  # pruning finds the other files of a lost record by this
+            copies[layout.in_history(path)] = data
+            if (size := size + len(data)) > _COPIES_BYTES:
+                self._write_all(copies)
+                copies, size = {}, 0
+        self._write_all(copies)
 
     def _write_catalog(self, snapshot: Snapshot) -> str | None:
         data = snapshot.encode_catalog()
@@ -315,14 +352,16 @@ class Transaction:
 
     def write(self, path: str, data: bytes) -> None:
         """One of the store's own files, which may exist."""
-        self._check_lock()
+        self._write_all({path: data})
+
+    def _write_all(self, contents: Mapping[str, bytes]) -> None:
         try:
-            self.storage.create(path, data, replace=True)
+            self.storage.create_all(contents, self._check_lock, replace=True)
         except FullError:
             if not self.frees_space:
                 raise
             self.make_room()
-            self.storage.create(path, data, replace=True)
+            self.storage.create_all(contents, self._check_lock, replace=True)
 
     def _end(self, swept: set[str], **fields: Any) -> None:
         runs = {run: began for run, began in self._marker.unswept_runs.items() if run not in swept}

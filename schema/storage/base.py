@@ -1,7 +1,7 @@
 """The interface to the files of a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -59,6 +59,20 @@ class Storage(ABC):
     @abstractmethod
     def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[Callable[[], None]]:
         """Be the only writer. The context gives a check that raises once the lock has been lost."""
+
+    def create_all(self, files: Mapping[str, bytes], check: Callable[[], None], replace: bool = False) -> None:
+        """`create` each, in any order and with fewer syncs. `check` is called before a file appears."""
+        for path, data in files.items():
+            check()
+            self.create(path, data, replace=replace)
+
+    def unsynced(self) -> "Storage":
+        """The same files, but what this process or its workers create there is durable only after `sync`."""
+        return self
+
+    def sync(self, paths: Collection[str]) -> None:
+        """Make these files durable, with their folders. If it fails they may be lost, whatever a second try says."""
+        return
 
     def link(self, path: str, file: str) -> bool:
         """Like `create`, but share the bytes of a file on this machine. False if that cannot be done."""

@@ -7,7 +7,8 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from epireel.schema import layout
@@ -16,6 +17,8 @@ from epireel.schema.storage.base import Entry, Storage
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 _MAX_READ_BYTES = 1 << 28
+_SYNCING_THREADS, _SYNCS_A_THREAD = 16, 8
+_EARLY_WRITE_BYTES = 1 << 19
 
 
 class LocalStorage(Storage):
@@ -23,6 +26,18 @@ class LocalStorage(Storage):
 
     def __init__(self, root: str) -> None:
         self.name = os.path.abspath(os.path.expanduser(root))
+        self._synced_by: tuple[str, int] | None = None
+        """The machine and the process that will sync what is created here."""
+
+    def unsynced(self) -> Storage:
+        storage = LocalStorage(self.name)
+        storage._synced_by = os.uname().nodename, os.getpid()
+        return storage
+
+    @property
+    def _syncs_at_once(self) -> bool:
+        """A node of a cluster does, since no other machine can sync its cache."""
+        return self._synced_by not in [(os.uname().nodename, process) for process in (os.getpid(), os.getppid())]
 
     def get(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         try:
@@ -42,36 +57,80 @@ class LocalStorage(Storage):
             raise self._error("read", path, error) from error
 
     def create(self, path: str, data: bytes, replace: bool = False) -> None:
-        target = self.where(path)
-        unfinished = target + layout.UNFINISHED_SUFFIX
+        self.create_all({path: data}, lambda: None, replace)
+
+    def create_all(self, files: Mapping[str, bytes], check: Callable[[], None], replace: bool = False) -> None:
         # Names are unique or created under the lock, so checking first is enough, and needs no hard links.
-        if not replace and os.path.lexists(target):
-            raise FileTakenError(f"{target} already exists")
+        for path in files:
+            if not replace and os.path.lexists(self.where(path)):
+                raise FileTakenError(f"{self.where(path)} already exists")
+        syncs, unfinished = self._syncs_at_once, {path: path + layout.UNFINISHED_SUFFIX for path in files}
         try:
-            _make_folder(os.path.dirname(target))
-            with open(unfinished, "wb") as file:
-                file.write(data)
-                file.flush()
-                sync(file.fileno())
-            os.replace(unfinished, target)
-            _sync_folder(os.path.dirname(target))
-        except OSError as error:
-            with suppress(OSError):
-                os.unlink(unfinished)
-            raise self._error("write", path, error) from error
+            for path, data in files.items():
+                with self._writing(path):
+                    self._make_folder_of(path, syncs)
+                    _write(self.where(unfinished[path]), data)
+            if syncs:
+                self._sync_each(unfinished.values())
+            check()
+            for path in files:
+                with self._writing(path):
+                    os.replace(self.where(unfinished[path]), self.where(path))
+        except StoreError:
+            for path in unfinished.values():
+                with suppress(OSError):
+                    os.unlink(self.where(path))
+            raise
+        if syncs:
+            self._sync_each({os.path.dirname(path) for path in files})
+
+    def sync(self, paths: Collection[str]) -> None:
+        folders = {path[:end] for path in paths for end, character in enumerate(path) if character == "/"}
+        self._sync_each([*paths, *folders, ""] if paths else [])
+
+    def _sync_each(self, paths: Collection[str]) -> None:
+        """In threads, since a file system serves the syncs that wait together with one flush of the drive."""
+
+        def sync_some(some: list[str]) -> None:
+            for path in some:
+                with self._writing(path.removesuffix(layout.UNFINISHED_SUFFIX)):
+                    _sync_path(self.where(path))
+
+        listed, shares = list(paths), []
+        threads = max(1, min(_SYNCING_THREADS, len(listed) // _SYNCS_A_THREAD))
+        with ThreadPoolExecutor(threads, "epireel-sync") as pool:
+            for first in range(1, threads):
+                try:
+                    shares.append(pool.submit(sync_some, listed[first::threads]))
+                except RuntimeError:  # no thread starts once the interpreter is exiting
+                    sync_some(listed[first::threads])
+            sync_some(listed[::threads])
+        for share in shares:
+            share.result()
 
     def link(self, path: str, file: str) -> bool:
-        folder = os.path.dirname(self.where(path))
         try:
-            _make_folder(folder)
+            self._make_folder_of(path, self._syncs_at_once)
             os.link(os.path.realpath(file), self.where(path))
         except OSError:  # as across file systems
             return False
+        if self._syncs_at_once:
+            self._sync_each([os.path.dirname(path)])
+        return True
+
+    def _make_folder_of(self, path: str, syncs: bool) -> None:
+        if os.path.isdir(folder := os.path.dirname(self.where(path))):
+            return
+        # A later write that finds a top folder takes it for durable. The others belong to one episode.
+        _make_folder(folder if syncs else self.where(os.path.dirname(path).partition("/")[0]))
+        os.makedirs(folder, exist_ok=True)
+
+    @contextmanager
+    def _writing(self, path: str) -> Iterator[None]:
         try:
-            _sync_folder(folder)
+            yield
         except OSError as error:
             raise self._error("write", path, error) from error
-        return True
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -141,15 +200,24 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        if len(data) >= _EARLY_WRITE_BYTES and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # on Linux this starts the drive's work now, so that the sync waits less
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _make_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         _make_folder(os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        _sync_folder(os.path.dirname(folder))
+        _sync_path(os.path.dirname(folder))
 
 
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync_path(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         sync(descriptor)
     finally:

@@ -33,15 +33,16 @@ def test_a_recording_that_comes_twice_is_one_recording_and_the_first_stays_as_it
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_duplicates_are_united_after_a_run_that_ended_early(tmp_path, monkeypatch, is_killed):
     converted(dataset(tmp_path / "first", lengths=[4]), path := tmp_path / "store")
-    again, commit = dataset(tmp_path / "second", lengths=[4, 5]), Transaction.commit
+    again, commit = dataset(tmp_path / "second", lengths=[4, 5]), Transaction.commit_all
 
-    def end_early(writing, fields, **more):
-        if fields["id"].endswith("1"):
+    def end_early(writing, group, **more):
+        if any(new.record.id.endswith("1") for new in group):
             raise SystemExit if is_killed else KeyboardInterrupt
-        commit(writing, fields, **more)
+        commit(writing, group, **more)
 
     with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
-        patch.setattr(Transaction, "commit", end_early)
+        patch.setattr("epireel.converters.pipeline.run._GROUP_S", 0)
+        patch.setattr(Transaction, "commit_all", end_early)
         if is_killed:
             patch.setattr(Transaction, "finish", lambda *_: None)
         converted(again, path)

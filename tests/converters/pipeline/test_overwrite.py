@@ -115,15 +115,15 @@ def test_two_episodes_change_places_unless_both_are_labelled(path, tmp_path):
 def test_an_overwrite_that_ends_early_loses_no_label(path, tmp_path, monkeypatch, commits):
     for number in (1, 2):
         epireel.label(path, episodes=IDS[number], outcome=f"of {number}")
-    root, commit, done = write(tmp_path / "set", [1, 2, 3]), Transaction.commit, []
+    root, commit, done = write(tmp_path / "set", [1, 2, 3]), Transaction.commit_all, []
 
-    def interrupted(writing, fields):
+    def interrupted(writing, group, **more):
         if len(done) == commits:
             raise KeyboardInterrupt
-        done.append(commit(writing, fields))
+        done.append(commit(writing, group, **more))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Transaction, "commit", interrupted)
+        patch.setattr(Transaction, "commit_all", interrupted)
         converted(root, path, overwrite=True)
     assert set(outcomes(path)) == {(1, "of 1"), (2, "of 2"), (3, None)}
     converted(root, path, overwrite=True)

@@ -264,12 +264,12 @@ def test_a_kill_keeps_what_was_added_and_the_same_script_finishes(out):
     script = """
 import os, signal, sys, numpy as np, epireel
 from epireel.converters.writing.transaction import Transaction
-commit = Transaction.commit
-def die_before_the_record(self, fields, **more):
-    if sys.argv[2] == fields["id"]:
+commit = Transaction.commit_all
+def die_before_the_record(self, group, **more):
+    if sys.argv[2] in [new.record.id for new in group]:
         os.kill(os.getpid(), signal.SIGKILL)
-    commit(self, fields, **more)
-Transaction.commit = die_before_the_record
+    commit(self, group, **more)
+Transaction.commit_all = die_before_the_record
 with epireel.writer(sys.argv[1]) as writer:
     for name in "abc":
         print(*writer.add(f"lab/{name}", fps=30, streams={"front": np.zeros((4, 8, 8, 3), "u1")}).skipped)

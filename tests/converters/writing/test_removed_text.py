@@ -150,7 +150,7 @@ def test_a_removal_that_stops_at_any_write_is_done_by_the_next(tmp_path, monkeyp
     for most in range(100):
         store, calls = shutil.copytree(tmp_path / "whole", tmp_path / str(most)), []
         with monkeypatch.context() as patch:
-            for name in ("create", "delete"):
+            for name in ("create_all", "delete"):
                 patch.setattr(LocalStorage, name, dying(getattr(LocalStorage, name), calls, most))
             try:
                 epireel.remove(store, episodes="*1")
