@@ -18,6 +18,8 @@ from epireel.schema import limits
 
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BLANK = re.compile(r"\S")
+_PLAIN = {int, bool, type(None)}
+_NUMPY = (np.ndarray, np.generic)
 
 
 def check_size(size: int) -> None:
@@ -85,11 +87,13 @@ def strict(value: Any) -> Any:
 
     attributes = strict_json(dict(file.attrs))
     """
-    if isinstance(value, np.ndarray | np.generic):
+    if (kind := type(value)) in _PLAIN or (kind is str and value.isascii()):
+        return value
+    if isinstance(value, _NUMPY):
         value = value.tolist()
     if isinstance(value, dict):
         return {valid_text(str(key)): strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [strict(item) for item in value]
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace")

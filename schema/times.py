@@ -24,6 +24,9 @@ def stray_times(times_ns: Array) -> Array:
     times = np.asarray(times_ns, np.int64)
     if not len(times) or int(times.max()) - int(times.min()) <= _SECOND:
         return np.zeros(len(times), bool)
+    steps = times[1:] - times[:-1]
+    if int(times.max()) - int(times.min()) < _OTHER_CLOCK and 0 <= steps.min() <= steps.max() <= _SECOND:  # one run
+        return np.zeros(len(times), bool)
     distinct = np.unique(times)  # so that zeros cannot outvote the clock
     is_stray = np.abs(times.astype(np.float64) - float(distinct[len(distinct) // 2])) > _OTHER_CLOCK
     is_stray[~is_stray] = _outliers(times[~is_stray])

@@ -19,8 +19,8 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from epireel.converters.formats.paths import RemoteFile, SourcePath, require_file
-from epireel.converters.formats.video_file import OPEN_OPTIONS, explaining_errors, video_of
-from epireel.schema.columns import is_list
+from epireel.converters.formats.video_file import HELD_BYTES, OPEN_OPTIONS, explaining_errors, held_clips, video_of
+from epireel.schema.columns import is_list, unnested
 from epireel.schema.errors import SourceError
 from epireel.schema.video import remux
 from epireel.schema.video.versions import last_place, offset_after, open_input
@@ -58,16 +58,20 @@ def hash_values(column: pa.Array | pa.ChunkedArray, hash_of: Hash) -> None:
     """
     values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    hash_of(np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)).astype("<i8").tobytes() + b";")
+    # A dictionary, a union or a run may hold nulls that its own count leaves out.
+    is_full = not values.null_count and (is_list(values.type) or pa.types.is_primitive(values.type))
+    nulls = b"" if is_full else np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)).astype("<i8").tobytes()
+    hash_of(nulls + b";")
     if pa.types.is_struct(values.type):
         for field, member in zip(values.type, values.flatten(), strict=True):
             hash_of(repr(field.name).encode())
             hash_values(member, hash_of)
     elif is_list(values.type):
-        hash_of(values.value_lengths().drop_null().to_numpy().astype("<i8").tobytes())
-        hash_values(values.flatten(), hash_of)
+        lengths, items = unnested(values)
+        hash_of(lengths.astype("<i8").tobytes())
+        hash_values(items, hash_of)
     elif pa.types.is_primitive(values.type) and not pa.types.is_null(values.type) and not pa.types.is_time(values.type):
-        plain = values.drop_null().to_numpy(zero_copy_only=False)
+        plain = (values if is_full else values.drop_null()).to_numpy(zero_copy_only=False)
         hash_of(plain.dtype.str.encode() + plain.tobytes())
     else:
         for item in values:
@@ -104,6 +108,8 @@ def video_part(
     slot: str = "video",
     last_s: float | None = None,
     fps: float | None = None,
+    *,
+    in_memory: bool = False,
 ) -> Part:
     """The frames from the one nearest to `start_s` up to `stop_s`, with the rest of their GOPs, timed from `start_s`.
 
@@ -113,8 +119,10 @@ def video_part(
     A worker keeps one file open for each `slot`, so give each camera its own. Times count from the file's first frame,
     unless frames are missing at its start. To detect that, give `last_s`: the time at which the dataset's index says
     that the file's last part stops. Give the index's `fps` too, since a file with large gaps does not show it.
+
+    Set `in_memory` if `describe` gives the path only to VideoFile. A short part then needs no file, which is faster.
     """
-    return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s, fps), [start_s, stop_s, last_s])
+    return Part((file,), partial(_cut, file, start_s, stop_s, slot, last_s, fps, in_memory), [start_s, stop_s, last_s])
 
 
 @dataclass(frozen=True)
@@ -162,6 +170,7 @@ def _cut(
     slot: str,
     last_s: float | None,
     fps: float | None,
+    in_memory: bool,
     out: Path,
     hash_of: Hash,
 ) -> None:
@@ -170,12 +179,32 @@ def _cut(
         hash_of(shared.stream.codec_context.extradata or b"")
 
         def hashed() -> Iterator[Any]:
+            numerator, denominator = shared.stream.time_base.numerator, shared.stream.time_base.denominator
             for packet in shared.packets(start_s, stop_s, last_s, fps):
-                hash_of(f"{packet.size} at {float(packet.pts * shared.stream.time_base):.4f}".encode())
+                hash_of(b"%d at %.4f" % (packet.size, packet.pts * numerator / denominator))
                 hash_of(packet)
                 yield packet
 
-        remux.mux_as_timed(str(out), shared.stream, hashed())
+        packets, first, room = hashed(), [], HELD_BYTES
+        if in_memory and (held := held_clips.get()) is not None:
+            for packet in packets:
+                first.append(packet)
+                if (room := room - packet.size) < 0:
+                    break
+            if room >= 0 and (clip := remux.steady_clip(shared.stream, first)):
+                held[out] = clip
+                return
+        remux.mux_as_timed(str(out), shared.stream, chain(first, packets))
+
+
+@contextmanager
+def holding_clips() -> Iterator[None]:
+    """Within it, a `video_part` that allows it may stay in memory, where VideoFile finds it."""
+    token = held_clips.set({})
+    try:
+        yield
+    finally:
+        held_clips.reset(token)
 
 
 class _SharedVideo:

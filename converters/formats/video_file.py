@@ -5,11 +5,13 @@ only the first frame. The `exact` profile then copies the packets, so other dama
 by `verify --deep`. `seek` and `raw` decode every frame, and refuse a video that is damaged or changes its size.
 """
 
+import io
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -46,6 +48,12 @@ from epireel.schema.video.versions import last_place, new_extradata, open_input
 LOST_PACKETS = "lost_packets"
 # Playlists are containers too, and would send FFmpeg to other files and hosts.
 OPEN_OPTIONS = {"format_whitelist": "mov,matroska", "max_pixels": str(limits.PICTURE_SIDE**2)}
+
+HELD_BYTES, _HELD_PACKETS = 16 << 20, 8192
+"""The packets of a video up to this size stay in memory between its scan and its copy."""
+
+held_clips: ContextVar[dict[Path, remux.SteadyClip] | None] = ContextVar("held_clips", default=None)
+"""By the path that each would be written to, the parts of shared videos that are in memory instead."""
 
 _DEEP_FORMAT = re.compile(r"(gray|yuv4\d\dp)(9|1[024])le")
 
@@ -86,15 +94,17 @@ class VideoFile(Pictures):
         length_s: float = math.inf,
         depth_table: ArrayLike | None = None,
     ) -> None:
-        require_file(path)
-        self.path, self.name = path, name
+        self.path, self.name, self._clip = path, name, (held_clips.get() or {}).get(path)
+        if not self._clip:
+            require_file(path)
         self.notes: list[str] = []
         with self._opened() as (container, stream):
             require_picture_size(stream.codec_context.height, stream.codec_context.width, path)
-            self.rate = remux.rate_of(stream)
+            self.rate, self._extradata = remux.rate_of(stream), stream.codec_context.extradata or b""
             self.not_kept = [f"{name}: its {other.type} track" for other in container.streams if other != stream]
-            scan = _scan(stream, path)
+            scan = _scan(stream, self._clip.packets, path) if self._clip else _scan_file(stream, path)
             self._times, self._keys, self._bytes, self.is_cut = scan.times, scan.keys, scan.total_bytes, scan.is_cut
+            self._packets = scan.packets
             if self.is_cut and not salvage:
                 raise SourceError(f"{path} is cut off after {len(scan.times)} frames. Copy it again.")
             if not len(scan.times):
@@ -142,7 +152,8 @@ class VideoFile(Pictures):
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        with explaining_errors(self.path), open_input(str(self.path), OPEN_OPTIONS) as container:
+        file = io.BytesIO(self._clip.mp4) if self._clip else str(self.path)
+        with explaining_errors(self.path), open_input(file, OPEN_OPTIONS) as container:
             yield container, video_of(container, self.path)
 
     def _find_times(self, stream: Any, shown: Array, length_s: float) -> Array:
@@ -213,11 +224,18 @@ class VideoFile(Pictures):
 
     def _chunks(self, parts: list[Array], kept: range | None) -> Iterator[Chunk]:
         packet_of = self._packets_of_frames()
+        is_in_order = np.array_equal(self._frames, np.arange(len(self._frames))) and not self.anomalies
+        if self._clip and len(parts) == 1 and kept is None and is_in_order and self._clip.rate == self.rate:
+            coding = msgspec.structs.replace(self.coding, extradata=self._extradata)
+            yield self._clip.chunk(coding, self._starts, parts[0])
+            return
         with self._opened() as (container, stream):
             whole = remux.Video(stream, self.rate, self.coding, self._frames, self._order, self._starts)
             video, needed = whole.only(kept)
-            has_skipped = self._seek(stream, needed.start)
+            is_held = self._packets and not self.coding.parameters_vary
+            has_skipped = not is_held and self._seek(stream, needed.start)
             packets = _with_parameter_sets(stream) if self.coding.parameters_vary else container.demux(stream)
+            packets = iter(self._packets) if is_held else packets
             if has_skipped:
                 packets = dropwhile(lambda packet: packet.pts != self._times[needed.start], packets)
             else:
@@ -244,21 +262,33 @@ class _Scan:
     shown: Array
     """False where an edit list hides the packet."""
     total_bytes: int
+    reached: int
+    """The offset of the last whole packet."""
     is_cut: bool
     first_frame: av.VideoFrame | None
     changes: FormatChanges
     refreshes: IntraRefreshes
     losses: LostPackets
+    packets: list[Any]
+    """All of them if they are few, so that they need not be read again. Else none."""
 
 
-def _scan(stream: Any, path: Path) -> _Scan:
+def _scan_file(stream: Any, path: Path) -> _Scan:
+    scan = _scan(stream, stream.container.demux(stream), path)
+    last, end = last_place(stream)
+    scan.is_cut |= end > path.stat().st_size
+    scan.is_cut |= "mp4" in stream.container.format.name and scan.reached != last and len(scan.times) < limits.ROWS
+    return scan
+
+
+def _scan(stream: Any, packets: Iterable[Any], path: Path) -> _Scan:
     context, extradata = stream.codec_context, stream.codec_context.extradata or b""
     changes = FormatChanges(Coding(context.codec.canonical_name, context.height, context.width, "", extradata))
     refreshes, losses = IntraRefreshes(context.name), LostPackets(context.name, extradata)
     has_lengths = context.name in NAL_CODECS
     times, keys, hidden = array("q"), array("b"), array("b")
-    first, is_cut, reached, total_bytes = None, False, 0, 0
-    for packet in stream.container.demux(stream):
+    first, is_cut, reached, total_bytes, held = None, False, 0, 0, []
+    for packet in packets:
         is_cut |= packet.is_corrupt
         if packet.is_corrupt or not packet.size:
             break
@@ -274,15 +304,17 @@ def _scan(stream: Any, path: Path) -> _Scan:
         keys.append(packet.is_keyframe)
         hidden.append(packet.is_discard)
         reached, total_bytes = packet.pos, total_bytes + packet.size
+        held.append(packet)
+        if total_bytes > HELD_BYTES or len(times) > _HELD_PACKETS:
+            held.clear()
         if len(times) > limits.ROWS:
             break
         first = first or first_frame(context, packet)
     first = first or first_frame(context, None)
-    last, end = last_place(stream)
-    is_cut |= end > path.stat().st_size
-    is_cut |= "mp4" in stream.container.format.name and reached != last and len(times) < limits.ROWS
     is_key, is_shown = np.array(keys, bool), ~np.array(hidden, bool)
-    return _Scan(np.array(times), is_key, is_shown, total_bytes, is_cut, first, changes, refreshes, losses)
+    return _Scan(
+        np.array(times), is_key, is_shown, total_bytes, reached, is_cut, first, changes, refreshes, losses, held
+    )
 
 
 def _orientation_anomalies(orientation: Orientation) -> list[Anomaly]:

@@ -70,7 +70,8 @@ class SharedVideo:
 
     def _cut(self, number: int, out: Path, hash_of: Callable[[Any], None]) -> None:
         clips, last = self._placed()
-        video_part(self.file, clips[number].start, clips[number].stop, self.key, last, self.fps).cut(out, hash_of)
+        clip = clips[number]
+        video_part(self.file, clip.start, clip.stop, self.key, last, self.fps, in_memory=True).cut(out, hash_of)
 
     def clip(self, number: int) -> Clip:
         return self._placed()[0][number]

@@ -18,11 +18,13 @@ from epireel.converters.api import (
     SourceError,
     Span,
     StreamSpec,
+    Vector,
     VideoFile,
     doubtful_pairing,
     limits,
     nearest,
     numbers,
+    remembered,
     seconds_to_ns,
     spans_where,
     vector_candidates,
@@ -110,9 +112,9 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
         streams={name: each.stream for name, each in paired.items()},
         state=state,
         state_valid=flags if has_flags else None,
-        state_vector=None if state is None else vector(info, "state", state_key, state.shape[1], episode.dataset),
+        state_vector=None if state is None else _vector(episode, "state", state_key, state.shape[1]),
         action=action,
-        action_vector=None if action is None else vector(info, "action", action_key, action.shape[1], episode.dataset),
+        action_vector=None if action is None else _vector(episode, "action", action_key, action.shape[1]),
         absent=_absent(own, {"state": state, "action": action}),
         columns=own,
         precise_columns=[name for name, column in own.items() if _item_type(column.type) == pa.float64()],
@@ -143,8 +145,14 @@ def describe(episode: Episode, paths: dict[str, Path]) -> EpisodeSpec:
     )
 
 
+def _vector(episode: Episode, part: str, key: str, width: int) -> Vector:
+    info = episode.info
+    inputs = repr((key, width, episode.dataset, info.robot, info.features.get(key), info.modality))
+    return remembered(f"vector of {part}", inputs, lambda: vector(info, part, key, width, episode.dataset))
+
+
 def _in_order(table: pa.Table, notes: list[str]) -> pa.Table:
-    given = _scalars(dict(zip(table.column_names, table.columns, strict=True)), "frame_index")
+    given = _scalars({name: table[name] for name in table.column_names if name == "frame_index"}, "frame_index")
     if given is None or (np.diff(given) > 0).all():
         return table
     if len(np.unique(given)) < len(given):

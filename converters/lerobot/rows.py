@@ -54,13 +54,13 @@ def cut_rows(
     for name in table.column_names:
         hash_of(json.dumps(name).encode())
         hash_values(table[name], hash_of)
-    with pa.ipc.new_file(str(out), table.schema.with_metadata({_TASKS: texts})) as writer:
+    with pa.ipc.new_stream(str(out), table.schema.with_metadata({_TASKS: texts})) as writer:
         writer.write_table(table)
 
 
 def read_rows(path: Path) -> tuple[pa.Table, dict[int, str]]:
     """What `cut_rows` wrote: the rows, and the tasks that they or their entry name."""
-    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    table = pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
     return table, {int(index): text for index, text in json.loads(table.schema.metadata[_TASKS]).items()}
 
 

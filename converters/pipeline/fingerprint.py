@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +91,22 @@ def on_disk(recording: Recording, hashes: bool = True) -> Iterator[tuple[dict[st
     paths: dict[str, Path] = {}
     originals: dict[str, str] = {}
     with ExitStack() as cleanup:
+        folder = cache(lambda: cleanup.enter_context(tempfile.TemporaryDirectory(prefix="epireel-")))
+
+        def scratch(name: str) -> Path:
+            return Path(folder(), f"{len(originals)}-file{Path(name).suffix}")
+
         try:
             for name, file in recording.files.items():
                 paths[name] = Path(file.key)
                 if file.bucket:
-                    paths[name] = _scratch(name, cleanup)
+                    paths[name] = scratch(name)
                     originals[str(paths[name])] = str(file)
                     with file.open() as remote, paths[name].open("wb") as copy:
                         shutil.copyfileobj(remote, copy, min(_PIECE_BYTES, file.status().size + 1))
             sums = {name: _file_sum(path) for name, path in paths.items() if hashes}
             for name, part in recording.parts.items():
-                paths[name] = _scratch(name, cleanup)
+                paths[name] = scratch(name)
                 originals[str(paths[name])] = f"its part of {', '.join(map(str, part.files))}"
                 sums[name] = _cut(part, paths[name])
             yield paths, sums
@@ -110,10 +116,6 @@ def on_disk(recording: Recording, hashes: bool = True) -> Iterator[tuple[dict[st
                 message = message.replace(copied, original)
             error.args = (message,)
             raise
-
-
-def _scratch(name: str, cleanup: ExitStack) -> Path:
-    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="epireel-")), f"file{Path(name).suffix}")
 
 
 def _cut(part: Part, path: Path) -> FileSum:

@@ -1,9 +1,11 @@
 """The work on one recording: the planner's decision, a function for each decision, and the possible results.
 
-A job runs alike in this process, in a worker and on a cluster. It writes data files, and commits nothing.
+A job runs alike in this process, in a worker and on a cluster. It writes data files, and commits nothing. The commit
+also syncs them.
 """
 
 import shlex
+import time
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ import msgspec
 import pyarrow as pa
 
 from epireel.converters.api import Recording
+from epireel.converters.formats.parts import holding_clips
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.fingerprint import on_disk
 from epireel.converters.pipeline.overwrite import Replacement, Sizes, StoredEpisode, require_no_worse_pictures
@@ -102,6 +105,8 @@ class Written:
     conflicts: Sequence[str]
     sizes: Sizes
     notes: Sequence[str] = ()
+    seconds: float = 0.0
+    """The work that is lost if it is not committed."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,7 @@ class Rewritten:
     archive: OwnArchive
     conflicts: Sequence[str]
     notes: Sequence[str]
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -202,9 +208,10 @@ class Job:
         """Do some work on the recording's files, unless they are still being written."""
 
         def on_files(stamp: str) -> T:
-            with on_disk(self.recording) as (paths, sums):
+            began = time.monotonic()
+            with holding_clips(), on_disk(self.recording) as (paths, sums):
                 content = fingerprint.content(self.recording, self.options, sums)
-                return work(Files(paths, Fingerprint(content, stamp, sums)))
+                return work(Files(paths, Fingerprint(content, stamp, sums), began))
 
         def watched() -> T | Result:
             stamp = fingerprint.stamp(self.recording, self.options)
@@ -241,6 +248,8 @@ class Files:
 
     paths: dict[str, Path]
     fingerprint: Fingerprint
+    began: float = field(default_factory=time.monotonic)
+    """When the work on them did."""
     archives: list[OwnArchive] = field(default_factory=list)
     """Its own archive once that is packed, since all cuts have the same."""
 
@@ -371,7 +380,8 @@ def _write(job: Job, files: Files, draft: Draft) -> Record:
 def _with_incoming_labels(job: Job, files: Files, draft: Draft, record: Record) -> Written:
     labels, conflicts = merge(Labels(), job.incoming)
     record = write_labelled(job.storage, job.run, record, labels, job.incoming.column_files)
-    return Written(job.id, record, _own_archive(job, files), conflicts, _picture_sizes(draft))
+    archive = _own_archive(job, files)
+    return Written(job.id, record, archive, conflicts, _picture_sizes(draft), seconds=time.monotonic() - files.began)
 
 
 def _replace(job: Job, files: Files, stored: StoredEpisode, draft: Draft, is_unchanged: bool) -> Written | Rewritten:
@@ -387,7 +397,8 @@ def _replace(job: Job, files: Files, stored: StoredEpisode, draft: Draft, is_unc
         require_no_worse_pictures(stored, record, _picture_sizes(draft), job.origin)
     keep_labels = job.if_changed is IfChanged.OVERWRITE_AND_KEEP_LABELS
     record, conflicts = replacement.labelled(job.run, job.incoming, keep_labels)
-    return Rewritten(job.id, record, _own_archive(job, files), conflicts, replacement.notes)
+    archive = _own_archive(job, files)
+    return Rewritten(job.id, record, archive, conflicts, replacement.notes, time.monotonic() - files.began)
 
 
 def is_same_cut(old: Record | None, rows: tuple[int, int]) -> bool:

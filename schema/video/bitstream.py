@@ -74,7 +74,10 @@ class Bits:
     def golomb(self) -> int:
         if (one := self._bits.find("1", self._at)) < 0:
             raise EOFError
-        return self.read(2 * (one - self._at) + 1) - 1
+        self._at = 2 * one - self._at + 1
+        if self._at > len(self._bits):
+            raise EOFError
+        return int(self._bits[one : self._at], 2) - 1
 
     def skip_golombs(self, count: int) -> None:
         for _ in range(count):

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from epireel.schema.spans import Array
-from epireel.schema.video.bitstream import ParameterSets, listed_units, nal_units, picture_header
+from epireel.schema.video.bitstream import CODECS, ParameterSets, listed_units, nal_units, picture_header
 from epireel.schema.video.chunk import Coding
 from epireel.schema.video.decoder import decode_keyframe
 from epireel.schema.video.h264 import FrameNumbers
@@ -75,19 +75,21 @@ class FormatChanges:
     def __init__(self, declared: Coding) -> None:
         self._declared, self._count = declared, 0
         self._parameters = ParameterSets(declared.codec, declared.extradata)
+        self._has_sets = declared.codec in CODECS
         self._first: tuple[int, bytes] | None = None
         self._formats: dict[int, FrameFormat | None] = {}
         self.found: list[tuple[int, FrameFormat, FrameFormat]] = []
         """The number of each keyframe whose format differs from the one before, with the old and the new format."""
 
     def follow(self, packet: memoryview, is_keyframe: bool, new_extradata: bytes) -> None:
-        self._parameters.follow(packet, is_keyframe, new_extradata)
+        if self._has_sets:
+            self._parameters.follow(packet, is_keyframe, new_extradata)
         if is_keyframe:
             self._follow_keyframe(packet)
         self._count += 1
 
     def _follow_keyframe(self, packet: memoryview) -> None:
-        headers = hash(self._parameters.current_sets() or picture_header(self._declared, packet))
+        headers = hash((self._has_sets and self._parameters.current_sets()) or picture_header(self._declared, packet))
         if self._first is None:
             self._first = headers, bytes(self._parameters.completed(packet))
         if not self._formats:

@@ -24,10 +24,19 @@ from epireel.schema.record import IndexPlace
 from epireel.schema.spans import Array
 from epireel.schema.video.chunk import HIDDEN, JPEG, ChunkIndex, Coding, payload_crc
 from epireel.schema.video.decoder import make_packet
-from epireel.schema.video.versions import add_image_stream, add_stream_like, mp4_muxer, open_input, packet_places
+from epireel.schema.video.versions import (
+    add_image_stream,
+    add_stream_like,
+    has_side_data,
+    mp4_muxer,
+    open_input,
+    packet_places,
+)
 
 _TURNS = {0: (1, 0), 90: (0, 1), 180: (-1, 0), 270: (0, -1)}
 """The cosine and sine of each rotation."""
+_FEWEST_TICKS = 10000
+"""The MP4 muxer doubles a video's ticks a second until there are this many."""
 
 
 @dataclass(frozen=True)
@@ -105,9 +114,52 @@ def mux_as_timed(file: Any, like: Any, packets: Iterable[Any]) -> None:
     with open_mp4(file, like.codec_context.name) as container:
         stream = add_stream_like(container, like)
         stream.time_base = like.time_base
+        stream.codec_context.bit_rate = 0  # so that the header states that of these packets
         for packet in packets:
             packet.stream = stream
             container.mux_one(packet)
+
+
+class SteadyClip(NamedTuple):
+    """An MP4 in memory that `cut` would make again if it kept all of it, and its packets."""
+
+    mp4: bytes
+    packets: list[Any]
+    rate: Fraction
+    start: int
+    """Where the packets are in the MP4, one after the other."""
+
+    def chunk(self, coding: Coding, starts: Array, rows: Array) -> Chunk:
+        """`starts` and `rows` are as in a ChunkIndex."""
+        sizes = np.array([packet.size for packet in self.packets])
+        offsets, crcs = self.start + np.cumsum(sizes) - sizes, np.array(list(map(zlib.crc32, self.packets)))
+        return Chunk.of(self.mp4, ChunkIndex(coding, offsets, sizes, crcs, np.arange(len(sizes)), starts, rows))
+
+
+def steady_clip(like: Any, packets: list[Any]) -> SteadyClip | None:
+    """None unless the packets are evenly timed from 0, in the ticks that `mux` would use, and are muxed unchanged."""
+    if not packets or not (step := packets[0].duration) or "mp4" not in like.container.format.name:
+        return None
+    rate = 1 / (step * Fraction(like.time_base))
+    ticks = rate.numerator
+    while ticks < _FEWEST_TICKS:
+        ticks *= 2
+    if like.time_base != Fraction(1, ticks) or rate != rate.limit_denominator(1001):
+        return None
+    for number, packet in enumerate(packets):
+        if not packet.pts == packet.dts == number * step or packet.duration != step:
+            return None
+        if packet.is_discard or packet.is_disposable or has_side_data(packet):
+            return None
+    mux_as_timed(file := io.BytesIO(), like, packets)
+    mp4 = file.getvalue()
+    at = start = mp4.index(b"mdat") + 4
+    for packet in packets:
+        if not mp4.startswith(packet, at):  # the muxer has rewritten it
+            return None
+        at += packet.size
+    is_all = int.from_bytes(mp4[start - 8 : start - 4]) == 8 + at - start
+    return SteadyClip(mp4, packets, rate, start) if is_all else None
 
 
 @contextmanager

@@ -310,8 +310,13 @@ def new_extradata(packet: Any) -> bytes:
 
     PyAV 15 does not show it, so there only `verify --against` notices such a change.
     """
-    is_there = _MAJOR > 15 and packet.has_sidedata("new_extradata")
+    is_there = has_side_data(packet) and packet.has_sidedata("new_extradata")
     return bytes(packet.get_sidedata("new_extradata")) if is_there else b""
+
+
+def has_side_data(packet: Any) -> bool:
+    """Always false in PyAV 15. It is several times quicker than asking for one kind."""
+    return _MAJOR > 15 and next(packet.iter_sidedata(), None) is not None
 
 
 def packet_places(stream: Any) -> list[tuple[int, int]]:
