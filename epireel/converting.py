@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from epireel.checks import run
 from epireel.common.progress import Progress
 from epireel.common.text import glob_matcher
 from epireel.converters.mapping.parsing import GivenMapping, mapping_of, require_columns
@@ -20,18 +19,18 @@ from epireel.converters.pipeline.run import run_conversion
 from epireel.converters.pipeline.summary import ConvertError, ConvertSummary
 from epireel.converters.recording.commit import commit_abandoned
 from epireel.converters.writing.labels import label_flags, label_text
-from epireel.copying import add_store, is_same_store
-from epireel.readers.episode import Episode
-from epireel.readers.filters import equal_to
-from epireel.readers.store import Store, as_store, open_store
 from epireel.schema.conditions import scalar_fields
 from epireel.schema.errors import EpireelError, UsageError, suggest
 from epireel.schema.snapshot import is_store
 from epireel.schema.storage import Location, Storage, open_storage
 
+if TYPE_CHECKING:  # the readers are loaded only for a store in SRC, or for a check
+    from epireel.readers.episode import Episode
+    from epireel.readers.store import Store
+
 
 def convert(
-    src: Location | Store | Episode | Iterable[Location | Store | Episode],
+    src: "Location | Store | Episode | Iterable[Location | Store | Episode]",
     out: Location,
     *,
     profile: str | None = None,
@@ -128,8 +127,7 @@ def convert(
     execute, storage = executor_named(executor, workers, ray_address), open_storage(out)
     if trim_idle and not check:
         raise UsageError("--trim-idle needs --check.")
-    sources: list[Any] = [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
-    discovery, stores = find_recordings(sources, storage, settings.options.of_sources)
+    discovery, stores = find_recordings(_as_list(src), storage, settings.options.of_sources)
     if prefix := label_text("id_prefix", id_prefix):
         discovery.add_prefix(prefix)
     chosen = _chosen(discovery, settings)
@@ -140,8 +138,9 @@ def convert(
     commit_abandoned(storage, Progress(progress))
     summary, tracebacks = run_conversion(discovery, storage, settings, execute, Progress(progress))
     ids = [*summary.converted, *summary.skipped, *summary.relabelled]
-    store = open_store(out) if check and ids else None
-    if store and len(converted := store.where(equal_to(store.catalog, "id", ids))):
+    if check and ids and (converted := _episodes_of(out, ids)):
+        from epireel.checks import run
+
         summary.checked = run.check(
             converted,
             mark=True,
@@ -157,9 +156,26 @@ def convert(
     return summary
 
 
+def _as_list(src: Any) -> list[Any]:
+    if isinstance(src, list | tuple):
+        return list(src)
+    from epireel.readers.episode import Episode
+    from epireel.readers.store import Store
+
+    return [src] if not isinstance(src, Iterable) or isinstance(src, str | Store | Episode) else list(src)
+
+
+def _episodes_of(out: Location, ids: list[str]) -> "Store":
+    from epireel.readers.filters import equal_to
+    from epireel.readers.store import open_store
+
+    store = open_store(out)
+    return store.where(equal_to(store.catalog, "id", ids))
+
+
 def find_recordings(
     sources: list[Any], out: Storage | None, of_sources: Mapping[str, Any]
-) -> tuple[Discovery, list[Store]]:
+) -> tuple[Discovery, list["Store"]]:
     """Also gives those of the sources that are stores."""
     if not sources:
         raise UsageError("Give at least one recording or folder to convert.")
@@ -169,6 +185,11 @@ def find_recordings(
         source_options.warn_of_unused(of_sources, {found.source for found in discovery.recordings})
     if not places and source_options.changed(of_sources):
         raise UsageError("A store is aligned and shifted already. The sources' options apply only to the originals.")
+    if len(places) == len(sources):
+        return discovery, []
+    from epireel.copying import add_store, is_same_store
+    from epireel.readers.store import as_store
+
     stores = [store for each in sources if each not in places for store in as_store(each).by_store()]
     for store in stores:
         if out and is_same_store(store.storage, out):

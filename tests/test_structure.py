@@ -12,6 +12,7 @@ import epireel
 from epireel.converters import api
 from epireel.integrations import openpi
 from support.commands import python
+from support.recordings import karma_episode
 from support.released import shown_members
 from support.shared import REPOSITORY
 
@@ -186,6 +187,16 @@ def test_heavy_imports_wait_until_they_are_needed(store_path):
     assert python(f"import epireel, sys; len(epireel.open(sys.argv[1]).windows(4)); {loaded}", store_path).split() == [
         "numpy"
     ]
+
+
+def test_converting_a_karma_episode_loads_nothing_that_it_does_not_need(tmp_path):
+    karma_episode(tmp_path / "in", seconds=1)
+    code = "import atexit, sys; from epireel.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
+    output = python(code, "convert", tmp_path / "in", "--out", tmp_path / "store")
+    libraries = "cv2 fsspec h5py jinja2 loky mcap numcodecs pandas pyarrow.dataset rosbags sqlite3 torch tqdm yaml zarr"
+    ours = "checks readers converters.mapping.episode converters.lerobot.dataset converters.ros.describe"
+    assert "1 converted" in output and "pyarrow.parquet" in output.split()
+    assert not {*libraries.split(), *(f"epireel.{name}" for name in ours.split())}.intersection(output.split())
 
 
 @pytest.mark.parametrize(

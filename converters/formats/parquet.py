@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from epireel.converters.formats.pandas_import import load_pandas_for
 from epireel.converters.formats.paths import SourcePath, as_source_path, require_file, require_rows
 from epireel.schema import columns, limits, spans
 from epireel.schema.errors import SourceError
@@ -37,6 +38,7 @@ class ParquetFile:
             self._file = pq.ParquetFile(self._source, pre_buffer=False)
             self._groups = [self._file.metadata.row_group(number) for number in range(self._file.num_row_groups)]
             self.names: list[str] = self._file.schema_arrow.names
+            load_pandas_for(self._file.schema_arrow)
         if len(set(self.names)) < len(self.names):
             raise SourceError(f"{path} has two columns with the same name.")
 
@@ -61,13 +63,13 @@ class ParquetFile:
         self._cached_groups = {
             number: self._cached_groups[number] for number in groups if number in self._cached_groups
         }
-        tables = [self._file.schema_arrow.empty_table()]
+        tables = []
         for number in groups:
             if number not in self._cached_groups:
                 self._cached_groups[number] = (table := self._read([number])), self._integers(table, name)
             table, values = self._cached_groups[number]
             tables += [table.slice(start, stop - start) for start, stop in spans.runs(values == value).tolist()]
-        return pa.concat_tables(tables)
+        return pa.concat_tables(tables or [self._file.schema_arrow.empty_table()])
 
     def _ranges(self, name: str) -> list[tuple[float, float]]:
         """For each row group the least and greatest value, as far as the footer knows them."""

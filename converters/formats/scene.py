@@ -7,7 +7,6 @@
 
 import math
 
-import cv2
 import numpy as np
 
 from epireel.schema.spans import Array
@@ -38,7 +37,10 @@ def _shapes(seconds: float, angle: float) -> tuple[Array, Array, Array]:
     return np.array([base, elbow, wrist]), fingers, cube + np.array([[-0.055, -0.07], [0.055, 0.07]])
 
 
-def _draw(canvas: Array, seconds: float, angle: float, colours: list[tuple[int, ...]], line: int) -> None:
+def _draw(canvas: Array, seconds: float, angle: float, colours: list[tuple[int, ...]], is_smooth: bool) -> None:
+    import cv2  # here, since every conversion imports this module
+
+    line = cv2.LINE_AA if is_smooth else cv2.LINE_8
     height, width = canvas.shape[:2]
     arm, fingers, cube = (np.round(shape * [width, height]).astype(np.int32) for shape in _shapes(seconds, angle))
     cv2.rectangle(canvas, cube[0].tolist(), cube[1].tolist(), colours[0], -1)
@@ -53,7 +55,7 @@ def view(seconds: float, size: tuple[int, int], angle: float = 0.0, cube: int = 
     heights = np.linspace(0, 1, size[0])[:, None, None]
     rows = np.where(heights < 0.62, [214, 222, 230] - 30 * heights, [190, 158, 118] - 50 * (heights - 0.62))
     canvas = np.repeat(rows.astype(np.uint8), size[1], axis=1)
-    _draw(canvas, seconds, angle, [_CUBES[cube % len(_CUBES)], (244, 244, 240), (48, 52, 62)], cv2.LINE_AA)
+    _draw(canvas, seconds, angle, [_CUBES[cube % len(_CUBES)], (244, 244, 240), (48, 52, 62)], is_smooth=True)
     return canvas
 
 
@@ -62,7 +64,7 @@ def depth(seconds: float, size: tuple[int, int], angle: float = 0.0) -> Array:
     heights = np.linspace(0, 1, size[0])[:, None]
     rows = np.where(heights < 0.62, 1500, 1500 - 2200 * (heights - 0.62))
     canvas = np.repeat(rows.astype(np.uint16), size[1], axis=1)
-    _draw(canvas, seconds, angle, [(900,), (820,), (780,)], cv2.LINE_8)
+    _draw(canvas, seconds, angle, [(900,), (820,), (780,)], is_smooth=False)
     canvas[:, : size[1] // 40] = 0
     return canvas
 

@@ -9,12 +9,14 @@ same epireel, its own credentials, and the same view of SRC and of the store.
 """
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
@@ -25,10 +27,13 @@ from multiprocessing import resource_tracker
 from typing import Any, Protocol
 
 from epireel.common.machine import become_worker, usable_cores
+from epireel.converters.pipeline.process import tune_process
+from epireel.converters.pipeline.sources import has_plug_ins
 from epireel.schema.errors import EpireelError, UsageError, import_extra, whole_number
 from epireel.schema.storage import Storage
 
 _RAY_RETRIES = 3
+_AHEAD_S, _MOST_AHEAD = 0.5, 16
 
 
 class Work(Protocol):
@@ -73,21 +78,27 @@ def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None,
     threads_before = set(threading.enumerate())
     # A pool for each worker, since a death breaks its whole pool, and would not tell which job caused it.
     pools = [_new_pool(scratch.name) for _ in range(min(workers, len(jobs)))]
-    waiting, idle, retried = deque(jobs), list(range(len(pools))), set()
-    running: dict[Future[Any], tuple[int, Work]] = {}
+    waiting, retried, queues = deque(jobs), set(), [deque[tuple[Future[Any], Work]]() for _ in pools]
+    began, finished = time.monotonic(), 0
     try:
-        while waiting or running:
-            while waiting and idle:
-                number, job = idle.pop(), waiting.popleft()
-                running[_submit(pools[number], job)] = number, job
-            done = wait(running, return_when=FIRST_COMPLETED).done.pop()
-            number, job = running.pop(done)
-            idle.append(number)
+        while waiting or any(queues):
+            # Short jobs are sent ahead, so that no worker idles while the caller commits.
+            each_s = (time.monotonic() - began) * len(pools) / finished if finished else math.inf
+            depth = max(1, min(int(_AHEAD_S / each_s), _MOST_AHEAD, len(waiting) // len(pools)))
+            for pool, queue in zip(pools, queues, strict=True):
+                while waiting and len(queue) < depth:
+                    queue.append((_submit(pool, waiting[0]), waiting.popleft()))
+            oldest = {queue[0][0]: number for number, queue in enumerate(queues) if queue}
+            number = oldest[wait(oldest, return_when=FIRST_COMPLETED).done.pop()]
+            done, job = queues[number].popleft()
             if (error := done.exception()) is None:
+                finished += 1
                 yield done.result()
                 continue
             pools[number].shutdown(kill_workers=True)
             pools[number] = _new_pool(scratch.name)
+            while queues[number]:
+                waiting.appendleft(queues[number].pop()[1])
             if job.id in retried:
                 cause = " ".join(str(error).split())
                 yield job.failed(f"its worker died twice ({cause})")
@@ -96,7 +107,7 @@ def run_in_processes(jobs: Sequence[Work], workers: int) -> Generator[Any, None,
                 waiting.appendleft(job)
     finally:
         for pool in pools:  # no worker may write once the sweep begins
-            pool.shutdown(kill_workers=bool(running))  # a killed worker leaks the semaphore of Blosc's lock
+            pool.shutdown(kill_workers=any(queues))  # a killed worker leaks the semaphore of Blosc's lock
         # loky leaves these behind. One that is still freeing its semaphores at exit is reported as a leak.
         for thread in set(threading.enumerate()) - threads_before:
             if thread.name == "QueueFeederThread":
@@ -110,7 +121,14 @@ def _new_pool(scratch: str) -> Any:
     path = os.pathsep.join(filter(None, sys.path))
     environment = {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1", "PYTHONPATH": path, "TMPDIR": scratch}
     resource_tracker.ensure_running()  # loky starts it anyway, and that would reset the signal mask in _submit
-    return loky.ProcessPoolExecutor(1, initializer=become_worker, initargs=(os.getpid(),), env=environment)
+    return loky.ProcessPoolExecutor(
+        1, initializer=_start_worker, initargs=(os.getpid(), has_plug_ins()), env=environment
+    )
+
+
+def _start_worker(parent: int, with_plug_ins: bool) -> None:
+    become_worker(parent)
+    tune_process(with_plug_ins)
 
 
 def _submit(pool: Any, job: Work) -> Future[Any]:

@@ -14,14 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from epireel.converters.api import Recording
 from epireel.converters.formats.parts import clearing_remembered
-from epireel.converters.mapping import labels, source_rows
-from epireel.converters.mapping.episode import EpisodeMapper, catalog_row
 from epireel.converters.mapping.rules import Mapping, MisfitError, Rule
 from epireel.converters.pipeline import fingerprint
 from epireel.converters.pipeline.discovery import FoundRecording
@@ -55,6 +53,9 @@ from epireel.schema.errors import EpireelError, SourceError, UsageError
 from epireel.schema.record import Removal
 from epireel.schema.snapshot import is_store, take_snapshot
 from epireel.schema.storage import Storage
+
+if TYPE_CHECKING:  # a run without a mapping does not load the code that maps
+    from epireel.converters.mapping.episode import EpisodeMapper
 
 _MOST_TRIED = 20
 _TRIED_OF_A_DATASET = 3
@@ -152,6 +153,8 @@ class MappedJob:
         return MappedResults(self.id, results, superseded)
 
     def _jobs(self, draft: Draft) -> Iterator[Job]:
+        from epireel.converters.mapping import labels
+
         whole = self.whole
         found = self.mapping and mapper_of(self.mapping, whole.recording, self.id, draft, dict(whole.incoming.flags))
         if not found:
@@ -241,13 +244,16 @@ def _is_of(removal: Removal, draft: Draft) -> bool:
 class RuleInUse:
     number: int
     rule: Rule
-    mapper: EpisodeMapper
+    mapper: "EpisodeMapper"
 
 
 def mapper_of(
     mapping: Mapping, recording: Recording, episode_id: str, draft: Draft, flags: dict[str, str]
 ) -> RuleInUse | None:
     """None if the rule only gives a rate that the recording does not need. `draft` is from `draft_of`."""
+    from epireel.converters.mapping import source_rows
+    from epireel.converters.mapping.episode import EpisodeMapper, catalog_row
+
     stored, row = None, catalog_row(draft, episode_id, flags)
     if isinstance(recording, LabelledRecording):
         stored = recording.record

@@ -19,6 +19,10 @@ def _sources_with(option: Option) -> list[str]:
     return [name for name, source in installed_sources().items() if option in source.options]
 
 
+def has_plug_ins() -> bool:
+    return not all(source.__module__.startswith("epireel.") for source in installed_sources().values())
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from epireel.converters.api import (
     Candidate,
@@ -22,9 +22,11 @@ from epireel.converters.api import (
     SourcePath,
 )
 from epireel.converters.rlds.dataset import FEATURES, INFO, SHARD_LIKE, Dataset, read_index
-from epireel.converters.rlds.describe import RECORD, Episode, describe
-from epireel.converters.rlds.features import Feature, parse_features
 from epireel.converters.rlds.shards import Shard
+
+if TYPE_CHECKING:  # only a run that finds a dataset loads these
+    from epireel.converters.rlds.describe import Episode
+    from epireel.converters.rlds.features import Feature
 
 _VERSION = re.compile(r"\d{1,9}\.\d{1,9}\.\d{1,9}")
 _SIDE_FILE = re.compile(r"(?i).*\.(json|txt|md|bib|ya?ml)|(licen[cs]e|readme|citation)[^.]*")
@@ -109,6 +111,8 @@ def _find(folder: Folder, only: str | None = None) -> Iterator[Candidate | str]:
     """`only` is the name of the shard that SRC names."""
     if not (features := _features_in(folder)):
         return
+    from epireel.converters.rlds.describe import Episode
+
     dataset = Dataset(folder, read_index(folder, INFO))
     digest = hashlib.sha256(json.dumps(list(map(astuple, features))).encode()).hexdigest()
     side_files = {name: file for name, file in folder.files.items() if _SIDE_FILE.fullmatch(name)}
@@ -138,11 +142,13 @@ def _find(folder: Folder, only: str | None = None) -> Iterator[Candidate | str]:
             yield f"{folder.path / dataset.strays[0]}{others} is no shard of the dataset's splits, and is left out."
 
 
-def _features_in(folder: Folder) -> tuple[Feature, ...]:
+def _features_in(folder: Folder) -> tuple["Feature", ...]:
     """Empty unless it is an RLDS dataset. Other programs have a features.json too."""
     has_shards = any(map(SHARD_LIKE.search, folder.files))
     if not has_shards and not {FEATURES, INFO} <= folder.files.keys():
         return ()
+    from epireel.converters.rlds.features import parse_features
+
     try:
         content = read_index(folder, FEATURES)
         features = () if content is None else parse_features(content, folder.path / FEATURES)
@@ -156,7 +162,7 @@ def _features_in(folder: Folder) -> tuple[Feature, ...]:
 
 
 def _prepare(
-    episode: Episode,
+    episode: "Episode",
     features: str,
     side_files: dict[str, SourcePath],
     shard: Shard,
@@ -164,6 +170,8 @@ def _prepare(
     options: Mapping[str, Any],
 ) -> Recording:
     """`features` is a digest of them, which their descriptions do not change."""
+    from epireel.converters.rlds.describe import RECORD, describe
+
     return Recording(
         parts={RECORD: Part((shard.file,), partial(shard.cut, number), {"record": number, "of": shard.count})},
         side_files=side_files,

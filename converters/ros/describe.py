@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ from epireel.converters.api import EpisodeSpec, SourceError, Span, StreamSpec, l
 from epireel.converters.ros.cameras import Camera, first_camera, open_camera, set_depth_units, usual_form
 from epireel.converters.ros.images import Array
 from epireel.converters.ros.joints import JOINT_STATE, Positions, by_name, longer_trajectories
+from epireel.converters.ros.listing import WRITE_AHEAD_LOG, Listing
 from epireel.converters.ros.storage import open_file
 from epireel.converters.ros.topics import Bag, Topic, set_times
 
-WRITE_AHEAD_LOG = "-wal"
 _RESERVED = (
     *("episode", "frame_index", "timestamp_ns", "state", "state_valid", "action", "action_valid"),
     *("bad", "bad_reasons", "span", "source_rows"),
@@ -27,19 +26,6 @@ _INTRINSICS = ("fx", "fy", "cx", "cy", "width", "height")
 _UNIX_TIME_FROM_NS = 10**18
 _STEP_BACK_NS = 10**9
 _FAR_NS, _MOST_UNSHOWN = 500_000_000, 0.02
-
-
-@dataclass(frozen=True)
-class Listing:
-    """What is known of a bag before its files are read."""
-
-    where: str
-    files: tuple[str, ...]
-    """The keys of its files, in the order in which they were recorded."""
-    faults: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    custom_data: Any = None
-    rows_from: str = ""
 
 
 def describe(listing: Listing, salvage: bool, paths: dict[str, Path]) -> EpisodeSpec:

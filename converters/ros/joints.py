@@ -5,7 +5,6 @@ sorted names, with null for a joint that a message is not about. The names get t
 """
 
 import json
-import re
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 from epireel.converters.api import Span, Vector, limits, nearest, spans_where
 from epireel.converters.ros.cameras import reach_of
 from epireel.converters.ros.images import Array
+from epireel.converters.ros.listing import natural
 
 JOINT_STATE = "sensor_msgs/msg/JointState"
 _NAMES = ("name", "joint_names", "names")
@@ -107,11 +107,6 @@ def _is_list_of(column: pa.Array | pa.ChunkedArray, *kinds: str) -> bool:
 
 def _lengths(lists: pa.Array | pa.ChunkedArray) -> Array:
     return np.asarray(pc.list_value_length(lists).fill_null(0).to_numpy(), np.int64)
-
-
-def natural(name: str) -> tuple[str, str]:
-    """So that joint10 comes after joint9."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,7 @@ from epireel.converters.api import (
     SourcePath,
     limits,
 )
-from epireel.converters.ros.describe import WRITE_AHEAD_LOG, Listing, describe
-from epireel.converters.ros.joints import natural
-from epireel.converters.ros.storage import SQLITE_START
+from epireel.converters.ros.listing import SQLITE_START, WRITE_AHEAD_LOG, Listing, natural
 
 _METADATA = "metadata.yaml"
 _ROS2_ENDING = r"\.(?:db3|mcap)(?:\.zstd)?"
@@ -227,6 +225,8 @@ def _read_metadata(file: SourcePath) -> dict[str, Any] | None:
 
 def _prepare(folder: Folder, names: list[str], listing: Listing, options: Mapping[str, Any]) -> Recording:
     """Files are known by their numbers, so that a bag may be renamed."""
+    from epireel.converters.ros.describe import describe
+
     files, keys, rows_from = {}, [], options["rows_from"]
     for number, name in enumerate(names):
         match = _FILE.fullmatch(name)

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from epireel.converters.api import McapFile, SourceError, limits, require_file
+from epireel.converters.ros.listing import SQLITE_START
 
-SQLITE_START = b"SQLite format 3\0"
 _ROS1_START, _MCAP_START, _ZSTD_START = b"#ROSBAG V2.0\n", b"\x89MCAP", b"\x28\xb5\x2f\xfd"
 _MESSAGE, _BAG_HEADER, _INDEX, _CHUNK, _CHUNK_INFO, _CONNECTION = (bytes([op]) for op in range(2, 8))
 _TIME = struct.Struct("<II")

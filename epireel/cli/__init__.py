@@ -1,5 +1,6 @@
 """The command line. Commands import their work when they run, so that --help stays quick."""
 
+import gc
 import os
 import sys
 import warnings
@@ -91,4 +92,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads cost start-up time, and nothing here uses them
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    cli(prog_name="epireel")
+    try:
+        cli(prog_name="epireel", obj=converting.OWN_PROCESS)
+    finally:
+        gc.freeze()  # or the interpreter would search all objects for garbage on its way out

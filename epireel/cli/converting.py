@@ -1,5 +1,7 @@
 """The commands that bring data in: inspect, convert and sample."""
 
+import gc
+import importlib
 import json
 import os
 from pathlib import Path
@@ -12,6 +14,21 @@ from epireel.common.text import as_lines, printable
 from epireel.schema import limits
 from epireel.schema.errors import SourceError, UsageError
 
+OWN_PROCESS = "own process"
+"""The `obj` of the context, unless the command runs inside another program."""
+
+
+def _load_in_own_process() -> None:
+    gc.disable()  # imports make many objects, and no garbage
+    try:
+        from epireel.converters.pipeline.process import tune_process
+        from epireel.converters.pipeline.sources import has_plug_ins
+
+        importlib.import_module("epireel.converting")
+        tune_process(has_plug_ins())
+    finally:
+        gc.enable()
+
 
 class _WithOptionsOfSources(click.Command):
     """The sources are loaded only once this command is used, so that the others start quickly."""
@@ -20,6 +37,8 @@ class _WithOptionsOfSources(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         if not self._is_loaded:
+            if ctx.obj == OWN_PROCESS:
+                _load_in_own_process()
             from epireel.converters.pipeline.sources import declared, flag_of
 
             self._is_loaded = True

@@ -1,20 +1,27 @@
 """Kills, interrupts, full disks and concurrent writers lose nothing."""
 
+import errno
 import itertools
+import math
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
+import pyarrow.compute as pc
 import pytest
 
 import epireel
+from epireel.common.progress import Progress
 from epireel.converters.ph2d.sample import write_metadata
+from epireel.converters.pipeline import executors, run
 from epireel.schema.storage import open_storage
-from support.commands import EPIREEL, converted
+from support.commands import EPIREEL, converted, refusal
 from support.history import assert_tidy, is_killed, is_out_of_space
 from support.recordings import karma_episode, number_of, ph2d_file
 
@@ -76,8 +83,9 @@ def test_a_full_disk_at_each_write_in_turn(overwrite, tmp_path):
     assert point > 40
 
 
-def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(overwrite, monkeypatch):
-    source, store = overwrite
+@pytest.fixture
+def events(monkeypatch):
+    """Each sync, renaming and deletion, with its path."""
     events, real = [], {name: getattr(os, name) for name in ("fsync", "replace", "unlink")}
     for name in real:
 
@@ -88,12 +96,118 @@ def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(ove
             return real[name](*arguments, **options)
 
         monkeypatch.setattr(os, name, spy)
+    return events
+
+
+def assert_durable_before_its_record(episode, store, events):
+    record = store / epireel.open(store).catalog.filter(pc.field("id") == episode.id)["record"][0].as_py()
+    commit = events.index(("replace", str(record)))
+    assert ("fsync", f"{record}.tmp") in events[:commit]
+    for path in (store / name for name in (*episode.metadata["files"], *episode.metadata["side_files"])):
+        made = events.index(("replace", str(path)))
+        assert ("fsync", f"{path}.tmp") in events[:made] or ("fsync", str(path)) in events[made:commit]
+        folders = [folder for folder in path.parents if folder.is_relative_to(store) and folder != store]
+        assert {("fsync", str(folder)) for folder in folders} <= set(events[made:commit])
+    return commit
+
+
+def test_data_is_synced_before_its_record_and_the_record_before_any_deletion(overwrite, events):
+    source, store = overwrite
     episode = converted(source / "001-grasp/processed_episode_0.hdf5", store, overwrite=True)[0]
-    commit = next(number for number, (name, path) in enumerate(events) if name == "replace" and "/records/" in path)
     assert len(episode.metadata["side_files"]) == 2
-    for path in (*episode.metadata["files"], *episode.metadata["side_files"]):
-        assert {("fsync", f"{store / path}.tmp"), ("fsync", str((store / path).parent))} <= set(events[:commit])
+    commit = assert_durable_before_its_record(episode, store, events)
     assert [name for name, _ in events].index("unlink") > events.index(("fsync", str(store / "records"))) > commit
+
+
+@pytest.fixture
+def five(tmp_path, monkeypatch):
+    """Episodes that make one group, however slow the machine is."""
+    monkeypatch.setattr(run, "_GROUP_S", math.inf)
+    for number in range(5):
+        ph2d_file(tmp_path / "in", number=number, frames=5)
+    write_metadata(tmp_path / "in", {"001-grasp": "human_zed"})
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(("seconds", "groups"), [(math.inf, 1), (0, 5)])
+def test_a_group_is_durable_before_it_is_reported(five, tmp_path, events, monkeypatch, seconds, groups):
+    monkeypatch.setattr(run, "_GROUP_S", seconds)
+    monkeypatch.setattr(Progress, "advance", lambda _, line: events.append(("reported", line)))
+    records = ("fsync", str((store := tmp_path / "store") / "records"))
+    for episode in converted(five, store):
+        commit = assert_durable_before_its_record(episode, store, events)
+        assert records in events[commit : events.index(("reported", f"converted {episode.id}"))]
+    assert events.count(records) == groups and len(lengths(store)) == 5
+
+
+def test_a_failed_sync_commits_none_of_its_group(five, tmp_path, monkeypatch):
+    failed = []
+
+    def fail_once(descriptor):
+        if "/tables/" in os.readlink(f"/proc/self/fd/{descriptor}") and not failed:
+            failed.append(descriptor)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    store = tmp_path / "store"
+    assert refusal(five, store).count("Input/output error") == 5
+    assert not lengths(store) and len(converted(five, store)) == 5
+    assert_tidy(store)
+
+
+@pytest.mark.parametrize(("place", "kept"), [("tables", 2), ("records", 5)])
+def test_ctrl_c_keeps_the_finished_episodes_of_a_group(five, tmp_path, monkeypatch, place, kept):
+    seen, replace = [], os.replace
+
+    def interrupt_the_third(old, new):
+        seen.extend([new] if f"/{place}/" in str(new) else [])
+        if len(seen) == 3 and seen[-1] == new:
+            signal.raise_signal(signal.SIGINT)
+        replace(old, new)
+
+    monkeypatch.setattr(os, "replace", interrupt_the_third)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            converted(five, store := tmp_path / "store")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(lengths(store)) == kept
+    assert_tidy(store)
+
+
+@pytest.mark.heavy
+def test_sigkill_within_a_group_of_duplicates(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_GROUP_S", math.inf)
+    first = karma_episode(source := tmp_path / "in", "episode_000000_0", seconds=1)
+    for name in "12":
+        shutil.copytree(first, first.with_name(f"episode_000000_{name}"))
+
+    def convert(store, point, replace=os.replace):
+        records = itertools.count(1)
+
+        def die_at_a_record(old, new):
+            if "/records/" in str(new) and next(records) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(old, new)
+
+        os.replace = die_at_a_record
+        converted(source, store)
+
+    for point in range(1, 8):  # three are added, two of those amended, and two copied into the history
+        store = tmp_path / str(point)
+        assert is_killed(math.inf, partial(convert, store, point))
+        assert len(lengths(store)) == min(point - 1, 3)
+        assert len(set(converted(source, store).catalog["recording"].to_pylist())) == 1 and len(lengths(store)) == 3
+        assert_tidy(store)
+
+
+def test_a_node_of_a_cluster_syncs_its_own_files(tmp_path, events, monkeypatch):
+    storage = open_storage(tmp_path).unsynced()
+    storage.create("here", b"x")
+    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(nodename="another machine"))
+    pickle.loads(pickle.dumps(storage)).create("there", b"x")
+    assert [path for name, path in events if name == "fsync"] == [str(tmp_path / "there.tmp"), f"{tmp_path}"]
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +258,23 @@ def test_a_dead_workers_episode_is_done_again(many, tmp_path):
         process.stderr.read()
     assert process.returncode == 0 and len(lengths(store)) == 16
     assert_tidy(store)
+
+
+@pytest.mark.heavy
+def test_a_dead_worker_fails_none_of_the_jobs_that_were_sent_ahead(monkeypatch):
+    class Short:
+        def __init__(self, number):
+            self.id = number
+
+        def execute(self):
+            return os._exit(1) if self.id == 20 else self.id
+
+        def failed(self, cause):
+            return -self.id
+
+    monkeypatch.setattr(executors, "_AHEAD_S", 1e6)
+    results = executors.run_in_processes([Short(number) for number in range(60)], 2)
+    assert sorted(results) == [-20, *range(20), *range(21, 60)]
 
 
 @pytest.mark.heavy
