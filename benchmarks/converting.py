@@ -62,16 +62,18 @@ def against_lerobot(bench: Bench) -> None:
         "lerobot": lambda: peers.lerobot("write", two, bench.scratch("theirs")).cpu,
         "exact, one 30 s episode": lambda: bench.convert(short, "ours").cpu,
         "lerobot, one": lambda: peers.lerobot("write", short, bench.scratch("theirs")).cpu,
+        "lerobot, one, H.264": lambda: peers.lerobot("write", short, bench.scratch("theirs"), "h264").cpu,
     }
     with one_core():
         times = bench.medians(sides)
     for ours, theirs, least in (
         ("exact", "lerobot", 100),
-        ("exact, one 30 s episode", "lerobot, one", 40),
+        ("exact, one 30 s episode", "lerobot, one", 100),
+        ("exact, one 30 s episode", "lerobot, one, H.264", None),
         ("seek", "lerobot", 4),
     ):
         bench.tell(
-            f"convert {ours} vs LeRobot",
+            f"convert {ours} vs LeRobot{' with H.264' if 'H.264' in theirs else ''}",
             times[theirs] / times[ours],
             f"{times[ours]:.2f} s, {times[theirs]:.1f} s",
             least,

@@ -43,6 +43,7 @@ def importing(bench: Bench) -> None:
         _shared_files(bench, f"v3.0, {_MANY:,} episodes", few, many, frame_s)
         costs = _costs(bench, {"epireel": partial(_convert, bench, short)})
         _tell(bench, f"v3.0, {_MANY:,} episodes of {_SHORT_ROWS} rows", short, costs, frame_s)
+    _on_all_cores(bench, f"v3.0, {_MANY:,} episodes", many)
 
 
 def _frames(dataset: Path) -> int:
@@ -72,9 +73,33 @@ def _shared_files(bench: Bench, name: str, few: Path, many: Path, frame_s: float
     low, high = costs.pop("few").peak_mb, costs["epireel"].peak_mb
     _tell(bench, name, many, costs, frame_s)
     bench.tell(f"peak memory of import, {_MANY:,} / {_FEW} episodes", high / low, f"{high:.0f}, {low:.0f} MB", most=1.1)
+    if lance := costs.get("Lance"):
+        ours = costs["epireel"]
+        bench.tell(f"import / Lance, CPU, {name}", ours.cpu / lance.cpu, f"{ours.cpu:.1f}, {lance.cpu:.1f} s", most=1)
+        peaks = f"{ours.peak_mb:.0f}, {lance.peak_mb:.0f} MB"
+        bench.tell(f"import / Lance, peak memory, {name}", ours.peak_mb / lance.peak_mb, peaks, most=0.1)
     read = probe("bytes_read", many, bench.scratch("ours"))
     size = size_of(many / "data") + size_of(many / "videos")
     bench.tell(f"bytes read / shared files, {name}", read / size, f"{read / 1e6:.0f} of {size / 1e6:.0f} MB", most=1.1)
+
+
+def _on_all_cores(bench: Bench, name: str, source: Path) -> None:
+    """Both with their default settings. Only epireel waits until its files are on the drive."""
+
+    def after_a_sync(side: Callable[[], Usage]) -> float:
+        for folder in ("ours", "theirs"):
+            bench.scratch(folder)
+        os.sync()  # or it would wait for the writes of the side before
+        return side().wall
+
+    sides = {"epireel": partial(after_a_sync, lambda: bench.convert(source, "ours"))}
+    if peers.HAS_LANCE_CONVERTER:
+        sides["Lance"] = partial(after_a_sync, lambda: _to_lance(bench, source)[0])
+    walls, cores = bench.medians(sides), len(os.sched_getaffinity(0))
+    for side, wall in walls.items():
+        bench.tell(f"{side}, s by the clock, {cores} cores, {name}", wall)
+    if "Lance" in walls:
+        bench.tell(f"import / Lance, by the clock, {cores} cores, {name}", walls["epireel"] / walls["Lance"], most=1)
 
 
 def _convert(bench: Bench, source: Path) -> tuple[Usage, Path]:

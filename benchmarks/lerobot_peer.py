@@ -25,13 +25,16 @@ def _video_feature(height: int, width: int) -> dict[str, Any]:
     return {"dtype": "video", "shape": (height, width, 3), "names": ["height", "width", "channels"]}
 
 
-def write(source: str, out: str) -> None:
-    """The same pictures. It is spared reading the MCAP files."""
+def write(source: str, out: str, codec: str = "") -> None:
+    """The same pictures, in its default codec unless one is given. It is spared reading the MCAP files."""
+    from lerobot.configs.video import RGBEncoderConfig
+
+    encoder = RGBEncoderConfig(vcodec=codec) if codec else None
     features = {key: _video_feature(480, 640) for key in KEYS.values()}
     vectors = {name: np.zeros(14, np.float32) for name in _VECTORS}
     features |= {name: {"dtype": "float32", "shape": (14,), "names": None} for name in vectors}
     dataset = LeRobotDataset.create(
-        "local/bench", 30, features, out, streaming_encoding=True, encoder_drop_on_full=False
+        "local/bench", 30, features, out, rgb_encoder=encoder, streaming_encoding=True, encoder_drop_on_full=False
     )
     for episode in sorted(Path(source).glob("*/episode_*")):
         videos = [av.open(str(episode / f"camera_{camera}-images-rgb.mp4")) for camera in KEYS]
