@@ -8,6 +8,7 @@ import pickle
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from epireel.common.progress import Progress
 from epireel.converters.ph2d.sample import write_metadata
 from epireel.converters.pipeline import executors, run
 from epireel.schema.storage import open_storage
-from support.commands import EPIREEL, converted, refusal
+from support.commands import converted, refusal
 from support.history import assert_tidy, is_killed, is_out_of_space
 from support.recordings import karma_episode, number_of, ph2d_file
 
@@ -225,7 +226,22 @@ def hear_ctrl_c():
 
 
 def start(source, store, *flags):
-    arguments = [*EPIREEL, "convert", source, "--out", store, "--workers", "2", "--profile", "seek", *flags]
+    """With short groups, so that a quick machine makes several too."""
+    code = "from epireel import cli; from epireel.converters.pipeline import run; run._GROUP_S = 0.1; cli.main()"
+    arguments = [
+        sys.executable,
+        "-c",
+        code,
+        "convert",
+        source,
+        "--out",
+        store,
+        "--workers",
+        "2",
+        "--profile",
+        "seek",
+        *flags,
+    ]
     return subprocess.Popen(
         arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, preexec_fn=hear_ctrl_c
     )
