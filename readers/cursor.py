@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 PIECE_BYTES = 1 << 19
 """How much of a chunk a streaming cursor holds. It holds twice this when it prefetches."""
+_FEW = 8
 _MOST_IDLE = 16
 _MOST_IDLE_PIXELS = 16 * 640 * 480
 SHORT_GOP = 4
@@ -179,6 +180,7 @@ class _ProcessState:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.idle: list[Decoder] = []
+        self.least_idle = max(_FEW, min(usable_cores(), machine.DECODING_THREADS))
         self.visited: deque[tuple[int, int]] = deque(maxlen=_MOST_IDLE)
         self.converters = threading.local()
 
@@ -203,7 +205,7 @@ def take_decoder(index: ChunkIndex, packet: int) -> Decoder:
             chosen = min(ahead, key=ahead.__getitem__)
         elif usable and index.longest_gop <= SHORT_GOP:
             chosen = usable[-1]  # it is still in the CPU's cache
-        elif len(usable) >= machine.DECODING_THREADS:
+        elif len(usable) >= _FEW:
             chosen = usable[0]
         else:
             return Decoder(index.coding)
@@ -223,7 +225,7 @@ def return_decoder(decoder: Decoder) -> None:
     with _shared.lock:
         idle = _shared.idle
         idle.append(decoder)
-        while len(idle) > machine.DECODING_THREADS and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
+        while len(idle) > _shared.least_idle and (len(idle) > _MOST_IDLE or _pixels_of(idle) > _MOST_IDLE_PIXELS):
             del idle[0]
 
 
@@ -255,7 +257,7 @@ def run_all(tasks: Sequence[Callable[[], None]]) -> None:
             task()
 
     count = spare_threads() if len(tasks) > 1 else 0
-    if count and len(tasks) <= machine.DECODING_THREADS:
+    if count and len(tasks) <= max(count, _FEW):
         count = len(tasks)  # so that three streams on two cores do not take two turns
     futures = [machine.decoding.submit(work) for _ in range(count - 1)]
     try:

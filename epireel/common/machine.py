@@ -9,7 +9,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-DECODING_THREADS = 8
+DECODING_THREADS = 32
+"""The most in one process. More would only queue for the interpreter's lock."""
 _FETCHING_THREADS = 16
 _DECODING_PREFIX = "epireel-decode"
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
-from epireel.readers.training.ranks import Place, Ranks, cores_of_rank, prepared_loader
+from epireel.readers.training.ranks import Place, Ranks, prepared_loader
 from epireel.schema.errors import OutOfRangeError, UsageError, whole_number
 
 _MOST_LOOKED_AT = 2
@@ -137,8 +137,8 @@ class Batches:
                 items = reading.items
             else:
                 del reading  # its buffer goes before the next is filled
-                share, cores = self._ranks.share(place.world_size), cores_of_rank()
-                items = self._shuffle.read(epoch, place, [share], 0, number * self._size, cores if cores > 1 else 0)
+                share = self._ranks.share(place.world_size)
+                items = self._shuffle.read(epoch, place, [share], 0, number * self._size)
             batch = next(items)[0]
             if number + 1 < self.count:
                 self._readings[place] = _Reading((epoch, number + 1), items)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from epireel.common.machine import DECODING_THREADS
+from epireel.readers.cursor import loader_worker
 from epireel.readers.training import order
 from epireel.readers.training.buffer import Buffer, Mixing, ahead, pool_of
 from epireel.readers.training.collating import Batch
 from epireel.readers.training.order import Shares, Weights, plan_budget
 from epireel.readers.training.processes import filled_batches, processes_for
-from epireel.readers.training.ranks import Place
+from epireel.readers.training.ranks import Place, cores_of_rank
 from epireel.readers.windows.samples import empty_pictures
 from epireel.readers.windows.windows import Windows
 from epireel.schema.errors import UsageError, whole_number
@@ -47,23 +49,21 @@ class BlockShuffle:
         plan_budget(windows, self._memory, 1, whole_batch)
         self._blocks = order.plan_blocks(windows)
 
-    def read(
-        self, epoch: int, place: Place, counts: list[int], worker: int, done: int, usual_threads: int
-    ) -> Iterator[tuple[Any, int]]:
+    def read(self, epoch: int, place: Place, counts: list[int], worker: int, done: int) -> Iterator[tuple[Any, int]]:
         """One worker's items after `done` windows, each with its number of windows. `counts` has each worker's."""
         share = sum(counts)
         blocks = self._epoch_blocks(epoch, share * place.world_size)
         mine = order.slice_blocks(blocks, place.rank * share + sum(counts[:worker]), counts[worker])
         seed = int(np.random.SeedSequence([self.seed, epoch, place.rank, worker]).generate_state(1)[0])
         budget = plan_budget(self.windows, self._memory, len(counts), self.whole_batch)
-        threads = min(usual_threads, _MOST_THREADS) if self._threads is None else self._threads
         mixing = Mixing(self.windows.in_epoch(self.seed, epoch), mine, budget, seed, done)
+        threads = _usual_threads() if self._threads is None else self._threads
         threads = threads if self.windows.spec.pictures else 0
         if not self.whole_batch:
-            return _samples(mixing, threads)
+            return _samples(mixing, min(threads, DECODING_THREADS))
         if processes := processes_for(mixing, threads):
             return _batches_of_processes(mixing, self.whole_batch, processes, threads)
-        return _batches(mixing, self.whole_batch, threads)
+        return _batches(mixing, self.whole_batch, min(threads, DECODING_THREADS))
 
     def _epoch_blocks(self, epoch: int, used: int) -> Array:
         """The blocks of all ranks, in this epoch's order."""
@@ -91,6 +91,12 @@ class BlockShuffle:
         }
 
 
+def _usual_threads() -> int:
+    """None on one core, and in a DataLoader's worker, since the other workers use the other cores."""
+    cores = 1 if loader_worker() else min(cores_of_rank(), _MOST_THREADS)
+    return cores if cores > 1 else 0
+
+
 def _samples(mixing: Mixing, threads: int) -> Iterator[tuple[Any, int]]:
     windows = mixing.windows
     with closing(Buffer(mixing, threads, is_batched=False)) as buffer:
@@ -109,7 +115,7 @@ def _batches(mixing: Mixing, size: int, threads: int) -> Iterator[tuple[Any, int
 
 def _batches_of_processes(mixing: Mixing, size: int, processes: int, threads: int) -> Iterator[tuple[Any, int]]:
     spec, transform = mixing.windows.spec, mixing.windows.transformed
-    transforming = threads if spec.transform else 0
+    transforming = min(threads, DECODING_THREADS) if spec.transform else 0
     with pool_of(transforming) as pool, closing(filled_batches(mixing, size, processes, threads)) as filled:
         batches = starmap(
             lambda pending, pictures: Batch(spec, pending, pictures, transform, pool, transforming), filled

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from epireel.common.machine import become_worker
+from epireel.common.machine import DECODING_THREADS, become_worker
 from epireel.readers.training.buffer import Buffer, Mixing, Part, PendingWindow
 from epireel.readers.training.collating import Batch
 from epireel.readers.windows.samples import Sample
@@ -59,7 +59,8 @@ def filled_batches(mixing: Mixing, batch_size: int, processes: int, threads: int
     left = int((mixing.blocks[:, 1] - mixing.blocks[:, 0]).sum()) - mixing.skip
     sizes = [min(batch_size, left - first) for first in range(0, left, batch_size)]
     # Half as many threads again, since the blocks that are read at one moment fall unevenly on the processes.
-    own_threads, owner, workers = math.ceil(1.5 * threads / processes), os.getpid(), list[_Worker]()
+    own_threads = min(math.ceil(1.5 * threads / processes), DECODING_THREADS)
+    owner, workers = os.getpid(), list[_Worker]()
     slots, asked = _Slots(windows.spec, batch_size, os.memfd_create("epireel-batches")), deque[int]()
 
     def ask() -> None:

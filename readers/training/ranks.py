@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from epireel.common.machine import usable_cores
 from epireel.common.text import counted
 from epireel.readers.cursor import loader_worker
 from epireel.readers.store import Store
@@ -156,4 +155,6 @@ def cores_of_rank() -> int:
         neighbours = int(ranks)
     elif group := _default_group():
         neighbours = min(group.size(), sys.modules["torch"].cuda.device_count() or group.size())
-    return max(1, min(usable_cores(), (os.cpu_count() or 1) // max(neighbours, 1)))
+    import loky  # it also knows a container's limit
+
+    return max(1, min(int(loky.cpu_count()), (os.cpu_count() or 1) // max(neighbours, 1)))

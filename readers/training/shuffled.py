@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
-from epireel.readers.cursor import loader_worker, spare_threads
+from epireel.readers.cursor import loader_worker
 from epireel.readers.training import order
 from epireel.readers.training.block_shuffle import BlockShuffle, State, require_same_settings
 from epireel.readers.training.epochs import NOT_FOR_ACCELERATE, Epochs, Pass, Position, SetBy, Worker
@@ -165,7 +165,7 @@ class Shuffled:
         worker = (current.worker.number + current.start // batch_size) % workers
         counts = order.worker_counts(share, workers, batch_size)
         done = order.worker_counts(current.start, workers, batch_size)[worker] + current.taken
-        return self._shuffle.read(current.epoch, self._epochs.place, counts, worker, done, spare_threads())
+        return self._shuffle.read(current.epoch, self._epochs.place, counts, worker, done)
 
     def _counted(self, current: Pass) -> Iterator[dict[str, Any]]:
         epochs = self._epochs

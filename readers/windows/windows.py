@@ -132,7 +132,8 @@ class Windows:
             world_size: likewise.
             weights: as in `shuffled`.
             by: the catalog column for `weights`.
-            threads: how many decode, and run a `transform`. By default, this rank's share of the cores.
+            threads: how many cores to decode on. By default, this rank's share. On Linux, more than 4 are spread over
+                processes, unless the pass is short. A `transform` runs on threads of this process.
 
         Returns:
             A DataLoader. Its `dataset` has whole batches as items, so its own `batch_size` is 1.
@@ -189,8 +190,9 @@ class Windows:
             by: the catalog column for `weights`.
             batched: give whole batches of `batch_size`, as NumPy arrays, for `DataLoader(shuffled, batch_size=None)`.
                 It is the fastest way, and mixes best. Its order is different, and a `transform` runs on the threads.
-            threads: how many threads decode ahead of the loop. By default one for each core, up to 8, and none in a
-                DataLoader worker. It changes neither order nor pixels.
+            threads: how many threads decode ahead of the loop. By default this rank's share of the cores, and none in
+                a DataLoader worker. With `batched` they are spread over processes, as in `loader`. It changes neither
+                order nor pixels.
 
         Returns:
             A Shuffled, which is an iterable dataset.
