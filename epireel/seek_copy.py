@@ -1,12 +1,11 @@
 """A seek copy: a folder with a store's slow video encoded again, as the `seek` profile does, to read in its place.
 
 It holds only pictures. Rows, labels and versions still come from the store, so a copy cannot be out of date. Each file
-stands in for one chunk, and is named after that chunk's checksum. So stores, ranks and programs can share a folder, and
-only what is new is encoded.
+stands in for one chunk, and is named after its episode and that chunk's checksum. So stores, ranks and programs can
+share a folder, and only what is new is encoded.
 """
 
 import fcntl
-import hashlib
 import os
 import random
 from collections.abc import Collection, Iterable
@@ -20,7 +19,7 @@ import numpy as np
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import counted
-from epireel.readers.cursor import Cursor
+from epireel.readers.cursor import SHORT_GOP, Cursor
 from epireel.readers.episode import Episode, Packets
 from epireel.schema import layout
 from epireel.schema.errors import DamageError, StoreError, UndecodableError, UsageError
@@ -80,11 +79,11 @@ class SeekCopy:
     def _name(self, episode: Episode, stream: str, number: int) -> str | None:
         record = episode.record
         key, size = record.keys[stream], self._smaller(episode, stream)
-        if key.is_16_bit or not (size or record.streams[stream].keyframes):
+        is_listed_as_long = record.streams[stream].keyframes
+        if key.is_16_bit or not (size or is_listed_as_long or episode.chunk_index(stream, 0).longest_gop > SHORT_GOP):
             return None
         what = f"{record.files[record.chunk_path(stream, number)].sha256} {key.kind} {size}"
-        digest = hashlib.sha256(what.encode()).hexdigest()
-        return f"{digest[:2]}/{digest[2:32]}.mp4"
+        return f"{layout.record_key(episode.id)}/{layout.checksum(what.encode())[:32]}.mp4"
 
     def _smaller(self, episode: Episode, stream: str) -> _Size:
         height, width = episode.record.keys[stream].shape[:2]

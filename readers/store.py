@@ -249,9 +249,10 @@ class Store:
                 has a second argument `rng`, it gets a NumPy generator for this window. Under `shuffled`, that depends
                 only on the seed, the epoch and the window, whatever the numbers of workers and ranks.
             seed: makes `rng` repeatable without `shuffled` too: a window then gets the same numbers at each read.
-            seek_copy: a folder, for quick random access. Video with long GOPs is encoded into it once, as the `seek`
-                profile does, and is then read from there. So pictures have some loss, except depth and tactile ones.
-                With `size`, the copy has that size. Rows and labels still come from the store.
+            seek_copy: a folder, for quick random access. Video with GOPs over 4 frames is encoded into it once, as the
+                `seek` profile does, and is then read from there. So pictures have some loss, except depth and touch.
+                With `size`, it has every larger stream at that size, with the same loss.
+                Rows and labels still come from the store.
 
         Returns:
             Windows. If episodes are left out as excluded, or if they count time in rows while the episodes' rates

@@ -123,3 +123,11 @@ def test_it_needs_a_folder_of_its_own(karma, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(epireel.StoreError, match="cannot be written"):
         windows_of(karma, tmp_path / "file")
+
+
+@pytest.mark.parametrize(("gop", "files"), [(4, 0), (5, 1), (30, 1)])
+def test_only_the_shortest_gops_are_left_as_they_are(gop, files, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(encoded(grainy(40), "libx264", g=str(gop), bf="0", sc_threshold="0"))
+    stored_video(tmp_path / "a.mp4", tmp_path / "store")
+    epireel.open(tmp_path / "store").windows(1, seek_copy=tmp_path / "fast")
+    assert [path.parent.name[:5] for path in files_in(tmp_path / "fast")] == ["test-"] * files

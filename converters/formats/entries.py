@@ -19,6 +19,7 @@ import msgpack
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from epireel.converters.formats.pandas_import import load_pandas_for
 from epireel.schema import jsontext, layout
 from epireel.schema.files import WRAPPER
 
@@ -337,6 +338,7 @@ def _read(name: str, data: bytes) -> _Bytes | _Json | _Rows | _Lines:
 
 def _parquet(data: bytes) -> _Rows:
     table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+    load_pandas_for(table.schema)
     identifying = [
         column.name
         for column in table.schema

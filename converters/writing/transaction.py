@@ -24,7 +24,7 @@ import msgspec
 from epireel.converters.writing import retention
 from epireel.converters.writing.writer import ZARR_GROUP
 from epireel.schema import catalog, files, history, layout, past
-from epireel.schema.errors import DamageError, FullError, MissingFileError, StoreError
+from epireel.schema.errors import DamageError, FileTakenError, FullError, MissingFileError, StoreError
 from epireel.schema.history import Call, Change, Effect, Kind
 from epireel.schema.record import Record, Removal, to_fields
 from epireel.schema.record_file import encode_record, parse_record
@@ -212,7 +212,10 @@ class Transaction:
             self._newest[key], self._effects[path], contents[path] = path, effect, data
         try:
             self.storage.create_all(contents, self._check_lock)
-        except FullError:  # they certainly do not exist, unless only their folder's sync has failed
+        except StoreError as error:
+            # A failed put may still arrive. Otherwise take them all back, or an episode that failed would be stored.
+            if isinstance(error, FileTakenError) or (self.storage.remote and not isinstance(error, FullError)):
+                raise
             for path in contents:
                 self.storage.delete(path)
             self._newest |= {key: current for key, current in former.items() if current}

@@ -52,6 +52,7 @@ class Inputs(Struct, frozen=True):
 
     store: str
     selection: str
+    episodes: str
     options: str
     software: str
 
@@ -74,8 +75,9 @@ _CHANGES = {
 def inputs_of(store: Store, options: tuple[Any, ...]) -> Inputs:
     """Only the catalog is read. An episode's files never change under their names."""
     versions = [store.version, *(member.at for member in store.opened.members)]
-    episodes = [store.part, store.catalog.select(["id", "record", "arrays", "table"]).to_pydict()]
-    return Inputs(*(_digest(repr(each).encode()) for each in (versions, episodes, options, _software())))
+    episodes = [store.part, store.catalog["id"].to_pylist()]
+    files = store.catalog.select(["record", "arrays", "table"]).to_pydict()
+    return Inputs(*(_digest(repr(each).encode()) for each in (versions, episodes, files, options, _software())))
 
 
 @cache
@@ -140,33 +142,41 @@ class Folder:
         """Why the earlier export is not what these inputs would give. Empty if it is."""
         assert self.earlier
         old, files = self.earlier.inputs, self.earlier.files
-        if changes := [text for name, text in _CHANGES.items() if getattr(old, name) != getattr(inputs, name)]:
-            return changes
-        sealed = (self.path / _MANIFEST).stat()
-        changed = self._added() or [name for name in files if not self._is_intact(name, files[name], sealed)]
+        changes = [text for name, text in _CHANGES.items() if getattr(old, name) != getattr(inputs, name)]
+        if changes or old != inputs:
+            return changes or [_CHANGES["store"]]
+        changed = self._not_ours() or [name for name in files if not (self.path / name).exists()]
         return [f"some files are not as it wrote them: {_some(changed)}"] if changed else []
 
     def _is_intact(self, name: str, expected: tuple[int, int], sealed: os.stat_result) -> bool:
         try:
             status = (self.path / name).stat()
             is_untouched = status.st_mtime_ns == sealed.st_mtime_ns and status.st_ctime_ns <= sealed.st_ctime_ns
+            is_untouched &= sealed.st_mtime + 1 < sealed.st_ctime  # or `touch` has given them all a new time
             return status.st_size == expected[0] and (is_untouched or _size_and_checksum(self.path / name) == expected)
         except OSError:
             return False
 
-    def _added(self) -> list[str]:
-        return [name for name in _files_in(self.path) if self.earlier and name not in self.earlier.files]
+    def _not_ours(self) -> list[str]:
+        """The files that were added or edited."""
+        assert self.earlier
+        files, sealed = self.earlier.files, (self.path / _MANIFEST).stat()
+        return [
+            name for name in _files_in(self.path) if name not in files or not self._is_intact(name, files[name], sealed)
+        ]
 
     def entries_to_replace(self, may_replace: bool) -> list[str]:
         """Raises UsageError if the folder holds anything that is not ours to delete."""
         names = sorted(os.listdir(self.path)) if self.path.is_dir() else []
         if not (may_replace and self.earlier):
             if names := [name for name in names if not name.startswith(_STAGE)]:
-                raise UsageError(f"{self.path} is not empty: it contains {_some(names)}. Give a new or empty folder.")
+                is_unreadable = not self.earlier and (self.path / _MANIFEST).exists()
+                cause = f"its {_MANIFEST} cannot be read" if is_unreadable else f"it contains {_some(names)}"
+                raise UsageError(f"{self.path} is not empty: {cause}. Give a new or empty folder.")
             return []
-        if added := self._added():
+        if others := self._not_ours():
             raise UsageError(
-                f"{self.path} has files that its export did not write: {_some(added)}. Move them away, or give another "
+                f"{self.path} has files that were added or edited: {_some(others)}. Move them away, or give another "
                 "folder."
             )
         return [name for name in names if not name.startswith(".")]

@@ -144,9 +144,12 @@ def run_to_copy(episode: Episode, stream: str, start: int, stop: int, like: Key 
     if like and like.shape != episode.key_info[stream].shape:
         return Obstacle.SCALED
     run = _find_run(episode, stream, start, stop)
-    if isinstance(run, PacketRun) and len(run.rows) < stop - start and not matching_encoder(episode, stream):
-        return Obstacle.CUT_GOP
-    return run
+    if isinstance(run, Obstacle) or len(run.rows) == stop - start:
+        return run
+    # MPEG-4 times its B-frames by the frames before, so they do not decode beside another encoder's.
+    coding = episode.chunk_index(stream, 0).coding
+    can_join = matching_encoder(episode, stream) and not (coding.codec == "mpeg4" and coding.reorder_depth)
+    return run if can_join else Obstacle.CUT_GOP
 
 
 def must_be_lossless(episode: Episode, stream: str) -> bool:

@@ -18,6 +18,7 @@ Sample = dict[int, int]
 _FEWEST_ROWS_TO_SAMPLE = 1000
 _FEWEST_PICTURES = 250
 _LONGEST_STEP = 16
+_LARGEST_GOP_SHARE = 0.3
 
 
 def sampling_step(rows: int) -> int:
@@ -29,7 +30,7 @@ def choose_sample(episode: Episode, stream: str, rows: range, step: int, stored:
     """`stored` are those of the rows that would be decoded from the store. The others are decoded in any case."""
     is_cheap = np.ones(len(rows), bool)
     if stored:
-        is_cheap[stored.start - rows.start : stored.stop - rows.start] = _starts_its_gop(episode, stream, stored, step)
+        is_cheap[stored.start - rows.start : stored.stop - rows.start] = _is_cheap(episode, stream, stored, step)
     count = -(-len(rows) // step)
     evenly = (2 * np.arange(count) + 1) * len(rows) // (2 * count)
     cheap = np.flatnonzero(is_cheap)
@@ -38,17 +39,19 @@ def choose_sample(episode: Episode, stream: str, rows: range, step: int, stored:
     return dict(zip((rows.start + chosen).tolist(), weights.tolist(), strict=True))
 
 
-def _starts_its_gop(episode: Episode, stream: str, rows: range, step: int) -> Array:
+def _is_cheap(episode: Episode, stream: str, rows: range, step: int) -> Array:
     """For each row, whether it is among the first 1/step of its GOP's rows to be decoded."""
     chunks, within = np.divmod(np.arange(rows.start, rows.stop), episode.record.streams[stream].chunk_rows)
-    parts = []
+    parts, longest = [], 0
     for chunk in np.unique(chunks).tolist():
         index = episode.chunk_index(stream, chunk)
         packets = index.rows[within[chunks == chunk]]
         _, gops, sizes = np.unique(index.starts[packets], return_inverse=True, return_counts=True)
         ranks = np.argsort(np.lexsort((packets, gops))) - (np.cumsum(sizes) - sizes)[gops]
         parts.append(ranks * step < sizes[gops])
-    return np.concatenate(parts)
+        longest = max(longest, sizes.max())
+    # Where one GOP is much of a segment, its first rows would miss what happens late, in every episode alike.
+    return np.concatenate(parts) if longest <= _LARGEST_GOP_SHARE * len(rows) else np.ones(len(rows), bool)
 
 
 def _nearest(ordered: Array, values: Array) -> Array:

@@ -35,7 +35,7 @@ def callback(package: str = "lightning.pytorch") -> Any:
 
         def on_train_start(self, trainer: Any, pl_module: Any) -> None:
             _check_ranks(trainer)
-            if self.states is not None:
+            if self.states is not None and trainer.global_step:  # a finder restores its own checkpoint of step 0
                 _resume(trainer, self.states)
 
         def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ def _check_ranks(trainer: Any) -> None:
 def _resume(trainer: Any, states: list[Any]) -> None:
     if not all(sys.modules[_SHUFFLED].has_loaded_a_state(each) for each in _shuffled(trainer)):
         raise UsageError(
-            "Lightning cannot resume shuffled(), and would repeat windows. Write instead, with a checkpoint from the "
+            "Lightning cannot resume shuffled(), and may repeat windows. Write instead, with a checkpoint from the "
             "end of an epoch: trainer.fit(model, windows.loader(batch_size=...), ckpt_path=...)"
         )
     if trainer.fit_loop.restarting:  # otherwise an epoch begins, and Lightning names it

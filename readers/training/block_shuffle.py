@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -115,12 +114,10 @@ def _batches(mixing: Mixing, size: int, threads: int) -> Iterator[tuple[Any, int
 
 def _batches_of_processes(mixing: Mixing, size: int, processes: int, threads: int) -> Iterator[tuple[Any, int]]:
     spec, transform = mixing.windows.spec, mixing.windows.transformed
-    transforming = min(threads, DECODING_THREADS) if spec.transform else 0
-    with pool_of(transforming) as pool, closing(filled_batches(mixing, size, processes, threads)) as filled:
-        batches = starmap(
-            lambda pending, pictures: Batch(spec, pending, pictures, transform, pool, transforming), filled
-        )
-        yield from ((batch.stacked(), batch.size) for batch in batches)
+    own = min(threads if spec.transform else processes, DECODING_THREADS)
+    with pool_of(own) as pool, closing(filled_batches(mixing, size, processes, threads)) as filled:
+        for pending in filled:
+            yield Batch(spec, pending, empty_pictures(spec, len(pending)), transform, pool, own).stacked(), len(pending)
 
 
 def require_same_settings(state: Mapping[str, Any], here: State) -> None:

@@ -158,7 +158,6 @@ class Epochs:
             ends[_WHOLE] = current.number
         if current.taken in (0, windows):
             self.compare_passes()
-            self._ranks.check_disagreement()
 
     def compare_passes(self) -> None:
         """Only the rank's own process can, so with workers it is done when they start."""

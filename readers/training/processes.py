@@ -1,8 +1,9 @@
 """Decoding in several processes, since the threads of one soon queue for the interpreter's lock.
 
 Each process follows the whole schedule, and buffers only its own blocks. It writes their windows' pictures straight
-into batches in shared memory, and sends back the other values. So the order and the mixing are those of one buffer. A
-transform stays in the loop's process, and need not pickle.
+into batches in shared memory, and sends back the other values. So the order and the mixing are those of one buffer.
+The loop's process copies the pictures out, since shared memory would change under a child that it forks. A transform
+stays there too, and need not pickle.
 """
 
 import copy
@@ -11,13 +12,12 @@ import mmap
 import os
 import subprocess
 import sys
-import weakref
-from collections import deque
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import accumulate
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
@@ -35,8 +35,7 @@ _LEAST_BLOCKS_A_PROCESS = 4
 LEAST_FRAMES = 20_000
 """Threads finish a shorter pass before processes have earned their start."""
 _AHEAD = 2
-_SLOTS = 8
-_Filled = tuple[list[PendingWindow], dict[str, Array]]
+_SLOTS = _AHEAD + 1
 
 
 def processes_for(mixing: Mixing, threads: int) -> int:
@@ -51,8 +50,10 @@ def processes_for(mixing: Mixing, threads: int) -> int:
     return count if count > 1 else 0
 
 
-def filled_batches(mixing: Mixing, batch_size: int, processes: int, threads: int) -> Generator[_Filled, None, None]:
-    """For each batch, its windows without their pictures, and those. The processes last as long as this runs."""
+def filled_batches(
+    mixing: Mixing, batch_size: int, processes: int, threads: int
+) -> Generator[list[PendingWindow], None, None]:
+    """Each batch's windows, whose pictures last until the next is asked for. The processes end when this does."""
     windows = copy.copy(mixing.windows)
     windows.spec = replace(windows.spec, transform=None)
     bare = Mixing(windows, mixing.blocks, mixing.budget, mixing.seed, mixing.skip)
@@ -61,63 +62,38 @@ def filled_batches(mixing: Mixing, batch_size: int, processes: int, threads: int
     # Half as many threads again, since the blocks that are read at one moment fall unevenly on the processes.
     own_threads = min(math.ceil(1.5 * threads / processes), DECODING_THREADS)
     owner, workers = os.getpid(), list[_Worker]()
-    slots, asked = _Slots(windows.spec, batch_size, os.memfd_create("epireel-batches")), deque[int]()
-
-    def ask() -> None:
-        asked.append(slots.free.pop())
-        for worker in workers:
-            worker.send(asked[-1])
-
+    memory = os.memfd_create("epireel-batches")
     try:
-        workers.extend(_Worker(slots.file) for _ in range(processes))
+        slots = _slots(windows.spec, batch_size, memory)
+        workers.extend(_Worker(memory) for _ in range(processes))
         for number, worker in enumerate(workers):
             worker.send((bare, batch_size, own_threads, Part(number, processes)))
-        for _ in sizes[:_AHEAD]:
-            ask()
-        for number, size in enumerate(sizes):
-            samples = {place: sample for worker in workers for place, sample in worker.receive()}
-            if number + _AHEAD < len(sizes):
-                ask()
-            yield [PendingWindow(samples[place], {}, 0) for place in range(size)], slots.lend(asked.popleft(), size)
+        for number in range(-_AHEAD, len(sizes)):
+            for worker in workers if number + _AHEAD < len(sizes) else ():
+                worker.send((number + _AHEAD) % _SLOTS)
+            if number >= 0:
+                samples = {place: sample for worker in workers for place, sample in worker.receive()}
+                for name, whole in slots[number % _SLOTS].items():
+                    for place, sample in samples.items():
+                        sample[name] = list(whole[place])
+                yield [PendingWindow(samples[place], {}, 0) for place in range(sizes[number])]
     finally:
-        if os.getpid() == owner:  # a forked child must leave its parent's processes alone
-            for worker in workers:
-                worker.close()
-            slots.close(asked)
+        os.close(memory)
+        for worker in workers if os.getpid() == owner else ():  # a forked child must leave them alone
+            worker.close()
 
 
-class _Slots:
-    """The pictures of a few batches, in a file that exists only in memory. A slot takes none until it is used."""
-
-    def __init__(self, spec: WindowSpec, batch_size: int, file: int) -> None:
-        self.file, self.free, self._size = file, list(range(_SLOTS)), 0
-        self._arrays = {}
-        for output in spec.pictures:
-            shape = (batch_size, len(spec.rows_of(output)), *output.key.shape)
-            self._arrays[output.name] = shape, output.key.dtype, self._size
-            self._size += -(-math.prod(shape) * np.dtype(output.key.dtype).itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
-        os.ftruncate(file, _SLOTS * self._size)
-        self._memory = mmap.mmap(file, _SLOTS * self._size)
-
-    def pictures(self, slot: int, count: int) -> tuple[Array, dict[str, Array]]:
-        """Also the array that all their views keep alive."""
-        whole = np.frombuffer(self._memory, np.uint8, self._size, slot * self._size)
-        return whole, {
-            name: whole[start:].view(dtype)[: math.prod(shape)].reshape(shape)[:count]
-            for name, (shape, dtype, start) in self._arrays.items()
-        }
-
-    def lend(self, slot: int, count: int) -> dict[str, Array]:
-        """The slot is free again once nothing refers to them. A loop that keeps its batches gets copies."""
-        whole, pictures = self.pictures(slot, count)
-        weakref.finalize(whole, self.free.append, slot)
-        return pictures if self.free else {name: each.copy() for name, each in pictures.items()}
-
-    def close(self, unused: deque[int]) -> None:
-        """A batch that the loop still has must not keep the others' memory."""
-        for slot in [*self.free, *unused]:
-            self._memory.madvise(mmap.MADV_REMOVE, slot * self._size, self._size)
-        os.close(self.file)
+def _slots(spec: WindowSpec, batch_size: int, file: int) -> list[dict[str, Array]]:
+    """The pictures of a few batches, in a file that exists only in memory."""
+    fields = [
+        (each.name, each.key.dtype, (batch_size, len(spec.rows_of(each)), *each.key.shape)) for each in spec.pictures
+    ]
+    sizes = [math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / 64) * 64 for _, dtype, shape in fields] * _SLOTS
+    os.ftruncate(file, sum(sizes))
+    memory, starts = mmap.mmap(file, sum(sizes)), accumulate(sizes, initial=0)
+    return [
+        {name: np.ndarray(shape, dtype, memory, next(starts)) for name, dtype, shape in fields} for _ in range(_SLOTS)
+    ]
 
 
 class _Worker:
@@ -127,10 +103,10 @@ class _Worker:
         self._connection, theirs = Pipe()
         with theirs:
             files = theirs.fileno(), memory
+            path = os.pathsep.join([str(Path(__file__).parents[3]), *map(os.path.abspath, sys.path)])
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *map(str, (os.getpid(), *files))],
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
                 process_group=0,  # Ctrl-C is for the loop
@@ -161,13 +137,13 @@ class _Worker:
 def _serve(connection: Connection, memory: int) -> None:
     mixing, batch_size, threads, part = connection.recv()
     spec = mixing.windows.spec
-    slots = _Slots(spec, batch_size, memory)
-    filled = dict[str, Any].fromkeys((output.name for output in spec.pictures), ())
+    slots = _slots(spec, batch_size, memory)
+    filled = dict.fromkeys(output.name for output in spec.pictures)
     with closing(Buffer(mixing, threads, is_batched=True, part=part)) as buffer:
         pending = buffer.take(batch_size)
         while pending:
             places = [place for place, window in enumerate(pending) if window]
-            pictures = slots.pictures(connection.recv(), len(pending))[1]
+            pictures = slots[connection.recv()]
             batch = Batch(spec, pending, pictures, lambda sample: sample | filled, buffer.pool, threads)
             pending = buffer.take(batch_size)  # this gives the threads their next work before they run out
             connection.send(list(zip(places, batch.samples(), strict=True)))

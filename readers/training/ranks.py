@@ -98,19 +98,17 @@ class Ranks:
                             "one epireel.open(..., at=)."
                         )
             self._has_compared_version = True
-        self.check_disagreement()
-
-    def check_disagreement(self) -> None:
         if self._disagreement:
             raise UsageError(self._disagreement)
 
     def compare_pass(self, epoch: int, is_whole: bool) -> None:
-        """Say how this rank has left an epoch. If another has left it otherwise, `place` raises from now on."""
+        """Say how this rank has left an epoch. To differ is no error, since a worker may read far ahead of a look."""
         if self._has_others and _first_said(f"{self._name}/{epoch}", str(is_whole)) != str(is_whole):
-            self._disagreement = (
+            warnings.warn(
                 f"One rank has read epoch {epoch} of shuffled(), and another has left it early, as next(iter(loader)) "
-                "does. So their epochs differ, and their windows overlap. Begin each epoch with "
-                "shuffled.set_epoch(epoch), or write: loader = windows.loader(batch_size=...)"
+                "does. If only some ranks have made that extra pass, their windows now overlap. Begin each epoch with "
+                "shuffled.set_epoch(epoch), or write: loader = windows.loader(batch_size=...)",
+                stacklevel=1,
             )
 
     @property
@@ -154,7 +152,8 @@ def cores_of_rank() -> int:
     if ranks.isdecimal():
         neighbours = int(ranks)
     elif group := _default_group():
-        neighbours = min(group.size(), sys.modules["torch"].cuda.device_count() or group.size())
+        gpus = torch.cuda.device_count() if (torch := sys.modules.get("torch")) else 0
+        neighbours = min(group.size(), gpus or group.size())
     import loky  # it also knows a container's limit
 
     return max(1, min(int(loky.cpu_count()), (os.cpu_count() or 1) // max(neighbours, 1)))

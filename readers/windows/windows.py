@@ -78,8 +78,8 @@ class Windows:
                 self._has_warned = True
                 warnings.warn(
                     f"Random access to long GOPs is slow: a window took {extra_decodes} extra decodes. For training, "
-                    "use windows.loader(batch_size=...), which is exact. For a uniform shuffle, give windows() the "
-                    'argument seek_copy="FOLDER", where it keeps the video encoded again, with some loss.',
+                    "use windows.loader() or windows.shuffled(), which are exact. For a uniform shuffle, give "
+                    'windows() seek_copy="FOLDER", where it keeps the video encoded again, with some loss.',
                     stacklevel=3,
                 )
             self._previous = number

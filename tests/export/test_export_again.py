@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,6 @@ def test_an_unchanged_export_is_left_alone_without_reading_an_episode(root):
         (lambda root: None, VERSION_2, "the options"),
         (lambda root: None, ("--decode-all",), "the options"),
         (lambda root: (root / "out" / ROWS).unlink(), (), ROWS),
-        (lambda root: (root / "out/meta/info.json").write_text("{}"), (), "meta/info.json"),
     ],
 )
 def test_a_change_is_named_and_needs_overwrite(change, flags, cause, root):
@@ -81,6 +81,19 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(root):
     assert "up to date" in again(root)
     change_a_byte(root / "out" / ROWS)
     assert ROWS in again(root, status=2)
+
+
+def test_an_edit_is_noticed_after_all_files_were_touched_and_is_never_overwritten(root):
+    change_a_byte(root / "out/meta/info.json")
+    for path in sorted(state_of(root / "out"), key=lambda path: path.name == "epireel-export.json"):
+        os.utime(path, (now := int(time.time()), now))
+    assert "meta/info.json" in again(root, status=2)
+    epireel.label(root / "store", task="stir")
+    before = state_of(root / "out")
+    assert "selection" not in again(root, status=2)
+    assert "edited: meta/info.json" in again(root, "--overwrite", status=2) and state_of(root / "out") == before
+    (root / "out/meta/epireel-export.json").write_text("{")
+    assert "epireel-export.json cannot be read" in again(root, "--overwrite", status=2)
 
 
 def test_other_code_does_not_trust_the_export(root, monkeypatch):

@@ -115,3 +115,12 @@ def test_the_number_of_cores_changes_no_byte(slow_store, tmp_path, monkeypatch):
         command("export", slow_store, "--lerobot", out := tmp_path / str(cores))
         contents.append({path.relative_to(out): path.read_bytes() for path in out.rglob("*.*") if path.is_file()})
     assert contents[0] == contents[1]
+
+
+def test_mpeg4_with_b_frames_may_be_cut_inside_a_gop(tmp_path):
+    codec, frames = ("mpeg4", {"g": "9", "bf": "2", "qmax": "2"}), [made.numbered(n, 0, SIZE) for n in range(60)]
+    write_video(tmp_path / "top.mp4", codec, frames, 10)
+    written(store := tmp_path / "store", "lab/a", 60, streams={"top": tmp_path / "top.mp4"})
+    epireel.label(store, bad=(22, 32), reason="blur")
+    command("export", store, "--lerobot", tmp_path / "out")
+    assert made.number_of(load(tmp_path / "out")[TOP]) == [*range(22), *range(32, 60)]

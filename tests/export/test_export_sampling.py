@@ -66,3 +66,14 @@ def test_a_packet_that_is_not_decoded_is_still_checked(video, store, tmp_path):
     chunk.write_bytes((data := chunk.read_bytes())[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
     assert "checksum" in command("export", tmp_path / "store", "--lerobot", tmp_path / "out", status=1)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_episodes_of_one_gop_are_not_seen_only_at_their_start(link, tmp_path):
+    frames = (np.full((16, 16, 3), 30 + row * 3 // 4, np.uint8) for row in range(240))
+    Encoder("libx264", "yuv420p", (("x264-params", "scenecut=0"),)).write(path := tmp_path / "top.mp4", frames, 10)
+    for number in range(5):
+        written(tmp_path / "store", f"lab/{number}", 240, streams={"top": path})
+    epireel.export(tmp_path / "store", tmp_path / "out", link=link, progress=False)
+    pixels, stats = made.decode(path)[..., 0] / 255, stats_of(tmp_path / "out")
+    assert [stats[name][0][0][0] for name in ("mean", "std")] == pytest.approx([pixels.mean(), pixels.std()], abs=0.005)

@@ -22,7 +22,8 @@ def case(tmp_path_factory):
     return karma_case(tmp_path_factory.mktemp("openpi"), flags=["--link"])
 
 
-def test_windows_come_as_openpi_gets_them_from_lerobot(case):
+def test_windows_come_as_openpi_gets_them_from_lerobot(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(DATASET, names := {})
     windows = names["create_torch_dataset"](SimpleNamespace(repo_id=str(case.dataset.parent / "store")), 4, None)
     windows = pickle.loads(pickle.dumps(windows))  # openpi spawns its workers

@@ -185,7 +185,7 @@ def test_lightning_trains_on_shuffled_and_refuses_to_resume_it(lightning, window
 
 
 @pytest.mark.parametrize("loader", ["no workers", "workers"])
-def test_a_look_at_shuffled_on_only_one_rank_stops_the_run(ddp, loader):
+def test_a_look_at_shuffled_on_only_one_rank_gets_a_warning(ddp, loader):
     assert any("shuffled.set_epoch(epoch)" in (said or "") for said in ddp[f"{loader}, one looks"])
     assert ddp[f"{loader}, both look"] == [None, None]
 

@@ -130,13 +130,14 @@ def shuffled_under_ddp(folder):
 
 def after_a_look(ranks, options):
     shuffled = epireel.open(sys.argv[2]).windows(2, step=4, keys=["frame_index"]).shuffled(batch_size=BATCH)
-    own, said = DataLoader(shuffled, BATCH, **options), None
-    if distributed.get_rank() in ranks:
-        next(iter(own))
-    for _ in range(2):
-        said = said or refusal(lambda: epochs(own, 1))
-        distributed.barrier()
-    return said
+    own = DataLoader(shuffled, BATCH, **options)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        if distributed.get_rank() in ranks:
+            next(iter(own))
+        for _ in range(2):
+            epochs(own, 1)
+            distributed.barrier()
+    return next((str(each.message) for each in said if "shuffled()" in str(each.message)), None)
 
 
 def accelerate(folder):

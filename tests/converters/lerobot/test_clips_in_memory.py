@@ -45,3 +45,22 @@ def test_nanoseconds_in_the_episode_list_give_the_command_the_same_fingerprint(t
     datasets.write_table(path, table.append_column("began", pa.array([10**18 + 1] * 3, pa.timestamp("ns"))))
     python("from epireel.cli import main; main()", "convert", root, "--out", tmp_path / "command", "--workers", 1)
     assert checksums(epireel.open(tmp_path / "command")) == checksums(converted(root, tmp_path / "call"))
+
+
+def test_the_command_trims_a_side_file_with_nanoseconds(tmp_path):
+    pytest.importorskip("pandas")
+    root, kind = datasets.dataset(tmp_path / "cubes", "v3.0"), pa.struct({"who": pa.string(), "at": pa.timestamp("ns")})
+    notes = pa.array([{"who": f"note {number}", "at": 10**18 + 1} for number in range(3)], kind)
+    pq.write_table(pa.table({"episode_index": [0, 1, 2], "note": notes}), root / "meta/notes.parquet")
+    first = converted(root, tmp_path / "store")[0].id
+    python(
+        "from epireel.cli import main; main()",
+        "convert",
+        tmp_path / "store",
+        "--out",
+        tmp_path / "one",
+        "--episodes",
+        first,
+    )
+    kept = epireel.open(tmp_path / "one")[0].side_files["meta/notes.parquet"]
+    assert pq.read_table(pa.BufferReader(kept))["episode_index"].to_pylist() == [0]

@@ -156,6 +156,24 @@ def test_a_failed_sync_commits_none_of_its_group(five, tmp_path, monkeypatch):
     assert_tidy(store)
 
 
+def test_a_group_whose_records_fail_midway_is_taken_back(five, tmp_path, monkeypatch):
+    seen, replace = [], os.replace
+
+    def fail_the_third(old, new):
+        seen.extend([new] * ("/records/" in str(new)))
+        if len(seen) == 3 and new == seen[-1]:
+            seen.append(None)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        replace(old, new)
+
+    monkeypatch.setattr(run, "_GROUP_S", 99)
+    monkeypatch.setattr(os, "replace", fail_the_third)
+    store = tmp_path / "store"
+    assert refusal(five, store).count("Input/output error") == 5
+    assert not lengths(store) and len(converted(five, store)) == 5
+    assert_tidy(store)
+
+
 @pytest.mark.parametrize(("place", "kept"), [("tables", 2), ("records", 5)])
 def test_ctrl_c_keeps_the_finished_episodes_of_a_group(five, tmp_path, monkeypatch, place, kept):
     seen, replace = [], os.replace

@@ -76,6 +76,7 @@ def test_a_fork_leaves_them_alone_and_a_killed_one_is_an_error(store):
     first = next(running := batches(store.windows(1, keys=IMAGE), 6))
     before = first["image"].copy()
     if not (child := os.fork()):
+        first["image"][...] = 0
         del running, first
         gc.collect()
         os._exit(0)
