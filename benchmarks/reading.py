@@ -170,12 +170,12 @@ def batches(bench: Bench) -> None:
 
 
 def many_threads(bench: Bench) -> None:
-    """With 16 threads, processes decode. The work that stays in the loop's process bounds what more cores can give."""
+    """With 16 threads, processes decode. The loop's process collates, and copies the pictures on several threads."""
     karma = subjects.karma(bench)
     for name, store in {"karma": karma.store(), "karma at 224": karma.store("seek", is_small=True)}.items():
         used = probe("in_processes", store, 16)
         detail = f"{_ms(used['own'], used['all'])} a row; {used['processes']} processes, {used['peak']:.0f} MB in all"
-        bench.tell(f"{name}, 16 threads: all CPU time / the loop's process", used["all"] / used["own"], detail, 20)
+        bench.tell(f"{name}, 16 threads: all CPU time / the loop's process", used["all"] / used["own"], detail)
 
 
 def training(bench: Bench, device: str) -> None:
