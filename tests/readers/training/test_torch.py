@@ -233,3 +233,26 @@ def test_shuffled_resumes_at_a_last_batch_in_a_loop_that_names_epochs_and_can_be
     code = "import pickle, sys, torch.utils.data as data\n"
     code += "print(len(list(data.DataLoader(pickle.load(open(sys.argv[1], 'rb'))))))"
     assert int(python(code, tmp_path / "saved")) == len(windows)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_finder_of_a_learning_rate_is_no_resume(small, tmp_path):
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.lr = torch.nn.Linear(1, 1), 0.1
+
+        def training_step(self, batch):
+            return self.layer(batch["frame_start"][:, None] / 1000).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    finder = lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=2, callbacks=[finder], default_root_dir=tmp_path, **quiet)
+    trainer.fit(Model(), torch.utils.data.DataLoader(small[0].shuffled(batch_size=8, batched=True), None))
+    assert trainer.global_step == 2
