@@ -86,7 +86,11 @@ def test_the_manuals_commands_train_act_until_the_store_changes(tmp_path):
         example("import epireel.integrations.lerobot") + "print(dataset[0]['action'].shape)"
     )
     assert "[2, 14]" in in_lerobot(tmp_path, "manual.py").stdout
-    assert done.stderr.count("--profile seek") == 1 and not list(tmp_path.rglob("view/**/*.mp4"))
+    assert "will be slow" not in done.stderr and not list(tmp_path.rglob("view/**/*.mp4"))
+    assert len(list(tmp_path.glob("fast/*/*.mp4"))) == 6
+    epireel.export(store, tmp_path / "exact", link=True, progress=False)
+    (tmp_path / "twice.py").write_text(2 * example("import epireel.integrations.lerobot").replace('"view"', '"exact"'))
+    assert in_lerobot(tmp_path, "twice.py").stderr.count("--seek-copy=") == 1
     epireel.label(store[:1], bad=(20, 22), reason="hand")
     done = in_lerobot(tmp_path, *call, "--output_dir=second")
     assert done.returncode and "episode_0 has different bad rows" in done.stderr
