@@ -30,7 +30,7 @@ from epireel.common.machine import usable_cores
 from epireel.readers.store import Store
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, UsageError
-from epireel.schema.storage.local import sync
+from epireel.schema.storage.local import sync_path
 
 _MANIFEST = "meta/epireel-export.json"
 _STAGE = ".epireel-export-"
@@ -215,11 +215,7 @@ def _move_in(stage: Path, out: Path, replaced: list[str]) -> None:
     (stage / "old").mkdir()
     (stage / "leaving.json").write_text(json.dumps(replaced))
     for path in [*stage.rglob("*"), stage] if replaced else []:  # or a power cut could lose both datasets
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_path(str(path))
     try:
         stage.rename(out / _MOVING)
         _finish_moving(out)

@@ -176,8 +176,8 @@ def _videos(link: Link) -> set[str]:
 
 
 def _complete(copy: SeekCopy, link: Link, store: Store, numbers: Collection[int]) -> None:
-    episodes = map(store.episode, sorted(numbers))
-    copy.complete((episode, _videos(link) & episode.key_info.keys()) for episode in episodes)
+    episodes, videos = map(store.episode, sorted(numbers)), _videos(link)
+    copy.complete((episode, videos & episode.key_info.keys()) for episode in episodes)
 
 
 def long_gop_warning(link: Link, root: Path, store: Store, numbers: Collection[int]) -> str | None:
@@ -320,9 +320,10 @@ class LinkedRows:
         if [segment.stop - segment.start for segment in self._segments] != lengths:
             raise StoreError(f"{root / LINK_FILE} does not match meta/episodes. Make the link again.")
         self.bounds = np.cumsum([0, *lengths])
-        self._cache, self._copy = Cache(_CACHE_BYTES), SeekCopy(self.link.seek_copy) if self.link.seek_copy else None
-        if self._copy:
-            _complete(self._copy, self.link, self.store, set(self.numbers))
+        self._cache, self._stand_ins = Cache(_CACHE_BYTES), dict[str, SeekCopy]()
+        if self.link.seek_copy:
+            _complete(copy := SeekCopy(self.link.seek_copy), self.link, self.store, set(self.numbers))
+            self._stand_ins = dict.fromkeys(_videos(self.link), copy)
         columns = {
             key: Column(name, {}, shape, is_mask=MASK_KEYS.get(key) == name)
             for key, (name, shape) in self.link.columns.items()
@@ -369,7 +370,7 @@ class LinkedRows:
         shape, dtype = self.link.sizes.get(key, stored.key_info[name].shape), stored.key_info[name].dtype
         pictures = [cache.for_samples.empty((len(rows), *shape), dtype) for rows in requests]
         request = Request(stored, name, [[start + row for row in rows] for rows in requests], pictures)
-        gather([request], is_batch=len(requests) > 1, stand_in=self._copy if name in _videos(self.link) else None)
+        gather([request], is_batch=len(requests) > 1, stand_in=self._stand_ins.get(name))
         return pictures
 
     def depth_codes(self, episode: int, key: str, rows: list[int]) -> Array:

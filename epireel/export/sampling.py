@@ -8,6 +8,7 @@ picture then counts for the rows that are nearest to it. The choice depends only
 import cv2
 import numpy as np
 
+from epireel.export.packets import places_of_rows
 from epireel.readers.episode import Episode
 from epireel.readers.training.statistics import add_to_histograms
 from epireel.schema.spans import Array
@@ -41,11 +42,10 @@ def choose_sample(episode: Episode, stream: str, rows: range, step: int, stored:
 
 def _is_cheap(episode: Episode, stream: str, rows: range, step: int) -> Array:
     """For each row, whether it is among the first 1/step of its GOP's rows to be decoded."""
-    chunks, within = np.divmod(np.arange(rows.start, rows.stop), episode.record.streams[stream].chunk_rows)
+    chunks, shown = places_of_rows(episode, stream, rows.start, rows.stop).T
     parts, longest = [], 0
     for chunk in np.unique(chunks).tolist():
-        index = episode.chunk_index(stream, chunk)
-        packets = index.rows[within[chunks == chunk]]
+        index, packets = episode.chunk_index(stream, chunk), shown[chunks == chunk]
         _, gops, sizes = np.unique(index.starts[packets], return_inverse=True, return_counts=True)
         ranks = np.argsort(np.lexsort((packets, gops))) - (np.cumsum(sizes) - sizes)[gops]
         parts.append(ranks * step < sizes[gops])

@@ -169,6 +169,10 @@ class Batches:
         if number > current.first or (self._named is not None and number == current.stop - 1):
             self._count(current)
 
+    @property
+    def _begun(self) -> list[Pass]:
+        return [each for each in self._open if each.given > each.first]
+
     def _next_pass(self) -> Pass:
         if saved := self._saved:
             return Pass(saved.epoch, saved.batches, self.count, saved.batches)
@@ -183,7 +187,7 @@ class Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """As trainers call it, before each pass. A loaded state knows the epoch better than they do."""
-        epoch, begun = whole_number("epoch", epoch, 0), [each for each in self._open if each.given > each.first]
+        epoch, begun = whole_number("epoch", epoch, 0), self._begun
         if self._saved and begun and self._named == epoch - 1:  # a resumed pass of one batch was no look after all
             if self._saved.follows_a_whole_epoch:  # with max_steps, Lightning adds that batch to the epoch before
                 self._saved = _Saved(begun[-1].epoch, begun[-1].given, follows_a_whole_epoch=False)
@@ -205,7 +209,7 @@ class Batches:
         self._saved = self._saved if self._saved and self._saved.epoch == epoch else None
 
     def state_dict(self) -> State:
-        begun = [each for each in self._open if each.given > each.first]
+        begun = self._begun
         current = begun[-1] if begun else None if self._saved else self._last
         current = current or self._next_pass()
         is_over = 0 < self.count <= current.given

@@ -56,8 +56,8 @@ class BlockShuffle:
         seed = int(np.random.SeedSequence([self.seed, epoch, place.rank, worker]).generate_state(1)[0])
         budget = plan_budget(self.windows, self._memory, len(counts), self.whole_batch)
         mixing = Mixing(self.windows.in_epoch(self.seed, epoch), mine, budget, seed, done)
-        threads = _usual_threads() if self._threads is None else self._threads
-        threads = threads if self.windows.spec.pictures else 0
+        threads = self._threads if self.windows.spec.pictures else 0
+        threads = _usual_threads() if threads is None else threads
         if not self.whole_batch:
             return _samples(mixing, min(threads, DECODING_THREADS))
         if processes := processes_for(mixing, threads):

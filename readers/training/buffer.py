@@ -56,6 +56,10 @@ class Mixing(NamedTuple):
     seed: int
     skip: int
 
+    @property
+    def left(self) -> int:
+        return int((self.blocks[:, 1] - self.blocks[:, 0]).sum()) - self.skip
+
 
 class Part(NamedTuple):
     """Which of several processes this is. Each follows the whole schedule, and reads every `of`th block."""

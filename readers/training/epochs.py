@@ -166,10 +166,10 @@ class Epochs:
                 self._ranks.compare_pass(number - 1, column == _WHOLE)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to ask.
-        if get_spawning_popen():
+        place = None
+        if get_spawning_popen():  # a spawned worker has no process group to ask
             self.compare_passes()
-        place = self.place if get_spawning_popen() else None
+            place = self.place
         return self.__dict__ | {"running": None, "_parents_place": place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

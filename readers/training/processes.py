@@ -40,12 +40,11 @@ _SLOTS = _AHEAD + 1
 
 def processes_for(mixing: Mixing, threads: int) -> int:
     """How many should decode this pass. 0 if this process does. Only Linux has shared memory without a small limit."""
-    spec, blocks = mixing.windows.spec, mixing.blocks
-    windows = int((blocks[:, 1] - blocks[:, 0]).sum()) - mixing.skip
-    frames = windows * sum(len(spec.rows_of(output)) for output in spec.pictures)
+    spec = mixing.windows.spec
+    frames = mixing.left * sum(len(spec.rows_of(output)) for output in spec.pictures)
     if threads <= MOST_THREADS_ALONE or frames < LEAST_FRAMES or not hasattr(os, "memfd_create"):
         return 0
-    open_blocks = min(mixing.budget.open_blocks, len(blocks))
+    open_blocks = min(mixing.budget.open_blocks, len(mixing.blocks))
     count = min(-(-threads // _CORES_A_PROCESS), open_blocks // _LEAST_BLOCKS_A_PROCESS)
     return count if count > 1 else 0
 
@@ -57,26 +56,32 @@ def filled_batches(
     windows = copy.copy(mixing.windows)
     windows.spec = replace(windows.spec, transform=None)
     bare = Mixing(windows, mixing.blocks, mixing.budget, mixing.seed, mixing.skip)
-    left = int((mixing.blocks[:, 1] - mixing.blocks[:, 0]).sum()) - mixing.skip
-    sizes = [min(batch_size, left - first) for first in range(0, left, batch_size)]
+    left = mixing.left
+    batches = -(-left // batch_size)
     # Half as many threads again, since the blocks that are read at one moment fall unevenly on the processes.
     own_threads = min(math.ceil(1.5 * threads / processes), DECODING_THREADS)
     owner, workers = os.getpid(), list[_Worker]()
+
+    def ask_for(number: int) -> None:
+        if number < batches:
+            for worker in workers:
+                worker.send(number % _SLOTS)
+
     memory = os.memfd_create("epireel-batches")
     try:
         slots = _slots(windows.spec, batch_size, memory)
         workers.extend(_Worker(memory) for _ in range(processes))
         for number, worker in enumerate(workers):
             worker.send((bare, batch_size, own_threads, Part(number, processes)))
-        for number in range(-_AHEAD, len(sizes)):
-            for worker in workers if number + _AHEAD < len(sizes) else ():
-                worker.send((number + _AHEAD) % _SLOTS)
-            if number >= 0:
-                samples = {place: sample for worker in workers for place, sample in worker.receive()}
-                for name, whole in slots[number % _SLOTS].items():
-                    for place, sample in samples.items():
-                        sample[name] = list(whole[place])
-                yield [PendingWindow(samples[place], {}, 0) for place in range(sizes[number])]
+        for number in range(_AHEAD):
+            ask_for(number)
+        for number in range(batches):
+            ask_for(number + _AHEAD)
+            samples = {place: sample for worker in workers for place, sample in worker.receive()}
+            for name, whole in slots[number % _SLOTS].items():
+                for place, sample in samples.items():
+                    sample[name] = list(whole[place])
+            yield [PendingWindow(samples[place], {}, 0) for place in range(min(batch_size, left - number * batch_size))]
     finally:
         os.close(memory)
         for worker in workers if os.getpid() == owner else ():  # a forked child must leave them alone

@@ -94,7 +94,7 @@ class LocalStorage(Storage):
         def sync_some(some: list[str]) -> None:
             for path in some:
                 with self._writing(path.removesuffix(layout.UNFINISHED_SUFFIX)):
-                    _sync_path(self.where(path))
+                    sync_path(self.where(path))
 
         listed, shares = list(paths), []
         threads = max(1, min(_SYNCING_THREADS, len(listed) // _SYNCS_A_THREAD))
@@ -213,10 +213,10 @@ def _make_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         _make_folder(os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        _sync_path(os.path.dirname(folder))
+        sync_path(os.path.dirname(folder))
 
 
-def _sync_path(path: str) -> None:
+def sync_path(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         sync(descriptor)

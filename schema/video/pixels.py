@@ -70,8 +70,7 @@ class GreyConverter:
         if picture.format.name not in _WITH_8_BIT_LUMA:
             picture = self._scaler.scale(picture, "yuv420p", to_bt601=True)
         self._is_limited = picture.color_range != FULL_RANGE and not picture.format.name.startswith("yuvj")
-        plane: Any = picture.planes[0]
-        return np.ndarray((picture.height, picture.width), np.uint8, plane, 0, (plane.line_size, 1))[::step]
+        return _lines_of(picture.planes[0], (picture.height, picture.width))[::step]
 
     def to_full_range(self, levels: Array) -> Array:
         return np.asarray(with_opencv(lambda cv2: cv2.LUT(levels, _TO_FULL_RANGE))) if self._is_limited else levels

@@ -166,7 +166,6 @@ def test_a_group_whose_records_fail_midway_is_taken_back(five, tmp_path, monkeyp
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         replace(old, new)
 
-    monkeypatch.setattr(run, "_GROUP_S", 99)
     monkeypatch.setattr(os, "replace", fail_the_third)
     store = tmp_path / "store"
     assert refusal(five, store).count("Input/output error") == 5
