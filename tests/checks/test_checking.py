@@ -181,7 +181,8 @@ def test_the_guide_adds_a_check_and_an_edited_rule_gets_no_cached_result(path, t
     code = "import epireel, sys; print(*epireel.check(sys.argv[1], workers=1).findings['check'].to_pylist())"
     options = {"cwd": tmp_path / "copy", "env": os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}}
     assert "too_fast" not in python(code, path, **options)
-    (package / "values.py").write_text((package / "values.py").read_text().replace("speed > 0.5", "speed > 0.0"))
+    # Within a second, Python takes a file of the same size for unchanged, and runs its old bytecode.
+    (package / "values.py").write_text((package / "values.py").read_text().replace("speed > 0.5", "speed > 0"))
     assert "too_fast" in python(code, path, **options)
 
 
