@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from epireel.checks.known import findings_in
 from epireel.converters.api import Recording, SourcePath, StreamSpec
 from epireel.converters.pipeline.discovery import Discovery, FoundRecording, SourceEpisode
 from epireel.converters.pipeline.fingerprint import LabelledRecording
@@ -22,7 +23,8 @@ from epireel.readers.episode import Episode
 from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.schema import columns, layout
-from epireel.schema.errors import StoreError
+from epireel.schema.errors import DamageError, StoreError
+from epireel.schema.findings import Findings
 from epireel.schema.record import Record
 from epireel.schema.storage import Storage
 
@@ -37,6 +39,11 @@ def add_store(discovery: Discovery, store: Store) -> None:
         discovery.failures[storage.name] = "The selection has no episodes."
     discovery.failures |= {storage.where(path): str(error) for path, error in store.opened.unreadable.items()}
     discovery.notices += uncommitted(storage)
+    try:
+        found = findings_in(store.opened.members[0]).findings
+    except DamageError as error:
+        found = Findings()
+        discovery.notices.append(str(error))
     chosen: list[Record] = []
     trimmed = cache(partial(trimmed_for, storage, chosen))  # first called after this loop, and only if one is copied
     for episode in store:
@@ -55,9 +62,22 @@ def add_store(discovery: Discovery, store: Store) -> None:
                 origin=SourcePath(f"{episode.id} of {storage.name}"),
                 prepare=partial(_as_converted, storage, episode.row, record.mapped_digest),
                 source_path=record.source_path,
-                from_store=SourceEpisode(storage, with_log, column_files_of(storage, record), trimmed, as_it_reads),
+                from_store=SourceEpisode(
+                    storage,
+                    with_log,
+                    column_files_of(storage, record),
+                    trimmed,
+                    as_it_reads,
+                    _findings_of(record, found),
+                ),
             )
         )
+
+
+def _findings_of(record: Record, found: Findings) -> Findings | None:
+    if (checked := found.episodes.get(record.id)) is None:
+        return None
+    return Findings({record.id: checked.moved_to(record)}, {name: found.groups[name] for name in checked.groups})
 
 
 def _as_converted(storage: Storage, row: dict[str, Any], mapped_digest: str | None, options: object) -> Recording:

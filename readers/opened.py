@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 _CACHE_BYTES = 128 << 20
 """For records, tables and chunk indexes. No file stays open."""
-_MAY_DIFFER_IN_A_COPY = ("stamp", "record", "arrays", "table", "bytes", STORE)
+_MAY_DIFFER_IN_A_COPY = ("stamp", "record", "arrays", "table", "bytes", "dismissed_checks", STORE)
 _REPAIR_IT = "Restore it from a copy, or run `epireel convert SRC --out STORE --repair`."
 _MARK_IT = "The recording is faulty. `epireel verify --deep` finds such rows, and `epireel label --bad` masks them."
 

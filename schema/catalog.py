@@ -62,6 +62,7 @@ SCHEMA = pa.schema(
         ("path_under_src", pa.string()),
         ("content_digest", pa.string()),
         ("content_sketch", pa.string()),
+        ("dismissed_checks", pa.list_(pa.string())),
     ]
 )
 SCALAR_FIELDS = tuple(field.name for field in SCHEMA if field.type != _SHARED_JSON and not field.type.num_fields)
@@ -100,6 +101,7 @@ def row_of(record: Record, path: str) -> dict[str, Any]:
         "excluded": record.labels.excluded,
         "spans": msgspec.to_builtins(record.labels.spans),
         "fields": msgspec.json.encode(record.labels.fields, order="sorted").decode(),
+        "dismissed_checks": sorted({each.check for each in record.labels.dismissed}),
         "derived": msgspec.json.encode(record.labels.columns, order="sorted").decode(),
     }
 

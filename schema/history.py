@@ -86,6 +86,19 @@ class Call(Struct, frozen=True, kw_only=True):
     """The version of that state."""
     changes: list[Change] = []
     """In the order of writing."""
+    findings: Count = 0
+    """The number of the call whose file of findings counts after this one, or 0 if there is none."""
+    earlier_findings: Count = 0
+    """The same before it."""
+
+    @property
+    def changes_findings(self) -> bool:
+        return self.findings != self.earlier_findings
+
+    @property
+    def has_effect(self) -> bool:
+        """Only then does it go into the log."""
+        return bool(self.changes) or self.changes_findings
 
     @property
     def is_atomic(self) -> bool:
@@ -159,9 +172,14 @@ def read_call(storage: Storage, number: int) -> Call | None:
 
 
 def last_number(storage: Storage) -> int:
-    paths = storage.names(layout.CALLS) if storage.can_list else []
+    return max(numbers_in(storage, layout.CALLS), default=0)
+
+
+def numbers_in(storage: Storage, folder: str) -> list[int]:
+    """Of the calls after which its files are named."""
+    paths = storage.names(folder) if storage.can_list else []
     names = (path.rpartition("/")[2].removesuffix(".json") for path in paths)
-    return max((int(name) for name in names if name.isdecimal()), default=0)
+    return [int(name) for name in names if name.isdecimal()]
 
 
 def calls_from(storage: Storage, newest: int) -> Iterator[Call]:

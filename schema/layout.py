@@ -28,6 +28,7 @@ HISTORY = "history"
 """Replaced records and tables move here, under the same paths. Other replaced files stay where they are."""
 CALLS = f"{HISTORY}/calls"
 TAGS = f"{HISTORY}/tags"
+FINDINGS = f"{HISTORY}/findings"
 UNFINISHED_SUFFIX = ".tmp"
 CUT = ":cut"
 
@@ -92,6 +93,10 @@ def outside_history(path: str) -> str:
 
 def call_path(number: int) -> str:
     return f"{CALLS}/{number}.json"
+
+
+def findings_path(number: int) -> str:
+    return f"{FINDINGS}/{number}.json"
 
 
 def tag_path(name: str) -> str:

@@ -42,6 +42,7 @@ class Marker(msgspec.Struct, frozen=True):
     unswept_runs: dict[str, int] = {}
     call: Call | None = None
     prune_after: int | None = None
+    findings: int | None = None
 
     def encode(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self), indent=1).encode() + b"\n"

@@ -15,6 +15,7 @@ from epireel.converters.writing import edit_log
 from epireel.converters.writing.edit_log import IncomingLabels
 from epireel.converters.writing.revisions import column_digest
 from epireel.schema import columns
+from epireel.schema.findings import Findings
 from epireel.schema.record import Checked, CheckedRows, Edit, Labels, Record
 
 
@@ -65,4 +66,23 @@ def on_new_rows(
             edits += [Edit(edit.at, "column", new, digest), *(Edit(edit.at, "input", new, key) for key in inputs)]
     marks = labels.checked and Checked(labels.checked.at, [new for old in labels.checked.marks for new in checked(old)])
     mapped = edit_log.with_edits(msgspec.structs.replace(incoming.labels or Labels(), checked=marks), edits)
-    return replace(incoming, labels=mapped, column_files=files, replaces=edit_log.times_of(labels))
+    return replace(
+        incoming,
+        labels=mapped,
+        column_files=files,
+        replaces=edit_log.times_of(labels),
+        findings=incoming.findings and _findings_on(incoming.findings, rows, names),
+    )
+
+
+def _findings_on(found: Findings, rows: Rows, names: Mapping[str, str | None]) -> Findings | None:
+    """Those that spoil rows, so that an export still stops. They are out of date: the new rows were not checked."""
+    ((episode_id, checked),) = found.episodes.items()
+    moved = [
+        msgspec.structs.replace(each, key=key, start=start, stop=stop)
+        for each in checked.findings
+        if each.spoils and ((key := each.key and names.get(each.key, each.key)) or not each.key)
+        for start, stop in rows.touching(each.start, each.stop)
+    ]
+    checked = msgspec.structs.replace(checked, arrays="", frames=len(rows), shifts={}, findings=moved, groups=[])
+    return Findings({episode_id: checked}) if moved else None

@@ -24,6 +24,7 @@ from epireel.converters.writing.edit_log import ColumnFiles
 from epireel.converters.writing.spec import Options
 from epireel.schema import layout
 from epireel.schema.errors import EpireelError, SourceError, UsageError
+from epireel.schema.findings import Findings
 from epireel.schema.migrations.conversions import fingerprint_of_copy, with_earlier_inputs
 from epireel.schema.record import Record
 from epireel.schema.snapshot import is_store, take_snapshot
@@ -45,6 +46,7 @@ class SourceEpisode:
     """By path, those of its archives that mention episodes which are not copied, without their entries."""
     as_it_reads: Callable[[], Recording]
     """For a mapping."""
+    findings: Findings | None
 
     def descends_from(self, *fingerprints: str) -> bool:
         """True if it has, has replaced, or was copied from an episode with one of these fingerprints."""

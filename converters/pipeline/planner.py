@@ -162,9 +162,9 @@ class Planner:
             options = replace(options, mapping=self._options_of(stored[0]).mapping)
         recording = found.recording_for(options)
         incoming = IncomingLabels(now, {**found.flags, **self.settings.flags})
-        if found.from_store:
+        if source := found.from_store:
             incoming = replace(
-                incoming, labels=found.from_store.record.labels, column_files=found.from_store.column_files
+                incoming, labels=source.record.labels, column_files=source.column_files, findings=source.findings
             )
         return Job(
             storage=self._writing.storage.unsynced(),

@@ -38,6 +38,7 @@ from epireel.converters.pipeline.matching import amend_record
 from epireel.converters.pipeline.planner import MergeLabels, Planner, RunSettings, SkipRemoved, SkipUnchanged
 from epireel.converters.pipeline.side_files import SideFileWriter, shared_side_files
 from epireel.converters.pipeline.summary import ConvertSummary, Notes, choosing_hint
+from epireel.converters.writing.copied_findings import copy_findings
 from epireel.converters.writing.edit_log import IncomingLabels, merge
 from epireel.converters.writing.erasure import erase
 from epireel.converters.writing.labels import new_classes
@@ -109,6 +110,7 @@ class Run:
         self._hints = Counter[str]()
         self._group: list[tuple[Written | Rewritten, NewRecord]] = []
         self._finished: list[_Finished] = []
+        self._with_findings: dict[str, IncomingLabels] = {}
         self.tracebacks: list[str] = []
 
     def convert(self, recordings: list[FoundRecording], execute: Executor) -> None:
@@ -122,6 +124,7 @@ class Run:
             self._unite_duplicates()  # the next run skips what was committed
             raise
         self._unite_duplicates()
+        copy_findings(self._writing, self._with_findings)
         self._notes.count_repeats()
         self._summary.hints += [hint.replace("{}", counted(count, "episode"), 1) for hint, count in self._hints.items()]
 
@@ -253,6 +256,7 @@ class Run:
         self._planner.duplicates.add(record.id)
         self._planner.damaged.pop(record.id, None)
         self._summary.converted.append(record.id)
+        self._note_findings(record.id, self._jobs[record.id].incoming)
         for note in (*record.notes, *result.notes):
             self._notes.add(record.id, note)
         if record.not_kept:
@@ -314,9 +318,14 @@ class Run:
         else:
             self._summary.skipped.append(episode_id)
         self._report_conflicts(episode_id, conflicts)
+        self._note_findings(episode_id, incoming)
         for name, text in incoming.flags.items():
             if text != (stored := self._writing.stored(episode_id, name)):
                 self._notes.add(episode_id, f"its {name} stays {stored!r}, as `epireel label` set it.")
+
+    def _note_findings(self, episode_id: str, incoming: IncomingLabels) -> None:
+        if incoming.findings:
+            self._with_findings[episode_id] = incoming
 
     def _labels_may_change(self, episode_id: str, incoming: IncomingLabels) -> bool:
         """From the catalog alone, so that a second run reads no record."""

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from epireel.common.text import plain_text
 from epireel.schema import spans
+from epireel.schema.findings import Findings
 from epireel.schema.migrations import edits as migrations
 from epireel.schema.record import CheckedRows, Edit, Labels, Record, Span, outside
 from epireel.schema.storage import Storage
@@ -170,6 +171,8 @@ class IncomingLabels:
     """The episode was copied from SRC, and not SRC from the episode."""
     replaces: frozenset[int] = frozenset()
     """Under a mapping, the times of SRC's edits. What an earlier run made of them gives way to `labels`."""
+    findings: Findings | None = None
+    """What the checks have found in SRC's episode, under its id there."""
 
 
 def times_of(labels: Labels) -> frozenset[int]:

@@ -6,9 +6,10 @@ the files that only they used. If it is not certain that a file is unused, the f
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
-from epireel.schema import files, history, layout
+from epireel.schema import files, findings, history, layout, past
 from epireel.schema.errors import RemovedError, StoreError
 from epireel.schema.record import Record
 from epireel.schema.snapshot import Snapshot, read_record
@@ -112,7 +113,7 @@ def orphans(now: Snapshot, replaced: Iterable[str]) -> list[str]:
 
 def unfinished_files(storage: Storage) -> list[str]:
     """What writes of records, of the log and of the marker leave when they are killed."""
-    folders = ("", layout.RECORDS, _KEPT_RECORDS, _KEPT_TABLES, layout.CALLS, layout.TAGS)
+    folders = ("", layout.RECORDS, _KEPT_RECORDS, _KEPT_TABLES, layout.CALLS, layout.TAGS, layout.FINDINGS)
     ours = (layout.MARKER, layout.CATALOG, layout.README, f"{layout.RECORDS}/", f"{layout.HISTORY}/")
     listed = (path for folder in folders for path in storage.names(folder))
     return [path for path in listed if path.endswith(layout.UNFINISHED_SUFFIX) and path.startswith(ours)]
@@ -127,7 +128,8 @@ class Pruning(NamedTuple):
 
 def plan_pruning(storage: Storage, now: Snapshot, replaced_before: float, with_side_files: bool = True) -> Pruning:
     """Without `with_side_files` those are left out, which saves reading the current records."""
-    tagged = {path for tag in history.read_tags(storage) for path in tag.records}.union(now.records)
+    tags = history.read_tags(storage)
+    tagged = {path for tag in tags for path in tag.records}.union(now.records)
     tagged.update(orphans(now, replaced := replaced_records(storage, now)))
     places = [(entry.path, entry.modified) for entry in storage.entries(_KEPT_RECORDS)]
     places += [(path, 0.0) for path in unmoved_records(now) if replaced_before == float("inf")]
@@ -137,9 +139,12 @@ def plan_pruning(storage: Storage, now: Snapshot, replaced_before: float, with_s
         if layout.split_record_path(name := layout.outside_history(path)) and name not in tagged
     }
     dropped = [path for path, time in untagged.items() if time < replaced_before]
-    next_time = min((time for time in untagged.values() if time >= replaced_before), default=None)
+    old_findings = _replaced_findings(storage, now, tags, replaced_before)
+    expired = [path for path, time in old_findings.items() if time < replaced_before]
+    times = (*untagged.values(), *old_findings.values())
+    next_time = min((time for time in times if time >= replaced_before), default=None)
     if not dropped:
-        return Pruning([], next_time)
+        return Pruning(expired, next_time)
     kept = set(replaced).difference(map(layout.outside_history, dropped))
     slugs = set(map(layout.slug_of, dropped))
     data = unused_data(
@@ -149,7 +154,19 @@ def plan_pruning(storage: Storage, now: Snapshot, replaced_before: float, with_s
     def is_candidate(_: str, archive: files.Archive) -> bool:
         return with_side_files and (archive.owner is None or archive.owner in slugs)
 
-    return Pruning([*data, *unused_archives(storage, now, kept, is_candidate), *dropped], next_time)
+    return Pruning([*data, *unused_archives(storage, now, kept, is_candidate), *expired, *dropped], next_time)
+
+
+def _replaced_findings(storage: Storage, now: Snapshot, tags: list[history.Tag], since: float) -> dict[str, float]:
+    """The files of findings that neither the present nor a tag has. Each with when it was replaced, or 0 if before."""
+    numbers = set(history.numbers_in(storage, layout.FINDINGS))
+    if numbers and (numbers := numbers - {findings.newest_number(storage, now.marker)}):
+        numbers -= {findings.number_after(storage, history.number_in(tag.version) or 0) for tag in tags}
+    times = dict.fromkeys(sorted(numbers), 0.0)
+    for call in takewhile(lambda call: call.at / 1e9 >= since, past.calls(storage, now) if times else ()):
+        if call.changes_findings and call.earlier_findings in times:
+            times[call.earlier_findings] = max(times[call.earlier_findings], call.at / 1e9)
+    return {layout.findings_path(number): time for number, time in times.items()}
 
 
 def size_of(storage: Storage, paths: Iterable[str]) -> int:

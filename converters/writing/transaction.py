@@ -23,8 +23,9 @@ import msgspec
 
 from epireel.converters.writing import retention
 from epireel.converters.writing.writer import ZARR_GROUP
-from epireel.schema import catalog, files, history, layout, past
+from epireel.schema import catalog, files, findings, history, layout, past
 from epireel.schema.errors import DamageError, FileTakenError, FullError, MissingFileError, StoreError
+from epireel.schema.findings import Findings
 from epireel.schema.history import Call, Change, Effect, Kind
 from epireel.schema.record import Record, Removal, to_fields
 from epireel.schema.record_file import encode_record, parse_record
@@ -52,7 +53,7 @@ With plain tools (picture chunks need the epireel package installed, unless the 
 
 `records/` holds each episode's metadata and checksums, and `signals/` whatever has a rate of its own.
 `side_files/` has the recordings' small files as they came, in ZIP archives.
-`history/` has the log of changes, the tags, and what earlier versions need.
+`history/` has the log of changes, the tags, what the checks have found, and what earlier versions need.
 """
 
 
@@ -109,6 +110,11 @@ class Transaction:
             paths += [path for tag in history.read_tags(self.storage) for path in tag.records]
         return layout.newest_records(paths)
 
+    @cached_property
+    def earlier_findings(self) -> int:
+        """The call whose findings count until this one ends."""
+        return findings.newest_number(self.storage, self.before.marker)
+
     @property
     def is_tidy(self) -> bool:
         """Whether `finish` has nothing to do."""
@@ -153,13 +159,24 @@ class Transaction:
             return
         number = max([past.last_number(self.storage, self.before), *(each.number for each in self._unlogged)]) + 1
         digest = history.digest_of(self.before.records)
-        self.call = msgspec.structs.replace(self.call, number=number, before=digest, follows=self.before.version)
+        self.call = msgspec.structs.replace(
+            self.call,
+            number=number,
+            before=digest,
+            follows=self.before.version,
+            findings=self.earlier_findings,
+            earlier_findings=self.earlier_findings,
+        )
         marker = self._marker
         last = self.before.catalog_checksum or marker.catalog or marker.last_catalog
         stays = self.call.is_atomic and self.before.catalog_checksum == marker.catalog
         runs = marker.unswept_runs | {self.run: int(time.time())}
         self._set_marker(
-            catalog=marker.catalog if stays else None, last_catalog=last, unswept_runs=runs, call=self.call
+            catalog=marker.catalog if stays else None,
+            last_catalog=last,
+            unswept_runs=runs,
+            call=self.call,
+            findings=self.earlier_findings,
         )
         self._begun = True
         if self.call.kind == Kind.CONVERT and not self.frees_space:
@@ -191,6 +208,16 @@ class Transaction:
         for record, path in zip(records, paths, strict=True):
             self._rows[record.id] = catalog.row_of(record, path)
             self._archives.update(record.side_files)
+
+    def write_findings(self, found: Findings) -> None:
+        """All of the store's. They count when the call ends."""
+        self.begin()
+        self.write(layout.findings_path(self.call.number), findings.encode_findings(found))
+        self.use_findings(self.call.number)
+
+    def use_findings(self, number: int) -> None:
+        self.begin()
+        self.call = msgspec.structs.replace(self.call, findings=number)
 
     def remove(self, removal: Removal) -> None:
         """Only its record. `erasure` deletes the episode's files."""
@@ -251,16 +278,17 @@ class Transaction:
             self.begin()
             call = self.as_logged(after, stopped or self.is_resumed)
             moved = self._replaced_files(after, call)
-        for each in (logged := [*self._unlogged, call] if call.changes else self._unlogged):
+        for each in (logged := [*self._unlogged, call] if call.has_effect else self._unlogged):
             self.write(layout.call_path(each.number), history.encode_call(each))
         self._copy_into_history(moved)
         version = logged[-1].version if logged else self.before.logged_version
         checksum = self._write_catalog(replace(after, logged_version=version))
         self.delete(moved)
-        prune_after = self._marker.prune_after or (int(time.time()) + retention.KEPT_S if moved else None)
+        has_replaced = moved or (call.changes_findings and call.earlier_findings)
+        prune_after = self._marker.prune_after or (int(time.time()) + retention.KEPT_S if has_replaced else None)
         # A catalog that lacks an unreadable record must not look complete, or readers would never be warned.
         current, last = (None, checksum) if after.unreadable else (checksum, None)
-        self._end(swept, catalog=current, last_catalog=last, prune_after=prune_after)
+        self._end(swept, catalog=current, last_catalog=last, prune_after=prune_after, findings=call.findings)
         if self.frees_space:
             with suppress(StoreError):
                 self._write_readme()
@@ -302,7 +330,8 @@ class Transaction:
 
     def _delete_own_files(self, rows: list[dict[str, Any]]) -> None:
         storage, is_column = self.storage, self.call.kind == Kind.ADD_COLUMN
-        self.delete([*(each.new_path for each in self.call.changes), layout.call_path(self.call.number)])
+        self.delete(each.new_path for each in self.call.changes)
+        self.delete([layout.call_path(self.call.number), layout.findings_path(self.call.number)])
         self.delete(path for path in retention.unreferenced(storage, self.before) if layout.run_of(path) == self.run)
         if is_column:
             self.delete(retention.unused_columns(storage, self.before, [row["record"] for row in rows]))

@@ -1,4 +1,4 @@
-"""What earlier checks measured. It is kept in the user's cache folder, since a check writes nothing to a store."""
+"""What earlier checks measured. It is kept in the user's cache folder, as are findings that no store could take."""
 
 import io
 import os
@@ -15,13 +15,12 @@ import msgspec
 import numpy as np
 
 from epireel.checks.episode import EpisodeResult
-from epireel.checks.kinds import Finding
-from epireel.checks.lags import Pools, group_namer
-from epireel.checks.marks import current
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
-from epireel.readers.store import Store
+from epireel.readers.opened import OpenStore
 from epireel.schema import VERSION, layout
+from epireel.schema.errors import DamageError
+from epireel.schema.findings import Findings, decode_findings, encode_findings
 
 _UNUSED_FOR_S = 90 * 24 * 3600
 
@@ -77,10 +76,33 @@ def save_traces(episode: Episode, traces: Traces) -> None:
     _write(_traces_path(episode), file.getvalue())
 
 
+def _findings_path(opened: OpenStore) -> Path:
+    name = opened.storage.name if opened.storage.remote else os.path.realpath(opened.storage.name)
+    key = repr((name, opened.version if opened.at else None))
+    return folder() / f"{layout.checksum(key.encode())[:32]}.findings"
+
+
+def findings_stamp(opened: OpenStore) -> int | None:
+    """It changes when they do, since each save makes a new file."""
+    with suppress(OSError):
+        return hash(((status := _findings_path(opened).stat()).st_ino, status.st_mtime_ns))
+    return None
+
+
+def load_findings(opened: OpenStore) -> Findings:
+    with suppress(OSError, DamageError):
+        return decode_findings(_findings_path(opened).read_bytes(), "")
+    return Findings()
+
+
+def save_findings(opened: OpenStore, findings: Findings) -> None:
+    _write(_findings_path(opened), encode_findings(findings))
+
+
 def forget_unused() -> None:
     for path in folder().glob("*"):
         with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _UNUSED_FOR_S:
+            if path.suffix != ".findings" and time.time() - path.stat().st_mtime > _UNUSED_FOR_S:
                 path.unlink()
 
 
@@ -103,18 +125,3 @@ def _from_array(values: Any) -> Any:
 
 def _to_array(kind: type, packed: Any) -> Any:
     return np.frombuffer(packed[2], packed[0]).reshape(packed[1])
-
-
-def remembered_findings(episode: Episode) -> list[Finding]:
-    """What the last check on this machine found, for plots and pages. Nothing is decoded."""
-    result = load_result(episode)
-    return list(current(episode, result.findings)) if result else []
-
-
-def remembered_lags(store: Store) -> list[dict[str, Any]]:
-    pools, group_of, limits = Pools(), group_namer(store, None), None
-    for episode in store:
-        if result := load_result(episode):
-            pools.add(group_of(episode.row), episode.row, result)
-            limits = result.limits
-    return list(pools.rows(limits)) if limits else []

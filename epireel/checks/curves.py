@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from epireel.checks.evidence import Evidence, Series, mask_of
-from epireel.checks.kinds import Finding
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 REACH = 45

@@ -11,7 +11,8 @@ import numpy as np
 from epireel.checks import pictures, values
 from epireel.checks.curves import Curve, Pair, curves_of
 from epireel.checks.evidence import LABELS, Evidence, Series, mask_of
-from epireel.checks.kinds import CHECKS, Finding, Limits
+from epireel.checks.kinds import CHECKS, Limits
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 
@@ -36,6 +37,7 @@ class EpisodeResult(msgspec.Struct, frozen=True):
     """Of the state and the action, where those move."""
     signatures: dict[str, Array]
     """A few tiny pictures of each stream."""
+    shifts: dict[str, int] = {}
 
 
 def check_episode(evidence: Evidence, limits: Limits) -> EpisodeResult:

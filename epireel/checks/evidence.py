@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from epireel.checks.kinds import Finding
 from epireel.checks.traces import Traces
 from epireel.readers.episode import Episode
 from epireel.schema import spans
+from epireel.schema.findings import Finding
 from epireel.schema.migrations.records import usable_rate
 from epireel.schema.record import DOUBTFUL_PAIRING, bounds
 from epireel.schema.spans import Array

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from epireel.checks.episode import EpisodeResult
-from epireel.checks.kinds import Finding, Limits
+from epireel.checks.kinds import Limits
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 _SAME_PICTURE_LEVELS = 4
@@ -25,6 +26,8 @@ class Comparison:
         self._firsts: dict[tuple[Any, ...], list[tuple[str, Array]]] = defaultdict(list)
         self._lengths: dict[tuple[str, str | None], list[dict[str, Any]]] = defaultdict(list)
         self._spreads: dict[tuple[str, str], tuple[list[str], list[Array]]] = {}
+        self.members: dict[tuple[str, str], list[str]] = defaultdict(list)
+        """The episodes whose values are compared, by the vector's key and its space."""
 
     def add(self, row: dict[str, Any], result: EpisodeResult) -> Iterator[Finding]:
         """Gives a finding if it repeats an earlier one."""
@@ -34,6 +37,7 @@ class Comparison:
                 names
             ):
                 self._spreads[key, space][1].append(spread)
+                self.members[key, space].append(row["id"])
         pictures = np.concatenate(
             [np.zeros(0, np.uint8), *(each.ravel() for _, each in sorted(result.signatures.items()))]
         )

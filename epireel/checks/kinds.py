@@ -1,4 +1,4 @@
-"""The table of checks, their limits, and what a finding holds.
+"""The table of checks, and their limits.
 
 To add a check, give it a row in `CHECKS`, and a field in `Limits` if it has a limit:
 
@@ -106,7 +106,7 @@ CHECKS = {
     "duplicate": Check(
         "the episode repeats another",
         _LEVELS,
-        "no",
+        "if the two have different outcomes",
         advice="To mark one as bad: epireel label {store} --episodes {episode} --bad 0:{stop} --reason duplicate",
     ),
     "length": Check("the episode is much longer or shorter than others of its task", "times as long or as short", "no"),
@@ -139,6 +139,11 @@ class Limits(msgspec.Struct, frozen=True):
     length: Annotated[float, "How many times as long or as short an episode is as the median of its task."] = 2
     lag: Annotated[float, "Seconds by which a stream lags or leads, over its whole confidence interval."] = 0.2
 
+    def changed(self) -> dict[str, float]:
+        """Those that differ from the defaults."""
+        usual = msgspec.structs.asdict(Limits())
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value != usual[name]}
+
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Limits":
         if not isinstance(given := given or {}, Mapping):
@@ -156,20 +161,6 @@ def described() -> list[tuple[str, str]]:
     return [
         (f"{name}={getattr(Limits(), name):g}", kind.__metadata__[0]) for name, kind in Limits.__annotations__.items()
     ]
-
-
-class Finding(msgspec.Struct, frozen=True):
-    """A fault in some rows of one episode. If it `spoils`, those rows are invalid for training."""
-
-    check: str
-    key: str | None
-    start: int
-    stop: int
-    spoils: bool
-    value: float
-    limit: float
-    detail: str | None = None
-    """The elements of a vector, or the other stream or episode."""
 
 
 class Reason(NamedTuple):

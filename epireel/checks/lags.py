@@ -8,6 +8,8 @@ different motions. A small shift, or one in few episodes, may go unseen.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from glob import escape
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -62,26 +64,37 @@ class Lag(msgspec.Struct, frozen=True):
 
 def group_namer(store: Store, by: str | None) -> Callable[[dict[str, Any]], Group]:
     column = by if by is None else require_field(by, store.catalog)
+    return lambda row: group_of(row, [column] if column else ["source", "date" if row["date"] else "source_folder"])
 
-    def group_of(row: dict[str, Any]) -> Group:
-        where = tuple(
-            (name, row[name])
-            for name in ([column] if column else ["source", "date" if row["date"] else "source_folder"])
-        )
-        source, *rest = (str(value) for _, value in where)
-        # A folder may begin with its source's name already.
-        return Group("/".join([source, *(part.removeprefix(f"{source}/") for part in rest if part != source)]), where)
 
-    return group_of
+def group_of(row: dict[str, Any], columns: list[str]) -> Group:
+    where = tuple((name, row[name]) for name in columns)
+    source, *rest = (str(value) for _, value in where)
+    # A folder may begin with its source's name already.
+    return Group("/".join([source, *(part.removeprefix(f"{source}/") for part in rest if part != source)]), where)
+
+
+def shift_flags(lag: dict[str, Any], part: dict[str, Any] | None = None) -> list[str]:
+    """For `epireel shift`, to remove a lag of `Pools.rows` or one of its parts. None unless it is surely a fault."""
+    # Against another stream, it may as well be that one which is off.
+    if (part or lag)["frames"] is None or not (part or lag)["wrong"] or lag["against"] != "state":
+        return []
+    if part:
+        chosen = [("--episodes", escape(each)) for each in part["episodes"]]
+    else:
+        chosen = [("--where", f"{name}={escape(str(value))}") for name, value in lag["group"].where]
+    return [*chain(*chosen), "--key", lag["key"], "--frames", str(round((part or lag)["frames"]))]
 
 
 class Pools:
     def __init__(self) -> None:
         self._pools: dict[Group, dict[Pair, Pool]] = defaultdict(dict)
         self._rates: dict[Group, list[float]] = defaultdict(list)
+        self.members: dict[Group, list[str]] = defaultdict(list)
 
     def add(self, group: Group, row: dict[str, Any], result: EpisodeResult) -> None:
         self._rates[group].append(result.fps)
+        self.members[group].append(row["id"])
         for pair, curve in result.curves:
             self._pools[group].setdefault(pair, Pool(pair.by)).add(row["id"], curve)
 

@@ -1,19 +1,20 @@
 """Findings and the mask: leaving out what a user has dismissed, and marking the rest as bad."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from epireel.checks.kinds import Finding
 from epireel.common.progress import Progress
+from epireel.converters.writing.transaction import Transaction
 from epireel.edits.calls import edit_episodes
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
 from epireel.schema import spans
 from epireel.schema.errors import StoreError
+from epireel.schema.findings import Finding
 from epireel.schema.history import Kind
 from epireel.schema.record import Checked, CheckedRows, Labels, Record
 from epireel.schema.snapshot import take_snapshot
@@ -21,10 +22,14 @@ from epireel.schema.snapshot import take_snapshot
 IDLE = "idle"
 
 
-def current(episode: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
+def undismissed(episode: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
     """The findings without the rows that a user has dismissed."""
-    record = episode.record
+    dismissed_checks = episode.row["dismissed_checks"]  # None in an old catalog
     for finding in findings:
+        if dismissed_checks is not None and finding.check not in dismissed_checks:
+            yield finding
+            continue
+        record = episode.record
         frames = record.shift_of(finding.key)
         own = [
             each for each in record.labels.dismissed if each.check == finding.check and each.key in (None, finding.key)
@@ -36,9 +41,15 @@ def current(episode: Episode, findings: Iterable[Finding]) -> Iterator[Finding]:
 
 
 def mark(
-    store: Store, rows: list[dict[str, Any]], failed: Iterable[str], spoiling: bool, idle: bool, progress: Progress
+    store: Store,
+    rows: list[dict[str, Any]],
+    failed: Iterable[str],
+    spoiling: bool,
+    idle: bool,
+    progress: Progress,
+    also: Callable[[Transaction], None],
 ) -> list[str]:
-    """Replace the checks' marks of the kinds that are asked for. Gives the episodes that changed."""
+    """Replace the checks' marks of the kinds that are asked for, in one store. Gives the episodes that changed."""
     wanted, arrays = (
         defaultdict(list),
         dict(zip(*(store.catalog[name].to_pylist() for name in ("id", "arrays")), strict=True)),
@@ -58,11 +69,8 @@ def mark(
         ordered = sorted(marks, key=lambda each: (each.start, each.stop, each.reason))
         return msgspec.structs.replace(record.labels, checked=Checked(max(at, before.at + 1), ordered))
 
-    skipped, changed = set(failed), []
-    for part in store.by_store():
-        ids = [each for each in part.catalog["id"].to_pylist() if each not in skipped]
-        changed += edit_episodes(part.storage, ids, change, Kind.CHECK, "bad rows", progress)
-    return changed
+    ids = sorted(arrays.keys() - set(failed))
+    return edit_episodes(store.storage, ids, change, Kind.CHECK, "bad rows", progress, also=also)
 
 
 def _undismissed(record: Record, marks: Iterable[CheckedRows]) -> set[CheckedRows]:

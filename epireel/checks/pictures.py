@@ -6,8 +6,9 @@ from itertools import combinations
 import numpy as np
 
 from epireel.checks.evidence import LABELS, Evidence, bridged, most, runs
-from epireel.checks.kinds import Finding, Limits
+from epireel.checks.kinds import Limits
 from epireel.checks.traces import DRIFT_ROWS, apart_from
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 _SPOILING_EMPTY_SHARE = 0.9

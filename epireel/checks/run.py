@@ -1,7 +1,8 @@
-"""`epireel.check`: decode what is not cached, check each episode, then compare the episodes and pool their lags."""
+"""`epireel.check`: decode what is not cached, check each episode, compare the episodes, and keep the results."""
 
+import time
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
-from epireel.checks import cache, marks
+from epireel.checks import cache, duplicates, keeping, marks
 from epireel.checks.episode import EpisodeResult, NotRun, check_episode
 from epireel.checks.evidence import Evidence
 from epireel.checks.groups import Comparison
-from epireel.checks.kinds import Finding, Limits
+from epireel.checks.kinds import Limits
 from epireel.checks.lags import Pools, group_namer
-from epireel.checks.marks import current
+from epireel.checks.marks import undismissed
 from epireel.checks.summary import CheckSummary, finding_row
 from epireel.checks.traces import Traces, trace
 from epireel.common.progress import Progress
@@ -25,8 +27,10 @@ from epireel.edits.calls import choose_episodes
 from epireel.readers.episode import Episode
 from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
+from epireel.schema import layout
 from epireel.schema.catalog import STORE
-from epireel.schema.errors import EpireelError
+from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.findings import DUPLICATE, LAGS, CheckedEpisode, CheckedGroup, Finding, Findings
 from epireel.schema.storage import Location, Storage
 
 
@@ -38,6 +42,7 @@ def check(
     limits: Mapping[str, float] | None = None,
     mark: bool = False,
     trim_idle: bool = False,
+    read_only: bool = False,
     workers: int | None = None,
     executor: str = "processes",
     ray_address: str | None = None,
@@ -48,7 +53,9 @@ def check(
         summary = epireel.check(store.select(source="react"))
         summary.findings, summary.lags
 
-    Without `mark` or `trim_idle` it writes nothing to the store. With them, open the store again to see the new marks.
+    The findings and lags go into the store, as one call in its history. Pages show them, and an export stops at invalid
+    rows until they are marked or dismissed. If the store cannot be written, is busy or was opened with `at`, they stay
+    on this machine. No row becomes bad without `mark` or `trim_idle`. With them, open the store again to see the marks.
 
     Each episode is decoded once. About 40 bytes a row and stream are cached in `$XDG_CACHE_HOME/epireel/checks`, until
     90 days after their last use. So a second run, with other limits too, decodes only episodes that were added,
@@ -61,6 +68,7 @@ def check(
         limits: limits to change, such as {"black": 20}. `epireel check --help` lists them.
         mark: mark the invalid rows as bad. This replaces the marks of earlier checks, and leaves yours alone.
         trim_idle: mark the idle rows at each end, in the same way.
+        read_only: write nothing to the store.
         workers: how many episodes at once. By default, as many as there are cores.
         executor: "processes" on this machine, or "ray".
         ray_address: the Ray cluster. By default, Ray's own.
@@ -71,39 +79,90 @@ def check(
 
     Raises:
         UsageError: an argument is wrong, or no episode matches.
-        StoreError: the store cannot be reached or written.
+        StoreError: the store cannot be reached, or marks cannot be written.
     """
+    if read_only and (mark or trim_idle):
+        raise UsageError("--read-only cannot go with --mark or --trim-idle, which write to the store.")
     shown, chosen = Progress(progress), choose_episodes(store, episodes, "checked", mark or trim_idle)
     execute = executor_named(executor, workers, ray_address)
-    summary = _run_checks(chosen, Limits.of(limits), by, execute, shown)
+    summary, findings = _run_checks(chosen, Limits.of(limits), by, execute, shown)
+    for part in chosen.by_store():
+        opened, own = part.opened.members[0], findings.of(part.catalog["id"].to_pylist())
+        if mark or trim_idle:
+            rows, keep = summary.findings.to_pylist(), partial(keeping.add_to_call, new=own)
+            summary.marked += marks.mark(part, rows, summary.failed, mark, trim_idle, shown, keep)
+            keeping.forget_local(opened, own.episodes)
+        else:
+            keeping.keep(opened, own, read_only, shown)
     if mark or trim_idle:
-        summary.marked = marks.mark(chosen, summary.findings.to_pylist(), summary.failed, mark, trim_idle, shown)
         summary.findings = marks.with_current_masks(summary.findings, chosen)
     return summary
 
 
-def _run_checks(store: Store, limits: Limits, by: str | None, execute: Executor, progress: Progress) -> CheckSummary:
+def _run_checks(
+    store: Store, limits: Limits, by: str | None, execute: Executor, progress: Progress
+) -> tuple[CheckSummary, Findings]:
     group_of, comparison, pools = group_namer(store, by), Comparison(limits), Pools()
     failed = {path: str(error) for path, error in store.opened.unreadable.items()}
-    checker, found = _Checker(limits, failed), defaultdict[str, list[Finding]](list)
-    not_run = Counter[NotRun]()
+    checker, checked, not_run = _Checker(limits, failed), dict[str, CheckedEpisode](), Counter[NotRun]()
     checker.decode_what_is_new(store, execute, progress)
     for episode in store:
         if own := checker.result_of(episode):
-            found[episode.id] += [*own.findings, *comparison.add(episode.row, own)]
+            checked[episode.id] = CheckedEpisode(
+                at=time.time_ns(),
+                arrays=episode.row["arrays"],
+                fingerprint=episode.row["fingerprint"],
+                frames=episode.frames,
+                shifts=own.shifts,
+                limits=limits.changed(),
+                findings=list(map(_rounded, [*own.findings, *comparison.add(episode.row, own)])),
+            )
             not_run.update(own.not_run)
             pools.add(group_of(episode.row), episode.row, own)
     for episode_id, finding in comparison.lengths():
-        found[episode_id].append(finding)
-    rows: list[dict[str, Any]] = []
-    for episode_id, findings in found.items():
-        if findings:
-            episode = store[episode_id]
-            rows += [finding_row(episode, group_of(episode.row), each) for each in current(episode, findings)]
-    rows += [finding_row(None, space, finding) for space, finding in comparison.flat_values()]
+        checked[episode_id].findings.append(_rounded(finding))
+    flat, lags = [(space, _rounded(each)) for space, each in comparison.flat_values()], list(pools.rows(limits))
+    rows = [finding_row(episode, group_of(episode.row), each) for episode, each in _to_report(store, checked)]
+    rows += [finding_row(None, space, finding) for space, finding in flat]
     cache.forget_unused()
     skipped = [msgspec.structs.asdict(each) | {"episodes": count} for each, count in not_run.items()]
-    return CheckSummary(store.name, len(found), checker.decoded, rows, list(pools.rows(limits)), skipped, failed)
+    summary = CheckSummary(store.name, len(checked), checker.decoded, rows, lags, skipped, failed)
+    findings = Findings(checked, {})
+    for group, ids in pools.members.items():
+        own_lags = [{name: row[name] for name in row if name != "group"} for row in lags if row["group"] == group]
+        _add_group(findings, CheckedGroup(LAGS, [name for name, _ in group.where], lags=own_lags), ids)
+    for (key, space), ids in comparison.members.items():
+        of_space = [each for where, each in flat if (each.key, where) == (key, space)]
+        _add_group(findings, CheckedGroup(key, [f"{key}_space"], of_space), ids)
+    return summary, findings
+
+
+def _rounded(finding: Finding) -> Finding:
+    """In plain numbers, which JSON can hold."""
+    value, limit = (float(f"{each:.4g}") for each in np.nan_to_num([finding.value, finding.limit]).clip(-1e300, 1e300))
+    start, stop = int(finding.start), int(finding.stop)
+    return Finding(finding.check, finding.key, start, stop, bool(finding.spoils), value, limit, finding.detail)
+
+
+def _add_group(findings: Findings, group: CheckedGroup, ids: list[str]) -> None:
+    """It is named after its content, so that a second check changes nothing."""
+    data = msgspec.json.encode(group)
+    name = layout.checksum(data + msgspec.json.encode(ids))[:16]
+    findings.groups[name] = msgspec.json.decode(data, type=CheckedGroup)
+    for each in ids:
+        findings.episodes[each].groups.append(name)
+
+
+def _to_report(store: Store, checked: dict[str, CheckedEpisode]) -> Iterator[tuple[Episode, Finding]]:
+    repeats = {name: each for name, own in checked.items() for each in own.findings if each.check == DUPLICATE}
+    judged: dict[str, Finding] = {}
+    for name, family in duplicates.families(repeats).items():
+        if name == family[0]:
+            judged |= duplicates.judged((store[each] for each in family), repeats)
+    for name, own in checked.items():
+        found = [each for each in own.findings if each.check != DUPLICATE] + ([judged[name]] if name in judged else [])
+        if found:
+            yield from ((episode, each) for episode in [store[name]] for each in undismissed(episode, found))
 
 
 class _Checker:
@@ -151,6 +210,7 @@ class _Checker:
     def _apply_rules(self, episode: Episode, traces: Traces, is_new: bool) -> None:
         try:
             found = check_episode(Evidence.of(episode, traces), self._limits)
+            found = msgspec.structs.replace(found, shifts=episode.record.labels.totals)
         except EpireelError as error:
             self._failed[episode.id] = str(error)
             return

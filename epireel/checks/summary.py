@@ -8,18 +8,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from epireel.checks.kinds import CHECKS, Finding
-from epireel.checks.lags import Group
+from epireel.checks.kinds import CHECKS
+from epireel.checks.lags import Group, shift_flags
 from epireel.common.text import as_repr, counted
 from epireel.readers.episode import Episode
 from epireel.schema import spans
+from epireel.schema.findings import DUPLICATE, Finding
 
 Rows = list[dict[str, Any]]
 _MOST_LISTED = 3
 _MOST_GROUPS = 8
 _MOST_IN_A_COMMAND = 50
-_WIDEST_DETAIL = 160
+_WIDEST_DETAIL = 240
 _TO_MARK = "To mark them as bad: epireel check {store} --mark"
+_TO_RELABEL = "To correct an outcome: epireel label {store} --episodes {episode} --set-outcome OUTCOME"
 _TO_DISMISS = "If one is not a fault: epireel label {store} --episodes {episode} --dismiss {reason}"
 _FINDINGS = pa.schema(
     {
@@ -110,12 +112,7 @@ class CheckSummary:
 def finding_row(episode: Episode | None, group: Group | str, finding: Finding) -> dict[str, Any]:
     """Without an episode, it is about all those of a space."""
     row = {name: getattr(finding, name) for name in finding.__struct_fields__}
-    row |= {
-        "value": float(f"{finding.value:.4g}"),
-        "limit": float(f"{finding.limit:.4g}"),
-        "spoils": bool(finding.spoils),
-        "unit": CHECKS[finding.check].unit,
-    }
+    row["unit"] = CHECKS[finding.check].unit
     if episode is None or isinstance(group, str):
         return row | {"episode": None, "start": None, "stop": None, "group": group, "masked": False}
     is_masked = not len(spans.gaps(episode.bad_rows, finding.start, finding.stop))
@@ -192,6 +189,8 @@ def _kind_lines(store: str, rows: Rows) -> list[str]:
         "stop": first["stop"],
     }
     advice = [_TO_MARK, _TO_DISMISS] if first["spoils"] else [CHECKS[first["check"]].advice]
+    if first["spoils"] and first["check"] == DUPLICATE:
+        advice.insert(0, _TO_RELABEL)
     return lines + [f"  {each.format(**words)}" for each in advice]
 
 
@@ -225,9 +224,8 @@ def _measured_lines(store: str, rows: Rows) -> list[str]:
     best, *others = rows
     also = "".join(f"; {row['frames']:+g} against {row['against']}" for row in others[:2])
     role = ", which is the controller's delay and not a fault" if best["key"] == "state" else ""
-    where = [part for name, value in best["group"].where for part in ("--where", f"{name}={escape(str(value))}")]
     line = f"    {best['key']}: {_figures(best)} against {best['against']}{also}{role}"
-    return [line, *_shift_command(store, best, best, where)]
+    return [line, *_shift_command(store, shift_flags(best))]
 
 
 def _divided_lines(store: str, row: dict[str, Any]) -> list[str]:
@@ -237,7 +235,7 @@ def _divided_lines(store: str, row: dict[str, Any]) -> list[str]:
         more = f" and {len(ids) - _MOST_LISTED:,} more (--json has all)" if len(ids) > _MOST_LISTED else ""
         lines.append(f"      {_figures(part)}: {', '.join(ids[:_MOST_LISTED])}{more}")
         if len(ids) <= _MOST_IN_A_COMMAND:
-            lines += _shift_command(store, row, part, [word for each in ids for word in ("--episodes", escape(each))])
+            lines += _shift_command(store, shift_flags(row, part))
     if rest := row["episodes"] - sum(len(part["episodes"]) for part in row["parts"]):
         lines.append(f"      The lag is not known for {counted(rest, 'episode')}.")
     return lines
@@ -247,9 +245,5 @@ def _figures(lag: dict[str, Any]) -> str:
     return "{:+g} ({:+g} to {:+g})".format(lag["frames"], *lag["interval"])
 
 
-def _shift_command(store: str, row: dict[str, Any], lag: dict[str, Any], selecting: list[str]) -> list[str]:
-    # Against another stream, it may as well be that one which is off.
-    if not lag["wrong"] or row["against"] != "state":
-        return []
-    flags = [*selecting, "--key", row["key"], "--frames", str(round(lag["frames"]))]
-    return [f"      To remove it: {shlex.join(['epireel', 'shift', store, *flags])}"]
+def _shift_command(store: str, flags: list[str]) -> list[str]:
+    return [f"      To remove it: {shlex.join(['epireel', 'shift', store, *flags])}"] if flags else []

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from epireel.checks.evidence import Evidence, Series, around, is_switch, most, runs
-from epireel.checks.kinds import Finding, Limits
+from epireel.checks.kinds import Limits
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 _LONGEST_DELAY_S = 0.6

@@ -62,6 +62,7 @@ Exit status: 1 if invalid rows are not marked as bad, a lag is over its limit, o
 @click.argument("store")
 @click.option("--mark", is_flag=True, help="Mark the invalid rows as bad.")
 @click.option("--trim-idle", is_flag=True, help="Mark the idle rows at each end as bad.")
+@click.option("--read-only", is_flag=True, help="Write nothing to the store. The findings stay on this machine.")
 @click.option(
     "--by", metavar="COLUMN", help="Measure one lag for each of its values.  [default: a source and a date or folder]"
 )
@@ -81,7 +82,11 @@ def check(
     where: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Find faults in pictures, touch, values and times, and measure how far each stream lags."""
+    """Find faults in pictures, touch, values and times, and measure how far each stream lags.
+
+    The findings and lags are kept in the store. Its pages show them, and an export stops at invalid rows until they are
+    marked or dismissed.
+    """
     from epireel.checks.run import check
 
     try:

@@ -88,6 +88,11 @@ Examples:
     is_flag=True,
     help="Decode every frame, for exact statistics of pictures, and to find frames that were damaged in the recording.",
 )
+@click.option(
+    "--ignore-findings",
+    is_flag=True,
+    help="Also export rows that `epireel check` has found invalid, and that are neither marked nor dismissed.",
+)
 @_splitting("train")
 @at_option
 @selecting
@@ -99,6 +104,7 @@ def export(
     seek_copy: str | None,
     overwrite: bool,
     decode_all: bool,
+    ignore_findings: bool,
     split: str,
     validation: float | None,
     seed: int | None,
@@ -125,7 +131,17 @@ def export(
     flags += more
     click.echo(
         export_lerobot(
-            chosen, lerobot, Progress(), lerobot_version, link, flags, side, overwrite, decode_all, seek_copy
+            chosen,
+            lerobot,
+            Progress(),
+            lerobot_version,
+            link,
+            flags,
+            side,
+            overwrite,
+            decode_all,
+            seek_copy,
+            ignore_findings,
         )
     )
 

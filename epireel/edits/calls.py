@@ -6,7 +6,7 @@ episode's own edits, by which stores merge. `transaction` makes the call whole, 
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from epireel.common.progress import Progress
@@ -66,8 +66,11 @@ def edit_episodes(
     progress: Progress,
     title: str | None = None,
     column_files: ColumnFiles | None = None,
+    also: Callable[[Transaction], None] | None = None,
 ) -> list[str]:
     """Make one call. Gives the episodes that changed. With a `title`, a progress bar is shown.
+
+    `also` writes what else belongs to the call.
 
     `summary` goes into the store's log, where a removal does not reach. So it must quote no label.
     """
@@ -83,6 +86,8 @@ def edit_episodes(
                 }
                 writing.commit(prepare_revision(writing, writing.stored(episode_id, "record"), labels, own))
                 progress.advance()
+        if also:
+            also(writing)
     return plan.changed
 
 

@@ -25,7 +25,7 @@ from epireel.converters.writing.transaction import Transaction
 from epireel.edits.calls import MOST_LISTED, choose_episodes, require_present
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, as_store
-from epireel.schema import files, history, layout, past
+from epireel.schema import files, findings, history, layout, past
 from epireel.schema.errors import DamageError, MissingFileError, RemovedError, StoreError, UsageError
 from epireel.schema.history import Call, Effect, Kind
 from epireel.schema.migrations.edits import is_real_time
@@ -37,6 +37,8 @@ _OF_EDITS = (Kind.LABEL, Kind.SHIFT, Kind.ADD_COLUMN)
 """The calls that are in the episodes' own edits, whole."""
 _LEARNT_SINCE = ("fingerprint", "recording", "source_path", "side_files", "content_digest", "content_sketch")
 """Fields in which a later conversion notes more about the same recording."""
+_FINDINGS = "findings"
+"""Stands among the keys of a call's records, for its file of findings."""
 _REACH_PAST = "To undo an earlier edit, name its episodes, as in --episodes '*'."
 
 
@@ -65,6 +67,8 @@ class _Target:
     """Its own, and those of the later calls. Any of those that still counts has changed nothing, and goes with it."""
     written: dict[str, str] = field(default_factory=dict)
     """By episode, the path of the last record that the call wrote."""
+    findings: int | None = None
+    """The call whose findings come back."""
 
     def __str__(self) -> str:
         when = f"{datetime.fromtimestamp(self.at / 1e9):%Y-%m-%d %H:%M:%S}"
@@ -97,7 +101,10 @@ def take_back(
         writing.plan(kind, at, dict.fromkeys(earlier, Effect.CHANGED), summary, takes_back=call and call.number)
         redone = history.read_call(writing.storage, call.takes_back) if call and call.takes_back else None
         what = _Target(redone.at, {}, redone) if redone else "an earlier edit" if kind == Kind.REDO else target
-        lines = [f"{'Undid' if kind == Kind.UNDO else 'Redid'} {what} in {counted(len(earlier), 'episode')}."]
+        extent = f" in {counted(len(earlier), 'episode')}" if earlier else ""
+        lines = [f"{'Undid' if kind == Kind.UNDO else 'Redid'} {what}{extent}."]
+        if target.findings is not None:
+            writing.use_findings(target.findings)
         for name, path in earlier.items():
             now = record_to_edit(writing, name)
             fields = _restored(writing, target, now, path, at) if path else _cancelled(writing, target, now, at)
@@ -120,6 +127,7 @@ def _newest(writing: Transaction, ids: list[str] | None, kind: Kind) -> _Target:
         digest = call.before
         times.append(call.at)
         keys = {each.key for each in call.changes if each.effect and (ids is None or each.key in by_key)}
+        keys |= {_FINDINGS} if ids is None and call.changes_findings else set()
         keys -= taken_back[call.number] | added
         if ids is not None:  # an episode's own story begins where it was added
             added |= call.keys(Effect.ADDED)
@@ -144,7 +152,7 @@ def _target_of(
     writing: Transaction, call: Call, keys: set[str], by_key: dict[str, str], times: frozenset[int], passed: set[str]
 ) -> _Target:
     """`passed` are the episodes in which a later call stays, so that their earlier records cannot come back."""
-    target = _Target(call.at, {}, call, times)
+    target = _Target(call.at, {}, call, times, findings=call.earlier_findings if _FINDINGS in keys else None)
     if call.kind == Kind.REMOVE:
         raise UsageError(
             f"Nothing was undone. The newest change is {target}, and a removal is permanent. {_REACH_PAST}"
@@ -159,7 +167,7 @@ def _target_of(
             f"Nothing was undone. The newest change is {target}, which cut recordings otherwise. Convert them again "
             f"with the earlier mapping and --overwrite. {_REACH_PAST}"
         )
-    if unreadable := keys - by_key.keys():
+    if unreadable := keys - by_key.keys() - {_FINDINGS}:
         raise StoreError(f"Nothing was changed, since the record of {min(unreadable)} cannot be read. Repair it first.")
     for change in (each for each in call.changes if each.key in keys):
         name = by_key[change.key]
@@ -173,7 +181,14 @@ def _target_of(
                     + ("" if call.kind == Kind.UNDO else f" {_REACH_PAST}")
                 )
         target.written[name] = change.new_path
-    if not target.replaced:
+    try:
+        findings.read_findings(writing.storage, target.findings or 0)
+    except DamageError:
+        raise _CannotRestoreError(
+            f"Nothing was changed. The findings from before {target} were pruned or are damaged."
+            + ("" if call.kind == Kind.UNDO else f" {_REACH_PAST}")
+        ) from None
+    if not target.replaced and target.findings is None:
         raise _CannotRestoreError(f"Nothing is left of {target}.")
     return target
 

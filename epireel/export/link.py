@@ -4,8 +4,9 @@ meta/epireel-link.json lists the store's rows for each episode of the dataset. `
 checks it against the store each time it is opened, and `LinkedRows` reads the rows.
 
 A link still opens after episodes were added or excluded, or other episodes were edited. It is refused, with the command
-that makes it again, once one of its own episodes has changed. A link that is already open keeps its rows. A link
-that was made at a tag reads that version, so only a removal of one of its episodes ends it.
+that makes it again, once one of its own episodes has changed. It is also refused while a later check has open findings
+that spoil its rows. A link that is already open keeps its rows. A link that was made at a tag reads that version, so
+only a removal of one of its episodes ends it.
 
 It gives the values of a full export, with two differences. Where the export would encode frames, the link gives the
 store's pixels, or those of its seek copy. And the statistics of pictures come from a sample of the rows. A link has no
@@ -27,6 +28,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from epireel.common.text import as_lines, counted
+from epireel.export import findings
 from epireel.export.cameras import Camera, Declared, Form, ImageWriter
 from epireel.export.dataset import ExportedEpisode, Stats, Version3
 from epireel.export.features import COMPUTED, MASK_KEYS, Column, Derived, Features
@@ -112,15 +114,24 @@ class Link(Struct, frozen=True):
     """The shape of each camera whose pictures are scaled in some episodes."""
     seek_copy: str | None = None
     """The folder of the seek copy that its video is read from."""
+    ignores_findings: bool = False
 
 
 class LinkWriter(Version3):
     def __init__(
-        self, root: Path, plan: Plan, cleanup: ExitStack, out: Path, selection: list[str] | None, copy: SeekCopy | None
+        self,
+        root: Path,
+        plan: Plan,
+        cleanup: ExitStack,
+        out: Path,
+        selection: list[str] | None,
+        copy: SeekCopy | None,
+        ignores_findings: bool,
     ) -> None:
         """`out` is where the link will be once it is complete."""
         super().__init__(root, plan, cleanup)
         self._out, self._selection, self._copy = out, selection, copy
+        self._ignores_findings = ignores_findings
         # Episodes with no usable row are listed too, since a label can give them some.
         self._linked = {
             each.id: LinkedEpisode(each.id, {column: each.row[column] for column in _CHANGES}, [])
@@ -159,6 +170,7 @@ class LinkWriter(Version3):
                 )
             },
             seek_copy=str(self._copy.folder) if self._copy else None,
+            ignores_findings=self._ignores_findings,
         )
         self.write_json(LINK_FILE, msgspec.to_builtins(self._link))
 
@@ -221,7 +233,20 @@ def linked_store(link: Link, root: Path) -> Store:
         raise StoreError(
             as_lines([*lines, "Make the link again:", f"  {_command_for(link, root, store.storage.name)}"])
         )
+    if link.at is None and not link.ignores_findings:
+        _require_no_open_findings(link, root, store)
     return store
+
+
+def _require_no_open_findings(link: Link, root: Path, store: Store) -> None:
+    numbers = {name: number for number, name in enumerate(store.catalog["id"].to_pylist())}
+    is_excluded = store.catalog["excluded"].to_numpy()
+    runs = {numbers[each.id]: [(part.start, part.stop) for part in each.segments] for each in link.episodes}
+    served = {number: pairs for number, pairs in runs.items() if not is_excluded[number]}
+    if found := list(findings.open_findings(store, served)):
+        again = _command_for(link, root, store.storage.name)
+        last = f"Unless you dismiss them all, make the link again, with --ignore-findings to keep those rows: {again}"
+        raise StoreError(findings.refusal(found, f"The link {root} has", last))
 
 
 def _find_store(link: Link, root: Path) -> Store:
@@ -303,6 +328,7 @@ def _command_for(link: Link, root: Path, store: str) -> str:
     at = [] if link.at is None else [f"--at={link.at}"]
     export = ["epireel", "export", store, *link.selection, *split, *at, "--lerobot", str(root), "--link"]
     export += [f"--seek-copy={link.seek_copy}"] if link.seek_copy else []
+    export += ["--ignore-findings"] if link.ignores_findings else []
     return f"{remove} && {shlex.join(export)}"
 
 

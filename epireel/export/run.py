@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from epireel.checks.known import findings_stamp
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted, printable
+from epireel.export import findings
 from epireel.export.cameras import Images, ImageWriter, Video, VideoWriter, sampled_pictures
 from epireel.export.dataset import Dataset, Version2, Version3
 from epireel.export.folder import Folder, Summary, inputs_of, write_manifest
@@ -27,7 +29,7 @@ from epireel.export.side_files import copy_side_files
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, as_store
 from epireel.readers.training.splits import Split
-from epireel.schema.errors import UsageError
+from epireel.schema.errors import DamageError, UsageError
 from epireel.schema.storage import Location
 from epireel.seek_copy import SeekCopy
 
@@ -90,6 +92,7 @@ def export(
     split: Split | None = None,
     overwrite: bool = False,
     decode_all: bool = False,
+    ignore_findings: bool = False,
     progress: bool = True,
 ) -> ExportSummary:
     """Write a selection as a LeRobot dataset, as `epireel export` does.
@@ -108,14 +111,15 @@ def export(
         overwrite: replace an earlier export in the folder, if it differs.
         decode_all: decode every frame. That makes the statistics of pictures exact, and finds frames that were damaged
             in the recording. By default, a dataset of 1,000 rows or more is only sampled.
+        ignore_findings: also export rows that `check` has found invalid, and that are neither marked nor dismissed.
         progress: print progress to stderr.
 
     Returns:
         An ExportSummary.
 
     Raises:
-        UsageError: an argument is wrong, the folder holds something else, or the episodes do not fit one dataset.
-            Nothing is written then.
+        UsageError: an argument is wrong, the folder holds something else, the episodes do not fit one dataset, or rows
+            have an open finding that makes them invalid. Nothing is written then.
     """
     chosen = as_store(store)
     if str(version) not in ("3.0", "2.1"):
@@ -128,7 +132,17 @@ def export(
     flags: list[str] | None = [] if link and len(chosen) == len(chosen.opened.members[0].whole_catalog()) else None
     side = split or chosen.part or "train"
     return export_lerobot(
-        chosen, Path(path), Progress(progress), str(version), link, flags, side, overwrite, decode_all, seek_copy
+        chosen,
+        Path(path),
+        Progress(progress),
+        str(version),
+        link,
+        flags,
+        side,
+        overwrite,
+        decode_all,
+        seek_copy,
+        ignore_findings,
     )
 
 
@@ -143,6 +157,7 @@ def export_lerobot(
     overwrite: bool = False,
     decode_all: bool = False,
     seek_copy: Location | None = None,
+    ignore_findings: bool = False,
 ) -> ExportSummary:
     """`selection` has the flags that chose the episodes. A link keeps them, to check them and to repeat the command."""
     if link and version == "2.1":
@@ -158,7 +173,9 @@ def export_lerobot(
     folder, copy = Folder(out := out.expanduser()), None if seek_copy is None else SeekCopy(seek_copy)
     if copy and copy.folder.is_relative_to(out.resolve()):
         raise UsageError(f"A seek copy outlives its links, so it cannot be in {out}. Give it a folder of its own.")
-    inputs = None if link else inputs_of(store, (version, split, decode_all))
+    inputs = (
+        None if link else inputs_of(store, (version, split, decode_all, ignore_findings, _findings_in_force(store)))
+    )
     if inputs and folder.earlier:
         if not (changes := folder.changes(inputs)):
             return ExportSummary(out, False, **msgspec.structs.asdict(folder.earlier.summary), is_unchanged=True)
@@ -169,13 +186,14 @@ def export_lerobot(
             )
     folder.entries_to_replace(overwrite)
     plan = make_plan(store, split, is_version_2=version == "2.1")
+    _stop_at_findings(plan, ignore_findings)
     rows = sum(stop - start for pairs in plan.runs.values() for start, stop in pairs)
     step = 1 if decode_all else _LINK_STEP if link else sampling_step(rows)
     with folder.staged(overwrite) as root:
         with ExitStack() as cleanup:
             dataset: Dataset
             if link:
-                dataset = LinkWriter(root, plan, cleanup, out, selection, copy)
+                dataset = LinkWriter(root, plan, cleanup, out, selection, copy, ignore_findings)
             else:
                 dataset = (Version2 if version == "2.1" else Version3)(root, plan, cleanup)
             threads = ThreadPoolExecutor(usable_cores())
@@ -191,6 +209,25 @@ def export_lerobot(
         if inputs:
             write_manifest(root, inputs, Summary(dataset.episodes, dataset.frames, plan.fps, notices, left_out))
     return summary
+
+
+def _findings_in_force(store: Store) -> list[tuple[int, int | None]]:
+    """The store's version does not tell: a check may have come after it was opened, or may not have written."""
+    return [findings_stamp(each) for each in store.opened.members]
+
+
+def _stop_at_findings(plan: Plan, is_ignored: bool) -> None:
+    try:
+        found = list(findings.open_findings(plan.store, plan.runs))
+    except DamageError:
+        if not is_ignored:
+            raise
+        found = []
+    if found and not is_ignored:
+        anyway = "To export them all the same, add --ignore-findings."
+        raise UsageError(findings.refusal(found, "Nothing was written. The selection has", anyway))
+    if found:
+        plan.notices.append(f"It has rows that `epireel check` has found invalid: {findings.extent(found)}.")
 
 
 def _sampling_notices(plan: Plan, step: int) -> list[str]:

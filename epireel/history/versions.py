@@ -50,8 +50,9 @@ def log(store: Store | Location, *, limit: int | None = None) -> list[dict[str, 
 
     Returns:
         For each call, its `number`, the `version` that it made, its `time`, its `kind` and a `summary`; the ids that it
-        `added`, `changed` and `removed`; the `tags` of that version; and `stopped`, which is true for a conversion that
-        did not reach its end, or still runs. The log holds no labels: `diff` shows those.
+        `added`, `changed` and `removed`; whether it changed the `findings`; the `tags` of that version; and `stopped`,
+        which is true for a conversion that did not reach its end, or still runs. The log holds no labels: `diff` shows
+        those.
 
     Raises:
         StoreError: the store cannot be read.
@@ -72,6 +73,7 @@ def log(store: Store | Location, *, limit: int | None = None) -> list[dict[str, 
             "kind": str(call.kind),
             "summary": call.summary,
             **{effect.value: sorted(ids.get(key, key) for key in _keys(call, effect)) for effect in _NOTICED},
+            "findings": call.changes_findings,
             "tags": names[call.version],
             "stopped": call.kind == Kind.CONVERT and (call.stopped or call.number == running),
         }
@@ -104,6 +106,7 @@ def log_as_text(calls: Sequence[Mapping[str, Any]]) -> str:
             for effect in _NOTICED
             if (ids := call[effect])
         ]
+        counts += ["changed the findings"] if call["findings"] else []
         what = f"{call['kind']} ({call['summary']})" if call["summary"] else call["kind"]
         notes = [*(f"tag {name}" for name in call["tags"]), *(["did not end"] if call["stopped"] else [])]
         line = f"{call['version']:>{width}}  {call['time'][:19].replace('T', ' ')}  {what}: "
@@ -170,7 +173,7 @@ def _is_free(storage: Storage, new: Tag, move: bool) -> bool:
         if name != new.name and name.lower() == new.name.lower():  # many disks do not tell them apart
             raise UsageError(f"The store has the tag {name}, and {new.name} differs only in its case. Choose another.")
         if name == new.name and not move:
-            if (old := history.read_tag(storage, name)).digest == new.digest:
+            if (old := history.read_tag(storage, name)).version == new.version:
                 return False
             raise UsageError(
                 f"The tag {name} names version {old.version}, and stays there. Choose another name, or add --move."
@@ -250,7 +253,7 @@ def prunable_bytes(storage: Storage) -> int | None:
     """What `prune` would free, apart from side files. None if that cannot be told."""
     if not storage.can_list:
         return None
-    if not storage.names(layout.in_history(layout.RECORDS)):
+    if not storage.names(layout.in_history(layout.RECORDS)) and not storage.names(layout.FINDINGS):
         return 0
     try:
         pruning = retention.plan_pruning(storage, take_snapshot(storage), math.inf, with_side_files=False)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from epireel.checks.kinds import Finding
 from epireel.common.text import counted, printable
 from epireel.pages import pictures
 from epireel.pages.panels import Lane, Panel, bad_lanes, lanes_of, panels_of, span_lanes
 from epireel.pages.pictures import NO_ROW, Mosaic, Tile
 from epireel.readers.episode import Episode
 from epireel.schema import columns
+from epireel.schema.findings import Finding
 from epireel.schema.spans import Array
 
 _MOST_ROWS_WITH_READINGS = 200_000

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from epireel.checks.known import group_results
 from epireel.common.text import as_lines, byte_size, counted, printable
 from epireel.history.versions import prunable_bytes, readable_tags
 from epireel.readers.episode import parse_keys
@@ -100,7 +101,7 @@ def as_text(facts: dict[str, Any]) -> str:
     return as_lines(lines)
 
 
-def overview_context(store: Store, failures: list[str], lags: list[dict[str, Any]]) -> dict[str, Any]:
+def overview_context(store: Store, failures: list[str]) -> dict[str, Any]:
     problems = [*failures, *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
     if len(problems) > _MOST_PROBLEMS_LISTED:
         problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
@@ -109,7 +110,7 @@ def overview_context(store: Store, failures: list[str], lags: list[dict[str, Any
         "catalog": store.catalog,
         "totals": totals(store.catalog),
         "problems": [without_paths(problem, store) for problem in problems],
-        "lags": lags,
+        "lags": [lag for each in group_results(store) for lag in each.lags],
     }
 
 

@@ -18,13 +18,13 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from epireel.checks.cache import remembered_findings
-from epireel.checks.kinds import Finding
+from epireel.checks.known import known_of
 from epireel.common.text import as_list
 from epireel.readers.episode import Episode
 from epireel.readers.filters import has_key
 from epireel.schema import spans
 from epireel.schema.errors import UnknownKeyError, UsageError, suggest
+from epireel.schema.findings import Finding
 from epireel.schema.record import Span, bounds
 from epireel.schema.spans import Array
 
@@ -223,10 +223,10 @@ class Lane:
 
 
 def lanes_of(episode: Episode, findings: Iterable[Finding] | None = None) -> list[Lane]:
-    """By default, the findings are those of the last `epireel check` on this machine."""
-    found = remembered_findings(episode) if findings is None else findings
+    """By default, the findings are the open ones."""
+    found = known_of(episode).findings if findings is None else findings
     named = [Lane(f"span {lane.name}", lane.colour, lane.spans) for lane in span_lanes(episode)]
-    return [_segment_lane(episode), *named, *bad_lanes(episode), *_finding_lanes(unmasked(episode, found))]
+    return [_segment_lane(episode), *named, *bad_lanes(episode), *_finding_lanes(list(found))]
 
 
 def span_lanes(episode: Episode) -> list[Lane]:
@@ -250,19 +250,10 @@ def bad_lanes(episode: Episode) -> list[Lane]:
     ]
 
 
-def unmasked(episode: Episode, findings: Iterable[Finding]) -> list[Finding]:
-    """The findings that have rows which are not marked as bad."""
-    return [each for each in findings if len(spans.gaps(episode.bad_rows, each.start, each.stop))]
-
-
-def reason_of(finding: Finding) -> str:
-    return f"{finding.check}:{finding.key}" if finding.key else finding.check
-
-
 def _finding_lanes(findings: list[Finding]) -> list[Lane]:
     by_name: dict[tuple[bool, str], list[tuple[int, int]]] = defaultdict(list)
     for finding in findings:
-        name = f"{'found' if finding.spoils else 'note'} {reason_of(finding)}"
+        name = f"{'found' if finding.spoils else 'note'} {finding.reason}"
         by_name[finding.spoils, name].append((finding.start, finding.stop))
     return [
         Lane(name, _INVALID_COLOUR if is_invalid else _NOTE_COLOUR, spans.merge(spans.as_spans(pairs)))

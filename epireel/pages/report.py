@@ -16,9 +16,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from epireel.checks.cache import load_result, remembered_lags
-from epireel.checks.kinds import Finding
-from epireel.checks.marks import current
+from epireel.checks.known import known_by_episode
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted
@@ -32,6 +30,7 @@ from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.schema import VERSION, catalog
 from epireel.schema.errors import StoreError, UsageError
+from epireel.schema.findings import Finding
 from epireel.schema.layout import checksum
 from epireel.schema.migrations.saved_files import FORMER_REPORT_FILES
 from epireel.schema.storage import Storage
@@ -55,7 +54,8 @@ _PAGES_WORTH_A_WORKER = 30
 def write_report(store: Store, out: Path, progress: Progress, workers: int | None = None) -> Path:
     """Returns the first page. A damaged episode gets a page that says so, and StoreError is raised at the end."""
     present, earlier = _prepare_folder(out), _read_stamps(out)
-    jobs = {episode.id: _job(episode, out) for episode in store}
+    known, folder = known_by_episode(store), out.absolute() / _EPISODES
+    jobs = {each.id: PageJob(each.storage, each.row, known[each.id].findings, folder) for each in store}
     stamps, failed = {episode_id: job.stamp for episode_id, job in jobs.items()}, dict[str, str]()
     done = {
         episode_id: stamps[episode_id]
@@ -80,7 +80,10 @@ def write_report(store: Store, out: Path, progress: Progress, workers: int | Non
         _write_stamps(out, done)
     causes = [failed[episode_id] for episode_id in sorted(failed)]
     _write_atomically(out / LISTING, listing_script(store.catalog, {name: s[:8] for name, s in done.items()}, failed))
-    _write_atomically(out / _INDEX, report_page("overview", **overview_context(store, causes, remembered_lags(store))))
+    _write_atomically(
+        out / _INDEX,
+        report_page("overview", **overview_context(store, causes)),
+    )
     pictures = (name for episode_id in done for name in jobs[episode_id].pictures)
     _delete_outdated(out, {*pictures, *(job.page for job in jobs.values())})
     if len(outdated) < len(jobs):
@@ -104,7 +107,6 @@ class PageJob:
     storage: Storage
     row: dict[str, Any]
     findings: list[Finding]
-    """From the last check, including dismissed findings."""
     folder: Path
     is_alone: bool = True
     """No other job runs beside it, so it may use every core."""
@@ -141,7 +143,7 @@ class PageJob:
         episode = self._episode()
         try:
             mosaic = page_mosaic(episode)
-            context = page_context(episode, mosaic, list(current(episode, self.findings)))
+            context = page_context(episode, mosaic, self.findings)
             if mosaic:
                 self._write_pictures(episode, mosaic)
         except StoreError as error:
@@ -174,11 +176,6 @@ class PageJob:
                 with closing(mosaic.pictures(slice(start, start + count), self.is_alone)) as pictures:
                     movie = encode_movie(pictures, count, mosaic.size, rate, _MOST_BYTES, _GOP, self.is_alone)
                 _write_atomically(self.folder / name, movie)
-
-
-def _job(episode: Episode, out: Path) -> PageJob:
-    result = load_result(episode)
-    return PageJob(episode.storage, episode.row, result.findings if result else [], out.absolute() / _EPISODES)
 
 
 def _run(jobs: list[PageJob], present: set[str], workers: int | None) -> Generator[Outcome, None, None]:

@@ -19,7 +19,7 @@ from epireel.converters.writing import retention
 from epireel.converters.writing.side_files import readable_records, removed_episodes, trimmed
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store
-from epireel.schema import catalog, files, history, layout, past
+from epireel.schema import catalog, files, findings, history, layout, past
 from epireel.schema.errors import DamageError, MissingFileError, StoreError
 from epireel.schema.files import file_problems
 from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
@@ -105,6 +105,7 @@ def _check_store(storage: Storage, is_whole: bool, report: Report) -> None:
     report.notices += uncommitted(storage)
     if is_whole:
         _check_tags(storage, snapshot, report)
+        _check_findings(storage, snapshot, report)
         for path in layout.newest_records(retention.orphans(snapshot, kept)).values():
             report.problems.append(
                 f"An episode's record is lost. {storage.where(layout.in_history(path))} is an earlier one. Restore the "
@@ -127,6 +128,13 @@ def _check_tags(storage: Storage, snapshot: Snapshot, report: Report) -> None:
                 raise error
         except StoreError as error:
             report.problems.append(f"The tag {name} is not whole: {error}")
+
+
+def _check_findings(storage: Storage, snapshot: Snapshot, report: Report) -> None:
+    try:
+        findings.read_findings(storage, findings.newest_number(storage, snapshot.marker))
+    except StoreError as error:
+        report.problems.append(f"The findings cannot be read: {error}. Run `epireel check` again.")
 
 
 def _check_catalog(storage: Storage, snapshot: Snapshot, report: Report) -> None:
@@ -163,6 +171,8 @@ def _check_episode(episode: Episode, report: Report) -> bool:
         return False
     problems = [f"{episode.id}: {damage}. {_RESTORE}" for damage in file_problems(storage, record)]
     (expected,) = pa.Table.from_pylist([catalog.row_of(record, path)], catalog.SCHEMA).to_pylist()
+    if episode.row["dismissed_checks"] is None:  # an old catalog does not say
+        del expected["dismissed_checks"]
     if (wrong := [name for name, value in expected.items() if episode.row[name] != value]) and _exists(storage, path):
         where = storage.where(layout.CATALOG)
         problems.append(f"{episode.id}: {where} disagrees with {path} on {', '.join(wrong)}. {_REWRITE_CATALOG}")

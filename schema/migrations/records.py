@@ -3,7 +3,7 @@
 - 1.0.0 misnamed React's action spaces, and had built-in values for what a source now puts in the record. Its catalog
   has no columns for edits.
 - 1.1.0 named default spaces after the width alone, and its marks did not follow a shift. Its catalog has no source
-  paths or content digests.
+  paths, content digests or dismissals.
 """
 
 import re
@@ -28,7 +28,9 @@ _INTRINSICS = ["fx", "fy", "ppx", "ppy", "width", "height"]
 _RENAMED_SPACES = {f"react/{axis}-up-motion": f"react/{axis}-up-next-poses" for axis in "yz"}
 _MAY_BE_DEFAULT_SPACE = re.compile(r"/(state|action)-\d+")
 _EDIT_COLUMNS = {"excluded": False, "spans": [], "fields": "{}", "derived": "{}"}
-_NEWER_COLUMNS = _EDIT_COLUMNS | {"path_under_src": None, "content_digest": None, "content_sketch": None}
+_NEWER_COLUMNS = _EDIT_COLUMNS | dict.fromkeys(
+    ["path_under_src", "content_digest", "content_sketch", "dismissed_checks"]
+)
 """The columns that an old catalog may lack, with the value that each row then gets."""
 _EDITED = "epireel.edited"
 """1.1.0 left this file in a store with edits, in case 1.0.0 wrote the catalog again without their columns."""

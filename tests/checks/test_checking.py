@@ -60,8 +60,8 @@ BOTH = [(60, 80, "black:front"), (110, 120, "blown_out:front")]
 
 
 @pytest.mark.pins
-def test_it_writes_nothing_and_says_what_to_do(path):
-    before, said = files_of(path), check(path, status=1)
+def test_read_only_writes_nothing_and_it_says_what_to_do(path):
+    before, said = files_of(path), check(path, "--read-only", status=1)
     assert files_of(path) == before and said.index("INVALID black") < said.index("INVALID blown_out") < said.index(
         "Note idle"
     )

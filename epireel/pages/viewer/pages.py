@@ -11,12 +11,12 @@ import cv2
 import msgspec
 import numpy as np
 
-from epireel.checks.cache import remembered_findings, remembered_lags
-from epireel.checks.kinds import CHECKS, Finding
+from epireel.checks.kinds import CHECKS
+from epireel.checks.known import known_of
 from epireel.pages import pictures
 from epireel.pages.episode import damaged_context, page_context, page_mosaic
-from epireel.pages.overview import overview_context, title_of, without_paths
-from epireel.pages.panels import Panel, legible_parts, names_and_units, reason_of, unmasked, valid_values
+from epireel.pages.overview import without_paths
+from epireel.pages.panels import Panel, legible_parts, names_and_units, valid_values
 from epireel.pages.pictures import Mosaic
 from epireel.pages.templating import assets, with_templates_of
 from epireel.pages.viewer.editing import Seen, StoreSnapshot, last_edit
@@ -25,6 +25,7 @@ from epireel.readers.cursor import Cursor
 from epireel.readers.episode import Episode
 from epireel.readers.filters import has_key
 from epireel.schema.errors import OutOfRangeError, StoreError, UnknownKeyError
+from epireel.schema.findings import Finding
 from epireel.schema.record import doubted_stream
 from epireel.schema.spans import Array
 
@@ -48,19 +49,11 @@ class Pages:
         files, scripts = assets() | assets(__package__), _PLAYING if self.is_read_only else _PLAYING + _EDITING
         return files | {"episode.js": b"\n".join(files[name] for name in scripts)}
 
-    def overview(self, store: StoreSnapshot) -> bytes:
-        """The lags have a page of their own, since finding them reads something for every episode."""
-        context = overview_context(store.selection, [], [])
-        return _render("overview", **context, is_read_only=self.is_read_only, replied=self._replied(store))
-
-    def lags(self, store: StoreSnapshot) -> bytes:
-        return _render("lags", title=title_of(store.selection), lags=remembered_lags(store.selection))
-
     def episode(self, store: StoreSnapshot, page: str) -> bytes:
         episode = store.episode(page)
         try:
             findings, doubtful, last = (
-                unmasked(episode, remembered_findings(episode)),
+                known_of(episode).findings,
                 _doubtful_pairings(episode),
                 last_edit(episode),
             )
@@ -76,10 +69,7 @@ class Pages:
         listed = [*map(_finding, findings), *doubtful]
         context |= {"findings": sorted(listed, key=lambda each: (each["start"], each["stop"]))}
         context |= {"outcomes": store.outcomes, "shiftable": _shiftable(episode), "last_edit": last}
-        return _render("episode", **context, is_read_only=self.is_read_only)
-
-    def _replied(self, store: StoreSnapshot) -> list[str] | None:
-        return None if self.replies is None else [e for e in self.replies if store.selection.number_of(e) is not None]
+        return render("episode", **context, is_read_only=self.is_read_only)
 
 
 def compile_templates() -> None:
@@ -90,12 +80,12 @@ def compile_templates() -> None:
         _JINJA.get_template(f"report/{name}.html")
 
 
-def _render(name: str, **context: object) -> bytes:
+def render(name: str, **context: object) -> bytes:
     return _JINJA.get_template(f"viewer/{name}.html").render(context).encode()
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    return msgspec.structs.asdict(finding) | {"reason": reason_of(finding), "meaning": CHECKS[finding.check].meaning}
+    return msgspec.structs.asdict(finding) | {"reason": finding.reason, "meaning": CHECKS[finding.check].meaning}
 
 
 def _doubtful_pairings(episode: Episode) -> list[dict[str, Any]]:

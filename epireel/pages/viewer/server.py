@@ -24,7 +24,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from epireel.common.text import counted
 from epireel.pages.overview import LISTING, without_paths
-from epireel.pages.viewer import editing
+from epireel.pages.viewer import editing, lists
 from epireel.pages.viewer.editing import LiveStore
 from epireel.pages.viewer.pages import Pages, Stills, compile_templates
 from epireel.readers.episode import Episode
@@ -150,9 +150,14 @@ class _Viewer:
         app.add_routes(
             [
                 web.get(root, self.to_overview),
-                web.get(f"{root}/", overview := _handler("text/html", lambda: pages.overview(store.current()))),
+                web.get(
+                    f"{root}/",
+                    overview := _handler(
+                        "text/html", lambda: lists.overview_page(store.current(), pages.is_read_only, pages.replies)
+                    ),
+                ),
                 web.get(f"{root}/index.html", overview),
-                web.get(f"{root}/lags.html", _handler("text/html", lambda: pages.lags(store.current()))),
+                web.get(f"{root}/lags.html", _handler("text/html", lambda: lists.lags_page(store.current()))),
                 web.get(f"{root}/{LISTING}", _handler("text/javascript", lambda: store.current().listing)),
                 web.get(f"{episode}.html", self.episode),
                 web.get(f"{episode}.jpg", self.thumbnail),
