@@ -63,16 +63,12 @@ def _refuse_to_wait() -> NoReturn:
     raise _BusyError("Another run is writing to it. Check again when that has ended.")
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(_BusyError),
-    stop=tenacity.stop_after_delay(_PATIENCE_S),
-    wait=tenacity.wait_fixed(0.2),
-    reraise=True,
-)
 def _write(opened: OpenStore, new: Findings, progress: Progress) -> None:
-    with transaction(opened.storage, progress, on_wait=_refuse_to_wait) as writing:
-        writing.plan(Kind.CHECK, time.time_ns(), {}, "findings")
-        add_to_call(writing, new)
+    busy, stop = tenacity.retry_if_exception_type(_BusyError), tenacity.stop_after_delay(_PATIENCE_S)
+    for attempt in tenacity.Retrying(retry=busy, stop=stop, wait=tenacity.wait_fixed(0.2), reraise=True):
+        with attempt, transaction(opened.storage, progress, on_wait=_refuse_to_wait) as writing:
+            writing.plan(Kind.CHECK, time.time_ns(), {}, "findings")
+            add_to_call(writing, new)
 
 
 def add_to_call(writing: Transaction, new: Findings) -> None:

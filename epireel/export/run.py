@@ -219,9 +219,9 @@ def _findings_in_force(store: Store) -> list[tuple[int, int | None]]:
 def _stop_at_findings(plan: Plan, is_ignored: bool) -> None:
     try:
         found = list(findings.open_findings(plan.store, plan.runs))
-    except DamageError:
+    except DamageError as error:
         if not is_ignored:
-            raise
+            raise DamageError(f"{error.args[0]} Or export without them, with --ignore-findings.") from None
         found = []
     if found and not is_ignored:
         anyway = "To export them all the same, add --ignore-findings."

@@ -17,7 +17,7 @@ from epireel.converters.writing import retention
 from epireel.converters.writing.locking import transaction
 from epireel.converters.writing.side_files import readable_removals
 from epireel.readers.store import Store, as_store
-from epireel.schema import history, layout, past
+from epireel.schema import findings, history, layout, past
 from epireel.schema.errors import (
     DamageError,
     MissingFileError,
@@ -161,6 +161,8 @@ def _require_files(storage: Storage, version: str, records: set[str]) -> None:
     """A pruning that was killed leaves records without their files."""
     found = retention.read_records(storage, records)
     paths = {path for _, record in found if record for path in (*record.files, *record.side_files)}
+    if number := findings.number_after(storage, history.number_in(version) or 0):
+        paths.add(layout.findings_path(number))
     try:
         list(storage.map(lambda path: get_kept(storage, path, 1), paths))
     except MissingFileError as error:

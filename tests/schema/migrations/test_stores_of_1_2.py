@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import epireel
+from epireel.checks.known import known_of
 from support.commands import command
 from support.edits import add, bad_rows, column
 from support.history import seen
@@ -83,3 +84,20 @@ def test_the_newer_sources_are_still_skipped_and_what_a_recorder_left_is_committ
     assert "No problems" in command(
         "verify", folder / "store", "--deep", "--where", "source!=lab", "--against", folder / "in"
     )
+
+
+def test_a_checked_store_has_its_findings_at_each_version(tmp_path):
+    """Frame n has the level 5n, so a limit of 12 finds three black rows, and one of 22 five."""
+    path = shutil.copytree(GOLDEN / "checked", tmp_path / "checked")
+
+    def found(at, name):
+        standing, findings = known_of(epireel.open(path, at=at)[name])
+        return standing, {
+            (each.check, each.start, each.stop) for each in findings if each.check in ("black", "duplicate")
+        }
+
+    assert found("checked", "lab/a") == ("checked", {("black", 0, 3)})
+    assert found(None, "lab/a") == ("out of date", {("black", 0, 4)})
+    assert found(None, "lab/b") == found(None, "lab/c") == ("checked", {("black", 0, 5), ("duplicate", 0, 8)})
+    assert "wrong to learn from" in command("export", path, "--lerobot", tmp_path / "out", status=2)
+    assert "No problems" in command("verify", path)
