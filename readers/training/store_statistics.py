@@ -8,6 +8,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -207,6 +208,25 @@ def _pairs(store: Store, name: str, base: str, dims: Dims) -> list[list[int]]:
                 raise UsageError(
                     f"{example} has {own.names[mine]} in its {name}, and not in its {base}. {_DIMS_ADVICE}"
                 )
+    return pairs
+
+
+def relative_pairs(episode: Episode, dims: Dims) -> dict[int, int]:
+    """From each relative element of the action to its element of the state, as `Store.stats` pairs them."""
+    if not has_key(episode.key_info, "state"):
+        raise UsageError(f"{episode.id} has no state, so its action cannot be relative to it.")
+    pairs = _paired(_elements(episode, "action"), _elements(episode, "state"), dims)
+    return {pair[0]: pair[1] for pair in pairs}
+
+
+def state_counterparts(episode: Episode) -> dict[int, int]:
+    """For each element of the action that the state has too, by name and unit, its number there."""
+    if not has_key(episode.key_info, "state"):
+        return {}
+    own, base, pairs = _elements(episode, "action"), _elements(episode, "state"), {}
+    for number, name in enumerate(own.names):
+        with suppress(UsageError):  # a rotation cannot be subtracted, but it can be held
+            pairs[number] = _counterpart(own, base, number, is_chosen=bool(_ROTATION.search(name)))
     return pairs
 
 
