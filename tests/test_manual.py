@@ -22,7 +22,7 @@ from support import lerobot_datasets, recordings
 from support.commands import command, converted, python
 from support.manual import PAGES, blocks, commands_in
 from support.servers import prefix_server
-from support.shared import REPOSITORY
+from support.shared import REPOSITORY, pack
 
 FRAMES = np.stack([recordings.numbered(row) for row in range(100)])
 # Which store an example means by `store`: the first whose words it has, else its page's, else "all".
@@ -30,7 +30,7 @@ STORE_BY_WORDS = {
     "failures": ['"reward"', "assets/my_config"],
     "react": ["store.source_split()", 'episode.show(["view', "tactile_right"],
     "corrected": ["ReactVideoDataset("],
-    "all": ["load_ph2d_dataset(", "epireel.check(store.select", "start=640"],
+    "all": ["load_ph2d_dataset(", "epireel.check(store.select", "start=640", "outcome=success --uri"],
     "lab": ["episode_000028", '"touch", 15', '{"lab": 3', "discard"],
     "successes": ["--lerobot"],
 }
@@ -106,7 +106,10 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def uri():
-    with prefix_server() as server:
+    def hold(connection, request, recorder):
+        return pack({"actions": np.atleast_2d(request["state"])[-1:]} if "state" in request else {})
+
+    with prefix_server(hold) as server:
         yield server.uri
 
 
