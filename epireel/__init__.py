@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     from epireel.history.versions import log, prune, tag, tags
     from epireel.readers.episode import Episode
     from epireel.readers.replay.run import ReplayError, ReplaySummary, replay
+    from epireel.readers.replay.tally import RunScore
     from epireel.readers.store import Store, open
     from epireel.readers.stream import Stream
     from epireel.readers.training.normalizer import Normalizer
     from epireel.readers.training.shuffled import Shuffled
     from epireel.readers.training.statistics import load_stats, save_stats
     from epireel.readers.windows.windows import Windows
+    from epireel.scoring import ScoreDifference, ScoreSummary, score
 
 __version__ = VERSION
 __all__ = [
@@ -51,6 +53,9 @@ __all__ = [
     "Recorder",
     "ReplayError",
     "ReplaySummary",
+    "RunScore",
+    "ScoreDifference",
+    "ScoreSummary",
     "ServerError",
     "ShiftSummary",
     "Shuffled",
@@ -75,6 +80,7 @@ __all__ = [
     "remove",
     "replay",
     "save_stats",
+    "score",
     "shift",
     "tag",
     "tags",
@@ -99,12 +105,14 @@ _MODULES = {
     "history.versions": ("log", "prune", "tag", "tags"),
     "readers.episode": ("Episode",),
     "readers.replay.run": ("ReplayError", "ReplaySummary", "replay"),
+    "readers.replay.tally": ("RunScore",),
     "readers.store": ("Store", "open"),
     "readers.stream": ("Stream",),
     "readers.training.statistics": ("load_stats", "save_stats"),
     "readers.training.normalizer": ("Normalizer",),
     "readers.training.shuffled": ("Shuffled",),
     "readers.windows.windows": ("Windows",),
+    "scoring": ("ScoreDifference", "ScoreSummary", "score"),
 }
 
 # Loading the package `export` binds that name here. Do it now and unbind it, so that the name stays the function's.

@@ -19,7 +19,7 @@ GROUPS: dict[str, list[click.Command]] = {
     "Look and check": [inspecting.info, inspecting.check, inspecting.view, inspecting.report, inspecting.verify],
     "Edit": [editing.label, editing.shift, editing.add_column, editing.remove],
     "Keep versions": [history.log, history.tag, history.diff, history.prune],
-    "Send data out": [sending.export, sending.replay, sending.serve],
+    "Send data out": [sending.export, sending.replay, sending.score, sending.serve],
 }
 """The commands by task, as `--help` and the reference list them."""
 

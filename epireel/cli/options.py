@@ -45,6 +45,34 @@ def selecting(command: F) -> F:
 at_option = click.option("--at", metavar="TAG", help="Read the store as it was at this tag or version.")
 
 
+def stepping(command: F) -> F:
+    """Adds `policy_fps`, `relative_to` and `dims`: the arguments of `StepOptions.checked`."""
+    for option in (
+        click.option(
+            "--dims",
+            multiple=True,
+            metavar="GLOB",
+            callback=_dims,
+            help="Only these values are relative: a glob of names, a number, or ACTION=STATE to pair two. Repeatable.",
+        ),
+        click.option(
+            "--relative-to",
+            type=click.Choice(["state", "previous", "none"]),
+            help="The policy's steps are differences from the state at the request, or each from the step before.",
+        ),
+        click.option("--policy-fps", type=float, help="The policy's steps a second, if they are not the store's rows."),
+    ):
+        command = option(command)
+    return command
+
+
+def _dims(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[Any] | None:
+    def element(text: str) -> int | str:
+        return int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else text
+
+    return [tuple(map(element, text.split("=", 1))) if "=" in text else element(text) for text in texts] or None
+
+
 def executing(command: F) -> F:
     for option in (
         click.option("--ray-address", metavar="ADDRESS", help="The Ray cluster.  [default: Ray's own]"),

@@ -1,4 +1,4 @@
-"""The commands that send data out: export and replay, with serve to try a replay on."""
+"""The commands that send data out: export and replay, with score for its replies and serve to try it on."""
 
 import signal
 import sys
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from epireel.cli.options import F, assignments, at_option, selected, selecting
+from epireel.cli.options import F, assignments, at_option, selected, selecting, stepping
 from epireel.common.defaults import DEFAULT_STRIDE, DEFAULT_TIMEOUT_S, DEFAULT_URI
 from epireel.common.text import printable
 from epireel.schema.errors import UsageError
@@ -160,7 +160,8 @@ An API key, if the server needs one, comes from EPIREEL_API_KEY."""
 @click.option("--again", is_flag=True, help="Send recordings that were sent to this address before.")
 @click.option("--log", metavar="DIR", help="The log of what was sent.  [default: $XDG_STATE_HOME/epireel/replay]")
 @click.option("--yes", is_flag=True, help="Do not ask if the last replay to this address had another outcome.")
-@click.option("--save", metavar="FILE.parquet", help="Save each request's latency and reply.")
+@click.option("--save", metavar="FILE.parquet", help="Save each request's latency and reply, for `score`.")
+@stepping
 @_splitting(None)
 @at_option
 @selecting
@@ -197,6 +198,42 @@ def _ask(_warning: str) -> bool:
         return click.confirm("Send them there?", err=True)
     except click.Abort:
         return False
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  epireel score store replies.parquet
+  epireel score store a.parquet b.parquet --where outcome=failure
+  epireel score store replies.parquet --policy-fps 15 --relative-to state --dims '*joint*'"""
+)
+@click.argument("store")
+@click.argument("replies")
+@click.argument("other", required=False)
+@click.option("--json", "is_json", is_flag=True, help="Print every figure, as JSON.")
+@stepping
+@at_option
+@selecting
+def score(
+    store: str,
+    replies: str,
+    other: str | None,
+    is_json: bool,
+    at: str | None,
+    episodes: tuple[str, ...],
+    where: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Score a policy's replies against the recorded actions, or compare two runs.
+
+    REPLIES and OTHER are files of `replay --save`. The error is the mean absolute difference between step k of a reply
+    and the recorded action k rows later. Invalid actions and bad rows count for nothing. Two runs are compared on the
+    requests and steps that both have. --policy-fps, --relative-to and --dims default to what each replay was given.
+    """
+    from epireel import scoring
+
+    summary = scoring.score(selected(store, episodes, where, at), replies, other, **options)
+    click.echo(scoring.as_json(summary) if is_json else summary)
 
 
 @click.command(epilog="\b\nExample:\n  epireel serve --port 8112 --out requests")

@@ -81,6 +81,10 @@ class EpisodePlan:
         found = [span for span in record.bad_spans if span.reason in record.request.always_send]
         return sorted({span.reason for span in found if ((span.start <= self.rows) & (self.rows < span.stop)).any()})
 
+    def present_row(self, row: int) -> int:
+        """The last row of the request that begins at `row`. A policy acts from there on."""
+        return row + self.spec.rows[-1]
+
     def reader(self) -> SampleReader:
         return SampleReader(self.episode, self.spec, self.rows, self.edges, is_streaming=True)
 

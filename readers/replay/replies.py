@@ -13,13 +13,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from epireel.common.text import valid_text
@@ -46,7 +46,10 @@ _FIXED = pa.schema(
         ("reply_msgpack", pa.binary()),
         ("error", pa.string()),
         ("run", pa.int64()),
-        *((name, pa.string()) for name in ("address", "greeting", "task", "options", "store_version")),
+        *((name, pa.string()) for name in ("address", "greeting", "task", "options", "store_version", "outcome")),
+        ("present_row", pa.int64()),
+        ("recorded_actions", pa.list_(pa.list_(pa.float32()))),
+        ("values_digest", pa.string()),
     ]
 )
 _FROM_THE_REPLY = ("actions", "reply")
@@ -68,41 +71,51 @@ def saved_actions(path: str | os.PathLike[str]) -> dict[str, dict[int, Array]]:
         UsageError: the file is missing or damaged, or `--save` did not write it.
     """
     found = defaultdict[str, dict[int, Array]](dict)
-    try:
-        with _open_saved(path) as file:
-            for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
-                for episode, row, chunk in zip(*batch.drop_null().columns, strict=True):
-                    if not 0 <= row.as_py() <= limits.ROWS:
-                        raise ValueError(f"it has a row {row}")
-                    found[episode.as_py()][row.as_py()] = _chunk(chunk.values)
-    except UsageError:
-        raise
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise _unreadable(path, error) from None
+    with reading(path), open_saved(path) as file:
+        for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
+            episodes, rows, actions = batch.drop_null().columns
+            for episode, row, chunk in zip(episodes.to_pylist(), rows.to_pylist(), chunks_in(actions), strict=True):
+                if not 0 <= row <= limits.ROWS:
+                    raise ValueError(f"it has a row {row}")
+                if chunk is not None:
+                    found[episode][row] = chunk
     return {episode: dict(sorted(chunks.items())) for episode, chunks in found.items()}
 
 
-def _open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:
-    try:
+def open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:
+    with reading(path):
         file = pq.ParquetFile(pa.OSFile(os.fspath(path)))  # never taken for a URL
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise _unreadable(path, error) from None
-    kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
-    if wrong := [name for name in ALWAYS_SAVED if kinds.get(name) != _FIXED.field(name).type]:
-        raise _unreadable(path, ValueError(f"its column {wrong[0]!r} is missing, or of another type"))
+        kinds = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+        if wrong := [name for name in ALWAYS_SAVED if kinds.get(name) != _FIXED.field(name).type]:
+            raise ValueError(f"its column {wrong[0]!r} is missing, or of another type")
     return file
 
 
-def _unreadable(path: str | os.PathLike[str], error: Exception) -> UsageError:
-    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error).rstrip(".")
-    return UsageError(f"{os.fspath(path)} cannot be read as a file of `epireel replay --save`: {cause}.")
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns what a damaged or foreign file raises into a UsageError."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, TypeError, LookupError, pa.ArrowException, msgpack.UnpackException) as error:
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error).rstrip(".")
+        raise UsageError(f"{os.fspath(path)} cannot be read as a file of `epireel replay --save`: {cause}.") from None
 
 
-def _chunk(steps: pa.ListArray) -> Array:
-    widths = pc.unique(steps.value_lengths()).to_pylist()
-    if len(widths) != 1 or not widths[0]:
-        raise ValueError("the steps of a chunk of actions are missing, or differ in length")
-    return np.array(steps.flatten().to_numpy(zero_copy_only=False), np.float32).reshape(len(steps), widths[0])
+def chunks_in(actions: pa.ListArray) -> Iterator[Array | None]:
+    """Each row of the column as (steps, values). Arrow's own functions are slow for one row at a time."""
+    edges, values = actions.values.offsets.to_numpy(), np.array(actions.values.values, np.float32)
+    widths = np.diff(edges)
+    for (start, stop), is_null in zip(
+        pairwise(actions.offsets.to_pylist()), actions.is_null().to_pylist(), strict=True
+    ):
+        if is_null:
+            yield None
+        elif start == stop or not widths[start] or (widths[start:stop] != widths[start]).any():
+            raise ValueError("the steps of a chunk of actions are missing, or differ in length")
+        else:
+            yield values[edges[start] : edges[stop]].reshape(stop - start, -1)
 
 
 @contextmanager
@@ -157,14 +170,10 @@ class SaveFile:
     def merge_spool(self) -> int:
         """Move the spool's rows into the file. Returns the number of the file's last run."""
         columns, last_run = _ReplyColumns(), 0
-        try:
+        with reading(self._path):
             for row in self._rows():
                 columns.observe(_reply_of(row))
                 last_run = max(last_run, run_of(row))
-        except UsageError:
-            raise
-        except (OSError, ValueError, TypeError, KeyError, pa.ArrowException, msgpack.UnpackException) as error:
-            raise _unreadable(self._path, error) from None
         new = Path(self._spool.name).with_suffix(".epireel-new")
         try:
             with new.open("wb") as file:
@@ -196,7 +205,7 @@ class SaveFile:
     def _saved_rows(self) -> Iterator[Row]:
         if not self._path.stat().st_size:
             return
-        with _open_saved(self._path) as file:
+        with open_saved(self._path) as file:
             names = file.schema_arrow.names
             if foreign := [name for name in names if name not in _FIXED.names and not name.startswith(_PREFIX)]:
                 raise UsageError(

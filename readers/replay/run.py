@@ -9,11 +9,10 @@ import numbers
 import os
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +33,13 @@ from epireel.readers.replay.plan import (
     plan_episodes,
 )
 from epireel.readers.replay.replies import SaveFile, saving
-from epireel.readers.replay.wire import actions_of, pack
-from epireel.readers.store import Store, as_store
+from epireel.readers.replay.steps import StepOptions, Timeline
+from epireel.readers.replay.tally import LeftOut, RunScore, Tally, headline
+from epireel.readers.replay.wire import actions_of, is_batch, pack
+from epireel.readers.store import Dims, Store, as_store
 from epireel.readers.windows.windows import Windows
 from epireel.schema import VERSION
 from epireel.schema.errors import ServerError, StoreError, UsageError, whole_number
-from epireel.schema.spans import Array
 from epireel.schema.storage import Location
 
 
@@ -59,6 +59,8 @@ class ReplaySummary:
         failed: from an id to the cause.
         latency_ms: `p50`, `p90`, `p99` and `max`.
         action_error: for each joint, the mean absolute difference between a reply's first action and the recorded one.
+        score: a RunScore of the whole chunks, as `epireel.score` gives it. None if no reply could be scored, or if the
+            episodes' actions are of several spaces.
     """
 
     address: str
@@ -70,6 +72,7 @@ class ReplaySummary:
     failed: dict[str, str] = field(default_factory=dict)
     latency_ms: dict[str, float] = field(default_factory=dict)
     action_error: dict[str, float] = field(default_factory=dict)
+    score: RunScore | None = None
 
     def __repr__(self) -> str:
         lines = [
@@ -84,6 +87,8 @@ class ReplaySummary:
             lines.append(
                 "Latency in ms: " + ", ".join(f"{name} {value:.1f}" for name, value in self.latency_ms.items())
             )
+        if self.score:
+            lines += headline(self.score)
         if self.action_error:
             lines.append("Mean absolute error of the first action against the recorded one:")
             width = max(map(len, self.action_error))
@@ -128,6 +133,9 @@ def replay(
     confirm: Callable[[str], bool] | None = None,
     check: bool = False,
     stats: str | os.PathLike[str] | None = None,
+    policy_fps: float | None = None,
+    relative_to: str | None = None,
+    dims: Dims = None,
     progress: bool = True,
 ) -> ReplaySummary:
     """Stream episodes to the prefix server, one connection each and one request at a time.
@@ -158,6 +166,10 @@ def replay(
             then gets its text, and nothing is sent unless it returns True. Without it, the run continues.
         check: send nothing, and print the request and the state's range.
         stats: with `check`, a LeRobot stats.json to compare the state with.
+        policy_fps: the policy's steps a second, as in `score`. This and the next two change no request. They are for
+            the summary, and are saved as the defaults of `score`.
+        relative_to: "state" or "previous", if the policy's actions are relative, as in `score`.
+        dims: the elements that are relative.
         progress: show a bar and notes on stderr.
 
     Returns:
@@ -179,8 +191,11 @@ def replay(
     stride = DEFAULT_STRIDE if stride is None else whole_number("stride", stride)
     window = None if window is None else whole_number("window", window)
     choices = Choices(stride, window, task, map or {}, include_bad, allow_resized)
+    step_options = StepOptions.checked(policy_fps, relative_to, dims)
     what = store if isinstance(store, Windows) else as_store(store).without_excluded("Replay")
     plans = plan_episodes(what, choices, mix)
+    for plan in plans:
+        Timeline(plan.episode, step_options)  # it refuses options that do not fit, while nothing is sent
     summary, replay_log = ReplaySummary(address), None if log is None else ReplayLog(Path(log), address, plans)
     if check:
         print(describe_plan(plans, address))
@@ -188,7 +203,7 @@ def replay(
         _confirm_outcome(replay_log, plans, None)
         return summary
     options = describe_choices(what, choices) | {"mix": mix, "timeout": float(timeout), "keep_going": keep_going}
-    options |= {"resume": resume, "again": again, "epireel": VERSION}
+    options |= {"resume": resume, "again": again, "epireel": VERSION} | asdict(step_options)
     bar = Progress(progress)
     with ExitStack() as exits:
         if replay_log:
@@ -207,7 +222,7 @@ def replay(
             replay_log.mark_unsent()
         with bar.counting("Replaying", sum(len(plan.rows) for plan in plans), "request"):
             for plan in plans:
-                sender.send(plan, Connection(uri, timeout))
+                sender.send(plan, Timeline(plan.episode, step_options), Connection(uri, timeout))
                 if summary.failed and not keep_going:
                     break
     if summary.failed:
@@ -238,10 +253,10 @@ class _Sender:
     ) -> None:
         self._summary, self._log, self._file, self._progress = summary, log, file, progress
         self._latencies: list[float] = []
-        self._errors: dict[str, list[float]] = defaultdict(list)
+        self._tally = Tally()
         self._acknowledged = 0
 
-    def send(self, plan: EpisodePlan, connection: Connection) -> None:
+    def send(self, plan: EpisodePlan, timeline: Timeline, connection: Connection) -> None:
         summary, episode_id, self._acknowledged = self._summary, plan.episode.id, 0
         summary.bad_rows += plan.bad
         if not len(plan.rows):
@@ -251,13 +266,14 @@ class _Sender:
             with closing(plan.reader()) as reader:
                 reader.verify()
             with closing(connection):
-                self._stream(plan, connection)
+                self._stream(plan, timeline, connection)
         except (ServerError, StoreError) as error:
             row = int(plan.rows[min(self._acknowledged, len(plan.rows) - 1)])
             summary.failed[episode_id] = cause = Lines(
                 f"{printable(summary.address)}, {printable(episode_id)}, row {row}, after {self._acknowledged} of "
                 f"{len(plan.rows)} requests were acknowledged: {error}"
             )
+            self._tally.left_out[LeftOut.FAILED] += 1
             self._save(plan, row, connection, error=valid_text(cause))
             self._progress.advance(f"failed {episode_id}", len(plan.rows) - self._acknowledged)
             return
@@ -268,9 +284,9 @@ class _Sender:
         if self._latencies:
             percentiles = np.percentile(self._latencies, [50, 90, 99, 100]).tolist()
             self._summary.latency_ms = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
-        self._summary.action_error = {name: float(np.mean(errors)) for name, errors in self._errors.items()}
+        self._summary.action_error, self._summary.score = self._tally.first_step_errors(), self._tally.score()
 
-    def _stream(self, plan: EpisodePlan, connection: Connection) -> None:
+    def _stream(self, plan: EpisodePlan, timeline: Timeline, connection: Connection) -> None:
         with closing(plan.requests()) as requests, ThreadPoolExecutor(1, "epireel-replay") as ahead:
             upcoming = ahead.submit(lambda: pack(next(requests)))
             connection.open()
@@ -285,23 +301,26 @@ class _Sender:
                 self._latencies.append(latency_ms := 1000 * (time.perf_counter() - began))
                 self._acknowledged += 1
                 self._summary.requests += 1
-                self._compare(plan.episode, row, actions_of(reply))
-                self._save(plan, row, connection, latency_ms=latency_ms, reply_msgpack=raw)
+                recorded = self._score(timeline, row, plan.present_row(row), reply)
+                self._save(plan, row, connection, latency_ms=latency_ms, reply_msgpack=raw, **recorded)
                 self._progress.advance()
         if self._log:
             self._log.add(FINISHED, [plan.episode.id])
 
-    def _compare(self, episode: Episode, row: int, actions: Array | None) -> None:
-        """Note how far the reply's first action is from the recorded one."""
-        if actions is None or actions.shape[1:] != episode.key_info["action"].shape:
-            return
-        if episode.column("action_valid")[row]:
-            errors = np.abs(actions[0] - episode.column("action")[row])
-            for place, name in enumerate(episode.record.action.names):
-                if place not in (episode.key_info["action"].absent or ()):
-                    self._errors[name].append(float(errors[place]))
+    def _score(self, timeline: Timeline, first_row: int, row: int, reply: dict[str, Any]) -> dict[str, Any]:
+        """Gives the saved file's columns about the recording."""
+        chunk, recorded = actions_of(reply), None
+        if chunk is None or is_batch(reply):
+            self._tally.left_out[LeftOut.NO_ACTIONS if chunk is None else LeftOut.OTHER_SHAPE] += 1
+        else:
+            steps = self._tally.take(timeline, first_row, row, chunk)
+            if self._file and timeline.width:
+                values = (steps or timeline.steps(row, chunk)).recorded
+                recorded = np.where(timeline.is_bad[first_row : row + 1].any(), np.nan, values).tolist()
+        return {"recorded_actions": recorded, "values_digest": timeline.digest} if self._file else {}
 
     def _save(self, plan: EpisodePlan, row: int, connection: Connection, **result: Any) -> None:
         if self._file:
             request = {"episode": plan.episode.id, "row": row, "task": plan.task_at(row)}
+            request |= {"outcome": plan.episode.outcome, "present_row": plan.present_row(row)}
             self._file.add(request | {"greeting": connection.greeting} | result)

@@ -54,6 +54,14 @@ def actions_of(reply: dict[str, Any]) -> Array | None:
     return actions.reshape(-1, actions.shape[-1]) if actions.ndim and actions.size else None
 
 
+def is_batch(reply: dict[str, Any]) -> bool:
+    """Whether its actions are several chunks, such as samples. `actions_of` puts those one after another."""
+    try:
+        return sum(side > 1 for side in np.shape(reply.get("actions", ()))[:-1]) > 1
+    except ValueError:  # ragged lists
+        return False
+
+
 def _decode(value: Any, strict: bool, depth: int) -> Any:
     if depth > limits.JSON_DEPTH:
         raise WireError(f"it nests deeper than {limits.JSON_DEPTH} levels")

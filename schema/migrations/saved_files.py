@@ -43,5 +43,13 @@ def run_of(saved_row: Mapping[str, Any]) -> int:
     return int(saved_row.get("run") or 0)
 
 
+def present_row_of(saved_row: Mapping[str, Any], options: Mapping[str, Any]) -> int:
+    """The last row that a request held. 1.1.0 saved only its first, with the window in the run's options."""
+    if (present := saved_row.get("present_row")) is not None:
+        return int(present)
+    rows = options["windows"]["rows"] if "windows" in options else range(options.get("window") or 1)
+    return int(saved_row["row"] + rows[-1])
+
+
 def _id_key(episode_id: str) -> str:
     return f"id {episode_id}"
