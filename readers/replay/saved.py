@@ -72,7 +72,7 @@ class SavedReplies:
             if row >= episode.frames or request.digest not in (None, timeline.digest):
                 version = f", at the version that was replayed: --at {request.version}" if request.version else ""
                 raise UsageError(
-                    f"{episode.id} has other states or actions than when {self.path} was saved. It was shifted, mapped "
+                    f"{episode.id} has other states or actions than when {self.path} was saved. It was mapped "
                     f"or replaced since, or this is another store. Replay it again, or use the same store{version}."
                 )
         return timeline

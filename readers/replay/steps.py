@@ -130,7 +130,7 @@ class Timeline:
 
     @cached_property
     def digest(self) -> str:
-        """Of all that a score reads from the rows. Labels, and shifts of other keys, leave it as it is."""
+        """Of all that a score reads from the rows. Labels and shifts leave it as it is."""
         total = hashlib.sha256(str(self.episode.frames).encode())
         for name in ("state", "action"):
             if has_key(self.episode.key_info, name):
