@@ -21,9 +21,13 @@ def families(repeats: Mapping[str, Finding]) -> dict[str, list[str]]:
     return {episode_id: family for family in alike for episode_id in family}
 
 
+def undismissed_of(family: Iterable[Episode], repeats: Mapping[str, Finding]) -> list[Episode]:
+    return [each for each in family if each.id not in repeats or any(undismissed(each, [repeats[each.id]]))]
+
+
 def judged(family: Iterable[Episode], repeats: Mapping[str, Finding]) -> dict[str, Finding]:
     """Each but the first gets a note. If the outcomes differ, nobody knows which is right, so each is invalid."""
-    alike = [each for each in family if each.id not in repeats or any(undismissed(each, [repeats[each.id]]))]
+    alike = undismissed_of(family, repeats)
     if len(alike) < 2:
         return {}
     found = {each.id: replace(repeats[each.id], detail=alike[0].id) for each in alike[1:]}

@@ -51,6 +51,13 @@ class GroupResult(NamedTuple):
     """As in `CheckSummary.lags`."""
 
 
+class Duplicates(NamedTuple):
+    episodes: list[Episode]
+    """All that are alike, whichever of them are selected."""
+    spoils: bool
+    """They have different outcomes."""
+
+
 class StoreFindings:
     """Those of one open store. Get it from `findings_in`."""
 
@@ -75,6 +82,14 @@ class StoreFindings:
             group = self.findings.groups[name]
             if (group.findings or group.lags) and not ids.isdisjoint(members):
                 yield from self._result(group, members)
+
+    def duplicates_with(self, ids: set[str]) -> Iterator[Duplicates]:
+        for name, family in self._families.items():
+            if name == family[0] and not ids.isdisjoint(family):
+                present = (self._whole.episode(self._numbers[each]) for each in family if each in self._numbers)
+                alike = duplicates.undismissed_of(filter(self._is_same_recording, present), self._repeats)
+                if found := [each for one in alike for each in self.of(one).findings if each.check == DUPLICATE]:
+                    yield Duplicates(alike, any(each.spoils for each in found))
 
     def _result(self, group: CheckedGroup, members: list[str]) -> Iterator[GroupResult]:
         table = self._whole.catalog
@@ -173,6 +188,15 @@ def known_by_episode(store: Store) -> dict[str, Known]:
                 with suppress(StoreError):  # its page says what is damaged
                     known[row["id"]] = found.of(Episode(opened, row))
     return known
+
+
+def duplicates_in(store: Store) -> list[Duplicates]:
+    """The sets with an open finding that any of its episodes is in."""
+    return [
+        each
+        for part in store.by_store()
+        for each in _to_show(part.opened.members[0]).duplicates_with(set(part.catalog["id"].to_pylist()))
+    ]
 
 
 def group_results(store: Store) -> list[GroupResult]:
