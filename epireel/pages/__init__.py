@@ -6,7 +6,8 @@
 
 They share these:
 
-    overview.py    totals and the list of episodes, also for `epireel info`
+    overview.py    totals, also for `epireel info`
+    first_page.py  the first page, with listing.py for its list of episodes and lags.py for its lags
     episode.py     the content of an episode's page
     panels.py      which values are plotted, and the lanes of the timeline
     pictures.py    small frames, tiles and videos

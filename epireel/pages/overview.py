@@ -1,13 +1,11 @@
 """A summary of a selection, made from its catalog and its history. No episode is read.
 
-It is the output of `epireel info`, and the first page of the report and the viewer. That page's script draws the list
-of episodes from `listing_script`.
+It is the output of `epireel info`. The pages share its totals, and its ways to name and to show things.
 """
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,10 +13,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from epireel.checks.known import group_results
 from epireel.common.text import as_lines, byte_size, counted, printable
 from epireel.history.versions import prunable_bytes, readable_tags
-from epireel.readers.episode import parse_keys
 from epireel.readers.filters import layouts
 from epireel.readers.store import Store
 from epireel.schema import FORMAT_VERSION, catalog, spans
@@ -27,23 +23,7 @@ from epireel.schema.record import Value
 _INFO_COLUMNS = ("id", "source", "task", "outcome", "profile", "frames", "bad_frames", "fps", "bytes", "excluded")
 _MOST_LINES = 40
 
-LISTING = "episodes.js"
-_LISTING_COLUMNS = (
-    "id",
-    "source",
-    "task",
-    "outcome",
-    "frames",
-    "bad_frames",
-    "fps",
-    "keys",
-    "record",
-    "excluded",
-    "fields",
-)
 _LARGEST_EXACT_IN_JAVASCRIPT = 1 << 53
-
-_MOST_PROBLEMS_LISTED = 20
 
 
 def overview(store: Store) -> dict[str, Any]:
@@ -99,33 +79,6 @@ def as_text(facts: dict[str, Any]) -> str:
             'Windows skip them, unless you give mode="window".',
         ]
     return as_lines(lines)
-
-
-def overview_context(store: Store, failures: list[str]) -> dict[str, Any]:
-    problems = [*failures, *(f"An episode is left out: {error}" for error in store.opened.unreadable.values())]
-    if len(problems) > _MOST_PROBLEMS_LISTED:
-        problems[_MOST_PROBLEMS_LISTED:] = [f"And {len(problems) - _MOST_PROBLEMS_LISTED:,} more."]
-    return {
-        "title": title_of(store),
-        "catalog": store.catalog,
-        "totals": totals(store.catalog),
-        "problems": [without_paths(problem, store) for problem in problems],
-        "lags": [lag for each in group_results(store) for lag in each.lags],
-    }
-
-
-def listing_script(catalog: pa.Table, versions: Mapping[str, str], failed: Collection[str]) -> bytes:
-    """`versions` go into the addresses of the episodes' pages, so that a browser does not show a cached old page."""
-    columns = [
-        catalog[name].cast(pa.string()) if name in ("keys", "fields") else catalog[name] for name in _LISTING_COLUMNS
-    ]
-    rows = (
-        dict(zip(_LISTING_COLUMNS, row, strict=True))
-        for row in zip(*(each.to_pylist() for each in columns), strict=True)
-    )
-    entries = [_entry(row) | {"version": versions.get(row["id"], ""), "damaged": row["id"] in failed} for row in rows]
-    # In ASCII, since a plain server does not name the encoding.
-    return f"window.listedEpisodes = {json.dumps(entries, separators=(',', ':'))};\n".encode()
 
 
 def totals(table: pa.Table) -> dict[str, Any]:
@@ -219,27 +172,6 @@ def _aligned(header: list[str], rows: list[list[Any]]) -> list[str]:
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] if rows else []
-
-
-def _entry(row: dict[str, Any]) -> dict[str, Any]:
-    seconds = row["frames"] / row["fps"]
-    return {
-        **{name: printable(row[name] or "none") for name in ("id", "source", "task", "outcome")},
-        "page": page_name(row["record"]),
-        "rows": row["frames"],
-        "seconds": round(seconds, 3),
-        "length": duration(seconds),
-        "bad": row["bad_frames"] / row["frames"],
-        "share": share(row["bad_frames"], row["frames"]),
-        "hasCamera": _has_camera(row["keys"]),
-        "excluded": row["excluded"],
-        "fields": fields_of(row),
-    }
-
-
-@lru_cache(256)
-def _has_camera(keys: str) -> bool:
-    return any(key.is_picture for key in parse_keys(keys).values())
 
 
 def _shown(value: Value) -> Value:

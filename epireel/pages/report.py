@@ -22,7 +22,9 @@ from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted
 from epireel.converters.pipeline.executors import run_in_processes
 from epireel.pages.episode import damaged_context, page_context, page_mosaic
-from epireel.pages.overview import LISTING, listing_script, overview_context, page_name, without_paths
+from epireel.pages.first_page import overview_context
+from epireel.pages.listing import LISTING, listing_script
+from epireel.pages.overview import page_name, without_paths
 from epireel.pages.pictures import Mosaic, encode_movie, thumbnail
 from epireel.pages.templating import assets, design_hash, report_page
 from epireel.readers.episode import Episode, parse_keys
@@ -79,11 +81,9 @@ def write_report(store: Store, out: Path, progress: Progress, workers: int | Non
     finally:
         _write_stamps(out, done)
     causes = [failed[episode_id] for episode_id in sorted(failed)]
-    _write_atomically(out / LISTING, listing_script(store.catalog, {name: s[:8] for name, s in done.items()}, failed))
-    _write_atomically(
-        out / _INDEX,
-        report_page("overview", **overview_context(store, causes)),
-    )
+    versions = {episode_id: stamp[:8] for episode_id, stamp in done.items()}
+    _write_atomically(out / LISTING, listing_script(store.catalog, versions, failed, known))
+    _write_atomically(out / _INDEX, report_page("overview", **overview_context(store, causes)))
     pictures = (name for episode_id in done for name in jobs[episode_id].pictures)
     _delete_outdated(out, {*pictures, *(job.page for job in jobs.values())})
     if len(outdated) < len(jobs):

@@ -3,41 +3,50 @@
 
 const listing = (() => {
   const FIELD = "field.";
-  const SORTS = ["id", "source", "task", "outcome", "seconds", "bad"];
-  const TESTS = {
-    "=": (order) => order === 0,
-    "!=": (order) => order !== 0,
-    "<": (order) => order < 0,
-    "<=": (order) => order <= 0,
-    ">": (order) => order > 0,
-    ">=": (order) => order >= 0,
-  };
+  const SORTS = ["id", "source", "task", "outcome", "seconds", "bad", "findings"];
   const root = document.body.dataset.root;
+  const version = new URL(document.currentScript.src).search;
   const collator = new Intl.Collator("en", { numeric: true });
   const compare = (a, b) => (typeof a === "number" && typeof b === "number" ? a - b : collator.compare(a, b));
-  const field = (episode, name) => (Object.hasOwn(episode.fields, name) ? episode.fields[name] : null);
+  const own = (object, name) => (Object.hasOwn(object, name) ? object[name] : null);
+  const findingCount = (episode) => Object.values(episode.findings).reduce((sum, count) => sum + count, 0);
+  let numbers = new Map();
+  let parser = null;
+
+  // What the filter by findings takes, beside a check's name.
+  const STATES = {
+    spoiling: (episode) => episode.spoiled > 0,
+    any: (episode) => findingCount(episode) > 0,
+    none: (episode) => episode.standing === "checked" && !findingCount(episode),
+    "out of date": (episode) => episode.standing === "out of date",
+    "not checked": (episode) => episode.standing === "not checked",
+  };
+  const findingTest = (name) => own(STATES, name) ?? ((episode) => own(episode.findings, name) !== null);
 
   // What a menu of the overview calls the episode's value.
   function choice(episode, name) {
-    if (name.startsWith(FIELD)) return String(field(episode, name.slice(FIELD.length)) ?? "none");
+    if (name.startsWith(FIELD)) return String(own(episode.fields, name.slice(FIELD.length)) ?? "none");
     return name === "excluded" ? (episode.excluded ? "yes" : "no") : episode[name];
   }
 
-  // A word of the id, the task or a field's value, or a comparison with a field, such as score>3.
-  function wordTest(word) {
-    const [, name, sign, text] = word.match(/^([^<>=!]+)(!=|<=|>=|<|>|=)(.+)$/) ?? [];
-    const lower = word.toLowerCase();
+  const query = () => conditions.compile(address.get("text") ?? "", window.listedColumns);
+
+  // A word is looked for in the id, the task and the fields' values.
+  function textTest() {
+    const { words, test } = query();
     return (episode) => {
-      const value = name ? field(episode, name) : null;
-      if (value !== null) return TESTS[sign](compare(value, typeof value === "number" ? Number(text) : text));
-      return [episode.id, episode.task, ...Object.values(episode.fields)].join(" ").toLowerCase().includes(lower);
+      if (!test(numbers.get(episode.id))) return false;
+      const text = words.length ? [episode.id, episode.task, ...Object.values(episode.fields)].join(" ").toLowerCase() : "";
+      return words.every((word) => text.includes(word));
     };
   }
 
+  // Call it once the list is loaded.
   function filter() {
     const tests = address.entries().flatMap(([name, value]) => {
-      if (name === "text") return value.split(/\s+/).filter(Boolean).map(wordTest);
+      if (name === "text") return numbers.size ? [textTest()] : [];
       if (name === "flawed") return [(episode) => episode.bad > 0];
+      if (name === "findings" && value) return [findingTest(value)];
       const isMenu = name.startsWith(FIELD) || ["source", "outcome", "excluded"].includes(name);
       return isMenu && value ? [(episode) => choice(episode, name) === value] : [];
     });
@@ -47,29 +56,62 @@ const listing = (() => {
   const sortKey = () => (SORTS.includes(address.get("sort")) ? address.get("sort") : "id");
 
   function order() {
-    const [key, sign] = [sortKey(), address.get("descending") ? -1 : 1];
+    const [key, sign, check] = [sortKey(), address.get("descending") ? -1 : 1, address.get("findings")];
+    const counts = [(each) => own(each.findings, check) ?? 0, (each) => each.spoiled, findingCount];
+    const byFindings = (a, b) => counts.reduce((found, count) => found || count(a) - count(b), 0);
+    const byKey = key === "findings" ? byFindings : (a, b) => compare(a[key], b[key]);
     // The collator treats run_01 and run_1 as equal.
-    return (a, b) => sign * compare(a[key], b[key]) || compare(a.id, b.id) || (a.id > b.id) - (a.id < b.id);
+    return (a, b) => sign * byKey(a, b) || compare(a.id, b.id) || (a.id > b.id) - (a.id < b.id);
   }
 
-  // Loaded as a script, since a page from disk cannot fetch. The address is new each time, to bypass the cache.
-  function load() {
+  function loadScript(name, search) {
     return new Promise((resolve, reject) => {
-      const script = Object.assign(document.createElement("script"), { src: `${root}episodes.js?t=${Date.now()}` });
-      script.onload = () => resolve(window.listedEpisodes);
-      script.onerror = () => reject(new Error("The list of episodes, episodes.js, could not be loaded."));
+      const script = element("script", { src: root + name + search, onload: () => resolve(script.remove()) });
+      script.onerror = () => reject(new Error(`The list of episodes, ${name}, could not be loaded.`));
       document.head.append(script);
     });
   }
+
+  // Loaded as a script, since a page from disk cannot fetch. The address is new each time, to bypass the cache.
+  async function load() {
+    parser ??= loadScript("conditions.js", version);
+    await Promise.all([parser, loadScript("episodes.js", `?t=${Date.now()}`)]);
+    numbers = new Map(window.listedEpisodes.map((episode, number) => [episode.id, number]));
+    return window.listedEpisodes;
+  }
+
+  // What this tab keeps about this list while it shows other pages. A browser may refuse to keep anything.
+  const stored = (name) => `${new URL(`${root}index.html`, location).pathname} ${name}`;
+  function recall(name) {
+    try {
+      return JSON.parse(sessionStorage.getItem(stored(name)));
+    } catch {
+      return null;
+    }
+  }
+  function remember(name, value) {
+    try {
+      sessionStorage.removeItem(stored(name));
+      sessionStorage.setItem(stored(name), JSON.stringify(value));
+    } catch {}
+  }
+
+  const noteVisit = () => document.body.dataset.page && remember("visited", document.body.dataset.page);
+  noteVisit();
+  addEventListener("pageshow", noteVisit);
 
   const file = (episode, suffix) => `${root}episodes/${episode.page}.${suffix}?v=${episode.version}`;
   return {
     FIELD,
     choice,
     filter,
+    findingTest,
+    problem: () => (numbers.size ? query().problem : null),
     sortKey,
     order,
     load,
+    recall,
+    remember,
     thumbnail: (episode) => file(episode, "jpg"),
     link: (episode) => file(episode, "html") + address.carried(),
     overview: () => `${root}index.html${address.carried()}`,

@@ -21,7 +21,8 @@ from epireel.converters.writing import edit_log
 from epireel.edits.labels import label
 from epireel.edits.shifts import shift
 from epireel.edits.undo import LaterCallError, last_change, take_back
-from epireel.pages.overview import listing_script, page_name
+from epireel.pages.listing import LiveListing
+from epireel.pages.overview import page_name
 from epireel.readers.episode import Episode
 from epireel.readers.store import Store, open_store
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError
@@ -50,10 +51,6 @@ class StoreSnapshot:
         return self.selection.episode(self._numbers[page])
 
     @cached_property
-    def listing(self) -> bytes:
-        return listing_script(self.selection.catalog, {}, ())
-
-    @cached_property
     def outcomes(self) -> list[str]:
         """The outcomes to offer. The usual two come first, so that their keys are the same in every store."""
         used = self.selection.catalog["outcome"].drop_null().unique().to_pylist()
@@ -65,7 +62,7 @@ class LiveStore:
 
     def __init__(self, location: Location, at: str | None = None) -> None:
         self._location, self._at, self._storage = location, at, open_storage(location)
-        self._lock = threading.Lock()
+        self._lock, self._listing = threading.Lock(), LiveListing()
         self._open(self._catalog_checksum())
 
     def current(self, force: bool = False) -> StoreSnapshot:
@@ -76,6 +73,9 @@ class LiveStore:
             if checksum != self._checksum or (checksum is None and should_look):
                 self._open(checksum)
             return self.last
+
+    def listing(self) -> bytes:
+        return self._listing.script(self.current().selection)
 
     def _catalog_checksum(self) -> str | None:
         """None while a conversion runs."""
