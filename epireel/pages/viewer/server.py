@@ -23,8 +23,9 @@ from aiohttp import MultipartWriter, web
 from aiohttp.typedefs import Handler, Middleware
 
 from epireel.common.text import counted
-from epireel.pages.overview import LISTING, without_paths
-from epireel.pages.viewer import editing, lists
+from epireel.pages.listing import LISTING
+from epireel.pages.overview import without_paths
+from epireel.pages.viewer import bulk, editing, lists
 from epireel.pages.viewer.editing import LiveStore
 from epireel.pages.viewer.pages import Pages, Stills, compile_templates
 from epireel.readers.episode import Episode
@@ -140,7 +141,7 @@ class _Viewer:
         self._static = pages.static_files()
         self._thumbnails = asyncio.Semaphore(_THUMBNAILS_AT_ONCE)  # or a click would wait behind fifty of them
         self._saver = ThreadPoolExecutor(1, "epireel-save")
-        self.unsaved: set[asyncio.Future[editing.Saved]] = set()
+        self.unsaved: set[asyncio.Future[object]] = set()
 
     def application(self, token: str) -> web.Application:
         app = web.Application(middlewares=[_guard(token), self.error_responses], client_max_size=_MOST_BODY_BYTES)
@@ -158,11 +159,12 @@ class _Viewer:
                 ),
                 web.get(f"{root}/index.html", overview),
                 web.get(f"{root}/lags.html", _handler("text/html", lambda: lists.lags_page(store.current()))),
-                web.get(f"{root}/{LISTING}", _handler("text/javascript", lambda: store.current().listing)),
+                web.get(f"{root}/{LISTING}", _handler("text/javascript", store.listing)),
                 web.get(f"{episode}.html", self.episode),
                 web.get(f"{episode}.jpg", self.thumbnail),
                 web.get(f"{episode}/pictures", self.pictures),
                 web.post(f"{episode}/edits", self.edit),
+                web.post(f"{root}/edits", self.edit_several),
                 *(web.get(f"{root}/{name}", self.asset) for name in self._static),
             ]
         )
@@ -225,11 +227,20 @@ class _Viewer:
         except StoreError as error:
             return self._message(error)
 
+    async def edit_several(self, request: web.Request) -> web.Response:
+        if self._pages.is_read_only:
+            raise web.HTTPForbidden(text="This viewer was started with --read-only.")
+        edit = bulk.parse(await request.clone(client_max_size=bulk.MOST_BODY_BYTES).read())
+        return await self.answer_when_saved(bulk.save, self._store, edit)
+
     async def edit(self, request: web.Request) -> web.Response:
         if self._pages.is_read_only:
             raise web.HTTPForbidden(text="This viewer was started with --read-only.")
         arguments = self._store, request.match_info["page"], _EDIT.decode(await request.read())
-        saving = asyncio.wrap_future(self._saver.submit(editing.save, *arguments))
+        return await self.answer_when_saved(editing.save, *arguments)
+
+    async def answer_when_saved(self, save: Callable[..., object], *arguments: object) -> web.Response:
+        saving = asyncio.wrap_future(self._saver.submit(save, *arguments))
         self.unsaved.add(saving)
         saving.add_done_callback(self.unsaved.discard)
         # An edit that has come this far is saved, even if its tab is closed.
