@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import epireel
-from epireel.pages.overview import listing_script
+from epireel.pages.listing import listing_script
 from epireel.pages.report import PageJob
 from epireel.schema.layout import record_key
 from support.browsers import (
@@ -435,7 +435,7 @@ def test_the_overview_draws_only_a_page_of_ten_thousand(page, report, store, tmp
     catalog = store.catalog.take(order % 6).drop_columns(list(changes))
     for name, values in changes.items():
         catalog = catalog.append_column(name, pa.array(values))
-    (out / "episodes.js").write_bytes(listing_script(catalog, {}, []))
+    (out / "episodes.js").write_bytes(listing_script(catalog, {}, [], {}))
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((out / "index.html").as_uri())
