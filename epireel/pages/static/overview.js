@@ -86,7 +86,7 @@ const overview = (() => {
     const [open, spoiled] = ["any", "spoiling"].map((name) => counts.find((each) => each.name === name)?.count ?? 0);
     const sentences = [];
     if (open) sentences.push(`Open in ${number(open)} of ${counted(episodes.length)}. ${spoiled ? `They spoil rows in ${number(spoiled)}` : "None spoils rows"}.`);
-    else if (has("none")) sentences.push("No checked episode has an open finding.");
+    else if (has("none")) sentences.push("No checked episode has an open finding of its own.");
     if (has("out of date") || has("not checked")) sentences.push(" Run ", element("code", {}, "epireel check"), " for what is not checked or out of date.");
     byId("tally").replaceChildren(element("span", {}, ...sentences), element("div", { className: "chips" }, ...chips));
   }
