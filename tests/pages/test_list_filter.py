@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import warnings
 from datetime import date
 
 import pyarrow as pa
@@ -45,7 +46,8 @@ def listed(tmp_path_factory):
     for rows, (name, (task, outcome, fields)) in enumerate(EPISODES.items(), 9):
         add(path, name, rows, fps=12.5 if rows % 2 else 10, task=task, outcome=outcome)
         if fields:
-            epireel.label(epireel.open(path)[name], fields=fields, exclude=name == "lab/b")
+            with warnings.catch_warnings(action="ignore"):  # of the field with mixed kinds
+                epireel.label(epireel.open(path)[name], fields=fields, exclude=name == "lab/b")
     command("report", path, "--out", out := path.with_name("report"), "--workers", 1)
     table = (store := epireel.open(path)).catalog
     for name, values in {"date": DATES, "action_space": ["react/y-up-next-poses", *"abcd"]}.items():
@@ -70,7 +72,6 @@ def by_where(store, conditions):
         return []
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_conditions_select_what_where_does(page, listed):
     store, values = listed[1], [*VALUES.encode().decode("unicode_escape").split(), *SPACED]
     names = ["id", "task", "outcome", "date", "frames", "fps", "excluded", "sim", "dataset", "action_space"]
