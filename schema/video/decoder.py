@@ -395,7 +395,7 @@ def decode_image(data: Any, coding: Coding) -> Array:
 
     pixels = with_opencv(decode)
     if pixels is None or (pixels.shape, pixels.dtype) != (coding.shape, coding.dtype):
-        raise DamageError("an image does not decode")
+        raise UndecodableError("an image does not decode")
     # OpenCV reverses the channels, which undoes a swap inside the file.
     return np.asarray(pixels if coding.is_depth or coding.channels == "bgr" else pixels[..., ::-1])
 
