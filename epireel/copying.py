@@ -54,7 +54,8 @@ def add_store(discovery: Discovery, store: Store) -> None:
             continue
         chosen.append(record)
         with_log = msgspec.structs.replace(record, labels=labels_of(record))
-        as_it_reads = partial(_labelled, storage, episode.row, with_log)
+        own = _findings_of(record, found)
+        as_it_reads = partial(_labelled, storage, episode.row, with_log, own)
         discovery.recordings.append(
             FoundRecording(
                 id=episode.id,
@@ -63,12 +64,7 @@ def add_store(discovery: Discovery, store: Store) -> None:
                 prepare=partial(_as_converted, storage, episode.row, record.mapped_digest),
                 source_path=record.source_path,
                 from_store=SourceEpisode(
-                    storage,
-                    with_log,
-                    column_files_of(storage, record),
-                    trimmed,
-                    as_it_reads,
-                    _findings_of(record, found),
+                    storage, with_log, column_files_of(storage, record), trimmed, as_it_reads, own
                 ),
             )
         )
@@ -87,15 +83,18 @@ def _as_converted(storage: Storage, row: dict[str, Any], mapped_digest: str | No
     return Recording(describe=describe, shaped_by=shaped_by, source_folder=row["source_folder"])
 
 
-def _labelled(storage: Storage, row: dict[str, Any], record: Record) -> LabelledRecording:
-    """For a mapping."""
+def _labelled(storage: Storage, row: dict[str, Any], record: Record, found: Findings | None) -> LabelledRecording:
+    """For a mapping. New findings count as new labels, since only the mapping can tell their rows."""
+    findings = [found.episodes[record.id].findings] if found else []
     copy, rows = _as_converted(storage, row, None, None), [record.mapped_digest] if record.mapped_digest else []
     return LabelledRecording(
         describe=partial(_describe, storage, row, True),
         as_converted=partial(copy.describe, {}),
         shaped_by=copy.shaped_by,
         source_folder=copy.source_folder,
-        labels=layout.checksum(msgspec.json.encode([record.labels, record.findings, record.recording, *rows])),
+        labels=layout.checksum(
+            msgspec.json.encode([record.labels, record.findings, record.recording, *rows, *findings])
+        ),
         record=record,
         row=row,
     )

@@ -6,18 +6,18 @@ log, the file holds no user's text, so a removal has nothing to erase in it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from epireel.schema import history, layout, spans
+from epireel.schema import history, layout, past, spans
 from epireel.schema.errors import DamageError, MissingFileError
 from epireel.schema.record import Count, Record, Row, to_fields
 from epireel.schema.record_file import decode_fields, encode_record
-from epireel.schema.snapshot import Marker
+from epireel.schema.snapshot import Marker, take_snapshot
 from epireel.schema.storage import Storage
 
 DUPLICATE, LAGS = "duplicate", "lags"
@@ -56,16 +56,26 @@ class CheckedEpisode(Struct, frozen=True, omit_defaults=True, kw_only=True):
     copied: bool = False
     """It came from another store."""
 
+    @property
+    def repeats(self) -> list[Finding]:
+        return [each for each in self.findings if each.check == DUPLICATE]
+
+    def is_of(self, record: Record) -> bool:
+        """Whether the episode still is the recording that was checked."""
+        return self.fingerprint in record.lineage
+
     def moved_to(self, record: Record) -> "CheckedEpisode":
         """With its findings on the rows that show their frames now. It has none if the recording is another."""
         if record.arrays == self.arrays:
             return self
         findings = []
-        if record.frames == self.frames and self.fingerprint in record.lineage:
-            for each in self.findings:
-                frames = record.shift_of(each.key) - self.shifts.get(each.key or "", 0)
-                pairs = spans.within(self.frames, [(each.start - frames, each.stop - frames)])
-                findings += [replace(each, start=start, stop=stop) for start, stop in pairs]
+        for each in self.findings if self.is_of(record) else ():
+            then, now = self.shifts.get(each.key or "", 0), record.shift_of(each.key)
+            # At another rate, they keep their share of the episode.
+            start = (each.start + then) * record.frames // self.frames
+            stop = -(-(each.stop + then) * record.frames // self.frames)
+            pairs = spans.within(record.frames, [(start - now, stop - now)])
+            findings += [replace(each, start=first, stop=last) for first, last in pairs]
         return replace(self, arrays="", frames=record.frames, shifts=record.labels.totals, findings=findings)
 
 
@@ -124,15 +134,14 @@ class Findings(Struct, frozen=True):
             episodes[episode_id] = before if before and before == replace(checked, at=before.at) else checked
         return Findings(episodes, groups).of(episodes)
 
-    def renamed(self, ids: Mapping[str, str]) -> "Findings":
-        """With these ids for the episodes that its results mention."""
+    def renamed(self, new_id: Callable[[str], str]) -> "Findings":
+        """With other ids for the episodes that its results mention."""
 
         def finding(each: Finding) -> Finding:
-            return replace(each, detail=ids.get(each.detail or "", each.detail)) if each.check == DUPLICATE else each
+            return replace(each, detail=new_id(each.detail or "")) if each.check == DUPLICATE else each
 
         def lag(row: dict[str, Any]) -> dict[str, Any]:
-            parts = [part | {"episodes": [ids.get(each, each) for each in part["episodes"]]} for part in row["parts"]]
-            return row | {"parts": parts}
+            return row | {"parts": [part | {"episodes": list(map(new_id, part["episodes"]))} for part in row["parts"]]}
 
         return Findings(
             {name: replace(each, findings=list(map(finding, each.findings))) for name, each in self.episodes.items()},
@@ -166,9 +175,17 @@ def newest_number(storage: Storage, marker: Marker | None) -> int:
     """The call whose findings count now. The marker may be lost, or from an earlier release."""
     if marker and marker.findings is not None:
         return marker.findings
-    return number_after(storage, history.last_number(storage))
+    return _number_after(storage, history.last_number(storage))
 
 
-def number_after(storage: Storage, call: int) -> int:
-    """The call whose findings counted after this one."""
+def number_at(storage: Storage, version: str) -> int:
+    """The call whose findings counted at that version."""
+    if number := history.number_in(version):
+        return _number_after(storage, number)
+    now = take_snapshot(storage)  # an earlier release has made that version, before or after a check
+    following = (call.earlier_findings for call in past.calls(storage, now) if call.follows == version)
+    return next(following, newest_number(storage, now.marker))
+
+
+def _number_after(storage: Storage, call: int) -> int:
     return next((each.findings for each in history.calls_from(storage, call)), 0)

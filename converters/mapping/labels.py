@@ -75,8 +75,8 @@ def on_new_rows(
     )
 
 
-def _findings_on(found: Findings, rows: Rows, names: Mapping[str, str | None]) -> Findings | None:
-    """Those that spoil rows, so that an export still stops. They are out of date: the new rows were not checked."""
+def _findings_on(found: Findings, rows: Rows, names: Mapping[str, str | None]) -> Findings:
+    """Those that may spoil rows, so that an export still stops. They are out of date: the new rows were not checked."""
     ((episode_id, checked),) = found.episodes.items()
     moved = [
         msgspec.structs.replace(each, key=key, start=start, stop=stop)
@@ -84,5 +84,6 @@ def _findings_on(found: Findings, rows: Rows, names: Mapping[str, str | None]) -
         if each.spoils and ((key := each.key and names.get(each.key, each.key)) or not each.key)
         for start, stop in rows.touching(each.start, each.stop)
     ]
+    moved += [msgspec.structs.replace(each, stop=len(rows)) for each in checked.repeats]
     checked = msgspec.structs.replace(checked, arrays="", frames=len(rows), shifts={}, findings=moved, groups=[])
-    return Findings({episode_id: checked}) if moved else None
+    return Findings({episode_id: checked})

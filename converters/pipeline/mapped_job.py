@@ -130,7 +130,7 @@ class MappedJob:
         if whole.if_changed is IfChanged.REFUSE and any(not self._removal(name) for name in changed):
             raise changed_error(whole)
         if self.is_complete and not changed and not any(isinstance(each, Recheck | Repair) for each in decisions):
-            incoming = replace(whole.incoming, labels=None, column_files={})
+            incoming = replace(whole.incoming, labels=None, column_files={}, findings=None)
             return MappedResults(
                 self.id, [(carry_out(self.job_of(name, incoming), files), incoming) for name in self.known]
             )

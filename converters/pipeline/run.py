@@ -121,12 +121,15 @@ class Run:
                 if jobs:
                     self._execute(_with_own_parts(jobs), execute)
         except KeyboardInterrupt:
-            self._unite_duplicates()  # the next run skips what was committed
+            self._complete_episodes()  # what was committed is read from now on, and the next run skips it
             raise
-        self._unite_duplicates()
-        copy_findings(self._writing, self._with_findings)
+        self._complete_episodes()
         self._notes.count_repeats()
         self._summary.hints += [hint.replace("{}", counted(count, "episode"), 1) for hint, count in self._hints.items()]
+
+    def _complete_episodes(self) -> None:
+        self._unite_duplicates()
+        copy_findings(self._writing, self._with_findings)
 
     def _plan(self, found: FoundRecording, now: int) -> list[Job | MappedJob]:
         """A plan that needs no job is carried out at once."""

@@ -1,6 +1,7 @@
 """The findings that come with episodes from another store. They merge as the checks' marks do."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,29 +19,36 @@ def copy_findings(writing: Transaction, incoming: Mapping[str, IncomingLabels]) 
         known = read_findings(writing.storage, writing.earlier_findings)
     except DamageError:  # only a check replaces them, or nobody would learn of the loss
         return
-    new, ids = Findings({}, {}), {}
+    new = Findings({}, {})
     for episode_id, each in incoming.items():
         assert each.findings
         ((former_id, theirs),) = each.findings.episodes.items()
-        ids[former_id], own = episode_id, known.episodes.get(episode_id)
-        arrays = writing.stored(episode_id, "arrays")
-        if theirs.frames == writing.stored(episode_id, "frames") and _wins(theirs, own, arrays, each.is_from_parent):
+        if theirs.frames == writing.stored(episode_id, "frames") and _wins(writing, episode_id, theirs, known, each):
             record = writing.read(episode_id)[0]
-            is_current = theirs.arrays and theirs.shifts == record.labels.totals
-            new.episodes[episode_id] = replace(
-                theirs, arrays=arrays if is_current else "", fingerprint=record.fingerprint.content, copied=True
-            )
-            new.groups.update(each.findings.groups)
-    if new.episodes and (merged := known.updated(new.renamed(ids))) != known:
+            arrays = record.arrays if theirs.arrays and theirs.shifts == record.labels.totals else ""
+            own = replace(theirs, arrays=arrays, fingerprint=record.fingerprint.content, copied=True)
+            groups = {name: group for name, group in each.findings.groups.items() if name not in new.groups}
+            named = Findings({episode_id: own}, groups).renamed(partial(_id_here, episode_id, former_id))
+            new.episodes.update(named.episodes)
+            new.groups.update(named.groups)
+    if new.episodes and (merged := known.updated(new)) != known:
         writing.write_findings(merged)
 
 
-def _wins(theirs: CheckedEpisode, own: CheckedEpisode | None, arrays: str, is_from_parent: bool) -> bool:
+def _id_here(episode_id: str, former_id: str, other: str) -> str:
+    """Another episode of SRC gets the same prefix, and the same number of its cut."""
+    prefix, _, cut = episode_id.rpartition(former_id)
+    return prefix + other + cut
+
+
+def _wins(writing: Transaction, episode_id: str, theirs: CheckedEpisode, known: Findings, its: IncomingLabels) -> bool:
     """A copy may have worse pictures, so its findings count only where this store has none."""
-    if not is_from_parent:
+    own = known.episodes.get(episode_id)
+    if not its.is_from_parent:
         return own is None and not theirs.copied
     if own is None:
         return True
-    if (own.arrays == arrays) != bool(theirs.arrays):  # one is out of date
-        return bool(theirs.arrays)
-    return theirs.at > own.at
+    if own.arrays == writing.stored(episode_id, "arrays"):
+        return bool(theirs.arrays) and theirs.at > own.at
+    # With the same time it is the same check, whose rows a new mapping may have moved.
+    return bool(theirs.arrays) or theirs.at >= own.at or not own.is_of(writing.read(episode_id)[0])

@@ -161,7 +161,7 @@ def _replaced_findings(storage: Storage, now: Snapshot, tags: list[history.Tag],
     """The files of findings that neither the present nor a tag has. Each with when it was replaced, or 0 if before."""
     numbers = set(history.numbers_in(storage, layout.FINDINGS))
     if numbers and (numbers := numbers - {findings.newest_number(storage, now.marker)}):
-        numbers -= {findings.number_after(storage, history.number_in(tag.version) or 0) for tag in tags}
+        numbers -= {findings.number_at(storage, tag.version) for tag in tags}
     times = dict.fromkeys(sorted(numbers), 0.0)
     for call in takewhile(lambda call: call.at / 1e9 >= since, past.calls(storage, now) if times else ()):
         if call.changes_findings and call.earlier_findings in times:

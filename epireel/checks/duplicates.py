@@ -1,39 +1,70 @@
 """Episodes that repeat each other. Their outcomes are labels, so those are compared whenever the findings are read."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+import pyarrow as pa
 from msgspec.structs import replace
 
-from epireel.checks.marks import undismissed
 from epireel.readers.episode import Episode
-from epireel.schema import spans
-from epireel.schema.findings import Finding
+from epireel.schema import layout, spans
+from epireel.schema.findings import CheckedEpisode, Finding
 from epireel.schema.record import bounds
 
 
-def families(repeats: Mapping[str, Finding]) -> dict[str, list[str]]:
-    """For each episode that repeats another or is repeated, all that are alike. The first was found first."""
-    by_first = defaultdict[str, list[str]](list)
-    for episode_id, finding in repeats.items():
-        by_first[finding.detail or ""].append(episode_id)
-    alike = ([first, *others] for first, others in by_first.items())
-    return {episode_id: family for family in alike for episode_id in family}
+class Duplicates:
+    """`find` gives the episode of an id, if there still is one."""
+
+    def __init__(self, checked: Mapping[str, CheckedEpisode], find: Callable[[str], Episode | None]) -> None:
+        self._checked, self._find, self._judged = checked, find, dict[str, Finding | None]()
+        self.families = families(checked)
+
+    def of(self, episode_id: str) -> Finding | None:
+        """Also if it was dismissed."""
+        if episode_id not in self._judged and (family := self.families.get(episode_id)):
+            names = sorted(family & self._checked.keys(), key=lambda name: (bool(self._checked[name].repeats), name))
+            alike = [each for each in filter(None, map(self._find, names)) if self._is_same_recording(each)]
+            repeat = next(each for name in reversed(names) for each in self._checked[name].repeats)
+            self._judged |= dict.fromkeys(family) | _judged(alike, repeat)
+        return self._judged.get(episode_id)
+
+    def _is_same_recording(self, episode: Episode) -> bool:
+        checked = self._checked[episode.id]
+        return checked.arrays == episode.row["arrays"] or checked.is_of(episode.record)
 
 
-def judged(family: Iterable[Episode], repeats: Mapping[str, Finding]) -> dict[str, Finding]:
+def families(checked: Mapping[str, CheckedEpisode]) -> dict[str, set[str]]:
+    """For each episode that repeats another or is repeated, all that are alike. Checks of selections leave chains."""
+    found: dict[str, set[str]] = {}
+    for name, own in checked.items():
+        for repeat in own.repeats:
+            small, large = sorted((found.setdefault(each, {each}) for each in (name, repeat.detail or "")), key=len)
+            large |= small
+            found |= dict.fromkeys(small, large)
+    return found
+
+
+def unseen_twins(catalog: pa.Table, own: set[str], others: set[str]) -> Iterator[tuple[str, str]]:
+    """Each of `own` with one of `others` that `convert` has found to be the same recording, so nothing is decoded."""
+    columns = (catalog[name].to_pylist() for name in ("id", "recording", "content_digest", "frames"))
+    contents = {
+        name: (name.removeprefix(layout.uncut_id(name)), *content)  # a cut has the digest of its whole recording
+        for name, *content in zip(*columns, strict=True)
+        if content[1]
+    }
+    firsts = {content: name for name, content in reversed(contents.items()) if name in others}
+    return ((name, firsts[content]) for name, content in contents.items() if name in own and content in firsts)
+
+
+def _judged(alike: list[Episode], repeat: Finding) -> dict[str, Finding]:
     """Each but the first gets a note. If the outcomes differ, nobody knows which is right, so each is invalid."""
-    alike = [each for each in family if each.id not in repeats or any(undismissed(each, [repeats[each.id]]))]
-    if len(alike) < 2:
-        return {}
-    found = {each.id: replace(repeats[each.id], detail=alike[0].id) for each in alike[1:]}
+    found = {each.id: replace(repeat, stop=each.frames, detail=alike[0].id) for each in alike[1:]}
     used = [each for each in alike if each.row["outcome"] and not _is_left_out(each)]
     examples = {each.row["outcome"]: each.id for each in reversed(used)}
     for each in used if len(examples) > 1 else ():
         own = each.row["outcome"]
         other = next(outcome for outcome in examples if outcome != own)
         detail = f"{examples[other]} has the outcome {other} and this one {own}, so one of them is wrong to learn from"
-        found[each.id] = replace(found[alike[1].id], spoils=True, detail=detail)
+        found[each.id] = replace(repeat, stop=each.frames, spoils=True, detail=detail)
     return found
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from epireel.checks.episode import EpisodeResult
 from epireel.checks.kinds import Limits
-from epireel.schema.findings import Finding
+from epireel.schema.findings import DUPLICATE, Finding
 from epireel.schema.spans import Array
 
 _SAME_PICTURE_LEVELS = 4
@@ -16,6 +16,10 @@ _PICTURE_CONTRAST = 10
 _LEAST_OF_A_TASK = 5
 _OUTLYING_SPREADS = 4
 _TAIL = 0.01
+
+
+def repeat_of(other: str, frames: int, apart: float) -> Finding:
+    return Finding(DUPLICATE, None, 0, frames, False, apart, _SAME_PICTURE_LEVELS, other)
 
 
 class Comparison:
@@ -28,6 +32,8 @@ class Comparison:
         self._spreads: dict[tuple[str, str], tuple[list[str], list[Array]]] = {}
         self.members: dict[tuple[str, str], list[str]] = defaultdict(list)
         """The episodes whose values are compared, by the vector's key and its space."""
+        self.telling: set[str] = set()
+        """The episodes that show enough to be called duplicates."""
 
     def add(self, row: dict[str, Any], result: EpisodeResult) -> Iterator[Finding]:
         """Gives a finding if it repeats an earlier one."""
@@ -42,11 +48,12 @@ class Comparison:
             [np.zeros(0, np.uint8), *(each.ravel() for _, each in sorted(result.signatures.items()))]
         )
         if result.digest or (len(pictures) and np.ptp(pictures) > _PICTURE_CONTRAST):
+            self.telling.add(row["id"])
             earlier = self._firsts[result.digest, row["frames"], len(pictures)]
             for other, theirs in earlier:
                 apart = float(np.abs(pictures.astype(int) - theirs).max(initial=0))
                 if apart <= _SAME_PICTURE_LEVELS:
-                    yield Finding("duplicate", None, 0, row["frames"], False, apart, _SAME_PICTURE_LEVELS, other)
+                    yield repeat_of(other, row["frames"], apart)
                     return
             earlier.append((row["id"], pictures))
 

@@ -11,7 +11,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from epireel.checks import cache, duplicates, keeping
+from epireel.checks import cache, keeping
+from epireel.checks.duplicates import Duplicates
 from epireel.checks.lags import Group, group_of
 from epireel.checks.marks import undismissed
 from epireel.common.text import printable
@@ -56,16 +57,16 @@ class StoreFindings:
 
     def __init__(self, opened: OpenStore, findings: Findings) -> None:
         self._opened, self.findings = opened, findings
-        self._judged: dict[str, Finding | None] = {}
 
-    def of(self, episode: Episode) -> Known:
+    def of(self, episode: Episode, duplicates: Duplicates | None = None) -> Known:
+        """`duplicates` may span more stores than this one."""
         if (checked := self.findings.episodes.get(episode.id)) is None:
             found, standing = [], Standing.UNCHECKED
         else:
             standing = Standing.CURRENT if checked.arrays == episode.row["arrays"] else Standing.OUTDATED
             moved = checked.moved_to(episode.record) if standing == Standing.OUTDATED and checked.findings else checked
             found = [each for each in moved.findings if each.check != DUPLICATE]
-        left = undismissed(episode, [*found, *filter(None, [self._duplicate(episode.id)])])
+        left = undismissed(episode, [*found, *filter(None, [(duplicates or self._duplicates).of(episode.id)])])
         if episode.row["bad_intervals"]:
             left = (each for each in left if len(spans.gaps(episode.bad_rows, each.start, each.stop)))
         return Known(standing, sorted(left, key=lambda each: each.start))
@@ -77,7 +78,7 @@ class StoreFindings:
                 yield from self._result(group, members)
 
     def _result(self, group: CheckedGroup, members: list[str]) -> Iterator[GroupResult]:
-        table = self._whole.catalog
+        table = self.whole.catalog
         numbers = [self._numbers[each] for each in members if each in self._numbers]
         if not numbers or not set(group.by) <= set(table.column_names):  # they were removed, or a field was unset
             return
@@ -96,29 +97,15 @@ class StoreFindings:
             if ids := [each for each in part["episodes"] if each in self._numbers]:
                 yield part | {"episodes": ids}
 
-    def _duplicate(self, episode_id: str) -> Finding | None:
-        if episode_id not in self._judged and (family := self._families.get(episode_id)):
-            present = (self._whole.episode(self._numbers[each]) for each in family if each in self._numbers)
-            alike = duplicates.judged(filter(self._is_same_recording, present), self._repeats)
-            self._judged |= {each: alike.get(each) for each in family}
-        return self._judged.get(episode_id)
-
-    def _is_same_recording(self, episode: Episode) -> bool:
-        if (checked := self.findings.episodes.get(episode.id)) is None or checked.arrays == episode.row["arrays"]:
-            return checked is not None
-        return checked.frames == episode.frames and checked.fingerprint in episode.record.lineage
+    def episode(self, episode_id: str) -> Episode | None:
+        return self.whole.episode(self._numbers[episode_id]) if episode_id in self._numbers else None
 
     @cached_property
-    def _repeats(self) -> dict[str, Finding]:
-        episodes = self.findings.episodes.items()
-        return {name: each for name, checked in episodes for each in checked.findings if each.check == DUPLICATE}
+    def _duplicates(self) -> Duplicates:
+        return duplicates_in([self])
 
     @cached_property
-    def _families(self) -> dict[str, list[str]]:
-        return duplicates.families(self._repeats)
-
-    @cached_property
-    def _whole(self) -> Store:
+    def whole(self) -> Store:
         """With the episodes that a selection lacks."""
         try:
             table = snapshot_at(self._opened.storage, self._opened.version).catalog
@@ -128,7 +115,13 @@ class StoreFindings:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self._whole.catalog["id"].to_pylist())}
+        return {name: number for number, name in enumerate(self.whole.catalog["id"].to_pylist())}
+
+
+def duplicates_in(stores: list[StoreFindings]) -> Duplicates:
+    """An id that several have is the first one's."""
+    checked = {name: each for store in reversed(stores) for name, each in store.findings.episodes.items()}
+    return Duplicates(checked, lambda name: next(filter(None, (store.episode(name) for store in stores)), None))
 
 
 def findings_stamp(opened: OpenStore) -> tuple[int, int | None]:

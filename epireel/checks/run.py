@@ -2,9 +2,9 @@
 
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +15,10 @@ import numpy as np
 from epireel.checks import cache, duplicates, keeping, marks
 from epireel.checks.episode import EpisodeResult, NotRun, check_episode
 from epireel.checks.evidence import Evidence
-from epireel.checks.groups import Comparison
+from epireel.checks.groups import Comparison, repeat_of
 from epireel.checks.kinds import Limits
-from epireel.checks.lags import Pools, group_namer
+from epireel.checks.known import StoreFindings, duplicates_in, findings_in
+from epireel.checks.lags import Group, Pools, group_namer
 from epireel.checks.marks import undismissed
 from epireel.checks.summary import CheckSummary, finding_row
 from epireel.checks.traces import Traces, trace
@@ -29,7 +30,7 @@ from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.schema import layout
 from epireel.schema.catalog import STORE
-from epireel.schema.errors import EpireelError, UsageError
+from epireel.schema.errors import DamageError, EpireelError, UsageError
 from epireel.schema.findings import DUPLICATE, LAGS, CheckedEpisode, CheckedGroup, Finding, Findings
 from epireel.schema.storage import Location, Storage
 
@@ -122,15 +123,17 @@ def _run_checks(
     for episode_id, finding in comparison.lengths():
         checked[episode_id].findings.append(_rounded(finding))
     flat, lags = [(space, _rounded(each)) for space, each in comparison.flat_values()], list(pools.rows(limits))
-    rows = [finding_row(episode, group_of(episode.row), each) for episode, each in _to_report(store, checked)]
+    judged = duplicates_in([_beside_the_others(part, checked, comparison.telling) for part in store.by_store()])
+    rows = [finding_row(episode, group_of(episode.row), each) for episode, each in _to_report(store, checked, judged)]
     rows += [finding_row(None, space, finding) for space, finding in flat]
     cache.forget_unused()
     skipped = [msgspec.structs.asdict(each) | {"episodes": count} for each, count in not_run.items()]
     summary = CheckSummary(store.name, len(checked), checker.decoded, rows, lags, skipped, failed)
-    findings = Findings(checked, {})
+    findings, lags_of = Findings(checked, {}), defaultdict[Group, list[dict[str, Any]]](list)
+    for row in lags:
+        lags_of[row["group"]].append({name: row[name] for name in row if name != "group"})
     for group, ids in pools.members.items():
-        own_lags = [{name: row[name] for name in row if name != "group"} for row in lags if row["group"] == group]
-        _add_group(findings, CheckedGroup(LAGS, [name for name, _ in group.where], lags=own_lags), ids)
+        _add_group(findings, CheckedGroup(LAGS, [name for name, _ in group.where], lags=lags_of[group]), ids)
     for (key, space), ids in comparison.members.items():
         of_space = [each for where, each in flat if (each.key, where) == (key, space)]
         _add_group(findings, CheckedGroup(key, [f"{key}_space"], of_space), ids)
@@ -153,14 +156,28 @@ def _add_group(findings: Findings, group: CheckedGroup, ids: list[str]) -> None:
         findings.episodes[each].groups.append(name)
 
 
-def _to_report(store: Store, checked: dict[str, CheckedEpisode]) -> Iterator[tuple[Episode, Finding]]:
-    repeats = {name: each for name, own in checked.items() for each in own.findings if each.check == DUPLICATE}
-    judged: dict[str, Finding] = {}
-    for name, family in duplicates.families(repeats).items():
-        if name == family[0]:
-            judged |= duplicates.judged((store[each] for each in family), repeats)
+def _beside_the_others(part: Store, checked: dict[str, CheckedEpisode], telling: set[str]) -> StoreFindings:
+    """One store's findings after this check. Those of `checked` that repeat an episode outside it get that finding."""
+    opened, ids = part.opened.members[0], checked.keys() & set(part.catalog["id"].to_pylist())
+    known, new = Findings(), Findings({name: checked[name] for name in ids})
+    with suppress(DamageError):
+        known = findings_in(opened).findings
+    after = StoreFindings(opened, keeping.merged(known, new))
+    if not (others := known.episodes.keys() - ids):
+        return after
+    families = duplicates.families(after.findings.episodes)
+    twins = duplicates.unseen_twins(after.whole.catalog, ids & telling, others)
+    unknown = [(name, other) for name, other in twins if other not in families.get(name, ())]
+    for name, other in unknown:
+        checked[name].findings.append(_rounded(repeat_of(other, checked[name].frames, 0)))
+    return StoreFindings(opened, keeping.merged(known, new)) if unknown else after
+
+
+def _to_report(
+    store: Store, checked: dict[str, CheckedEpisode], judged: duplicates.Duplicates
+) -> Iterator[tuple[Episode, Finding]]:
     for name, own in checked.items():
-        found = [each for each in own.findings if each.check != DUPLICATE] + ([judged[name]] if name in judged else [])
+        found = [*(each for each in own.findings if each.check != DUPLICATE), *filter(None, [judged.of(name)])]
         if found:
             yield from ((episode, each) for episode in [store[name]] for each in undismissed(episode, found))
 

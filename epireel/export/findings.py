@@ -1,36 +1,53 @@
 """Stopping an export or a link at rows that a check has found invalid, while nobody has decided on them."""
 
 import shlex
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from glob import escape
+from typing import NamedTuple
 
-from epireel.checks.known import Standing, findings_in
+from epireel.checks.known import Standing, duplicates_in, findings_in
 from epireel.common.text import as_lines, counted
-from epireel.export.rows import Runs
 from epireel.readers.episode import Episode
+from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
-from epireel.schema.findings import DUPLICATE, Finding
+from epireel.schema.errors import UsageError
+from epireel.schema.findings import DUPLICATE, LAGS, Finding, Findings
 
 _MOST_LISTED = 5
 _MOST_IN_A_COMMAND = 20
 
-OpenFinding = tuple[Episode, Finding, Standing]
+
+class OpenFinding(NamedTuple):
+    episode: Episode
+    finding: Finding
+    standing: Standing
 
 
-def open_findings(store: Store, runs: Runs) -> Iterator[OpenFinding]:
-    """Those that spoil any of these rows."""
+def open_findings(store: Store) -> Iterator[OpenFinding]:
+    """Those that spoil rows."""
     found = {each.storage.name: findings_in(each) for each in store.opened.members}
-    for number, pairs in runs.items() if any(each.findings.episodes for each in found.values()) else ():
-        episode = store.episode(number)
-        standing, findings = found[episode.storage.name].of(episode)
-        for each in findings:
-            if each.spoils and any(start < each.stop and each.start < stop for start, stop in pairs):
-                yield episode, each, standing
+    duplicates = duplicates_in(list(found.values()))
+    checked = (pair for each in found.values() for pair in each.findings.episodes.items())
+    suspects = {name for name, own in checked if any(each.spoils for each in own.findings)}.union(duplicates.families)
+    for number, name in enumerate(store.catalog["id"].to_pylist() if suspects else ()):
+        if name in suspects:
+            episode = store.episode(number)
+            standing, findings = found[episode.storage.name].of(episode, duplicates)
+            yield from (OpenFinding(episode, each, standing) for each in findings if each.spoils)
+
+
+def in_rows(found: list[OpenFinding], runs: Mapping[str, list[tuple[int, int]]]) -> list[OpenFinding]:
+    """`runs` are by id."""
+    return [
+        each
+        for each in found
+        if any(start < each.finding.stop and each.finding.start < stop for start, stop in runs.get(each.episode.id, ()))
+    ]
 
 
 def extent(found: list[OpenFinding]) -> str:
-    episodes = {episode.id for episode, _, _ in found}
-    return f"{counted(len(found), 'finding')} in {counted(len(episodes), 'episode')}"
+    return f"{counted(len(found), 'finding')} in {counted(len({each.episode.id for each in found}), 'episode')}"
 
 
 def refusal(found: list[OpenFinding], opening: str, last_resort: str) -> str:
@@ -41,27 +58,61 @@ def refusal(found: list[OpenFinding], opening: str, last_resort: str) -> str:
         lines.append(", ".join([f"  {episode.id} rows {each.start}:{each.stop}", each.reason, *filter(None, more)]))
     if len(found) > _MOST_LISTED:
         lines.append(f"  and {len(found) - _MOST_LISTED:,} more")
+    obstacles = {each.episode.opened: _obstacle(each.episode.opened) for each in found}
+    lines += dict.fromkeys(filter(None, obstacles.values()))
+    if changeable := [each for each in found if not obstacles[each.episode.opened]]:
+        lines += [f"{purpose}: {shlex.join(['epireel', *words])}" for purpose, words in _commands(changeable)]
+        lines.append("In Python, open the store again afterwards.")
+    return as_lines([*lines, last_resort])
+
+
+def _obstacle(opened: OpenStore) -> str | None:
+    if opened.at is not None:
+        return f"{opened.at} cannot change. Decide on them in the store as it is now."
+    try:
+        opened.storage.require_writable()
+    except UsageError:
+        return f"{opened.storage.name} cannot be written. Decide on them in a copy, which `epireel convert` makes."
+    return None
+
+
+def _commands(found: list[OpenFinding]) -> Iterator[tuple[str, list[str]]]:
+    yield from _checks_that_mark(found)
     episode, first, _ = found[0]
-    if episode.opened.at is not None:
-        return as_lines(
-            [*lines, f"{episode.opened.at} cannot change. Decide on them in the store as it is now.", last_resort]
-        )
-    store, own = episode.storage.name, ["--episodes", escape(episode.id)]
-    commands = {
-        "To accept them, which leaves those rows out": ["check", store, "--mark", *_as_checked(found)],
-        "To dismiss one": ["label", store, *own, "--dismiss", f"{first.reason}@{first.start}:{first.stop}"],
-        "To look at each, and decide there": ["view", store],
-    }
-    lines += [f"{purpose}: {shlex.join(['epireel', *words])}" for purpose, words in commands.items()]
-    return as_lines([*lines, "In Python, open the store again afterwards.", last_resort])
+    label = ["label", episode.storage.name, "--episodes", escape(episode.id)]
+    if first.check == DUPLICATE:
+        yield f"If the outcome of {episode.id} is the wrong one, correct it, or exclude it", [*label, "--exclude"]
+    reason = first.reason if first.key in episode.key_info else first.check  # a mapping may have renamed the key
+    yield "To dismiss one", [*label, "--dismiss", f"{reason}@{first.start}:{first.stop}"]
+    yield "To look at each, and decide there", ["view", episode.storage.name]
 
 
-def _as_checked(found: list[OpenFinding]) -> list[str]:
-    """The flags with which a check finds them again. A duplicate is found only beside the episode that it repeats."""
-    first = found[0][0]
-    ids = list(dict.fromkeys(episode.id for episode, _, _ in found if episode.storage.name == first.storage.name))
-    checked = findings_in(first.opened).findings.episodes[first.id]
-    flags = [word for name, value in checked.limits.items() for word in ("--limit", f"{name}={value:g}")]
-    if len(ids) <= _MOST_IN_A_COMMAND and all(each.check != DUPLICATE for _, each, _ in found):
-        flags += [word for each in ids for word in ("--episodes", escape(each))]
-    return flags
+def _checks_that_mark(found: list[OpenFinding]) -> Iterator[tuple[str, list[str]]]:
+    """One for each store and each way in which its episodes were checked. Under other limits it would find others."""
+    ways = defaultdict[tuple[OpenStore, tuple[str, ...]], dict[str, None]](dict)
+    stores = {opened: findings_in(opened) for opened in {each.episode.opened for each in found}}
+    for episode, each, _ in found:
+        known = stores[episode.opened]
+        if each.check != DUPLICATE or each in known.of(episode).findings:  # else its twin is in another store
+            by = _by(known.findings, episode.id)
+            flags = [*_limit_flags(known.findings, episode.id), *(["--by", by] if by in episode.row else [])]
+            ways[episode.opened, tuple(flags)][episode.id] = None
+    for (opened, same_flags), ids in ways.items():
+        findings, check = stores[opened].findings, ["check", opened.storage.name, "--mark", *same_flags]
+        limits = {tuple(each.limits.items()) for each in findings.episodes.values()}
+        if len(ids) > _MOST_IN_A_COMMAND and len(limits) == 1:
+            yield "To accept all that the store has, which leaves those rows out", check
+        else:
+            chosen = [word for each in ids for word in ("--episodes", escape(each))]
+            yield f"To accept {'them' if len(ways) == 1 else 'some'}, which leaves those rows out", check + chosen
+
+
+def _limit_flags(findings: Findings, episode_id: str) -> list[str]:
+    limits = findings.episodes[episode_id].limits.items()
+    return [word for name, value in limits for word in ("--limit", f"{name}={value}".removesuffix(".0"))]
+
+
+def _by(findings: Findings, episode_id: str) -> str:
+    """The column over which a user has pooled its lags, if any. The default has two."""
+    groups = (findings.groups[name] for name in findings.episodes[episode_id].groups)
+    return next((each.by[0] for each in groups if each.of == LAGS and len(each.by) == 1), "")

@@ -72,9 +72,12 @@ _CHANGES = {
 }
 
 
-def inputs_of(store: Store, options: tuple[Any, ...]) -> Inputs:
-    """Only the catalog is read. An episode's files never change under their names."""
-    versions = [store.version, *(member.at for member in store.opened.members)]
+def inputs_of(store: Store, findings: list[Any], options: tuple[Any, ...]) -> Inputs:
+    """Only the catalog is read. An episode's files never change under their names.
+
+    The version does not tell the open `findings`: a check may have come after it, or may not have written.
+    """
+    versions = [store.version, *(member.at for member in store.opened.members), *findings]
     episodes = [store.part, store.catalog["id"].to_pylist()]
     files = store.catalog.select(["record", "arrays", "table"]).to_pydict()
     return Inputs(*(_digest(repr(each).encode()) for each in (versions, episodes, files, options, _software())))

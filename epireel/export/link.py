@@ -239,11 +239,9 @@ def linked_store(link: Link, root: Path) -> Store:
 
 
 def _require_no_open_findings(link: Link, root: Path, store: Store) -> None:
-    numbers = {name: number for number, name in enumerate(store.catalog["id"].to_pylist())}
-    is_excluded = store.catalog["excluded"].to_numpy()
-    runs = {numbers[each.id]: [(part.start, part.stop) for part in each.segments] for each in link.episodes}
-    served = {number: pairs for number, pairs in runs.items() if not is_excluded[number]}
-    if found := list(findings.open_findings(store, served)):
+    runs = {each.id: [(part.start, part.stop) for part in each.segments] for each in link.episodes}
+    served = [each for each in findings.open_findings(store) if not each.episode.row["excluded"]]
+    if found := findings.in_rows(served, runs):
         again = _command_for(link, root, store.storage.name)
         last = f"Unless you dismiss them all, make the link again, with --ignore-findings to keep those rows: {again}"
         raise StoreError(findings.refusal(found, f"The link {root} has", last))

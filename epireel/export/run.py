@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from epireel.checks.known import findings_stamp
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted, printable
@@ -173,9 +172,9 @@ def export_lerobot(
     folder, copy = Folder(out := out.expanduser()), None if seek_copy is None else SeekCopy(seek_copy)
     if copy and copy.folder.is_relative_to(out.resolve()):
         raise UsageError(f"A seek copy outlives its links, so it cannot be in {out}. Give it a folder of its own.")
-    inputs = (
-        None if link else inputs_of(store, (version, split, decode_all, ignore_findings, _findings_in_force(store)))
-    )
+    found = _open_findings(store, ignore_findings)
+    facts = [(each.episode.id, each.finding) for each in found]
+    inputs = None if link else inputs_of(store, facts, (version, split, decode_all, ignore_findings))
     if inputs and folder.earlier:
         if not (changes := folder.changes(inputs)):
             return ExportSummary(out, False, **msgspec.structs.asdict(folder.earlier.summary), is_unchanged=True)
@@ -186,7 +185,7 @@ def export_lerobot(
             )
     folder.entries_to_replace(overwrite)
     plan = make_plan(store, split, is_version_2=version == "2.1")
-    _stop_at_findings(plan, ignore_findings)
+    _stop_at_findings(plan, found, ignore_findings)
     rows = sum(stop - start for pairs in plan.runs.values() for start, stop in pairs)
     step = 1 if decode_all else _LINK_STEP if link else sampling_step(rows)
     with folder.staged(overwrite) as root:
@@ -211,18 +210,18 @@ def export_lerobot(
     return summary
 
 
-def _findings_in_force(store: Store) -> list[tuple[int, int | None]]:
-    """The store's version does not tell: a check may have come after it was opened, or may not have written."""
-    return [findings_stamp(each) for each in store.opened.members]
-
-
-def _stop_at_findings(plan: Plan, is_ignored: bool) -> None:
+def _open_findings(store: Store, is_ignored: bool) -> list[findings.OpenFinding]:
     try:
-        found = list(findings.open_findings(plan.store, plan.runs))
+        return list(findings.open_findings(store))
     except DamageError as error:
         if not is_ignored:
             raise DamageError(f"{error.args[0]} Or export without them, with --ignore-findings.") from None
-        found = []
+        return []
+
+
+def _stop_at_findings(plan: Plan, found: list[findings.OpenFinding], is_ignored: bool) -> None:
+    ids = plan.store.catalog["id"].to_pylist()
+    found = findings.in_rows(found, {ids[number]: pairs for number, pairs in plan.runs.items()})
     if found and not is_ignored:
         anyway = "To export them all the same, add --ignore-findings."
         raise UsageError(findings.refusal(found, "Nothing was written. The selection has", anyway))

@@ -8,7 +8,7 @@ from typing import Any
 from epireel.common.text import as_lines, counted
 from epireel.history.versions import storage_of
 from epireel.readers.store import Store
-from epireel.schema import past, spans
+from epireel.schema import findings, past, spans
 from epireel.schema.record import Record
 from epireel.schema.snapshot import Snapshot, read_record, take_snapshot
 from epireel.schema.storage import Location, Storage
@@ -49,6 +49,7 @@ class Comparison:
     added: list[str]
     removed: list[str]
     changed: dict[str, list[_Difference]]
+    has_other_findings: bool
 
     def as_json(self) -> dict[str, Any]:
         changed = {name: list(dict.fromkeys(word for word, _ in each)) for name, each in self.changed.items()}
@@ -62,6 +63,8 @@ class Comparison:
             lines += [f"{title}:", *(f"  {item}" for item in items[:_MOST_LISTED])] if items else []
             if len(items) > _MOST_LISTED:
                 lines.append(f"  and {counted(len(items) - _MOST_LISTED, 'more episode')}. --json lists all.")
+        if self.has_other_findings:
+            lines.append("The findings of `epireel check` have changed.")
         return as_lines(lines)
 
 
@@ -81,6 +84,7 @@ def compare(storage: Storage, old: str, new: str | None) -> Comparison:
         sorted(after.keys() - before.keys() | come),
         sorted(before.keys() - after.keys() | gone),
         {name: each for name, each in zip(both, found, strict=True) if each},
+        findings.number_at(storage, first.version) != findings.number_at(storage, second.version),
     )
 
 

@@ -161,7 +161,7 @@ def _require_files(storage: Storage, version: str, records: set[str]) -> None:
     """A pruning that was killed leaves records without their files."""
     found = retention.read_records(storage, records)
     paths = {path for _, record in found if record for path in (*record.files, *record.side_files)}
-    if number := findings.number_after(storage, history.number_in(version) or 0):
+    if number := findings.number_at(storage, version):
         paths.add(layout.findings_path(number))
     try:
         list(storage.map(lambda path: get_kept(storage, path, 1), paths))

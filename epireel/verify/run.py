@@ -122,10 +122,10 @@ def _check_tags(storage: Storage, snapshot: Snapshot, report: Report) -> None:
     """Only that they open. `--at` checks the files of one."""
     for name in history.tag_names(storage):
         try:
-            for error in past.snapshot_of(
-                storage, snapshot, *past.state_at(storage, snapshot, name)
-            ).unreadable.values():
+            then = past.snapshot_of(storage, snapshot, *past.state_at(storage, snapshot, name))
+            for error in then.unreadable.values():
                 raise error
+            findings.read_findings(storage, findings.number_at(storage, then.version))
         except StoreError as error:
             report.problems.append(f"The tag {name} is not whole: {error}")
 

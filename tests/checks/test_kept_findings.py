@@ -1,5 +1,6 @@
 """Findings in the store: their call, who sees them, when they are out of date, and how export stops at them."""
 
+import hashlib
 import itertools
 import json
 import shlex
@@ -15,10 +16,13 @@ import epireel
 from epireel.checks import cache, keeping
 from epireel.checks.known import group_results, known_by_episode, known_of
 from epireel.checks.lags import shift_flags
+from epireel.converters.pipeline.run import Run
 from epireel.export.link import linked_store, read_link
 from support.commands import command, converted, files_of
-from support.history import is_killed
+from support.history import is_killed, is_out_of_space
 from support.rig import camera, later, wandering, write
+from support.servers import web_folder
+from support.videos import altered, encoded, grainy
 
 DARK, SOUND, ROWS = "lab/it's [dark]", "lab/sound", 60
 BLACK = ("black:front", 20, 30)
@@ -54,8 +58,21 @@ def on_another_machine():
 
 
 def run_advice(text, purpose):
-    (line,) = [each for each in text.splitlines() if each.startswith(purpose)]
-    return command(*shlex.split(line.partition(": epireel ")[2]))
+    lines = [each for each in text.splitlines() if each.startswith(purpose)]
+    assert lines, text
+    for line in lines:
+        command(*shlex.split(line.partition(": epireel ")[2]))
+
+
+def values(seed, **more):
+    """An episode without pictures, which is quick to write and to check."""
+    state = wandering(seed, ROWS, is_steady=True)
+    return {"state": state, "action": np.roll(state, -2, 0), "task": "wave"} | more
+
+
+def spoiling(store, check_name):
+    known = known_by_episode(epireel.open(store)).items()
+    return [name for name, (_, found) in known if any(each.spoils and each.check == check_name for each in found)]
 
 
 def exported_rows(folder):
@@ -243,7 +260,7 @@ def test_a_mapping_takes_those_that_spoil_to_its_own_rows(path, tmp_path):
     store = converted(path, mapped := tmp_path / "mapped", mapping=mapping)
     black = np.flatnonzero(store[DARK]["top"][:].max(axis=(1, 2, 3)) < 5)
     assert spoiled(mapped) == ("out of date", [("black:top", black[0], black[-1] + 1)])
-    assert spoiled(mapped, SOUND) == ("not checked", [])
+    assert spoiled(mapped, SOUND) == ("out of date", [])
     assert "has changed since" in command("export", mapped, "--lerobot", tmp_path / "out", status=2)
 
 
@@ -260,7 +277,7 @@ def test_a_duplicate_with_two_outcomes_is_invalid_until_someone_decides(path, tm
     said = command("export", path, "--where", "outcome=success", "--lerobot", tmp_path / "out", status=2)
     assert "lab/twin has the outcome failure and this one success" in said and "wrong to learn from" in said
     assert "INVALID duplicate" in (said := str(check(path))) and "--set-outcome" in said
-    decisions = {"outcome": "success"}, {"exclude": True}, {"dismiss": "duplicate"}, {"bad": (0, ROWS), "reason": "x"}
+    decisions = {"outcome": "success"}, {"exclude": True}, {"bad": (0, ROWS), "reason": "x"}
     for decision in decisions:
         epireel.label(path, episodes="lab/twin", **decision)
         assert spoiled(path, SOUND)[1] == spoiled(path, "lab/twin")[1] == [], decision
@@ -312,6 +329,211 @@ def test_a_dismissal_counts_under_a_catalog_that_does_not_list_it(path):
     assert pq.read_table(path / "episodes.parquet")["dismissed_checks"].to_pylist() == [["black"]] * 2
     old = epireel.Episode(store.opened, store[DARK].row | {"dismissed_checks": None})
     assert not [each for each in known_of(old).findings if each.spoils]
+
+
+def test_a_dismissal_of_a_duplicate_is_only_about_that_episode(tmp_path):
+    for right, wrong in (("lab/a", "lab/b"), ("lab/b", "lab/a")):
+        episodes = {"lab/a": values(1, outcome="success"), "lab/b": values(1, outcome="failure")}
+        check(path := write(tmp_path / right[-1], episodes), mark=True)
+        epireel.label(path, episodes=right, unmark=(0, ROWS))
+        check(path, mark=True)
+        assert [epireel.open(path)[each].row["bad_frames"] for each in (right, wrong)] == [0, ROWS]
+
+
+def test_duplicates_are_found_day_by_day_and_stay_marked(tmp_path):
+    path = tmp_path / "store"
+    for seed, day, outcome in ((2, "tue", "success"), (3, "mon", "failure")):
+        source = write(tmp_path / day, {f"lab/{day}/same": values(1), f"lab/{day}/own": values(seed)})
+        converted(source, path, outcome=outcome, check=True)
+    assert epireel.open(path)["lab/mon/same"].row["bad_frames"] == ROWS
+    assert spoiling(path, "duplicate") == ["lab/tue/same"] and not check(path, episodes="*/tue/*").ok
+    run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), "To accept")
+    files = files_of(path)
+    converted(source, path, outcome=outcome, check=True)
+    assert files_of(path) == files and epireel.export(path, tmp_path / "out", progress=False).frames == 2 * ROWS
+
+
+def test_a_family_outlasts_selections_shifts_and_a_member_that_is_replaced(tmp_path):
+    a, b, c = ids = ["lab/a", "lab/b", "lab/c"]
+    path = write(tmp_path / "store", dict.fromkeys(ids, episode(1)))
+    check(path, episodes=[b, c])
+    check(path, episodes=[a, b])
+    for name, outcome in {a: "success", c: "failure"}.items():
+        epireel.label(path, episodes=name, outcome=outcome)
+    assert spoiling(path, "duplicate") == [a, c]
+    epireel.shift(path, "front", 9, episodes=c, progress=False)
+    for selection in (c, None):
+        assert not check(path, episodes=selection).ok and spoiling(path, "duplicate") == [a, c]
+    epireel.label(path, episodes=b, outcome="success")
+    with epireel.writer(path, overwrite=True, keep_labels=True, progress=False) as writer:
+        writer.add(a, fps=30, **episode(2))
+    check(path, episodes=a)
+    assert spoiling(path, "duplicate") == [b, c]
+    run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), f"If the outcome of {b}")
+    assert spoiling(path, "duplicate") == []
+
+
+def test_duplicates_in_two_stores_stop_an_export_of_both(tmp_path):
+    paths = [write(tmp_path / each, {f"lab/{each}": values(1, outcome=each)}) for each in ("failure", "success")]
+    assert not check(epireel.open(paths)).ok
+    with pytest.raises(epireel.UsageError, match="wrong to learn from") as refused:
+        epireel.export(epireel.open(paths), tmp_path / "out")
+    assert "To accept" not in str(refused.value)  # a check of one store would not see them
+    run_advice(str(refused.value), "If the outcome of lab/failure")
+    assert epireel.export(epireel.open(paths), tmp_path / "out", progress=False).frames == ROWS
+
+
+def test_a_mapping_takes_duplicates_cut_by_cut(tmp_path):
+    path = write(tmp_path / "store", {f"lab/{name}": values(1, outcome=name) for name in ("failure", "success")})
+    for rows, text in (((0, 25), "reach"), ((30, 60), "lift")):
+        epireel.label(path, span=rows, text=text)
+    check(path)
+    cuts = converted(path, tmp_path / "cuts", id_prefix="far", mapping={"rules": [{"cut": {"by": "span"}}]})
+    (found,) = known_of(cuts["far/lab/success:cut001"]).findings
+    assert (found.spoils, found.start, found.stop) == (True, 0, 30) and "far/lab/failure:cut001 has" in found.detail
+    assert len(spoiling(tmp_path / "cuts", "duplicate")) == 4
+
+
+def test_a_mapped_store_follows_the_checks_of_its_source(path, tmp_path):
+    again = partial(converted, path, mapped := tmp_path / "mapped")
+    again(fps=15)
+    check(path)
+    for name, fps in (("front", 15), ("top", 15), ("top", 10)):
+        rules = [{"streams": {name: "front"}}]
+        store = again(fps=fps) if name == "front" else again(mapping={"fps": fps, "rules": rules}, overwrite=True)
+        black = np.flatnonzero(store[DARK][name][:].max(axis=(1, 2, 3)) < 5)
+        ((reason, start, stop),) = spoiled(mapped)[1]
+        assert reason == f"black:{name}" and 0 <= black[0] - start <= 1 and 0 < stop - black[-1] <= 2
+    check(path, limits={"black": 0, "frozen": 9})
+    for _ in range(2):
+        again(mapping={"fps": fps, "rules": rules})
+        assert spoiled(mapped) == ("out of date", []) and len(epireel.log(mapped)) == 5
+
+
+def test_findings_outlast_a_conversion_under_another_mapping(path, tmp_path):
+    converted(path, other := tmp_path / "other")
+    check(other)
+    store = converted(path, other, overwrite=True, mapping={"fps": 10, "rules": [{"streams": {"top": "front"}}]})
+    black = np.flatnonzero(store[DARK]["top"][:].max(axis=(1, 2, 3)) < 5)
+    ((_, start, stop),) = spoiled(other)[1]
+    assert black[0] - 1 <= start <= black[0] and black[-1] < stop <= black[-1] + 2
+    said = command("export", other, "--lerobot", tmp_path / "out", status=2)
+    run_advice(said, "To dismiss")
+    assert spoiled(other)[1] == []
+
+
+def test_a_copy_that_is_interrupted_has_the_findings_of_its_episodes(path, tmp_path, monkeypatch):
+    check(path)
+    execute = Run._execute
+
+    def interrupted(*arguments):
+        execute(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "_execute", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        converted(path, tmp_path / "copy")
+    assert spoiled(tmp_path / "copy") == ("checked", [BLACK])
+
+
+def test_a_check_of_a_store_that_was_opened_before_a_shift_changes_nothing(path):
+    old = epireel.open(path)
+    epireel.shift(path, "front", 5, episodes="*dark*", progress=False)
+    check(path)
+    files = files_of(path)
+    check(old)
+    assert files_of(path) == files
+
+
+def test_accepting_repeats_each_check_as_it_was_made(tmp_path):
+    episodes = {name: episode(n, slice(20, 30)) for n, name in enumerate(("lab/dim", "lab/dimmer"))}
+    for level, each in zip((40, 20), episodes.values(), strict=True):
+        each["streams"]["front"][20:30] = level
+    path = write(tmp_path / "store", episodes)
+    check(path, episodes="lab/dimmer", limits={"black": 25.00000001})
+    check(path, episodes="lab/dim", limits={"black": 45}, by="task")
+    findings = files_of(path / "history/findings")
+    run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), "To accept")
+    assert [each.row["bad_frames"] for each in epireel.open(path)] == [10, 10]
+    assert files_of(path / "history/findings") == findings
+
+
+def test_a_check_that_finds_the_same_leaves_an_export_current(path, tmp_path):
+    for is_first in (True, False):
+        check(path, episodes=SOUND, read_only=True)
+        assert epireel.export(path, tmp_path / "out", progress=False).is_unchanged != is_first
+
+
+def test_a_web_store_is_refused_without_commands_that_cannot_work(path, tmp_path):
+    check(path := shutil.copytree(path, tmp_path / "served"))
+    with web_folder(path) as url:
+        said = command("export", url, "--lerobot", tmp_path / "out", status=2)
+        assert "black:front" in said and "cannot be written" in said and "--mark" not in said
+        next(path.glob("history/findings/*")).unlink()
+        assert "Run `epireel check` again" in command("export", url, "--lerobot", tmp_path / "out", status=1)
+        check(url)
+        assert spoiled(url) == ("checked", [BLACK])
+    with pytest.warns(UserWarning, match="Check the other episodes"):
+        check(path, episodes=SOUND)
+
+
+def test_a_version_that_an_earlier_release_made_has_the_findings_of_its_time(path):
+    def as_1_1_leaves_it():
+        marker = json.loads((path / "epireel.json").read_text())
+        table = pq.read_table(path / "episodes.parquet")
+        metadata = {name: text for name, text in table.schema.metadata.items() if b"version" not in name}
+        pq.write_table(table.replace_schema_metadata(metadata), path / "episodes.parquet")
+        marker["catalog"] = hashlib.sha256((path / "episodes.parquet").read_bytes()).hexdigest()
+        del marker["findings"]
+        (path / "epireel.json").write_text(json.dumps(marker))
+
+    as_1_1_leaves_it()
+    assert epireel.tag(path, "before").startswith("0-")
+    check(path)
+    assert "findings of `epireel check` have changed" in command("diff", path, "before")
+    epireel.label(path, task="other")
+    as_1_1_leaves_it()
+    assert epireel.tag(path, "after").startswith("0-") and spoiled(path, at="after")[1] == [BLACK]
+    assert "findings" not in command("diff", path, "after")
+    check(path, limits={"black": 0, "frozen": 9})
+    epireel.prune(path)
+    assert spoiled(path, at="before") == ("not checked", []) and spoiled(path, at="after")[1] == [BLACK]
+    min(path.glob("history/findings/*")).unlink()
+    assert "The tag after is not whole" in command("verify", path, status=1)
+
+
+def test_an_image_that_was_damaged_in_the_recording_is_a_finding(tmp_path):
+    (video := tmp_path / "front.mov").write_bytes(altered(encoded(grainy(ROWS), "png", "rgb24"), 7, length=4))
+    check(path := write(tmp_path / "store", {DARK: values(1, streams={"front": video})}))
+    assert ("undecodable:front", 7, 8) in spoiled(path)[1]
+
+
+@pytest.mark.heavy
+def test_a_copy_that_is_killed_or_fills_the_disk_gets_its_findings_from_the_same_command(path, tmp_path):
+    check(path)
+    for fails in (is_killed, is_out_of_space):
+        for point in itertools.count(1):
+            copy = tmp_path / f"{fails.__name__}-{point}"
+            has_failed = fails(point, partial(converted, path, copy))
+            converted(path, copy)
+            assert spoiled(copy) == ("checked", [BLACK]) and "No problems" in command("verify", copy), point
+            assert spoiled(copy, at=epireel.open(copy).version) == ("checked", [BLACK]), point
+            if not has_failed:
+                break
+        assert point > 5
+
+
+@pytest.mark.heavy
+def test_a_check_on_a_full_disk_ends_well_and_leaves_the_store_whole(written, tmp_path):
+    for point in itertools.count(1):
+        path = shutil.copytree(written, tmp_path / str(point))
+        assert not is_out_of_space(point, partial(check, path)) and spoiled(path) == ("checked", [BLACK])
+        is_kept = len(epireel.log(path)) == 2
+        epireel.label(path, task="later")
+        assert len(list(path.glob("history/findings/*"))) == is_kept and "No problems" in command("verify", path)
+        if is_kept:
+            break
+    assert point > 3
 
 
 @pytest.mark.heavy
