@@ -23,10 +23,7 @@ def copy_findings(writing: Transaction, incoming: Mapping[str, IncomingLabels]) 
     for episode_id, each in incoming.items():
         assert each.findings
         ((former_id, theirs),) = each.findings.episodes.items()
-        if theirs.frames == writing.stored(episode_id, "frames") and _wins(writing, episode_id, theirs, known, each):
-            record = writing.read(episode_id)[0]
-            arrays = record.arrays if theirs.arrays and theirs.shifts == record.labels.totals else ""
-            own = replace(theirs, arrays=arrays, fingerprint=record.fingerprint.content, copied=True)
+        if own := _if_better(writing, episode_id, theirs, known.episodes.get(episode_id), each.is_from_parent):
             groups = {name: group for name, group in each.findings.groups.items() if name not in new.groups}
             named = Findings({episode_id: own}, groups).renamed(partial(_id_here, episode_id, former_id))
             new.episodes.update(named.episodes)
@@ -41,14 +38,18 @@ def _id_here(episode_id: str, former_id: str, other: str) -> str:
     return prefix + other + cut
 
 
-def _wins(writing: Transaction, episode_id: str, theirs: CheckedEpisode, known: Findings, its: IncomingLabels) -> bool:
-    """A copy may have worse pictures, so its findings count only where this store has none."""
-    own = known.episodes.get(episode_id)
-    if not its.is_from_parent:
-        return own is None and not theirs.copied
-    if own is None:
-        return True
-    if own.arrays == writing.stored(episode_id, "arrays"):
-        return bool(theirs.arrays) and theirs.at > own.at
+def _if_better(
+    writing: Transaction, episode_id: str, theirs: CheckedEpisode, own: CheckedEpisode | None, is_from_parent: bool
+) -> CheckedEpisode | None:
+    """`theirs`, as this store keeps it. One that is current wins, and then the later one."""
+    is_current = own and own.arrays == writing.stored(episode_id, "arrays")
+    if theirs.frames != writing.stored(episode_id, "frames") or (own and is_current and own.at >= theirs.at):
+        return None
+    if not is_from_parent and (own or theirs.copied):  # a copy may have worse pictures
+        return None
+    record = writing.read(episode_id)[0]
+    arrays = record.arrays if theirs.arrays and theirs.shifts == record.labels.totals else ""
     # With the same time it is the same check, whose rows a new mapping may have moved.
-    return bool(theirs.arrays) or theirs.at >= own.at or not own.is_of(writing.read(episode_id)[0])
+    if own and not arrays and (is_current or (own.at > theirs.at and own.is_of(record))):
+        return None
+    return replace(theirs, arrays=arrays, fingerprint=record.fingerprint.content, copied=True)

@@ -156,6 +156,10 @@ class Limits(msgspec.Struct, frozen=True):
         return cls(**{name: float(value) for name, value in given.items()})
 
 
+def limit_flags(limits: Mapping[str, float]) -> list[str]:
+    return [word for name, value in limits.items() for word in ("--limit", f"{name}={value}".removesuffix(".0"))]
+
+
 def described() -> list[tuple[str, str]]:
     """Each limit with its default and its meaning, for --help."""
     return [

@@ -16,7 +16,7 @@ from epireel.checks import cache, duplicates, keeping, marks
 from epireel.checks.episode import EpisodeResult, NotRun, check_episode
 from epireel.checks.evidence import Evidence
 from epireel.checks.groups import Comparison, repeat_of
-from epireel.checks.kinds import Limits
+from epireel.checks.kinds import Limits, limit_flags
 from epireel.checks.known import StoreFindings, duplicates_in, findings_in
 from epireel.checks.lags import Group, Pools, group_namer
 from epireel.checks.marks import undismissed
@@ -128,7 +128,8 @@ def _run_checks(
     rows += [finding_row(None, space, finding) for space, finding in flat]
     cache.forget_unused()
     skipped = [msgspec.structs.asdict(each) | {"episodes": count} for each, count in not_run.items()]
-    summary = CheckSummary(store.name, len(checked), checker.decoded, rows, lags, skipped, failed)
+    flags = [*limit_flags(limits.changed()), *(["--by", by] if by else [])]
+    summary = CheckSummary(store.name, flags, len(checked), checker.decoded, rows, lags, skipped, failed)
     findings, lags_of = Findings(checked, {}), defaultdict[Group, list[dict[str, Any]]](list)
     for row in lags:
         lags_of[row["group"]].append({name: row[name] for name in row if name != "group"})

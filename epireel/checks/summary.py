@@ -79,6 +79,7 @@ class CheckSummary:
     def __init__(
         self,
         store: str,
+        flags: list[str],
         episodes: int,
         decoded: int,
         findings: list[dict[str, Any]],
@@ -87,6 +88,7 @@ class CheckSummary:
         failed: dict[str, str],
     ) -> None:
         self._store, self._episodes, self._decoded, self._lags = store, episodes, decoded, lags
+        self._flags = flags
         self.findings: pa.Table = pa.Table.from_pylist(findings, _FINDINGS)
         self.lags: pa.Table = pa.Table.from_pylist([row | {"group": row["group"].name} for row in lags], _LAGS)
         self.not_run: pa.Table = pa.Table.from_pylist(not_run, _NOT_RUN)
@@ -104,7 +106,7 @@ class CheckSummary:
 
     def __str__(self) -> str:
         tables = self.findings.to_pylist(), self._lags, self.not_run.to_pylist()
-        return _as_text(self._store, self._episodes, self._decoded, *tables, self.failed, len(self.marked))
+        return _as_text(self._store, self._flags, self._episodes, self._decoded, *tables, self.failed, len(self.marked))
 
     __repr__ = __str__
 
@@ -121,6 +123,7 @@ def finding_row(episode: Episode | None, group: Group | str, finding: Finding) -
 
 def _as_text(
     store: str,
+    flags: list[str],
     episodes: int,
     decoded: int,
     findings: Rows,
@@ -150,13 +153,16 @@ def _as_text(
         kinds[2 if row["masked"] else 0 if row["spoils"] else 1, row["check"]].append(row)
     ordered = sorted(kinds, key=lambda kind: (kind[0], list(CHECKS).index(kind[1])))
     wrong = _lag_lines(store, [row for row in lags if row["wrong"]], "LAGS, in frames")
-    lines += [line for kind in ordered if kind[0] == 0 for line in _kind_lines(store, kinds[kind])] + wrong
-    lines += [line for kind in ordered if kind[0] == 1 for line in _kind_lines(store, kinds[kind])]
+    lines += [line for kind in ordered if kind[0] == 0 for line in _kind_lines(store, flags, kinds[kind])] + wrong
+    lines += [line for kind in ordered if kind[0] == 1 for line in _kind_lines(store, flags, kinds[kind])]
     lines += _lag_lines(
         store, [row for row in lags if not row["wrong"]], "Other lags, in frames" if wrong else "Lags, in frames"
     )
     if masked := [f"{check} ({len(kinds[rank, check]):,})" for rank, check in ordered if rank == 2]:
         lines += ["", f"Marked as bad: {', '.join(masked)}."]
+    # Marks hide them from training, but only a person can say which outcome is right.
+    conflicts = [row for row in kinds.get((2, DUPLICATE), []) if row["spoils"]]
+    lines += [f"  {row['episode']} is a duplicate: {row['detail']}." for row in conflicts[:_MOST_LISTED]]
     return as_repr(lines)
 
 
@@ -172,7 +178,8 @@ def _reason(row: dict[str, Any]) -> str:
     return ":".join(filter(None, [row["check"], row["key"]]))
 
 
-def _kind_lines(store: str, rows: Rows) -> list[str]:
+def _kind_lines(store: str, flags: list[str], rows: Rows) -> list[str]:
+    """With `flags`, another check finds the same."""
     rows = sorted(rows, key=lambda row: (row["start"] or 0) - (row["stop"] or 0))
     first, episodes = rows[0], {row["episode"] for row in rows} - {None}
     size = f" ({counted(len(rows), 'finding')} in {counted(len(episodes), 'episode')})" if episodes else ""
@@ -191,7 +198,10 @@ def _kind_lines(store: str, rows: Rows) -> list[str]:
     advice = [_TO_MARK, _TO_DISMISS] if first["spoils"] else [CHECKS[first["check"]].advice]
     if first["spoils"] and first["check"] == DUPLICATE:
         advice.insert(0, _TO_RELABEL)
-    return lines + [f"  {each.format(**words)}" for each in advice]
+    return lines + [
+        " ".join(["", "", each.format(**words), *map(shlex.quote, flags if "epireel check" in each else [])])
+        for each in advice
+    ]
 
 
 def _lag_lines(store: str, lags: Rows, title: str) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from glob import escape
 from typing import NamedTuple
 
+from epireel.checks.kinds import limit_flags
 from epireel.checks.known import Standing, duplicates_in, findings_in
 from epireel.common.text import as_lines, counted
 from epireel.readers.episode import Episode
@@ -95,7 +96,10 @@ def _checks_that_mark(found: list[OpenFinding]) -> Iterator[tuple[str, list[str]
         known = stores[episode.opened]
         if each.check != DUPLICATE or each in known.of(episode).findings:  # else its twin is in another store
             by = _by(known.findings, episode.id)
-            flags = [*_limit_flags(known.findings, episode.id), *(["--by", by] if by in episode.row else [])]
+            flags = [
+                *limit_flags(known.findings.episodes[episode.id].limits),
+                *(["--by", by] if by in episode.row else []),
+            ]
             ways[episode.opened, tuple(flags)][episode.id] = None
     for (opened, same_flags), ids in ways.items():
         findings, check = stores[opened].findings, ["check", opened.storage.name, "--mark", *same_flags]
@@ -105,11 +109,6 @@ def _checks_that_mark(found: list[OpenFinding]) -> Iterator[tuple[str, list[str]
         else:
             chosen = [word for each in ids for word in ("--episodes", escape(each))]
             yield f"To accept {'them' if len(ways) == 1 else 'some'}, which leaves those rows out", check + chosen
-
-
-def _limit_flags(findings: Findings, episode_id: str) -> list[str]:
-    limits = findings.episodes[episode_id].limits.items()
-    return [word for name, value in limits for word in ("--limit", f"{name}={value}".removesuffix(".0"))]
 
 
 def _by(findings: Findings, episode_id: str) -> str:

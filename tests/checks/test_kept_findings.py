@@ -17,6 +17,7 @@ from epireel.checks import cache, keeping
 from epireel.checks.known import group_results, known_by_episode, known_of
 from epireel.checks.lags import shift_flags
 from epireel.converters.pipeline.run import Run
+from epireel.export import findings as refusing
 from epireel.export.link import linked_store, read_link
 from support.commands import command, converted, files_of
 from support.history import is_killed, is_out_of_space
@@ -344,7 +345,8 @@ def test_duplicates_are_found_day_by_day_and_stay_marked(tmp_path):
     path = tmp_path / "store"
     for seed, day, outcome in ((2, "tue", "success"), (3, "mon", "failure")):
         source = write(tmp_path / day, {f"lab/{day}/same": values(1), f"lab/{day}/own": values(seed)})
-        converted(source, path, outcome=outcome, check=True)
+        said = command("convert", source, "--out", path, "--outcome", outcome, "--check", "--workers", 1)
+    assert "lab/mon/same is a duplicate: lab/tue/same has the outcome success" in said
     assert epireel.open(path)["lab/mon/same"].row["bad_frames"] == ROWS
     assert spoiling(path, "duplicate") == ["lab/tue/same"] and not check(path, episodes="*/tue/*").ok
     run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), "To accept")
@@ -353,6 +355,7 @@ def test_duplicates_are_found_day_by_day_and_stay_marked(tmp_path):
     assert files_of(path) == files and epireel.export(path, tmp_path / "out", progress=False).frames == 2 * ROWS
 
 
+@pytest.mark.heavy
 def test_a_family_outlasts_selections_shifts_and_a_member_that_is_replaced(tmp_path):
     a, b, c = ids = ["lab/a", "lab/b", "lab/c"]
     path = write(tmp_path / "store", dict.fromkeys(ids, episode(1)))
@@ -422,6 +425,22 @@ def test_findings_outlast_a_conversion_under_another_mapping(path, tmp_path):
     assert spoiled(other)[1] == []
 
 
+def test_a_copy_keeps_its_current_findings_against_later_ones_for_another_shift(path, tmp_path):
+    converted(path, copy := tmp_path / "copy")
+    epireel.shift(copy, "front", 5, episodes="*dark*", progress=False)
+    check(copy)
+    check(path)
+    converted(path, copy)
+    assert spoiled(copy) == ("checked", [("black:front", 15, 25)])
+
+
+def test_many_episodes_are_accepted_with_the_whole_store(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(refusing, "_MOST_IN_A_COMMAND", 0)
+    check(path)
+    run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), "To accept all that the store has")
+    assert spoiled(path) == ("checked", [])
+
+
 def test_a_copy_that_is_interrupted_has_the_findings_of_its_episodes(path, tmp_path, monkeypatch):
     check(path)
     execute = Run._execute
@@ -451,7 +470,7 @@ def test_accepting_repeats_each_check_as_it_was_made(tmp_path):
         each["streams"]["front"][20:30] = level
     path = write(tmp_path / "store", episodes)
     check(path, episodes="lab/dimmer", limits={"black": 25.00000001})
-    check(path, episodes="lab/dim", limits={"black": 45}, by="task")
+    assert "--mark --limit black=45 --by task" in str(check(path, episodes="lab/dim", limits={"black": 45}, by="task"))
     findings = files_of(path / "history/findings")
     run_advice(command("export", path, "--lerobot", tmp_path / "out", status=2), "To accept")
     assert [each.row["bad_frames"] for each in epireel.open(path)] == [10, 10]
