@@ -1,6 +1,7 @@
 """The findings that come with episodes from another store. They merge as the checks' marks do."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,29 +19,37 @@ def copy_findings(writing: Transaction, incoming: Mapping[str, IncomingLabels]) 
         known = read_findings(writing.storage, writing.earlier_findings)
     except DamageError:  # only a check replaces them, or nobody would learn of the loss
         return
-    new, ids = Findings({}, {}), {}
+    new = Findings({}, {})
     for episode_id, each in incoming.items():
         assert each.findings
         ((former_id, theirs),) = each.findings.episodes.items()
-        ids[former_id], own = episode_id, known.episodes.get(episode_id)
-        arrays = writing.stored(episode_id, "arrays")
-        if theirs.frames == writing.stored(episode_id, "frames") and _wins(theirs, own, arrays, each.is_from_parent):
-            record = writing.read(episode_id)[0]
-            is_current = theirs.arrays and theirs.shifts == record.labels.totals
-            new.episodes[episode_id] = replace(
-                theirs, arrays=arrays if is_current else "", fingerprint=record.fingerprint.content, copied=True
-            )
-            new.groups.update(each.findings.groups)
-    if new.episodes and (merged := known.updated(new.renamed(ids))) != known:
+        if own := _if_better(writing, episode_id, theirs, known.episodes.get(episode_id), each.is_from_parent):
+            groups = {name: group for name, group in each.findings.groups.items() if name not in new.groups}
+            named = Findings({episode_id: own}, groups).renamed(partial(_id_here, episode_id, former_id))
+            new.episodes.update(named.episodes)
+            new.groups.update(named.groups)
+    if new.episodes and (merged := known.updated(new)) != known:
         writing.write_findings(merged)
 
 
-def _wins(theirs: CheckedEpisode, own: CheckedEpisode | None, arrays: str, is_from_parent: bool) -> bool:
-    """A copy may have worse pictures, so its findings count only where this store has none."""
-    if not is_from_parent:
-        return own is None and not theirs.copied
-    if own is None:
-        return True
-    if (own.arrays == arrays) != bool(theirs.arrays):  # one is out of date
-        return bool(theirs.arrays)
-    return theirs.at > own.at
+def _id_here(episode_id: str, former_id: str, other: str) -> str:
+    """Another episode of SRC gets the same prefix, and the same number of its cut."""
+    prefix, _, cut = episode_id.rpartition(former_id)
+    return prefix + other + cut
+
+
+def _if_better(
+    writing: Transaction, episode_id: str, theirs: CheckedEpisode, own: CheckedEpisode | None, is_from_parent: bool
+) -> CheckedEpisode | None:
+    """`theirs`, as this store keeps it. One that is current wins, and then the later one."""
+    is_current = own and own.arrays == writing.stored(episode_id, "arrays")
+    if theirs.frames != writing.stored(episode_id, "frames") or (own and is_current and own.at >= theirs.at):
+        return None
+    if not is_from_parent and (own or theirs.copied):  # a copy may have worse pictures
+        return None
+    record = writing.read(episode_id)[0]
+    arrays = record.arrays if theirs.arrays and theirs.shifts == record.labels.totals else ""
+    # With the same time it is the same check, whose rows a new mapping may have moved.
+    if own and not arrays and (is_current or (own.at > theirs.at and own.is_of(record))):
+        return None
+    return replace(theirs, arrays=arrays, fingerprint=record.fingerprint.content, copied=True)

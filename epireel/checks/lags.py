@@ -20,7 +20,9 @@ from epireel.checks.episode import EpisodeResult
 from epireel.checks.kinds import Limits
 from epireel.common.text import counted
 from epireel.readers.store import Store
-from epireel.schema.conditions import require_field
+from epireel.schema.catalog import as_text, with_fields
+from epireel.schema.conditions import masks_of, parse_condition, require_field
+from epireel.schema.errors import UsageError
 from epireel.schema.spans import Array
 
 _FEW_EPISODES = 5
@@ -74,16 +76,30 @@ def group_of(row: dict[str, Any], columns: list[str]) -> Group:
     return Group("/".join([source, *(part.removeprefix(f"{source}/") for part in rest if part != source)]), where)
 
 
-def shift_flags(lag: dict[str, Any], part: dict[str, Any] | None = None) -> list[str]:
-    """For `epireel shift`, to remove a lag of `Pools.rows` or one of its parts. None unless it is surely a fault."""
+def can_be_removed(lag: dict[str, Any], part: dict[str, Any] | None = None) -> bool:
+    """Whether a lag of `Pools.rows`, or that part of it, is surely its own stream's fault."""
     # Against another stream, it may as well be that one which is off.
-    if (part or lag)["frames"] is None or not (part or lag)["wrong"] or lag["against"] != "state":
-        return []
-    if part:
-        chosen = [("--episodes", escape(each)) for each in part["episodes"]]
+    return (part or lag)["frames"] is not None and (part or lag)["wrong"] and lag["against"] == "state"
+
+
+def shift_flags(store: Store, ids: list[str], lag: dict[str, Any], part: dict[str, Any] | None = None) -> list[str]:
+    """For `epireel shift`. They choose exactly the `ids` that were measured: others may not have this lag."""
+    conditions = [f"{name}={'none' if value is None else escape(as_text(value))}" for name, value in lag["group"].where]
+    if not part and _meeting(conditions, store) == set(ids):
+        chosen = [("--where", each) for each in conditions]
     else:
-        chosen = [("--where", f"{name}={escape(str(value))}") for name, value in lag["group"].where]
+        chosen = [("--episodes", escape(each)) for each in (part["episodes"] if part else ids)]
     return [*chain(*chosen), "--key", lag["key"], "--frames", str(round((part or lag)["frames"]))]
+
+
+def _meeting(conditions: list[str], store: Store) -> set[str]:
+    """Also those that the selection lacks."""
+    table = store.catalog if store.is_whole else with_fields(store.opened.members[0].whole_catalog())
+    try:
+        masks = masks_of(table, list(map(parse_condition, conditions)))
+    except UsageError:
+        return set()
+    return set(table["id"].filter(np.all(list(masks.values()), axis=0)).to_pylist())
 
 
 class Pools:

@@ -6,7 +6,7 @@ Its script draws the list of episodes, and the summary of their findings, from l
 from typing import Any
 
 from epireel.checks.kinds import CHECKS
-from epireel.checks.known import duplicates_in, findings_in, group_results
+from epireel.checks.known import duplicate_sets, findings_in, group_results
 from epireel.pages.lags import lags_of
 from epireel.pages.overview import title_of, totals, without_paths
 from epireel.readers.store import Store
@@ -32,7 +32,7 @@ def overview_context(store: Store, failures: list[str]) -> dict[str, Any]:
         "problems": [without_paths(problem, store) for problem in problems],
         "checks": CHECKS,
         "meanings": {name: check.meaning for name, check in CHECKS.items()},
-        "duplicates": duplicates_in(store),
+        "duplicates": duplicate_sets(store),
         "flat": [
             {"check": finding.check, "finding": finding, "group": group}
             for group in group_results(store)

@@ -2,19 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from epireel.checks.known import GroupResult, group_results
-from epireel.checks.lags import shift_flags
+from epireel.checks.lags import can_be_removed, shift_flags
 from epireel.common.text import counted, printable
 from epireel.pages.overview import title_of
 from epireel.readers.store import Store
-from epireel.schema import catalog
-from epireel.schema.conditions import masks_of, parse_condition
-from epireel.schema.errors import UsageError
 
 Lag = dict[str, Any]
 
@@ -109,7 +103,7 @@ def _faults(store: Store, group: GroupResult, shifted: set[tuple[str, str]]) -> 
             f"{counted(len(group.episodes), 'episode')} of {group.group.name}. The limit is {lag['limit']:g} frames."
         )
         moved = {(lag["key"], episode) for episode in ids}
-        if not (flags := shift_flags(lag, part)):
+        if not can_be_removed(lag, part):
             yield Fault(sentence, None, "Either of the two may be off. Compare them by eye, and shift the one that is.")
         elif at := store.opened.members[0].at:
             yield Fault(sentence, None, f"This is the store at {at}, which may have been shifted since. Omit --at.")
@@ -117,21 +111,14 @@ def _faults(store: Store, group: GroupResult, shifted: set[tuple[str, str]]) -> 
             yield Fault(sentence, None, "A command above shifts some of these episodes. Run it, and check again.")
         else:
             shifted |= moved
-            if not part and _selected_by(flags, store) != set(ids):  # the others may not have this lag
-                flags = shift_flags(lag, lag | {"episodes": ids})
             name = title_of(store)
-            words = ["epireel", "shift", f"./{name}" if name.startswith("-") else name, *flags]
+            words = [
+                "epireel",
+                "shift",
+                f"./{name}" if name.startswith("-") else name,
+                *shift_flags(store, ids, lag, part),
+            ]
             yield Fault(sentence, " ".join(map(_quoted, words)))
-
-
-def _selected_by(flags: list[str], store: Store) -> set[str]:
-    table = store.catalog if store.is_whole else catalog.with_fields(store.opened.members[0].whole_catalog())
-    conditions = [parse_condition(text) for flag, text in pairwise(flags) if flag == "--where"]
-    try:
-        masks = masks_of(table, conditions)
-    except UsageError:
-        return set()
-    return set(table["id"].filter(np.all(list(masks.values()), axis=0)).to_pylist())
 
 
 def _quoted(word: str) -> str:

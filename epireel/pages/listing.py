@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from epireel.checks.known import Known, Standing, duplicates_in, findings_stamp, known_by_episode
+from epireel.checks.known import Known, Standing, duplicate_sets, findings_stamp, known_by_episode
 from epireel.common.text import printable
 from epireel.pages.overview import duration, fields_of, page_name, share
 from epireel.readers.episode import parse_keys
@@ -57,7 +57,7 @@ class LiveListing:
 
     def _update(self, store: Store, earlier: dict[tuple[str, str], str]) -> None:
         ids, records, arrays = (store.catalog[name].to_pylist() for name in ("id", "record", "arrays"))
-        alike = {episode.id for each in duplicates_in(store) for episode in each.episodes}  # others' labels count
+        alike = {episode.id for each in duplicate_sets(store) for episode in each.episodes}  # others' labels count
         keys = dict(zip(ids, zip(records, arrays, strict=True), strict=True))
         entries = {name: "" if name in alike else earlier.get(key, "") for name, key in keys.items()}
         changed = store.where(np.array([not entry for entry in entries.values()], bool))
