@@ -65,14 +65,14 @@ class ScoreSummary:
         runs: a RunScore for each file, of all its requests.
         difference: with two files, a ScoreDifference. Otherwise None.
         files: their paths.
-        store: its path or URL.
+        view_command: the command that shows these replies in the viewer.
         notes: what else to know when reading the figures.
     """
 
     runs: list[RunScore]
     difference: ScoreDifference | None
     files: list[str]
-    store: str
+    view_command: str
     notes: list[str]
 
     def __repr__(self) -> str:
@@ -124,7 +124,18 @@ def score(
         runs = [_score_of(chosen, file, tally) for file, tally in zip(files, own, strict=True)]
     difference = None if other is None else _difference(chosen, files, shared)
     notes = [note for file, tally in zip(files, own, strict=True) for note in _notes(chosen, file, tally)]
-    return ScoreSummary(runs, difference, [file.path for file in files], chosen.name, notes)
+    return ScoreSummary(runs, difference, [file.path for file in files], _view_command(chosen, files, given), notes)
+
+
+def _view_command(store: Store, files: list[SavedReplies], given: StepOptions) -> str:
+    opened = store.by_store()[0].opened.members[0]  # the viewer shows one store
+    dims = ["=".join(map(str, each)) if isinstance(each, tuple) else each for each in given.dims or ()]
+    if dims and isinstance(dims[0], bool):
+        dims = [number for number, is_relative in enumerate(dims) if is_relative]
+    flags = [("at", opened.at), ("policy-fps", given.policy_fps), ("relative-to", given.relative_to)]
+    flags = [*(("replies", file.path) for file in files), *flags, *(("dims", each) for each in dims)]
+    words = [word for name, value in flags if value is not None for word in (f"--{name}", str(value))]
+    return shlex.join(["epireel", "view", opened.storage.name, *words])
 
 
 def _score_episode(store: Store, name: str, files: list[SavedReplies], own: list[Tally], shared: list[Tally]) -> None:
@@ -273,10 +284,7 @@ def _text(summary: ScoreSummary) -> Iterator[str]:
         yield from _table(
             [f"Worst moments{f' of the {title}' if difference else ''}", "error", "most off", "page"], rows
         )
-    view = shlex.join(
-        ["epireel", "view", summary.store, *(word for file in summary.files for word in ("--replies", file))]
-    )
-    yield from ("", f"To see a moment, add its page to the address that this prints: {view}")
+    yield from ("", f"To see a moment, add its page to the address that this prints: {summary.view_command}")
 
 
 def _verdict(difference: ScoreDifference, first: str, second: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from epireel.cli.options import assignments, at_option, executing, selected, selecting
+from epireel.cli.options import assignments, at_option, executing, selected, selecting, stepping
 from epireel.common.text import printable
 from epireel.schema.errors import UsageError
 
@@ -104,23 +104,30 @@ def check(
 Examples:
   epireel view store
   epireel view s3://bucket/store --read-only
-  epireel view store --replies replies.parquet"""
+  epireel view store --replies before.parquet --replies after.parquet"""
 )
 @click.argument("store")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1.  [default: a free one]")
 @click.option("--read-only", is_flag=True, help="Do not allow edits.")
 @click.option(
-    "--replies", metavar="FILE", help="Plot the actions in a file of `replay --save` beside the recorded ones."
+    "--replies",
+    multiple=True,
+    metavar="FILE",
+    help="Plot the replies in a file of `replay --save` over the recorded actions. Give it twice to compare two runs.",
 )
+@stepping
 @at_option
-def view(store: str, port: int, read_only: bool, replies: str | None, at: str | None) -> None:
+def view(store: str, port: int, read_only: bool, replies: tuple[str, ...], at: str | None, **steps: Any) -> None:
     """Look through a store in a browser, and label what you see.
 
     Press ? on a page for its keys. If the store is on another machine, run it there with --port, and use `ssh -L`.
     """
     from epireel.pages.viewer.server import serve
+    from epireel.readers.replay.steps import StepOptions
 
-    serve(store, at, port, read_only or at is not None, replies, lambda line: click.echo(printable(line)))
+    if (options := StepOptions.checked(**steps)) != StepOptions() and not replies:
+        raise UsageError("--policy-fps and --relative-to describe the policy of --replies, so they need that.")
+    serve(store, at, port, read_only or at is not None, replies, options, lambda line: click.echo(printable(line)))
 
 
 @click.command(epilog="\b\nExample:\n  epireel report store --out report")

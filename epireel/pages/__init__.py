@@ -10,6 +10,7 @@ They share these:
     first_page.py  the first page, with listing.py for its list of episodes and lags.py for its lags
     episode.py     the content of an episode's page
     panels.py      which values are plotted, and the lanes of the timeline
+    plots.py       the plots of an episode's page, and their numbers
     pictures.py    small frames, tiles and videos
     templating.py  the Jinja templates in templates/, and the scripts and styles in static/
 """

@@ -48,6 +48,7 @@ _STREAM_FRAMES = 6
 _MOST_VIDEO_FRAMES = 1800
 _MOST_VIDEO_BYTES = 8_000_000
 
+_WIDEST, _WIDEST_CELL = 1280, 480
 _CAPTION, _STATUS, _BAR = 22, 26, 10
 _WHITE, _RED, _GREY = (235, 235, 235), (214, 40, 48), (84, 90, 98)
 
@@ -108,7 +109,7 @@ def windows_html(windows: Windows) -> str:
 def play(episode: Episode, keys: Sequence[str] | None, start: int, stop: int | None) -> NotebookOutput:
     streams, (start, stop) = _streams(episode, keys), _range(episode, start, stop)
     rows, step = shown_rows(episode, start, stop, _MOST_VIDEO_FRAMES)
-    mosaic = Mosaic(episode, [Tile(name, rows) for name in streams], _CAPTION, _STATUS + _BAR)
+    mosaic = Mosaic(episode, [Tile(name, rows) for name in streams], _WIDEST, _WIDEST_CELL, _CAPTION, _STATUS + _BAR)
     rate = Fraction(min(max(episode.row["fps"] / step, 1), 120)).limit_denominator(100)
     with closing(mosaic.pictures()) as pictures:
         captioned = _captioned(episode, mosaic, pictures, rows, start, stop)

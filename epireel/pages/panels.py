@@ -1,21 +1,21 @@
 """What is plotted for an episode: its values, grouped into panels, and the lanes of its timeline.
 
-notebook.py draws them with Matplotlib. The report and the viewer draw them as SVG, which needs no script.
+notebook.py draws the panels with Matplotlib. plots.py groups values in the same way for the report and the viewer.
 
 A value that is not valid or not finite leaves a gap. A wide vector leaves out the values that are always zero. If too
-many remain for lines, it becomes a heat map. The timeline has a lane for the segments, for each text of a span, for
-each bad reason, and for each kind of finding that is not marked as bad yet.
+many remain for one figure, its panel is a heat map. The timeline has a lane for the segments, for each text of a span,
+for each bad reason, and for each kind of finding that is not marked as bad yet.
 """
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle, groupby
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from epireel.checks.known import known_of
@@ -29,13 +29,11 @@ from epireel.schema.record import Span, bounds
 from epireel.schema.spans import Array
 
 LINE_COLOURS = ("#3b7dd8", "#ee8a2b", "#2fa36b", "#d9508a", "#8d6bd8", "#1aa9bd", "#b3a01c", "#8a7568")
-_MOST_LINES = 2 * len(LINE_COLOURS)
+MOST_LINES = 4 * len(LINE_COLOURS)
 _MOST_LABELS = 30
-
-_MOST_COLUMNS = 1000
-_MOST_SVG_RUNS = 400
-"""Each run gives a line two points. A browser is slow to draw many more, and a plot has no room for them."""
-_MARGIN = 0.06
+_MOST_WORDS_IN_TITLE = 3
+# Of kLeftElbow, left_joint_0 or arm.IMUPitch2.
+_WORD = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
 
 _SEGMENT_COLOUR = "#2f9e77"
 _BAD_COLOURS = ("#e5484d", "#f08c1a", "#b05ad9", "#d6409f", "#b8960c", "#a1694a")
@@ -52,17 +50,15 @@ class Panel:
     values: Array
     """(rows, names), with NaN wherever a value is not valid."""
     note: str = ""
-    compared: Array | None = None
-    """Values of the same shape, which are drawn dotted over `values`."""
 
     @property
     def is_heat_map(self) -> bool:
         """Too many values to tell apart as lines."""
-        return len(self.names) > _MOST_LINES
+        return len(self.names) > MOST_LINES
 
     @property
     def is_empty(self) -> bool:
-        return bool(np.isnan(self.values).all()) and (self.compared is None or bool(np.isnan(self.compared).all()))
+        return bool(np.isnan(self.values).all())
 
     @property
     def subtitle(self) -> str:
@@ -126,85 +122,94 @@ def _column_panels(episode: Episode, key: str) -> list[Panel]:
     values = valid_values(episode, key)
     width = values.shape[1]
     names, units = names_and_units(episode, key, width)
-    used = [index for index in range(width) if width <= _MOST_LINES or np.nan_to_num(values[:, index]).any()]
+    used = [index for index in range(width) if width <= MOST_LINES or np.nan_to_num(values[:, index]).any()]
     used = used or list(range(width))
-    hidden = width - len(used)
-    note = f"{hidden} of {width} values are not shown: they are always zero or invalid" if hidden else ""
-    parts = {key: used} if len(used) > _MOST_LINES else legible_parts(key, names, used)
+    note = hidden_note(len(used), width) if len(used) < width else ""
+    return _panels(key, [names[i] for i in used], [units[i] for i in used], values[:, used], note)
+
+
+def hidden_note(shown: int, width: int) -> str:
+    return f"{width - shown} of {width} values are not shown: they are always zero or invalid"
+
+
+def _panels(heading: str, names: list[str], units: list[str], values: Array, note: str = "") -> list[Panel]:
+    if not 0 < len(names) <= MOST_LINES:
+        return [Panel(heading, names, units, values, note)]
+    parts = [(group.titled(heading), group.indices) for group in name_groups(names)]
     return [
-        Panel(title, [names[i] for i in part], [units[i] for i in part], values[:, part], note if not number else "")
-        for number, (title, part) in enumerate(parts.items())
+        Panel(title, [names[i] for i in part], [units[i] for i in part], values[:, part], "" if number else note)
+        for number, (title, part) in enumerate(parts)
     ]
 
 
-def legible_parts(key: str, names: list[str], indices: list[int]) -> dict[str, list[int]]:
-    """Splits values into panels with no more lines than colours: by the first word of their names, or else evenly."""
-    if len(indices) <= len(LINE_COLOURS):
-        return {key: indices}
-    by_word: dict[str, list[int]] = defaultdict(list)
-    for index in indices:
-        by_word[f"{key}: {names[index].partition('_')[0]}"].append(index)
-    if len(by_word) <= 4 and all(len(part) <= len(LINE_COLOURS) for part in by_word.values()):
-        return by_word
-    runs = np.array_split(indices, math.ceil(len(indices) / len(LINE_COLOURS)))
-    return {f"{key} ({number} of {len(runs)})": run.tolist() for number, run in enumerate(runs, 1)}
+def source_columns(episode: Episode) -> dict[str, dict[str, str]]:
+    """The scalar columns that the source asks to plot: by heading, and then by their names in a legend."""
+    scalars = {name for name, key in episode.key_info.items() if not key.shape}
+    return {
+        heading: {name.removeprefix(f"{heading}_"): name for name in columns if name in scalars}
+        for heading, columns in (episode.record.plots or {}).items()
+        if scalars.intersection(columns)
+    }
 
 
 def _source_panels(episode: Episode) -> list[Panel]:
     panels = []
-    for heading, columns in (episode.record.plots or {}).items():
-        scalars = [name for name in columns if name in episode.key_info and not episode.key_info[name].shape]
-        names = [name.removeprefix(f"{heading}_") for name in scalars]
-        for title, part in legible_parts(heading, names, list(range(len(scalars)))).items() if scalars else ():
-            values = np.concatenate([valid_values(episode, scalars[place]) for place in part], axis=1)
-            panels.append(Panel(title, [names[place] for place in part], [""] * len(part), values))
+    for heading, columns in source_columns(episode).items():
+        values = np.concatenate([valid_values(episode, name) for name in columns.values()], axis=1)
+        panels += _panels(heading, list(columns), [""] * len(columns), values)
     return panels
 
 
-class Line(NamedTuple):
-    name: str
-    label: str
-    colour: str
-    values: Array
-    path: str
-    compared: Array | None
-    compared_path: str
+class Group(NamedTuple):
+    title: str
+    """Empty if it is the only one."""
+    indices: list[int]
+    short_names: list[str]
+    """Without the words that the title says of them all."""
+
+    def titled(self, heading: str) -> str:
+        if not heading or self.title.startswith(f"{heading} "):
+            return self.title
+        return f"{heading}: {self.title}" if self.title else heading
 
 
-def svg_lines(panel: Panel) -> tuple[float, float, list[Line]]:
-    """The ends of the y axis, and the lines."""
-    both = panel.values if panel.compared is None else np.concatenate([panel.values, panel.compared])
-    least, greatest = float(np.nanmin(both)), float(np.nanmax(both))
+def name_groups(names: list[str]) -> list[Group]:
+    """Groups with no more values than there are colours.
 
-    def path(values: Array) -> str:
-        levels = (values - least) / (greatest - least) if greatest > least else values - least + 0.5
-        return _svg_path(1 - _MARGIN - (1 - 2 * _MARGIN) * levels)
+    Names are split at the first word in which they differ, again and again, and small neighbours are joined. So a
+    humanoid gets "Left Shoulder, Elbow, Wrist" and "Left Hand".
+    """
+    if len(names) <= len(LINE_COLOURS):
+        return [Group("", list(range(len(names))), names)] if names else []
+    words = [list(_WORD.finditer(name)) for name in names]
 
-    drawn = []
-    for number, (name, label, colour) in enumerate(zip(panel.names, panel.labels, cycle(LINE_COLOURS))):
-        values, other = panel.values[:, number], None if panel.compared is None else panel.compared[:, number]
-        drawn.append(Line(name, label, colour, values, path(values), other, "" if other is None else path(other)))
-    return least, greatest, drawn
+    def group(parts: list[tuple[str, list[int]]], depth: int) -> Group:
+        indices, own = sorted(index for _, part in parts for index in part), [word for word, _ in parts]
+        stem = [match[0] for match in words[indices[0]][:depth]]
+        if stem[:1] == ["k"]:  # as in the constants of a C++ SDK
+            del stem[0]
+        listed = ", ".join(own) if len(own) <= _MOST_WORDS_IN_TITLE else f"{own[0]} … {own[-1]}"
+        first = depth + (len(parts) == 1)
+        rests = [names[i][words[i][first].start() :] if first < len(words[i]) else "" for i in indices]
+        is_clear = len(set(rests)) == len(rests) and not any(not rest or rest.isdigit() for rest in rests)
+        return Group(" ".join([*stem, listed]), indices, rests if is_clear else [names[i] for i in indices])
 
-
-def heat_map_png(panel: Panel) -> bytes:
-    levels = panel.heat_map(_MOST_COLUMNS)
-    colours = cv2.applyColorMap((255 * np.nan_to_num(levels)).astype(np.uint8), cv2.COLORMAP_VIRIDIS)
-    pixels = np.dstack([colours, np.where(np.isnan(levels), 0, 255).astype(np.uint8)])
-    return bytes(cv2.imencode(".png", pixels)[1])
-
-
-def _svg_path(heights: Array) -> str:
-    """A line that breaks where values are not valid. When it is thinned, each run of rows keeps its extremes."""
-    step = -(-len(heights) // _MOST_SVG_RUNS)
-    parts = []
-    for start, stop in spans.runs(~np.isnan(heights)).tolist():
-        runs = np.pad(heights[start:stop], (0, (start - stop) % step), "edge").reshape(-1, step)
-        firsts = np.arange(start, stop, step)
-        rows = np.unique(np.r_[start, stop - 1, firsts + runs.argmin(axis=1), firsts + runs.argmax(axis=1)])
-        # h0 makes a dot of a single value.
-        parts.append("M" + " ".join(map("{}.5 {:.3f}".format, rows.tolist(), heights[rows].tolist())) + "h0")
-    return "".join(parts)
+    groups, waiting = [], [(list(range(len(names))), 0)]
+    while waiting:
+        indices, depth = waiting.pop()
+        by_word: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            by_word[words[index][depth][0] if depth < len(words[index]) else f"#{index}"].append(index)
+        joined: list[list[tuple[str, list[int]]]] = []
+        for word, part in by_word.items():
+            if len(part) > len(LINE_COLOURS):
+                waiting.append((part, depth + 1))
+            elif joined and len(part) + sum(len(each) for _, each in joined[-1]) <= len(LINE_COLOURS):
+                joined[-1].append((word, part))
+            else:
+                joined.append([(word, part)])
+        groups += [group(parts, depth) for parts in joined]
+    return sorted(groups, key=lambda each: each.indices[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,8 +33,7 @@ _THUMBNAIL = (120, 160)
 NO_ROW = -1
 BACKGROUND = 20
 
-_WIDTH = 1280
-_NARROWEST_CELL, _NARROWEST_CAPTIONED, _WIDEST_CELL = 160, 320, 480
+_NARROWEST_CELL, _NARROWEST_CAPTIONED = 160, 320
 
 # Limited-range BT.601 of sRGB pixels. Without these tags, browsers would guess by the picture's size.
 _COLOURS = {"color_range": 1, "colorspace": 6, "color_primaries": 1, "color_trc": 13}
@@ -119,8 +118,8 @@ def filmstrip(frames: Array, rows: list[int]) -> Filmstrip:
     return Filmstrip(rows, list(map(jpeg, coloured)), frames.shape[2], limits)
 
 
-def jpeg(picture: Array) -> bytes:
-    return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
+def jpeg(picture: Array, quality: int = 85) -> bytes:
+    return bytes(cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])[1])
 
 
 def main_stream(episode: Episode) -> str:
@@ -162,11 +161,13 @@ def shown_rows(episode: Episode, start: int, stop: int, most: int) -> tuple[Arra
 class Mosaic:
     """A grid of tiles. `caption` pixels stay free above each tile, and `header` pixels above the grid."""
 
-    def __init__(self, episode: Episode, tiles: Sequence[Tile], caption: int = 0, header: int = 0) -> None:
+    def __init__(
+        self, episode: Episode, tiles: Sequence[Tile], widest: int, widest_cell: int, caption: int = 0, header: int = 0
+    ) -> None:
         self._data, self.tiles = episode, tiles
         shapes = [episode.key_info[tile.stream].shape for tile in tiles]
         columns = min(len(tiles), 3) if len(tiles) in (1, 2, 3, 5, 6, 9) else max(4, math.isqrt(len(tiles)))
-        wanted = min(_WIDTH // columns, _WIDEST_CELL, max(shape[1] for shape in shapes))
+        wanted = min(widest // columns, widest_cell, max(shape[1] for shape in shapes))
         self.cell_width = width = max(wanted, _NARROWEST_CAPTIONED if caption else _NARROWEST_CELL) // 16 * 16
         sizes = [size_to_fit(shape, (width * 3 // 4, width)) for shape in shapes]
         height = (max(size[0] for size in sizes) + 1) // 2 * 2 + caption

@@ -11,28 +11,28 @@ from collections.abc import Callable, Collection, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from epireel.checks.known import known_by_episode
+from epireel.checks.known import Known, known_by_episode
 from epireel.common.machine import usable_cores
 from epireel.common.progress import Progress
 from epireel.common.text import as_lines, counted
 from epireel.converters.pipeline.executors import run_in_processes
-from epireel.pages.episode import damaged_context, page_context, page_mosaic
+from epireel.pages.episode import MOSAIC_WIDTHS, Page, damaged_page, episode_page, page_mosaic
 from epireel.pages.first_page import overview_context
 from epireel.pages.listing import LISTING, listing_script
 from epireel.pages.overview import page_name, without_paths
 from epireel.pages.pictures import Mosaic, encode_movie, thumbnail
-from epireel.pages.templating import assets, design_hash, report_page
+from epireel.pages.templating import assets, design_hash, plotly_name, plotly_script, report_page
 from epireel.readers.episode import Episode, parse_keys
 from epireel.readers.opened import OpenStore
 from epireel.readers.store import Store
 from epireel.schema import VERSION, catalog
 from epireel.schema.errors import StoreError, UsageError
-from epireel.schema.findings import Finding
 from epireel.schema.layout import checksum
 from epireel.schema.migrations.saved_files import FORMER_REPORT_FILES
 from epireel.schema.storage import Storage
@@ -40,13 +40,14 @@ from epireel.schema.storage import Storage
 _INDEX, _EPISODES = "index.html", "episodes"
 _MARKER, _STAMPS = "epireel-report.txt", "stamps.json"
 _MARKER_TEXT = f"`epireel report` wrote this folder, and brings it up to date when run again. Open {_INDEX}.\n"
-_EPISODE_FILE = re.compile(r"\w+-[0-9a-f]+(\.[0-9a-f]+)?\.(html|mp4|jpg)")
+_EPISODE_FILE = re.compile(r"\w+-[0-9a-f]+(\.[0-9a-f]+)?\.(html|mp4|jpg|js)")
+_PLOTLY_FILE = re.compile(r"plotly-\d[\w.+]*\.js")
 _UNFINISHED = ".tmp"
 _LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 _VIDEO_ROWS = 1800
 """A longer episode has several videos, so that a page loads only what it shows."""
-_MOST_BYTES = 20_000_000
+_MOST_BYTES = 40_000_000
 _VIDEO_RATE = 30
 _GOP = 15
 
@@ -57,12 +58,12 @@ def write_report(store: Store, out: Path, progress: Progress, workers: int | Non
     """Returns the first page. A damaged episode gets a page that says so, and StoreError is raised at the end."""
     present, earlier = _prepare_folder(out), _read_stamps(out)
     known, folder = known_by_episode(store), out.absolute() / _EPISODES
-    jobs = {each.id: PageJob(each.storage, each.row, known[each.id].findings, folder) for each in store}
-    stamps, failed = {episode_id: job.stamp for episode_id, job in jobs.items()}, dict[str, str]()
+    jobs = {each.id: PageJob(each.storage, each.row, known[each.id], folder) for each in store}
+    failed = dict[str, str]()
     done = {
-        episode_id: stamps[episode_id]
+        episode_id: stamp
         for episode_id, job in jobs.items()
-        if earlier.get(episode_id) == stamps[episode_id] and present.issuperset([job.page, *job.pictures])
+        if (stamp := earlier.get(episode_id, "")).startswith(job.stamp) and present.issuperset(job.files(stamp))
     }
     outdated = [job for episode_id, job in jobs.items() if episode_id not in done]
     _write_stamps(out, done)  # if this run is killed, no old stamp may remain for a page that it replaced
@@ -71,9 +72,9 @@ def write_report(store: Store, out: Path, progress: Progress, workers: int | Non
             progress.counting("Reporting", len(outdated), "episode"),
             closing(_run(outdated, present, workers)) as outcomes,
         ):
-            for episode_id, cause in outcomes:
+            for episode_id, cause, stamp in outcomes:
                 if cause is None:
-                    done[episode_id] = stamps[episode_id]
+                    done[episode_id] = stamp
                 else:
                     failed[episode_id] = cause
                     jobs[episode_id].write_damaged(without_paths(cause, store))
@@ -84,8 +85,8 @@ def write_report(store: Store, out: Path, progress: Progress, workers: int | Non
     versions = {episode_id: stamp[:8] for episode_id, stamp in done.items()}
     _write_atomically(out / LISTING, listing_script(store.catalog, versions, failed, known))
     _write_atomically(out / _INDEX, report_page("overview", **overview_context(store, causes)))
-    pictures = (name for episode_id in done for name in jobs[episode_id].pictures)
-    _delete_outdated(out, {*pictures, *(job.page for job in jobs.values())})
+    files = (name for episode_id, stamp in done.items() for name in jobs[episode_id].files(stamp))
+    _delete_outdated(out, {*files, *(job.page for job in jobs.values())})
     if len(outdated) < len(jobs):
         progress.say(f"{counted(len(jobs) - len(outdated), 'episode')} had not changed.")
     if failed:
@@ -98,6 +99,8 @@ class Outcome(NamedTuple):
     id: str
     cause: str | None = None
     """Why the episode could not be read."""
+    stamp: str = ""
+    """The job's, and then how many scripts with further values the page has."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class PageJob:
 
     storage: Storage
     row: dict[str, Any]
-    findings: list[Finding]
+    known: Known
     folder: Path
     is_alone: bool = True
     """No other job runs beside it, so it may use every core."""
@@ -119,16 +122,15 @@ class PageJob:
     def stamp(self) -> str:
         """A hash of everything that the page is made from. Fields that only other episodes have do not count."""
         values = [self.row[name] for name in catalog.SCHEMA.names]
-        return checksum(repr((design_hash(), values, self.findings, self.videos)).encode())[:16]
+        return checksum(repr((design_hash(), values, self.known, self.videos)).encode())[:16]
 
     @property
     def videos(self) -> list[str]:
         """The names depend on the content, so a label keeps the videos, and a shift gives new ones."""
         if not any(key.is_picture for key in parse_keys(self.row["keys"]).values()):
             return []
-        parts = (
-            (VERSION, self.row["arrays"], start, _VIDEO_ROWS) for start in range(0, self.row["frames"], _VIDEO_ROWS)
-        )
+        made_from = VERSION, self.row["arrays"], MOSAIC_WIDTHS, _VIDEO_ROWS
+        parts = ((*made_from, start) for start in range(0, self.row["frames"], _VIDEO_ROWS))
         return [self._named(f"{checksum(repr(part).encode())[:12]}.mp4") for part in parts]
 
     @property
@@ -139,18 +141,22 @@ class PageJob:
     def page(self) -> str:
         return self._named("html")
 
+    def files(self, stamp: str) -> list[str]:
+        """All that the run which gave this stamp has written."""
+        count = stamp.partition("+")[2]
+        blocks = range(1, 1 + int(count)) if count.isdecimal() else ()
+        return [self.page, *self.pictures, *(self._block(stamp, block) for block in blocks)]
+
     def execute(self) -> Outcome:
         episode = self._episode()
         try:
             mosaic = page_mosaic(episode)
-            context = page_context(episode, mosaic, self.findings)
+            page = episode_page(episode, mosaic, self.known)
             if mosaic:
                 self._write_pictures(episode, mosaic)
         except StoreError as error:
             return self.failed(str(error))
-        context["script_data"]["videos"] = {"names": self.videos, "rows": _VIDEO_ROWS, "rate": _VIDEO_RATE}
-        _write_atomically(self.folder / self.page, report_page("episode", **context))
-        return Outcome(self.id)
+        return Outcome(self.id, stamp=self._write_page(page))
 
     def failed(self, cause: str) -> Outcome:
         return Outcome(self.id, cause if cause.startswith(self.id) else f"{self.id}: {cause}")
@@ -159,7 +165,19 @@ class PageJob:
         return self.folder.is_dir
 
     def write_damaged(self, cause: str) -> None:
-        _write_atomically(self.folder / self.page, report_page("episode", **damaged_context(self._episode(), cause)))
+        self._write_page(damaged_page(self._episode(), cause))
+
+    def _write_page(self, page: Page) -> str:
+        stamp = f"{self.stamp}+{len(page.series.blocks) - 1}"
+        for block in range(1, len(page.series.blocks)):
+            _write_atomically(self.folder / self._block(stamp, block), page.series.script(block))
+        videos = {"names": self.videos, "rows": _VIDEO_ROWS, "rate": _VIDEO_RATE}
+        context = page.finished(partial(self._block, stamp), videos=videos)
+        _write_atomically(self.folder / self.page, report_page("episode", **context))
+        return stamp
+
+    def _block(self, stamp: str, block: int) -> str:
+        return self._named(f"{stamp[:12]}{block:x}.js")
 
     def _episode(self) -> Episode:
         return Episode(OpenStore(self.storage, {}), self.row)
@@ -203,6 +221,8 @@ def _prepare_folder(out: Path) -> set[str]:
     (out / _EPISODES).mkdir(exist_ok=True)
     for name, content in assets().items():
         _write_atomically(out / name, content)
+    if not (out / plotly_name()).exists():
+        _write_atomically(out / plotly_name(), plotly_script())
     return {path.name for path in earlier if path.parent.name == _EPISODES and path.parent != out}
 
 
@@ -221,7 +241,7 @@ def _delete_outdated(out: Path, kept: Collection[str]) -> None:
     for name in os.listdir(out / _EPISODES):
         if name not in kept and _EPISODE_FILE.fullmatch(name.removesuffix(_UNFINISHED)):
             (out / _EPISODES / name).unlink()
-    for name in FORMER_REPORT_FILES:
+    for name in {*FORMER_REPORT_FILES, *filter(_PLOTLY_FILE.fullmatch, os.listdir(out))} - {plotly_name()}:
         (out / name).unlink(missing_ok=True)
 
 
@@ -237,7 +257,8 @@ def _earlier_report(out: Path) -> list[Path]:
         found += [path for path in folder.iterdir() if path.name not in _LEFT_BY_FILE_MANAGERS]
     for path in sorted(found):
         name = path.name.removesuffix(_UNFINISHED)
-        is_known = _EPISODE_FILE.fullmatch(name) if path.parent == folder else name in known_names
+        is_shared = name in known_names or _PLOTLY_FILE.fullmatch(name)
+        is_known = _EPISODE_FILE.fullmatch(name) if path.parent == folder else is_shared
         if not (is_report and is_known and path.is_file() and not path.is_symlink()):
             raise UsageError(
                 f"{out} contains {path.relative_to(out)}, which is not part of a report. Give a new or empty folder as "

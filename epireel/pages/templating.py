@@ -3,14 +3,14 @@
 import base64
 import re
 from functools import cache
-from importlib import resources
+from importlib import metadata, resources
 
 from jinja2 import ChoiceLoader, Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
 from epireel.common.text import byte_size, counted, printable
 from epireel.pages.overview import duration, fields_of, share
-from epireel.pages.panels import bad_lanes, heat_map_png, lanes_of, reasons_at, span_lanes, svg_lines
+from epireel.pages.panels import bad_lanes, lanes_of, reasons_at, span_lanes
 from epireel.schema import VERSION
 from epireel.schema.layout import checksum, record_key
 
@@ -21,12 +21,32 @@ def assets(package: str = __package__) -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in resources.files(package).joinpath("static").iterdir()}
 
 
+def episode_scripts(pictures: str) -> list[str]:
+    """In the order in which they must run. `pictures` is the script that gets the frames."""
+    before, after = ("neighbours", "side_list", "series", "layout"), ("player", "zoom", "tracks", "legend", "plots")
+    return [f"{name}.js" for name in (*before, pictures, *after)]
+
+
+@cache
+def plotly_name() -> str:
+    return f"plotly-{metadata.version('plotly')}.js"
+
+
+@cache
+def plotly_script() -> bytes:
+    """From Plotly's wheel, so the pages need no network."""
+    from plotly.offline import get_plotlyjs
+
+    return str(get_plotlyjs()).encode()
+
+
 @cache
 def design_hash() -> str:
     """A hash of the templates, scripts and styles, so that no browser or later report keeps outdated pages."""
     templates = resources.files(__package__).joinpath("templates")
     files = [templates.joinpath("parts.html"), *templates.joinpath("report").iterdir()]
-    return checksum(b"".join([VERSION.encode(), *sorted([*assets().values(), *(f.read_bytes() for f in files)])]))[:8]
+    contents = sorted([*assets().values(), *(file.read_bytes() for file in files)])
+    return checksum(b"".join([VERSION.encode(), plotly_name().encode(), *contents]))[:8]
 
 
 def _loader(package: str) -> FunctionLoader:
@@ -60,7 +80,7 @@ _JINJA.filters.update(byte_size=byte_size, counted=counted, duration=duration, s
 _JINJA.filters.update(data_uri=_data_uri, record_key=record_key, breakable=_breakable)
 _JINJA.globals.update(assets=assets, design_hash=design_hash, fields_of=fields_of)
 _JINJA.globals.update(bad_lanes=bad_lanes, lanes_of=lanes_of, reasons_at=reasons_at, span_lanes=span_lanes)
-_JINJA.globals.update(heat_map_png=heat_map_png, svg_lines=svg_lines)
+_JINJA.globals.update(episode_scripts=episode_scripts)
 
 
 def report_page(name: str, /, **context: object) -> bytes:

@@ -10,7 +10,6 @@ Beside the fixed columns, each array, number and text in the replies gets a colu
 import fcntl
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -24,7 +23,7 @@ import pyarrow.parquet as pq
 
 from epireel.common.text import valid_text
 from epireel.readers.replay.wire import actions_of, unpack
-from epireel.schema import jsontext, limits
+from epireel.schema import jsontext
 from epireel.schema.errors import EpireelError, UsageError
 from epireel.schema.migrations.saved_files import ALWAYS_SAVED, run_of
 from epireel.schema.spans import Array
@@ -54,32 +53,6 @@ _FIXED = pa.schema(
 )
 _FROM_THE_REPLY = ("actions", "reply")
 _ROWS_A_GROUP, _BYTES_A_GROUP = 1000, 8 << 20
-
-
-def saved_actions(path: str | os.PathLike[str]) -> dict[str, dict[int, Array]]:
-    """The actions that the server answered with: by episode id, and then by the row of the request, ascending.
-
-        for row, chunk in saved_actions("replies.parquet")[episode.id].items():
-            plot(row + np.arange(len(chunk)), chunk[:, joint])
-
-    A chunk is float32 of (steps, joints), and its step 0 is meant for the request's row. It is as the server gave it:
-    it may reach past the episode's end, hold NaN, have another width than the recorded action, and differ in shape
-    from the next. Requests that failed, and replies without actions, are left out, and so is an episode that has no
-    others. Where a row was sent twice, the later reply counts.
-
-    Raises:
-        UsageError: the file is missing or damaged, or `--save` did not write it.
-    """
-    found = defaultdict[str, dict[int, Array]](dict)
-    with reading(path), open_saved(path) as file:
-        for batch in file.iter_batches(1000, columns=["episode", "row", "actions"]):
-            episodes, rows, actions = batch.drop_null().columns
-            for episode, row, chunk in zip(episodes.to_pylist(), rows.to_pylist(), chunks_in(actions), strict=True):
-                if not 0 <= row <= limits.ROWS:
-                    raise ValueError(f"it has a row {row}")
-                if chunk is not None:
-                    found[episode][row] = chunk
-    return {episode: dict(sorted(chunks.items())) for episode, chunks in found.items()}
 
 
 def open_saved(path: str | os.PathLike[str]) -> pq.ParquetFile:

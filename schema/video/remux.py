@@ -301,6 +301,8 @@ def _indexed(mp4: bytes, coding: Coding, frames: Array, starts: Array, packets: 
         places = packet_places(stream)
     if len(places) != len(frames):
         raise SourceError(f"Of {len(frames)} {coding.codec} packets, an MP4 holds only {len(places)}.")
+    if empty := [frame for frame, (_, size) in zip(frames.tolist(), places, strict=True) if not size]:
+        raise SourceError(f"Frame {empty[0]} is so damaged that an MP4 cannot hold its {coding.codec} packet.")
     view = memoryview(mp4)
     crcs = np.array([zlib.crc32(view[offset : offset + size]) for offset, size in places])
     offsets, sizes = np.array(places).T

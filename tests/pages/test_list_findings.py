@@ -135,9 +135,10 @@ def test_findings_that_span_episodes_come_worst_first_and_follow_an_edit(page, p
         command("label", path, "--episodes", BLACK, "--dismiss", "black@10:20")
         command("label", path, "--episodes", REPEAT, "--set-outcome", "success")
         assert [entries(viewer)[each]["spoiled"] for each in (TWIN, BLACK, REPEAT, REPEATED)] == [0, 1, 0, 0]
-        for flags, spoiled in ((["--set-outcome", "failure"], 1), (["--dismiss", "duplicate"], 0)):
-            command("label", path, "--episodes", REPEATED, *flags)
-            assert entries(viewer)[REPEAT]["spoiled"] == spoiled
+        command("label", path, "--episodes", REPEATED, "--set-outcome", "failure")
+        for episode, spoiled in ((REPEATED, [1, 0]), (REPEAT, [0, 0])):
+            command("label", path, "--episodes", episode, "--dismiss", "duplicate")
+            assert [entries(viewer)[each]["spoiled"] for each in (REPEAT, REPEATED)] == spoiled
         assert b"more than once" not in viewer.request("index.html").body
 
 

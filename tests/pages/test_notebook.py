@@ -312,13 +312,13 @@ def test_a_wide_state_leaves_out_its_zeros_and_becomes_a_heat_map(store, tmp_pat
     assert {name: values.tolist() for name, values in lines(axes).items()} == {"right_wrist_x": list(range(40))}
     assert "127 of 128 values" in axes.get_title("right")
     state = np.zeros((20, 128), np.float32)
-    state[:, 30:58] = np.arange(20)[:, None] * np.arange(1, 29)
+    state[:, 30:64] = np.arange(20)[:, None] * np.arange(1, 35)
     state[7, 30] = np.inf
     ph2d_file(tmp_path / "in", datasets={"observation.state": state})
     figure = converted(tmp_path / "in", tmp_path / "store")[0].plot("state")
     levels = figure.axes[1].images[0].get_array()
     assert np.argwhere(levels.mask).tolist() == [[0, 7]]
-    np.testing.assert_allclose(levels[1:], np.tile(np.arange(20) / 19, (27, 1)))
+    np.testing.assert_allclose(levels[1:], np.tile(np.arange(20) / 19, (33, 1)))
     names = [label.get_text() for label in figure.axes[1].get_yticklabels()]
     assert names[:3] == ["right_wrist", "right_palm", "right_thumb"]  # the lone unused slot between has no room
     assert figure._repr_png_().startswith(b"\x89PNG")

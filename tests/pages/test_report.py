@@ -14,10 +14,13 @@ from epireel.schema.layout import record_key
 from support.browsers import (
     HOSTILE,
     PHONE,
+    chart,
     chromium,
     expect,
     misfits,
     numbers,
+    open_tab,
+    readings,
     seen,
     wait_for_list,
     wait_for_text,
@@ -216,22 +219,6 @@ def test_the_overview_shows_a_damaged_episode_as_such(page, damaged_report):
 
 
 @pytest.mark.heavy
-def test_the_overview_lists_sorts_and_filters(page, report):
-    page.goto((report / "index.html").as_uri())
-    expect(page, "#list .open").to_have_count(6)
-    assert cells(page, "#list", REACT)[2:] == ["react", "motherboard", "none", "10.0 s\n300 rows", "10.7%"]
-    assert number_of(seen(page.locator("#list tr", has_text=REACT).locator("img"))) == 150
-    page.get_by_role("button", name="length").click()
-    assert listed(page)[:2] == [POUR, GRASP]
-    page.get_by_label("outcome").select_option("success")
-    assert listed(page) == [POUR, GRASP]
-    page.get_by_label("Filter").fill("WATER pour")
-    assert listed(page) == [POUR]
-    page.get_by_label("source").select_option("karma")
-    wait_for_text(page, "#count", "No episode matches")
-
-
-@pytest.mark.heavy
 def test_every_way_between_pages_keeps_the_filter_and_the_order(page, report):
     page.goto((report / "index.html").as_uri())
     page.get_by_label("with bad rows").check()
@@ -270,6 +257,7 @@ def test_an_address_pasted_into_an_open_overview_is_followed(page, report):
 @pytest.mark.heavy
 def test_the_address_follows_the_row_and_the_view_and_back_agrees_with_it(page, report):
     visit(page, report, REACT)
+    open_tab(page, "Tactile")
     page.get_by_label("View").focus()
     page.get_by_label("View").select_option("view_middle")
     scrub(page, 40)
@@ -346,11 +334,12 @@ def test_spans_and_derived_columns_show_on_the_page(page, edited_report):
     visit(page, edited_report, REACT, 50)
     assert page.locator(".timeline .name").all_inner_texts()[1:3] == ["span reach", "span press the connector home"]
     assert page.locator("#span").inner_text() == "press the connector home"
-    assert page.locator(".legend li", has_text="reward").locator("output").inner_text() == "12.5"
-    for plot in page.locator("#values .track").all()[:2]:
-        picture = seen(plot).astype(int)
+    assert readings(page, "reward", "reward") == ["12.5"]
+    for title in ("reward", "state: left"):
+        picture = seen(chart(page, title).locator(".track")).astype(int)
         red, _, blue = picture[-2, [picture.shape[1] * row // 300 for row in (5, 35, 75, 150)]].T
         assert (blue - red > 100).tolist() == [False, True, True, False]
+        assert (picture[len(picture) * 3 // 4, :, 2] - picture[len(picture) * 3 // 4, :, 0] > 100).mean() < 0.1
     scrub(page, 90)
     expect(page, "#span").to_be_hidden()
 
@@ -371,24 +360,6 @@ def test_a_lags_curve_peaks_over_its_number_and_a_finding_has_a_lane_over_its_ro
     lane = seen(page.locator('[title="found black:front"] + .track'))[5].astype(int)
     rows = np.flatnonzero(lane[:, 0] - lane[:, 1] > 90) / len(lane) * 600
     assert [rows[0], rows[-1]] == pytest.approx([300, 330], abs=2)
-
-
-@pytest.mark.heavy
-def test_the_overview_shows_and_filters_by_exclusion_and_fields(page, edited_report):
-    page.goto((edited_report / "index.html").as_uri())
-    wait_for_text(
-        page, "#list .tags span", ["excluded", f"operator: {HOSTILE}", "score: 2", "operator: B", "score: 10"]
-    )
-    expect(page, "#facts").to_contain_text("excluded1")
-    for name, value, ids in (("excluded", "no", [POUR, REACT]), ("operator", "none", [REACT]), ("score", "2", [GRASP])):
-        page.get_by_label(name).select_option(value)
-        assert listed(page) == ids
-        page.get_by_label(name).select_option("")
-    for words, ids in (("score>3", [POUR]), ("score<=2", [GRASP]), ("operator!=B", [GRASP]), ("onerror", [GRASP])):
-        page.get_by_label("Filter").fill(words)
-        assert listed(page) == ids
-    page.get_by_role("link", name=GRASP).click()
-    wait_for_text(page, "#facts .tags span", ["excluded", f"operator: {HOSTILE}", "score: 2"])
 
 
 @pytest.mark.heavy
@@ -458,8 +429,8 @@ def test_one_scrubber_moves_frames_values_and_the_verdict(page, report):
         scrub(page, row)
         assert numbers(page, "#frames figure:not([data-stream^=depth])") == [row] * 3 + [row + 15] * 2
         assert page.locator("#verdict").inner_text() == verdict
-        assert page.locator(".legend li", has_text="left_x").locator("output").inner_text() == str(row)
-        assert page.locator(".legend li", has_text="intensity").locator("output").first.inner_text() == str(row + 15)
+        assert readings(page, "state: left", "x") == [str(row)]
+        assert readings(page, "tactile_left", "intensity") == [str(row + 15)]
     wait_for_text(page, ".timeline .name", ["segments", "intensity_spikes", "ot_loss_L", "tactile_padding"])
     page.keyboard.press("ArrowRight")
     wait_for_text(page, "#row", "row 86")
@@ -475,6 +446,7 @@ def test_one_scrubber_moves_frames_values_and_the_verdict(page, report):
 @pytest.mark.heavy
 def test_tactile_is_beside_view_before_and_after_the_shift(page, report):
     visit(page, report, REACT, 40)
+    open_tab(page, "Tactile")
     assert "Shifted 15 frames by epireel" in page.locator("#shift").inner_text()
     assert numbers(page, "#shift") == [40, 40, 40, 40, 55, 55]
     page.get_by_label("View").select_option("view_right")
@@ -484,9 +456,12 @@ def test_tactile_is_beside_view_before_and_after_the_shift(page, report):
     for row, placeholders in ((14, 2), (15, 0)):
         scrub(page, row)
         assert page.locator("#shift .absent:visible").count() == placeholders
+    open_tab(page, "Offsets")
     assert cells(page, "#offsets", "tactile_left")[1:4] == ["the table's", "501.7", "501.7"]  # 15 frames at 29.9 fps
+    open_tab(page, "Decisions")
     assert cells(page, "#decisions", "tactile_shift.ours")[1] == "15"
     visit(page, report, UNSHIFTED, 9)
+    open_tab(page, "Tactile")
     assert "Not shifted" in page.locator("#shift").inner_text()
     assert numbers(page, "#shift") == [9, 9, 9]
 
@@ -496,6 +471,7 @@ def test_a_producers_shift_is_undone_for_the_comparison(page, tmp_path):
     react_task(tmp_path / "in", {f"{OLD}/episode_000": (60, {})}, marker=True, corrected=True)
     converted(tmp_path / "in", tmp_path / "store")
     visit(page, reported(tmp_path / "store", tmp_path / "out"), REACT, 20)
+    open_tab(page, "Tactile")
     assert "Shifted 15 frames by the producer" in page.locator("#shift").inner_text()
     assert numbers(page, "#shift") == [20, 20, 20, 20, 35, 35]
 
@@ -506,6 +482,7 @@ def test_each_cameras_offset_is_from_its_own_clock(page, report):
     frame = round((row / 29.6 - 0.003) * 30.1)
     visit(page, report, KARMA, row)
     assert numbers(page, "[data-stream=camera_left]") == [frame]
+    open_tab(page, "Offsets")
     _, clock, offset, *_ = cells(page, "#offsets", "camera_left")
     assert clock == "its own"
     assert float(offset) == pytest.approx(1000 * (0.003 + frame / 30.1 - row / 29.6), abs=0.06)
@@ -544,19 +521,18 @@ def test_a_long_episode_shows_every_row_with_its_own_reason(page, tmp_path):
     for row in (1003, 1002, 1799, 1800, 3699, 1):
         scrub(page, row)
         assert numbers(page, "#frames") == [row]
-        assert page.locator(".legend output").inner_text() == str(row)
+        wait_for_text(page, ".legend output", str(row))
         assert page.locator("#verdict").inner_text() == ("bad: blink" if row == 1002 else "good")
 
 
 @pytest.mark.heavy
-def test_a_wide_state_is_a_heat_map_and_one_row_is_an_episode(page, tmp_path):
-    state = np.tile(np.arange(20, dtype=np.float32)[:, None], 128)
+def test_a_wide_state_is_drawn_as_lines_and_one_row_is_an_episode(page, tmp_path):
+    state = np.arange(20, dtype=np.float32)[:, None] * np.arange(128, dtype=np.float32)
     ph2d_file(tmp_path / "in", datasets={"observation.state": state})
     ph2d_file(tmp_path / "in", "002-pour", 3, frames=1)
     converted(tmp_path / "in", tmp_path / "store")
-    visit(page, out := reported(tmp_path / "store", tmp_path / "out"), GRASP)
-    brightness = seen(page.locator(".heat .track"))[50, [20, 200, -10], 1].tolist()
-    assert brightness[0] + 50 < brightness[1] < brightness[2] - 50
+    visit(page, out := reported(tmp_path / "store", tmp_path / "out"), GRASP, 3)
+    assert readings(page, "right hand (rad)", "joint_5")[0] == str(3 * 125)
     visit(page, out, POUR)
     assert numbers(page, "#frames") == [0, 0]
 
@@ -597,7 +573,7 @@ def test_with_no_camera_the_scrubber_still_moves_the_values(page, sparse_report)
     visit(page, sparse_report, "test/no_camera", 3)
     assert page.locator("video, #frames, #offsets, .problem:visible").count() == 0
     scrub(page, 6)
-    assert page.locator(".legend output").all_inner_texts() == ["6", "-6"]
+    wait_for_text(page, ".legend output", ["6", "-6"])
     assert page.locator("#verdict").inner_text() == "bad: slip"
     page.get_by_role("button", name="Play").click()
     wait_for_text(page, ".legend output", ["19", "-19"])

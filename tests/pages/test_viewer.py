@@ -15,13 +15,12 @@ import psutil
 import pytest
 
 import epireel
-from epireel.pages.viewer import pages
-from epireel.pages.viewer.pages import reply_panels
+from epireel.pages.viewer import stills
 from epireel.readers.cursor import Cursor
 from epireel.schema.layout import record_key
 from support.browsers import pixels
 from support.commands import command, files_of
-from support.recordings import OLD, number_of, numbered
+from support.recordings import OLD, number_of
 from support.viewing import viewing
 
 REACT, KARMA = f"react/motherboard/{OLD}/episode_000", "karma/20260602/episode_101500_0a1b2c3d"
@@ -71,7 +70,7 @@ def test_it_listens_on_loopback_alone(viewer):
 
 @pytest.mark.pins
 def test_any_row_comes_small_and_with_its_exact_pixels(viewer, store):
-    tiles = [("view_left", 299, False), ("tactile_left", 131, False), ("view_right", 0, False), ("view_left", 77, True)]
+    tiles = [("view_left", 299, 160), ("tactile_left", 131, 160), ("view_right", 0, 160), ("view_left", 77, None)]
     *small, full = pictures(viewer, REACT, *tiles)
     assert [number_of(each) for each in small] == [299, 146, 0]
     assert np.array_equal(full, store[REACT]["view_left"][77])
@@ -79,7 +78,7 @@ def test_any_row_comes_small_and_with_its_exact_pixels(viewer, store):
 
 @pytest.mark.parametrize(
     ("tiles", "status"),
-    [([["view_left", 300, False]], 400), ([["view_left", -1, True]], 400), ([["../state", 0, False]], 404), ("x", 400)],
+    [([["view_left", 300, 160]], 400), ([["view_left", -1, None]], 400), ([["../state", 0, 160]], 404), ("x", 400)],
 )
 def test_a_wrong_request_for_pictures_is_named(viewer, tiles, status):
     assert ask_for_pictures(viewer, REACT, tiles).status == status
@@ -150,10 +149,10 @@ def test_two_tabs_keep_each_others_edits_and_hear_of_them(viewer, path):
 def test_a_page_from_before_a_shift_gets_no_picture_of_after_it_and_cannot_shift_again(viewer, path):
     seen = seen_of(viewer, GRASP)
     epireel.shift(path, "image_left", 3, episodes=GRASP, progress=False)
-    assert ask_for_pictures(viewer, GRASP, [("image_left", 20, False)], seen).status == 409
+    assert ask_for_pictures(viewer, GRASP, [("image_left", 20, 160)], seen).status == 409
     assert edit(viewer, GRASP, "shift", seen, streams=["image_left"], frames=3).status == 409
     assert edit(viewer, GRASP, "label", seen, bad=[1, 2], reason="blur").status == 409
-    assert number_of(pictures(viewer, GRASP, ("image_left", 20, False))) == [23]
+    assert number_of(pictures(viewer, GRASP, ("image_left", 20, 160))) == [23]
 
 
 def test_damage_costs_one_tile_or_one_page_and_names_no_path(own_store):
@@ -161,7 +160,7 @@ def test_damage_costs_one_tile_or_one_page_and_names_no_path(own_store):
     (own_store / store[GRASP].record.chunk_path("image_left", 0)).unlink()
     (own_store / store[POUR].row["table"]).unlink()
     with viewing(own_store, "--read-only") as viewer:
-        problem, picture = pictures(viewer, GRASP, ("image_left", 5, False), ("image_right", 5, False))
+        problem, picture = pictures(viewer, GRASP, ("image_left", 5, 160), ("image_right", 5, 160))
         html = viewer.request(f"episodes/{record_key(POUR)}.html").body.decode()
         assert number_of(picture) == 5
         for text in (problem, html):
@@ -180,7 +179,7 @@ def test_an_edit_waits_for_a_writer_and_outlasts_its_tab_and_a_stop(own_store):
             head = f"POST {viewer.root}episodes/{record_key(POUR)}/edits HTTP/1.1\r\nHost: localhost\r\n"
             tab.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             assert any("Waiting for another run" in line for line in viewer.process.stdout)
-        assert number_of(pictures(viewer, POUR, ("image_left", 2, False))) == [2]
+        assert number_of(pictures(viewer, POUR, ("image_left", 2, 160))) == [2]
         viewer.process.send_signal(signal.SIGINT)
         assert "Still saving 1 edit" in viewer.process.stdout.readline()
         fcntl.flock(lock, fcntl.LOCK_UN)
@@ -191,28 +190,18 @@ def test_an_edit_waits_for_a_writer_and_outlasts_its_tab_and_a_stop(own_store):
 def test_a_wrong_start_is_named(viewer, store_path, tmp_path):
     assert "not an epireel store" in command("view", tmp_path, status=1)
     assert "replay --save" in command("view", store_path, "--replies", tmp_path / "none.parquet", status=2)
+    assert "once or twice" in command("view", store_path, *["--replies", "a.parquet"] * 3, status=2)
     assert "Give another --port" in command("view", store_path, "--port", viewer.port, status=1)
 
 
 def test_previews_are_made_once_until_the_cache_is_full(store, monkeypatch):
-    monkeypatch.setattr(pages, "_CACHE_BYTES", 100_000)
+    monkeypatch.setattr(stills, "_CACHE_BYTES", 100_000)
     decoded, picture = [], Cursor.picture
     monkeypatch.setattr(Cursor, "picture", lambda cursor, row: decoded.append(row) or picture(cursor, row))
-    cache, episode = pages.Stills(), store[KARMA]
+    cache, episode = stills.Stills(), store[KARMA]
     for row in (3, 2, 3):
-        cache.preview(episode, "camera_top", row)
+        cache.preview(episode, "camera_top", row, 160)
     assert decoded.count(3) == 1 and max(decoded) < 10
-    assert sum(len(cache.preview(episode, "camera_top", row)) for row in range(290)) > 100_000
-    cache.preview(episode, "camera_top", 3)
+    assert sum(len(cache.preview(episode, "camera_top", row, 160)) for row in range(290)) > 100_000
+    cache.preview(episode, "camera_top", 3, 160)
     assert decoded.count(3) == 2
-
-
-def test_each_row_shows_the_latest_reply_and_another_width_is_drawn_alone(tmp_path):
-    with epireel.writer(tmp_path / "store", progress=False) as writer:
-        writer.add("lab/one", fps=10, streams={"front": map(numbered, range(8))}, action=np.ones((8, 2)))
-    chunks = {0: np.full((4, 2), 2.0), 2: np.array([[1, 4], [np.inf, 0]]), 4: np.zeros((1, 3)), 6: np.ones((5, 2))}
-    chunks[50] = np.ones((3, 2))
-    apart, over, alone = reply_panels(epireel.open(tmp_path / "store")[0], chunks)
-    np.testing.assert_equal(over.compared[:, 0], [2, 2, 1, np.nan, np.nan, np.nan, 1, 1])
-    np.testing.assert_equal(apart.values[1:5], [[1, 1], [3, 1.5], [1, 1], [np.nan, np.nan]])
-    assert alone.compared is None and re.findall(r"\d", alone.note) == ["3", "2"]

@@ -212,7 +212,7 @@ def test_it_plays_and_shows_a_row_at_full_size(page, viewer):
     canvas = page.locator("#full-size canvas")
     drawn = canvas.evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 128, 96).data]")
     assert np.array_equal(np.reshape(drawn, (*SIZE, 4))[..., :3], numbered(58, 1, SIZE))
-    assert [canvas.bounding_box()[side] for side in ("height", "width")] == list(SIZE)
+    assert canvas.bounding_box()["width"] > page.locator("#frames canvas").last.bounding_box()["width"] > SIZE[1]
 
 
 def test_a_failure_to_save_is_shown_until_it_is_saved(page, viewer, path):
@@ -271,9 +271,8 @@ def test_saved_actions_are_drawn_over_the_recorded_ones_and_read_only_offers_no_
         page.goto(viewer.url)
         wait_for_text(page, "#replied summary", "Saved replies for 1 episode")
         visit(page, viewer, C, 23)
-        # largest and mean; then each value as recorded and as answered
-        wait_for_text(page, "#replies output", ["5", "2.5", "24", "24", "-22", "-17"])
-        assert page.locator("#replies path.compared").count() == 2
+        # the mean error; then each value's state, recorded action and reply
+        wait_for_text(page, "#replies output", ["2.5", "23", "24", "24", "-23", "-22", "-17"])
         press(page, "1", "x", "n")
         arrive(page, D)
         expect(page, "#replies p").to_contain_text("no replies")

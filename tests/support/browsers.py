@@ -17,7 +17,7 @@ _OWN = ("file:", "data:", "blob:", "http://127.0.0.1:")
 _MISFITS = """() => {
   const faults = document.documentElement.scrollWidth > document.documentElement.clientWidth ? ["the page"] : [];
   for (const each of document.querySelectorAll("header *, main *")) {
-    const isText = each.matches(".name, .ranges, #verdict, .card, td, figcaption, .legend span");
+    const isText = each.matches(".name, .ranges, #verdict, .card, td, figcaption");
     const isCut = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
     if (isText && each.textContent && (isCut || (each.checkVisibility() && !each.getClientRects()[0].width))) {
       faults.push(`cut: ${each.textContent.slice(0, 40)}`);
@@ -90,6 +90,25 @@ def seen(locator):
 
 def numbers(page, within):
     return [number_of(seen(canvas)) for canvas in page.locator(f"{within} canvas").all()]
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name).click()
+    expect(page, "[role=tabpanel]:visible :is(.absent:text('Loading…'), [data-reading]:empty)").to_have_count(0)
+
+
+def chart(page, title):
+    """The plot of that title in the open tab, once it is drawn."""
+    found = page.locator(".chart:visible", has=page.get_by_title(title, exact=True).and_(page.locator("h3")))
+    found.scroll_into_view_if_needed()
+    found.and_(page.locator("[aria-busy=false]")).wait_for()
+    return found
+
+
+def readings(page, title, name):
+    """The legend's values for that name: the state's, and then the action's."""
+    line = chart(page, title).locator(".named", has=page.get_by_text(name, exact=True))
+    return line.locator("output").all_inner_texts()
 
 
 def wait_for_list(page, ids):

@@ -11,20 +11,35 @@ const neighbours = (() => {
     return [];
   });
   const delays = [];
+  const listeners = { list: [], links: [] };
   let found = {};
+  let amended = {};
+  let listed = null;
 
   // The episode itself need not match the filter: a label may just have changed it.
   async function find() {
     const episodes = await loading;
     const [own, matches, order] = [episodes.find((each) => each.page === page), listing.filter(), listing.order()];
+    Object.assign(own ?? {}, amended);
     const ordered = episodes.filter((each) => each === own || matches(each)).sort(order);
     const place = ordered.indexOf(own);
     found = { previous: ordered[place - 1], next: ordered[place + 1] };
     byId("place").textContent = own && matches(own) ? `${place + 1} of ${ordered.length}` : "";
+    listed = [ordered, place];
+    for (const listener of listeners.list) listener(...listed);
     drawLinks();
   }
 
+  // What the page knows of its own episode is newer than the list. The order stays as it was.
+  function amend(entry) {
+    amended = entry;
+    if (!listed) return;
+    Object.assign(listed[0][listed[1]] ?? {}, entry);
+    for (const listener of listeners.list) listener(...listed);
+  }
+
   function drawLinks() {
+    for (const listener of listeners.links) listener();
     byId("all").href = listing.overview();
     for (const name of ["previous", "next"]) {
       if (found[name]) Object.assign(byId(name), { href: listing.link(found[name]), title: found[name].id });
@@ -56,10 +71,19 @@ const neighbours = (() => {
   address.onChange(() => (finding = find()));
   shortcuts.add("n p", "go to the next or the previous episode", { n: go("next"), p: go("previous") });
   shortcuts.add("l", "go to the list of episodes", { l: () => leaveFor(listing.overview()) });
-  on("click", "nav a[href]", (event, link) => {
+  on("click", "nav a[href], #side-list a", (event, link) => {
     if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     leaveFor(link.href);
   });
-  return { begin, drawLinks, leaveFor, linkTo, beforeLeaving: (delay) => delays.push(delay) };
+  return {
+    begin,
+    amend,
+    drawLinks,
+    leaveFor,
+    linkTo,
+    beforeLeaving: (delay) => delays.push(delay),
+    onList: (listener) => listeners.list.push(listener),
+    onLinks: (listener) => listeners.links.push(listener),
+  };
 })();

@@ -24,6 +24,30 @@ function on(type, selector, handle) {
   });
 }
 
+// A page from disk cannot fetch, so it loads scripts. `read` takes what the script has left, before another can run.
+function loadScript(src, read = () => {}) {
+  return new Promise((resolve, reject) => {
+    const script = element("script", { src, onload: () => resolve(read()), onerror: () => reject(new Error(`${src} could not be loaded.`)) });
+    document.head.append(script);
+  });
+}
+
+// What a tab remembers from page to page of one store. A browser may refuse, and the pages then do without.
+const kept = (() => {
+  const key = (name) => `${new URL(document.body.dataset.root || ".", location).pathname} kept ${name}`;
+  const attempt = (use) => {
+    try {
+      return use();
+    } catch {
+      return null;
+    }
+  };
+  return {
+    get: (name) => attempt(() => JSON.parse(sessionStorage.getItem(key(name)))),
+    set: (name, value) => attempt(() => sessionStorage.setItem(key(name), JSON.stringify(value))),
+  };
+})();
+
 const shortcuts = (() => {
   const actions = new Map();
   const TYPED_INTO = "input[type=text], input[type=search], input[type=number]";

@@ -5,16 +5,17 @@
 const player = (() => {
   const NO_ROW = "After the shift, no row has this frame.";
   const offsets = new Map(); // by stream, how many rows ahead to show it, for trying a shift
-  const listeners = [];
-  let episode, series;
+  const listeners = { move: [], shown: [], reload: [] };
+  let episode, stage;
   let wanted = 0;
   let shown = null;
   let playing = null; // when and where playing began
   let isBusy = false;
   let isStale = false;
 
-  const unpack = (text) => new Float32Array(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
-  const valueAt = (number, row) => (series[number] ??= unpack(episode.series[number]))[row];
+  const valueAt = (number, row) => series.get(number)?.[row];
+  const timeOf = (row) => `${valueAt(episode.seconds, row).toFixed(2)} s`;
+  const speed = () => Number(byId("speed").value);
   const withinRows = (row) => clamp(row, 0, episode.length - 1);
   const namesAt = (lanes, row) =>
     lanes.filter(({ spans }) => spans.some(([start, stop]) => start <= row && row < stop)).map(({ name }) => name);
@@ -22,7 +23,8 @@ const player = (() => {
   function tileOf(figure, row) {
     const tile = episode.tiles[figure.dataset.tile];
     const offset = tile.rows === null ? (offsets.get(tile.stream) ?? 0) : 0;
-    return { ...tile, figure, offset, row: tile.rows === null ? withinRows(row + offset) : valueAt(tile.rows, row) };
+    const width = Math.ceil(figure.offsetWidth * devicePixelRatio) || 1;
+    return { ...tile, figure, offset, width, row: tile.rows === null ? withinRows(row + offset) : valueAt(tile.rows, row) };
   }
 
   function drawTile({ figure, stream, row, frames, offset }, { image, rect, problem }) {
@@ -38,19 +40,30 @@ const player = (() => {
     figure.querySelector("output").textContent = image && row >= 0 ? `frame ${valueAt(frames, row)}${trial}` : "";
   }
 
-  function drawRow(row) {
-    for (const output of all("[data-reading]")) {
-      const value = valueAt(output.dataset.reading, row);
-      output.textContent = Number.isNaN(value) ? "–" : Number(value.toPrecision(4));
+  function drawReadings() {
+    if (shown === null) return;
+    for (const output of all("[role=tabpanel]:not([hidden]) [data-reading]")) {
+      output.textContent = series.format(valueAt(Number(output.dataset.reading), shown));
     }
-    const reasons = namesAt(episode.bad, row);
+  }
+
+  // A row that a check has found invalid is not good, though nobody has marked it yet.
+  function verdictAt(row) {
+    const [bad, found] = [episode.bad, episode.spoiled].map((lanes) => [...new Set(namesAt(lanes, row))].join(", "));
+    return bad ? ["bad", `bad: ${bad}`] : found ? ["found", `found: ${found}`] : ["good", "good"];
+  }
+
+  function drawRow(row) {
+    const [verdict, text] = verdictAt(row);
     byId("row").textContent = `row ${row}`;
-    byId("time").textContent = `${valueAt(episode.seconds, row).toFixed(2)} s`;
-    byId("verdict").textContent = reasons.length ? `bad: ${reasons.join(", ")}` : "good";
+    byId("time").textContent = timeOf(row);
+    byId("verdict").textContent = byId("verdict").title = text;
+    byId("verdict").dataset.verdict = stage.dataset.verdict = verdict;
     tell("span", namesAt(episode.spans, row)[0]);
-    document.body.classList.toggle("on-bad-row", reasons.length > 0);
-    document.body.style.setProperty("--at", `${(100 * (row + 0.5)) / episode.length}%`);
+    byId("lanes").style.setProperty("--at", `${(100 * (row + 0.5)) / episode.length}%`);
     shown = row;
+    drawReadings();
+    for (const listener of listeners.shown) listener(row);
   }
 
   async function picturesOf(row, tiles) {
@@ -69,7 +82,7 @@ const player = (() => {
     while (isStale) {
       isStale = false;
       const [row, asked] = [wanted, episode];
-      const tiles = all("figure[data-tile]").map((figure) => tileOf(figure, row));
+      const tiles = all("figure[data-tile]").flatMap((figure) => (figure.closest("[hidden], [inert]") ? [] : tileOf(figure, row)));
       const slow = setTimeout(() => tell("loading", `Loading row ${row}…`), 200);
       const { found, trouble } = await picturesOf(row, tiles);
       clearTimeout(slow);
@@ -86,7 +99,7 @@ const player = (() => {
   function goTo(row) {
     byId("scrubber").value = wanted = withinRows(row);
     address.set({ row: wanted });
-    for (const listener of listeners) listener();
+    for (const listener of listeners.move) listener();
     draw();
   }
 
@@ -100,10 +113,19 @@ const player = (() => {
 
   function advance(run) {
     if (run !== playing) return;
-    const row = run.from + Math.floor(((performance.now() - run.since) / 1000) * episode.rate);
+    const row = run.from + Math.floor(((performance.now() - run.since) / 1000) * episode.rate * speed());
     if (row >= episode.length - 1) return scrubTo(row);
     if (row !== wanted) goTo(row);
     requestAnimationFrame(() => advance(run));
+  }
+
+  // It plays on from the present row.
+  function chooseSpeed(place) {
+    const menu = byId("speed");
+    menu.selectedIndex = clamp(place, 0, menu.length - 1);
+    address.set({ speed: speed() === 1 ? null : menu.value });
+    neighbours.drawLinks();
+    if (playing) Object.assign(playing, { since: performance.now(), from: wanted });
   }
 
   function scrubTo(row) {
@@ -131,12 +153,18 @@ const player = (() => {
   }
 
   function followAddress() {
+    byId("speed").value = address.get("speed");
+    if (!speed()) byId("speed").value = 1;
     showView(address.get("view"));
     scrubTo(Math.floor(Number(address.get("row"))) || 0);
   }
 
   function readEpisode() {
-    [episode, series] = [JSON.parse(byId("episode").textContent), []];
+    episode = JSON.parse(byId("episode").textContent);
+    if (stage !== byId("stage")) series.reset(episode.series);
+    stage = byId("stage");
+    neighbours.amend(episode.listed);
+    layout.start();
   }
 
   // After parts of the page were replaced. Playback continues.
@@ -144,6 +172,7 @@ const player = (() => {
     readEpisode();
     showView(address.get("view"));
     goTo(wanted);
+    for (const listener of listeners.reload) listener();
   }
 
   const step = (direction) => (event) => scrubTo(current() + direction * (event.shiftKey ? 10 : 1));
@@ -151,12 +180,19 @@ const player = (() => {
   shortcuts.add("Home End", "go to the first or the last row", { Home: () => scrubTo(0), End: () => scrubTo(Infinity) });
   shortcuts.add("g", "go to a row by its number", { g: () => byId("go").select() });
   shortcuts.add("Space", "play or pause", { " ": () => setPlaying(!playing) });
+  const faster = (places) => () => chooseSpeed(byId("speed").selectedIndex + places);
+  shortcuts.add("[ ]", "play slower or faster", { "[": faster(-1), "]": faster(1), "<": faster(-1), ">": faster(1) });
   if (byId("view")) {
     const after = ({ options, selectedIndex }) => options[(selectedIndex + 1) % options.length].value;
     shortcuts.add("v", "show another camera beside the tactile frames", { v: () => chooseView(after(byId("view"))) });
   }
   on("input", "#scrubber", (_, scrubber) => scrubTo(scrubber.valueAsNumber));
   on("click", "#play", () => setPlaying(!playing));
+  on("click", ".finding .where", (_, button) => scrubTo(Number(button.closest(".finding").dataset.start)));
+  on("change", "#speed", (_, menu) => {
+    chooseSpeed(menu.selectedIndex);
+    menu.blur();
+  });
   on("change", "#view", (_, menu) => {
     chooseView(menu.value);
     menu.blur(); // or the arrow keys would change the menu
@@ -167,6 +203,7 @@ const player = (() => {
     input.blur();
   });
   address.onChange(followAddress);
+  series.onArrival(drawReadings);
   readEpisode();
   followAddress();
   return {
@@ -174,10 +211,14 @@ const player = (() => {
       return episode;
     },
     current,
+    shown: () => shown,
+    timeOf,
     offsets,
     draw,
     reload,
     scrubTo,
-    onMove: (listener) => listeners.push(listener),
+    onMove: (listener) => listeners.move.push(listener),
+    onShown: (listener) => listeners.shown.push(listener),
+    onReload: (listener) => listeners.reload.push(listener),
   };
 })();

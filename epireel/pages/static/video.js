@@ -83,7 +83,9 @@ const pictures = (() => {
     const time = ((row % rows) + 0.5) / rate;
     video.currentTime = time;
     await settled(video, "seeked", names[part]);
-    if (Math.abs(video.currentTime - time) > 0.4 / rate) throw fault(names[part], "does not have this row");
+    // In its last frame a video ends, and its time may then jump to that frame's end.
+    const lead = video.currentTime - time;
+    if (lead < -0.4 / rate || lead > (video.ended ? 0.6 : 0.4) / rate) throw fault(names[part], "does not have this row");
     await frameArrived(video, names[part], time - 0.5 / rate, 0.4 / rate);
     return tiles.map(({ rect }) => ({ image: video, rect }));
   }

@@ -14,7 +14,7 @@ import re
 import secrets
 import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, NamedTuple
 
@@ -25,14 +25,16 @@ from aiohttp.typedefs import Handler, Middleware
 from epireel.common.text import counted
 from epireel.pages.listing import LISTING
 from epireel.pages.overview import without_paths
+from epireel.pages.templating import plotly_name, plotly_script
 from epireel.pages.viewer import bulk, editing, lists
 from epireel.pages.viewer.editing import LiveStore
-from epireel.pages.viewer.pages import Pages, Stills, compile_templates
+from epireel.pages.viewer.pages import Pages, compile_templates
+from epireel.pages.viewer.replies import Replies
+from epireel.pages.viewer.stills import Stills
 from epireel.readers.episode import Episode
-from epireel.readers.replay.replies import saved_actions
+from epireel.readers.replay.steps import StepOptions
 from epireel.readers.store import LeftOutWarning
 from epireel.schema.errors import EpireelError, StoreError, UnknownKeyError, UsageError
-from epireel.schema.spans import Array
 
 # Any port, since a tunnel may use another one. Other names are refused, since anyone can point a name at this machine.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.ASCII | re.IGNORECASE)
@@ -44,6 +46,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_KEPT = {"Cache-Control": "max-age=86400"}  # the next start has another address
 
 _MOST_BODY_BYTES = 64 << 10
 _MOST_TILES = 200
@@ -55,21 +58,28 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
-    location: str, at: str | None, port: int, read_only: bool, replies: str | None, say: Callable[[str], object]
+    location: str,
+    at: str | None,
+    port: int,
+    read_only: bool,
+    replies: Sequence[str],
+    steps: StepOptions,
+    say: Callable[[str], object],
 ) -> None:
     store = LiveStore(location, at)
-    pages = Pages(read_only, None if replies is None else _load_replies(replies, store))
+    pages = Pages(read_only, _load_replies(replies, steps, store) if replies else None)
     # The overview lists these episodes, and the terminal has shown them once.
     warnings.simplefilter("ignore", LeftOutWarning)
     compile_templates()
     asyncio.run(_run(_Viewer(store, pages), port, say))
 
 
-def _load_replies(path: str, store: LiveStore) -> dict[str, dict[int, Array]]:
-    saved = saved_actions(path)
-    if all(store.last.selection.number_of(episode) is None for episode in saved):
-        warnings.warn(f"{path} has no actions for any episode of this store.", stacklevel=1)
-    return saved
+def _load_replies(paths: Sequence[str], steps: StepOptions, store: LiveStore) -> Replies:
+    replies = Replies(paths, steps)
+    for saved in replies.saved:
+        if all(store.last.selection.number_of(episode) is None for episode in saved.requests):
+            warnings.warn(f"{saved.path} has no replies for any episode of this store.", stacklevel=1)
+    return replies
 
 
 async def _run(viewer: "_Viewer", port: int, say: Callable[[str], object]) -> None:
@@ -129,7 +139,8 @@ async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
 class _Tile(NamedTuple):
     stream: str
     row: int
-    is_full_size: bool
+    width: Annotated[int, msgspec.Meta(ge=1)] | None
+    """In the screen's pixels. None asks for the exact picture."""
 
 
 _TILES = msgspec.json.Decoder(Annotated[list[_Tile], msgspec.Meta(max_length=_MOST_TILES)])
@@ -163,6 +174,8 @@ class _Viewer:
                 web.get(f"{episode}.html", self.episode),
                 web.get(f"{episode}.jpg", self.thumbnail),
                 web.get(f"{episode}/pictures", self.pictures),
+                web.get(episode + r"/series/{version:\w+}/{block:[0-9]{1,9}}", self.series),
+                web.get(f"{root}/{plotly_name()}", self.plotly),
                 web.post(f"{episode}/edits", self.edit),
                 web.post(f"{root}/edits", self.edit_several),
                 *(web.get(f"{root}/{name}", self.asset) for name in self._static),
@@ -189,9 +202,18 @@ class _Viewer:
         raise web.HTTPFound(f"{request.path}/")
 
     async def asset(self, request: web.Request) -> web.Response:
-        name, kept = request.url.name, {"Cache-Control": "max-age=86400"}  # the next start has another address
+        name = request.url.name
         media_type = mimetypes.types_map[name[name.rindex(".") :]]
-        return web.Response(body=self._static[name], content_type=media_type, charset="utf-8", headers=kept)
+        return web.Response(body=self._static[name], content_type=media_type, charset="utf-8", headers=_KEPT)
+
+    async def plotly(self, _: web.Request) -> web.Response:
+        body = await asyncio.to_thread(plotly_script)
+        return web.Response(body=body, content_type="text/javascript", charset="utf-8", headers=_KEPT)
+
+    async def series(self, request: web.Request) -> web.Response:
+        store, named = await asyncio.to_thread(self._store.current), request.match_info
+        body = await asyncio.to_thread(self._pages.series, store, named["page"], named["version"], int(named["block"]))
+        return web.Response(body=body, content_type="text/javascript")
 
     async def episode(self, request: web.Request) -> web.Response:
         store, page = await asyncio.to_thread(self._store.current), request.match_info["page"]
@@ -221,9 +243,9 @@ class _Viewer:
 
     def _picture(self, episode: Episode, tile: _Tile) -> bytes | str:
         try:
-            return (self._stills.full_size if tile.is_full_size else self._stills.preview)(
-                episode, tile.stream, tile.row
-            )
+            if tile.width is None:
+                return self._stills.full_size(episode, tile.stream, tile.row)
+            return self._stills.preview(episode, tile.stream, tile.row, tile.width)
         except StoreError as error:
             return self._message(error)
 

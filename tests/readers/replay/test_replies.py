@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import epireel
-from epireel.readers.replay.replies import saved_actions
+from epireel.readers.replay.saved import SavedReplies
+from epireel.readers.replay.steps import StepOptions
 from support.commands import EPIREEL, command
 from support.servers import prefix_server
 from support.shared import pack
@@ -30,23 +32,28 @@ def as_of_release_1(path, *rows):
 
 
 def listed(path):
-    return {name: {row: chunk.tolist() for row, chunk in rows.items()} for name, rows in saved_actions(path).items()}
+    with closing(SavedReplies(path, StepOptions())) as saved:
+        chunks = {name: {row: saved.chunk(each) for row, each in own.items()} for name, own in saved.requests.items()}
+    return {
+        name: {row: chunk.tolist() for row, chunk in own.items() if isinstance(chunk, np.ndarray)}
+        for name, own in chunks.items()
+    }
 
 
 @pytest.mark.pins
-def test_saved_actions_gives_each_requests_row_and_chunk(store, tmp_path):
+def test_the_file_gives_each_requests_row_and_chunk(store, tmp_path):
     answer = in_turn({"actions": np.array([[1, 2], [3, 4]])}, {}, {"actions": [5.5, 6, 7]}, {"error": "x"})
     with prefix_server(answer) as server, pytest.raises(epireel.ReplayError):
         epireel.replay(store[1:2], server.uri, stride=10, save=tmp_path / "r.parquet")
     assert listed(tmp_path / "r.parquet") == {SECOND: {0: [[1, 2], [3, 4]], 20: [[5.5, 6, 7]]}}
 
 
-def test_saved_actions_reads_the_files_of_release_1_and_the_later_reply_counts(tmp_path):
+def test_the_files_of_release_1_are_read_and_the_later_reply_counts(tmp_path):
     rows = [{"episode": "a/b", "row": row, "actions": [[value]]} for row, value in ((9, 1), (3, 2), (9, 3))]
     assert list(listed(as_of_release_1(tmp_path / "old", *rows))["a/b"].items()) == [(3, [[2]]), (9, [[3]])]
 
 
-def test_saved_actions_refuses_other_files(tmp_path):
+def test_other_files_are_refused(tmp_path):
     (tmp_path / "text").write_text("episode,row\n")
     pq.write_table(pa.table({"episode": ["a"], "row": [0.5]}), tmp_path / "other")
     as_of_release_1(tmp_path / "ragged", {"episode": "a", "row": 0, "actions": [[1], [2, 3]]})
@@ -56,7 +63,7 @@ def test_saved_actions_refuses_other_files(tmp_path):
     causes = {"absent": "No such file", "": "directory", "text": "Parquet", "other": "'row'", "torn": ""}
     for name, cause in (causes | {"ragged": "differ in length", "negative": "row -1"}).items():
         with pytest.raises(epireel.UsageError, match=f"{name} cannot be read as a file of .*{cause}"):
-            saved_actions(tmp_path / name)
+            listed(tmp_path / name)
 
 
 @pytest.mark.pins

@@ -113,6 +113,16 @@ def test_png_in_a_video_is_checked_against_its_checksums(tmp_path):
     assert_unreadable(intact, altered(intact, 1), [1], tmp_path, ".mov")
 
 
+def test_a_packet_that_the_muxer_empties_is_refused_by_its_frame(tmp_path):
+    intact = encoded(grainy(36, (64, 64)), "libsvtav1", g="12")
+    (path := tmp_path / "damaged.mp4").write_bytes(altered(intact, 20, 0.3, 2))
+    with (
+        pytest.raises(epireel.ConvertError, match=r"Frame \d+ is so damaged"),
+        epireel.writer(tmp_path / "store") as writer,
+    ):
+        writer.add("lab/a", fps=30, streams={"front": path})
+
+
 def test_motion_jpeg_that_ends_early_is_an_error(tmp_path):
     intact = encoded(grainy(3), "mjpeg", "yuvj420p")
     packet = packets_of(intact)[1][0]
@@ -130,7 +140,9 @@ def test_every_tool_reports_a_damaged_frame(tmp_path):
     assert "frame 9" in (said := command("verify", path, "--deep", status=1)) and "9:12" in said
     assert "frame 9" in command("verify", path, "--against", folder, status=1)
     assert "undecodable" in command("check", path, status=1)
-    assert "frame 9" in command("export", path, "--lerobot", tmp_path / "dataset", status=1)
+    export = ["export", path, "--lerobot", tmp_path / "dataset"]
+    assert "rows 9:12, undecodable" in command(*export, status=2)
+    assert "frame 9" in command(*export, "--ignore-findings", status=1)
     with pytest.raises(epireel.StoreError, match="frame 9"):
         list(store.windows(1).shuffled())
     assert "frame 9" in refusal(folder, tmp_path / "raw", profile="raw", align="index")

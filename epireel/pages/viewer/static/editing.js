@@ -26,8 +26,9 @@ const editing = (() => {
     const share = (row) => `${(100 * row) / player.episode.length}%`;
     const isOn = from !== null || to !== null;
     document.body.classList.toggle("has-choice", isOn);
-    document.body.style.setProperty("--from", share(start));
-    document.body.style.setProperty("--length", share(stop - start));
+    // Only then, since it has the whole page styled again.
+    if (isOn) document.body.style.setProperty("--from", share(start));
+    if (isOn) document.body.style.setProperty("--length", share(stop - start));
     tell("chosen", isOn && `${finding ? `${finding.reason}, rows` : "Rows"} ${start}:${stop}`);
     for (const each of findings()) each.line.classList.toggle("is-chosen", isChosen(each));
   }
@@ -74,6 +75,7 @@ const editing = (() => {
     if (!found) return saving.say("The episode has no open finding.");
     player.scrubTo(found.start);
     choose(found.start, found.stop - 1, found);
+    found.line.scrollIntoView({ block: "nearest" });
   }
 
   function nextFinding() {
@@ -111,7 +113,7 @@ const editing = (() => {
     saving.save(`clearing rows ${rows().join(":")}`, { unmark: rows(), unspan: rows() });
     choose();
   });
-  add("look", "f", "go to the next finding", (button) => lookAt(findingOf(button) ?? nextFinding()));
+  add("look", "f", "go to the next finding", () => lookAt(nextFinding()));
   add("accept", "a", "accept the finding, and mark its rows as bad", (button) =>
     decide(button, "accepting", ({ reason, start, stop }) => ({ bad: [start, stop], reason })),
   );
@@ -136,6 +138,7 @@ const editing = (() => {
     button.blur();
     for (const run of actions.get(button.dataset.action)) run(button);
   });
+  on("click", ".finding .where", (_, button) => lookAt(findingOf(button)));
   on("click", "button[data-outcome]", (_, button) => setOutcome(JSON.parse(button.dataset.outcome)));
   on("keydown", "#answer", (event) => event.key === "Escape" && stopAsking());
   on("submit", "#asking", (event) => {

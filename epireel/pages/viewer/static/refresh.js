@@ -10,8 +10,13 @@ const refresh = (() => {
       const fresh = new DOMParser().parseFromString(await (await ask(location.pathname)).text(), "text/html");
       if (turn !== latest) return;
       tell("trouble", null);
-      if (JSON.parse(fresh.getElementById("episode").textContent).seen.record === player.episode.seen.record) return;
-      for (const part of all("[data-live]")) part.replaceWith(fresh.getElementById(part.id));
+      if (JSON.parse(fresh.getElementById("episode").textContent).version === player.episode.version) return;
+      for (const part of all("[data-live]")) {
+        const [newer, { scrollTop }] = [fresh.getElementById(part.id), part];
+        if (part.dataset.live && part.dataset.live === newer.dataset.live) continue;
+        part.replaceWith(newer);
+        newer.scrollTop = scrollTop;
+      }
       player.reload();
     } catch (error) {
       tell("trouble", `This page may be out of date. ${error.message}`);

@@ -15,7 +15,7 @@ const pictures = (() => {
   let ahead = null;
 
   function urlOf(episode, tiles) {
-    const asked = tiles.map(({ stream, row, figure }) => [stream, Math.max(row, 0), "fullSize" in figure.dataset]);
+    const asked = tiles.map(({ stream, row, width, figure }) => [stream, Math.max(row, 0), "fullSize" in figure.dataset ? null : width]);
     const query = new URLSearchParams({ arrays: episode.seen.arrays, tiles: JSON.stringify(asked) });
     return `${document.body.dataset.page}/pictures?${query}`;
   }
