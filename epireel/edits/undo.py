@@ -47,10 +47,6 @@ class Undone(NamedTuple):
     text: str
 
 
-class LaterCallError(UsageError):
-    """The newest call is not the one that the user has seen."""
-
-
 class _CannotRestoreError(UsageError):
     """The call must stay. A selection reaches past it."""
 
@@ -92,7 +88,7 @@ def take_back(
     with transaction(chosen.storage, progress) as writing:
         target = _newest(writing, ids, kind)
         if expected_at not in (None, target.at):
-            raise LaterCallError(f"Nothing was undone, because there is a later change from elsewhere: {target}.")
+            raise UsageError(f"Nothing was undone, because there is a later change from elsewhere: {target}.")
         at, earlier = time.time_ns(), dict(sorted(target.replaced.items()))
         for name in earlier:
             at = edit_log.next_time(record_to_edit(writing, name).labels, at)
@@ -223,7 +219,7 @@ def _newest_unlogged(
     times, others = {}, [gap]
     for name in ids:
         labels = record_to_edit(writing, name).labels
-        times[name] = last_change(labels) or 0
+        times[name] = _last_change(labels) or 0
         others += [labels.checked.at] if labels.checked else []
     if not (since := max(times.values(), default=0)):
         raise UsageError("These episodes have no edit to undo.")
@@ -305,7 +301,7 @@ def _cancelled(writing: Transaction, target: _Target, now: Record, at: int) -> d
     return prepare_revision(writing, writing.stored(now.id, "record"), after, {})
 
 
-def last_change(labels: Labels) -> int | None:
+def _last_change(labels: Labels) -> int | None:
     """The time of the latest edit that a reader would notice if it were undone."""
     now = edit_log.effect(labels)
     times = reversed(_undoable_times(labels))

@@ -23,7 +23,10 @@ def assets(package: str = __package__) -> dict[str, bytes]:
 
 def episode_scripts(pictures: str) -> list[str]:
     """In the order in which they must run. `pictures` is the script that gets the frames."""
-    before, after = ("neighbours", "side_list", "series", "layout"), ("player", "zoom", "tracks", "legend", "plots")
+    before, after = (
+        ("neighbours", "side_list", "series", "layout"),
+        ("player", "findings", "zoom", "tracks", "legend", "plots"),
+    )
     return [f"{name}.js" for name in (*before, pictures, *after)]
 
 

@@ -116,7 +116,7 @@ def test_chosen_episodes_are_edited_in_one_call_which_is_undone_and_redone(page,
         wait_for_text(page, "#bulk-said", f"Saved: set task to fix {HOSTILE} in 4 episodes.")
         assert having(path, task=f"fix {HOSTILE}") == four and calls(path) == before + 1
         press(page, "J", "J", "x")
-        wait_for_text(page, "#bulk-undo span", "Undo: excluded 3 episodes")
+        wait_for_text(page, "#undo span", "Undo: excluded 3 episodes")
         assert having(path, excluded=True) == IDS[51:54]
         page.get_by_label("Filter").fill("frames=3")
         page.locator("#choose-all").check()
@@ -129,7 +129,7 @@ def test_chosen_episodes_are_edited_in_one_call_which_is_undone_and_redone(page,
         wait_for_text(page, "#bulk-said", "Saved: set score to 3 in 60 episodes.")
         assert having(path, score=3) == IDS[1::2]
         expect(page, "#list .tags span").to_have_count(5)
-        page.locator("#bulk-undo").click()
+        page.locator("#undo").click()
         wait_for_text(page, "#bulk-said", "Undone: set score to 3 in 60 episodes.")
         assert "score" not in epireel.open(path).catalog.column_names
         press(page, "u")
@@ -139,10 +139,12 @@ def test_chosen_episodes_are_edited_in_one_call_which_is_undone_and_redone(page,
         wait_for_text(page, "#bulk-said", "Redone: excluded 3 episodes.")
         epireel.label(path, episodes=IDS[53], outcome="failure")
         press(page, "u")
-        expect(page, "#bulk-failed").to_contain_text(
-            "Not undone: excluded 3 episodes. Some of its episodes were changed"
-        )
+        expect(page, "#bulk-failed").to_contain_text("Not undone: excluded 3 episodes. A later change from elsewhere")
         assert having(path, excluded=True) == IDS[51:54] and having(path, outcome="failure") == [IDS[53]]
+        page.get_by_role("link", name=IDS[3]).click()  # the edit before that one is next, on any page
+        page.locator("#undo", has_text="in 4 episodes").click()
+        expect(page, "#said").to_contain_text("Undone: set task")
+        assert having(path, task=None) == IDS
 
 
 def test_an_edit_says_what_it_replaced_and_its_undo_leaves_other_calls_alone(small):

@@ -44,8 +44,7 @@ def seen_of(viewer, episode_id):
 
 
 def edit(viewer, episode_id, kind="label", seen=None, headers=None, **parts):
-    seen = {} if kind == "undo" else {"seen": seen or seen_of(viewer, episode_id)}
-    body = json.dumps({"type": kind, **seen, **parts})
+    body = json.dumps({"type": kind, "seen": seen or seen_of(viewer, episode_id), **parts})
     return viewer.request(f"episodes/{record_key(episode_id)}/edits", body, **headers or {})
 
 
@@ -121,7 +120,8 @@ def test_no_address_gives_a_file(viewer, path):
         ({"bad": [5, 900], "reason": "slip"}, 400, "900"),
         ({"outcome": " "}, 400, "outcome"),
         ({"kind": "shift", "streams": ["state"], "frames": 1}, 400, "state"),
-        ({"kind": "undo", "at": "1"}, 409, "already"),
+        ({"field": ["reward", None]}, 400, "no field 'reward'"),
+        ({"field": ["task", "pour"]}, 400, "own names"),
         ({"outcome": "x" * 100_000}, 413, ""),
     ],
 )
@@ -139,9 +139,10 @@ def test_two_tabs_keep_each_others_edits_and_hear_of_them(viewer, path):
     first = json.loads(edit(viewer, KARMA, outcome="success").body)
     second = json.loads(edit(viewer, KARMA, seen=seen, outcome="failure").body)
     assert len(second["remarks"]) == 1 and "outcome success" in second["remarks"][0]
-    refusal = edit(viewer, KARMA, "undo", at=first["at"])
-    assert refusal.status == 409 and b"outcome failure" in refusal.body
-    assert "outcome failure" in json.loads(edit(viewer, KARMA, "undo", at=second["at"]).body)["said"]
+    undone = [
+        viewer.request("edits", json.dumps({"type": "take back", "call": each["call"]})) for each in (first, second)
+    ]
+    assert [each.status for each in undone] == [409, 200]
     assert epireel.open(path)[KARMA].outcome == "success"
     assert "Did you mean 'success'" in json.loads(edit(viewer, KARMA, outcome="sucess").body)["remarks"][0]
 

@@ -25,6 +25,7 @@ from support.browsers import (
 from support.commands import command, converted
 from support.firefox import FIREFOX, firefox
 from support.recordings import number_of, numbered, ph2d_file
+from support.rig import camera, wandering
 from support.servers import prefix_server, web_folder
 from support.viewing import viewing
 
@@ -147,11 +148,120 @@ def test_rows_are_marked_named_and_cleared_and_the_episode_excluded(page, viewer
     assert numbers(page, "#frames") == [2, 2]
     press(page, "i", "Shift+ArrowRight", "ArrowRight", "c", "x")
     wait_for_text(page, "#said", "Saved: included.")
+    assert (spans(path, B), spans(path, B, "spans")) == ([(14, 22, HOSTILE)], [(0, 3, "reach 1 box")])
+    press(page, "c")
+    wait_for_text(page, "#said", "Rows 13:14 have no mark.")
+    press(page, "Home", "ArrowRight", "ArrowRight", "i", "End", "C")
+    wait_for_text(page, "#said", "Saved: rows 2:60 without a text.")
     assert (spans(path, B), spans(path, B, "spans")) == ([(14, 22, HOSTILE)], [(0, 2, "reach 1 box")])
     press(page, "x", "n")
     arrive(page, C)
     wait_for_text(page, "#said", f"{B}: Saved: excluded.")
     assert outcomes(path)[1] == "success"
+
+
+def test_a_key_keeps_its_outcome_and_the_later_tab_wins(page, viewer, path):
+    visit(page, viewer, A)
+    for typed, then in (("timeout", B), ("dropped", C)):
+        answer(page, "0", typed)
+        arrive(page, then)
+    epireel.label(path, episodes=A, outcome="aborted")  # so that no episode has "timeout"
+    press(page, "3")
+    arrive(page, D)
+    assert outcomes(path) == ["aborted", "dropped", "timeout", None]
+    wait_for_text(page, "button[data-outcome]", ["1success", "2failure", "3timeout", "4dropped", "5aborted"])
+    visit(other := page.context.new_page(), viewer, D)
+    for tab, key, outcome in ((page, "1", "success"), (other, "2", "failure"), (page, "1", "success")):
+        with tab.expect_response("**/edits"):
+            press(tab, key)
+        expect(tab, "#said").to_contain_text("This is the last episode")
+        assert outcomes(path)[3] == outcome
+
+
+def test_what_is_typed_for_a_question_never_runs_as_commands(page, viewer, path):
+    visit(page, viewer, C, 5)
+    press(page, "b")
+    page.locator("#facts").click()
+    page.keyboard.type("1 box\n")
+    wait_for_text(page, "#said", "Saved: rows 5:6 bad for 1 box.")
+    with (path / "epireel.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the next episode cannot open yet
+        page.keyboard.type("2bblu")
+        expect(page, "#remarks").to_contain_text("ignored")
+        page.evaluate("kept.set('ignores until', Date.now() + 600_000)")  # however long the next page takes
+    arrive(page, D)
+    page.keyboard.type("x1\n")
+    answer(page, "t", "after")
+    wait_for_text(page, "#said", "Saved: rows 0:1 labelled after.")
+    assert (outcomes(path)[2:], spans(path, C), spans(path, D)) == (["failure", None], [(5, 6, "1 box")], [])
+    assert not any(epireel.open(path).catalog["excluded"].to_pylist())
+
+
+def test_undo_names_its_edit_stops_at_the_tabs_first_and_is_redone(page, viewer, path):
+    def labels():
+        row = epireel.open(path).select(episodes=C).catalog.to_pylist()[0]
+        return row["task"], row.get("score"), row["excluded"]
+
+    epireel.label(path, episodes=C, exclude=True)
+    visit(page, viewer, C)
+    press(page, "T", "End")
+    page.keyboard.type(" to 3\n")
+    answer(page, "e", "score")
+    expect(page, "#remarks").to_contain_text("NAME=VALUE")
+    page.keyboard.type("score = 4\n")
+    wait_for_text(page, "#undo span", "Undo: score 4")
+    assert labels() == ("count to 3", 4, True)
+    press(page, "n")
+    arrive(page, D)
+    answer(page, "b", "slip")
+    wait_for_text(page, "#undo span", "Undo: rows 0:1 bad for slip")
+    epireel.label(path, episodes=D, outcome="failure")
+    press(page, "u")
+    expect(page, "#remarks").to_contain_text("Not undone: rows 0:1 bad for slip.")
+    wait_for_text(page, "#undo span", "Undo: score 4 in run_c")
+    press(page, "u")
+    arrive(page, C)
+    press(page, "u", "u", "u")
+    wait_for_text(page, "#said", "This tab has no edit to undo.")
+    assert (labels(), outcomes(path)[3], spans(path, D)) == (("count", None, True), "failure", [(0, 1, "slip")])
+    wait_for_text(page, "#redo span", "Redo: task count to 3")
+    press(page, "U", "U")
+    wait_for_text(page, "#said", "Redone: score 4.")
+    assert labels() == ("count to 3", 4, True)
+    answer(page, "e", "score=")
+    wait_for_text(page, "#said", "Saved: score removed.")
+    assert labels() == ("count to 3", None, True)
+
+
+@pytest.mark.parametrize("kind", ["viewer", "report"])
+def test_all_open_findings_of_the_store_are_reached_by_keyboard(page, tmp_path, kind):
+    dark = {A: [(10, 25), (35, 50)], B: [], C: [(20, 40)], D: []}
+    with epireel.writer(path := tmp_path / "store", progress=False) as writer:
+        for number, (name, ranges) in enumerate(dark.items()):
+            pictures = camera(state := wandering(number, ROWS, is_steady=True))
+            for start, stop in ranges:
+                pictures[start:stop] = 0
+            writer.add(name, fps=30, state=state, streams={"front": pictures})
+    command("check", path, status=1)
+
+    def go(key, episode_id, start, stop):
+        press(page, key)
+        arrive(page, episode_id, start)
+        wait_for_text(page, ".finding.is-chosen .where", f"black:front {start}:{stop}")
+
+    with viewing(path) as viewer:
+        if kind == "report":
+            command("report", path, "--out", tmp_path / "out", "--workers", 1)
+        page.goto((viewer.url if kind == "viewer" else (tmp_path / "out/index.html").as_uri()) + "#findings=black")
+        wait_for_list(page, [A, C])
+        for step in (("f", A, 10, 25), ("f", A, 35, 50), ("f", C, 20, 40), ("F", A, 35, 50)):
+            go(*step)
+        if kind == "viewer":
+            press(page, "a")
+        go("f", C, 20, 40)
+        press(page, "f")
+        wait_for_text(page, "#no-finding", "The list has no further open finding.")
+    assert spans(path, A) == ([(35, 50, "black:front")] if kind == "viewer" else [])
 
 
 def test_a_finding_is_accepted_and_another_dismissed(page, viewer, path):
@@ -184,7 +294,7 @@ def test_a_shift_is_tried_by_eye_applied_and_undone(page, viewer, path):
     wait_for_text(page, captions, ["frame 10", "frame 13 (+3)"])
     assert numbers(page, "#frames") == [10, 13]
     assert number_of(epireel.open(path)[C]["wrist"][10]) == 10
-    press(page, "b")
+    answer(page, "b", "x,s")
     expect(page, "#said").to_contain_text("cancel the shift")
     press(page, "Enter")
     wait_for_text(page, "#said", "Saved: wrist shifted to +3.")
@@ -254,7 +364,7 @@ def test_two_tabs_and_a_convert_lose_nothing(page, viewer, path, tmp_path):
     assert spans(path, C) == [(5, 6, "first"), (9, 10, "second")]
     expect(page, "#said").to_contain_text("Saved")
     press(page, "u")
-    expect(page, "#remarks").to_contain_text("rows 9:10 bad for second")
+    expect(page, "#remarks").to_contain_text("Not undone: rows 5:6 bad for first. A later change from elsewhere")
     assert len(spans(path, C)) == 2
     press(page, "l")
     wait_for_list(page, [*IDS, "ph2d/001-grasp/processed_episode_0"])

@@ -64,39 +64,15 @@ const listing = (() => {
     return (a, b) => sign * byKey(a, b) || compare(a.id, b.id) || (a.id > b.id) - (a.id < b.id);
   }
 
-  function loadScript(name, search) {
-    return new Promise((resolve, reject) => {
-      const script = element("script", { src: root + name + search, onload: () => resolve(script.remove()) });
-      script.onerror = () => reject(new Error(`The list of episodes, ${name}, could not be loaded.`));
-      document.head.append(script);
-    });
-  }
-
   // Loaded as a script, since a page from disk cannot fetch. The address is new each time, to bypass the cache.
   async function load() {
-    parser ??= loadScript("conditions.js", version);
-    await Promise.all([parser, loadScript("episodes.js", `?t=${Date.now()}`)]);
+    parser ??= loadScript(`${root}conditions.js${version}`);
+    await Promise.all([parser, loadScript(`${root}episodes.js?t=${Date.now()}`)]);
     numbers = new Map(window.listedEpisodes.map((episode, number) => [episode.id, number]));
     return window.listedEpisodes;
   }
 
-  // What this tab keeps about this list while it shows other pages. A browser may refuse to keep anything.
-  const stored = (name) => `${new URL(`${root}index.html`, location).pathname} ${name}`;
-  function recall(name) {
-    try {
-      return JSON.parse(sessionStorage.getItem(stored(name)));
-    } catch {
-      return null;
-    }
-  }
-  function remember(name, value) {
-    try {
-      sessionStorage.removeItem(stored(name));
-      sessionStorage.setItem(stored(name), JSON.stringify(value));
-    } catch {}
-  }
-
-  const noteVisit = () => document.body.dataset.page && remember("visited", document.body.dataset.page);
+  const noteVisit = () => document.body.dataset.page && kept.set("visited", document.body.dataset.page);
   noteVisit();
   addEventListener("pageshow", noteVisit);
 
@@ -106,12 +82,11 @@ const listing = (() => {
     choice,
     filter,
     findingTest,
+    hasFindings: (episode) => findingCount(episode) > 0,
     problem: () => (numbers.size ? query().problem : null),
     sortKey,
     order,
     load,
-    recall,
-    remember,
     thumbnail: (episode) => file(episode, "jpg"),
     link: (episode) => file(episode, "html") + address.carried(),
     overview: () => `${root}index.html${address.carried()}`,

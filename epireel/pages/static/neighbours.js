@@ -49,7 +49,8 @@ const neighbours = (() => {
   }
 
   async function leaveFor(link) {
-    await Promise.all(delays.map((delay) => delay()));
+    const isStaying = new URL(link, location).href.split("#")[0] === location.href.split("#")[0];
+    if (!isStaying) await Promise.all(delays.map((delay) => delay()));
     address.flush();
     location.assign(link);
   }
@@ -59,6 +60,14 @@ const neighbours = (() => {
     begin();
     await finding;
     return found[name] && listing.link(found[name]);
+  }
+
+  // The nearest episode that passes `test`: after this one if `direction` is 1, and before it if that is -1.
+  async function nearest(direction, test) {
+    begin();
+    await finding;
+    const [ordered, place] = listed;
+    return direction > 0 ? ordered.slice(place + 1).find(test) : ordered.slice(0, Math.max(place, 0)).findLast(test);
   }
 
   const go = (name) => async () => {
@@ -82,6 +91,7 @@ const neighbours = (() => {
     drawLinks,
     leaveFor,
     linkTo,
+    nearest,
     beforeLeaving: (delay) => delays.push(delay),
     onList: (listener) => listeners.list.push(listener),
     onLinks: (listener) => listeners.links.push(listener),

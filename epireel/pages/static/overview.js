@@ -207,9 +207,9 @@ const overview = (() => {
   const filterOf = () => JSON.stringify([page, ...new FormData(form), address.get("sort"), address.get("descending")]);
 
   async function comeBack() {
-    const left = listing.recall("place");
-    visited = listing.recall("visited");
-    listing.remember("visited", null);
+    const left = kept.get("place");
+    visited = kept.get("visited");
+    kept.set("visited", null);
     await reload();
     drawList(page);
     if (left?.filter === filterOf()) {
@@ -224,7 +224,15 @@ const overview = (() => {
 
   function notePlace() {
     const opened = all("details[id][open]").map((each) => each.id);
-    if (episodes.length) listing.remember("place", { filter: filterOf(), scroll: scrollY, opened });
+    if (episodes.length) kept.set("place", { filter: filterOf(), scroll: scrollY, opened });
+  }
+
+  function openFirstFinding() {
+    const first = found.find(listing.hasFindings);
+    if (!first) return;
+    kept.set("finding", { page: first.page, direction: 1 });
+    address.flush();
+    location.assign(listing.link(first));
   }
 
   on("click", "th[data-sort]", (_, header) => {
@@ -242,7 +250,7 @@ const overview = (() => {
   });
   // For a browser that keeps each file's storage apart, and so hides what the episode's page notes.
   on("click", "#list a", (event, link) => {
-    if (!event.ctrlKey && !event.metaKey && !event.shiftKey) listing.remember("visited", shown[rows().indexOf(link.closest("tr"))].page);
+    if (!event.ctrlKey && !event.metaKey && !event.shiftKey) kept.set("visited", shown[rows().indexOf(link.closest("tr"))].page);
   });
   form.addEventListener("input", ({ target }) => change({ [target.name]: target.type === "checkbox" ? target.checked && "on" : target.value }));
   form.addEventListener("submit", (event) => {
@@ -254,6 +262,7 @@ const overview = (() => {
   shortcuts.add("/", "filter; Enter then goes to the list", { "/": () => form.elements.text.select() });
   shortcuts.add("j k", "move down or up the list; Enter opens the episode", { j: () => moveFocus(1), k: () => moveFocus(-1) });
   shortcuts.add("n p", "show the next or the previous 50 episodes", { n: () => turnTo(page + 1), p: () => turnTo(page - 1) });
+  shortcuts.add("f", "go to the list's first open finding; there, f goes to the next", { f: openFirstFinding });
   history.scrollRestoration = "manual"; // the browser would scroll before the list is there
   addEventListener("pagehide", notePlace);
   addEventListener("pageshow", (event) => event.persisted && comeBack());

@@ -27,10 +27,24 @@ function on(type, selector, handle) {
 // A page from disk cannot fetch, so it loads scripts. `read` takes what the script has left, before another can run.
 function loadScript(src, read = () => {}) {
   return new Promise((resolve, reject) => {
-    const script = element("script", { src, onload: () => resolve(read()), onerror: () => reject(new Error(`${src} could not be loaded.`)) });
+    const script = element("script", { src, onerror: () => reject(new Error(`${src.split("?")[0]} could not be loaded.`)) });
+    script.onload = () => {
+      script.remove();
+      resolve(read());
+    };
     document.head.append(script);
   });
 }
+
+// For the viewer's pages. Like fetch, but it throws the server's error message, with its status.
+async function ask(url, options) {
+  const response = await fetch(url, options).catch(() => {
+    throw new Error("The viewer does not answer. Is `epireel view` still running?");
+  });
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
+  return response;
+}
+const CONFLICT = 409;
 
 // What a tab remembers from page to page of one store. A browser may refuse, and the pages then do without.
 const kept = (() => {
@@ -44,7 +58,11 @@ const kept = (() => {
   };
   return {
     get: (name) => attempt(() => JSON.parse(sessionStorage.getItem(key(name)))),
-    set: (name, value) => attempt(() => sessionStorage.setItem(key(name), JSON.stringify(value))),
+    set: (name, value) =>
+      attempt(() => {
+        sessionStorage.removeItem(key(name)); // so that one too large to keep does not leave an older one
+        sessionStorage.setItem(key(name), JSON.stringify(value));
+      }),
   };
 })();
 

@@ -6,7 +6,7 @@ from epireel.pages.first_page import overview_context
 from epireel.pages.lags import lags_of
 from epireel.pages.overview import title_of
 from epireel.pages.viewer.bulk import MOST_EPISODES
-from epireel.pages.viewer.editing import StoreSnapshot
+from epireel.pages.viewer.live_store import StoreSnapshot
 from epireel.pages.viewer.pages import render
 
 

@@ -7,18 +7,21 @@ from epireel.pages.episode import Page, damaged_page, episode_page
 from epireel.pages.overview import without_paths
 from epireel.pages.plots import Series
 from epireel.pages.templating import assets, episode_scripts, with_templates_of
-from epireel.pages.viewer.editing import ConflictError, Seen, StoreSnapshot, last_edit
+from epireel.pages.viewer.editing import Seen
+from epireel.pages.viewer.live_store import ConflictError, StoreSnapshot
 from epireel.pages.viewer.replies import Replies
 from epireel.pages.viewer.stills import BLOCK_ROWS, cached_mosaic
 from epireel.readers.cache import Cache
 from epireel.readers.episode import Episode
+from epireel.schema.catalog import field_names
 from epireel.schema.errors import StoreError, UnknownKeyError
 
 _SERIES_BYTES = 512 << 20
+_MOST_SUGGESTIONS = 200
 
 _JINJA = with_templates_of(__package__)
 _PLAYING = (*episode_scripts("stills"), "refresh.js")
-_EDITING = ("saving.js", "editing.js", "shifting.js")
+_EDITING = ("undoing.js", "saving.js", "asking.js", "editing.js", "shifting.js")
 
 
 class Pages:
@@ -34,9 +37,9 @@ class Pages:
     def episode(self, store: StoreSnapshot, page: str) -> bytes:
         episode = store.episode(page)
         try:
-            made, last = self._page(episode), last_edit(episode)
+            made = self._page(episode)
         except StoreError as error:
-            made, last = damaged_page(episode, without_paths(str(error), store.selection)), None
+            made = damaged_page(episode, without_paths(str(error), store.selection))
         version = made.context["stage_version"]
         if len(made.series.blocks) > 1:
             self._series.get(version, lambda: made.series, lambda series: series.nbytes)
@@ -45,9 +48,10 @@ class Pages:
             seen=msgspec.to_builtins(Seen.of(episode)),
             blockRows=BLOCK_ROWS,
             excluded=episode.row["excluded"],
-            lastEdit=last and last.at,
+            task=episode.row["task"],
         )
-        context |= {"outcomes": store.outcomes, "shiftable": _shiftable(episode), "last_edit": last}
+        context |= {"outcomes": store.outcomes, "shiftable": _shiftable(episode)}
+        context |= {"tasks": store.used("task")[:_MOST_SUGGESTIONS], "fields": field_names(store.selection.catalog)}
         return render("episode", **context, is_read_only=self.is_read_only)
 
     def series(self, store: StoreSnapshot, page: str, version: str, block: int) -> bytes:

@@ -26,8 +26,8 @@ from epireel.common.text import counted
 from epireel.pages.listing import LISTING
 from epireel.pages.overview import without_paths
 from epireel.pages.templating import plotly_name, plotly_script
-from epireel.pages.viewer import bulk, editing, lists
-from epireel.pages.viewer.editing import LiveStore
+from epireel.pages.viewer import bulk, editing, lists, undoing
+from epireel.pages.viewer.live_store import ConflictError, LiveStore
 from epireel.pages.viewer.pages import Pages, compile_templates
 from epireel.pages.viewer.replies import Replies
 from epireel.pages.viewer.stills import Stills
@@ -191,7 +191,7 @@ class _Viewer:
         try:
             return await handler(request)
         except (EpireelError, OSError, msgspec.DecodeError) as error:
-            statuses = {editing.ConflictError: 409, UnknownKeyError: 404, UsageError: 400, msgspec.DecodeError: 400}
+            statuses = {ConflictError: 409, UnknownKeyError: 404, UsageError: 400, msgspec.DecodeError: 400}
             status = next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
             return web.Response(status=status, text=self._message(error))
 
@@ -234,7 +234,7 @@ class _Viewer:
         decoding = asyncio.gather(*(asyncio.to_thread(self._picture, episode, tile) for tile in tiles))
         found, now = await asyncio.gather(decoding, asyncio.to_thread(self._store.current))
         if {episode.row["arrays"], now.episode(page).row["arrays"]} != {arrays}:
-            raise editing.ConflictError("The episode was shifted or replaced since this page was loaded.")
+            raise ConflictError("The episode was shifted or replaced since this page was loaded.")
         form = MultipartWriter("form-data")
         for each in found:
             names = {"name": "tile"} if isinstance(each, str) else {"name": "tile", "filename": "picture"}
@@ -253,7 +253,8 @@ class _Viewer:
         if self._pages.is_read_only:
             raise web.HTTPForbidden(text="This viewer was started with --read-only.")
         edit = bulk.parse(await request.clone(client_max_size=bulk.MOST_BODY_BYTES).read())
-        return await self.answer_when_saved(bulk.save, self._store, edit)
+        save = undoing.save if isinstance(edit, undoing.TakeBack) else bulk.save
+        return await self.answer_when_saved(save, self._store, edit)
 
     async def edit(self, request: web.Request) -> web.Response:
         if self._pages.is_read_only:

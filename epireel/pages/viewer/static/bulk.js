@@ -1,11 +1,10 @@
-// Edits the chosen episodes in one call, and undoes and redoes this tab's calls. bulk.py has the requests.
+// Edits the chosen episodes in one call. bulk.py has the requests.
 "use strict";
 
 (() => {
   const MOST_SUGGESTIONS = 200;
   const [bar, form, name, value] = ["bulk", "bulk-form", "bulk-name", "bulk-value"].map(byId);
   const most = Number(bar.dataset.most);
-  const { done, undone } = listing.recall("calls") ?? { done: [], undone: [] };
   let asked = null;
   let askedFrom = null;
   let isSaving = false;
@@ -16,10 +15,6 @@
     byId("bulk-tools").hidden = !hasChoice;
     form.hidden = !asked;
     name.hidden = name.disabled = byId("bulk-unset").hidden = asked !== "field";
-    for (const [id, verb, calls] of [["bulk-undo", "Undo", done], ["bulk-redo", "Redo", undone]]) {
-      byId(id).hidden = !calls.length;
-      byId(id).title = byId(id).lastChild.textContent = `${verb}: ${calls.at(-1)?.what}`;
-    }
     for (const button of bar.querySelectorAll("button")) button.disabled = isSaving;
     bar.hidden = !bar.querySelector("#bulk-tools:not([hidden]), #bulk-tools ~ div > :not([hidden])");
   }
@@ -31,21 +26,12 @@
     draw();
   }
 
-  async function post(request) {
-    const response = await fetch("edits", { method: "POST", body: JSON.stringify(request) }).catch(() => {
-      throw new Error("The viewer does not answer. Is `epireel view` still running?");
-    });
-    if (!response.ok) throw Object.assign(new Error(await response.text()), { isConflict: response.status === 409 });
-    return response.json();
-  }
-
   // `work` gives what to say. That waits for the list, so that the two agree.
-  async function run(doing, failed, work) {
+  async function run(doing, work) {
     if (isSaving) return tell("bulk-remarks", "That was ignored, because the last edit is still being saved.");
     isSaving = true;
     say(doing);
-    const outcome = await work().catch((error) => [null, [], `${failed} ${error.message}`]);
-    listing.remember("calls", { done, undone });
+    const outcome = await work().catch((error) => [null, [], error.message]);
     await Promise.all([overview.reload(), liveParts.refresh()]);
     isSaving = false;
     say(...outcome);
@@ -55,42 +41,14 @@
     const pages = choosing.pages();
     if (!pages.length) return say("Choose some episodes first: click their rows, or press c.");
     if (pages.length > most) return say(null, [], `The viewer edits up to ${overview.counted(most)} at once. For more, use \`epireel label\`.`);
-    run(`Saving ${overview.counted(pages.length)}…`, "Not saved.", async () => {
-      const { what, remarks, call } = await post({ type: "label", pages, ...edit });
-      if (what) undone.length = 0;
-      if (what) call ? done.push({ what, call }) : (done.length = 0);
+    run(`Saving ${overview.counted(pages.length)}…`, async () => {
+      const { what, remarks } = await undoing.save("edits", { type: "label", pages, ...edit }).catch((error) => {
+        throw new Error(`Not saved. ${error.message}`);
+      });
       stopAsking();
       choosing.forget(pages); // or the next edit would reach them too
       return [what ? `Saved: ${what}.` : "Nothing changed: the chosen episodes were like that already.", remarks];
     });
-  }
-
-  function undo() {
-    const last = done.at(-1);
-    if (!last) return say("This list has no edit to undo.");
-    run(`Undoing: ${last.what}…`, `Not undone: ${last.what}.`, async () => {
-      const { call } = await takeBack(done, last.call);
-      if (call) undone.push({ ...last, undo: call });
-      return [`Undone: ${last.what}.`];
-    });
-  }
-
-  function redo() {
-    const last = undone.at(-1);
-    if (!last) return say("This list has no edit to redo.");
-    run(`Redoing: ${last.what}…`, `Not redone: ${last.what}.`, async () => {
-      await takeBack(undone, last.undo);
-      done.push(last);
-      return [`Redone: ${last.what}.`];
-    });
-  }
-
-  // A call that a later change has overtaken leaves the stack too, so that it does not block those before it.
-  async function takeBack(calls, call) {
-    const answer = await post({ type: "take back", call }).catch((error) => error);
-    if (!(answer instanceof Error) || answer.isConflict) calls.pop();
-    if (answer instanceof Error) throw answer;
-    return answer;
   }
 
   function suggest() {
@@ -130,14 +88,18 @@
   name.addEventListener("change", suggest);
   const [exclude, include] = [true, false].map((isExcluded) => () => save({ exclude: isExcluded }));
   const unset = () => name.reportValidity() && save({ field: [name.value.trim(), null] });
-  for (const [id, action] of Object.entries({ exclude, include, unset, undo, redo, cancel: stopAsking })) {
+  for (const [id, action] of Object.entries({ exclude, include, unset, cancel: stopAsking })) {
     byId(`bulk-${id}`).addEventListener("click", action);
   }
+  const [undo, redo] = ["undo", "redo"].map((way) => () => run("Saving…", async () => [(await undoing.takeBack(way)).said]));
+  on("click", "#undo", undo);
+  on("click", "#redo", redo);
   const asking = { o: () => askFor("outcome"), t: () => askFor("task"), e: () => askFor("field") };
   shortcuts.add("o t e", "give the chosen episodes an outcome, a task or a field", asking);
   shortcuts.add("x i", "exclude or include the chosen episodes", { x: exclude, i: include });
-  shortcuts.add("u U", "undo or redo an edit that was made in this list", { u: undo, U: redo });
+  shortcuts.add("u U", "undo or redo this tab's last edit", { u: (event) => event.repeat || undo(), U: (event) => event.repeat || redo() });
   addEventListener("beforeunload", (event) => isSaving && event.preventDefault()); // its result would go unseen
+  addEventListener("pageshow", draw);
   choosing.onChange(draw);
   draw();
 })();

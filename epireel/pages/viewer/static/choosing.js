@@ -2,7 +2,7 @@
 "use strict";
 
 const choosing = (() => {
-  const chosen = new Set(listing.recall("chosen") ?? []);
+  const chosen = new Set(kept.get("chosen") ?? []);
   const listeners = [];
   let anchor = null;
 
@@ -63,7 +63,7 @@ const choosing = (() => {
   shortcuts.add("c", "choose the episode; or click its row, with Shift for a range", { c: toggleFocused });
   shortcuts.add("J K", "move down or up, and choose on the way", { J: () => extend(1), K: () => extend(-1) });
   shortcuts.add("a Esc", "choose all that match the filter, or none", { a: toggleAll, Escape: () => forget([...chosen]) });
-  addEventListener("pagehide", () => listing.remember("chosen", [...chosen]));
+  addEventListener("pagehide", () => kept.set("chosen", [...chosen]));
   overview.onDraw(() => {
     const present = new Set(chosen.size ? overview.episodes().map((episode) => episode.page) : []);
     forget([...chosen].filter((page) => !present.has(page)));

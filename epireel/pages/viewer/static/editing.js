@@ -1,4 +1,4 @@
-// The keys and the buttons that edit: outcomes, chosen rows, findings, and exclusion.
+// The keys and the buttons that edit: outcomes, chosen rows, findings, the task, fields and exclusion.
 "use strict";
 
 const editing = (() => {
@@ -6,20 +6,12 @@ const editing = (() => {
   let from = null;
   let to = null; // the last chosen row. Until it is set, the choice follows the player
   let finding = null;
-  let answered = null;
 
   // [start, stop). With nothing chosen, the current row.
   function rows() {
     const ends = [from ?? player.current(), to ?? player.current()];
     return [Math.min(...ends), Math.max(...ends) + 1];
   }
-
-  const findings = () =>
-    all(".finding").map((line) => {
-      const { reason, start, stop } = line.dataset;
-      return { line, reason: JSON.parse(reason), start: Number(start), stop: Number(stop) };
-    });
-  const isChosen = ({ reason, start, stop }) => reason === finding?.reason && start === finding.start && stop === finding.stop;
 
   function drawChoice() {
     const [start, stop] = rows();
@@ -30,27 +22,12 @@ const editing = (() => {
     if (isOn) document.body.style.setProperty("--from", share(start));
     if (isOn) document.body.style.setProperty("--length", share(stop - start));
     tell("chosen", isOn && `${finding ? `${finding.reason}, rows` : "Rows"} ${start}:${stop}`);
-    for (const each of findings()) each.line.classList.toggle("is-chosen", isChosen(each));
+    for (const each of findings.open()) each.line.classList.toggle("is-chosen", findings.isSame(each, finding));
   }
 
   function choose(first = null, last = null, found = null) {
     [from, to, finding] = [first, last, found];
     drawChoice();
-  }
-
-  function askFor(label, list, then) {
-    byId("asking").firstChild.textContent = label;
-    byId("answer").setAttribute("list", list);
-    byId("asking").hidden = false;
-    byId("answer").select(); // the last answer of this kind is often the next
-    if (byId("answer").dataset.kind !== list) byId("answer").value = "";
-    byId("answer").dataset.kind = list;
-    answered = then;
-  }
-
-  function stopAsking() {
-    byId("answer").blur();
-    byId("asking").hidden = true;
   }
 
   const setOutcome = (outcome) => saving.save(`the outcome ${outcome}`, { outcome }, true);
@@ -62,33 +39,38 @@ const editing = (() => {
     return is;
   }
 
+  // It asks even then, or the answer's letters would run as commands.
   function name(label, list, request) {
-    if (isPreviewingShift()) return;
     const chosen = rows();
-    askFor(`${label} ${chosen.join(":")}`, list, (text) => {
+    isPreviewingShift();
+    asking.open(`${label} ${chosen.join(":")}`, list, (text) => {
+      if (isPreviewingShift()) return;
       saving.save(`${text} for rows ${chosen.join(":")}`, request(chosen, text));
       choose();
     });
   }
 
-  function lookAt(found) {
-    if (!found) return saving.say("The episode has no open finding.");
-    player.scrubTo(found.start);
-    choose(found.start, found.stop - 1, found);
-    found.line.scrollIntoView({ block: "nearest" });
+  // `lanes` are the episode's marks or its spans. `what` is the request's name for taking them away.
+  function clear(lanes, what, noun) {
+    const [start, stop] = rows();
+    if (isPreviewingShift()) return;
+    const hasAny = lanes.some(({ spans }) => spans.some(([first, end]) => first < stop && start < end));
+    if (!hasAny && !saving.isBusy()) return saving.say(`Rows ${start}:${stop} have no ${noun}.`);
+    saving.save(`clearing the ${noun} of rows ${start}:${stop}`, { [what]: [start, stop] });
+    choose();
   }
 
-  function nextFinding() {
-    const open = findings();
-    const chosen = open.findIndex(isChosen);
-    return (chosen < 0 ? open.find(({ stop }) => stop > player.current()) : open[chosen + 1]) ?? open[0];
+  function setField(typed) {
+    const [, name, value] = typed.match(/^(.*?)\s*=\s*(.*)$/) ?? [];
+    if (name !== undefined) return saving.save(`the field ${name}`, { field: [name, value || null] });
+    saving.say(null, ["Type NAME=VALUE to set a field, or NAME= to remove it."]);
+    askForField();
   }
-
-  const findingOf = (button) => button && findings().find(({ line }) => line.contains(button));
+  const askForField = () => asking.open("Field, as NAME=VALUE", "fields", setField);
 
   function decide(button, verb, request) {
     if (isPreviewingShift()) return;
-    const found = findingOf(button) ?? findings().find(isChosen);
+    const found = button ? findings.read(button.closest(".finding")) : findings.open().find((each) => findings.isSame(each, finding));
     if (!found) return saving.say("Choose a finding first, with f.");
     saving.save(`${verb} ${found.reason}`, request(found));
     choose();
@@ -103,17 +85,14 @@ const editing = (() => {
 
   const digit = (number) => [number, (event) => event.repeat || all("button[data-outcome]")[number - 1]?.click()];
   shortcuts.add("1 … 9", "set that outcome, and go to the next episode", Object.fromEntries([1, 2, 3, 4, 5, 6, 7, 8, 9].map((n) => digit(String(n)))));
-  add("other", "0", "type another outcome, and go to the next episode", () => askFor("Outcome", "outcomes", setOutcome));
+  add("other", "0", "type another outcome, and go to the next episode", () => asking.open("Outcome", "outcomes", setOutcome));
   add("from", "i", "start the chosen rows at this row", () => choose(player.current(), finding ? null : to));
   add("to", "o", "end the chosen rows at this row", () => choose(from, player.current()));
   add("bad", "b", "mark the chosen rows as bad, with a reason", () => name("Reason for rows", "reasons", (bad, reason) => ({ bad, reason })));
   add("span", "t", "give the chosen rows a text", () => name("Text for rows", "texts", (span, text) => ({ span, text })));
-  add("clear", "c", "remove marks and texts from the chosen rows", () => {
-    if (isPreviewingShift()) return;
-    saving.save(`clearing rows ${rows().join(":")}`, { unmark: rows(), unspan: rows() });
-    choose();
-  });
-  add("look", "f", "go to the next finding", () => lookAt(nextFinding()));
+  add("unmark", "c", "clear the marks of the chosen rows", () => clear(player.episode.bad, "unmark", "mark"));
+  add("unspan", "C", "clear their text", () => clear(player.episode.spans, "unspan", "text"));
+  add("look", "f", null, () => findings.step(1));
   add("accept", "a", "accept the finding, and mark its rows as bad", (button) =>
     decide(button, "accepting", ({ reason, start, stop }) => ({ bad: [start, stop], reason })),
   );
@@ -124,11 +103,15 @@ const editing = (() => {
     const exclude = !player.episode.excluded;
     saving.save(exclude ? "excluding" : "including", { exclude });
   });
-  add("undo", "u", "undo this tab's last edit", saving.undo);
+  const setTask = (task) => saving.save(`the task ${task}`, { task });
+  add("task", "T", "edit the task", () => asking.open("Task", "tasks", setTask, player.episode.task ?? ""));
+  add("field", "e", "set a field as NAME=VALUE, or remove it as NAME=", askForField);
+  add("undo", "u", "undo this tab's last edit, which the button at the top names", () => saving.takeBack("undo"));
+  add("redo", "U", "redo it", () => saving.takeBack("redo"));
   add("retry", "r", "retry the edits that were not saved", saving.retry);
   add("discard", "w", "discard the edits that were not saved", saving.discard);
   const cancel = () => {
-    stopAsking();
+    asking.close();
     choose();
   };
   add("cancel", "Escape", "cancel the choice of rows, or the shift", cancel, { shownAs: "Esc" });
@@ -138,14 +121,8 @@ const editing = (() => {
     button.blur();
     for (const run of actions.get(button.dataset.action)) run(button);
   });
-  on("click", ".finding .where", (_, button) => lookAt(findingOf(button)));
   on("click", "button[data-outcome]", (_, button) => setOutcome(JSON.parse(button.dataset.outcome)));
-  on("keydown", "#answer", (event) => event.key === "Escape" && stopAsking());
-  on("submit", "#asking", (event) => {
-    event.preventDefault();
-    stopAsking();
-    answered(byId("answer").value.trim());
-  });
+  findings.onLook((found) => choose(found.start, found.stop - 1, found));
   player.onMove(drawChoice);
   return { add };
 })();

@@ -8,9 +8,7 @@ const liveParts = (() => {
   async function refresh() {
     const turn = ++latest;
     try {
-      const response = await fetch(location.pathname);
-      if (!response.ok) throw new Error(await response.text());
-      const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+      const fresh = new DOMParser().parseFromString(await (await ask(location.pathname)).text(), "text/html");
       if (turn !== latest) return;
       tell("trouble", null);
       for (const part of fresh.querySelectorAll("[data-live]")) {
@@ -19,7 +17,7 @@ const liveParts = (() => {
         byId(part.id).replaceWith(part);
       }
     } catch (error) {
-      tell("trouble", `This page may be out of date. Is \`epireel view\` still running? ${error.message}`);
+      tell("trouble", `This page may be out of date. ${error.message}`);
     }
   }
 

@@ -1,4 +1,4 @@
-// Sends edits to the server in order, reports each result, and remembers this tab's edits for undo.
+// Sends edits to the server in order, and reports each result.
 "use strict";
 
 const saving = (() => {
@@ -9,11 +9,6 @@ const saving = (() => {
   let queue = Promise.resolve();
   let unanswered = 0;
   let isLeaving = false;
-
-  // Under the address's token, so that another store on the same port does not inherit it.
-  const stored = (name) => `${location.pathname.split("/")[1]} ${name}`;
-  const recall = (name) => JSON.parse(sessionStorage.getItem(stored(name)));
-  const remember = (name, value) => sessionStorage.setItem(stored(name), JSON.stringify(value));
 
   function say(said, remarks = []) {
     tell("said", said);
@@ -27,7 +22,7 @@ const saving = (() => {
 
   // `work` may give the address of a page to go to.
   function enqueue(work, mayLeave = false) {
-    if (isLeaving) return tell("remarks", "That key was ignored, because the last edit is still being saved.");
+    if (isLeaving) return tell("remarks", "That key was ignored, because the page is about to change.");
     unanswered++;
     isLeaving = mayLeave; // a key that comes now may be meant for the next episode
     queue = queue.then(work).then((link) => {
@@ -37,27 +32,24 @@ const saving = (() => {
     });
   }
 
-  async function post(to, request) {
+  async function waitFor(answer) {
     say("Saving…");
     const slow = setTimeout(() => say("Still saving. Saving waits while another run writes to the store."), SLOW_MS);
-    try {
-      return await (await ask(`${to}/edits`, { method: "POST", body: JSON.stringify(request) })).json();
-    } finally {
-      clearTimeout(slow);
-    }
+    return answer.finally(() => clearTimeout(slow));
   }
 
-  const titled = (said) => `${document.querySelector("h1").textContent}: ${said}`;
+  const id = document.querySelector("h1").textContent;
+  const titled = (said) => `${id}: ${said}`;
 
   // The next page shows what was saved.
   function leavingWith(link, said, remarks) {
-    remember("news", [said, remarks]);
+    kept.set("news", [said, remarks]);
     return link;
   }
 
   async function fail(what, error, again) {
     failures.push({ what, cause: error.message, again });
-    if (error.isConflict) await refresh();
+    if (error.status === CONFLICT) await refresh();
     say(null);
     drawFailures();
   }
@@ -67,8 +59,9 @@ const saving = (() => {
     const { arrays } = player.episode.seen;
     enqueue(async () => {
       try {
-        const { said, remarks, at } = await post(page, { type: "label", seen: { ...player.episode.seen, arrays }, ...request });
-        if (at) remember("edits", [...(recall("edits") ?? []), { page, at }]);
+        const asked = { type: "label", seen: { ...player.episode.seen, arrays }, ...request };
+        const { what: saved, remarks } = await waitFor(undoing.save(`episodes/${page}/edits`, asked, { page, id }));
+        const said = saved ? `Saved: ${saved}.` : "Nothing changed.";
         const link = movesOn && !failures.length && (await neighbours.linkTo("next"));
         if (link) return leavingWith(link, titled(said), remarks);
         await refresh();
@@ -79,19 +72,13 @@ const saving = (() => {
     }, movesOn);
   }
 
-  // Undoes this tab's last edit, in any episode. If there is none, it undoes this episode's last edit.
-  function undo() {
+  // `way` is "undo" or "redo". It goes to the episode that it has changed.
+  function takeBack(way) {
     enqueue(async () => {
-      const earlier = recall("edits") ?? [];
-      const last = earlier.pop() ?? { page, at: player.episode.lastEdit };
-      if (!last.at) return say("There is nothing to undo.");
-      const answer = await post(last.page, { type: "undo", at: last.at }).catch((error) => error);
-      if (answer instanceof Error && !answer.isConflict) return fail("the undo", answer, undo);
-      remember("edits", earlier);
-      const [said, remarks] = answer instanceof Error ? [null, [answer.message]] : [answer.said, []];
-      if (last.page !== page) return leavingWith(`${last.page}.html${address.carried()}`, said, remarks);
+      const { said = null, page: changed = page, message } = await waitFor(undoing.takeBack(way)).catch((error) => error);
+      if (changed !== page) return leavingWith(`${changed}.html${address.carried()}`, said, []);
       await refresh();
-      say(said, remarks);
+      say(said, message ? [message] : []);
     });
   }
 
@@ -102,15 +89,16 @@ const saving = (() => {
 
   // Moving on just after an edit waits for it. If that takes long, the browser asks.
   neighbours.beforeLeaving(async () => {
-    if (!unanswered || isLeaving) return;
-    isLeaving = true;
+    if (isLeaving) return;
+    isLeaving = unanswered > 0 || !failures.length;
+    if (!unanswered) return;
     await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, LEAVE_TIMEOUT_MS))]);
     isLeaving = !unanswered && !failures.length;
     if (isLeaving) leavingWith(null, titled(byId("said").textContent), [byId("remarks").textContent]);
   });
   addEventListener("beforeunload", (event) => (unanswered || failures.length) && event.preventDefault());
   addEventListener("pageshow", () => (isLeaving = false));
-  say(...(recall("news") ?? [null]));
-  remember("news", null);
-  return { save, undo, say, retry: () => clearFailures(true), discard: () => clearFailures(false) };
+  say(...(kept.get("news") ?? [null]));
+  kept.set("news", null);
+  return { save, takeBack, say, isBusy: () => unanswered > 0, isLeaving: () => isLeaving, retry: () => clearFailures(true), discard: () => clearFailures(false) };
 })();

@@ -1,15 +1,6 @@
 // The viewer's pictures: the server makes those of one row at a time. player.js says what `pictures` must do.
 "use strict";
 
-// Like fetch, but it throws the server's error message.
-async function ask(url, options) {
-  const response = await fetch(url, options).catch(() => {
-    throw new Error("The viewer does not answer. Is `epireel view` still running?");
-  });
-  if (!response.ok) throw Object.assign(new Error(await response.text()), { isConflict: response.status === 409 });
-  return response;
-}
-
 const pictures = (() => {
   let last = { url: null, found: [] };
   let ahead = null;
@@ -33,7 +24,7 @@ const pictures = (() => {
     const url = urlOf(episode, tiles);
     if (url === last.url) return last.found;
     const response = await ask(url).catch((error) => {
-      if (error.isConflict) refresh();
+      if (error.status === CONFLICT) refresh();
       throw error;
     });
     if (isPlaying) readAhead(episode, tiles);
