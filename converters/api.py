@@ -103,7 +103,7 @@ _GROUP = "epireel.sources"
 _OWN_OPTIONS = {
     *("src", "out", "profile", "resize", "task", "outcome", "id_prefix", "overwrite", "repair", "workers"),
     *("executor", "ray_address", "progress", "episodes", "where", "debug", "help", "restore", "keep_labels"),
-    *("check", "trim_idle", "mapping", "state", "action", "fps", "recorded_fps"),
+    *("check", "trim_idle", "mapping", "state", "action", "fps", "recorded_fps", "at"),
 }
 
 

@@ -90,7 +90,8 @@ def _sources() -> Iterator[str]:
     yield "[Bringing data in](../guides/importing.md) has the rules that they share."
     for source in api.installed_sources().values():
         if source.__module__.startswith("epireel."):
-            yield f"## {source.__name__}"
+            name = source.__name__
+            yield f"## {name.upper() if name in ('Hdf5', 'Rlds', 'Ros') else name}"
             yield _docstring(source)
             yield f"**Looks for:** {_text(source.looks_for)}."
             yield "\n".join(f"- `--{each.name.replace('_', '-')}`: {_text(each.help)}" for each in source.options)

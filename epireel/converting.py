@@ -74,9 +74,9 @@ def convert(
             under another profile or to map; or a list of those.
         out: the store to make or add to: a folder, s3:// or gs://.
         profile: "exact" (the default) copies the video's packets. "seek" encodes it again for quick random access, with
-            some loss, and is the default with `resize`. It keeps depth and tactile streams without loss, but a LeRobot
-            dataset does not say which cameras are tactile. "raw" stores plain pixels, for any Zarr reader, at about 90
-            times the size.
+            some loss, and is the default with `resize`. It keeps depth and tactile streams without loss, but most
+            LeRobot datasets do not say which cameras are tactile. "raw" stores plain pixels, for any Zarr reader, at
+            about 90 times the size.
         resize: (height, width) for every picture. Depth takes the nearest pixel, and known intrinsics are scaled.
         mapping: a YAML file, or a dict of the same content, that says what the values mean: their names, order, units
             and rate, and where to cut. docs/guides/mapping.md explains it.

@@ -214,7 +214,8 @@ class Store:
 
             windows = store.windows(1, keys=["camera_top", "state", "action"], offsets={"action": range(16)})
 
-        Only the catalog is read. With `seconds`, `signals` or `where`, every episode's table is read once too.
+        Only the catalog is read. With `seconds`, `signals` or `where`, every episode's table is read once too, and
+        with `seek_copy` its record.
 
         Args:
             length: rows in a window.
@@ -251,7 +252,7 @@ class Store:
             seed: makes `rng` repeatable without `shuffled` too: a window then gets the same numbers at each read.
             seek_copy: a folder, for quick random access. Video with GOPs over 4 frames is encoded into it once, as the
                 `seek` profile does, and is then read from there. So pictures have some loss, except depth and touch.
-                With `size`, it has every larger stream at that size, with the same loss.
+                With `size`, it has every larger stream of 8 bits at that size, with the same loss.
                 Rows and labels still come from the store.
 
         Returns:

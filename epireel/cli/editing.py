@@ -91,7 +91,8 @@ def label(store: str, episodes: tuple[str, ...], where: tuple[str, ...], **chang
     change |= {"episodes": "*" if episodes or where else None, "exclude": exclude if exclude or include else None}
     with redirect_stderr(sys.stdout) if change["undo"] or change["redo"] else nullcontext():  # it names the call
         changed = label(chosen, fields=fields, **change)
-    click.echo(f"Changed {len(changed)} of {counted(len(chosen), 'episode')}.")
+    if changed or not (change["undo"] or change["redo"]):  # a check's findings are taken back without any episode
+        click.echo(f"Changed {len(changed)} of {counted(len(chosen), 'episode')}.")
 
 
 @click.command(

@@ -115,6 +115,7 @@ class Link(Struct, frozen=True):
     seek_copy: str | None = None
     """The folder of the seek copy that its video is read from."""
     ignores_findings: bool = False
+    decodes_all: bool = False
 
 
 class LinkWriter(Version3):
@@ -127,11 +128,12 @@ class LinkWriter(Version3):
         selection: list[str] | None,
         copy: SeekCopy | None,
         ignores_findings: bool,
+        decodes_all: bool,
     ) -> None:
         """`out` is where the link will be once it is complete."""
         super().__init__(root, plan, cleanup)
         self._out, self._selection, self._copy = out, selection, copy
-        self._ignores_findings = ignores_findings
+        self._ignores_findings, self._decodes_all = ignores_findings, decodes_all
         # Episodes with no usable row are listed too, since a label can give them some.
         self._linked = {
             each.id: LinkedEpisode(each.id, {column: each.row[column] for column in _CHANGES}, [])
@@ -171,6 +173,7 @@ class LinkWriter(Version3):
             },
             seek_copy=str(self._copy.folder) if self._copy else None,
             ignores_findings=self._ignores_findings,
+            decodes_all=self._decodes_all,
         )
         self.write_json(LINK_FILE, msgspec.to_builtins(self._link))
 
@@ -327,6 +330,7 @@ def _command_for(link: Link, root: Path, store: str) -> str:
     export = ["epireel", "export", store, *link.selection, *split, *at, "--lerobot", str(root), "--link"]
     export += [f"--seek-copy={link.seek_copy}"] if link.seek_copy else []
     export += ["--ignore-findings"] if link.ignores_findings else []
+    export += ["--decode-all"] if link.decodes_all else []
     return f"{remove} && {shlex.join(export)}"
 
 

@@ -192,7 +192,7 @@ def export_lerobot(
         with ExitStack() as cleanup:
             dataset: Dataset
             if link:
-                dataset = LinkWriter(root, plan, cleanup, out, selection, copy, ignore_findings)
+                dataset = LinkWriter(root, plan, cleanup, out, selection, copy, ignore_findings, decode_all)
             else:
                 dataset = (Version2 if version == "2.1" else Version3)(root, plan, cleanup)
             threads = ThreadPoolExecutor(usable_cores())

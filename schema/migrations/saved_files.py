@@ -14,8 +14,8 @@ ALWAYS_SAVED = ("episode", "row", "latency_ms", "actions", "reply", "reply_msgpa
 def complete_link(fields: Any) -> Any:
     """The JSON of a link, with every member that a link has today. Damaged JSON is left for the caller to refuse.
 
-    1.1.0 had no spans, derived columns or excluded episodes, so its links saw none. It also ignored the source's split.
-    Its links count as links of the training side, so one that has test rows is refused when it is opened.
+    The first links saw no spans, derived columns or excluded episodes. All of 1.1.0 ignored the source's split. They
+    count as links of the training side, so one that has test rows is refused when it is opened.
     """
     if not isinstance(fields, dict) or not isinstance(fields.get("episodes"), list):
         return fields

@@ -212,7 +212,11 @@ def test_an_export_stops_only_at_rows_that_it_would_ship(path, tmp_path):
 
 def test_a_link_is_refused_while_a_later_check_has_open_findings(path, tmp_path):
     epireel.tag(path, "then")
-    for name, flags in {"link": [], "anyway": ["--ignore-findings"], "tagged": ["--at", "then"]}.items():
+    for name, flags in {
+        "link": [],
+        "anyway": ["--ignore-findings", "--decode-all"],
+        "tagged": ["--at", "then"],
+    }.items():
         command("export", path, "--lerobot", tmp_path / name, "--link", *flags)
     check(path)
 
@@ -224,6 +228,9 @@ def test_a_link_is_refused_while_a_later_check_has_open_findings(path, tmp_path)
     assert opened("anyway") == opened("tagged") == 2
     run_advice(str(refused.value), "To dismiss")
     assert opened("link") == 2
+    epireel.label(path, bad=(1, 2), reason="blur")
+    with pytest.raises(epireel.StoreError, match="--link --ignore-findings --decode-all"):
+        opened("anyway")
 
 
 def test_damaged_findings_stop_an_export_until_the_next_check(path, tmp_path):

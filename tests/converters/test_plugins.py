@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -101,9 +102,6 @@ class Crashes(Source):
 class Greedy(Source):
     options = (Option("align", 1, ""),)
 
-class Checks(Source):
-    options = (Option("check", False, ""),)
-
 class Sloppy(Source):
     def find(self, folder):
         specs = {"short": EpisodeSpec(fps=1, state=[[1]], action=[[1], [2]])}
@@ -116,7 +114,7 @@ class Sloppy(Source):
 
 def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
     entries = "gone = nowhere:Source\ncrashes = broken:Crashes\ngreedy = broken:Greedy\nsloppy = broken:Sloppy"
-    register(site := tmp_path / "site", "broken", f"{entries}\nph2d = broken:Crashes\nchecks = broken:Checks")
+    register(site := tmp_path / "site", "broken", f"{entries}\nph2d = broken:Crashes")
     (site / "broken.py").write_text(BROKEN)
     ph2d_file(tmp_path / "in", frames=3)
     output = run(site, "convert", tmp_path / "in", "--out", tmp_path / "store", "--workers", 1, status=1)
@@ -124,7 +122,6 @@ def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
     for words in (
         "Warning: The source gone (nowhere:Source) is left out",
         "option 'align' is taken",
-        "option 'check' is taken",
         "ph2d (broken:Crashes) is left out",
         "The source crashes failed while it looked for recordings: KeyError('oops')",
         "sloppy/short: ",
@@ -132,6 +129,18 @@ def test_a_broken_plug_in_costs_only_its_own_recordings(tmp_path):
         "sloppy/crash: The source sloppy failed",
     ):
         assert output.count(words) == 1, words
+
+
+def test_no_plug_in_can_take_an_option_of_convert_itself(tmp_path):
+    of_sources = {option.name for source in api.installed_sources().values() for option in source.options}
+    flags = {flag.replace("-", "_") for flag in re.findall(r"^  --([a-z-]+)", command("convert", "--help"), re.M)}
+    names = sorted({*flags, *inspect.signature(epireel.convert).parameters} - of_sources - {"options"})
+    register(site := tmp_path / "site", "own", "\n".join(f"s_{name} = own:s_{name}" for name in names))
+    classes = [f"class s_{name}(Source):\n    options = (Option({name!r}, 1, ''),)" for name in names]
+    (site / "own.py").write_text("\n".join(["from epireel.converters.api import *", *classes]))
+    ph2d_file(tmp_path / "in", frames=3)
+    output = run(site, "convert", tmp_path / "in", "--out", tmp_path / "store", "--workers", 1)
+    assert {"at", "check"} < set(names) and sorted(re.findall(r"option '(\w+)' is taken", output)) == names
 
 
 WITH_PANDAS = """

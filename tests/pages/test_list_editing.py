@@ -139,12 +139,16 @@ def test_chosen_episodes_are_edited_in_one_call_which_is_undone_and_redone(page,
         wait_for_text(page, "#bulk-said", "Redone: excluded 3 episodes.")
         epireel.label(path, episodes=IDS[53], outcome="failure")
         press(page, "u")
-        expect(page, "#bulk-failed").to_contain_text("Not undone: excluded 3 episodes. A later change from elsewhere")
+        expect(page, "#bulk-failed").to_contain_text("Not undone: excluded 3 episodes. A later change is in the way")
         assert having(path, excluded=True) == IDS[51:54] and having(path, outcome="failure") == [IDS[53]]
         page.get_by_role("link", name=IDS[3]).click()  # the edit before that one is next, on any page
-        page.locator("#undo", has_text="in 4 episodes").click()
-        expect(page, "#said").to_contain_text("Undone: set task")
-        assert having(path, task=None) == IDS
+        expect(page, "#undo").to_contain_text("in 4 episodes")
+        page.get_by_role("button", name="Exclude").click()
+        wait_for_text(page, "#said", "Saved: excluded.")
+        page.get_by_role("link", name="All episodes").click()
+        page.locator("#undo", has_text="Undo: excluded in 003").click()
+        wait_for_text(page, "#bulk-said", "Undone: excluded.")
+        assert having(path, excluded=True) == IDS[51:54]
 
 
 def test_an_edit_says_what_it_replaced_and_its_undo_leaves_other_calls_alone(small):

@@ -364,7 +364,7 @@ def test_two_tabs_and_a_convert_lose_nothing(page, viewer, path, tmp_path):
     assert spans(path, C) == [(5, 6, "first"), (9, 10, "second")]
     expect(page, "#said").to_contain_text("Saved")
     press(page, "u")
-    expect(page, "#remarks").to_contain_text("Not undone: rows 5:6 bad for first. A later change from elsewhere")
+    expect(page, "#remarks").to_contain_text("Not undone: rows 5:6 bad for first. A later change is in the way")
     assert len(spans(path, C)) == 2
     press(page, "l")
     wait_for_list(page, [*IDS, "ph2d/001-grasp/processed_episode_0"])

@@ -31,12 +31,12 @@ const listing = (() => {
 
   const query = () => conditions.compile(address.get("text") ?? "", window.listedColumns);
 
-  // A word is looked for in the id, the task and the fields' values.
+  // A word is looked for in the id, the task, the fields' values and the findings' names.
   function textTest() {
     const { words, test } = query();
     return (episode) => {
       if (!test(numbers.get(episode.id))) return false;
-      const text = words.length ? [episode.id, episode.task, ...Object.values(episode.fields)].join(" ").toLowerCase() : "";
+      const text = words.length ? [episode.id, episode.task, ...Object.values(episode.fields), ...Object.keys(episode.findings)].join(" ").toLowerCase() : "";
       return words.every((word) => text.includes(word));
     };
   }

@@ -42,7 +42,7 @@ def save(store: LiveStore, request: TakeBack) -> Saved:
         ids = take_back(now.with_pages(call.keys(Effect.CHANGED)), "*", kind, Progress(False), call.at).ids
     except UsageError:
         raise ConflictError(
-            "A later change from elsewhere is in the way, or it was taken back there. `epireel log` lists the calls."
+            "A later change is in the way, or it was taken back elsewhere. `epireel log` lists the calls."
         ) from None
     with suppress(StoreError):  # it is saved, whatever fails now
         store.current(force=True)
