@@ -124,6 +124,8 @@ def score(
         runs = [_score_of(chosen, file, tally) for file, tally in zip(files, own, strict=True)]
     difference = None if other is None else _difference(chosen, files, shared)
     notes = [note for file, tally in zip(files, own, strict=True) for note in _notes(chosen, file, tally)]
+    if len({file.options.policy_fps for file in files}) > 1:
+        notes.append(f"Where the two are compared, steps are numbered as in {files[0].path}.")
     return ScoreSummary(runs, difference, [file.path for file in files], _view_command(chosen, files, given), notes)
 
 
@@ -166,7 +168,10 @@ def _common_steps(timelines: list[Timeline], first: Steps, second: Steps) -> tup
     if timelines[0].options.policy_fps != timelines[1].options.policy_fps:
         nearest = np.rint(np.arange(len(first.rows)) * theirs / ours).clip(max=len(second.rows) - 1).astype(np.intp)
         is_same = np.abs(first.rows - second.rows[nearest]) <= SAME_MOMENT
-        places = [is_same, nearest[is_same]]
+        # The others keep their places, so that a step's number means one time in every request.
+        count = np.flatnonzero(is_same)[-1] + 1
+        places = [slice(count), nearest[:count]]
+        first = first._replace(recorded=np.where(is_same[:, None], first.recorded, np.nan))
     first, second = (Steps(*(part[at] for part in steps)) for steps, at in zip((first, second), places, strict=True))
     gaps = 0 * (first.recorded + second.recorded)
     return Steps(first.rows, first.actions, first.recorded + gaps), Steps(*second[:2], second.recorded + gaps)
@@ -264,7 +269,8 @@ def _text(summary: ScoreSummary) -> Iterator[str]:
     yield from (f"Note: {note}" for note in summary.notes)
     yield from ("", "The rest is on the requests and steps that both have.") if difference else ()
     last = runs[-1]
-    steps = np.unique(np.linspace(0, len(last.by_step) - 1, _STEPS_SHOWN).round().astype(int)).tolist()
+    known = _known_steps(last)
+    steps = [known[at] for at in np.unique(np.linspace(0, len(known) - 1, _STEPS_SHOWN).round().astype(int))]
     episodes = sorted(last.by_episode, key=lambda name: -max(run.by_episode[name] for run in runs))[:_EPISODES_SHOWN]
     for kind, title, keys in (
         ("outcome", "By outcome", list(last.by_outcome)),
@@ -303,8 +309,12 @@ def _verdict(difference: ScoreDifference, first: str, second: str) -> Iterator[s
         yield f"The difference is {figure(error)}, with a 95% interval from {figure(low)} to {figure(high)}."
     yield (
         f"Compared: {counted(one.requests, 'request')} in {counted(len(one.by_episode), 'episode')}, and up to "
-        f"{counted(len(one.by_step), 'step')} of each."
+        f"{counted(len(_known_steps(one)), 'step')} of each."
     )
+
+
+def _known_steps(run: RunScore) -> list[int]:
+    return [step for step, error in enumerate(run.by_step) if error is not None]
 
 
 def _entry(column: Mapping[Any, float] | Sequence[float | None], key: Any) -> float | None:

@@ -237,7 +237,11 @@ def test_a_policy_with_another_rate(six, tmp_path):
     assert run_of(six, fast).error < 1e-6 and run_of(six, fast, policy_fps=10).error > 0.5
     replayed(epireel.open(six)[0], slow, at_rate(5, 1), policy_fps=5)
     difference = epireel.score(six, fast, slow).difference
-    assert difference.error == 1 and difference.runs[0].by_step == [0, 0]  # both have steps at 0 and 0.2 s
+    assert difference.error == 1 and difference.runs[1].by_step == [1, *[None] * 4, 1]  # both have 0 and 0.2 s
+    assert epireel.score(six, slow, fast).difference.runs[1].by_step == [0, 0]
+    text = command("score", six, fast, slow)
+    assert [line.split()[0] for line in text.split("By step")[1].split("\n\n")[0].splitlines()[1:]] == ["0", "5"]
+    assert "up to 2 steps" in text and f"numbered as in {fast}" in text
     times = (np.arange(ROWS) + 50 * (np.arange(ROWS) > 1)) * 10**8
     paused = written(tmp_path / "paused", {"fps": None, "timestamps_ns": times})
     file = saved(tmp_path / "r", at_rate(20, 1), [0], [0])
