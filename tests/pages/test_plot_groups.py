@@ -63,12 +63,13 @@ def test_replies_keep_their_own_rows_and_another_width_is_drawn_alone(tmp_path):
     wider = Reply(4, np.array([4]), np.full((1, 3), 7), np.ones((1, 2)))
     found = reply_plots(episode_with(tmp_path, action=RAMP), {"A": [first, second, wider], "B": []})
     errors, joint, _, *alone = found.plots
-    np.testing.assert_equal(errors.lines[0].values, [1, 1.5, 1, 3, np.nan])
+    np.testing.assert_equal(errors.lines[0].values, [1, 1.5, np.inf, 3, np.nan])
     _, replies = joint.lines
     np.testing.assert_equal(replies.chunks.rows, [0, 1.5, 3, 2, np.nan])
     assert (replies.chunks.requests.tolist(), replies.chunks.lengths.tolist()) == ([0, 2], [3, 2])
     assert [line.values.tolist() for plot in alone for line in plot.lines] == [[7]] * 3
-    assert found.notes[0].startswith("B has no replies") and "3 values" in found.notes[1]
+    assert found.notes[0].startswith("B has no replies") and "3 values" in found.notes[2]
+    assert found.notes[1] == "A has NaN or infinity, drawn as gaps, in its replies at 1 row: 0."
 
 
 def test_a_report_keeps_repairs_and_deletes_the_scripts_of_a_long_episode(tmp_path, monkeypatch):

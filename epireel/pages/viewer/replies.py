@@ -20,6 +20,7 @@ from epireel.schema.spans import Array
 
 _RUN_COLOURS = ("#2f7bf0", "#f07d14")
 _ACTION_COLOUR, _STATE_COLOUR = "#8a93a1", "#a9dcc2"
+_ROWS_LISTED = 5
 
 
 class Reply(NamedTuple):
@@ -63,7 +64,10 @@ def _placed(episode: Episode, run: SavedReplies) -> Iterator[Reply]:
         timeline = run.timeline(episode)
         for row, request in requests.items():
             if not isinstance(chunk := run.chunk(request), LeftOut):
-                yield Reply(row, *timeline.steps(row, chunk))
+                rows, actions, recorded = timeline.steps(row, chunk)
+                if timeline.is_bad[request.first_row : row + 1].any():  # it is drawn, but has no error, as in `score`
+                    recorded = np.full_like(recorded, np.nan)
+                yield Reply(row, rows, actions, recorded)
 
 
 def reply_plots(episode: Episode, runs: dict[str, list[Reply]]) -> Plots:
@@ -71,6 +75,7 @@ def reply_plots(episode: Episode, runs: dict[str, list[Reply]]) -> Plots:
     state, action = elements(episode, "state", ""), elements(episode, "action", "")
     pairs = paired(episode, state, action)
     found = Plots(notes=[f"{name} has no replies for this episode." for name, run in runs.items() if not run])
+    found.notes += [note for name, run in runs.items() for note in _not_finite(name, run)]
     widths = {reply.actions.shape[1] for run in runs.values() for reply in run}
     for width in sorted(widths, key=lambda width: (width != len(action), width)):
         parts = [
@@ -92,6 +97,13 @@ def reply_plots(episode: Episode, runs: dict[str, list[Reply]]) -> Plots:
     return found
 
 
+def _not_finite(name: str, run: list[Reply]) -> Iterator[str]:
+    """These are the worst moments of `score`, and a plot has only a gap there."""
+    if rows := [reply.row for reply in run if not np.isfinite(reply.actions).all()]:
+        listed = ", ".join(map(str, rows[:_ROWS_LISTED])) + (", ..." if rows[_ROWS_LISTED:] else "")
+        yield f"{name} has NaN or infinity, drawn as gaps, in its replies at {counted(len(rows), 'row')}: {listed}."
+
+
 def _recorded(name: str, colour: str, value: Value) -> Line:
     return Line(name, name, colour, value.by_role[""])
 
@@ -109,7 +121,7 @@ class _Run:
         return Line(self._name, self._name, self._colour, values, chunks=self._chunks)
 
     def errors(self) -> Array:
-        """For each step, over the values that count."""
-        apart = np.abs(self.actions - np.concatenate([reply.recorded for reply in self._replies]))
-        counts = (is_valid := np.isfinite(apart)).sum(axis=1)
+        """For each step, over the values that count. As in `score`, the reply's NaN makes it infinite."""
+        recorded = np.concatenate([reply.recorded for reply in self._replies])
+        apart, counts = np.fmin(np.abs(self.actions - recorded), np.inf), (is_valid := ~np.isnan(recorded)).sum(axis=1)
         return np.asarray(apart.sum(axis=1, where=is_valid) / np.where(counts, counts, np.nan))

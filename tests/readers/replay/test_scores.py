@@ -11,6 +11,8 @@ import pytest
 
 import epireel
 from epireel.pages.overview import page_name
+from epireel.pages.viewer.replies import Replies
+from epireel.readers.replay.steps import StepOptions
 from support.commands import command, converted
 from support.edits import small_store
 from support.servers import prefix_server
@@ -212,6 +214,15 @@ def test_later_labels_count_and_the_last_answer_to_a_request_does(own, tmp_path)
     output = command("score", own, file, "--json", "--at", store.version, "--where", "outcome=success")
     then = json.loads(output[output.index("{") :])  # after the warning about the removed episode
     assert then["runs"][0]["by_episode"] == pytest.approx({f"lab/e{number}": 1 + 8 / 14 for number in (0, 2, 4)})
+
+
+def test_the_viewers_error_counts_what_the_score_does(own, tmp_path):
+    policy = off_by(lambda step, row, number: [np.nan if (row, step) == (12, 1) else 1, 3], steps=2)
+    file = saved(tmp_path / "r", policy, [0])
+    epireel.label(own, episodes="lab/e0", bad=(6, 7), reason="blur")
+    found = Replies([str(file)], StepOptions()).plots(epireel.open(own)[0])
+    np.testing.assert_equal(found.plots[0].lines[0].values, [2, 2, np.nan, np.nan, 2, np.inf])
+    assert found.notes[0].endswith("1 row: 12.") and run_of(own, file).by_step == [2, math.inf]
 
 
 def test_other_rows_than_those_replayed_are_refused(own, tmp_path):
