@@ -109,6 +109,8 @@ def test_all_fits_a_laptop_and_pictures_have_the_screens_pixels(browser, viewer)
         canvas.click()
         wait_for_text(page, "#full-size output", "frame 30")
         assert page.locator("#full-size canvas").bounding_box()["width"] > canvas.bounding_box()["width"]
+        page.keyboard.press("Escape")
+        expect(page, "#full-size").to_be_hidden()
 
 
 def test_plots_tell_values_seek_zoom_together_and_have_switches(page, viewer):

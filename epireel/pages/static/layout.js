@@ -86,6 +86,13 @@ const layout = (() => {
     byId("full-size").scrollIntoView({ block: "nearest" });
   });
   on("click", "#full-size :is(button, canvas)", () => choose({ full: null }));
+  // Before the other uses of Escape, so that closing the picture does not also cancel a choice of rows.
+  addEventListener("keydown", (event) => {
+    const isTaken = event.target.closest?.("input:not([type=range]), textarea") || document.querySelector(":popover-open, dialog[open]");
+    if (event.key !== "Escape" || isTaken || byId("full-size")?.hidden !== false) return;
+    event.stopPropagation();
+    choose({ full: null });
+  }, { capture: true });
   on("click", "[role=tab]", (_, tab) => choose({ tab: tab.getAttribute("aria-controls") }));
   on("pointerdown", "#divider", (event, divider) => divider.setPointerCapture(event.pointerId));
   on("pointermove", "#divider", (event, divider) => {
