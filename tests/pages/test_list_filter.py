@@ -116,6 +116,7 @@ def test_words_and_conditions_are_typed_together(page, typed, ids):
     ("typed", "cause"),
     [
         ("outcom=success", "There is no column “outcom”. Did you mean “outcome”?"),
+        ("findings=stuck", "Choose a finding in the menu"),
         ("outcome=sucess", "No episode matches outcome=sucess. Values of outcome include: failed, failure,"),
         ("frames>many", "frames holds numbers"),
         ("mixed>3", "10 comes before 9"),

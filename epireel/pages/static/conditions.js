@@ -90,6 +90,7 @@ const conditions = (() => {
   function requireColumn(columns, name) {
     const column = columns.find((each) => each.name === name);
     if (column) return column.texts ? column : refuse(`The list does not hold the column ${name}. Use --where in a command.`);
+    if (/^(findings?|checks?)$/i.test(name)) refuse(`There is no column “${name}”. Choose a finding in the menu “findings”.`);
     const names = columns.filter((each) => each.texts).map((each) => each.name);
     const apart = (other) => editDistance(name.toLowerCase(), other.toLowerCase()) / Math.max(name.length, other.length);
     const [nearest] = names.filter((other) => apart(other) <= 0.5).sort((a, b) => apart(a) - apart(b));
