@@ -11,6 +11,8 @@ import pytest
 
 import epireel
 from epireel.pages.overview import page_name
+from epireel.pages.viewer.replies import Replies
+from epireel.readers.replay.steps import StepOptions
 from support.commands import command, converted
 from support.edits import small_store
 from support.servers import prefix_server
@@ -214,6 +216,15 @@ def test_later_labels_count_and_the_last_answer_to_a_request_does(own, tmp_path)
     assert then["runs"][0]["by_episode"] == pytest.approx({f"lab/e{number}": 1 + 8 / 14 for number in (0, 2, 4)})
 
 
+def test_the_viewers_error_counts_what_the_score_does(own, tmp_path):
+    policy = off_by(lambda step, row, number: [np.nan if (row, step) == (12, 1) else 1, 3], steps=2)
+    file = saved(tmp_path / "r", policy, [0])
+    epireel.label(own, episodes="lab/e0", bad=(6, 7), reason="blur")
+    found = Replies([str(file)], StepOptions()).plots(epireel.open(own)[0])
+    np.testing.assert_equal(found.plots[0].lines[0].values, [2, 2, np.nan, np.nan, 2, np.inf])
+    assert found.notes[0].endswith("1 row: 12.") and run_of(own, file).by_step == [2, math.inf]
+
+
 def test_other_rows_than_those_replayed_are_refused(own, tmp_path):
     store, file = epireel.open(own), tmp_path / "r"
     replayed(store[0], file, off_by(1))
@@ -237,7 +248,11 @@ def test_a_policy_with_another_rate(six, tmp_path):
     assert run_of(six, fast).error < 1e-6 and run_of(six, fast, policy_fps=10).error > 0.5
     replayed(epireel.open(six)[0], slow, at_rate(5, 1), policy_fps=5)
     difference = epireel.score(six, fast, slow).difference
-    assert difference.error == 1 and difference.runs[0].by_step == [0, 0]  # both have steps at 0 and 0.2 s
+    assert difference.error == 1 and difference.runs[1].by_step == [1, *[None] * 4, 1]  # both have 0 and 0.2 s
+    assert epireel.score(six, slow, fast).difference.runs[1].by_step == [0, 0]
+    text = command("score", six, fast, slow)
+    assert [line.split()[0] for line in text.split("By step")[1].split("\n\n")[0].splitlines()[1:]] == ["0", "5"]
+    assert "up to 2 steps" in text and f"numbered as in {fast}" in text
     times = (np.arange(ROWS) + 50 * (np.arange(ROWS) > 1)) * 10**8
     paused = written(tmp_path / "paused", {"fps": None, "timestamps_ns": times})
     file = saved(tmp_path / "r", at_rate(20, 1), [0], [0])
