@@ -1,4 +1,4 @@
 """The store's format: layout, storage, records, catalog, columns and the video codec."""
 
-VERSION = "1.2.0.dev0"
+VERSION = "1.2.0"
 FORMAT_VERSION = 1

@@ -106,6 +106,9 @@ def test_the_report_lists_sorts_and_filters_findings(page, path, tmp_path):
     wait_for_list(page, [TWIN, OTHER_TWIN, REPEATED])
     assert page.get_by_label("findings").input_value() == "duplicate"
     page.get_by_role("button", name="duplicate 3").click()
+    page.get_by_label("Filter").fill("duplicate")
+    wait_for_list(page, [TWIN, OTHER_TWIN, REPEATED])
+    page.get_by_label("Filter").fill("")
     page.get_by_role("button", name="findings").click()
     first, *next_two = page.locator("#list .open").all_inner_texts()[:3]
     assert (first, set(next_two)) == (BLACK, {TWIN, OTHER_TWIN})

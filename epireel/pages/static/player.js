@@ -188,7 +188,6 @@ const player = (() => {
   }
   on("input", "#scrubber", (_, scrubber) => scrubTo(scrubber.valueAsNumber));
   on("click", "#play", () => setPlaying(!playing));
-  on("click", ".finding .where", (_, button) => scrubTo(Number(button.closest(".finding").dataset.start)));
   on("change", "#speed", (_, menu) => {
     chooseSpeed(menu.selectedIndex);
     menu.blur();
