@@ -347,6 +347,49 @@ def test_a_failure_to_save_is_shown_until_it_is_saved(page, viewer, path):
     expect(page, "#unsaved").to_be_hidden()
 
 
+def test_a_retry_saves_the_edits_that_failed_after_an_outcome(page, viewer, path):
+    visit(page, viewer, C)
+    (path / "epireel.lock").unlink()
+    (path / "epireel.lock").mkdir()
+    for key, what in (("1", "the outcome success"), ("x", "excluding")):
+        press(page, key)
+        expect(page, "#unsaved").to_contain_text(f"Not saved: {what}.")
+    (path / "epireel.lock").rmdir()
+    press(page, "r")
+    expect(page, "#said").to_contain_text("Saved")
+    wait_for_text(page, "#undo span", "Undo: excluded")
+    assert (outcomes(path)[2], epireel.open(path).catalog["excluded"][2].as_py()) == ("success", True)
+
+
+def test_keys_that_come_before_the_page_has_changed_neither_edit_it_nor_leave_early(page, viewer, path):
+    dialogs = []
+    page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.dismiss()))
+    visit(page, viewer, B)
+    page.wait_for_selector("#next[href]")
+    for keys, then, said in (("2n", C, f"{B}: Saved: outcome failure."), ("u1", B, "Undone: outcome failure.")):
+        with (path / "epireel.lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            press(page, *keys)
+            expect(page, "#said").to_contain_text("Still saving")
+        assert dialogs == []
+        arrive(page, then)
+        wait_for_text(page, "#said", said)
+    assert outcomes(path) == [None, "success", None, None]
+
+
+def test_a_finding_that_an_undo_opens_again_is_the_next(page, viewer, path):
+    command("check", path, "--episodes", A, status=1)
+    page.goto(viewer.page(A, "#findings=black"))
+    arrive(page, A)
+    press(page, "f", "d")
+    wait_for_text(page, "#said", "Saved: black dismissed in rows 20:30.")
+    press(page, "u")
+    expect(page, "#said").to_contain_text("Undone")
+    for rows in ("20:30", "45:55"):
+        press(page, "f")
+        wait_for_text(page, "#chosen", f"black:wrist, rows {rows}")
+
+
 def test_two_tabs_and_a_convert_lose_nothing(page, viewer, path, tmp_path):
     other = page.context.new_page()
     for tab, row in ((page, 5), (other, 9)):

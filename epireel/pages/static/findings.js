@@ -4,6 +4,7 @@
 const findings = (() => {
   const listeners = [];
   let last = null; // the one that was looked at last. It keeps the place after it is decided on
+  let wasClosed = false; // if an undo then opens it again, it is the next in both directions
 
   const compare = (a, b) => a.start - b.start || a.stop - b.stop || (a.reason > b.reason) - (a.reason < b.reason);
 
@@ -22,7 +23,7 @@ const findings = (() => {
   }
 
   function lookAt(found) {
-    last = found;
+    [last, wasClosed] = [found, false];
     player.scrubTo(found.start);
     for (const { line } of open()) line.classList.toggle("is-chosen", line === found.line);
     found.line.scrollIntoView({ block: "nearest" });
@@ -31,7 +32,7 @@ const findings = (() => {
   }
 
   async function step(direction) {
-    const ahead = wanted().filter((each) => !last || direction * compare(each, last) > 0);
+    const ahead = wanted().filter((each) => !last || direction * compare(each, last) > 0 || (wasClosed && !compare(each, last)));
     if (ahead.length) return lookAt(ahead.at(direction > 0 ? 0 : -1));
     const other = await neighbours.nearest(direction, listing.hasFindings);
     if (!other) return tell("no-finding", `The list has no ${direction > 0 ? "further" : "earlier"} open finding.`);
@@ -48,6 +49,7 @@ const findings = (() => {
   }
 
   on("click", ".finding .where", (_, button) => lookAt(read(button.closest(".finding"))));
+  player.onReload(() => (wasClosed ||= Boolean(last) && open().every((each) => compare(each, last))));
   const key = (direction) => (event) => event.repeat || step(direction);
   shortcuts.add("f F", "go to the next or the previous open finding, also in other episodes", { f: key(1), F: key(-1) });
   addEventListener("DOMContentLoaded", arrive); // after the scripts that listen

@@ -27,12 +27,13 @@ const saving = (() => {
     isLeaving = mayLeave; // a key that comes now may be meant for the next episode
     queue = queue.then(work).then((link) => {
       unanswered--;
-      if (mayLeave) isLeaving = Boolean(link);
+      if (mayLeave) isLeaving = Boolean(link) && !failures.length; // with failures the browser asks, and may stay
       if (link && !unanswered) neighbours.leaveFor(link);
     });
   }
 
   async function waitFor(answer) {
+    kept.set("news", null);
     say("Saving…");
     const slow = setTimeout(() => say("Still saving. Saving waits while another run writes to the store."), SLOW_MS);
     return answer.finally(() => clearTimeout(slow));
@@ -67,7 +68,7 @@ const saving = (() => {
         await refresh();
         say(movesOn && !failures.length ? `${said} This is the last episode of the list.` : said, remarks);
       } catch (error) {
-        await fail(what, error, () => save(what, request, movesOn));
+        await fail(what, error, (isLast) => save(what, request, movesOn && isLast));
       }
     }, movesOn);
   }
@@ -79,22 +80,26 @@ const saving = (() => {
       if (changed !== page) return leavingWith(`${changed}.html${address.carried()}`, said, []);
       await refresh();
       say(said, message ? [message] : []);
-    });
+    }, undoing.isElsewhere(way));
   }
 
+  // Only the last may move on, since nothing is sent after that.
   function clearFailures(isRetried) {
-    for (const { again } of failures.splice(0)) if (isRetried) again();
+    if (isRetried && isLeaving) return;
+    while (failures.length) {
+      const { again } = failures.shift();
+      if (isRetried) again(!failures.length);
+    }
     drawFailures();
   }
 
   // Moving on just after an edit waits for it. If that takes long, the browser asks.
   neighbours.beforeLeaving(async () => {
-    if (isLeaving) return;
     isLeaving = unanswered > 0 || !failures.length;
     if (!unanswered) return;
     await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, LEAVE_TIMEOUT_MS))]);
     isLeaving = !unanswered && !failures.length;
-    if (isLeaving) leavingWith(null, titled(byId("said").textContent), [byId("remarks").textContent]);
+    if (isLeaving && !kept.get("news")) leavingWith(null, titled(byId("said").textContent), [byId("remarks").textContent]);
   });
   addEventListener("beforeunload", (event) => (unanswered || failures.length) && event.preventDefault());
   addEventListener("pageshow", () => (isLeaving = false));

@@ -56,5 +56,5 @@ const undoing = (() => {
 
   recall();
   addEventListener("pageshow", (event) => event.persisted && recall());
-  return { save, takeBack };
+  return { save, takeBack, isElsewhere: (way) => (edits[way].at(-1)?.page ?? here) !== here };
 })();
