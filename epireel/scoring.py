@@ -171,7 +171,7 @@ def _common_steps(timelines: list[Timeline], first: Steps, second: Steps) -> tup
         # The others keep their places, so that a step's number means one time in every request.
         count = np.flatnonzero(is_same)[-1] + 1
         places = [slice(count), nearest[:count]]
-        first = first._replace(recorded=np.where(is_same[:, None], first.recorded, np.nan))
+        first = Steps(*first[:2], np.where(is_same[:, None], first.recorded, np.nan))
     first, second = (Steps(*(part[at] for part in steps)) for steps, at in zip((first, second), places, strict=True))
     gaps = 0 * (first.recorded + second.recorded)
     return Steps(first.rows, first.actions, first.recorded + gaps), Steps(*second[:2], second.recorded + gaps)

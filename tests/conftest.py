@@ -55,6 +55,14 @@ def store_path(recordings, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from support.browsers import chromium
+
+    with chromium() as launched:
+        yield launched
+
+
 @pytest.fixture
 def store(store_path):
     import epireel

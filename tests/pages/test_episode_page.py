@@ -13,7 +13,6 @@ from epireel.schema.layout import record_key
 from support.browsers import (
     HOSTILE,
     chart,
-    chromium,
     expect,
     numbers,
     open_tab,
@@ -54,12 +53,6 @@ def path(tmp_path_factory):
 def viewer(path):
     with viewing(path, "--read-only") as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import epireel
 from epireel.pages.viewer.bulk import MOST_EPISODES
 from epireel.schema.layout import record_key
-from support.browsers import HOSTILE, chromium, expect, wait_for_list, wait_for_text, watched_page
+from support.browsers import HOSTILE, expect, wait_for_list, wait_for_text, watched_page
 from support.commands import command, files_of
 from support.edits import IDS as SMALL_IDS
 from support.edits import column
@@ -33,12 +33,6 @@ def many(tmp_path_factory):
 @pytest.fixture
 def path(many, tmp_path):
     return shutil.copytree(many, tmp_path / "store")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 import epireel
 from epireel.pages.lags import lags_of
-from support.browsers import PHONE, chromium, expect, misfits, seen, wait_for_list, wait_for_text, watched_page
+from support.browsers import PHONE, expect, misfits, seen, wait_for_list, wait_for_text, watched_page
 from support.commands import command, python
 from support.edits import add
 from support.recordings import number_of, numbered
@@ -47,12 +47,6 @@ def checked(tmp_path_factory):
 @pytest.fixture
 def path(checked, tmp_path):
     return shutil.copytree(checked, tmp_path / checked.name)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

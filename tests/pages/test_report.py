@@ -15,7 +15,6 @@ from support.browsers import (
     HOSTILE,
     PHONE,
     chart,
-    chromium,
     expect,
     misfits,
     numbers,
@@ -52,12 +51,6 @@ def report(store_path, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     command("report", store_path, "--out", folder / "first", "--workers", 2)
     return (folder / "first").rename(folder / "the report #1")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

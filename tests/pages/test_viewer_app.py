@@ -13,7 +13,6 @@ from support import objectstore
 from support.browsers import (
     HOSTILE,
     PHONE,
-    chromium,
     expect,
     misfits,
     numbers,
@@ -64,12 +63,6 @@ def viewer(path, tmp_path, monkeypatch):
     monkeypatch.setattr("epireel.checks.cache.folder", lambda: tmp_path / "epireel" / "checks")
     with viewing(path, cache=tmp_path) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture
@@ -374,6 +367,31 @@ def test_keys_that_come_before_the_page_has_changed_neither_edit_it_nor_leave_ea
         assert dialogs == []
         arrive(page, then)
         wait_for_text(page, "#said", said)
+    assert outcomes(path) == [None, "success", None, None]
+
+
+def test_a_retry_does_not_mark_rows_whose_frames_have_moved(page, viewer, path):
+    visit(page, viewer, C, 7)
+    page.wait_for_selector("#frames figcaption output:not(:empty)")
+    epireel.shift(path, "front", 4, episodes=C, progress=False)
+    answer(page, "b", "blur")
+    expect(page, "#unsaved").to_contain_text("Choose them again")
+    with page.expect_response("**/edits") as retried:
+        press(page, "r")
+    assert retried.value.status == 409 and "blur" not in str(spans(path, C))
+
+
+def test_an_edit_that_waits_behind_an_undo_of_another_episode_is_dropped(page, viewer, path):
+    visit(page, viewer, C)
+    press(page, "2")
+    arrive(page, D)
+    press(page, "x")
+    wait_for_text(page, "#said", "Saved: excluded.")
+    with (path / "epireel.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        press(page, "u", "u", "1")
+    arrive(page, C)
+    expect(page, "#remarks").to_contain_text("Ignored, because the page was changing: the outcome success.")
     assert outcomes(path) == [None, "success", None, None]
 
 

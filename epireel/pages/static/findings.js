@@ -35,7 +35,11 @@ const findings = (() => {
     const ahead = wanted().filter((each) => !last || direction * compare(each, last) > 0 || (wasClosed && !compare(each, last)));
     if (ahead.length) return lookAt(ahead.at(direction > 0 ? 0 : -1));
     const other = await neighbours.nearest(direction, listing.hasFindings);
-    if (!other) return tell("no-finding", `The list has no ${direction > 0 ? "further" : "earlier"} open finding.`);
+    if (!other) {
+      const again = last && open().find((each) => !compare(each, last));
+      if (again) lookAt(again);
+      return tell("no-finding", `The list has no ${direction > 0 ? "further" : "earlier"} open finding.`);
+    }
     kept.set("finding", { page: other.page, direction });
     neighbours.leaveFor(listing.link(other));
   }

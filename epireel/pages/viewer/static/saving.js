@@ -9,6 +9,7 @@ const saving = (() => {
   let queue = Promise.resolve();
   let unanswered = 0;
   let isLeaving = false;
+  let destination = null; // where an undo leads. The edits that wait behind it were not meant for this episode
 
   function say(said, remarks = []) {
     tell("said", said);
@@ -28,6 +29,7 @@ const saving = (() => {
     queue = queue.then(work).then((link) => {
       unanswered--;
       if (mayLeave) isLeaving = Boolean(link) && !failures.length; // with failures the browser asks, and may stay
+      if (!unanswered) destination = null;
       if (link && !unanswered) neighbours.leaveFor(link);
     });
   }
@@ -56,9 +58,10 @@ const saving = (() => {
   }
 
   // `request` is a Label or a Shift of editing.py. With `movesOn`, the next episode opens once it is saved.
-  function save(what, request, movesOn = false) {
-    const { arrays } = player.episode.seen;
+  // A retry names the same `arrays`, so that rows are not saved, or a shift made again, after the frames have moved.
+  function save(what, request, movesOn = false, arrays = player.episode.seen.arrays) {
     enqueue(async () => {
+      if (destination) return leavingWith(destination, kept.get("news")?.[0], [`Ignored, because the page was changing: ${what}.`]);
       try {
         const asked = { type: "label", seen: { ...player.episode.seen, arrays }, ...request };
         const { what: saved, remarks } = await waitFor(undoing.save(`episodes/${page}/edits`, asked, { page, id }));
@@ -68,7 +71,7 @@ const saving = (() => {
         await refresh();
         say(movesOn && !failures.length ? `${said} This is the last episode of the list.` : said, remarks);
       } catch (error) {
-        await fail(what, error, (isLast) => save(what, request, movesOn && isLast));
+        await fail(what, error, (isLast) => save(what, request, movesOn && isLast, arrays));
       }
     }, movesOn);
   }
@@ -77,7 +80,8 @@ const saving = (() => {
   function takeBack(way) {
     enqueue(async () => {
       const { said = null, page: changed = page, message } = await waitFor(undoing.takeBack(way)).catch((error) => error);
-      if (changed !== page) return leavingWith(`${changed}.html${address.carried()}`, said, []);
+      destination = changed === page ? null : `${changed}.html${address.carried()}`;
+      if (destination) return leavingWith(destination, said, []);
       await refresh();
       say(said, message ? [message] : []);
     }, undoing.isElsewhere(way));
