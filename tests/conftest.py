@@ -52,7 +52,8 @@ def recordings(tmp_path_factory):
 def store_path(recordings, tmp_path_factory):
     """Their `exact` store. Not to be changed."""
     converted(recordings, path := tmp_path_factory.mktemp("stores") / "exact")
-    return path
+    yield path
+    assert os.listdir(path / "history" / "calls") == ["1.json"], "A test has written to the store that all share."
 
 
 @pytest.fixture(scope="module")

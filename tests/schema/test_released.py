@@ -19,7 +19,7 @@ def test_the_public_names_arguments_and_flags_are_pinned(store):
     summaries = epireel.ConvertSummary("store"), epireel.ReplaySummary("address")
     instances = [store, store[0], store[0]["camera_top"], store.windows(1), store.windows(1).shuffled()]
     instances += [ReactVideoDataset(store[-1:]), epireel.ConvertError(summaries[0]), epireel.ReplayError(summaries[1])]
-    instances += [epireel.check(store[2:3], progress=False)]
+    instances += [epireel.check(store[2:3], read_only=True, progress=False)]
     pinned, current = set((GOLDEN / "surface.txt").read_text().splitlines()), set(surface(instances))
     repeatable = {line.replace("...", "") for line in current}  # a flag that may be repeated can still be given once
     lost = sorted(pinned - current - repeatable)

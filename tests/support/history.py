@@ -57,7 +57,8 @@ def assert_tidy(path):
         name for name, data in files_of(path).items() if b'"requires":["removed"]' not in data or "history" in name
     }
     log = {f"history/calls/{call['number']}.json" for call in epireel.log(path)}
-    assert files == own_files(path) | log | {"epireel.lock"}
+    findings = {f"history/findings/{marker['findings']}.json"} if marker.get("findings") else set()
+    assert files == own_files(path) | log | findings | {"epireel.lock"}
     empty = [folder for folder in path.rglob("*") if folder.is_dir() and not any(folder.iterdir())]
     assert not [folder for folder in empty if folder.parent.name in ("arrays.zarr", "signals")]
 

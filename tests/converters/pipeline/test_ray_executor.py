@@ -109,11 +109,11 @@ def test_an_out_that_the_workers_cannot_see_is_refused_before_the_work(cluster, 
     assert process.returncode == 2 and "cannot see s3://lab/unseen" in output and "[1/" not in output, output
 
 
-def test_a_check_on_the_cluster_finds_what_one_here_does(cluster, store_path, tmp_path):
+def test_a_check_on_the_cluster_finds_what_one_here_does(cluster, store_path, tmp_path, own_store):
     flags = ["--json", "--executor", "ray", "--ray-address", cluster[0]]
     environment = cluster[1] | {"XDG_CACHE_HOME": str(tmp_path)}
-    done = subprocess.run([*EPIREEL, "check", store_path, *flags], env=environment, capture_output=True, text=True)
-    here = epireel.check(store_path, workers=1)
+    done = subprocess.run([*EPIREEL, "check", own_store, *flags], env=environment, capture_output=True, text=True)
+    here = epireel.check(store_path, read_only=True, workers=1)
     assert done.returncode == (not here.ok) and "checked karma/" in done.stderr, done.stderr
     assert json.loads(done.stdout)["lags"] == here.lags.to_pylist() and len(here.lags)
 
