@@ -200,7 +200,7 @@ def test_undo_names_its_edit_stops_at_the_tabs_first_and_is_redone(page, viewer,
     press(page, "T", "End")
     page.keyboard.type(" to 3\n")
     answer(page, "e", "score")
-    expect(page, "#remarks").to_contain_text("NAME=VALUE")
+    expect(page, "#asking label").to_contain_text("That has no =")
     page.keyboard.type("score = 4\n")
     wait_for_text(page, "#undo span", "Undo: score 4")
     assert labels() == ("count to 3", 4, True)

@@ -63,10 +63,8 @@ const editing = (() => {
   function setField(typed) {
     const [, name, value] = typed.match(/^(.*?)\s*=\s*(.*)$/) ?? [];
     if (name !== undefined) return saving.save(`the field ${name}`, { field: [name, value || null] });
-    saving.say(null, ["Type NAME=VALUE to set a field, or NAME= to remove it."]);
-    askForField();
+    asking.open("That has no =. Type NAME=VALUE, or NAME= to remove the field", "fields", setField);
   }
-  const askForField = () => asking.open("Field, as NAME=VALUE", "fields", setField);
 
   function decide(button, verb, request) {
     if (isPreviewingShift()) return;
@@ -105,7 +103,7 @@ const editing = (() => {
   });
   const setTask = (task) => saving.save(`the task ${task}`, { task });
   add("task", "T", "edit the task", () => asking.open("Task", "tasks", setTask, player.episode.task ?? ""));
-  add("field", "e", "set a field as NAME=VALUE, or remove it as NAME=", askForField);
+  add("field", "e", "set a field as NAME=VALUE, or remove it as NAME=", () => asking.open("Field, as NAME=VALUE", "fields", setField));
   add("undo", "u", "undo this tab's last edit, which the button at the top names", () => saving.takeBack("undo"));
   add("redo", "U", "redo it", () => saving.takeBack("redo"));
   add("retry", "r", "retry the edits that were not saved", saving.retry);
