@@ -60,7 +60,8 @@ def viewer(bench: Bench) -> None:
     bench.tell("from opening the address to the list, s", times["list"], f"{times['list CPU']:.2f} s of CPU", most=2)
     bench.tell("from a click to the first picture, s", times["picture"], f"{times['picture CPU']:.2f} s of CPU", most=1)
     bench.tell("from a key to the last row's picture, s", times["jump"])
-    bench.tell("from an outcome's key to the next episode's picture, s", times["outcome"])
+    detail = f"{times['first outcome']:.2f} s the first time; {times['plots']:.2f} s to its first plot"
+    bench.tell("from an outcome's key to the next episode's picture, s", times["outcome"], detail)
 
 
 def _cpu_of_children() -> float:
@@ -87,10 +88,14 @@ def _visit(page, url: str, line: int) -> dict[str, float]:
     began = time.time()
     page.keyboard.press("End")
     times["jump"] = page.evaluate(_WHEN, "#row:not(:empty)") - began
-    with page.expect_navigation(wait_until="commit", url=lambda new, old=page.url: new.split("#")[0] not in old):
-        began = time.time()
-        page.keyboard.press("2")
-    return times | {"outcome": page.evaluate(_WHEN, drawn) - began}
+    for name in ("first outcome", "outcome"):  # the first waits for the list and the plots' script too
+        old = page.url.split("#")[0]
+        with page.expect_navigation(wait_until="commit", url=lambda new, old=old: not new.startswith(old)):
+            began = time.time()
+            page.keyboard.press("2")
+        times[name] = page.evaluate(_WHEN, drawn) - began
+        times["plots"] = page.evaluate(_WHEN, ".plot svg.main-svg") - began
+    return times
 
 
 def report(bench: Bench) -> None:
