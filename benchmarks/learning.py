@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import epireel
-from epireel.readers.training import shuffled as shuffling
+from epireel.readers.training import block_shuffle
 from epireel.schema.spans import Array
 
 from . import subjects
@@ -72,12 +72,12 @@ def _epochs(order_of: Callable[[int], Any]) -> Iterator[int]:
 def _block_shuffle(store: epireel.Store, camera: str, memory: int, seed: int) -> Iterator[int]:
     """The very order of shuffled() on full-size pictures. It reads windows without them, to spare the decoding."""
     shuffled = store.windows(1, keys=[camera, "state", "action"]).shuffled(seed, memory=memory)
-    bare, mix = store.windows(1, keys=["frame_index"]), shuffling.mix
+    bare, mixing = store.windows(1, keys=["frame_index"]), block_shuffle.Mixing
     numbers = {(sample["episode"], sample["frame_start"]): number for number, sample in enumerate(bare)}
 
     def order_of(epoch: int) -> list[int]:
         shuffled.set_epoch(epoch)
-        with mock.patch.object(shuffling, "mix", lambda _, *rest: mix(bare, *rest)):
+        with mock.patch.object(block_shuffle, "Mixing", lambda _, *rest: mixing(bare, *rest)):
             return [numbers[sample["episode"], sample["frame_start"]] for sample in shuffled]
 
     return _epochs(order_of)
