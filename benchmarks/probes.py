@@ -13,7 +13,7 @@ KARMA_KEYS = ["camera_top", "camera_left", "camera_right", "state", "action"]
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 def bare_loop(folder: str) -> float:
